@@ -1,0 +1,1 @@
+"""What is integrated: symbolic systems and callables."""

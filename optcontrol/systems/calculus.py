@@ -1,0 +1,47 @@
+"""Real calculus on sympy expressions, whatever their symbols were declared to be."""
+
+from collections.abc import Sequence
+
+import sympy as sp
+
+
+def gradient(expression: sp.Expr, variables: Sequence[sp.Symbol]) -> list[sp.Expr]:
+    """Differentiate by each variable, treating every symbol as real and ignoring impulses.
+
+    Left alone, sympy takes an undeclared symbol to be complex, so that |x| has no usable
+    derivative, and leaves the derivatives of step functions unevaluated.
+    """
+    symbols = expression.free_symbols
+    real = {}
+    if expression.has(sp.Abs, sp.sign, sp.re, sp.im, sp.conjugate):
+        real = {symbol: sp.Dummy(real=True) for symbol in symbols if not symbol.is_real}
+    original = {dummy: symbol for symbol, dummy in real.items()}
+    expression = _with_plain_steps(expression.xreplace(real))
+    return [
+        _without_impulses(expression.diff(real.get(x, x))).xreplace(original)
+        if x in symbols
+        else sp.S.Zero
+        for x in variables
+    ]
+
+
+def derivative(expression: sp.Expr, variable: sp.Symbol) -> sp.Expr:
+    """Differentiate by one variable, as `gradient` does."""
+    return gradient(expression, [variable])[0]
+
+
+def _with_plain_steps(expression: sp.Expr) -> sp.Expr:
+    if not expression.has(sp.Mod, sp.frac):
+        return expression
+    expression = expression.replace(sp.Mod, lambda a, b: a - b * sp.floor(a / b))
+    return expression.replace(sp.frac, lambda a: a - sp.floor(a))
+
+
+def _without_impulses(expression: sp.Expr) -> sp.Expr:
+    steps = (sp.floor, sp.ceiling, sp.sign)
+    zeros = {
+        term: sp.S.Zero
+        for term in expression.atoms(sp.DiracDelta, sp.Derivative, sp.Subs)
+        if isinstance(term, sp.DiracDelta) or term.has(*steps)
+    }
+    return expression.xreplace(zeros)
