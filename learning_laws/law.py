@@ -1,0 +1,210 @@
+"""Laws: the differential equations that an action imposes on its coordinates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy as sp
+
+import optcontrol as oc
+from learning_laws.potential import V, loss_derivatives
+from learning_laws.terms import collect, equation_text
+from optcontrol.systems.calculus import gradient
+from optcontrol.systems.euler_lagrange import Jet
+
+
+@dataclass(frozen=True)
+class Law:
+    """Differential equations, one per coordinate, as `Action.law` derives them.
+
+    `equations` and `boundary_conditions` are expressions equal to zero. The boundary conditions
+    hold at an end of the interval that is left free. For each coordinate they are the factors of
+    δq, δq̇, … in the variation of the action, in that order.
+    """
+
+    equations: list[sp.Expr]
+    coordinates: Sequence[sp.Expr]
+    boundary_conditions: list[sp.Expr] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "coordinates", Jet(self.coordinates).coordinates)
+        if len(self.equations) != len(self.coordinates):
+            raise ValueError(
+                f"a law has one equation per coordinate, not {len(self.equations)} equations "
+                f"for {len(self.coordinates)} coordinates"
+            )
+
+    @property
+    def time(self) -> sp.Symbol:
+        """The symbol that the coordinates are functions of."""
+        return self.coordinates[0].args[0]
+
+    @property
+    def parameters(self) -> list[sp.Symbol]:
+        """The symbols other than time, sorted by name."""
+        symbols = sp.Tuple(*self.equations, *self.boundary_conditions).free_symbols
+        return sorted(symbols - {self.time}, key=str)
+
+    def subs(self, old: Any, new: Any = None) -> "Law":
+        """Replace parameters or the loss: `subs(old, new)`, or a dict or list of such pairs.
+
+        `V` takes a function, as in `subs(V, lambda t, q: q**2 / 2)`, and `V(t, q)` an expression.
+        """
+        pairs = {old: new} if new is not None else old
+        if not isinstance(pairs, Mapping | list | tuple):
+            raise TypeError("subs takes an old and a new value, or a dict or list of such pairs")
+        replacements = [(self._own(key), value) for key, value in dict(pairs).items()]
+        jet = Jet(self.coordinates)
+
+        def substitute(expression: sp.Expr) -> sp.Expr:
+            # The loss goes first, so that parameters which it brings in are replaced too.
+            for key, value in sorted(replacements, key=lambda pair: pair[0].is_Symbol is True):
+                expression = _replace(expression, key, value, jet)
+            if _is_infinite(expression):
+                raise ValueError(f"the law is singular at {dict(pairs)}; take `limit` instead")
+            return collect(expression, jet)
+
+        return Law(
+            [substitute(equation) for equation in self.equations],
+            self.coordinates,
+            [substitute(condition) for condition in self.boundary_conditions],
+        )
+
+    def limit(self, parameter: sp.Symbol, value: sp.Expr | float) -> "Law":
+        """The law as a parameter tends to a value: from above, if the value is finite.
+
+        An equation that would vanish or diverge as a whole is rescaled to its dominant terms.
+        A limit is no longer the variation of an action, so it has no boundary conditions.
+        """
+        parameter = self._own(parameter)
+        if parameter not in self.parameters:
+            raise ValueError(
+                f"{parameter} is not a parameter of this law, whose parameters are "
+                f"{self.parameters}. Build the action with a symbol to take its limit"
+            )
+        jet = Jet(self.coordinates)
+        limits = [
+            _limit(jet.to_symbols(equation), parameter, sp.sympify(value, strict=True), jet)
+            for equation in self.equations
+        ]
+        return Law([collect(jet.to_functions(limit), jet) for limit in limits], self.coordinates)
+
+    def to_ode(self) -> "oc.ODE":
+        """The law as a first-order system for `optcontrol.solve`.
+
+        The state is the coordinates, then their first derivatives, and so on, each up to the one
+        below its highest. `V` must have been replaced by an expression.
+        """
+        if any(equation.has(V) for equation in self.equations):
+            raise ValueError(
+                "the law still holds the abstract loss V. Give it a potential, as in "
+                "law.subs(V, lambda t, q: q**2 / 2), or train a torch model with LawOptimizer"
+            )
+        jet = Jet(self.coordinates)
+        equations = [jet.to_symbols(equation) for equation in self.equations]
+        orders = {q: max(jet.order(e, q) for e in equations) for q in self.coordinates}
+        highest = _solve_for_highest(equations, orders, jet)
+        rates = {
+            q.diff(self.time, k): highest[q] if k + 1 == order else q.diff(self.time, k + 1)
+            for k in range(max(orders.values()))
+            for q, order in orders.items()
+            if k < order
+        }
+        return oc.ODE(rates, time=self.time)
+
+    def __str__(self) -> str:
+        jet = Jet(self.coordinates)
+        return "\n".join(f"{equation_text(equation, jet)} = 0" for equation in self.equations)
+
+    def _latex(self, printer: object = None) -> str:
+        """What `sympy.latex(law)` returns."""
+        jet = Jet(self.coordinates)
+        sides = [equation_text(equation, jet, latex=True) for equation in self.equations]
+        if len(sides) == 1:
+            return f"{sides[0]} = 0"
+        rows = r" \\ ".join(f"{side} &= 0" for side in sides)
+        return rf"\begin{{aligned}} {rows} \end{{aligned}}"
+
+    def _repr_latex_(self) -> str:
+        return rf"$\displaystyle {self._latex()}$"
+
+    def _own(self, key: Any) -> Any:
+        """Read a name as the law's parameter, and refuse a lookalike that would match nothing."""
+        if key in (self.time, *self.coordinates) or isinstance(key, sp.Derivative):
+            raise ValueError(f"{key} is a variable of the law, not a parameter or a loss")
+        names = {symbol.name: symbol for symbol in self.parameters}
+        if isinstance(key, str):
+            return names.get(key, sp.Symbol(key))
+        if isinstance(key, sp.Symbol) and names.get(key.name, key) != key:
+            raise ValueError(
+                f"the law's parameter is {sp.srepr(names[key.name])}, not {sp.srepr(key)}"
+            )
+        return key
+
+
+def _replace(expression: sp.Expr, old: Any, new: Any, jet: Jet) -> sp.Expr:
+    """Replace among the jet's symbols, where a derivative of V is plainly a partial one."""
+    expression = jet.to_symbols(expression)
+    if isinstance(old, sp.FunctionClass):
+        if not callable(new) or (isinstance(new, sp.Expr) and not isinstance(new, sp.Lambda)):
+            raise TypeError(f"{old} must be replaced by a function, such as lambda t, q: q**2 / 2")
+        expression = expression.replace(old, lambda *args: sp.sympify(new(*args), strict=True))
+    else:
+        old, new = (jet.to_symbols(sp.sympify(side, strict=True)) for side in (old, new))
+        expression = expression.subs(old, new)
+    return jet.to_functions(expression)
+
+
+def _limit(equation: sp.Expr, parameter: sp.Symbol, value: sp.Expr, jet: Jet) -> sp.Expr:
+    """The dominant part of an equation in the jet's symbols."""
+    slopes = {slope: sp.Dummy() for slope in loss_derivatives(equation)}
+    small = sp.Dummy(positive=True)
+    nearby = sp.sign(value) / small if value.is_infinite else value + small
+    near = equation.xreplace(slopes).xreplace({parameter: nearby})
+
+    def with_slopes(expression: sp.Expr) -> sp.Expr:
+        return expression.xreplace({dummy: slope for slope, dummy in slopes.items()})
+
+    failure = f"the law has no limit that sympy can find as {parameter} tends to {value}"
+    try:
+        limit = sp.limit(near, small, 0)
+        if _is_infinite(limit) or limit.is_zero:
+            limit, _ = near.leadterm(small)
+    except (NotImplementedError, ValueError, sp.PoleError) as error:
+        raise ValueError(failure) from error
+    if limit.has(small, sp.Limit, sp.AccumBounds) or not jet.variables(with_slopes(limit)):
+        raise ValueError(failure)
+    return with_slopes(limit)
+
+
+def _is_infinite(expression: sp.Expr) -> bool:
+    """Whether an infinity is a value in the expression, and not just a bound in a condition."""
+    if isinstance(expression, sp.logic.boolalg.Boolean) and not expression.is_Symbol:
+        return False
+    return expression in (sp.oo, -sp.oo, sp.zoo, sp.nan) or any(map(_is_infinite, expression.args))
+
+
+def _solve_for_highest(
+    equations: list[sp.Expr], orders: dict[sp.Expr, int], jet: Jet
+) -> dict[sp.Expr, sp.Expr]:
+    """Each coordinate's highest derivative, in terms of the lower ones."""
+    if static := [str(q) for q, order in orders.items() if order == 0]:
+        raise ValueError(
+            f"the law is degenerate in {', '.join(static)}: no derivative of it appears, so it is "
+            "constrained rather than moved. Give it a kinetic term, or eliminate it"
+        )
+    unknowns = [jet.symbol(q, order) for q, order in orders.items()]
+    mass = sp.Matrix([gradient(equation, unknowns) for equation in equations])
+    if mass.has(*unknowns):
+        raise ValueError("the law is not linear in its highest derivatives")
+    mass = mass.applyfunc(sp.simplify)
+    if directions := mass.nullspace(simplify=True):
+        names = [str(q) for i, q in enumerate(orders) if any(d[i] != 0 for d in directions)]
+        raise ValueError(
+            f"the law is degenerate in {', '.join(names)}: its equations cannot be solved for "
+            "their highest derivatives, because the kinetic energy is singular there"
+        )
+    forces = -sp.Matrix(equations).xreplace(dict.fromkeys(unknowns, sp.S.Zero))
+    # The adjugate divides by the determinant alone, where a pivot could pass through zero.
+    rates = mass.adjugate() * forces / sp.simplify(mass.det())
+    return {q: collect(jet.to_functions(rate), jet) for q, rate in zip(orders, rates, strict=True)}

@@ -1,0 +1,92 @@
+"""Equations as sums of coefficient × term, in the order and notation of a textbook."""
+
+from collections import defaultdict
+
+import sympy as sp
+
+from learning_laws.potential import V, loss_derivatives
+from optcontrol.systems.euler_lagrange import Jet
+
+
+def terms(expression: sp.Expr, jet: Jet) -> dict[sp.Expr, sp.Expr]:
+    """Each term of an expression in a jet's symbols with its coefficient, highest order first.
+
+    The coefficients depend on time and parameters only.
+    """
+    variables = jet.variables(expression)
+    sums: dict[sp.Expr, sp.Expr] = defaultdict(lambda: sp.S.Zero)
+    for product in _products(expression, set(variables)):
+        coefficient, term = product.as_independent(*variables, as_Add=False)
+        sums[term] += coefficient
+
+    def rank(term: sp.Expr) -> tuple[object, ...]:
+        order = max((k for _, k in jet.variables(term).values()), default=-1)
+        return -order, term.has(V), sp.count_ops(term), sp.default_sort_key(term)
+
+    coefficients = {term: _tidy(sums[term]) for term in sorted(sums, key=rank)}
+    return {term: value for term, value in coefficients.items() if not value.is_zero}
+
+
+def collect(expression: sp.Expr, jet: Jet) -> sp.Expr:
+    """Evaluate an expression in the coordinates, and gather each term's coefficient."""
+    products = terms(jet.to_symbols(expression), jet).items()
+    return jet.to_functions(sp.Add(*(coefficient * term for term, coefficient in products)))
+
+
+def equation_text(expression: sp.Expr, jet: Jet, *, latex: bool = False) -> str:
+    """Print with primes (in LaTeX, dots) for time derivatives, and V_q for ∂V/∂q."""
+    expression = jet.to_symbols(expression)
+    variables = jet.variables(expression)
+    show = sp.latex if latex else sp.sstr
+    names = {x: _derivative_name(q, k, latex) for x, (q, k) in variables.items()}
+    notation = {x: sp.Symbol(name) for x, name in names.items()}
+    for slope in loss_derivatives(expression):
+        index = "".join(names.get(x) or show(x) for x in slope.variables)
+        notation[slope] = sp.Symbol(f"V_{{{index}}}" if latex else f"V_{index}")
+
+    text = ""
+    for term, coefficient in terms(expression, jet).items():
+        negative = coefficient.could_extract_minus_sign()
+        factors = [-coefficient if negative else coefficient, term.xreplace(notation)]
+        sign = (" - " if negative else " + ") if text else ("-" if negative else "")
+        text += sign + _product_text(factors, latex)
+    return text or "0"
+
+
+def _products(expression: sp.Expr, variables: set[sp.Symbol]) -> list[sp.Expr]:
+    """Multiply out the sums that hold variables, leaving powers and denominators whole."""
+    if not expression.free_symbols & variables:
+        return [expression]
+    if expression.is_Add:
+        return [product for part in expression.args for product in _products(part, variables)]
+    if not expression.is_Mul:
+        return [expression]
+    products = [sp.S.One]
+    for factor in expression.args:
+        parts = _products(factor, variables)
+        products = [product * part for product in products for part in parts]
+    return products
+
+
+def _tidy(coefficient: sp.Expr) -> sp.Expr:
+    return sp.factor_terms(sp.expand_mul(coefficient))
+
+
+def _derivative_name(coordinate: sp.Expr, order: int, latex: bool) -> str:
+    if not latex:
+        return coordinate.name + "'" * order
+    name = sp.latex(sp.Symbol(coordinate.name))
+    accents = [name, rf"\dot{{{name}}}", rf"\ddot{{{name}}}"]
+    return accents[order] if order < len(accents) else f"{name}^{{({order})}}"
+
+
+def _product_text(factors: list[sp.Expr], latex: bool) -> str:
+    texts = []
+    for factor in factors:
+        if (factor - 1).is_zero:
+            continue
+        text = sp.latex(factor) if latex else sp.sstr(factor, full_prec=False)
+        if factor.is_Add:
+            text = rf"\left({text}\right)" if latex else f"({text})"
+        texts.append(text)
+    return (" " if latex else "*").join(texts) or "1"
