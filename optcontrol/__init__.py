@@ -1,1 +1,38 @@
-"""Differential equations and optimal control."""
+"""Differential equations and optimal control: write the mathematics once, and solve it anywhere."""
+
+from optcontrol.integrate.errors import SolverError
+from optcontrol.integrate.events import Event
+from optcontrol.integrate.field import Field
+from optcontrol.integrate.solution import Solution, Stats
+from optcontrol.integrate.solve import solve, step
+from optcontrol.integrate.state import Status
+from optcontrol.steppers.base import Step, Stepper, StepperWithMemory, Traits
+from optcontrol.steppers.registry import RungeKutta, get_stepper, methods
+from optcontrol.systems.callables import Diagonal, Semilinear
+from optcontrol.systems.hamiltonian import Hamiltonian
+from optcontrol.systems.ode import ODE
+from optcontrol.systems.signals import Feedback, Signal
+
+__all__ = [
+    "ODE",
+    "Diagonal",
+    "Event",
+    "Feedback",
+    "Field",
+    "Hamiltonian",
+    "RungeKutta",
+    "Semilinear",
+    "Signal",
+    "Solution",
+    "SolverError",
+    "Stats",
+    "Status",
+    "Step",
+    "Stepper",
+    "StepperWithMemory",
+    "Traits",
+    "get_stepper",
+    "methods",
+    "solve",
+    "step",
+]

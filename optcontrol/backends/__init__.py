@@ -1,0 +1,1 @@
+"""The operations that methods are written against, and their three implementations."""

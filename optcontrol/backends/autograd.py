@@ -1,0 +1,122 @@
+"""Jacobians by autograd, and derivatives through the solutions of equations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optcontrol.backends.differences import differenced_jacobian
+from optcontrol.backends.eager import DenseMatrix, EagerOperations
+from optcontrol.backends.krylov import DENSE_LIMIT, MatrixFreeJacobian, gmres, linear_tolerance
+from optcontrol.backends.operations import Jacobian
+
+Function = Callable[[Tensor], Tensor]
+
+
+class _Linearized:
+    """A function's graph at one point. With `record`, its products are differentiable too."""
+
+    def __init__(self, function: Function, y: Tensor, record: bool = False) -> None:
+        self._record = record
+        with torch.inference_mode(False), torch.enable_grad():
+            self._x = (
+                y.clone() if record and y.requires_grad else y.detach().clone().requires_grad_()
+            )
+            self.value = function(self._x)
+
+    def _pull_back(self, output: Tensor, x: Tensor, v: Tensor, **options: Any) -> Tensor | None:
+        options.setdefault("create_graph", self._record and torch.is_grad_enabled())
+        if not output.requires_grad:
+            return None
+        return torch.autograd.grad(output, x, v, True, allow_unused=True, **options)[0]
+
+    def matrix(self) -> Tensor | None:
+        """All rows of a batch at once, as they do not interact. None if autograd sees nothing."""
+        size, value = self.value.shape[-1], self.value
+        units = torch.eye(size, dtype=value.dtype, device=value.device)
+        units = units if value.ndim == 1 else units[:, None].expand(size, *value.shape)
+        rows = self._pull_back(value, self._x, units, is_grads_batched=True)
+        return None if rows is None else rows.movedim(0, -2)
+
+    def transposed_product(self, v: Tensor) -> Tensor:
+        product = self._pull_back(self.value, self._x, v)
+        return torch.zeros_like(v) if product is None else product
+
+    @cached_property
+    def transposition(self) -> tuple[Tensor | None, Tensor]:
+        """Jᵀu as a graph in u. Its own pull-back is the product with J."""
+        with torch.inference_mode(False), torch.enable_grad():
+            u = torch.zeros_like(self.value, requires_grad=True)
+            return self._pull_back(self.value, self._x, u, create_graph=True), u
+
+    def product(self, v: Tensor) -> Tensor:
+        transposed, u = self.transposition
+        product = None if transposed is None else self._pull_back(transposed, u, v)
+        return torch.zeros_like(v) if product is None else product
+
+
+def autograd_jacobian(ops: EagerOperations, function: Function, y: Tensor, rtol: float) -> Jacobian:
+    """Stored if the state is small. Differences stand in for a function that detaches its input."""
+    record = torch.is_grad_enabled() and function(y).requires_grad
+    linearized = _Linearized(function, y, record)
+    if y.shape[-1] <= DENSE_LIMIT:
+        if (matrix := linearized.matrix()) is not None:
+            return DenseMatrix(ops, matrix.nan_to_num(0, 0, 0))
+    elif linearized.transposition[0] is not None:
+        return MatrixFreeJacobian(ops, linearized.product, linear_tolerance(rtol, 10 * ops.epsilon))
+    return differenced_jacobian(ops, function, y, rtol)
+
+
+def through_solution(ops: EagerOperations, residual: Function, x: Tensor) -> Tensor:
+    """Give a root x of `residual` the derivatives that the implicit function theorem does.
+
+    Each Newton step with the exact Jacobian leaves x as it is and makes one more order of its
+    derivatives exact; two are taken.
+    """
+    value = residual(x)
+    if not value.requires_grad:
+        return x
+    linearized = _Linearized(residual, x)
+    if x.shape[-1] <= DENSE_LIMIT:
+        matrix = DenseMatrix(ops, linearized.matrix())
+        solve = matrix.solver()
+    else:
+        solve = _Inverse(ops, linearized.product, linearized.transposed_product)
+    x = x - solve(value - value.detach())
+    value = residual(x)
+    return x - solve(value - value.detach())
+
+
+@dataclass(frozen=True)
+class _Inverse:
+    """The inverse of a constant linear map, differentiable in its argument."""
+
+    ops: EagerOperations
+    product: Function
+    transposed_product: Function
+
+    def __call__(self, b: Tensor) -> Tensor:
+        return _Solve.apply(b, self)
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, b: Tensor, inverse: _Inverse) -> Tensor:
+        ctx.inverse = inverse
+        return gmres(inverse.ops, inverse.product, b, inverse.ops.epsilon ** (2 / 3))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        inverse = ctx.inverse
+        x = _Inverse(inverse.ops, inverse.transposed_product, inverse.product)(gradient)
+        if gradient.isfinite().all() and not x.isfinite().all():
+            raise RuntimeError(
+                "The linear system for the gradient of an implicit step did not converge. "
+                "Take shorter steps, with dt= or max_step=."
+            )
+        return x, None

@@ -1,0 +1,212 @@
+"""What the numpy and torch back ends share: Python's own control flow, over arrays.
+
+A vector has shape (n,), or (rows, n) for a batch. A scalar or mask is a Python number or boolean
+while all rows agree on it, and has shape (rows, 1) otherwise.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from optcontrol.backends.lowering import Program
+from optcontrol.backends.operations import (
+    Block,
+    BlockSolver,
+    Jacobian,
+    Mask,
+    Operations,
+    Scalar,
+    Tree,
+    Vector,
+)
+
+
+class _Tally:
+    count = 0
+
+    def add(self) -> None:
+        self.count += 1
+
+    def take(self) -> float:
+        count, self.count = self.count, 0
+        return float(count)
+
+
+class EagerOperations(Operations):
+    """Computes at once, in one dtype."""
+
+    xp: ModuleType
+    """The array library, for the functions that numpy and torch spell alike."""
+
+    dtype: Any
+
+    @abstractmethod
+    def array(self, x: Any, dtype: Any = None) -> Any:
+        """Convert to this back end's arrays, by default in the state's dtype."""
+
+    @abstractmethod
+    def to_numpy(self, x: Any) -> np.ndarray: ...
+
+    @abstractmethod
+    def measure(self, x: Any) -> Scalar:
+        """A scalar to steer by: float64 and without a derivative."""
+
+    @abstractmethod
+    def factor(self, matrix: Any) -> Callable[[Any], Any]:
+        """Prepare to solve with (..., n, n) matrices for (..., n, k) right-hand sides."""
+
+    @abstractmethod
+    def jacobian(self, function: Callable[[Vector], Vector], y: Vector, rtol: float) -> Jacobian:
+        """Linearise a function. A large Jacobian is not stored, and solves well within `rtol`."""
+
+    def stack(self, vectors: Sequence[Vector]) -> Vector:
+        """Put vectors end to end."""
+        return vectors[0] if len(vectors) == 1 else self.xp.concatenate(list(vectors), axis=-1)
+
+    def unstack(self, x: Vector, count: int) -> list[Vector]:
+        size = x.shape[-1] // count
+        return [x] if count == 1 else [x[..., k * size : (k + 1) * size] for k in range(count)]
+
+    def precise(self, x: Any) -> Any:
+        """Convert to float64, as times are."""
+        return self.array(x, self.xp.float64)
+
+    def where(self, mask: Mask, a: Any, b: Any) -> Any:
+        if isinstance(mask, bool):
+            return a if mask else b
+        if type(a) is float and type(b) is float:
+            a = self.precise(a)
+        return self.xp.where(mask, a, b)
+
+    def maximum(self, a: Any, b: Any) -> Any:
+        if type(a) is float and type(b) is float:
+            return b if a < b else a
+        return super().maximum(a, b)
+
+    def minimum(self, a: Any, b: Any) -> Any:
+        if type(a) is float and type(b) is float:
+            return b if b < a else a
+        return super().minimum(a, b)
+
+    def clip(self, x: Any, low: Any, high: Any) -> Any:
+        if type(x) is float and type(low) is float and type(high) is float:
+            return high if high < x or high < low else low if x < low else x
+        return super().clip(x, low, high)
+
+    def sqrt(self, x: Any) -> Any:
+        return math.sqrt(x) if type(x) is float and x >= 0 else self.apply("sqrt", x)
+
+    def like_state(self, x: Any) -> Any:
+        return x if type(x) is float or x.dtype == self.dtype else self.array(x)
+
+    def zeros_like(self, y: Vector) -> Vector:
+        return self.xp.zeros_like(y)
+
+    def any(self, mask: Mask) -> bool:
+        return mask if isinstance(mask, bool) else bool(mask.any())
+
+    def while_loop(
+        self, condition: Callable[[Tree], Mask], body: Callable[[Tree, Mask], Tree], carry: Tree
+    ) -> Tree:
+        while self.any(active := condition(carry)):
+            carry = body(carry, active)
+        return carry
+
+    def when(self, mask: Mask, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+        if not self.any(mask):
+            return otherwise
+        if mask is True or mask.all():
+            return compute()
+        return self.select(mask, compute(), otherwise)
+
+    def cached(self, compute: Callable[[Scalar], Tree]) -> Callable[[Scalar], Tree]:
+        last: list[Any] = []
+
+        def call(argument: Scalar) -> Tree:
+            if not last or last[0] != self.recording or self.any(last[1] != argument):
+                last[:] = self.recording, argument, compute(argument)
+            return last[2]
+
+        return call
+
+    def tally(self) -> _Tally:
+        return _Tally()
+
+    def scalars(self, program: Program, y: Vector, inputs: Sequence[Scalar]) -> list[Scalar]:
+        components = [y[..., i : i + 1] for i in range(y.shape[-1])]
+        return program(
+            self, components + [self.precise(x) if type(x) is float else x for x in inputs]
+        )
+
+    def vector(self, program: Program, y: Vector, inputs: Sequence[Scalar]) -> Vector:
+        shape = (*y.shape[:-1], 1)
+        columns = [
+            self.xp.broadcast_to(self.array(x), shape) for x in self.scalars(program, y, inputs)
+        ]
+        return self.xp.concatenate(columns, axis=-1)
+
+    def matrix(
+        self,
+        program: Program,
+        pattern: Sequence[tuple[int, int]],
+        y: Vector,
+        inputs: Sequence[Scalar],
+    ) -> DenseMatrix:
+        entries = self.xp.zeros((*y.shape, y.shape[-1]), dtype=y.dtype, device=y.device)
+        if pattern:
+            rows, columns = zip(*pattern, strict=True)
+            entries[..., list(rows), list(columns)] = self.vector(program, y, inputs)
+        return DenseMatrix(self, entries)
+
+
+@dataclass(frozen=True)
+class DenseMatrix:
+    """Entries of shape (n, n) or (rows, n, n), acting on the last axis of an array."""
+
+    ops: EagerOperations
+    entries: Any
+
+    def __add__(self, other: DenseMatrix) -> DenseMatrix:
+        return DenseMatrix(self.ops, self.entries + other.entries)
+
+    def __mul__(self, factor: Scalar) -> DenseMatrix:
+        factor = self.ops.like_state(factor)
+        return DenseMatrix(
+            self.ops, self.entries * (factor if type(factor) is float else factor[..., None])
+        )
+
+    def __matmul__(self, other: DenseMatrix) -> DenseMatrix:
+        return DenseMatrix(self.ops, self.entries @ other.entries)
+
+    def _by_columns(self, function: Callable[[Any], Any], y: Any) -> Any:
+        columns = y.reshape(*self.entries.shape[:-2], -1, y.shape[-1]).mT
+        return function(columns).mT.reshape(y.shape)
+
+    def __call__(self, y: Vector) -> Vector:
+        return self._by_columns(lambda columns: self.entries @ columns, y)
+
+    def identity(self) -> DenseMatrix:
+        entries = self.entries
+        eye = self.ops.xp.eye(entries.shape[-1], dtype=entries.dtype, device=entries.device)
+        return DenseMatrix(self.ops, eye)
+
+    def norm(self) -> Scalar:
+        return self.ops.largest(abs(self.entries).sum(-2))
+
+    def solver(self) -> Callable[[Vector], Vector]:
+        factors = self.ops.factor(self.entries)
+        return lambda b: self._by_columns(factors, b)
+
+    def shifted(self, h: Scalar, block: Block) -> BlockSolver:
+        ops = self.ops
+        rows = [ops.stack([(self * (-weight * h)).entries for weight in row]) for row in block]
+        system = DenseMatrix(ops, ops.xp.concatenate(rows, axis=-2))
+        solve = (system + system.identity()).solver()
+        return lambda vectors: ops.unstack(solve(ops.stack(vectors)), len(block))

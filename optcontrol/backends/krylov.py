@@ -1,0 +1,113 @@
+"""Linear solves that need only products with the matrix."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from optcontrol.backends.eager import EagerOperations
+from optcontrol.backends.operations import Block, BlockSolver, Scalar, Vector
+
+DENSE_LIMIT = 600
+"""A callable with more unknowns than this never has its Jacobian formed."""
+
+_RESTART = 40
+_CYCLES = 50
+
+
+@dataclass(frozen=True)
+class MatrixFreeJacobian:
+    """A Jacobian known by its products, whose shifted systems are solved to a tolerance."""
+
+    ops: EagerOperations
+    product: Callable[[Vector], Vector]
+    tolerance: float
+
+    def shifted(self, h: Scalar, block: Block) -> BlockSolver:
+        ops = self.ops
+
+        def apply(x: Sequence[Vector]) -> list[Vector]:
+            products = [self.product(part) for part in x]
+            return [
+                ops.combine(row, products, -h, part) for row, part in zip(block, x, strict=True)
+            ]
+
+        def solve(b: Sequence[Vector]) -> Sequence[Vector]:
+            def find() -> list[Vector]:
+                def system(x: Any) -> Any:
+                    return ops.stack(apply(ops.unstack(x, len(b))))
+
+                return ops.unstack(gmres(ops, system, ops.stack(b), self.tolerance), len(b))
+
+            return ops.root(find, lambda x: [u - v for u, v in zip(apply(x), b, strict=True)])
+
+        return solve
+
+
+def linear_tolerance(rtol: float, attainable: float) -> float:
+    """The relative residual that keeps a linear solve's error well within a step's tolerance."""
+    return max(min(0.1 * rtol, 1e-4), attainable)
+
+
+def gmres(ops: EagerOperations, system: Callable[[Any], Any], b: Any, tolerance: float) -> Any:
+    """Solve system(x) = b in each row by restarted GMRES (Saad and Schultz, 1986).
+
+    A row whose residual does not fall to `tolerance` times |b| is NaN.
+    """
+
+    def product(rows: Any) -> Any:
+        return system(rows.reshape(b.shape)).reshape(rows.shape)
+
+    scale = ops.like_state(ops.maximum(ops.largest(b), 1e-30))
+    target = (b / scale).reshape(-1, b.shape[-1])
+    x, residual = ops.zeros_like(target), target
+    remaining = _length(ops, residual)
+    goal = tolerance * remaining
+    for _ in range(_CYCLES):
+        before = remaining
+        correction, remaining = _cycle(ops, product, residual, goal)
+        x = x + correction
+        if not np.any((remaining > goal) & (remaining < 0.9 * before)):
+            break
+        residual = target - product(x)
+    return (x + ops.array(np.where(remaining <= goal, 0, np.nan)[:, None])).reshape(b.shape) * scale
+
+
+def _length(ops: EagerOperations, rows: Any) -> np.ndarray:
+    return np.sqrt(ops.to_numpy((rows * rows).sum(-1)).astype(np.float64))
+
+
+def _cycle(
+    ops: EagerOperations, product: Callable[[Any], Any], residual: Any, goal: np.ndarray
+) -> tuple[Any, np.ndarray]:
+    """Minimise the residual over one Krylov space. Return the correction and what is left."""
+    rows, size = residual.shape
+    basis = ops.xp.empty((rows, _RESTART + 1, size), dtype=residual.dtype, device=residual.device)
+    triangle = np.tile(np.eye(_RESTART), (rows, 1, 1))
+    rotation = np.tile(np.eye(_RESTART + 1), (rows, 1, 1))  # takes the Hessenberg matrix to it
+    projected = np.zeros((rows, _RESTART))
+    vector, k = residual, 0
+    initial = length = remaining = _length(ops, residual)
+    while k < _RESTART and (active := remaining > goal).any():
+        basis[:, k] = vector * ops.array(active / np.where(active, length, 1))[:, None]
+        vector, known = product(basis[:, k]), basis[:, : k + 1]
+        column = np.zeros((rows, k + 1))
+        for _ in range(2):  # Gram–Schmidt twice keeps the basis orthogonal to rounding
+            overlap = vector[:, None] @ known.mT
+            vector = vector - (overlap @ known)[:, 0]
+            column += ops.to_numpy(overlap[:, 0])
+        length = _length(ops, vector)
+        column = np.einsum("rij,rj->ri", rotation[:, : k + 1, : k + 1], column)
+        radius = np.where(active, np.hypot(column[:, k], length), 1)
+        cos, sin = column[:, k] / radius, length / radius
+        rotation[:, k : k + 2] = (
+            np.array([[cos, sin], [-sin, cos]]).transpose(2, 0, 1) @ rotation[:, k : k + 2]
+        )
+        column[:, k] = np.where(radius > 0, radius, np.nan)
+        triangle[active, : k + 1, k] = column[active]
+        projected[active, k] = (initial * rotation[:, k, 0])[active]
+        remaining = np.where(active, abs(initial * rotation[:, k + 1, 0]), remaining)
+        k += 1
+    weights = np.linalg.solve(triangle[:, :k, :k], projected[:, :k, None])
+    return (ops.array(weights).mT @ basis[:, :k])[:, 0], remaining

@@ -1,0 +1,1 @@
+"""The compiled back end: operations that emit LLVM IR instead of computing."""

@@ -1,0 +1,243 @@
+"""The state of one trace: the function being written, its control flow and its memory."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+
+from optcontrol.backends.llvm.values import Index, Mask, Scalar
+
+DOUBLE, INTEGER, BIT, POINTER = ir.DoubleType(), ir.IntType(64), ir.IntType(1), ir.PointerType()
+
+
+class _Literal(ir.FormattedConstant):
+    """A constant given as text. llvmlite's own would spell a vector out lane by lane."""
+
+    def __init__(self, kind: ir.Type, text: str) -> None:
+        self.type, self.constant = kind, text
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.constant}"
+
+
+class Emitter:
+    """Writes a module in which every scalar has `lanes` SIMD lanes, one for each trajectory."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self.module = ir.Module()
+        self.real, self.bits, self.truth = (self._wide(kind) for kind in (DOUBLE, INTEGER, BIT))
+        self.builder = ir.IRBuilder()
+        self.regions: list[object] = []
+        """The enclosing branches and loops. A value is usable while its region is among them."""
+        self.workspace: ir.Value = None
+        self.workspace_size = 0
+        """How many float64 numbers the caller must provide at the `workspace` pointer."""
+        self._subroutines: dict[Hashable, ir.Function] = {}
+
+    def _wide(self, kind: ir.Type) -> ir.Type:
+        return kind if self.lanes == 1 else ir.VectorType(kind, self.lanes)
+
+    # Values
+
+    def constant(self, kind: ir.Type, text: str) -> ir.Value:
+        """The same literal in every lane."""
+        return _Literal(kind, text if self.lanes == 1 else f"splat ({kind.element} {text})")
+
+    def scalar(self, x: Any) -> Scalar:
+        if isinstance(x, Scalar):
+            return x
+        if isinstance(x, Index):
+            return Scalar(self, self.splat(self.builder.sitofp(x.ir, DOUBLE)))
+        return Scalar(self, self.constant(self.real, "0x" + struct.pack(">d", x).hex()))
+
+    def mask(self, x: Mask | bool) -> Mask:
+        return x if isinstance(x, Mask) else Mask(self, self.constant(self.truth, str(x).lower()))
+
+    def integer(self, x: Index | int) -> ir.Value:
+        return x.ir if isinstance(x, Index) else INTEGER(x)
+
+    def lesser(self, a: Index | int, b: int) -> Index | int:
+        if isinstance(a, int):
+            return min(a, b)
+        return Index(self, self.builder.select(a < b, a.ir, INTEGER(b)))
+
+    def where(self, mask: Mask | bool, a: Any, b: Any) -> Any:
+        if isinstance(mask, bool):
+            return a if mask else b
+        if isinstance(a, Mask | bool):
+            return Mask(self, self.builder.select(mask.ir, self.mask(a).ir, self.mask(b).ir))
+        return Scalar(self, self.builder.select(mask.ir, self.scalar(a).ir, self.scalar(b).ir))
+
+    def splat(self, value: ir.Value) -> ir.Value:
+        if self.lanes == 1:
+            return value
+        empty = self._wide(value.type)(None)
+        first = self.builder.insert_element(empty, value, INTEGER(0))
+        return self.builder.shuffle_vector(first, empty, self._wide(ir.IntType(32))(None))
+
+    def lane(self, value: ir.Value, lane: Index | int) -> ir.Value:
+        return value if self.lanes == 1 else self.builder.extract_element(value, self.integer(lane))
+
+    def gather(self, compute: Callable[[int], ir.Value]) -> Scalar:
+        """Build a scalar lane by lane."""
+        if self.lanes == 1:
+            return Scalar(self, compute(0))
+        result = self.real(None)
+        for lane in range(self.lanes):
+            result = self.builder.insert_element(result, compute(lane), INTEGER(lane))
+        return Scalar(self, result)
+
+    def any(self, mask: Mask) -> ir.Value:
+        if self.lanes == 1:
+            return mask.ir
+        packed = ir.IntType(self.lanes)
+        return self.builder.icmp_unsigned("!=", self.builder.bitcast(mask.ir, packed), packed(0))
+
+    # Calls
+
+    def _call_external(self, name: str, arguments: Sequence[ir.Value]) -> ir.Value:
+        if name not in self.module.globals:
+            kinds = [argument.type for argument in arguments]
+            ir.Function(self.module, ir.FunctionType(kinds[0], kinds), name)
+        return self.builder.call(self.module.globals[name], arguments)
+
+    def intrinsic(self, name: str, *arguments: ir.Value) -> ir.Value:
+        width = "" if self.lanes == 1 else f"v{self.lanes}"
+        element = "f64" if arguments[0].type == self.real else "i64"
+        return self._call_external(f"llvm.{name}.{width}{element}", arguments)
+
+    def libm(self, name: str, *arguments: Any) -> Scalar:
+        """Call the C math library, once for each lane."""
+        values = [self.scalar(argument).ir for argument in arguments]
+        return self.gather(lambda k: self._call_external(name, [self.lane(v, k) for v in values]))
+
+    @contextmanager
+    def function(
+        self, name: str, result: ir.Type, parameters: Sequence[ir.Type]
+    ) -> Iterator[ir.Function]:
+        """Write a new function, and then return to the one being written."""
+        function = ir.Function(self.module, ir.FunctionType(result, parameters), name)
+        entry, body = function.append_basic_block(), function.append_basic_block()
+        ir.IRBuilder(entry).branch(body)
+        outer = self.builder, self.regions
+        self.builder, self.regions = ir.IRBuilder(body), [function]
+        yield function
+        self.builder, self.regions = outer
+
+    def subroutine(
+        self,
+        key: Hashable,
+        body: Callable[..., ir.Value | None],
+        arguments: Sequence[ir.Value],
+        result: ir.Type | None = None,
+        inline: bool = True,
+    ) -> ir.Value:
+        """Call a function that is traced the first time its key is seen. Pointers never alias."""
+        if key not in self._subroutines:
+            name = self.module.get_unique_name("subroutine")
+            kinds = [argument.type for argument in arguments]
+            with self.function(name, result or ir.VoidType(), kinds) as function:
+                function.linkage = "internal"
+                function.attributes.add("alwaysinline" if inline else "noinline")
+                for parameter in function.args:
+                    if parameter.type == POINTER and not inline:
+                        parameter.add_attribute("noalias")
+                value = body(*function.args)
+                self.builder.ret(value) if result else self.builder.ret_void()
+            self._subroutines[key] = function
+        return self.builder.call(self._subroutines[key], arguments)
+
+    # Control flow
+
+    @contextmanager
+    def branch(self, condition: Mask | ir.Value) -> Iterator[None]:
+        """Run the block if the condition holds in any lane."""
+        inside, after = self.builder.append_basic_block(), self.builder.append_basic_block()
+        test = self.any(condition) if isinstance(condition, Mask) else condition
+        self.builder.cbranch(test, inside, after)
+        self.builder.position_at_end(inside)
+        self.regions.append(inside)
+        yield
+        self.regions.pop()
+        if not self.builder.block.is_terminated:
+            self.builder.branch(after)
+        self.builder.position_at_end(after)
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Mask | ir.Value]) -> Iterator[None]:
+        """Run the block while the condition holds in any lane."""
+        head = self.builder.append_basic_block()
+        self.builder.branch(head)
+        self.builder.position_at_end(head)
+        with self.branch(condition()):
+            yield
+            self.builder.branch(head)
+
+    def loop(self, start: Index | int, stop: Index | int) -> Iterator[Index]:
+        """`range` at run time: the body of a `for` over this is traced once."""
+        counter = Counter(self, start)
+        with self.repeat(lambda: counter.get() < stop):
+            index = counter.get()
+            yield index
+            counter.set(index + 1)
+
+    # Memory
+
+    def allocate(self, kind: ir.Type, count: int = 1, on_stack: bool = True) -> ir.Value:
+        """Reserve memory for one place in the code. Small stack variables become registers."""
+        with self.builder.goto_entry_block():
+            if on_stack:
+                pointer = self.builder.alloca(ir.ArrayType(kind, count))
+                pointer.type = POINTER
+                return pointer
+            pointer = self.offset(self.workspace, self.workspace_size)
+        self.workspace_size += -(-count * self.lanes // 8) * 8  # whole cache lines
+        return pointer
+
+    def offset(self, pointer: ir.Value, index: Index | int, kind: ir.Type = DOUBLE) -> ir.Value:
+        if isinstance(index, int) and index == 0:
+            return pointer
+        return self.builder.gep(pointer, [self.integer(index)], inbounds=True, source_etype=kind)
+
+
+class Counter:
+    """A variable that holds an `Index`."""
+
+    def __init__(self, emitter: Emitter, value: Index | int) -> None:
+        self._emitter, self._pointer = emitter, emitter.allocate(INTEGER)
+        self.set(value)
+
+    def get(self) -> Index:
+        return Index(self._emitter, self._emitter.builder.load(self._pointer, typ=INTEGER))
+
+    def set(self, value: Index | int) -> None:
+        self._emitter.builder.store(self._emitter.integer(value), self._pointer)
+
+
+class Array:
+    """Scalars in memory, `stride` float64 numbers apart."""
+
+    def __init__(self, emitter: Emitter, pointer: ir.Value, stride: Index | None = None) -> None:
+        self.emitter, self.pointer = emitter, pointer
+        self._stride = emitter.lanes if stride is None else stride
+
+    @classmethod
+    def allocate(cls, emitter: Emitter, size: int, on_stack: bool = True) -> Array:
+        return cls(emitter, emitter.allocate(emitter.real, size, on_stack))
+
+    def _address(self, index: Index | int) -> ir.Value:
+        return self.emitter.offset(self.pointer, index * self._stride)
+
+    def __getitem__(self, index: Index | int) -> Scalar:
+        emitter = self.emitter
+        return Scalar(
+            emitter, emitter.builder.load(self._address(index), align=8, typ=emitter.real)
+        )
+
+    def __setitem__(self, index: Index | int, value: Any) -> None:
+        self.emitter.builder.store(self.emitter.scalar(value).ir, self._address(index), align=8)

@@ -1,0 +1,196 @@
+"""Traced band matrices and their LU factorisation, with pivots chosen lane by lane."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from optcontrol.backends.llvm.emitter import Array, Emitter
+from optcontrol.backends.llvm.vectors import Vector, components
+from optcontrol.backends.operations import Block, BlockSolver
+
+_UNROLL_LIMIT = 8
+_PIVOT_THRESHOLD = 4.0  # rows are exchanged only for a pivot this much larger, so seldom
+
+
+class Matrix:
+    """A square matrix with `lower` and `upper` diagonals beside the main one, stored by column.
+
+    The same code emits straight-line arithmetic for a small matrix and loops for a large one.
+    """
+
+    def __init__(self, emitter: Emitter, size: int, lower: int, upper: int) -> None:
+        self.emitter, self.size = emitter, size
+        self.lower, self.upper = min(lower, size - 1), min(upper, size - 1)
+        self._stride = min(size, self.lower + self.upper)
+        self._length = (size - 1) * self._stride + size
+        self._small = size <= _UNROLL_LIMIT
+        self.entries = Array.allocate(emitter, self._length, on_stack=self._small)
+
+    def position(self, i: Any, j: Any) -> Any:
+        return j * self._stride + i
+
+    def __getitem__(self, place: tuple[Any, Any]) -> Any:
+        return self.entries[self.position(*place)]
+
+    def __setitem__(self, place: tuple[Any, Any], value: Any) -> None:
+        self.entries[self.position(*place)] = value
+
+    def each(self, start: Any, stop: Any) -> Iterable[Any]:
+        return range(start, stop) if self._small else self.emitter.loop(start, stop)
+
+    def after(self, k: Any, count: int) -> Iterable[Any]:
+        """The `count` indices after k, or as many as there are."""
+        return self.each(k + 1, self.emitter.lesser(k + 1 + count, self.size))
+
+    def band(self, j: Any, below: int | None = None) -> Iterable[Any]:
+        """The rows of column j that are stored, down to `below` under the diagonal."""
+        stop = j + 1 + (self.lower if below is None else below)
+        return self.each(
+            j - self.emitter.lesser(j, self.upper), self.emitter.lesser(stop, self.size)
+        )
+
+    def unless_zero(self, factor: Any) -> AbstractContextManager[None]:
+        return nullcontext() if self._small else self.emitter.branch(factor != 0)
+
+    def clear(self) -> Matrix:
+        for i in self.each(0, self._length):
+            self.entries[i] = 0.0
+        return self
+
+    def blank(self) -> Matrix:
+        """A full matrix of this size, not yet written."""
+        return Matrix(self.emitter, self.size, self.size, self.size)
+
+    def add(self, other: Matrix, factor: Any = 1.0) -> Matrix:
+        """Add a multiple of another matrix in place."""
+        for j in self.each(0, self.size):
+            for i in other.band(j):
+                self[i, j] += factor * other[i, j]
+        return self
+
+    def __add__(self, other: Matrix) -> Matrix:
+        return self.blank().clear().add(self).add(other)
+
+    def __mul__(self, factor: Any) -> Matrix:
+        return self.blank().clear().add(self, factor)
+
+    def __matmul__(self, other: Matrix) -> Matrix:
+        product = self.blank().clear()
+        for j in self.each(0, self.size):
+            for k in other.band(j):
+                factor = other[k, j]
+                with self.unless_zero(factor):
+                    for i in self.band(k):
+                        product[i, j] += self[i, k] * factor
+        return product
+
+    def __call__(self, y: Vector) -> Vector:
+        x, product = y.in_memory(), y.map(lambda: 0.0).in_memory()
+        for j in self.each(0, self.size):
+            factor = x[j]
+            for i in self.band(j):
+                product[i] += self[i, j] * factor
+        return Vector.read(product, self.size)
+
+    def identity(self) -> Matrix:
+        identity = Matrix(self.emitter, self.size, 0, 0)
+        for i in self.each(0, self.size):
+            identity[i, i] = 1.0
+        return identity
+
+    def norm(self) -> Any:
+        sums = Array.allocate(self.emitter, 2)
+        sums[0] = 0.0
+        for j in self.each(0, self.size):
+            sums[1] = 0.0
+            for i in self.band(j):
+                sums[1] += abs(self[i, j])
+            sums[0] = self.emitter.where(sums[1] > sums[0], sums[1], sums[0])
+        return sums[0]
+
+    def shifted(self, h: Any, block: Block) -> BlockSolver:
+        """Factor I − h (J ⊗ block). The stages of a component are adjacent, to keep the band."""
+        stages = len(block)
+        lower, upper = (stages * (width + 1) - 1 for width in (self.lower, self.upper))
+        system = Matrix(self.emitter, stages * self.size, lower, lower + upper).clear()
+        for j in self.each(0, self.size):
+            for i in self.band(j):
+                entry = h * self[i, j]
+                for r, row in enumerate(block):
+                    for c, weight in enumerate(row):
+                        system[i * stages + r, j * stages + c] = -weight * entry
+        for i in system.each(0, system.size):
+            system[i, i] += 1.0
+        factors = _Factors(system)
+
+        def solve(vectors: Sequence[Vector]) -> list[Vector]:
+            x = Array.allocate(self.emitter, system.size, on_stack=self._small)
+            for i, values in components(vectors):
+                for r, value in enumerate(values):
+                    x[i * stages + r] = value
+            factors.solve(x)
+            return [Vector.read(x, self.size, r, stages) for r in range(stages)]
+
+        return solve
+
+
+class _Factors:
+    """Gaussian elimination in place. The diagonal keeps the reciprocals of the pivots."""
+
+    def __init__(self, a: Matrix) -> None:
+        self._a, emitter = a, a.emitter
+        self._pivots = Array.allocate(emitter, a.size, on_stack=a.size <= _UNROLL_LIMIT)
+        best = Array.allocate(emitter, 1)
+        for k in a.each(0, a.size):
+            self._pivots[k], best[0] = k, _PIVOT_THRESHOLD * abs(a[k, k])
+            for i in a.after(k, a.lower):
+                larger = abs(a[i, k]) > best[0]
+                self._pivots[k] = emitter.where(larger, i, self._pivots[k])
+                best[0] = emitter.where(larger, abs(a[i, k]), best[0])
+
+            def exchange_rows(i: Any, chosen: Any, k: Any = k) -> None:
+                for j in a.after(k - 1, a.upper + 1):
+                    _exchange(a.entries, a.position(k, j), a.position(i, j), chosen)
+
+            self._for_pivots(k, exchange_rows)
+            a[k, k] = reciprocal = 1 / a[k, k]
+            for i in a.after(k, a.lower):
+                a[i, k] *= reciprocal
+            for j in a.after(k, a.upper):
+                factor = a[k, j]
+                with a.unless_zero(factor):
+                    for i in a.after(k, a.lower):
+                        a[i, j] -= a[i, k] * factor
+
+    def _for_pivots(self, k: Any, exchange: Callable[[Any, Any], None]) -> None:
+        """Call back with each row that some lane chose as its k-th pivot, and with those lanes."""
+        emitter, pivot = self._a.emitter, self._pivots[k]
+        with emitter.branch(pivot != k):
+            for i in self._a.after(k, self._a.lower):
+                chosen = pivot == i
+                with emitter.branch(chosen):
+                    exchange(i, chosen)
+
+    def solve(self, x: Array) -> None:
+        a = self._a
+        for k in a.each(0, a.size):
+
+            def exchange_entries(i: Any, chosen: Any, k: Any = k) -> None:
+                _exchange(x, k, i, chosen)
+
+            self._for_pivots(k, exchange_entries)
+            factor = x[k]
+            for i in a.after(k, a.lower):
+                x[i] -= a[i, k] * factor
+        for from_end in a.each(0, a.size):
+            k = a.size - 1 - from_end
+            x[k] = factor = x[k] * a[k, k]
+            for i in a.band(k, below=-1):
+                x[i] -= a[i, k] * factor
+
+
+def _exchange(array: Array, first: Any, second: Any, mask: Any) -> None:
+    a, b, where = array[first], array[second], array.emitter.where
+    array[first], array[second] = where(mask, b, a), where(mask, a, b)

@@ -1,0 +1,206 @@
+"""The operations interface, implemented by emitting LLVM IR."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from optcontrol.backends.llvm.elementary import elementary
+from optcontrol.backends.llvm.emitter import Array, Emitter
+from optcontrol.backends.llvm.matrices import Matrix
+from optcontrol.backends.llvm.values import Mask, Scalar
+from optcontrol.backends.llvm.vectors import UNROLL_LIMIT, Looped, Unrolled, Vector, components
+from optcontrol.backends.lowering import Program
+from optcontrol.backends.operations import Operations, Tree, leaves, map_tree
+
+_INLINE_LIMIT = 100  # operations in a program; a longer one stays a function
+
+
+class Variable:
+    """Memory for nested tuples of values shaped like an example.
+
+    `place(size)` returns the array and the offset in it for each leaf in turn; by default they
+    are new.
+    """
+
+    def __init__(
+        self,
+        emitter: Emitter,
+        example: Any,
+        place: Callable[[int], tuple[Array, int]] | None = None,
+    ) -> None:
+        self._emitter, self._example, self._own = emitter, example, place is None
+        self._places: list[Any] = []
+        for leaf in leaves(example):
+            size = leaf.size if isinstance(leaf, Vector) else 1
+            if isinstance(leaf, Matrix):
+                self._places.append(leaf.blank())
+            elif place:
+                self._places.append(place(size))
+            else:
+                self._places.append((Array.allocate(emitter, size, size <= UNROLL_LIMIT), 0))
+
+    def load(self) -> Any:
+        places = iter(self._places)
+
+        def read(example: Any) -> Any:
+            if isinstance(example, Matrix):
+                return next(places)
+            array, start = next(places)
+            if isinstance(example, Looped) and self._own:
+                return Looped.owning(array, example.size)
+            if isinstance(example, Vector):
+                return Vector.read(array, example.size, start)
+            return array[start] != 0 if isinstance(example, Mask | bool) else array[start]
+
+        return map_tree(read, self._example)
+
+    def store(self, tree: Any) -> Variable:
+        """Vectors may be expressions in the old contents: one loop reads and writes them all."""
+        vectors, destinations = [], []
+        for leaf, place in zip(leaves(tree), self._places, strict=True):
+            if isinstance(leaf, Vector):
+                vectors.append(leaf)
+                destinations.append(place)
+            elif isinstance(leaf, Matrix):
+                if leaf is not place:
+                    place.clear().add(leaf)
+            elif isinstance(leaf, Mask | bool):
+                place[0][place[1]] = self._emitter.where(leaf, 1.0, 0.0)
+            else:
+                place[0][place[1]] = leaf
+        for i, values in components(vectors):
+            for (array, start), value in zip(destinations, values, strict=True):
+                array[start + i] = value
+        return self
+
+
+class _Tally:
+    def __init__(self, emitter: Emitter) -> None:
+        self._count = Array.allocate(emitter, 1)
+        self._count[0] = 0.0
+
+    def add(self) -> None:
+        self._count[0] += 1.0
+
+    def take(self) -> Scalar:
+        count, self._count[0] = self._count[0], 0.0
+        return count
+
+
+class LLVMOperations(Operations):
+    """Traces whatever is computed with it into the function that the emitter is writing."""
+
+    epsilon, tiny = 2.0**-52, 1e-290
+
+    def __init__(self, emitter: Emitter) -> None:
+        self.emitter = emitter
+        self._prologue = emitter.builder.block
+
+    def _map(self, function: Callable[..., Any], *operands: Any) -> Any:
+        vector = next((x for x in operands if isinstance(x, Vector)), None)
+        return function(*operands) if vector is None else vector.map(function, *operands)
+
+    def apply(self, name: str, *arguments: Any) -> Any:
+        return self._map(partial(elementary, self.emitter, name), *arguments)
+
+    def where(self, mask: Any, a: Any, b: Any) -> Any:
+        return self._map(self.emitter.where, mask, a, b)
+
+    def zeros_like(self, y: Vector) -> Vector:
+        return y.map(lambda: 0.0)
+
+    def largest(self, y: Vector) -> Scalar:
+        """Magnitudes order as their bit patterns do, with NaN above infinity."""
+        emitter = self.emitter
+
+        def larger(a: Scalar, b: Scalar) -> Scalar:
+            patterns = [emitter.builder.bitcast(x.ir, emitter.bits) for x in (a, b)]
+            pattern = emitter.intrinsic("smax", *patterns)
+            return Scalar(emitter, emitter.builder.bitcast(pattern, emitter.real))
+
+        return abs(y).reduce(larger)
+
+    def dot(self, a: Vector, b: Vector) -> Scalar:
+        return (a * b).reduce(operator.add)
+
+    def while_loop(
+        self, condition: Callable[[Tree], Any], body: Callable[[Tree, Any], Tree], carry: Tree
+    ) -> Tree:
+        emitter = self.emitter
+        variable = Variable(emitter, carry).store(carry)
+        current = active = None
+
+        def test() -> Mask:
+            nonlocal current, active
+            current = variable.load()
+            active = emitter.mask(condition(current))
+            return active
+
+        with emitter.repeat(test):
+            variable.store(body(current, True if emitter.lanes == 1 else active))  # type: ignore[arg-type]
+        return variable.load()
+
+    def when(self, mask: Any, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+        if isinstance(mask, bool):
+            return compute() if mask else otherwise
+        variable = Variable(self.emitter, otherwise).store(otherwise)
+        with self.emitter.branch(mask):
+            variable.store(self.select(self.emitter.lanes == 1 or mask, compute(), otherwise))
+        return variable.load()
+
+    def cached(self, compute: Callable[[Any], Tree]) -> Callable[[Any], Tree]:
+        """The result must live in memory, as matrices and their factors do."""
+
+        def call(argument: Any) -> Tree:
+            last = Array.allocate(self.emitter, 1)
+            with self.emitter.builder.goto_block(self._prologue):
+                last[0] = math.nan
+            with self.emitter.branch(last[0] != argument):
+                last[0] = argument
+                return compute(argument)
+
+        return call
+
+    def tally(self) -> _Tally:
+        return _Tally(self.emitter)
+
+    def _run(
+        self, program: Program, y: Vector, inputs: Sequence[Any], out: Array, places: Sequence[int]
+    ) -> None:
+        """Call the program as a function, which is traced once however many stages use it."""
+        emitter = self.emitter
+
+        def body(state: Any, results: Any, *scalars: Any) -> None:
+            source, target = Array(emitter, state), Array(emitter, results)
+            values = [source[i] for i in range(y.size)] + [Scalar(emitter, x) for x in scalars]
+            for place, value in zip(places, program(self, values), strict=True):
+                target[place] = value
+
+        arguments = [y.in_memory().pointer, out.pointer, *(emitter.scalar(x).ir for x in inputs)]
+        inline = len(program) <= _INLINE_LIMIT and isinstance(y, Unrolled)
+        emitter.subroutine(program, body, arguments, inline=inline)
+
+    def scalars(self, program: Program, y: Vector, inputs: Sequence[Any]) -> list[Any]:
+        constants = program.constants
+        out = Array.allocate(self.emitter, len(constants))
+        self._run(program, y, inputs, out, range(len(constants)))
+        return [out[i] if value is None else value for i, value in enumerate(constants)]
+
+    def vector(self, program: Program, y: Vector, inputs: Sequence[Any]) -> Vector:
+        if isinstance(y, Unrolled):
+            return Unrolled(self.emitter, self.scalars(program, y, inputs))
+        out = y.allocate()
+        self._run(program, y, inputs, out, range(y.size))
+        return Looped.owning(out, y.size)
+
+    def matrix(
+        self, program: Program, pattern: Sequence[tuple[int, int]], y: Vector, inputs: Sequence[Any]
+    ) -> Matrix:
+        diagonals = [0, *(i - j for i, j in pattern)]
+        matrix = Matrix(self.emitter, y.size, max(diagonals), -min(diagonals)).clear()
+        self._run(program, y, inputs, matrix.entries, [matrix.position(*at) for at in pattern])
+        return matrix

@@ -1,0 +1,148 @@
+"""The two kinds of traced state: unrolled into registers, or looped over in memory."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from optcontrol.backends.llvm.emitter import Array, Emitter
+from optcontrol.backends.llvm.values import Index, Traced
+
+UNROLL_LIMIT = 20
+"""Compile time grows faster than the state, so larger ones are looped over."""
+
+
+def _elementwise(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Vector, *others: Any) -> Vector:
+        return self.map(function, *((*others, self) if reflected else (self, *others)))
+
+    return method
+
+
+class Vector(Traced, ABC):
+    """A state in each lane."""
+
+    emitter: Emitter
+    size: int
+
+    @staticmethod
+    def read(array: Array, size: int, start: int = 0, step: int = 1) -> Vector:
+        """The vector in an array, which must not change while the vector is in use."""
+        if size <= UNROLL_LIMIT:
+            return Unrolled(array.emitter, [array[start + i * step] for i in range(size)])
+        return Looped(array.emitter, size, lambda i, _: array[start + i * step])
+
+    @abstractmethod
+    def map(self, function: Callable[..., Any], *operands: Any) -> Vector:
+        """Apply a function to each component of vectors like this one; scalars broadcast."""
+
+    @abstractmethod
+    def indices(self) -> Iterable[Index | int]:
+        """The index of each component, for the body of a `for`."""
+
+    @abstractmethod
+    def component(self, index: Any, known: dict[int, Any]) -> Any:
+        """One component. `known` holds what has been computed at this index."""
+
+    def allocate(self) -> Array:
+        """Reserve an array that can hold this vector."""
+        return Array.allocate(self.emitter, self.size, on_stack=self.size <= UNROLL_LIMIT)
+
+    def in_memory(self) -> Array:
+        array = self.allocate()
+        for i, (value,) in components([self]):
+            array[i] = value
+        return array
+
+    def copy(self) -> Vector:
+        """The same values, now at hand and no longer tied to the memory that they came from."""
+        return Vector.read(self.in_memory(), self.size)
+
+    def reduce(self, function: Callable[[Any, Any], Any]) -> Any:
+        """Fold the components with a function for which zero is neutral."""
+        total = Array.allocate(self.emitter, 1)
+        total[0] = 0.0
+        for _, (value,) in components([self]):
+            total[0] = function(total[0], self.emitter.scalar(value))
+        return total[0]
+
+    __add__ = __radd__ = _elementwise(operator.add)
+    __mul__ = __rmul__ = _elementwise(operator.mul)
+    __sub__, __rsub__ = _elementwise(operator.sub), _elementwise(operator.sub, True)
+    __truediv__, __rtruediv__ = _elementwise(operator.truediv), _elementwise(operator.truediv, True)
+    __neg__, __abs__ = _elementwise(operator.neg), _elementwise(operator.abs)
+    __pow__ = _elementwise(operator.pow)
+    __lt__, __le__ = _elementwise(operator.lt), _elementwise(operator.le)
+    __gt__, __ge__ = _elementwise(operator.gt), _elementwise(operator.ge)
+    __eq__, __ne__ = _elementwise(operator.eq), _elementwise(operator.ne)
+    __and__ = __rand__ = _elementwise(operator.and_)
+    __or__ = __ror__ = _elementwise(operator.or_)
+    __xor__ = _elementwise(operator.xor)
+
+
+def components(vectors: Sequence[Vector]) -> Iterator[tuple[Any, list[Any]]]:
+    """Walk several vectors in one loop. Each index is read in all before the body writes it."""
+    for index in vectors[0].indices() if vectors else ():
+        known: dict[int, Any] = {}
+        yield index, [vector.component(index, known) for vector in vectors]
+
+
+def _arguments(operands: Sequence[Any], index: Any, known: dict[int, Any]) -> list[Any]:
+    return [x.component(index, known) if isinstance(x, Vector) else x for x in operands]
+
+
+class Unrolled(Vector):
+    """One scalar for each component. Those known to be constant are Python numbers."""
+
+    def __init__(self, emitter: Emitter, scalars: Sequence[Any]) -> None:
+        self.emitter, self.size, self._scalars = emitter, len(scalars), scalars
+
+    def map(self, function: Callable[..., Any], *operands: Any) -> Vector:
+        scalars = [function(*_arguments(operands, i, {})) for i in range(self.size)]
+        return Unrolled(self.emitter, scalars)
+
+    def indices(self) -> Iterable[int]:
+        return range(self.size)
+
+    def component(self, index: int, known: dict[int, Any]) -> Any:
+        return self._scalars[index]
+
+
+class Looped(Vector):
+    """A recipe for the component at any index, so that a whole expression fuses into one loop."""
+
+    def __init__(
+        self, emitter: Emitter, size: int, recipe: Callable[[Index, dict[int, Any]], Any]
+    ) -> None:
+        self.emitter, self.size, self._recipe = emitter, size, recipe
+        self._copies: dict[object, Array] = {}
+
+    @classmethod
+    def owning(cls, array: Array, size: int) -> Looped:
+        """The vector that fills an array of its own, which then serves as its copy in memory."""
+        vector = cls(array.emitter, size, lambda i, _: array[i])
+        vector._copies[array.emitter.regions[-1]] = array
+        return vector
+
+    def _copy(self) -> Array | None:
+        return next((self._copies[r] for r in self.emitter.regions if r in self._copies), None)
+
+    def map(self, function: Callable[..., Any], *operands: Any) -> Vector:
+        return Looped(self.emitter, self.size, lambda *at: function(*_arguments(operands, *at)))
+
+    def indices(self) -> Iterable[Index]:
+        return self.emitter.loop(0, self.size)
+
+    def component(self, index: Index, known: dict[int, Any]) -> Any:
+        if id(self) not in known:
+            copy = self._copy()
+            known[id(self)] = self._recipe(index, known) if copy is None else copy[index]
+        return known[id(self)]
+
+    def in_memory(self) -> Array:
+        copy = self._copy()
+        if copy is None:
+            copy = self._copies[self.emitter.regions[-1]] = super().in_memory()
+        return copy

@@ -1,0 +1,75 @@
+"""The numpy back end."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from optcontrol.backends.differences import differenced_jacobian
+from optcontrol.backends.eager import EagerOperations
+from optcontrol.backends.operations import Jacobian, Scalar, Vector
+
+
+class NumpyOperations(EagerOperations):
+    xp = np
+
+    def __init__(self, dtype: Any = np.float64) -> None:
+        self.dtype = np.dtype(dtype)
+        self.epsilon = float(np.finfo(dtype).eps)
+        self.tiny = float(np.finfo(dtype).tiny) / self.epsilon
+
+    def array(self, x: Any, dtype: Any = None) -> Any:
+        return np.asarray(x.numpy(force=True) if hasattr(x, "numpy") else x, dtype or self.dtype)
+
+    def measure(self, x: Any) -> Scalar:
+        return x if isinstance(x, float) else x.item() if x.size == 1 else self.precise(x)
+
+    def to_numpy(self, x: Any) -> np.ndarray:
+        return np.asarray(x)
+
+    def apply(self, name: str, *arguments: Any) -> Any:
+        if name in ("erf", "erfc"):
+            from scipy import special as library
+        else:
+            library = np
+        result = getattr(library, name)(*arguments)
+        return float(result) if all(type(x) is float for x in arguments) else result
+
+    def largest(self, y: Vector) -> Scalar:
+        if y.ndim == 1:
+            return float(np.maximum.reduce(abs(y)))
+        return abs(y).max(-1, keepdims=True).astype(np.float64)
+
+    def dot(self, a: Vector, b: Vector) -> Scalar:
+        return float(a.dot(b)) if a.ndim == 1 else np.vecdot(a, b, dtype=np.float64)[:, None]
+
+    def combine(
+        self,
+        weights: Sequence[Scalar],
+        vectors: Sequence[Vector],
+        scale: Scalar = 1.0,
+        base: Vector | None = None,
+    ) -> Vector:
+        """A small state costs by the call, so one product takes the whole sum."""
+        if len(weights) < 2 or vectors[0].ndim > 1 or vectors[0].size > 1000:
+            return super().combine(weights, vectors, scale, base)
+        total = np.array(weights, self.dtype).dot(np.array(vectors[: len(weights)]))
+        total *= scale
+        if base is not None:
+            total += base
+        return total
+
+    def jacobian(self, function: Callable[[Vector], Vector], y: Vector, rtol: float) -> Jacobian:
+        return differenced_jacobian(self, function, y, rtol)
+
+    def factor(self, matrix: Any) -> Callable[[Any], Any]:
+        if matrix.ndim == 2:
+            from scipy.linalg import get_lapack_funcs
+
+            decompose, substitute = get_lapack_funcs(("getrf", "getrs"), (matrix,))
+            factors, pivots, _ = decompose(matrix)
+            return lambda columns: substitute(factors, pivots, columns)[0]
+        singular = np.linalg.slogdet(matrix).sign == 0
+        matrix = np.where(singular[:, None, None], math.nan, matrix)
+        return lambda columns: np.linalg.solve(matrix, columns)

@@ -1,0 +1,226 @@
+"""The small interface that steppers, the step-size controller and the loop are written against.
+
+Values come in three kinds, and each holds one item for every row (trajectory) in flight: a
+*scalar* is a number, a *mask* a truth value and a *vector* a state. Python's arithmetic and
+comparison operators, `abs`, `&` and `|` work on them; everything else goes through `Operations`.
+Python numbers and booleans stand for scalars and masks that are the same in every row.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    from optcontrol.backends.lowering import Program
+
+Scalar: TypeAlias = Any
+Mask: TypeAlias = Any
+Vector: TypeAlias = Any
+Block: TypeAlias = tuple[tuple[float, ...], ...]
+BlockSolver: TypeAlias = Callable[[Sequence[Vector]], Sequence[Vector]]
+Tree = TypeVar("Tree")
+
+UNIT_BLOCK: Block = ((1.0,),)
+
+
+def map_tree(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply a function to the matching leaves of nested, possibly named, tuples."""
+    if not isinstance(tree, tuple):
+        return function(tree, *others)
+    items = [map_tree(function, *group) for group in zip(tree, *others, strict=True)]
+    return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """List the leaves of nested tuples, in order."""
+    return [leaf for item in tree for leaf in leaves(item)] if isinstance(tree, tuple) else [tree]
+
+
+class Jacobian(Protocol):
+    """A linear map J that need not be stored."""
+
+    def shifted(self, h: Scalar, block: Block) -> BlockSolver:
+        """Prepare to solve xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ. A row that cannot be solved is NaN."""
+
+
+class Matrix(Jacobian, Protocol):
+    """A stored square matrix for each row."""
+
+    def __add__(self, other: Self) -> Self: ...
+
+    def __mul__(self, factor: Scalar) -> Self: ...
+
+    def __matmul__(self, other: Self) -> Self: ...
+
+    def __call__(self, y: Vector) -> Vector:
+        """Multiply a vector."""
+
+    def identity(self) -> Self: ...
+
+    def norm(self) -> Scalar:
+        """The largest sum of magnitudes in a column."""
+
+
+class Table(Protocol):
+    """Numbers given at run time, which each row reads at its own index."""
+
+    def read(self, index: Scalar) -> list[Scalar]: ...
+
+
+class Sink(Protocol):
+    """Where the loop leaves its output."""
+
+    def write(self, mask: Mask, scalars: Sequence[Scalar], vectors: Sequence[Vector]) -> None:
+        """Add one record for each row in the mask."""
+
+
+class Tally(Protocol):
+    """Counts how often a piece of code runs, through any control flow."""
+
+    def add(self) -> None: ...
+
+    def take(self) -> Scalar:
+        """Return the count, and start again from zero."""
+
+
+def _elementwise(name: str) -> Callable[..., Any]:
+    def method(self: Operations, *arguments: Any) -> Any:
+        return self.apply(name, *arguments)
+
+    return method
+
+
+class Operations(ABC):
+    """What a back end provides. Steppers reach it as `f.ops`."""
+
+    epsilon: float
+    """The rounding unit of the state. Time is always float64."""
+    tiny: float
+    """A positive number, negligible in the state's precision, that is safe to divide by."""
+
+    @property
+    def recording(self) -> bool:
+        """Whether autograd is following."""
+        return False
+
+    @abstractmethod
+    def apply(self, name: str, *arguments: Any) -> Any:
+        """Apply the elementwise function that C's math library calls `name`."""
+
+    sqrt = _elementwise("sqrt")
+    exp = _elementwise("exp")
+    expm1 = _elementwise("expm1")
+    log = _elementwise("log")
+    sin = _elementwise("sin")
+    cos = _elementwise("cos")
+    tanh = _elementwise("tanh")
+    floor = _elementwise("floor")
+
+    @abstractmethod
+    def where(self, mask: Mask, a: Any, b: Any) -> Any:
+        """Take a where the mask holds and b elsewhere."""
+
+    def maximum(self, a: Any, b: Any) -> Any:
+        return self.where(a < b, b, a)
+
+    def minimum(self, a: Any, b: Any) -> Any:
+        return self.where(b < a, b, a)
+
+    def clip(self, x: Any, low: Any, high: Any) -> Any:
+        return self.minimum(self.maximum(x, low), high)
+
+    def invert(self, mask: Mask) -> Mask:
+        return mask ^ True
+
+    def select(self, mask: Mask, a: Tree, b: Tree) -> Tree:
+        """`where` for nested tuples of values."""
+        if isinstance(mask, bool):
+            return a if mask else b
+        return map_tree(lambda x, y: x if x is y else self.where(mask, x, y), a, b)
+
+    def gate(self, mask: Mask, x: Any) -> Any:
+        """Return x, letting derivatives through only where the mask holds."""
+        return x
+
+    def like_state(self, x: Any) -> Any:
+        """Round to the precision of the state."""
+        return x
+
+    def root(
+        self,
+        find: Callable[[], Sequence[Vector]],
+        residual: Callable[[Sequence[Vector]], Sequence[Vector]],
+    ) -> Sequence[Vector]:
+        """Return `find()`, differentiable as a zero of `residual` and not through the search."""
+        return find()
+
+    @abstractmethod
+    def zeros_like(self, y: Vector) -> Vector: ...
+
+    @abstractmethod
+    def largest(self, y: Vector) -> Scalar:
+        """The largest magnitude in each row, or NaN if it has one. It carries no derivative."""
+
+    @abstractmethod
+    def dot(self, a: Vector, b: Vector) -> Scalar:
+        """The inner product in each row. It carries no derivative."""
+
+    def finite(self, y: Vector) -> Mask:
+        return self.largest(y) < math.inf
+
+    def combine(
+        self,
+        weights: Sequence[Scalar],
+        vectors: Sequence[Vector],
+        scale: Scalar = 1.0,
+        base: Vector | None = None,
+    ) -> Vector:
+        """Return base + scale · Σ weightᵢ vectorᵢ, over as many terms as there are weights."""
+        total = None
+        for weight, vector in zip(weights, vectors, strict=False):
+            if not (isinstance(weight, float) and weight == 0):
+                total = weight * vector if total is None else total + weight * vector
+        if total is None:
+            return self.zeros_like(vectors[0]) if base is None else base
+        return scale * total if base is None else base + scale * total
+
+    @abstractmethod
+    def while_loop(
+        self, condition: Callable[[Tree], Mask], body: Callable[[Tree, Mask], Tree], carry: Tree
+    ) -> Tree:
+        """Repeat `carry = body(carry, active)` while `active = condition(carry)` has any row.
+
+        The body is in charge of leaving the other rows as they are.
+        """
+
+    @abstractmethod
+    def when(self, mask: Mask, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+        """`select(mask, compute(), otherwise)`, which skips the work when no row needs it."""
+
+    @abstractmethod
+    def cached(self, compute: Callable[[Scalar], Tree]) -> Callable[[Scalar], Tree]:
+        """Wrap a function so that it runs again only when its argument changes."""
+
+    @abstractmethod
+    def tally(self) -> Tally: ...
+
+    @abstractmethod
+    def scalars(self, program: Program, y: Vector, inputs: Sequence[Scalar]) -> list[Scalar]:
+        """Run a program on the components of y and further inputs."""
+
+    @abstractmethod
+    def vector(self, program: Program, y: Vector, inputs: Sequence[Scalar]) -> Vector:
+        """Run a program that has one output for each component of y."""
+
+    @abstractmethod
+    def matrix(
+        self,
+        program: Program,
+        pattern: Sequence[tuple[int, int]],
+        y: Vector,
+        inputs: Sequence[Scalar],
+    ) -> Matrix:
+        """Run a program whose outputs are the entries of a matrix at the given places."""

@@ -1,0 +1,34 @@
+"""Shifted solves with a Jacobian that the user gives as a scipy sparse matrix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from optcontrol.backends.operations import Block, BlockSolver, Scalar, Vector
+
+
+def is_sparse(matrix: Any) -> bool:
+    return hasattr(matrix, "tocsc")
+
+
+@dataclass(frozen=True)
+class SparseJacobian:
+    matrix: Any
+
+    def shifted(self, h: Scalar, block: Block) -> BlockSolver:
+        from scipy import sparse
+        from scipy.sparse.linalg import splu
+
+        coupled = sparse.kron(h * np.array(block), self.matrix, format="csc")
+        try:
+            factors = splu(sparse.eye_array(coupled.shape[0], format="csc") - coupled)
+        except RuntimeError:  # singular
+            return lambda vectors: [vector * np.nan for vector in vectors]
+
+        def solve(vectors: Sequence[Vector]) -> list[Vector]:
+            x = factors.solve(np.concatenate(vectors, dtype=float))
+            return np.split(x.astype(vectors[0].dtype), len(block))
+
+        return solve

@@ -1,0 +1,107 @@
+"""The torch back end: eager and differentiable, on any device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from optcontrol.backends.autograd import autograd_jacobian, through_solution
+from optcontrol.backends.eager import EagerOperations
+from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector
+
+
+class TorchOperations(EagerOperations):
+    xp = torch
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
+        self.epsilon = torch.finfo(dtype).eps
+        self.tiny = torch.finfo(dtype).tiny / self.epsilon
+
+    @property
+    def recording(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def measure(self, x: Any) -> Scalar:
+        return x if isinstance(x, float) else x.item() if x.numel() == 1 else x.detach().double()
+
+    def array(self, x: Any, dtype: Any = None) -> Any:
+        dtype = dtype or self.dtype
+        if isinstance(x, torch.Tensor):
+            return x.to(self.device, dtype)
+        if isinstance(x, float):  # filled on the device, without a copy from the host
+            return torch.full((), x, dtype=dtype, device=self.device)
+        return torch.tensor(np.asarray(x, order="C"), dtype=dtype, device=self.device)
+
+    def to_numpy(self, x: Any) -> np.ndarray:
+        return x.numpy(force=True) if isinstance(x, torch.Tensor) else np.asarray(x)
+
+    def apply(self, name: str, *arguments: Any) -> Any:
+        tensors = [
+            x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=torch.float64, device="cpu")
+            for x in arguments
+        ]
+        if not any(isinstance(x, torch.Tensor) for x in arguments):
+            return float(getattr(torch, name)(*tensors))
+        if name == "sqrt":  # so that |x| x has slope 0 at the origin, and not ∞ · 0
+            tensors = [self.gate(tensors[0] != 0, tensors[0])]
+        return getattr(torch, name)(*tensors)
+
+    def gate(self, mask: Mask, x: Any) -> Any:
+        return self.where(mask, x, x.detach()) if x.requires_grad else x
+
+    def _per_row(self, values: torch.Tensor) -> Scalar:
+        return float(values) if values.ndim == 0 else values.double()[:, None]
+
+    def largest(self, y: Vector) -> Scalar:
+        return self._per_row(y.detach().abs().amax(-1))
+
+    def dot(self, a: Vector, b: Vector) -> Scalar:
+        return self._per_row(torch.linalg.vecdot(a.detach(), b.detach()))
+
+    def combine(
+        self,
+        weights: Sequence[Scalar],
+        vectors: Sequence[Vector],
+        scale: Scalar = 1.0,
+        base: Vector | None = None,
+    ) -> Vector:
+        """Take one fused kernel a term, and add the base last so that it is rounded once."""
+        terms = [(w, v) for w, v in zip(weights, vectors, strict=False) if not _is_zero(w)]
+        if not terms or not all(isinstance(weight, float) for weight, _ in terms):
+            return super().combine(weights, vectors, scale, base)
+        first, total = terms.pop(max(range(len(terms)), key=lambda k: abs(terms[k][0])))
+        for weight, vector in terms:
+            total = torch.add(total, vector, alpha=weight / first)
+        if base is None:
+            return total * (first * scale)
+        if isinstance(scale, float):
+            return torch.add(base, total, alpha=first * scale)
+        return torch.addcmul(base, total, scale, value=first)
+
+    def jacobian(self, function: Callable[[Vector], Vector], y: Vector, rtol: float) -> Jacobian:
+        return autograd_jacobian(self, function, y, rtol)
+
+    def root(
+        self,
+        find: Callable[[], Sequence[Vector]],
+        residual: Callable[[Sequence[Vector]], Sequence[Vector]],
+    ) -> Sequence[Vector]:
+        with torch.no_grad():
+            found = find()
+        if not torch.is_grad_enabled():
+            return found
+
+        def stacked(x: Vector) -> Vector:
+            return self.stack(residual(self.unstack(x, len(found))))
+
+        return self.unstack(through_solution(self, stacked, self.stack(found).detach()), len(found))
+
+    def factor(self, matrix: Any) -> Callable[[Any], Any]:
+        factors, pivots, _ = torch.linalg.lu_factor_ex(matrix)
+        return lambda columns: torch.linalg.lu_solve(factors, pivots, columns)
+
+
+def _is_zero(weight: Scalar) -> bool:
+    return isinstance(weight, float) and weight == 0

@@ -1,0 +1,226 @@
+"""Backpropagation that stores a few states and recomputes the steps between them.
+
+The k-th stretch has k steps, so for N steps both the stored states and the largest graph grow as
+√N. The gradient is exactly that of plain backpropagation.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from optcontrol.backends.operations import leaves, map_tree
+from optcontrol.integrate.dispatch import Show
+from optcontrol.integrate.eager import EagerDriver, advance
+from optcontrol.integrate.problem import Run
+from optcontrol.integrate.stages import Stage
+from optcontrol.integrate.state import RUNNING, Carry, Progress
+
+
+def _map_tensors(function: Callable[[Tensor], Any], x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return function(x)
+    if type(x) in (tuple, list):
+        return type(x)([_map_tensors(function, item) for item in x])
+    return {k: _map_tensors(function, v) for k, v in x.items()} if type(x) is dict else x
+
+
+class _Sources(TorchFunctionMode):
+    """Finds every tensor from outside that needs a gradient, whether in a module or a closure."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: dict[int, Tensor] = {}
+        self._made_inside = WeakIdKeyDictionary()
+
+    def note(self, x: Tensor) -> None:
+        if x.requires_grad and x not in self._made_inside:
+            self.found[id(x)] = x
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _map_tensors(self.note, (args, kwargs))
+        result = func(*args, **kwargs or {})
+        _map_tensors(lambda x: id(x) in self.found or self._made_inside.setdefault(x, True), result)
+        return result
+
+
+class _StandIns(TorchFunctionMode):
+    """Cuts the graph at the sources, so that none gets a gradient by way of another."""
+
+    def __init__(self, sources: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.by_id = {id(x): x if x.is_leaf else x.detach().requires_grad_() for x in sources}
+
+    def replace(self, x: Any) -> Any:
+        return self.by_id.get(id(x), x)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*_map_tensors(self.replace, args), **_map_tensors(self.replace, kwargs or {}))
+
+
+class _Stretch(NamedTuple):
+    stage: Stage
+    before: Progress | Carry
+    """A bare `Progress` starts a stage."""
+    steps: int
+    random_states: tuple[Tensor, ...]
+    attempts: Any
+    """How many steps each row had tried by the end."""
+    writes: list[int]
+    """How many vectors each log held at the start."""
+
+
+def _vectors(ports: Any) -> list[list[Tensor]]:
+    return [[x for *_, vectors in log.writes for x in vectors] for log in ports[2:]]
+
+
+def _attempts(carry: Carry) -> list[float]:
+    return torch.as_tensor(carry.progress.steps + carry.progress.rejected).flatten().tolist()
+
+
+@dataclass(frozen=True)
+class _Recording(EagerDriver):
+    """Runs the problem and keeps the start of each stretch."""
+
+    stretches: Any = None
+
+    def _generators(self) -> tuple[Tensor, ...]:
+        device = self.problem.model.y0.device
+        return (
+            torch.get_rng_state(),
+            *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else []),
+        )
+
+    def run_stage(self, stage: Stage, ports: Any, progress: Progress, show: Show) -> Progress:
+        loop = self.loop(stage, ports)
+        before: Progress | Carry = progress
+        for steps in itertools.count(1):
+            random_states = self._generators()
+            counts = [log.vector_count for log in ports[2:]]
+            carry = advance(
+                loop, before if isinstance(before, Carry) else self.start(loop, before), steps
+            )
+            self.stretches.append(
+                _Stretch(stage, before, steps, random_states, _attempts(carry), counts)
+            )
+            self.report(carry.progress, show)
+            if not self.ops.any(carry.progress.status == RUNNING):
+                break
+            before = carry
+        return carry.progress
+
+    def replay(self, stretch: _Stretch, before: Any) -> tuple[Carry, list[list[Tensor]]]:
+        ports, device = self.ports(), self.problem.model.y0.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.set_rng_state(stretch.random_states[0])
+            for state in stretch.random_states[1:]:
+                torch.cuda.set_rng_state(state, device)
+            loop = self.loop(stretch.stage, ports)
+            carry = advance(
+                loop,
+                before if isinstance(before, Carry) else self.start(loop, before),
+                stretch.steps,
+            )
+        if _attempts(carry) != stretch.attempts:
+            raise RuntimeError(
+                "The field gave other values when its steps were recomputed for the gradient. "
+                "It must not change between the solve and backward()."
+            )
+        return carry, _vectors(ports)
+
+
+def run_checkpointed(driver: EagerDriver, show: Show) -> Run:
+    recording = _Recording(driver.problem, driver.wrap, [])
+    sources = _Sources()
+    sources.note(driver.problem.model.y0)
+    with torch.no_grad(), sources:
+        progress, ports, names = recording.integrate(show)
+    written = _vectors(ports)
+    values = [progress.y, *itertools.chain(*written)]
+    if sources.found:
+        outputs = iter(
+            _Replayed.apply(recording, values, list(map(len, written)), *sources.found.values())
+        )
+        progress = progress._replace(y=next(outputs))
+        for log in ports[2:]:
+            log.writes = [
+                (*head, [next(outputs) for _ in vectors]) for *head, vectors in log.writes
+            ]
+    return driver.collect(progress, ports, names)
+
+
+class _Replayed(torch.autograd.Function):
+    """The final state and everything logged, as a function of the sources."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, recording: _Recording, values: list[Tensor], counts: list[int], *sources: Tensor
+    ) -> Any:
+        ctx.recording, ctx.counts, ctx.sources = recording, counts, sources
+        ctx.save_for_backward(*sources)
+        return tuple(value.detach().clone() for value in values)
+
+    @staticmethod
+    def backward(ctx: Any, final: Tensor, *logged: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("gradient='checkpoint' gives first derivatives only; leave it out.")
+        ctx.saved_tensors  # noqa: B018 (raises if a source has been changed in place)
+        stand_ins = _StandIns(ctx.sources)
+        sources = list(stand_ins.by_id.values())
+        totals: list[Tensor | None] = [None] * len(sources)
+        offsets = list(itertools.accumulate(ctx.counts, initial=0))
+        # Gradients by the leaves of a carry. Those of a bare Progress are the first of them.
+        later: list[Tensor | None] = [None] * (len(Progress._fields) - 1) + [final]
+        for number, stretch in reversed(list(enumerate(ctx.recording.stretches))):
+            before = (
+                _restarted(stretch.before)
+                if number
+                else map_tree(stand_ins.replace, stretch.before)
+            )
+            with torch.enable_grad(), stand_ins:
+                after, written = ctx.recording.replay(stretch, before)
+            pairs = list(zip(leaves(after), later, strict=False))
+            for vectors, offset, start in zip(written, offsets, stretch.writes, strict=False):
+                pairs += zip(vectors, logged[offset + start :], strict=False)
+            starts = leaves(before) if number else []
+            found = _pull_back(pairs, [*sources, *starts])
+            later = found[len(sources) :]
+            totals = [
+                b if a is None else a if b is None else a + b
+                for a, b in zip(totals, found, strict=False)
+            ]
+        return None, None, None, *totals
+
+
+def _restarted(before: Progress | Carry) -> Progress | Carry:
+    """The same values, with the state and the stepper's memory as new leaves of a graph."""
+    progress = before.progress if isinstance(before, Carry) else before
+    shape = progress.y.shape
+
+    def leaf(x: Any) -> Any:
+        return x.detach().requires_grad_() if isinstance(x, Tensor) and x.shape == shape else x
+
+    progress = progress._replace(y=leaf(progress.y))
+    return Carry(progress, map_tree(leaf, before.memory)) if isinstance(before, Carry) else progress
+
+
+def _pull_back(
+    pairs: Sequence[tuple[Any, Tensor | None]], inputs: Sequence[Any]
+) -> list[Tensor | None]:
+    """The gradients by `inputs`, given those of some outputs. Anything constant is passed over."""
+    pairs = [(x, g) for x, g in pairs if g is not None and getattr(x, "requires_grad", False)]
+    wanted = [x for x in inputs if getattr(x, "requires_grad", False)]
+    if not pairs:
+        return [None] * len(inputs)
+    outputs, gradients = zip(*pairs, strict=True)
+    found = iter(
+        torch.autograd.grad(outputs, wanted, gradients, retain_graph=True, allow_unused=True)
+    )
+    return [next(found) if getattr(x, "requires_grad", False) else None for x in inputs]

@@ -1,0 +1,146 @@
+"""Choosing the steps: on a fixed grid, or to meet a tolerance."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from optcontrol.backends.operations import Mask, Operations, Scalar
+from optcontrol.integrate.field import Field
+from optcontrol.integrate.state import (
+    NOT_FINITE_AT_START,
+    RUNNING,
+    STEP_FAILED,
+    STEP_TOO_SMALL,
+    Progress,
+    Settings,
+)
+from optcontrol.steppers.base import Step
+
+TIME_ROUNDING = 4 * 2.0**-52
+
+_SAFETY, _MOST_SHRINKING, _MOST_GROWTH = 0.9, 0.2, 10.0
+_EXPONENT_BITS = 5
+
+
+class Attempt(NamedTuple):
+    """A step to try. `lands` where it reaches the end of its segment."""
+
+    h: Scalar
+    t_new: Scalar
+    lands: Mask
+
+
+class Verdict(NamedTuple):
+    accepted: Mask
+    status: Scalar
+    dt: Scalar
+    ideal: Scalar
+
+
+@dataclass(frozen=True)
+class FixedSteps:
+    """Steps between the times t₀ + k dt, which breakpoints split and do not shift."""
+
+    f: Field
+    settings: Settings
+    direction: Scalar
+
+    def start(self, progress: Progress, end: Scalar) -> Progress:
+        return progress
+
+    def slack(self) -> Scalar:
+        """Times closer than this differ only by rounding."""
+        return TIME_ROUNDING * self.f.ops.maximum(abs(self.settings.t0), abs(self.settings.t1))
+
+    def _next_on_grid(self, progress: Progress) -> Scalar:
+        return self.settings.t0 + (progress.dt + 1) * (self.direction * self.settings.dt)
+
+    def propose(self, progress: Progress, end: Scalar) -> Attempt:
+        ops, whole = self.f.ops, self.direction * self.settings.dt
+        on_grid, slack = self._next_on_grid(progress), self.slack()
+        lands = self.direction * (end - on_grid) <= slack
+        t_new = ops.where(lands, end, on_grid)
+        h = t_new - progress.t
+        return Attempt(ops.where(abs(h - whole) <= slack, whole, h), t_new, lands)
+
+    def judge(self, progress: Progress, attempt: Attempt, step: Step, sound: Mask) -> Verdict:
+        ops = self.f.ops
+        reached = self.direction * (self._next_on_grid(progress) - attempt.t_new) <= self.slack()
+        count = ops.where(reached, progress.dt + 1, progress.dt)
+        return Verdict(sound, ops.where(sound, RUNNING, STEP_FAILED), count, progress.ideal)
+
+
+@dataclass(frozen=True)
+class AdaptiveSteps:
+    """Keeps the worst component's local error within atol + rtol |y|.
+
+    The next step is the one that would have been ideal, and shorter still if the ideal step is
+    shrinking: Gustafsson's predictive controller (ACM TOMS 20, 1994).
+    """
+
+    f: Field
+    settings: Settings
+    direction: Scalar
+    error_order: int
+
+    def slack(self) -> Scalar:
+        return 0.0
+
+    def _growth(self, error: Scalar) -> Scalar:
+        return 1 / _root(self.f.ops, error, self.error_order + 1)
+
+    def start(self, progress: Progress, end: Scalar) -> Progress:
+        """The first step, from two slopes (Hairer, Nørsett and Wanner, section II.4)."""
+        f, ops, t, y = self.f, self.f.ops, progress.t, progress.y
+        scale, slope = f.scale(y, y), f(t, y)
+        size, speed = ops.largest(y / scale), ops.largest(slope / scale)
+        shortest = 16 * TIME_ROUNDING * abs(t) + 1e-290
+        probe = ops.where((size > 1e-5) & (speed > 1e-5), 0.01 * size / (speed + 1e-300), 1e-6)
+        probe = ops.maximum(ops.minimum(probe, abs(end - t)), shortest)
+        h = self.direction * probe
+        bend = ops.largest((f(t + h, y + ops.like_state(h) * slope) - slope) / scale) / probe
+        pace = ops.clip(ops.maximum(speed, bend), 1e-15, 1e290)
+        dt = ops.maximum(ops.minimum(100 * probe, self._growth(100 * pace)), shortest)
+        status = ops.where(ops.finite(y) & ops.finite(slope), RUNNING, NOT_FINITE_AT_START)
+        return progress._replace(dt=dt, ideal=math.inf, status=status)
+
+    def propose(self, progress: Progress, end: Scalar) -> Attempt:
+        ops, t, longest = self.f.ops, progress.t, self.settings.dt
+        reach = ops.minimum(1.01 * progress.dt, longest + 1e-9 * longest)
+        lands = abs(end - t) <= reach
+        t_new = ops.where(lands, end, t + self.direction * ops.minimum(progress.dt, longest))
+        return Attempt(t_new - t, t_new, lands)
+
+    def judge(self, progress: Progress, attempt: Attempt, step: Step, sound: Mask) -> Verdict:
+        ops, length = self.f.ops, abs(attempt.h)
+        if step.error is None:
+            raise ValueError(
+                "This method has no error estimate of its own. Give dt= for fixed steps, or "
+                "rtol= to choose them by step doubling."
+            )
+        error = ops.largest(step.local_error() / self.f.scale(progress.y, step.y))
+        sound = sound & (error < math.inf)
+        accepted = sound & (error <= 1)
+        growth = self._growth(ops.where(sound, ops.maximum(error, 1e-30), 1e30))
+        ideal = length * growth
+        trend = ops.where(accepted & (ideal < progress.ideal), ideal / progress.ideal, 1.0)
+        dt = length * ops.clip(_SAFETY * growth * trend, _MOST_SHRINKING, _MOST_GROWTH)
+        # A step cut short by a breakpoint, or with next to no error, says little about the next.
+        dt = ops.where(accepted & attempt.lands, ops.maximum(dt, progress.dt), dt)
+        trusted = ops.minimum(ideal, length * 100 ** (1 / (self.error_order + 1)))
+        ideal = ops.where(accepted, ops.where(attempt.lands, math.inf, trusted), progress.ideal)
+        stuck = dt <= TIME_ROUNDING * abs(progress.t) + 1e-300
+        status = ops.where(stuck, ops.where(sound, STEP_TOO_SMALL, STEP_FAILED), RUNNING)
+        return Verdict(accepted, status, dt, ideal)
+
+
+def _root(ops: Operations, x: Scalar, degree: int) -> Scalar:
+    """Nearly x^(1/degree), by square roots: unlike pow, they run in SIMD lanes."""
+    result, remainder = 1.0, max(2**_EXPONENT_BITS // degree, 1) / 2**_EXPONENT_BITS
+    while remainder:
+        x, remainder = ops.sqrt(x), 2 * remainder
+        if remainder >= 1:
+            result, remainder = result * x, remainder - 1
+    return result

@@ -1,0 +1,61 @@
+"""Choosing the back end for a problem, and running it there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from optcontrol.integrate.eager import EagerDriver
+from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.symbolic import SymbolicModel
+from optcontrol.systems.layout import FLOAT64, operations_for
+
+Show = Callable[[Any], None] | None
+
+
+def dispatch(problem: Problem, t_span: Any, show: Show) -> Run:
+    """The run's states are arrays of the kind that the user gave."""
+    if problem.model.layout.ops.recording:
+        from optcontrol.integrate.gradients import run_with_gradients
+
+        return run_with_gradients(problem, t_span, show)
+    return run_on(choose_backend(problem), problem, show)
+
+
+def choose_backend(problem: Problem) -> str:
+    model, backend = problem.model, problem.options.backend
+    ops = model.layout.ops
+    own = ops.xp.__name__
+    if not isinstance(model, SymbolicModel) or not model.compilable:
+        if backend not in ("auto", own):
+            raise ValueError(
+                f"A Python callable runs on the arrays that it is given, here {own}'s, and not on "
+                f"backend={backend!r}. Only a system that is all sympy can be moved or compiled."
+            )
+        return own
+    if backend == "auto":
+        return "llvm" if ops.xp is np or model.y0.device.type == "cpu" else own
+    return backend
+
+
+def run_on(backend: str, problem: Problem, show: Show) -> Run:
+    """Run without recording gradients, moving a symbolic problem to the back end and back."""
+    model = problem.model
+    ops = model.layout.ops
+    if backend == ops.xp.__name__:
+        return EagerDriver(problem).run(show)
+    assert isinstance(model, SymbolicModel)
+    if backend == "llvm":
+        from optcontrol.integrate.compiled import run_compiled
+
+        run = run_compiled(
+            problem if ops is FLOAT64 else problem._replace(model=model.on(FLOAT64)), show
+        )
+    else:
+        import torch
+
+        y0 = torch.from_numpy(model.y0.copy()) if backend == "torch" else ops.to_numpy(model.y0)
+        run = EagerDriver(problem._replace(model=model.on(operations_for([y0])))).run(show)
+    return run if ops is FLOAT64 and backend == "llvm" else run.map_states(ops.array)

@@ -1,0 +1,79 @@
+"""Failure to solve, and its likely cause."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.state import Status
+from optcontrol.steppers.registry import STEPPERS
+
+
+class SolverError(RuntimeError):
+    """The integration could not go on. `t` and `row` say where, if they are known."""
+
+    def __init__(
+        self, message: str, t: float | None = None, row: Any = None, status: Status | None = None
+    ) -> None:
+        super().__init__(message)
+        self.t, self.row, self.status = t, row, status
+
+
+def first_failure(problem: Problem, run: Run) -> SolverError:
+    failed, layout = np.flatnonzero(run.status < 0), problem.model.layout
+    index = failed[0]
+    t, status = float(run.t[index]), Status(int(run.status[index]))
+    state = layout.ops.to_numpy(
+        run.y[index] * 1.0 if layout.ops.epsilon < 1e-6 else run.y[index].float()
+    )
+    row: Any = None
+    where = others = ""
+    if layout.batch:
+        row = tuple(map(int, np.unravel_index(index, layout.batch)))
+        row = row[0] if len(row) == 1 else row
+        where = f" in row {row}"
+        others = (
+            f" {len(failed)} of {layout.rows} rows failed; on_failure='status' keeps the others."
+        )
+    cause = _cause(problem, run.methods[-1], status, state)
+    return SolverError(f"The solve failed at t = {t:.12g}{where}: {cause}{others}", t, row, status)
+
+
+def _cause(problem: Problem, name: str, status: Status, state: np.ndarray) -> str:
+    method, suspicion = problem.options.method, problem.model.suspicion()
+    traits = (
+        (STEPPERS[name] if isinstance(method, str) else method).traits
+        if name in STEPPERS or not isinstance(method, str)
+        else None
+    )
+    size = f"The largest component of the state is {abs(state).max():.3g}."
+    stiff = "" if traits and traits.stiff else " If the problem is stiff, use method='radau5'."
+    if status == Status.NOT_FINITE_AT_START:
+        if not np.isfinite(state).all():
+            return "y0 is not finite."
+        return f"the field is not finite at the start. Check y0 and the parameters.{suspicion}"
+    if status == Status.TOO_MANY_STEPS:
+        return (
+            f"{problem.settings.max_steps:.0f} steps did not reach the end.{stiff} A field that "
+            "switches back and forth across a jump needs smoothing, or a terminal event. "
+            "Otherwise raise max_steps=."
+        )
+    if status == Status.STEP_TOO_SMALL:
+        return (
+            f"the step fell below what float64 can resolve. {size} The solution probably blows up "
+            "here, or the field is singular; if it jumps, name the time in breakpoints=, and if "
+            f"rounding is the limit, loosen rtol= and atol=.{stiff}"
+        )
+    newton = ", or Newton's iteration did not converge" if traits and traits.implicit else ""
+    if problem.plan.adaptive:
+        return (
+            f"however short the step, its result was not finite{newton}. {size} The solution "
+            f"blows up here or leaves the field's domain; a terminal event can stop it in time.{suspicion}"
+        )
+    return (
+        f"the next step's result was not finite{newton}. {size} Either the solution blows up or "
+        f"leaves the field's domain, or dt = {problem.settings.dt:g} is too long: shorten it, or "
+        f"let the steps adapt.{stiff}{suspicion}"
+    )

@@ -1,0 +1,197 @@
+"""Events: the times at which a function of the state changes sign."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import sympy as sp
+
+from optcontrol.backends.operations import Mask, Operations, Scalar, Sink, Vector
+from optcontrol.integrate.field import Field
+from optcontrol.integrate.recorder import AcceptedStep
+from optcontrol.systems.dynamics import SignalTerms
+
+EventFunction: TypeAlias = Callable[[Scalar, Vector, SignalTerms], Scalar]
+
+_WIDEST, _NARROWEST = 2.0**-2, 2.0**-10  # windows of the scan, as fractions of the step
+_PROBE = (3 - math.sqrt(5)) / 2  # off centre, so that no symmetry hides a wiggle
+_RESOLUTION = 2.0**-50
+MOST_ROOTS_IN_A_STEP = int(1 / _NARROWEST) + 1
+
+
+@dataclass(frozen=True)
+class Event:
+    """A zero of `condition`, a sympy expression or a callable `g(t, y)`.
+
+    `direction` 1 takes only crossings from below as the integration goes, −1 only those from
+    above, and 0 both. A relation such as `x > 1` happens when it becomes true. A terminal event
+    ends its row. A zero at the very start is not an event.
+    """
+
+    condition: Any
+    direction: int = 0
+    terminal: bool = False
+
+    def __post_init__(self) -> None:
+        if self.direction not in (-1, 0, 1):
+            raise ValueError(f"An event's direction is -1, 0 or 1, not {self.direction!r}.")
+        if self.terminal not in (False, True):
+            raise ValueError(f"An event's terminal is True or False, not {self.terminal!r}.")
+
+    @classmethod
+    def of(cls, given: Any) -> Event:
+        """Accept a bare condition, and the attributes that scipy reads from a callable."""
+        if not isinstance(given, Event):
+            direction = getattr(given, "direction", 0)
+            given = cls(given, (direction > 0) - (direction < 0), getattr(given, "terminal", False))
+        condition = given.condition
+        if isinstance(condition, sp.Eq):
+            return cls(condition.lhs - condition.rhs, given.direction, given.terminal)
+        if isinstance(condition, sp.Lt | sp.Le | sp.Gt | sp.Ge):
+            return cls(condition.gts - condition.lts, given.direction or 1, given.terminal)
+        if not (isinstance(condition, sp.Expr) or callable(condition)):
+            raise TypeError(
+                f"An event is a sympy expression or a callable g(t, y), not {condition!r}."
+            )
+        return given
+
+
+def find_events(
+    f: Field,
+    functions: Sequence[EventFunction],
+    kinds: Sequence[tuple[int, bool]],
+    step: AcceptedStep,
+    t0: Scalar,
+    sink: Sink,
+) -> tuple[Mask, Scalar, Vector]:
+    """Record the events in a step. Return where one was terminal, and the (t, y) it ends at."""
+    ops = f.ops
+
+    def point(fraction: Scalar) -> tuple[Scalar, Vector]:
+        """The end of the step exactly, so that the next one sees the same sign there."""
+        at_end = fraction >= 1
+        t = ops.where(at_end, step.t_new, step.t + fraction * step.h)
+        return t, ops.where(at_end, step.y_new, step.at(fraction))
+
+    def scan(index: int, limit: Scalar, found: Callable[[Mask, Scalar], None] | None) -> Scalar:
+        def g(fraction: Scalar) -> Scalar:
+            return functions[index](*point(fraction), f.context.terms)
+
+        rounding = 1e-12 + 16 * 2.0**-52 * abs(t0) / (abs(step.h) + 1e-300)
+        earliest = ops.where(step.t == t0, rounding, -1.0)
+        return _Scan(ops, g, kinds[index][0], earliest, limit).run(step.rows, found)
+
+    def record(index: int, rows: Mask, fraction: Scalar) -> None:
+        def write() -> tuple[()]:
+            t, y = point(ops.where(rows, fraction, 0.0))
+            sink.write(rows, [float(index), t], [y])
+            return ()
+
+        ops.when(rows, write, ())
+
+    terminal = {k: scan(k, 1.0, None) for k, (_, is_terminal) in enumerate(kinds) if is_terminal}
+    stop: Scalar = math.inf
+    for first in terminal.values():
+        stop = ops.minimum(stop, first)
+    for k in range(len(kinds)):
+        if k in terminal:
+            record(k, (terminal[k] <= 1) & (terminal[k] <= stop + 1e-12), terminal[k])
+        else:
+            scan(k, ops.minimum(stop + 1e-12, 1.0), lambda rows, at, k=k: record(k, rows, at))  # type: ignore[misc]
+    stopped = stop <= 1
+    end = ops.when(stopped, lambda: point(ops.minimum(stop, 1.0)), (step.t_new, step.y_new))
+    return stopped, *end
+
+
+class _Window(NamedTuple):
+    start: Scalar
+    value: Scalar
+    width: Scalar
+    first_root: Scalar
+
+
+class _Bracket(NamedTuple):
+    before: Scalar
+    after: Scalar
+    value_before: Scalar
+    value_after: Scalar
+    moved: Scalar
+    """How many times in a row the same end has moved: positive for `after`."""
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """The zeros of g in (earliest, limit], in windows narrowed until g is nearly straight in each.
+
+    So crossings that are close together, and a bare graze through zero, are found too.
+    """
+
+    ops: Operations
+    g: Callable[[Scalar], Scalar]
+    direction: int
+    earliest: Scalar
+    limit: Scalar
+
+    def run(self, rows: Mask, found: Callable[[Mask, Scalar], None] | None) -> Scalar:
+        """Pass each zero to `found`, or without one stop at the first. Return that, or ∞."""
+        ops = self.ops
+
+        def look(window: _Window, active: Mask) -> _Window:
+            start, a, width, first_root = window
+            end = ops.minimum(start + width, 1.0)
+            middle, b = self.g(start + _PROBE * (end - start)), self.g(end)
+            bend = abs(middle - (a + _PROBE * (b - a)))
+            room = ops.maximum(0.4 * abs(b - a), ops.minimum(abs(a), abs(b)))
+            resolved = ops.invert(bend > 0.25 * room) | (width <= _NARROWEST)
+            rising, falling = (a < 0) & (b >= 0), (a > 0) & (b <= 0)
+            wanted = {1: rising, -1: falling, 0: rising | falling}[self.direction]
+            crossed = active & resolved & wanted
+            bracket = _Bracket(start, end, a, b, 0.0)
+            root = ops.when(crossed, lambda: self._refine(bracket, crossed), math.inf)
+            counts = crossed & (root > self.earliest) & (root <= self.limit)
+            if found:
+                found(counts, root)
+            first_root = ops.where(counts, ops.minimum(first_root, root), first_root)
+            onward = _Window(end, b, ops.minimum(2 * width, _WIDEST), first_root)
+            narrower = window._replace(width=0.5 * width)
+            return ops.select(active, ops.select(resolved, onward, narrower), window)
+
+        def unfinished(window: _Window) -> Mask:
+            return rows & (window.start < self.limit) & (bool(found) | (window.first_root > 1))
+
+        first = _Window(0.0, self.g(0.0), _WIDEST, math.inf)
+        return ops.while_loop(unfinished, look, first).first_root
+
+    def _refine(self, bracket: _Bracket, rows: Mask) -> Scalar:
+        """False position with the Illinois rule, and bisection if one end keeps moving."""
+        ops = self.ops
+
+        def narrow(bracket: _Bracket, active: Mask) -> _Bracket:
+            before, after, a, b, moved = bracket
+            share = ops.where(abs(moved) < 3, abs(a) / (abs(a) + abs(b)), 0.5)
+            share = ops.where(share < 1, share, 0.5)
+            margin = 0.25 * _RESOLUTION
+            x = ops.where(
+                active,
+                ops.clip(before + share * (after - before), before + margin, after - margin),
+                0.0,
+            )
+            value = self.g(x)
+            crossed = ops.where(a < 0, value >= 0, value <= 0)
+            earlier = _Bracket(
+                before, x, ops.where(moved > 0, 0.5 * a, a), value, ops.maximum(moved, 0.0) + 1
+            )
+            later = _Bracket(
+                x, after, value, ops.where(moved < 0, 0.5 * b, b), ops.minimum(moved, 0.0) - 1
+            )
+            return ops.select(active, ops.select(crossed, earlier, later), bracket)
+
+        def wide(bracket: _Bracket) -> Mask:
+            return (
+                rows & (bracket.after - bracket.before > _RESOLUTION) & (bracket.value_after != 0)
+            )
+
+        return ops.while_loop(wide, narrow, bracket).after

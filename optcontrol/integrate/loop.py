@@ -1,0 +1,192 @@
+"""The integration loop, written once for every back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from optcontrol.backends.operations import Mask, Scalar, Vector
+from optcontrol.integrate.controller import TIME_ROUNDING, AdaptiveSteps, Attempt, FixedSteps
+from optcontrol.integrate.events import EventFunction, find_events
+from optcontrol.integrate.field import Context, Field
+from optcontrol.integrate.recorder import AcceptedStep, Recorder
+from optcontrol.integrate.state import (
+    EVENT,
+    FINISHED,
+    NOT_FINITE_AT_START,
+    RUNNING,
+    STIFF,
+    TOO_MANY_STEPS,
+    Carry,
+    Plan,
+    Ports,
+    Progress,
+    Settings,
+)
+from optcontrol.steppers.base import Step, Stepper
+from optcontrol.steppers.wrappers import Interpolating, StepDoubling
+from optcontrol.systems.dynamics import Dynamics, SignalTerms
+
+# A step that lasts more than one e-folding of a decaying mode is not following it. A run of such
+# steps, with many more to go, makes a problem stiff.
+_STIFF_STEP, _STIFF_EVIDENCE, _STIFF_STEPS_TO_GO = 1.0, 20.0, 200.0
+
+
+class _Segment(NamedTuple):
+    """A stretch of the span in which the field is smooth."""
+
+    low: Scalar
+    high: Scalar
+    end: Scalar
+    terms: SignalTerms
+
+
+def equip(stepper: Stepper, plan: Plan) -> Stepper:
+    """Add what the plan needs and the stepper may lack."""
+    if plan.may_double:
+        stepper = StepDoubling(stepper)
+    return Interpolating(stepper) if plan.dense or plan.events else stepper
+
+
+class Loop:
+    """Advances every row at its own pace. It can be stopped after any step, and resumed."""
+
+    def __init__(
+        self,
+        dynamics: Dynamics,
+        events: Sequence[EventFunction],
+        stepper: Stepper,
+        plan: Plan,
+        settings: Settings,
+        ports: Ports,
+        y0: Vector,
+    ) -> None:
+        self.ops = ops = dynamics.ops
+        self.events, self.stepper, self.plan = events, stepper, plan
+        self.settings, self.ports = settings, ports
+        t0, t1, traits = settings.t0, settings.t1, stepper.traits
+        self.direction = ops.where(t1 < t0, -1.0, 1.0)
+        self.span = _Segment(ops.minimum(t0, t1), ops.maximum(t0, t1), t1, ())
+        self.context = Context(
+            settings.rtol, settings.atol, plan.adaptive, ops.tally(), y0, *self.span[:2]
+        )
+        self.f = Field(dynamics, self.context, traits.semilinear)
+        self.controller = (
+            AdaptiveSteps(self.f, settings, self.direction, traits.error_order or traits.order)
+            if plan.adaptive
+            else FixedSteps(self.f, settings, self.direction)
+        )
+        self.recorder = Recorder(ops, plan, ports, self.direction, self.controller.slack())
+
+    def start(self, progress: Progress) -> Carry:
+        """Set the running rows off from where they stand."""
+        ops, running = self.ops, progress.status == RUNNING
+        segment = self._segment(progress.segment)
+        self._enter(segment, 0.0)
+        started = self.controller.start(progress, segment.end)
+        status = ops.where(progress.t == self.settings.t1, FINISHED, started.status)
+        if self.plan.check:
+            status = ops.where(ops.finite(progress.y), status, NOT_FINITE_AT_START)
+        memory = self.stepper.start(self.f, progress.t, progress.y)
+        started = started._replace(
+            status=status,
+            output=self.recorder.record_state(running, progress.output, progress.t, progress.y),
+            evaluations=progress.evaluations + self.context.calls.take(),
+        )
+        return Carry(ops.select(running, started, progress), memory)
+
+    def advance(self, carry: Carry, may_go_on: Callable[[], Mask]) -> Carry:
+        """Step until every row has ended, or `may_go_on` says to pause."""
+        return self.ops.while_loop(
+            lambda carry: (carry.progress.status == RUNNING) & may_go_on(), self._attempt, carry
+        )
+
+    def _segment(self, index: Scalar) -> _Segment:
+        if not self.plan.has_segments:
+            return self.span
+        ops, (low, high, *terms) = self.ops, self.ports.segments.read(index)
+        low, high = ops.maximum(low, self.span.low), ops.minimum(high, self.span.high)
+        return _Segment(low, high, ops.where(self.direction > 0, high, low), terms)
+
+    def _enter(self, segment: _Segment, h: Scalar) -> None:
+        """Keep the field a hair inside the segment, so that it never sees across a jump."""
+        if self.plan.has_segments:
+            context, hair = self.context, 1e-13 * abs(h) + 1e-300
+            context.earliest = segment.low + (TIME_ROUNDING * abs(segment.low) + hair)
+            context.latest = segment.high - (TIME_ROUNDING * abs(segment.high) + hair)
+            context.terms = segment.terms
+
+    def _attempt(self, carry: Carry, active: Mask) -> Carry:
+        ops, (before, memory) = self.ops, carry
+        segment = self._segment(before.segment)
+        attempt = self.controller.propose(before, segment.end)
+        self._enter(segment, attempt.h)
+        h = ops.like_state(ops.where(active, attempt.h, 0.0))
+        step = self.stepper.resume(self.f, before.t, before.y, h, memory)
+        sound = step.success & ops.finite(step.y) if self.plan.check else True
+        verdict = self.controller.judge(before, attempt, step, sound)
+
+        status = verdict.status
+        if self.plan.watch_stiffness:  # not even one explicit step was possible
+            status = ops.where((status < 0) & (before.ideal > 1e300), STIFF, status)
+        exhausted = before.steps + before.rejected + 1 >= self.settings.max_steps
+        judged = before._replace(
+            status=ops.where(exhausted, TOO_MANY_STEPS, status),
+            rejected=ops.where(verdict.accepted, before.rejected, before.rejected + 1),
+            dt=verdict.dt,
+            ideal=verdict.ideal,
+        )
+        carry = Carry(ops.select(active, judged, before), memory)
+        accepted = active & verdict.accepted
+        after, memory = ops.when(
+            accepted, lambda: self._accept(carry, accepted, attempt, step), carry
+        )
+        calls = ops.where(active, self.context.calls.take(), 0.0)
+        return Carry(after._replace(evaluations=after.evaluations + calls), memory)
+
+    def _accept(self, carry: Carry, accepted: Mask, attempt: Attempt, step: Step) -> Carry:
+        ops, plan, progress = self.ops, self.plan, carry.progress
+        t, y, status = attempt.t_new, ops.like_state(step.y), progress.status
+        if plan.watch_stiffness:
+            evidence, stiff = self._weigh_stiffness(progress, attempt, step)
+            progress = progress._replace(stiffness=evidence)
+            status = ops.where(stiff & (status == RUNNING), STIFF, status)
+        status = ops.where(t == self.settings.t1, FINISHED, status)
+
+        def shorter(h: Scalar) -> Vector:
+            return self.stepper.resume(self.f, progress.t, progress.y, h, carry.memory).y
+
+        taken = AcceptedStep(ops, accepted, progress.t, progress.y, attempt.h, t, y, step, shorter)
+        if plan.dense or plan.events:
+            taken = taken.with_polynomial()
+        if plan.events:
+            stopped, t, y = find_events(
+                self.f, self.events, plan.events, taken, self.settings.t0, self.ports.events
+            )
+            status = ops.where(stopped, EVENT, status)
+        output = self.recorder.record_step(taken, progress.output, t, y)
+        progress = progress._replace(
+            t=t, y=y, status=status, steps=progress.steps + 1, output=output
+        )
+        carry = Carry(progress, step.memory)
+        if not plan.has_segments:
+            return carry
+        crossing = accepted & attempt.lands & (t != self.settings.t1) & (status != EVENT)
+        return ops.when(crossing, lambda: self._cross(progress, crossing, attempt.h), carry)
+
+    def _cross(self, progress: Progress, crossing: Mask, h: Scalar) -> Carry:
+        """Move on to the next segment, where what the stepper remembers no longer holds."""
+        index = self.ops.where(crossing, progress.segment + self.direction, progress.segment)
+        self._enter(self._segment(index), h)
+        memory = self.stepper.start(self.f, progress.t, progress.y)
+        return Carry(progress._replace(segment=index), memory)
+
+    def _weigh_stiffness(
+        self, progress: Progress, attempt: Attempt, step: Step
+    ) -> tuple[Scalar, Mask]:
+        assert step.stiffness is not None
+        ops = self.ops
+        change = ops.where(step.stiffness() > _STIFF_STEP, 1.0, -2.0)
+        evidence = ops.clip(progress.stiffness + change, 0.0, _STIFF_EVIDENCE)
+        far = abs(self.settings.t1 - attempt.t_new) > _STIFF_STEPS_TO_GO * progress.dt
+        return evidence, far & (evidence >= _STIFF_EVIDENCE)

@@ -1,0 +1,224 @@
+"""From the arguments of `solve` to what a driver runs, and the form of what comes back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.integrate.controller import TIME_ROUNDING
+from optcontrol.integrate.events import Event
+from optcontrol.integrate.models import CallableModel, Model
+from optcontrol.integrate.options import Options
+from optcontrol.integrate.schedule import (
+    Segments,
+    by_row,
+    extent,
+    first_output,
+    output_times,
+    span_ends,
+    to_host,
+)
+from optcontrol.integrate.state import Plan, Progress, Settings
+from optcontrol.integrate.symbolic import SymbolicModel
+from optcontrol.systems.layout import is_tensor
+from optcontrol.systems.ode import ODE
+
+_DEFAULT_MAX_STEPS = 1e6
+
+
+class Problem(NamedTuple):
+    """Per-row numbers are floats, or numpy arrays (rows,)."""
+
+    model: Model
+    plan: Plan
+    settings: Settings
+    segments: Segments | None
+    times: np.ndarray | None
+    """The output times, if they were given."""
+    options: Options
+
+    def initial_progress(self) -> Progress:
+        """Everything but the state."""
+        t0, t1 = self.settings.t0, self.settings.t1
+        return Progress(
+            t0,
+            segment=self.segments.index(t0, t1 < t0) if self.segments else 0.0,
+            output=first_output(self.times, t0, t1)
+            if self.times is not None and self.plan.has_times
+            else 0.0,
+        )
+
+    def time_table(self) -> np.ndarray:
+        return np.append(self.times if self.times is not None else [], np.nan)[None, :, None]
+
+
+class Records(NamedTuple):
+    """What was written to a sink. Each row's records are in the order of integration."""
+
+    rows: np.ndarray
+    scalars: np.ndarray
+    """(records, scalars)"""
+    vectors: Any
+    """(records, vectors, n)"""
+
+    @classmethod
+    def join(cls, parts: Sequence[Records], xp: Any) -> Records:
+        """Interpolants of lower degree than the others are padded with zeros."""
+        if len(parts) == 1:
+            return parts[0]
+        width = max(part.vectors.shape[1] for part in parts)
+        vectors = [
+            xp.concatenate([x] + [xp.zeros_like(x[:, :1])] * (width - x.shape[1]), axis=1)
+            if x.shape[1] < width
+            else x
+            for *_, x in parts
+        ]
+        rows, scalars = (np.concatenate([part[k] for part in parts]) for k in (0, 1))
+        return cls(rows, scalars, xp.concatenate(vectors))
+
+    def sorted_by_row(self) -> Records:
+        order = np.argsort(self.rows, kind="stable")
+        return Records(self.rows[order], self.scalars[order], self.vectors[order])
+
+
+class Run(NamedTuple):
+    """What a driver returns. Times and counts are numpy arrays (rows,)."""
+
+    t: Any
+    y: Any
+    """(rows, n)"""
+    status: np.ndarray
+    steps: np.ndarray
+    rejected: np.ndarray
+    evaluations: np.ndarray
+    methods: tuple[str, ...]
+    backend: str
+    grid: Any = None
+    """(times, rows, n), NaN where a row did not get to."""
+    path: Records | None = None
+    events: Records | None = None
+    pieces: Records | None = None
+    event_times: Any = None
+    """The times of `events` as a tensor, if they carry a gradient."""
+
+    def map_states(self, function: Callable[..., Any], *, with_rows: bool = False) -> Run:
+        """Transform every array of states. `with_rows` also passes the row of each state."""
+
+        def transform(states: Any, rows: np.ndarray) -> Any:
+            return function(states, rows) if with_rows else function(states)
+
+        every = np.arange(len(self.y))
+        changes = {"y": transform(self.y, every)}
+        if self.grid is not None:
+            changes["grid"] = transform(self.grid, every)
+        for name in ("path", "events", "pieces"):
+            if records := getattr(self, name):
+                vectors = transform(records.vectors, records.rows[:, None])
+                changes[name] = records._replace(vectors=vectors)
+        return self._replace(**changes)
+
+
+def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True) -> Problem:
+    """Check the arguments against each other."""
+    t0, t1 = span_ends(t_span)
+    model = _model(system, y0, options, t_span, (t0, t1))
+    batch = model.layout.batch
+    t0, t1 = by_row(t0, batch, "The start of t_span"), by_row(t1, batch, "The end of t_span")
+    segments = _segments(model, options.breakpoints, t0, t1)
+    times = None if options.t_eval is None else output_times(options.t_eval, t0, t1)
+    adaptive = options.dt is None
+    if adaptive:
+        dt = math.inf if options.max_step is None else float(options.max_step)
+        max_steps = _DEFAULT_MAX_STEPS + (segments.table.shape[1] if segments else 0)
+    else:
+        dt, max_steps = _fixed_step(options.dt, t0, t1), math.inf
+    settings = Settings(
+        t0, t1, dt, float(options.max_steps or max_steps), *_tolerances(model, options)
+    )
+    plan = Plan(
+        adaptive,
+        keep_steps=times is None and not batch,
+        has_times=times is not None and not _only_the_end(times, t1, (*t_span, options.t_eval)),
+        dense=bool(options.dense),
+        has_segments=segments is not None,
+        events=tuple((event.direction, bool(event.terminal)) for event in model.events),
+        may_double=adaptive and not (options.rtol is None and options.atol is None),
+        check=check,
+    )
+    return Problem(model, plan, settings, segments, times, options)
+
+
+def _only_the_end(times: np.ndarray, t1: Any, given: Sequence[Any]) -> bool:
+    """Whether the final state is the whole output, so that the loop need not watch for times."""
+    if any(getattr(time, "requires_grad", False) for time in given):
+        return False
+    return not len(times) or (len(times) == 1 and isinstance(t1, float) and bool(times[0] == t1))
+
+
+def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[Any]) -> Model:
+    given, params = options.events, {} if options.params is None else options.params
+    if not isinstance(params, Mapping):
+        raise TypeError(f"params must be a dict, not {type(params).__name__}.")
+    if given is not None and (callable(given) or isinstance(given, Event | sp.Basic)):
+        given = [given]
+    events = [Event.of(event) for event in given or ()]
+    if not isinstance(system, ODE):
+        return CallableModel.of(
+            system, y0, params, events, options.batch_dims or 0, options.jacobian
+        )
+    if options.jacobian is not None:
+        raise ValueError("A symbolic system's Jacobian is derived; leave jacobian= out.")
+    times = [
+        x if is_tensor(x) and x.requires_grad else end for x, end in zip(t_span, ends, strict=True)
+    ]
+    model = SymbolicModel.of(system, y0, params, events, times)
+    if options.batch_dims not in (None, 0, len(model.layout.batch)):
+        raise ValueError("A symbolic system's batch is every axis of y0 but the last.")
+    return model
+
+
+def _segments(model: Model, breakpoints: Any, t0: Any, t1: Any) -> Segments | None:
+    low, high = extent(t0, t1)
+    jumps = model.jumps(low, high)
+    found = [] if jumps is None else [jumps]
+    for signal in model.signals:
+        signal.check_covers(np.array([low, high]))
+        found.append(signal.times[None])
+    if breakpoints is not None:
+        found.append(to_host(breakpoints).reshape(1, -1))
+        if np.isnan(found[-1]).any():
+            raise ValueError("breakpoints must be times, but one is NaN.")
+    if not found:
+        return None
+    return Segments.of(found, model.tabulated_signals, model.layout.batch, low, high)
+
+
+def _fixed_step(dt: Any, t0: Any, t1: Any) -> float:
+    if getattr(dt, "requires_grad", False):
+        raise ValueError("dt carries no gradient. Differentiate by the end of t_span instead.")
+    farthest = max(map(abs, extent(t0, t1)))
+    if dt <= 4 * TIME_ROUNDING * farthest:
+        raise ValueError(f"dt = {dt} is too small for float64 to tell times near {farthest} apart.")
+    return float(dt)
+
+
+def _tolerances(model: Model, options: Options) -> tuple[float, Any]:
+    """Half the digits of the state's precision by default, and never more than it can hold."""
+    ops, rtol, atol = model.layout.ops, options.rtol, options.atol
+    if rtol is None:
+        rtol = 1e-8 if ops.epsilon < 1e-15 else max(1e-5, 4 * ops.epsilon)
+    rtol = max(float(rtol), ops.epsilon)
+    if atol is None:
+        atol = 0.01 * rtol if options.rtol != 0 else 1e-10
+    if isinstance(atol, float | int):
+        valid, floored = 0 <= atol < math.inf, max(float(atol), ops.tiny)
+    else:
+        flat = model.flat_tolerance(atol)
+        valid, floored = bool(((flat >= 0) & (flat < math.inf)).all()), np.maximum(flat, ops.tiny)
+    if not valid:
+        raise ValueError(f"atol must be finite and not negative, not {options.atol}.")
+    return rtol, floored

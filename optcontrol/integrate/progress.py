@@ -1,0 +1,25 @@
+"""The progress bar of a solve."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from optcontrol.integrate.state import Settings
+
+
+@contextmanager
+def progress_bar(settings: Settings) -> Iterator[Callable[[Any], None]]:
+    """Yield a function that takes the time of each row, and shows the share of the work done."""
+    from tqdm.auto import tqdm
+
+    total = float(np.mean(abs(settings.t1 - settings.t0))) or 1.0
+    with tqdm(total=1000, bar_format="{percentage:3.0f}%|{bar}| {elapsed}<{remaining}") as bar:
+
+        def show(t: Any) -> None:
+            bar.update(round(1000 * float(np.mean(abs(t - settings.t0))) / total) - bar.n)
+
+        yield show

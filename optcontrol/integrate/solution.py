@@ -1,0 +1,150 @@
+"""What `solve` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from optcontrol.integrate.dense import DenseOutput
+from optcontrol.integrate.models import Model
+from optcontrol.integrate.problem import Problem, Records, Run
+from optcontrol.integrate.schedule import to_host
+from optcontrol.integrate.state import Status
+from optcontrol.systems.layout import is_tensor
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The work done. Counts are per row: integers, or arrays with the batch's shape."""
+
+    steps: Any
+    rejected: Any
+    evaluations: Any
+    """Calls of the field by the method, without those that only make a Jacobian."""
+    methods: tuple[str, ...]
+    """The steppers used, in order."""
+    backend: str
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """`y[k]` is the state at `t[k]`, and NaN in a row that ended before then.
+
+    `sol[x]` is any sympy expression along the way, and with `dense=True`, `sol(s)` is the state at
+    any times s. `t_final`, `y_final` and `status` are per row. Each list has an entry per event:
+    the times, the states and the (flattened) rows at which it happened.
+    """
+
+    t: Any
+    y: Any
+    t_final: Any
+    y_final: Any
+    status: Any
+    stats: Stats
+    t_events: list[Any]
+    y_events: list[Any]
+    event_rows: list[np.ndarray]
+    _model: Model = field(repr=False)
+    _dense: DenseOutput | None = field(repr=False)
+
+    @property
+    def success(self) -> bool:
+        """Whether every row reached its end or a terminal event."""
+        return bool(np.all(self.status >= 0))
+
+    def __getitem__(self, expression: Any) -> Any:
+        return self._model.evaluate(expression, self.t, self.y)
+
+    def __call__(self, times: Any) -> Any:
+        if self._dense is None:
+            raise ValueError("Solve with dense=True to evaluate the solution at any time.")
+        return self._dense(times)
+
+    def __repr__(self) -> str:
+        shape = (
+            tuple(tuple(x.shape) for x in self.y)
+            if isinstance(self.y, tuple)
+            else tuple(self.y.shape)
+        )
+        return (
+            f"<Solution with y of shape {shape}: {np.max(self.stats.steps, initial=0)} steps of "
+            f"{' then '.join(self.stats.methods)} on {self.stats.backend}"
+            f"{'' if self.success else ', with failures'}>"
+        )
+
+    def plot(self, *expressions: Any, ax: Axes | None = None) -> Axes:
+        """Draw the states, or the given expressions, against time."""
+        from optcontrol.integrate.plotting import plot_solution
+
+        return plot_solution(self, self._model, expressions, ax)
+
+
+def assemble(problem: Problem, run: Run, y0: Any) -> Solution:
+    """Give a run the user's shapes. Its states are already arrays of the user's kind."""
+    model = problem.model
+    layout, ops, batch = model.layout, model.layout.ops, model.layout.batch
+    y0 = y0.reshape(run.y.shape)
+    t, y = _outputs(problem, run, y0)
+    if batch:
+        status, steps, rejected, evaluations = (x.astype(int).reshape(batch) for x in run[2:6])
+    else:
+        status, steps, rejected, evaluations = (int(x[0]) for x in run[2:6])
+        status = Status(status)
+    dense = None
+    if problem.plan.dense:
+        dense = DenseOutput.of(layout, run.pieces, y0, problem.settings.t0, to_host(run.t))
+    return Solution(
+        t,
+        layout.unpack(y, (len(t), *batch)),
+        float(run.t[0]) if ops.xp is np and not batch else ops.precise(run.t).reshape(batch),
+        layout.unpack(run.y),
+        status,
+        Stats(steps, rejected, evaluations, run.methods, run.backend),
+        *_events(model, run),
+        model,
+        dense,
+    )
+
+
+def _outputs(problem: Problem, run: Run, y0: Any) -> tuple[Any, Any]:
+    """The output times, and the states (times, rows, n)."""
+    layout, (t0, t1, *_) = problem.model.layout, problem.settings
+    ops, join = layout.ops, layout.ops.xp.concatenate
+    if problem.plan.keep_steps:
+        path = run.path
+        if path is None or not len(path.rows):
+            return ops.precise([t0]), y0[None]
+        t = join([ops.precise([t0]), ops.precise(path.scalars[:-1, 0]), ops.precise(run.t)])
+        return t, join([y0[None], path.vectors[:-1], run.y[None]])
+    if problem.times is not None and run.grid is not None:
+        return ops.precise(problem.times), run.grid
+    early = (to_host(run.t) if is_tensor(run.t) else run.t) != t1
+    end = ops.where(ops.array(early[:, None], bool), np.nan, run.y) if early.any() else run.y
+    if problem.times is not None:
+        return ops.precise(problem.times), end[None][: len(problem.times)]
+    ends = np.stack(np.broadcast_arrays(t0, t1))
+    return ops.precise(ends.reshape(2, *layout.batch) if ends.ndim > 1 else ends), join(
+        [y0[None], end[None]]
+    )
+
+
+def _events(model: Model, run: Run) -> tuple[list[Any], list[Any], list[np.ndarray]]:
+    if not model.events:
+        return [], [], []
+    layout = model.layout
+    records = run.events or Records(np.empty(0, int), np.empty((0, 2)), run.y[:0, None])
+    times = layout.ops.precise(
+        records.scalars[:, 1] if run.event_times is None else run.event_times
+    )
+    by_row = np.argsort(records.rows, kind="stable")
+    chosen = [by_row[records.scalars[by_row, 0] == k] for k in range(len(model.events))]
+    return (
+        [times[index] for index in chosen],
+        [layout.unpack(records.vectors[index, 0], (len(index),)) for index in chosen],
+        [records.rows[index] for index in chosen],
+    )

@@ -1,0 +1,101 @@
+"""The values that the loop is given and carries, and the codes it ends with."""
+
+from __future__ import annotations
+
+import math
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from optcontrol.backends.operations import Scalar, Sink, Table, Vector
+
+
+class Status(IntEnum):
+    """How a row ended. Failures are negative."""
+
+    FINISHED = 0
+    EVENT = 1
+    """A terminal event stopped it."""
+    NOT_FINITE_AT_START = -1
+    STEP_FAILED = -2
+    """The new state was not finite, or an implicit step had no solution."""
+    STEP_TOO_SMALL = -3
+    TOO_MANY_STEPS = -4
+
+
+# Inside the loop every number is a float, and a row can also be under way.
+FINISHED, EVENT, NOT_FINITE_AT_START, STEP_FAILED, STEP_TOO_SMALL, TOO_MANY_STEPS = map(
+    float, Status
+)
+RUNNING, STIFF = 2.0, 3.0
+
+
+class Plan(NamedTuple):
+    """What is fixed when a kernel is compiled."""
+
+    adaptive: bool
+    keep_steps: bool = False
+    has_times: bool = False
+    dense: bool = False
+    has_segments: bool = False
+    events: tuple[tuple[int, bool], ...] = ()
+    """The direction of each event, and whether it is terminal."""
+    may_double: bool = False
+    """A stepper without an error estimate gets one by step doubling."""
+    watch_stiffness: bool = False
+    check: bool = True
+    """A state that is not finite is a failure. Checking makes a GPU synchronise."""
+
+
+class Settings(NamedTuple):
+    """What is given at run time and stays the same."""
+
+    t0: Scalar
+    t1: Scalar
+    dt: Scalar
+    """The fixed step, or the longest adaptive one."""
+    max_steps: Scalar
+    rtol: Scalar
+    atol: Scalar | Vector
+
+
+class Progress(NamedTuple):
+    """Where each row stands."""
+
+    t: Scalar
+    status: Scalar = RUNNING
+    steps: Scalar = 0.0
+    rejected: Scalar = 0.0
+    evaluations: Scalar = 0.0
+    segment: Scalar = 0.0
+    """The index of the stretch between breakpoints that it is in."""
+    output: Scalar = 0.0
+    """The index of the next output time."""
+    dt: Scalar = 0.0
+    """Adaptive: the length of the next step. Fixed: how many whole steps lie behind."""
+    ideal: Scalar = math.inf
+    """The length that the last accepted step should have had, if there was one in this segment."""
+    stiffness: Scalar = 0.0
+    """Evidence that stability, and not accuracy, is limiting the step."""
+    y: Vector = None
+
+
+class Carry(NamedTuple):
+    progress: Progress
+    memory: Any
+
+
+class Ports(NamedTuple):
+    """The tables that the loop reads and the sinks that it writes, as far as the plan has them."""
+
+    segments: Table
+    """Rows (from, to, signal terms…), in ascending time."""
+    times: Table
+    """The output times in the order of integration, then NaN."""
+    grid: Sink
+    """(index of the output time; y)"""
+    steps: Sink
+    """(t; y)"""
+    events: Sink
+    """(index of the event, t; y)"""
+    pieces: Sink
+    """(t, dt; y, coefficients of the interpolant…)"""

@@ -1,0 +1,1 @@
+"""One-step methods, each written once for every back end."""

@@ -1,0 +1,115 @@
+"""What a stepper is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from optcontrol.backends.operations import Mask, Scalar, Vector
+
+if TYPE_CHECKING:
+    from optcontrol.integrate.field import Field
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a stepper claims about itself."""
+
+    order: int
+    a_stable: bool = False
+    l_stable: bool = False
+    symplectic: bool = False
+    implicit: bool = False
+    """It solves with the field's Jacobian."""
+    semilinear: bool = False
+    """It needs y′ = Ly + N(t, y), and its stability is that of the linear part."""
+    splitting: bool = False
+    """It needs positions and momenta."""
+    error_order: int | None = None
+    """The order of its error estimate, if it has one and that is below `order`."""
+
+    def __post_init__(self) -> None:
+        if self.order < 1:
+            raise ValueError(f"A method's order must be at least 1, not {self.order}.")
+        if self.l_stable:
+            object.__setattr__(self, "a_stable", True)
+
+    @property
+    def stiff(self) -> bool:
+        """Whether it suits stiff problems."""
+        return self.a_stable
+
+
+class Step(NamedTuple):
+    """The outcome of a step. What is given as a function is computed only if it is needed."""
+
+    y: Vector
+    error: Vector | Callable[[], Vector] | None = None
+    """An estimate of the local error."""
+    interpolant: Callable[[], Sequence[Vector]] | None = None
+    """The coefficients c₁, c₂, … of y(t + θ dt) = y + c₁θ + c₂θ² + …"""
+    memory: Any = ()
+    """Nested tuples of vectors and scalars, for `StepperWithMemory.resume`."""
+    success: Mask = True
+    """Where this is false an adaptive step shrinks, and a fixed one fails."""
+    stiffness: Callable[[], Scalar] | None = None
+    """An estimate of dt times the fastest rate of decay."""
+
+    def local_error(self) -> Vector | None:
+        return self.error() if callable(self.error) else self.error
+
+
+class Stepper(ABC):
+    """A one-step method. Subclass it as a frozen dataclass, with `traits` and `step`.
+
+    `step` may use arithmetic on its arguments, and whatever the `Field` offers. That is all it
+    takes to run on every back end, in batches and under autograd.
+    """
+
+    @property
+    @abstractmethod
+    def traits(self) -> Traits: ...
+
+    @abstractmethod
+    def step(self, f: Field, t: Scalar, y: Vector, dt: Scalar) -> Vector | Step:
+        """Advance y from t to t + dt. dt is negative going backward, and 0 in an idle row."""
+
+    def start(self, f: Field, t: Scalar, y: Vector) -> Any:
+        """The memory for a first step, and for the first after a jump in the field."""
+        return ()
+
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+        """Take a step, given the memory that `start` or the last accepted step returned."""
+        result = self.step(f, t, y, dt)
+        if result is None:
+            raise TypeError(f"{type(self).__name__}.step must return the new state or an oc.Step.")
+        return result if isinstance(result, Step) else Step(result)
+
+
+class StepperWithMemory(Stepper):
+    """A method that reuses work from its last step. It defines `start` and `resume`."""
+
+    @abstractmethod
+    def start(self, f: Field, t: Scalar, y: Vector) -> Any: ...
+
+    @abstractmethod
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step: ...
+
+    def step(self, f: Field, t: Scalar, y: Vector, dt: Scalar) -> Step:
+        return self.resume(f, t, y, dt, self.start(f, t, y))
+
+
+@dataclass(frozen=True)
+class Wrapper(StepperWithMemory):
+    """A stepper that adds something to another one."""
+
+    inner: Stepper
+
+    @property
+    def traits(self) -> Traits:
+        return self.inner.traits
+
+    def start(self, f: Field, t: Scalar, y: Vector) -> Any:
+        return self.inner.start(f, t, y)

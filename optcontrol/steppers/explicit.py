@@ -1,0 +1,139 @@
+"""Explicit Runge–Kutta methods."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.polynomial import Polynomial
+
+from optcontrol.backends.operations import Block, Scalar, Vector
+from optcontrol.steppers import coefficients
+from optcontrol.steppers.base import Step, StepperWithMemory, Traits
+from optcontrol.steppers.tableau import Tableau, as_block
+
+if TYPE_CHECKING:
+    from optcontrol.integrate.field import Field
+
+
+@dataclass(frozen=True)
+class Interpolation:
+    """For each power of θ, the weights of the stages, after any that only the interpolant needs."""
+
+    weights: Block
+    extra_stages: Block = ()
+
+    @classmethod
+    def hermite(cls, b: Sequence[float], bubbles: Any = (), extra: Any = ()) -> Interpolation:
+        """The cubic through both ends' states and slopes, plus θ²(1−θ)², θ³(1−θ)², θ³(1−θ)³, …"""
+        stages = np.eye(len(b) + len(extra))
+        change, first, last = b @ stages[: len(b)], stages[0], stages[len(b) - 1]
+        terms = [change, first - change, 2 * change - first - last, *bubbles]
+        weights, basis = np.zeros((len(terms) + 1, len(stages))), Polynomial([1])
+        for k, term in enumerate(terms):
+            basis *= Polynomial([1, -1] if k % 2 else [0, 1])
+            weights[: k + 2] += np.outer(basis.coef, term)
+        return cls(as_block(weights[1:]), tuple(tuple(map(float, row)) for row in extra))
+
+
+@dataclass(frozen=True)
+class ExplicitRungeKutta(StepperWithMemory):
+    """If the last stage is the new state, its slope is remembered as the next step's first."""
+
+    tableau: Tableau
+    interpolation: Interpolation | None = field(default=None, hash=False, repr=False)
+
+    @property
+    def traits(self) -> Traits:
+        return self.tableau.traits
+
+    @cached_property
+    def _rows(self) -> list[tuple[float, Sequence[float]]]:
+        return [(self.tableau.c[i], row[:i]) for i, row in enumerate(self.tableau.a)][1:]
+
+    @cached_property
+    def _first_same_as_last(self) -> bool:
+        return self.tableau.a[-1] == self.tableau.b
+
+    def start(self, f: Field, t: Scalar, y: Vector) -> Any:
+        return (f(t, y),) if self._first_same_as_last else ()
+
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+        combine, stages, slopes = f.ops.combine, [y], list(memory) or [f(t, y)]
+        for c, row in self._rows:
+            stages.append(combine(row, slopes, dt, y))
+            slopes.append(f(t + c * dt, stages[-1]))
+        y_new = stages[-1] if memory else combine(self.tableau.b, slopes, dt, y)
+
+        def interpolant() -> list[Vector]:
+            assert self.interpolation is not None
+            extended = list(slopes)
+            for row in self.interpolation.extra_stages:
+                extended.append(f(t + sum(row) * dt, combine(row, extended, dt, y)))
+            return [combine(row, extended, dt) for row in self.interpolation.weights]
+
+        def stiffness() -> Scalar:
+            """The last two stages are at one time, so their difference probes the Jacobian."""
+            scale = f.scale(y, y_new)
+            apart, pull = (stages[-1] - stages[-2]) / scale, (slopes[-2] - slopes[-1]) / scale
+            return dt * f.ops.dot(apart, pull) / (f.ops.dot(apart, apart) + 1e-300)
+
+        return Step(
+            y_new,
+            error=self.tableau.b_error and (lambda: self._error(f, y, y_new, dt, slopes)),
+            interpolant=interpolant if self.interpolation else None,
+            memory=(slopes[-1],) if memory else (),
+            stiffness=stiffness if self.tableau.c[-2:] == (1, 1) else None,
+        )
+
+    def _error(
+        self, f: Field, y: Vector, y_new: Vector, dt: Scalar, slopes: Sequence[Vector]
+    ) -> Vector:
+        return f.ops.combine(self.tableau.b_error or (), slopes, dt)
+
+
+_THIRD_ORDER_ERROR = tuple(map(float, coefficients.DOP853_ERROR_3))
+
+
+class Dop853(ExplicitRungeKutta):
+    """Its estimates of orders 5 and 3 are blended into one that behaves as order 7."""
+
+    @cached_property
+    def traits(self) -> Traits:
+        return replace(self.tableau.traits, error_order=7)
+
+    def _error(
+        self, f: Field, y: Vector, y_new: Vector, dt: Scalar, slopes: Sequence[Vector]
+    ) -> Vector:
+        error, scale = super()._error(f, y, y_new, dt, slopes), f.scale(y, y_new)
+        fifth = f.ops.largest(error / scale)
+        third = f.ops.largest(f.ops.combine(_THIRD_ORDER_ERROR, slopes, dt) / scale)
+        return error * (fifth / f.ops.sqrt(fifth * fifth + 0.01 * third * third + 1e-300))
+
+
+def _pair(
+    a: Any, b_error: Any, bubbles: Any = (), extra: Any = (), kind: type = ExplicitRungeKutta
+) -> ExplicitRungeKutta:
+    tableau = Tableau.of(a, [*a[-1], 0], b_error)
+    return kind(tableau, Interpolation.hermite(tableau.b, bubbles, extra))
+
+
+EULER = ExplicitRungeKutta(Tableau.of([[]], [1]))
+HEUN = ExplicitRungeKutta(Tableau.of([[], [1]], [1 / 2, 1 / 2]))
+MIDPOINT = ExplicitRungeKutta(Tableau.of([[], [1 / 2]], [0, 1]))
+RK4 = ExplicitRungeKutta(
+    Tableau.of([[], [1 / 2], [0, 1 / 2], [0, 0, 1]], [1 / 6, 1 / 3, 1 / 3, 1 / 6])
+)
+BOSH3 = _pair(coefficients.BOSH3_A, coefficients.BOSH3_EMBEDDED)
+DOPRI5 = _pair(coefficients.DOPRI5_A, coefficients.DOPRI5_EMBEDDED, coefficients.DOPRI5_BUBBLES)
+TSIT5 = _pair(coefficients.TSIT5_A, coefficients.TSIT5_ERROR, coefficients.TSIT5_BUBBLES)
+DOP853 = _pair(
+    coefficients.DOP853_A,
+    coefficients.DOP853_ERROR_5,
+    coefficients.DOP853_BUBBLES,
+    coefficients.DOP853_EXTRA_STAGES,
+    kind=Dop853,
+)

@@ -1,0 +1,60 @@
+"""Rosenbrock methods: one factorisation a step, and no Newton iteration."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from optcontrol.backends.operations import Scalar, Vector
+from optcontrol.steppers.base import Step, Stepper, Traits
+
+if TYPE_CHECKING:
+    from optcontrol.integrate.field import Field
+
+# fmt: off
+_GAMMA = 0.25
+_TIMES = (0.0, 0.386, 0.21, 0.63, 1.0, 1.0)
+_D = (0.25, -0.1043, 0.1035, -0.0362, 0.0, 0.0)
+_A = (
+    (),
+    (1.544,),
+    (0.9466785280815826, 0.2557011698983284),
+    (3.314825187068521, 2.896124015972201, 0.9986419139977817),
+    (1.221224509226641, 6.019134481288629, 12.53708332932087, -0.687886036105895),
+    (1.221224509226641, 6.019134481288629, 12.53708332932087, -0.687886036105895, 1.0),
+)
+_C = (
+    (),
+    (-5.6688,),
+    (-2.430093356833875, -0.2063599157091915),
+    (-0.1073529058151375, -9.594562251023355, -20.47028614809616),
+    (7.496443313967647, -10.24680431464352, -33.99990352819905, 11.7089089320616),
+    (8.083246795921522, -7.981132988064893, -31.52159432874371, 16.31930543123136,
+     -6.058818238834054),
+)
+# fmt: on
+
+
+@dataclass(frozen=True)
+class Rodas4(Stepper):
+    """RODAS (Hairer and Wanner, Solving ODEs II, section VI.4). Each stage solves
+
+        (I − γ dt J) uᵢ = γ [dt f(t + cᵢ dt, y + Σ aᵢⱼ uⱼ) + Σ Cᵢⱼ uⱼ + dᵢ dt² ∂f/∂t].
+
+    The last stage is a method of order 3, and its u is both the final correction and the error.
+    """
+
+    traits = Traits(order=4, l_stable=True, implicit=True, error_order=3)
+
+    def step(self, f: Field, t: Scalar, y: Vector, dt: Scalar) -> Step:
+        combine, linearization = f.ops.combine, f.linearize(t, y)
+        solve, drift = linearization.shifted(dt, _GAMMA), linearization.time_derivative(dt)
+        u: list[Vector] = []
+        for time, d, a, c in zip(_TIMES, _D, _A, _C, strict=True):
+            stage = combine(a, u, base=y)
+            slope = combine((d,), (drift,), dt, f(t + time * dt, stage))
+            u.append(solve(combine(c, u, _GAMMA, (_GAMMA * dt) * slope)))
+        return Step(stage + u[-1], error=u[-1])
+
+
+RODAS4 = Rodas4()

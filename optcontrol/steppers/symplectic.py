@@ -1,0 +1,76 @@
+"""Symplectic methods, for systems of positions and momenta."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from optcontrol.backends.operations import Scalar, Vector
+from optcontrol.steppers.base import Step, Stepper, StepperWithMemory, Traits
+
+if TYPE_CHECKING:
+    from optcontrol.integrate.field import Field
+
+
+@dataclass(frozen=True)
+class SymplecticEuler(Stepper):
+    """A kick, then a drift."""
+
+    traits = Traits(order=1, symplectic=True, splitting=True)
+
+    def step(self, f: Field, t: Scalar, y: Vector, dt: Scalar) -> Vector:
+        return f.drift(t, f.kick(t, y, dt), dt)
+
+
+@dataclass(frozen=True)
+class Variational(Stepper):
+    """The discrete Euler–Lagrange equation of the action Σₖ dt L(tₖ, qₖ, (qₖ₊₁ − qₖ)/dt).
+
+    This is equation 3 of Betti and Gori, "On the Role of Time in Learning". With pₖ₊₁ = ∂L/∂q̇ on
+    interval k it reads pₖ₊₁ = pₖ − dt ∂H/∂q and qₖ₊₁ = qₖ + dt ∂H/∂p, both at (tₖ, qₖ, pₖ₊₁), so
+    H need not be separable.
+    """
+
+    traits = Traits(order=1, symplectic=True, splitting=True, implicit=True)
+
+    def step(self, f: Field, t: Scalar, y: Vector, dt: Scalar) -> Vector:
+        kicked = f.force.implicit(t, y, dt)
+        return kicked + dt * f.velocity(t, kicked)
+
+
+@dataclass(frozen=True)
+class Composition(StepperWithMemory):
+    """Velocity Verlet steps over the given fractions of dt, with one force evaluation each."""
+
+    fractions: tuple[float, ...]
+    order: int
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(self.order, symplectic=True, splitting=True)
+
+    def start(self, f: Field, t: Scalar, y: Vector) -> Any:
+        return f.force(t, y)
+
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+        force = memory
+        for before, fraction in pairwise((0.0, *self.fractions)):
+            y = f.drift(t, f.kick(t, y, (before + fraction) / 2 * dt, force), fraction * dt)
+            t = t + fraction * dt
+            force = f.force(t, y)
+        return Step(f.kick(t, y, self.fractions[-1] / 2 * dt, force), memory=force)
+
+
+def _palindrome(*outer: float) -> tuple[float, ...]:
+    return (*outer, 1 - 2 * sum(outer), *reversed(outer))
+
+
+SYMPLECTIC_EULER = SymplecticEuler()
+VARIATIONAL = Variational()
+VERLET = Composition((1.0,), order=2)
+# Yoshida, Physics Letters A 150 (1990): the triple jump, and solution A.
+YOSHIDA4 = Composition(_palindrome(1 / (2 - 2 ** (1 / 3))), order=4)
+YOSHIDA6 = Composition(
+    _palindrome(0.78451361047755726, 0.23557321335935813, -1.1776799841788710), order=6
+)

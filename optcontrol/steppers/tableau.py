@@ -1,0 +1,159 @@
+"""Butcher tableaus, and the traits that follow from their coefficients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.polynomial import Polynomial
+
+from optcontrol.backends.operations import Block
+from optcontrol.steppers.base import Traits
+
+_ROUNDING = 1e-10  # how closely an identity between coefficients must hold
+_HIGHEST_ORDER = 12
+
+
+def as_block(matrix: Any) -> Block:
+    return tuple(map(tuple, np.asarray(matrix, float).tolist()))
+
+
+@dataclass(frozen=True)
+class Tableau:
+    """kᵢ = f(t + cᵢ dt, y + dt Σ aᵢⱼ kⱼ), then y + dt Σ bᵢ kᵢ with error dt Σ b_errorᵢ kᵢ."""
+
+    a: Block
+    b: tuple[float, ...]
+    b_error: tuple[float, ...] | None = None
+
+    @classmethod
+    def of(cls, a: Any, b: Any, b_error: Any = None) -> Tableau:
+        """Check the coefficients. Rows of `a` may leave out their trailing zeros."""
+        weights = np.array(b, float)
+        stages = weights.size
+        rows = [list(row) for row in (a.tolist() if hasattr(a, "tolist") else a)]
+        if len(rows) != stages or any(len(row) > stages for row in rows):
+            raise ValueError(
+                f"b has {stages} weights, so a needs {stages} rows of at most {stages} entries; "
+                f"its rows have lengths {[len(row) for row in rows]}."
+            )
+        matrix = np.array([row + [0] * (stages - len(row)) for row in rows], float)
+        weights = weights.ravel()
+        if not np.isfinite(matrix).all() or not abs(weights.sum() - 1) <= _ROUNDING:
+            raise ValueError(f"a must be finite and b must sum to 1; b sums to {weights.sum()}.")
+        error = None if b_error is None else _error_weights(weights, np.array(b_error, float))
+        return cls(as_block(matrix), tuple(weights.tolist()), error)
+
+    def __hash__(self) -> int:
+        return hash(self.b)
+
+    @cached_property
+    def c(self) -> tuple[float, ...]:
+        return tuple(1.0 if abs(c - 1) < 1e-14 else c for c in map(sum, self.a))
+
+    @cached_property
+    def explicit(self) -> bool:
+        return not np.triu(self.a).any()
+
+    @cached_property
+    def traits(self) -> Traits:
+        a, b = np.array(self.a), np.array(self.b)
+        order = _order(a, b)
+        numerator, denominator = (Polynomial(np.poly(m).real).trim(_ROUNDING) for m in (a - b, a))
+        a_stable = is_a_stable(numerator, denominator)
+        return Traits(
+            order=order,
+            a_stable=a_stable,
+            l_stable=a_stable and numerator.degree() < denominator.degree(),
+            symplectic=bool(abs(b[:, None] * a + a.T * b - np.outer(b, b)).max() < _ROUNDING),
+            implicit=not self.explicit,
+            error_order=self.b_error and min(order, _order(a, b - self.b_error)),
+        )
+
+
+def _error_weights(b: np.ndarray, given: np.ndarray) -> tuple[float, ...]:
+    if given.size != b.size:
+        raise ValueError(f"b_error needs {b.size} weights, as b has, not {given.size}.")
+    given = given.ravel()
+    error = b - given if abs(given.sum() - 1) <= _ROUNDING else given
+    if not abs(error.sum()) <= _ROUNDING or not error.any():
+        raise ValueError(
+            "b_error must be the weights of a second method (which sum to 1), or their "
+            f"difference from b (which sums to 0); it sums to {given.sum()}."
+        )
+    return tuple(error.tolist())
+
+
+def _order(a: np.ndarray, b: np.ndarray) -> int:
+    """Check Butcher's condition b · Φ(τ) = 1/γ(τ) on rooted trees τ of growing size."""
+    branches: list[tuple[int, np.ndarray, int]] = []  # the size, aΦ and γ of each tree so far
+
+    def forests(size: int, first: int) -> Iterator[tuple[np.ndarray, int]]:
+        if size == 0:
+            yield np.ones(len(b)), 1
+        for index in range(first, len(branches)):
+            nodes, weight, density = branches[index]
+            if nodes > size:
+                break
+            for other_weight, other_density in forests(size - nodes, index):
+                yield weight * other_weight, density * other_density
+
+    for size in range(1, _HIGHEST_ORDER + 1):
+        trees = [(weight, size * density) for weight, density in forests(size - 1, 0)]
+        if any(abs(density * b @ weight - 1) > 1e3 * _ROUNDING for weight, density in trees):
+            return size - 1
+        branches += [(size, a @ weight, density) for weight, density in trees]
+    return _HIGHEST_ORDER
+
+
+def is_a_stable(numerator: Polynomial, denominator: Polynomial) -> bool:
+    """Whether the rational function is at most 1 in magnitude on the whole left half-plane.
+
+    It must have no pole there, and |Q(iy)|² − |P(iy)|², a polynomial in y², must not be negative.
+    """
+    if numerator.degree() > denominator.degree():
+        return False
+    if any(z.real <= 0 and abs(numerator(z)) > 1e-7 for z in denominator.roots()):
+        return False
+
+    def on_axis(p: Polynomial) -> Polynomial:
+        even = (p * p(Polynomial([0, -1]))).coef[::2]
+        return Polynomial(even * (-1) ** np.arange(len(even)))
+
+    q, p = on_axis(denominator), on_axis(numerator)
+    turning = [x.real for x in (p.deriv() * q - p * q.deriv()).trim(1e-30).roots() if x.real > 0]
+    return all(p(x) <= q(x) * (1 + _ROUNDING) for x in [*turning, *np.logspace(-3, 12, 16)])
+
+
+@dataclass(frozen=True)
+class Coupling:
+    """The matrix of stages that depend on each other, as basis · blocks · inverse.
+
+    Newton's system then falls apart into a small one for each real eigenvalue, and one of twice
+    the size for each complex pair.
+    """
+
+    a: Block
+    basis: Block
+    blocks: Sequence[Block]
+    inverse: Block
+
+    @classmethod
+    def of(cls, a: Block) -> Coupling:
+        columns: list[np.ndarray] = []
+        blocks = []
+        values, vectors = np.linalg.eig(np.array(a))
+        for value, vector in zip(values, vectors.T, strict=True):
+            if value.imag == 0:
+                columns.append(vector.real)
+                blocks.append(as_block([[value.real]]))
+            elif value.imag > 0:
+                columns += [vector.real, vector.imag]
+                blocks.append(as_block([[value.real, value.imag], [-value.imag, value.real]]))
+        basis = np.array(columns).T
+        if np.linalg.cond(basis) > 1e6:  # too few eigenvectors: solve for all stages at once
+            basis, blocks = np.eye(len(a)), [a]
+        return cls(a, as_block(basis), blocks, as_block(np.linalg.inv(basis)))

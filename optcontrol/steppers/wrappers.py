@@ -1,0 +1,71 @@
+"""What any stepper can be given at the cost of more steps: an error estimate, an interpolant."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from optcontrol.backends.operations import Block, Scalar, Vector
+from optcontrol.steppers.base import Step, Wrapper
+from optcontrol.steppers.tableau import as_block
+
+if TYPE_CHECKING:
+    from optcontrol.integrate.field import Field
+
+_HIGHEST_DEGREE = 8
+
+
+@dataclass(frozen=True)
+class StepDoubling(Wrapper):
+    """Without an estimate of its own, take two half steps and compare them with the whole one.
+
+    The difference is not scaled down by 2ᵖ − 1, because stiffness can reduce the order p.
+    """
+
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+        whole = self.inner.resume(f, t, y, dt, memory)
+        if whole.error is not None:
+            return whole
+        first = self.inner.resume(f, t, y, dt / 2, memory)
+        second = self.inner.resume(f, t + dt / 2, first.y, dt / 2, first.memory)
+        success = whole.success & first.success & second.success
+        return Step(second.y, second.y - whole.y, memory=second.memory, success=success)
+
+
+@dataclass(frozen=True)
+class Interpolating(Wrapper):
+    """Without an interpolant of its own, fit a polynomial to shorter steps from the same start.
+
+    Its last Chebyshev coefficient joins the error estimate, so that a stiff method cannot take
+    steps too long to be interpolated.
+    """
+
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+        step = self.inner.resume(f, t, y, dt, memory)
+        if step.interpolant is not None:
+            return step
+        degree = min(self.traits.order + 1, _HIGHEST_DEGREE)
+        nodes, to_powers = _chebyshev_fit(degree)
+        inside = [self.inner.resume(f, t, y, node * dt, memory) for node in nodes[:-1]]
+        changes = [part.y - y for part in (*inside, step)]
+        powers = [f.ops.combine(row, changes) for row in to_powers]
+
+        def error() -> Vector:
+            return abs(step.local_error()) + abs(powers[-1]) * 2.0 ** (1 - 2 * degree)
+
+        success = step.success & f.ops.finite(powers[-1])
+        for part in inside:
+            success = success & part.success
+        estimate = None if step.error is None else error
+        return step._replace(error=estimate, interpolant=lambda: powers, success=success)
+
+
+@cache
+def _chebyshev_fit(degree: int) -> tuple[list[float], Block]:
+    """Nodes in (0, 1], and the map from values there to the coefficients of θ, θ², …"""
+    powers = np.arange(1, degree + 1)
+    nodes = (1 - np.cos(np.pi * powers / degree)) / 2
+    return nodes.tolist(), as_block(np.linalg.inv(nodes[:, None] ** powers))

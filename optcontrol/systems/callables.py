@@ -1,0 +1,75 @@
+"""Systems given as Python callables, with structure that some methods need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from optcontrol.integrate.solution import Solution
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonal:
+    """A linear part that multiplies the state elementwise, with broadcasting."""
+
+    values: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Semilinear:
+    """y′ = Ly + N(t, y), as `imex_euler` and `exponential_euler` need. Any method accepts it.
+
+    `linear` is a number, a matrix that acts on the last axis, or a `Diagonal`. For a tuple state
+    it may be a tuple with one of these for each part.
+    """
+
+    linear: Any
+    nonlinear: Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class CallableHamiltonian:
+    """What `Hamiltonian` makes of a torch callable. Autograd gives its equations."""
+
+    H: Callable[..., Any]
+    time: bool = False
+
+    def __call__(self, t: Any, y: Any, **params: Any) -> Any:
+        import torch
+
+        value = self._value(t, y, params) if torch.is_grad_enabled() else None
+        record = value is not None and value.requires_grad
+        with torch.enable_grad():
+            q, p = (
+                x.clone() if record and x.requires_grad else x.detach().requires_grad_()
+                for x in self.halves(y)
+            )
+            energy = self._value(t, (q, p), params).sum()
+            by_q, by_p = torch.autograd.grad(
+                energy, (q, p), create_graph=record, materialize_grads=True
+            )
+        return (by_p, -by_q) if isinstance(y, tuple) else torch.cat((by_p, -by_q), -1)
+
+    def _value(self, t: Any, y: Any, params: dict[str, Any]) -> Any:
+        return self.H(*([t] if self.time else []), *self.halves(y), **params)
+
+    @staticmethod
+    def halves(y: Any) -> tuple[Any, Any]:
+        if isinstance(y, tuple) and len(y) == 2 and y[0].shape == y[1].shape:
+            return y
+        if isinstance(y, tuple) or not y.shape or y.shape[-1] % 2:
+            raise ValueError(
+                "The state of a Hamiltonian is a pair (q, p) of one shape, or a tensor with q and "
+                "p as the halves of its last axis."
+            )
+        return y[..., : y.shape[-1] // 2], y[..., y.shape[-1] // 2 :]
+
+    def energy(self, solution: Solution, **params: Any) -> Any:
+        """H at each time of a solution."""
+        import torch
+
+        states = zip(*solution.y, strict=True) if isinstance(solution.y, tuple) else solution.y
+        pairs = zip(solution.t, states, strict=True)
+        return torch.stack([self._value(t, y, params) for t, y in pairs])

@@ -1,0 +1,164 @@
+"""Between the user's state, of any shape, and the flat real rows that the solver works on."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+
+from optcontrol.backends.eager import EagerOperations
+from optcontrol.backends.numpy_operations import NumpyOperations
+
+_numpy_operations = cache(NumpyOperations)
+FLOAT64 = _numpy_operations(np.dtype(np.float64))
+
+
+def is_tensor(x: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def as_array(x: Any) -> Any:
+    """A tensor if there is one anywhere in x, and otherwise a numpy array."""
+    if isinstance(x, np.ndarray) or is_tensor(x):
+        return x
+    if "torch" in sys.modules and isinstance(x, list | tuple) and _holds_tensor(x):
+        parts = [as_array(part) for part in x]
+        ops = operations_for(parts)
+        return ops.xp.stack([part if is_tensor(part) else ops.array(part) for part in parts])
+    array = np.asarray(x)
+    return array.astype(float) if array.dtype == object else array
+
+
+def _holds_tensor(x: Any) -> bool:
+    return any(map(_holds_tensor, x)) if isinstance(x, list | tuple) else is_tensor(x)
+
+
+def operations_for(arrays: Iterable[Any]) -> EagerOperations:
+    """The eager back end that holds these arrays without losing precision."""
+    arrays = list(arrays)
+    if tensors := [x for x in arrays if is_tensor(x)]:
+        import torch
+
+        from optcontrol.backends.torch_operations import TorchOperations
+
+        reals = [x.dtype.to_real() for x in tensors if x.is_floating_point() or x.is_complex()]
+        dtype = reduce(torch.promote_types, reals) if reals else torch.get_default_dtype()
+        device = next((x.device for x in tensors if x.device.type != "cpu"), tensors[0].device)
+        return TorchOperations(dtype, device)
+    if all(x.dtype.char in "fF" for x in arrays):
+        return _numpy_operations(np.dtype(np.float32))
+    return FLOAT64
+
+
+def is_complex(x: Any) -> bool:
+    return x.dtype.kind == "c" if isinstance(x, np.ndarray) else x.is_complex()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The parts of a state lie side by side, a complex one as its real and imaginary halves."""
+
+    ops: EagerOperations
+    batch: tuple[int, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    """The shape of each part, without the batch."""
+    complex: tuple[bool, ...] = (False,)
+    is_tuple: bool = False
+
+    @classmethod
+    def of(cls, y: Any, batch_dims: int, ops: EagerOperations | None = None) -> Layout:
+        """A tuple that holds an array is a state of several parts; anything else is one array."""
+        is_tuple = isinstance(y, tuple) and any(
+            isinstance(x, np.ndarray) or is_tensor(x) for x in y
+        )
+        parts = [as_array(part) for part in (y if is_tuple else (y,))]
+        shapes = [tuple(part.shape) for part in parts]
+        batch = shapes[0][:batch_dims]
+        if len(batch) != batch_dims or any(shape[:batch_dims] != batch for shape in shapes):
+            raise ValueError(
+                f"batch_dims={batch_dims} needs that many common leading axes, but y0 has shape "
+                f"{tuple(shapes) if is_tuple else shapes[0]}."
+            )
+        if not sum(map(math.prod, shapes)):
+            raise ValueError(f"y0 is empty: its shape is {shapes[0]}.")
+        inner = tuple(shape[batch_dims:] for shape in shapes)
+        return cls(
+            ops or operations_for(parts), batch, inner, tuple(map(is_complex, parts)), is_tuple
+        )
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.batch)
+
+    def parts(self, y: Any) -> Any:
+        return y if self.is_tuple else (y,)
+
+    def join(self, parts: Iterable[Any]) -> Any:
+        return tuple(parts) if self.is_tuple else next(iter(parts))
+
+    def pack(self, y: Any, what: str = "The field's result") -> Any:
+        """Check a value against the state's shape, and flatten it to (n,) or (rows, n)."""
+        ops, leading = self.ops, (self.rows,) if self.batch else ()
+        if self.is_tuple and not (isinstance(y, tuple | list) and len(y) == len(self.shapes)):
+            raise ValueError(f"{what} must be a tuple of {len(self.shapes)} parts, as y0 is.")
+        pieces = []
+        for part, inner, paired in zip(self.parts(y), self.shapes, self.complex, strict=True):
+            if part is None:
+                raise TypeError(f"{what} is None. Is a return statement missing?")
+            part, shape = as_array(part), self.batch + inner
+            if part.shape != shape and not math.prod(part.shape) == math.prod(shape) == 1:
+                raise ValueError(
+                    f"{what} has shape {tuple(part.shape)}, but the state has shape {shape}."
+                )
+            if is_tensor(part) and ops.xp is np:
+                raise TypeError(f"{what} is a tensor, but y0 is not. Give y0 as a tensor.")
+            if is_complex(part) and not paired:
+                raise TypeError(f"{what} is complex, but y0 is real. Give a complex y0.")
+            part = part.reshape(*leading, math.prod(inner))
+            if paired:
+                part = part + 0j
+            pieces += [ops.array(x) for x in ((part.real, part.imag) if paired else (part,))]
+        if len(pieces) == 1 and getattr(pieces[0], "grad_fn", None) is not None:
+            return pieces[0]
+        return ops.xp.concatenate(pieces, axis=-1)  # a copy, since callables reuse their buffers
+
+    def unpack(self, flat: Any, leading: tuple[int, ...] | None = None) -> Any:
+        """The inverse of `pack`. The result's leading axes are the batch unless they are given."""
+        leading = self.batch if leading is None else leading
+        if not self.is_tuple and not self.complex[0]:
+            return flat.reshape(leading + self.shapes[0])
+        parts, start = [], 0
+        for shape, paired in zip(self.shapes, self.complex, strict=True):
+            size = math.prod(shape)
+            part = flat[..., start : start + size]
+            if paired:
+                part = part + 1j * flat[..., start + size : start + 2 * size]
+            parts.append(part.reshape(leading + shape))
+            start += size * (1 + paired)
+        return self.join(parts)
+
+    def time(self, t: Any) -> Any:
+        """The time as a callable gets it: float64, and in a batch shaped to broadcast with y."""
+        ops = self.ops
+        if not self.batch:
+            return t if ops.xp is np else ops.precise(t)
+        column = ops.xp.broadcast_to(ops.precise(t), (self.rows, 1))
+        return column.reshape(self.batch + (1,) * len(self.shapes[0]))
+
+    def per_row(self, value: Any, what: str) -> Any:
+        """A scalar from what a callable returned, which must be one number for each row."""
+        value = self.ops.precise(as_array(value))
+        if math.prod(value.shape) == 1:
+            return value.reshape((1, 1) if self.batch else ())
+        if math.prod(value.shape) != self.rows:
+            raise ValueError(
+                f"{what} has shape {tuple(value.shape)}, but must be one number for each row of "
+                f"the batch {self.batch}."
+            )
+        return value.reshape(self.rows, 1)

@@ -1,0 +1,90 @@
+"""Values for a parameter that change: a recorded signal, or feedback from the state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from optcontrol.naming import unknown
+from optcontrol.systems.layout import is_tensor
+
+KINDS = ("linear", "previous", "cubic")
+
+
+class Signal:
+    """Samples z(times[k]) = values[k], joined by lines, held ("previous") or by a cubic spline.
+
+    Further axes of `values` broadcast against the batch of a symbolic system, and reach a callable
+    as they are. Solvers stop at every knot, and never read outside the record.
+    """
+
+    def __init__(self, times: Any, values: Any, kind: str = "linear") -> None:
+        if kind not in KINDS:
+            raise ValueError(unknown("kind of signal", kind, KINDS))
+        if any(getattr(x, "requires_grad", False) for x in (times, values)):
+            raise ValueError("A Signal carries no gradient: detach it, or use it in a callable.")
+        times, values = (
+            np.array(x.numpy(force=True) if is_tensor(x) else x, float) for x in (times, values)
+        )
+        if times.ndim != 1 or len(times) < 2 or values.shape[:1] != times.shape:
+            raise ValueError(
+                "A Signal needs two or more times and a value for each; got shapes "
+                f"{times.shape} and {values.shape}."
+            )
+        if not (np.diff(times) > 0).all() or not np.isfinite(times).all():
+            raise ValueError("A Signal's times must be finite and strictly increasing.")
+        if missing := np.argwhere(~np.isfinite(values))[:1].tolist():
+            raise ValueError(f"The Signal's value at t = {times[missing[0][0]]} is not finite.")
+        self.times, self.values, self.kind = times, values, kind
+        self.coefficients = self._pieces()
+        """Entry [j, k] multiplies (t − times[k])ʲ between knots k and k + 1."""
+
+    def _pieces(self) -> np.ndarray:
+        if self.kind == "cubic":
+            from scipy.interpolate import CubicSpline
+
+            return CubicSpline(self.times, self.values).c[::-1]
+        if self.kind == "previous":
+            return self.values[None, :-1]
+        slopes = (np.diff(self.values, axis=0).T / np.diff(self.times)).T
+        return np.stack([self.values[:-1], slopes])
+
+    def check_covers(self, t: Any) -> None:
+        first, last = self.times[0], self.times[-1]
+        slack = 4 * np.spacing(max(abs(first), abs(last)))
+        outside = np.asarray(t)[(t < first - slack) | (t > last + slack)]
+        if outside.size:
+            raise ValueError(
+                f"The Signal is read at t = {outside[0]}, outside its record [{first}, {last}]."
+            )
+
+    def piece(self, t: Any) -> np.ndarray:
+        """The index of the knot at or before t, short of the last."""
+        return np.searchsorted(self.times[1:-1], t, side="right")
+
+    def __call__(self, t: Any) -> np.ndarray:
+        """The values at times t, with shape (*t.shape, *values.shape[1:])."""
+        t = np.asarray(t.numpy(force=True) if is_tensor(t) else t, float)
+        return self.elementwise(t.reshape(t.shape + (1,) * (self.values.ndim - 1)))
+
+    def elementwise(self, t: np.ndarray) -> np.ndarray:
+        """The values at times that broadcast against one sample, each entry at its own time."""
+        self.check_covers(t)
+        piece = self.piece(t)
+        place, elapsed = (
+            (piece, *np.indices(self.values.shape[1:], sparse=True)),
+            t - self.times[piece],
+        )
+        return sum(c[place] * elapsed**j for j, c in enumerate(self.coefficients))
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """A parameter that follows the state: a sympy expression, or a callable `policy(t, y)`.
+
+    An expression is compiled with the system. A callable runs on numpy or torch.
+    """
+
+    policy: Any
