@@ -89,7 +89,7 @@ class Law:
         ]
         return Law([collect(jet.to_functions(limit), jet) for limit in limits], self.coordinates)
 
-    def to_ode(self) -> "oc.ODE":
+    def to_ode(self) -> oc.ODE:
         """The law as a first-order system for `optcontrol.solve`.
 
         The state is the coordinates, then their first derivatives, and so on, each up to the one

@@ -4,16 +4,20 @@ Each is over the coordinate `sp.Function("q")(sp.Symbol("t"))`. Parameters are n
 and the potential is `V` or a function of (t, q) that returns a sympy expression.
 """
 
+from typing import TypeAlias
+
 import sympy as sp
 
 from learning_laws.action import Action
 from learning_laws.potential import Potential, V
 
-Parameter = sp.Expr | float
+Parameter: TypeAlias = sp.Expr | float
 
 _t = sp.Symbol("t")
 _q = sp.Function("q")(_t)
 _velocity, _acceleration = _q.diff(_t), _q.diff(_t, 2)
+
+_LIMIT_HINT = "For a limit, pass a symbol and call law().limit(symbol, value)"
 
 
 def damped_action(mass: Parameter = 1, friction: Parameter = 2, potential: Potential = V) -> Action:
@@ -84,6 +88,3 @@ def _positive(name: str, value: Parameter) -> sp.Expr:
     if exact.is_nonpositive:
         raise ValueError(f"{name} must be positive, not {value}. {_LIMIT_HINT}")
     return exact
-
-
-_LIMIT_HINT = "For a limit, pass a symbol and call law().limit(symbol, value)"

@@ -1,0 +1,192 @@
+"""A law of learning as a torch optimiser."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.optimizer import ParamsT
+
+import optcontrol as oc
+from learning_laws.closure import step_with_closure
+from learning_laws.law import Law
+from learning_laws.linear_law import LinearLaw
+from learning_laws.recurrence import Recurrence, transition
+from learning_laws.stability import forward_instability
+
+Group = dict[str, Any]
+
+_ONE_GRADIENT_METHODS = ("imex_euler", "exponential_euler")
+_STATE_VERSION = 1
+
+
+class LawOptimizer(torch.optim.Optimizer):
+    """Move every weight q of a model along a linear law, from rest:
+
+        q⁽ⁿ⁾ + aₙ₋₁(t) q⁽ⁿ⁻¹⁾ + … + a₀(t) q + lr · G(t) ∂loss/∂q + c(t) = 0.
+
+    For q̈ + a q̇ + G V_q = 0, `imex_euler` is `SGD(momentum=μ, lr=lr·G·dt²·μ)` with μ = 1/(1 + a·dt).
+
+    Args:
+        params: Tensors or parameter groups. A group may set its own `lr`, `dt` and `t0`.
+        law: A law in one coordinate, with numbers for its parameters and `V` for the loss.
+        lr: A gain on the gradient. Schedulers change this, and never `dt`.
+        dt: The time that one step advances. A group's clock is `group["time"]`.
+        t0: The time at which the first step starts.
+        method: An `optcontrol` stepper or its name. `imex_euler` and `exponential_euler` take one
+            gradient a step, and read coefficients that vary in time at the step's end. Any other
+            method needs a closure, which it calls at each of its stages.
+        allow_unstable: Run a law even though it diverges on every loss.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        law: Law,
+        lr: float = 1.0,
+        dt: float = 0.1,
+        t0: float = 0.0,
+        method: str | oc.Stepper = "imex_euler",
+        *,
+        allow_unstable: bool = False,
+    ) -> None:
+        self.law = law
+        self.stepper = oc.get_stepper(method)
+        if self.stepper.traits.splitting:
+            raise ValueError(
+                f"the method {method} needs a Hamiltonian's positions and momenta, which a law "
+                "does not have. Use 'imex_euler', or 'implicit_midpoint' for a symplectic method"
+            )
+        self._linear = _lower(law, allow_unstable)
+        self._recurrences: dict[float, Recurrence] = {}
+        self._one_gradient = any(self.stepper == oc.get_stepper(m) for m in _ONE_GRADIENT_METHODS)
+        super().__init__(params, {"lr": lr, "dt": dt, "t0": t0})
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add parameters, at rest. During training, `t0` defaults to the first group's time."""
+        if isinstance(param_group, dict):
+            if any(group["time"] != group["t0"] for group in self.param_groups):
+                param_group.setdefault("t0", self.param_groups[0]["time"])
+            _check_group(self.defaults | param_group)
+        super().add_param_group(param_group)
+        param_group["dt"] = float(param_group["dt"])
+        param_group["time"] = param_group["t0"] = float(param_group["t0"])
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Advance by `dt`, and return the closure's loss at the start of the step, if there is one.
+
+        Parameters whose `grad` is None stand still, and keep their derivatives.
+        """
+        if not self._one_gradient:
+            if closure is None:
+                raise ValueError(
+                    "this method evaluates gradients of its own, so it needs step(closure), "
+                    "where the closure computes the loss, calls backward() and returns it. "
+                    f"Only {' and '.join(_ONE_GRADIENT_METHODS)} need no closure"
+                )
+            self.zero_grad()
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        if closure is None or self._one_gradient:
+            self._step_in_place()
+        else:
+            self._step_with(closure)
+        for group in self.param_groups:
+            group["time"] += group["dt"]
+        return loss
+
+    def _step_in_place(self) -> None:
+        recurrences = [self._recurrence(group["time"], group["dt"]) for group in self.param_groups]
+        for group, recurrence in zip(self.param_groups, recurrences, strict=True):
+            moving = (p for p in group["params"] if p.grad is not None)
+            recurrence.apply(
+                ([*self._state(p), p.grad.to_dense()] for p in moving), float(group["lr"])
+            )
+
+    def _recurrence(self, t: float, dt: float) -> Recurrence:
+        if self._linear.varies or dt not in self._recurrences:
+            if len(self._recurrences) > len(self.param_groups):
+                self._recurrences.clear()
+            matrix = transition(self._linear.first_order(t + dt), self.stepper, dt)
+            self._recurrences[dt] = Recurrence.from_matrix(matrix, dt)
+        return self._recurrences[dt]
+
+    def _step_with(self, closure: Callable[[], Any]) -> None:
+        (t, dt), *others = {(group["time"], group["dt"]) for group in self.param_groups}
+        if others:
+            raise ValueError(
+                "this method steps all parameter groups as one system, so they must share "
+                "dt and t0. Use lr to give a group its own pace"
+            )
+        moving = [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]
+        if moving:
+            states = [self._state(p) for p, _ in moving]
+            lrs = [float(group["lr"]) for _, group in moving]
+            step_with_closure(self._linear, self.stepper, states, lrs, closure, t, dt)
+
+    def _state(self, parameter: torch.Tensor) -> list[torch.Tensor]:
+        """The parameter and its time derivatives."""
+        state = self.state[parameter]
+        names = [f"derivative_{k}" for k in range(1, self._linear.order)]
+        if not state:
+            state.update({name: torch.zeros_like(parameter) for name in names})
+        return [parameter, *(state[name] for name in names)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The derivatives, the groups and a record of the law, in types `torch.load` accepts."""
+        t = self.param_groups[0]["time"] + self.param_groups[0]["dt"]
+        record = {
+            "version": _STATE_VERSION,
+            "equation": str(self.law),
+            "time": t,
+            "factors": self._linear.first_order(t)[-1].tolist(),
+        }
+        return super().state_dict() | {"law": record}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume from a copy of a state that was saved under the same law."""
+        record = state_dict.get("law")
+        if record is None:
+            raise ValueError("this state was not saved by a LawOptimizer: it records no law")
+        if record["version"] != _STATE_VERSION:
+            raise ValueError(
+                f"this state has version {record['version']}, and this release reads version "
+                f"{_STATE_VERSION}"
+            )
+        saved, own = record["factors"], self._linear.first_order(record["time"])[-1]
+        if len(saved) != len(own) or not np.allclose(saved, own, rtol=1e-12, atol=0):
+            raise ValueError(f"this state belongs to the law {record['equation']}, not {self.law}")
+        super().load_state_dict(copy.deepcopy(state_dict))
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("law", "stepper", "_linear", "_recurrences", "_one_gradient")
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
+
+
+def _lower(law: Law, allow_unstable: bool) -> LinearLaw:
+    if not isinstance(law, Law):
+        raise TypeError(f"law must be a Law, as action.law() returns, not {type(law).__name__}")
+    linear = LinearLaw.from_law(law)
+    if unknowns := linear.unknowns():
+        raise ValueError(f"the law has no value for {unknowns}; give one with law.subs")
+    if not allow_unstable and (reason := forward_instability(linear)):
+        raise ValueError(
+            f"the law {law} is unstable forward in time: {reason}. "
+            "To run it anyway, pass allow_unstable=True"
+        )
+    return linear
+
+
+def _check_group(group: Group) -> None:
+    if shared := sorted({"law", "method"} & group.keys()):
+        raise ValueError(f"a parameter group cannot set {shared[0]}; use a second optimiser")
+    for name in ("lr", "dt", "t0"):
+        if not math.isfinite(group[name]):
+            raise ValueError(f"{name} must be finite, not {group[name]}")
+    if group["lr"] < 0:
+        raise ValueError(f"lr must not be negative, but is {group['lr']}")
+    if group["dt"] <= 0:
+        raise ValueError(f"dt must be positive, not {group['dt']}")

@@ -1,0 +1,249 @@
+"""LawOptimizer follows its law: against momentum SGD, closed forms and scipy."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import sympy as sp
+import torch
+from scipy.integrate import solve_ivp
+from scipy.linalg import expm
+from scipy.special import j1
+
+import learning_laws as ll
+import optcontrol as oc
+
+t = sp.Symbol("t")
+q, w = sp.Function("q")(t), sp.Function("w")(t)
+DAMPED = ll.damped_action(mass=2, friction=3).law()
+GROWING = ll.growing_action(theta=4).law()
+CUBIC = ll.Action(q.diff(t) ** 2 / 2 - ll.V(t, q), [q], kernel=t**3).law()
+ONE_GRADIENT = ["imex_euler", "exponential_euler"]
+
+
+def descend(law, loss, start, steps, **options):
+    weight = torch.tensor(start, dtype=torch.float64, requires_grad=True)
+    optimizer = ll.LawOptimizer([weight], law, **options)
+
+    def closure():
+        value = loss(weight).sum()
+        optimizer.zero_grad()
+        value.backward()
+        return value
+
+    for _ in range(steps):
+        optimizer.step(closure)
+    return weight.detach().numpy()
+
+
+def bowl(weight):
+    return weight**2 / 2
+
+
+def test_the_second_order_law_is_momentum_sgd():
+    torch.manual_seed(0)
+    ours = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+    theirs = copy.deepcopy(ours.double())
+    inputs = torch.randn(64, 3, dtype=torch.float64)
+    targets = inputs.sum(1, keepdim=True).sin()
+    dt, friction, gain = 0.4, 3 / 2, 0.8 / 2
+    momentum = 1 / (1 + friction * dt)
+    optimizers = {
+        ours: ll.LawOptimizer(ours.parameters(), DAMPED, lr=0.8, dt=dt),
+        theirs: torch.optim.SGD(theirs.parameters(), gain * dt**2 * momentum, momentum),
+    }
+    for model, optimizer in optimizers.items():
+        losses = []
+        for _ in range(200):
+            optimizer.zero_grad()
+            loss = (model(inputs) - targets).square().mean()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        assert losses[-1] < losses[0] / 2
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize("method", ONE_GRADIENT)
+def test_gradient_flow_is_plain_sgd(method):
+    mass = sp.Symbol("m")
+    law = ll.damped_action(mass=mass, friction=2).law().limit(mass, 0)
+    assert descend(law, bowl, 1.0, 10, dt=0.5, method=method) == pytest.approx(0.75**10)
+
+
+@pytest.mark.parametrize("method", ONE_GRADIENT)
+@pytest.mark.parametrize("layout", ["small", "large", "channels_last"])
+def test_the_in_place_step_is_the_method_applied_to_the_law(method, layout, monkeypatch):
+    # With one thread, the large layouts are cut into blocks.
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    anchored = ll.growing_action(potential=lambda t, q: ll.V(t, q) + (q - 2) ** 2 / 32).law()
+    system = np.zeros((6, 6))
+    system[:3, 1:4] = np.eye(3)
+    system[3] = [-1, -12, -19, -8, -16 * 0.7, 2]
+    implicit = np.linalg.inv(np.eye(6) - 0.3 * system)
+    step = implicit if method == "imex_euler" else expm(0.3 * system)
+
+    torch.manual_seed(0)
+    weight = torch.randn((2, 3, 4, 5) if layout == "small" else (1, 7, 211, 199)).double()
+    if layout == "channels_last":
+        weight = weight.contiguous(memory_format=torch.channels_last)
+    expected = np.zeros((6, weight.numel()))
+    expected[0], expected[5] = weight.flatten().numpy(), 1
+    optimizer = ll.LawOptimizer([weight], anchored, lr=0.7, dt=0.3, method=method)
+    for _ in range(3):
+        weight.grad = torch.randn(weight.shape).double()
+        expected[4] = weight.grad.flatten().numpy()
+        optimizer.step()
+        np.testing.assert_array_equal(weight.grad.flatten().numpy(), expected[4])
+        expected = step @ expected
+    np.testing.assert_allclose(weight.flatten().numpy(), expected[0], atol=1e-13, rtol=0)
+
+
+@pytest.mark.parametrize(("method", "limit"), [("exponential_euler", 0.869), ("imex_euler", 2.398)])
+def test_the_largest_stable_curvature_of_equation_18(method, limit):
+    curvature = limit * torch.tensor([0.97, 1.03], dtype=torch.float64)
+    end = descend(GROWING, lambda w: curvature * bowl(w), [1.0, 1.0], 1200, dt=1, method=method)
+    assert abs(end[0]) < 0.1
+    assert abs(end[1]) > 10
+
+
+@pytest.mark.parametrize(
+    ("method", "order"),
+    [
+        ("imex_euler", 1),
+        ("exponential_euler", 1),
+        ("euler", 1),
+        ("backward_euler", 1),
+        ("rk4", 4),
+        ("dopri5", 5),
+    ],
+)
+def test_each_method_shows_its_order_on_a_time_varying_law(method, order):
+    def field(t, y):
+        return [y[1], -3 / t * y[1] - np.sinh(y[0])]
+
+    exact = solve_ivp(field, (1, 3), [1, 0], method="DOP853", rtol=1e-13, atol=1e-14).y[0, -1]
+    coarse, fine = (
+        abs(descend(CUBIC, torch.cosh, 1.0, n, dt=2 / n, t0=1, method=method) - exact)
+        for n in (20, 40)
+    )
+    assert np.log2(coarse / fine) > order - 0.25
+
+
+@pytest.mark.parametrize("method", ONE_GRADIENT)
+def test_the_cubic_kernel_starts_from_its_singular_point(method):
+    assert descend(CUBIC, bowl, 1.0, 300, dt=0.01, method=method) == pytest.approx(
+        2 * j1(3) / 3, abs=5e-3
+    )
+
+
+def test_an_explicit_method_names_the_singular_point():
+    with pytest.raises(ValueError, match=r"t = 0\.0\. Start from a later t0"):
+        descend(CUBIC, bowl, 1.0, 1, method="rk4")
+
+
+@pytest.mark.parametrize("size", [3, 400])
+def test_backward_euler_is_implicit_in_the_gradient(size):
+    curvature = np.resize([1.0, 1e2, 1e4], size)
+    position, velocity = np.ones(size), np.zeros(size)
+    for _ in range(3):
+        velocity = (2 * velocity - curvature * position) / (2 + 3 + curvature)
+        position = position + velocity
+    stiffness = torch.from_numpy(curvature)
+    end = descend(
+        DAMPED, lambda w: stiffness * bowl(w), np.ones(size), 3, dt=1, method="backward_euler"
+    )
+    np.testing.assert_allclose(end, position, atol=1e-7)
+
+
+def test_an_implicit_method_trains_a_float32_network_where_one_gradient_diverges():
+    inputs = torch.linspace(-2, 2, 32)[:, None]
+
+    def final_loss(method):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(1, 99), torch.nn.Tanh(), torch.nn.Linear(99, 1))
+        optimizer = ll.LawOptimizer(model.parameters(), DAMPED, dt=1, method=method)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = (model(inputs) - inputs.sin()).square().mean()
+            loss.backward()
+            return loss
+
+        return [optimizer.step(closure) for _ in range(10)][-1].item()
+
+    assert final_loss("backward_euler") < 0.02
+    assert final_loss("imex_euler") > 1
+
+
+def test_a_users_stepper_runs_through_the_closure():
+    @dataclass(frozen=True)
+    class Midpoint(oc.Stepper):
+        traits = oc.Traits(order=2)
+
+        def step(self, f, t, y, dt):
+            return y + dt * f(t + dt / 2, y + dt / 2 * f(t, y))
+
+    field = 0.1 * np.array([[0, 1], [-1 / 2, -3 / 2]])
+    expected = np.linalg.matrix_power(np.eye(2) + field + field @ field / 2, 10)[0, 0]
+    assert descend(DAMPED, bowl, 1.0, 10, method=Midpoint()) == pytest.approx(expected, abs=1e-13)
+
+
+def action(lagrangian, kernel):
+    return ll.Action(lagrangian, [q], kernel=kernel)
+
+
+@pytest.mark.parametrize(
+    ("unstable", "reason"),
+    [
+        (ll.decaying_action(epsilon=0.1), r"every curvature.*limit\(epsilon, 0\)"),
+        (ll.decaying_action(epsilon=1e-6), "every curvature"),
+        (ll.growing_action(theta=1, alpha1=2), "every curvature"),
+        (ll.growing_action(theta=1, alpha1=1), "every curvature"),
+        (ll.damped_action(friction=-0.01), "every curvature"),
+        (action(q.diff(t) ** 2 / 2 - ll.V(t, q), t * sp.exp(-t)), "every curvature"),
+        (ll.growing_action(gamma=-1), "wrong sign"),
+        (action(q.diff(t) ** 2 / 2 + ll.V(t, q), sp.exp(t)), "wrong sign"),
+        (action(q.diff(t) ** 2 / 2 + ll.V(t, q), t**3), "wrong sign"),
+    ],
+)
+def test_a_law_that_diverges_on_every_loss_is_refused(unstable, reason):
+    with pytest.raises(ValueError, match=f"unstable forward.*{reason}.*allow_unstable=True"):
+        descend(unstable.law(), bowl, 1.0, 0)
+
+
+def test_an_unstable_law_runs_when_asked_to():
+    law = ll.decaying_action(epsilon=0.1).law()
+    assert abs(descend(law, bowl, 1.0, 300, dt=0.01, allow_unstable=True)) > 1e6
+
+
+@pytest.mark.parametrize(
+    "bounded",
+    [
+        ll.damped_action(friction=0),
+        ll.growing_action(theta=1e5),
+        # Undamped, and bounded for curvatures below 1/4 only.
+        action(q.diff(t, 2) ** 2 / 2 - q.diff(t) ** 2 / 2 + ll.V(t, q), 1),
+        # Stable for curvatures above 1/10 only.
+        ll.damped_action(potential=lambda t, q: ll.V(t, q) - q**2 / 20),
+    ],
+)
+def test_a_law_that_suits_some_loss_is_accepted(bounded):
+    assert abs(descend(bounded.law(), lambda w: bowl(w) / 5, 1.0, 300)) < 3
+
+
+@pytest.mark.parametrize(
+    ("law", "error", "message"),
+    [
+        (ll.damped_action(), TypeError, r"action\.law\(\)"),
+        (ll.damped_action(friction=sp.Symbol("c")).law(), ValueError, r"no value for \[c\]"),
+        (ll.damped_action(potential=lambda t, q: q**2).law(), ValueError, "abstract loss"),
+        (action(q.diff(t) ** 4 - ll.V(t, q), 1).law(), ValueError, "must be linear"),
+        (action(ll.V(t, q), 1).law(), ValueError, "moves nothing"),
+        (ll.Action(q.diff(t) * w.diff(t) - ll.V(t, q), [q, w]).law(), ValueError, "one coordinate"),
+    ],
+)
+def test_a_law_that_is_no_optimiser_says_why(law, error, message):
+    with pytest.raises(error, match=message):
+        descend(law, bowl, 1.0, 0)
