@@ -1,0 +1,14 @@
+"""Video and flow files."""
+
+from optical_flow.io.flo import read_flo, write_flo
+from optical_flow.io.video import VideoError, VideoInfo, VideoWriter, read_video, video_info
+
+__all__ = [
+    "VideoError",
+    "VideoInfo",
+    "VideoWriter",
+    "read_flo",
+    "read_video",
+    "video_info",
+    "write_flo",
+]
