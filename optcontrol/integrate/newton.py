@@ -71,7 +71,7 @@ class StageEquations:
         if not self.f.context.adaptive:
             return 2 * ops.epsilon, math.sqrt(ops.epsilon)
         target = ops.maximum(10 * ops.epsilon / rtol, ops.minimum(0.03, ops.sqrt(rtol)))
-        return target, target
+        return target, 0.03
 
     def _iterate(
         self, linearization: Linearization, offsets: tuple[Vector, ...], wanted: Mask
