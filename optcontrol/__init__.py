@@ -1,5 +1,8 @@
 """Differential equations and optimal control: write the mathematics once, and solve it anywhere."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from optcontrol.integrate.errors import SolverError
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.field import Field
@@ -12,6 +15,12 @@ from optcontrol.systems.callables import Diagonal, Semilinear
 from optcontrol.systems.hamiltonian import Hamiltonian
 from optcontrol.systems.ode import ODE
 from optcontrol.systems.signals import Feedback, Signal
+
+if TYPE_CHECKING:
+    pass
+
+# These modules are slow to import, so each waits until one of its names is used.
+_LAZY: dict[str, tuple[str, ...]] = {}
 
 __all__ = [
     "ODE",
@@ -36,3 +45,14 @@ __all__ = [
     "solve",
     "step",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'optcontrol' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

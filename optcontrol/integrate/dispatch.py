@@ -17,6 +17,11 @@ Show = Callable[[Any], None] | None
 
 def dispatch(problem: Problem, t_span: Any, show: Show) -> Run:
     """The run's states are arrays of the kind that the user gave."""
+    method = problem.options.method
+    if isinstance(method, str) and ":" in method:
+        from optcontrol.integrate.adapters import run_external
+
+        return run_external(problem, show)
     if problem.model.layout.ops.recording:
         from optcontrol.integrate.gradients import run_with_gradients
 

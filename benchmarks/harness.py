@@ -1,0 +1,77 @@
+"""Timing and reporting shared by the benchmarks. Import it first: it pins libraries to one thread."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+for _variable in ("OMP", "MKL", "OPENBLAS", "NUMBA"):
+    os.environ.setdefault(f"{_variable}_NUM_THREADS", "1")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+)
+
+TOLERANCES = [10 ** (-k / 2) for k in range(2, 28)]
+
+
+def best_time(
+    run: Callable[[], object], seconds: float = 0.5, clock: Callable[[], float] = time.process_time
+) -> float:
+    """The least CPU time of a warm call, from at least three timings that fill about `seconds`."""
+    run()
+    timings, spent, calls = [], 0.0, 1
+    while len(timings) < 3 or spent < seconds:
+        started = clock()
+        for _ in range(calls):
+            run()
+        elapsed = clock() - started
+        timings.append(elapsed / calls)
+        spent += elapsed
+        if elapsed < 0.002:
+            calls *= 2
+    return min(timings)
+
+
+@dataclass(frozen=True)
+class Matched:
+    """A solver at the loosest tolerance that meets an error."""
+
+    name: str
+    seconds: float
+    tolerance: float
+    error: float
+
+
+def matched(
+    name: str, run: Callable[[float], object], error: Callable[[object], float], target: float
+) -> Matched | None:
+    """Time `run(tolerance)` at the loosest half-decade tolerance whose error meets the target."""
+    for tolerance in TOLERANCES:
+        try:
+            reached = error(run(tolerance))
+        except RuntimeError:
+            continue
+        if reached <= target:
+            return Matched(name, best_time(lambda: run(tolerance)), tolerance, reached)  # noqa: B023
+    return None
+
+
+def fastest(results: Iterable[Matched | None]) -> Matched:
+    return min((result for result in results if result), key=lambda result: result.seconds)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a Markdown table, with numbers to three digits."""
+    for row in (header, ["---"] * len(header), *rows):
+        cells = (f"{float(f'{x:.3g}'):g}" if isinstance(x, float) else str(x) for x in row)
+        print("| " + " | ".join(cells) + " |", flush=True)
+    print()
+
+
+def machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.machine()}, Python {platform.python_version()}"
