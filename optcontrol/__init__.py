@@ -17,17 +17,21 @@ from optcontrol.systems.ode import ODE
 from optcontrol.systems.signals import Feedback, Signal
 
 if TYPE_CHECKING:
-    pass
+    from optcontrol.control.problem import ControlProblem, Free
 
 # These modules are slow to import, so each waits until one of its names is used.
-_LAZY: dict[str, tuple[str, ...]] = {}
+_LAZY: dict[str, tuple[str, ...]] = {
+    "optcontrol.control.problem": ("ControlProblem", "Free"),
+}
 
 __all__ = [
     "ODE",
+    "ControlProblem",
     "Diagonal",
     "Event",
     "Feedback",
     "Field",
+    "Free",
     "Hamiltonian",
     "RungeKutta",
     "Semilinear",

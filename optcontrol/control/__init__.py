@@ -1,0 +1,1 @@
+"""Optimal control: one statement of a problem, and the routes to its solution."""
