@@ -17,10 +17,12 @@ from optcontrol.systems.ode import ODE
 from optcontrol.systems.signals import Feedback, Signal
 
 if TYPE_CHECKING:
+    from optcontrol.compat.calls import odeint, odeint_adjoint, odeint_event
     from optcontrol.control.problem import ControlProblem, Free
 
 # These modules are slow to import, so each waits until one of its names is used.
 _LAZY: dict[str, tuple[str, ...]] = {
+    "optcontrol.compat.calls": ("odeint", "odeint_adjoint", "odeint_event"),
     "optcontrol.control.problem": ("ControlProblem", "Free"),
 }
 
@@ -46,6 +48,9 @@ __all__ = [
     "Traits",
     "get_stepper",
     "methods",
+    "odeint",
+    "odeint_adjoint",
+    "odeint_event",
     "solve",
     "step",
 ]
