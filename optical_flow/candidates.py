@@ -14,7 +14,7 @@ FEATURES = 3 * CANDIDATES + 5
 _NARROW, _WIDE = 1, 2  # Lucas–Kanade window radii in cells: 6 and 10 pixels across
 _NEIGHBOUR = 4  # cells to a neighbour whose solution is a candidate
 _RIDGE = 2e-6
-_OUTLIER = 0.03  # the brightness error at which a pixel starts to lose weight
+_OUTLIER = 0.06  # the brightness error at which a pixel starts to lose weight
 _MAX_CORRECTION = 2.0  # pixels
 _ERROR_FLOOR = 0.002
 

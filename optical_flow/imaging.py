@@ -88,10 +88,14 @@ class Sampler:
         `flows` is (K, 2, H/2, W/2): K fields, each with one vector for a whole 2×2 cell.
         """
         count, _, height, width = flows.shape
-        corners = functional.pixel_unshuffle(self._grid, 2).view(2, 4, height, width)
-        grid = (corners + (flows * self._pixel)[:, :, None]).flatten(2, 3)
+        grid = (_by_corner(self._grid) + (flows * self._pixel)[:, :, None]).flatten(2, 3)
         warped = _sample(second.expand(count, -1, -1, -1), grid).view(count, 4, height, width)
-        return warped.sub_(functional.pixel_unshuffle(first, 2)).abs_().mean(dim=1)[None]
+        return warped.sub_(_by_corner(first[0])).abs_().mean(dim=1)[None]
+
+
+def _by_corner(x: Tensor) -> Tensor:
+    """(C, H, W) as (C, 4, H/2, W/2), with the four pixels of each cell along the new axis."""
+    return torch.stack([x[:, row::2, column::2] for row in (0, 1) for column in (0, 1)], dim=1)
 
 
 def _sample(image: Tensor, grid: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ Flows = tuple[Tensor, ...]
 """One (1, 2, h, w) flow for each level, on its cells and in its pixels."""
 
 # Two frames that the best flow brings no closer than this correlation show different scenes.
-_CUT_CORRELATION = 0.5
+_CUT_CORRELATION = 0.3
 _BLANK_VARIANCE = 1e-9
 
 

@@ -33,15 +33,20 @@ class SelectionNetwork(nn.Module):
                 nn.Conv2d(channels, channels, 3, padding=1),
                 nn.ReLU(inplace=True),
             )
-            self.head = nn.Conv2d(channels, sum(self._outputs), 1)
+            self.head = nn.Linear(channels, sum(self._outputs))
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, candidates: Candidates) -> Tensor:
         """The (1, 2, h, w) flow."""
-        features = candidates.features.contiguous(memory_format=torch.channels_last)
-        logits = _GAIN * self.head(self.body(features)).contiguous()
-        selection, *smoothing = logits[0].split(self._outputs)
+        hidden = self.body(candidates.features.contiguous(memory_format=torch.channels_last))
+        # Convolutions are fastest with channels last and blends with channels first. The head, as
+        # a matrix product, goes from one to the other without a copy, forward and backward.
+        cells = hidden.permute(0, 2, 3, 1).flatten(0, 2)
+        logits = torch.addmm(
+            self.head.bias[:, None], self.head.weight, cells.T, beta=_GAIN, alpha=_GAIN
+        )
+        selection, *smoothing = logits.unflatten(1, hidden.shape[-2:]).split(self._outputs)
         flow = _blend(candidates.flows, selection.sub(candidates.cost[0], alpha=_COST_PRIOR))
         for distance, affinity in zip(_SMOOTHING_DISTANCES, smoothing, strict=True):
             neighbours = torch.cat([flow, *imaging.shifted(flow, imaging.AXES, distance)])
@@ -52,4 +57,4 @@ class SelectionNetwork(nn.Module):
 
 
 def _blend(flows: Tensor, logits: Tensor) -> Tensor:
-    return (logits.softmax(dim=0)[:, None] * flows).sum(dim=0, keepdim=True)
+    return (logits.softmax(dim=0).unsqueeze(1) * flows).sum(dim=0, keepdim=True)

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from optical_flow import imaging
 
-_COARSEST_SIDE = 12
+# A coarser level is added while it would have this many pixels on its short or its long side.
+_SHORT_SIDE, _LONG_SIDE = 12, 48
 # The share of the local mean that is removed, so that a change of light is not taken for motion.
-_HIGH_PASS = 0.75
+_HIGH_PASS = 0.7
 # Dim frames are amplified to this standard deviation, by at most this gain.
 _CONTRAST, _MAX_GAIN = 0.1, 32.0
 
@@ -33,7 +34,7 @@ Pyramid = tuple[Level, ...]
 def cell_shapes(height: int, width: int) -> list[tuple[int, int]]:
     """The size of the flow at each level, for frames of this size."""
     shapes: list[tuple[int, int]] = []
-    while not shapes or min(shapes[-1]) >= _COARSEST_SIDE:
+    while not shapes or min(shapes[-1]) >= _SHORT_SIDE or max(shapes[-1]) >= _LONG_SIDE:
         height, width = (height + 1) // 2, (width + 1) // 2
         shapes.append((height, width))
     return shapes

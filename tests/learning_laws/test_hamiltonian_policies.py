@@ -1,0 +1,211 @@
+"""Costates against equilibrium gradients, and weight controls against torch's optimisers."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import optcontrol as oc
+from learning_laws.hamiltonian import HamiltonianLearner, QuasiSteady, WeightVelocity
+
+
+class Probe:
+    """A weight control that records ∂H/∂w and moves nothing."""
+
+    def init(self, weights):
+        return {}
+
+    def update(self, memory, weights, gradient, dt):
+        self.gradient = gradient(weights)
+        return weights, memory
+
+
+class Recurrent(nn.Module):
+    """ẏ = −y + tanh(W y + U z + b), a contraction."""
+
+    def __init__(self, size, dtype=torch.float64):
+        super().__init__()
+        torch.manual_seed(0)
+        self.recur = nn.Linear(size, size, dtype=dtype)
+        self.feed = nn.Linear(2, size, bias=False, dtype=dtype)
+
+    def forward(self, y, z):
+        return torch.tanh(self.recur(y) + self.feed(z)) - y
+
+    def equilibrium(self, z):
+        y = torch.zeros_like(self.feed(z))
+        for _ in range(100):
+            y = y + self(y, z)
+        return y
+
+
+def flat_gradient(loss, model):
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
+
+
+@pytest.mark.parametrize(
+    ("batch", "size", "dtype"),
+    [
+        ((), 4, torch.float64),
+        ((), 4, torch.float32),
+        ((40,), 32, torch.float64),
+        ((40,), 32, torch.float32),
+    ],
+)
+def test_quasi_steady_gives_the_gradient_at_a_nonlinear_equilibrium(batch, size, dtype):
+    model, probe = Recurrent(size, dtype), Probe()
+    z, target = torch.randn(*batch, 2, dtype=dtype), torch.randn(*batch, size, dtype=dtype)
+    equilibrium = model.equilibrium(z)
+    expected = flat_gradient(nn.functional.mse_loss(equilibrium, target), model)
+    HamiltonianLearner(model, nn.MSELoss(), equilibrium, weights=probe).step(z, target)
+    assert (probe.gradient - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("linear_only", [False, True])
+@pytest.mark.parametrize("kind", ["matrix", "diagonal"])
+def test_quasi_steady_transposes_the_linear_part(kind, linear_only):
+    matrix = torch.tensor([[-2.0, 5.0 * (kind == "matrix")], [0.0, -7.0]], dtype=torch.float64)
+
+    class Forced(nn.Module):
+        linear = matrix if kind == "matrix" else oc.Diagonal(matrix.diag())
+
+        def __init__(self):
+            super().__init__()
+            self.force = nn.Parameter(torch.tensor([1.0, 2.0], dtype=torch.float64))
+
+        def forward(self, y, z):
+            return matrix @ y + self.force
+
+    model, probe = Forced(), Probe()
+    equilibrium = -torch.linalg.solve(matrix, model.force)
+    expected = flat_gradient(equilibrium.pow(3).sum(), model)
+    policy = QuasiSteady(linear_only=linear_only)
+    learner = HamiltonianLearner(
+        model, lambda y: y.pow(3).sum(), equilibrium, costate=policy, weights=probe
+    )
+    learner.step(None)
+    torch.testing.assert_close(probe.gradient, expected, rtol=1e-5, atol=0)
+
+
+def test_a_loss_on_the_rate_cancels_at_an_equilibrium():
+    """ẏ is zero at equilibrium whatever the weights, so a term linear in it has no gradient."""
+    model, probe, z = Recurrent(3), Probe(), torch.ones(2, dtype=torch.float64)
+    learner = HamiltonianLearner(
+        model, lambda y, rate: rate.sum(), model.equilibrium(z), weights=probe
+    )
+    learner.step(z)
+    assert probe.gradient.abs().max() < 1e-4
+
+
+def test_the_horizon_bounds_the_costate_of_an_integrator():
+    class Integrator(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.speed = nn.Parameter(torch.zeros(1))
+
+        def forward(self, y, z):
+            return self.speed
+
+    probe = Probe()
+    options = {"costate": QuasiSteady(horizon=5.0), "weights": probe}
+    HamiltonianLearner(Integrator(), lambda y: 3 * y, torch.zeros(1), **options).step(None)
+    assert probe.gradient.item() == pytest.approx(15)
+
+
+class Feedforward(nn.Module):
+    """ẏ = c (F(z) − y), so fast that y = F(z)."""
+
+    linear = -100.0
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.network = nn.Sequential(nn.Linear(2, 5), nn.Tanh(), nn.Linear(5, 1)).double()
+
+    def forward(self, y, z):
+        return self.linear * (y - self.network(z))
+
+
+def trained_beside(weights, make_optimizer, dt=1.0):
+    model = Feedforward()
+    twin = copy.deepcopy(model.network)
+    optimizer = make_optimizer(twin.parameters())
+    policy = QuasiSteady(horizon=1e12, linear_only=True)
+    state = torch.zeros(1, dtype=torch.float64)
+    learner = HamiltonianLearner(model, nn.MSELoss(), state, "exponential_euler", policy, weights)
+    for z in torch.randn(30, 2, dtype=torch.float64):
+        target = z.prod()[None]
+        learner.step(z, target, dt)
+        optimizer.zero_grad()
+        nn.functional.mse_loss(twin(z), target).backward()
+        optimizer.step()
+    return list(model.parameters()), list(twin.parameters())
+
+
+@pytest.mark.parametrize("dt", [1.0, 0.5])
+def test_a_fixed_mass_is_momentum(dt):
+    momentum = math.exp(-0.3 * dt)
+    ours, theirs = trained_beside(
+        WeightVelocity(mass=20.0, friction=0.3),
+        lambda weights: torch.optim.SGD(weights, (1 - momentum) * dt / 20, momentum),
+        dt,
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("dt", [1.0, 0.5])
+def test_an_adaptive_mass_is_adam(dt):
+    betas = math.exp(-0.1 * dt), math.exp(-1e-3 * dt)
+    ours, theirs = trained_beside(
+        WeightVelocity(mass=50.0, adaptive=True),
+        lambda weights: torch.optim.Adam(weights, dt / 50, betas),
+        dt,
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-9)
+
+
+def test_a_weight_control_can_minimise_the_hamiltonian_by_iteration():
+    class Descent:
+        def init(self, weights):
+            return {}
+
+        def update(self, memory, weights, gradient, dt):
+            for _ in range(40):
+                weights = weights - 0.5 * gradient(weights)
+            return weights, memory
+
+    class Steered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.u = nn.Parameter(torch.zeros(1))
+
+        def forward(self, y, z):
+            return self.u - 2 * y
+
+    # H = 3y + u²/2 + p (u − 2y) has p = 3/2 at rest, and is least at u = −p.
+    model = Steered()
+    learner = HamiltonianLearner(
+        model, lambda y: 3 * y + model.u**2 / 2, torch.zeros(1), weights=Descent()
+    )
+    learner.step(None)
+    assert model.u.item() == pytest.approx(-1.5, rel=1e-4)
+
+
+def test_a_costate_policy_keeps_its_memory_until_a_reset():
+    class Summed:
+        def init(self, state):
+            return {"total": torch.zeros_like(state[0])}
+
+        def update(self, memory, transition):
+            total = memory["total"] + transition.dt * transition.loss_gradient[0]
+            return (total,), {"total": total}
+
+    state = torch.zeros(1, dtype=torch.float64)
+    learner = HamiltonianLearner(Feedforward(), lambda y: 2 * y, state, costate=Summed())
+    for dt in (1.0, 0.5):
+        learner.step(torch.ones(2, dtype=torch.float64), dt=dt)
+    assert learner.state_dict()["costate.total"] == 3
+    learner.reset_state()
+    assert learner.state_dict()["costate.total"] == 0

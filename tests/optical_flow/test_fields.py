@@ -1,0 +1,58 @@
+import struct
+
+import numpy as np
+import pytest
+
+import optical_flow as of
+
+
+def test_the_colour_wheel_has_middlebury_s_colours():
+    flow = np.array([[(0, 0), (1, 0), (0, 1), (-1, 0), (0, -1), (0.5, 0), (2, 0), (np.nan, 0)]])
+    assert of.flow_to_color(flow, max_speed=1)[0].tolist() == [
+        [255, 255, 255],
+        [255, 0, 0],
+        [255, 229, 0],
+        [0, 209, 255],
+        [88, 0, 255],
+        [255, 127, 127],
+        [191, 0, 0],
+        [0, 0, 0],
+    ]
+
+
+def test_the_default_colour_scale_is_the_largest_speed():
+    assert of.flow_to_color(np.array([[(7, 0), (np.inf, 0)]]))[0, 0].tolist() == [255, 0, 0]
+    assert (of.flow_to_color(np.zeros((2, 3, 2))) == 255).all()
+
+
+def test_endpoint_error_scores_known_and_valid_pixels_only():
+    truth = np.array([[(3, 4), (0, 1), (np.nan, np.nan)]])
+    flow = np.zeros_like(truth)
+    assert of.endpoint_error(flow, truth) == 3
+    assert of.endpoint_error(flow, truth, np.array([[1, 0, 1]])) == 5
+    with pytest.raises(ValueError, match="No pixel"):
+        of.endpoint_error(flow, truth, np.zeros((1, 3), bool))
+    with pytest.raises(ValueError, match=r"\(1, 2, 2\).*\(1, 3, 2\)"):
+        of.endpoint_error(flow[:, :2], truth)
+
+
+def test_a_flo_file_has_the_published_layout(tmp_path):
+    flow = np.arange(12, dtype=np.float32).reshape(2, 3, 2)
+    of.write_flo(tmp_path / "a.flo", np.asfortranarray(flow))
+    assert (tmp_path / "a.flo").read_bytes() == struct.pack("<fii12f", 202021.25, 3, 2, *range(12))
+    assert np.array_equal(of.read_flo(tmp_path / "a.flo"), flow)
+
+
+def test_unknown_flow_is_nan_in_memory_and_huge_on_disk(tmp_path):
+    of.write_flo(tmp_path / "a.flo", np.array([[(np.nan, np.nan), (1, 2)]]))
+    assert np.fromfile(tmp_path / "a.flo", "<f4", offset=12)[0] > 1e9
+    np.testing.assert_array_equal(of.read_flo(tmp_path / "a.flo"), [[(np.nan, np.nan), (1, 2)]])
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"not a flow file at all", struct.pack("<4siif", b"PIEH", 2**30, 2**30, 0)]
+)
+def test_a_damaged_flo_file_is_refused(tmp_path, data):
+    (tmp_path / "bad.flo").write_bytes(data)
+    with pytest.raises(ValueError, match=r"bad\.flo"):
+        of.read_flo(tmp_path / "bad.flo")

@@ -1,0 +1,230 @@
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import optical_flow as of
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def images(velocity=(2.0, -1.0), frames=2, size=(64, 48), seed=0):
+    return [f.image for f in of.translation_stream(velocity, frames=frames, size=size, seed=seed)]
+
+
+def last_flow(frames, learner=None, **options):
+    learner = learner or of.FlowLearner("cpu")
+    return [learner.step(image, **options) for image in frames][-1]
+
+
+def error(flow, velocity=(2.0, -1.0)):
+    return of.endpoint_error(flow, np.broadcast_to(velocity, flow.shape))
+
+
+def weights(learner):
+    return torch.cat([p.detach().flatten() for p in learner.model.parameters()])
+
+
+@pytest.mark.parametrize("velocity", [(0.3, 0.0), (0.0, 1.5), (-4.2, 2.7), (11.0, -6.0)])
+def test_a_fresh_learner_finds_a_translation(velocity):
+    first, second = of.translation_stream(velocity, frames=2, size=(160, 112))
+    learner = of.FlowLearner("cpu")
+    assert learner.step(first.image) is None
+    flow = learner.step(second.image)
+    assert (flow.shape, flow.dtype) == ((112, 160, 2), np.float32)
+    assert of.endpoint_error(flow, second.flow, second.valid) < 0.1
+
+
+def test_flow_lies_on_the_previous_frame_s_grid():
+    background, patch = images(size=(96, 96))[0], images(size=(32, 32), seed=1)[0]
+    first, second = background.copy(), background.copy()
+    first[32:64, 24:56], second[32:64, 30:62] = patch, patch
+    u = last_flow([first, second])[40:56, :, 0].mean(axis=0)
+    assert np.flatnonzero(u > 3).mean() == pytest.approx(39.5, abs=2.5)
+
+
+@pytest.mark.parametrize("seed", [11, 12, 13])
+def test_learning_lowers_the_error_by_a_tenth(seed):
+    frames = list(of.layered_stream(frames=80, size=(80, 80), speed=2.0, seed=seed))
+    means = []
+    for learn in (False, True):
+        learner = of.FlowLearner("cpu")
+        last_flow([frame.image for frame in frames[:40]], learner, learn=learn)
+        scores = [
+            of.endpoint_error(learner.step(frame.image, learn=learn), frame.flow, frame.valid)
+            for frame in frames[40:]
+        ]
+        means.append(np.mean(scores))
+    assert means[1] < 0.9 * means[0]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda image: image.astype(np.uint16) * 257,
+        lambda image: (image.astype(np.uint16) * 257).astype(">u2"),
+        lambda image: image / 255,
+        lambda image: np.stack([image] * 3, axis=-1),
+        lambda image: np.stack([image] * 3 + [0 * image], axis=-1),
+        lambda image: image[::-1].copy()[::-1, :, None],
+        lambda image: torch.from_numpy(image).float() / 255,
+    ],
+)
+def test_every_kind_of_image_gives_the_same_flow(convert):
+    frames = images()
+    np.testing.assert_allclose(last_flow(map(convert, frames)), last_flow(frames), atol=2e-3)
+
+
+def test_twelve_bit_images_in_sixteen_bits_are_not_too_dim():
+    assert error(last_flow([image.astype(np.uint16) * 16 for image in images()])) < 0.1
+
+
+def test_a_caller_may_reuse_its_buffer():
+    learner, buffer = of.FlowLearner("cpu"), torch.empty(48, 64)
+    for image in images():
+        flow = learner.step(buffer.copy_(torch.from_numpy(image) / 255))
+    assert error(flow) < 0.1
+
+
+@pytest.mark.parametrize("size", [(16, 16), (17, 23), (51, 37), (130, 9)])
+def test_small_and_odd_frames(size):
+    flow = last_flow(images((0.6, -0.4), frames=3, size=size))
+    assert flow.shape == (size[1], size[0], 2)
+    assert error(flow, (0.6, -0.4)) < 0.15
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 3), (40, 1)])
+def test_frames_of_a_few_pixels_give_finite_flow(size):
+    flow = last_flow(images((0.5, 0), frames=3, size=size))
+    assert flow.shape == (size[1], size[0], 2)
+    assert np.isfinite(flow).all()
+
+
+def test_flow_is_zero_as_soon_as_the_motion_stops():
+    frames = images(frames=4)
+    assert np.abs(last_flow([*frames, frames[-1]])).max() < 0.01
+
+
+@pytest.mark.parametrize("shade", [0, 255])
+def test_blank_frames_have_no_flow_and_do_no_harm(shade):
+    learner, frames = of.FlowLearner("cpu"), images(frames=3)
+    last_flow(frames, learner)
+    for _ in range(20):
+        assert np.abs(learner.step(np.full_like(frames[0], shade))).max() < 1e-3
+    assert not learner.scene_cut
+    assert error(last_flow(frames, learner)) < 0.1
+
+
+def test_a_scene_cut_has_no_flow_and_the_next_pair_is_right():
+    learner, (first, second) = of.FlowLearner("cpu"), images((-3, 2), seed=1)
+    last_flow(images(frames=3), learner)
+    assert np.abs(learner.step(first)).max() < 1e-4
+    assert learner.scene_cut
+    assert error(learner.step(second), (-3, 2)) < 0.1
+    assert not learner.scene_cut
+
+
+@pytest.mark.parametrize(("cut", "learn"), [(True, True), (False, False)])
+def test_nothing_is_learned_from_a_cut_or_when_frozen(cut, learn):
+    learner = of.FlowLearner("cpu")
+    before = weights(learner)
+    last_flow([images()[0], images(seed=int(cut))[1]], learner, learn=learn)
+    assert torch.equal(weights(learner), before)
+
+
+def test_the_integrator_is_swappable():
+    exact = last_flow(images())
+    implicit = last_flow(images(), of.FlowLearner("cpu", method="imex_euler"))
+    np.testing.assert_allclose(implicit, exact * 50 / 51, atol=1e-5)
+    with pytest.raises(ValueError, match="unstable"):
+        last_flow(images(), of.FlowLearner("cpu", method="rk4"))
+
+
+def test_the_seed_decides_the_weights_and_leaves_torch_s_generator_alone():
+    before = torch.get_rng_state()
+    first, again, other = (weights(of.FlowLearner("cpu", seed)) for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("image", "kind", "message"),
+    [
+        (np.zeros((10, 12), np.uint8), ValueError, "12x10, but the last was 64x48"),
+        (np.zeros((3, 48, 64), np.uint8), ValueError, r"\(3, 48, 64\)"),
+        (np.zeros((48, 64), np.int64), TypeError, "int64"),
+        (np.full((48, 64), 255.0), ValueError, r"\[0, 1\]"),
+        (np.full((48, 64), np.nan), ValueError, "finite"),
+        (None, TypeError, "NoneType"),
+    ],
+)
+def test_a_bad_image_is_refused_and_changes_nothing(image, kind, message):
+    learner, (first, second) = of.FlowLearner("cpu"), images()
+    learner.step(first)
+    with pytest.raises(kind, match=message):
+        learner.step(image)
+    assert np.array_equal(learner.step(second), last_flow([first, second]))
+
+
+def test_a_reset_admits_another_size_within_the_limit():
+    learner = of.FlowLearner("cpu", config=of.FlowConfig(max_pixels=5000))
+    last_flow(images(), learner)
+    learner.reset_state()
+    with pytest.raises(ValueError, match="100x100 frame is too large"):
+        learner.step(np.zeros((100, 100), np.uint8))
+    assert error(last_flow(images(size=(70, 70)), learner)) < 0.1
+
+
+@pytest.mark.parametrize("seen", [0, 1, 4])
+def test_a_checkpoint_resumes_exactly(tmp_path, seen):
+    frames, learner = images(frames=7), of.FlowLearner("cpu", 3, config=of.FlowConfig(channels=8))
+    for image in frames[:seen]:
+        learner.step(image)
+    learner.save(tmp_path / "checkpoint")
+    resumed = of.FlowLearner.load(tmp_path / "checkpoint", "cpu")
+    assert np.array_equal(last_flow(frames[seen:], resumed), last_flow(frames[seen:], learner))
+
+
+def test_a_foreign_newer_or_damaged_checkpoint_is_refused(tmp_path):
+    path = tmp_path / "checkpoint"
+    of.FlowLearner("cpu").save(path)
+    data = path.read_bytes()
+    for content, message in [
+        (data[:-10], "damaged"),
+        (data.replace(b'"version":"1"', b'"version":"9"'), "version 9"),
+        (safetensors.torch.save({"x": torch.zeros(1)}), "not an optical-flow checkpoint"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            of.FlowLearner.load(path)
+
+
+def test_the_frame_step_stays_on_the_device():
+    """The meta device raises on reading a value, on mixed devices and on data-dependent shapes."""
+    learner = of.FlowLearner("meta")
+    for image in images(frames=3, size=(27, 25)):
+        flow = learner.step_on_device(image)
+    assert flow.is_meta
+    assert flow.shape == (25, 27, 2)
+
+
+@needs_cuda
+def test_cuda_agrees_with_the_cpu():
+    frames = [frame.image for frame in of.layered_stream(frames=5)]
+    on_gpu = last_flow(frames, of.FlowLearner("cuda"))
+    assert of.endpoint_error(on_gpu, last_flow(frames)) < 0.02
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_the_frame_step_never_waits_for_cuda():
+    learner = of.FlowLearner("cuda")
+    frames = [torch.from_numpy(image).cuda() for image in images(frames=4)]
+    last_flow(frames[:2], learner)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        flows = [learner.step_on_device(image) for image in frames[2:]]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert error(flows[-1].cpu().numpy()) < 0.1
