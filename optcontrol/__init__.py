@@ -17,17 +17,30 @@ from optcontrol.systems.ode import ODE
 from optcontrol.systems.signals import Feedback, Signal
 
 if TYPE_CHECKING:
+    from optcontrol.analysis.convergence import WorkPrecision, observed_order, work_precision
+    from optcontrol.analysis.stability import Stability, stability
     from optcontrol.compat.calls import odeint, odeint_adjoint, odeint_event
+    from optcontrol.control.bvp.solution import BoundaryValueSolution
+    from optcontrol.control.bvp.solve import solve_bvp
+    from optcontrol.control.descent import SampledOptimum, Sweep
     from optcontrol.control.problem import ControlProblem, Free
+    from optcontrol.control.sweep import SampledProblem
 
 # These modules are slow to import, so each waits until one of its names is used.
 _LAZY: dict[str, tuple[str, ...]] = {
+    "optcontrol.analysis.convergence": ("WorkPrecision", "observed_order", "work_precision"),
+    "optcontrol.analysis.stability": ("Stability", "stability"),
+    "optcontrol.control.descent": ("SampledOptimum", "Sweep"),
+    "optcontrol.control.sweep": ("SampledProblem",),
+    "optcontrol.control.bvp.solution": ("BoundaryValueSolution",),
+    "optcontrol.control.bvp.solve": ("solve_bvp",),
     "optcontrol.compat.calls": ("odeint", "odeint_adjoint", "odeint_event"),
     "optcontrol.control.problem": ("ControlProblem", "Free"),
 }
 
 __all__ = [
     "ODE",
+    "BoundaryValueSolution",
     "ControlProblem",
     "Diagonal",
     "Event",
@@ -36,23 +49,32 @@ __all__ = [
     "Free",
     "Hamiltonian",
     "RungeKutta",
+    "SampledOptimum",
+    "SampledProblem",
     "Semilinear",
     "Signal",
     "Solution",
     "SolverError",
+    "Stability",
     "Stats",
     "Status",
     "Step",
     "Stepper",
     "StepperWithMemory",
+    "Sweep",
     "Traits",
+    "WorkPrecision",
     "get_stepper",
     "methods",
+    "observed_order",
     "odeint",
     "odeint_adjoint",
     "odeint_event",
     "solve",
+    "solve_bvp",
+    "stability",
     "step",
+    "work_precision",
 ]
 
 

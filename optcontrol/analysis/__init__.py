@@ -1,0 +1,1 @@
+"""What a method does to errors: its stability, its order and its cost."""

@@ -1,0 +1,256 @@
+"""Linear stability (Hairer and Wanner, Solving ODEs II, sections IV.2 and IV.3)."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.analysis.naming import label
+from optcontrol.analysis.rational import RationalFunction, first_excess, recognize
+from optcontrol.analysis.spectra import as_numbers, eigenvalues, search_limit, semilinear_limit
+from optcontrol.analysis.tracing import Terms, trace, z
+from optcontrol.backends.operations import UNIT_BLOCK
+from optcontrol.steppers.base import Stepper
+from optcontrol.steppers.registry import get_stepper
+from optcontrol.steppers.tableau import is_a_stable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_OSCILLATOR = ((0.0, 1.0), (-1.0, 0.0))
+
+
+def stability(method: str | Stepper) -> Stability:
+    """Trace a step of any one-step method on y′ = λy, which it multiplies by R(z), z = λ·dt.
+
+    A splitting method cannot run on that equation, and is traced on the harmonic oscillator.
+
+    Raises:
+        ValueError: If the step is not linear in y, or remembers earlier states.
+
+    >>> stability("heun").function
+    z**2/2 + z + 1
+    >>> stability("euler").max_step([-1, -100])
+    0.02
+    """
+    stepper = get_stepper(method)
+    if stepper.traits.splitting:
+        return OscillatorStability(stepper, trace(stepper, _OSCILLATOR))
+    terms = trace(stepper, UNIT_BLOCK)
+    return (RationalStability if set(terms[0][0]) == {0} else ExponentialStability)(stepper, terms)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stability(ABC):
+    """A method's linear stability. Call it to evaluate the stability function at numbers."""
+
+    stepper: Stepper
+    _traced: list[list[Terms]]
+
+    z = z
+    """The symbol in `function`."""
+
+    @property
+    @abstractmethod
+    def function(self) -> sp.Expr:
+        """R(z), with coefficients that are exact where they are simple fractions or surds."""
+
+    @abstractmethod
+    def __call__(self, points: Any) -> np.ndarray: ...
+
+    @property
+    @abstractmethod
+    def a_stable(self) -> bool:
+        """Whether |R(z)| ≤ 1 on the whole left half-plane."""
+
+    @property
+    @abstractmethod
+    def l_stable(self) -> bool:
+        """Whether it is A-stable, and R(z) → 0 as z → −∞."""
+
+    @abstractmethod
+    def _limit(self, values: np.ndarray) -> float:
+        """`max_step` for eigenvalues that are not zero, and do not grow."""
+
+    def max_step(self, spectrum: Any, explicit: Any = None) -> float:
+        """The largest dt such that no step up to it amplifies any mode of y′ = Ay.
+
+        It is infinite if every step is stable, and 0 if the shortest are not, as when a mode of
+        the system itself grows.
+
+        Args:
+            spectrum: An eigenvalue, a list of them, or the square matrix A.
+            explicit: A second matrix N, for y′ = Ay + Ny. A semilinear method takes A as its
+                linear part and N as the rest; to any other method the system is A + N.
+        """
+        if explicit is None:
+            values = eigenvalues(spectrum)
+        else:
+            linear, explicit = (np.atleast_2d(as_numbers(x)) for x in (spectrum, explicit))
+            if not linear.shape == explicit.shape == linear.shape[::-1]:
+                raise ValueError(
+                    "With explicit=, give two square matrices of one size, not shapes "
+                    f"{np.shape(spectrum)} and {explicit.shape}."
+                )
+            values = eigenvalues(linear + explicit)
+        if (values.real > 0).any():
+            return 0.0
+        if explicit is not None and self.stepper.traits.semilinear:
+            return semilinear_limit(self.stepper, linear, explicit)
+        return self._limit(values) if len(values) else math.inf
+
+    def plot(self, spectrum: Any = None, dt: float | None = None, ax: Axes | None = None) -> Axes:
+        """Shade the stability region, and mark dt times a spectrum (by default at `max_step`).
+
+        Drawing several methods on one `ax` compares them.
+        """
+        from optcontrol.analysis.plotting import plot_region
+
+        points = np.empty(0, complex)
+        if spectrum is not None:
+            dt = self.max_step(spectrum) if dt is None else dt
+            if not 0 < dt < math.inf:
+                raise ValueError(f"To mark the spectrum, give a positive, finite dt=; it is {dt}.")
+            points = dt * eigenvalues(spectrum)
+        return plot_region(self, points, ax)
+
+    def __repr__(self) -> str:
+        kind = ", L-stable" if self.l_stable else ", A-stable" if self.a_stable else ""
+        return f"<Stability of {label(self.stepper)}: R(z) = {self.function}{kind}>"
+
+
+def _rays(values: np.ndarray) -> list[tuple[complex, float]]:
+    """Each direction, up to conjugation, with its largest eigenvalue's size; largest first."""
+    values = values[np.argsort(-abs(values))]
+    directions = np.round((values.real + 1j * abs(values.imag)) / abs(values), 15)
+    first = np.sort(np.unique(directions, return_index=True)[1])
+    return list(zip(directions[first].tolist(), abs(values[first]).tolist(), strict=True))
+
+
+class RationalStability(Stability):
+    """R = P/Q, as for every Runge–Kutta and Rosenbrock method. Its limits are found exactly."""
+
+    @cached_property
+    def _rational(self) -> RationalFunction:
+        return RationalFunction.of(self._traced[0][0][0])
+
+    @cached_property
+    def function(self) -> sp.Expr:
+        return self._rational.expression()
+
+    def __call__(self, points: Any) -> np.ndarray:
+        return self._rational(points)[()]
+
+    @cached_property
+    def a_stable(self) -> bool:
+        return is_a_stable(*self._rational.in_floats())
+
+    @property
+    def l_stable(self) -> bool:
+        numerator, denominator = self._rational.in_floats()
+        return self.a_stable and numerator.degree() < denominator.degree()
+
+    def _limit(self, values: np.ndarray) -> float:
+        if self.a_stable:
+            return math.inf
+        return min(self._rational.reach(direction) / size for direction, size in _rays(values))
+
+
+class ExponentialStability(Stability):
+    """R = Σ r(z)·exp(cz), as for exponential integrators. Its limits are found by search."""
+
+    @cached_property
+    def _terms(self) -> list[tuple[sp.Rational, RationalFunction]]:
+        return [(c, RationalFunction.of(r)) for c, r in self._traced[0][0].items()]
+
+    @cached_property
+    def function(self) -> sp.Expr:
+        return sp.Add(*(r.expression() * sp.exp(recognize(c) * z) for c, r in self._terms))
+
+    def __call__(self, points: Any) -> np.ndarray:
+        points = np.asarray(points, complex)
+        with np.errstate(all="ignore"):
+            return sum((r(points) * np.exp(float(c) * points) for c, r in self._terms), 0 * points)
+
+    @cached_property
+    def a_stable(self) -> bool:
+        return self._limit(1j * np.exp(1j * np.linspace(0, np.pi / 2, 91))) == math.inf
+
+    @property
+    def l_stable(self) -> bool:
+        return self.a_stable and bool(abs(self(-1e14)) < 1e-10)
+
+    def _limit(self, values: np.ndarray) -> float:
+        def reach(direction: complex) -> float:
+            return search_limit(lambda steps: abs(self(steps * direction)), np.ones(1))
+
+        return min(reach(direction) / size for direction, size in _rays(values))
+
+
+class OscillatorStability(Stability):
+    """A splitting method on q′ = ωp, p′ = −ωq, whose eigenvalues are λ = ±iω.
+
+    A step multiplies (q, p) by `matrix`, and `function` is its eigenvalue that approximates exp(z).
+    It has a meaning only for z on the imaginary axis, so the method is never A-stable.
+    """
+
+    a_stable = l_stable = False
+
+    @cached_property
+    def _entries(self) -> list[Any]:
+        entries = [terms for row in self._traced for terms in row]
+        zero = 0 * next(terms[0] for terms in entries if terms)
+        return [terms.get(0, zero) for terms in entries]
+
+    @cached_property
+    def _invariants(self) -> tuple[Any, Any]:
+        """Half the trace and the determinant, in terms of ω·dt."""
+        a, b, c, d = self._entries
+        return (a + d) / 2, a * d - b * c
+
+    @cached_property
+    def matrix(self) -> sp.Matrix:
+        """In terms of the symbol h = ω·dt."""
+        entries = [RationalFunction.of(r).expression(sp.Symbol("h")) for r in self._entries]
+        return sp.Matrix(2, 2, entries)
+
+    @cached_property
+    def _parts(self) -> tuple[RationalFunction, RationalFunction]:
+        """The eigenvalues are a ± ih√b."""
+        mean, determinant = self._invariants
+        spread = (determinant - mean**2) / mean.field.gens[0] ** 2
+        return RationalFunction.of(mean), RationalFunction.of(spread)
+
+    @cached_property
+    def function(self) -> sp.Expr:
+        a, b = (part.expression().xreplace({z: z / sp.I}) for part in self._parts)
+        return a + z * sp.sqrt(b)
+
+    def __call__(self, points: Any) -> np.ndarray:
+        points = np.asarray(points, complex)
+        a, b = (part(points / 1j) for part in self._parts)
+        root = points * np.sqrt(b)
+        return np.where(abs(a - root) > abs(a + root) + 1e-6, a - root, a + root)[()]
+
+    @cached_property
+    def _reach(self) -> float:
+        """Both eigenvalues are in the unit disc while det ≤ 1 and |trace| ≤ 1 + det."""
+        mean, determinant = self._invariants
+        bounded = map(
+            RationalFunction.of, (determinant, 2 * mean - determinant, -2 * mean - determinant)
+        )
+        return min(first_excess(r.numerator * r.denominator, r.denominator**2) for r in bounded)
+
+    def _limit(self, values: np.ndarray) -> float:
+        if values.real.any():
+            raise ValueError(
+                "A splitting method runs on undamped oscillators, so give the eigenvalues ±iω "
+                f"(1j * omega); {values[values.real != 0][0]:.6g} is not imaginary."
+            )
+        return self._reach / float(abs(values).max())

@@ -1,0 +1,284 @@
+"""A back end that takes steps of a linear system exactly, with z left as a symbol.
+
+Times and weights are floats, each standing for the rational number that it is. A vector's entries
+are sums of terms r(z)·exp(cz), with r in sympy's field of rational functions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from numbers import Real
+from typing import Any, NoReturn
+
+import numpy as np
+import sympy as sp
+from sympy.polys.matrices import DomainMatrix
+
+from optcontrol.backends.operations import (
+    UNIT_BLOCK,
+    Block,
+    BlockSolver,
+    Mask,
+    Operations,
+    Scalar,
+    Tree,
+    Vector,
+)
+from optcontrol.integrate.field import Context, Field, Linearization
+from optcontrol.steppers.base import Stepper
+from optcontrol.steppers.tableau import Coupling
+from optcontrol.systems.dynamics import Dynamics, SignalTerms
+
+z = sp.Symbol("z")
+_FUNCTIONS = sp.QQ.frac_field(z)
+_PROBE = -0.3671875  # a value of z in general position
+
+Terms = dict[sp.Rational, Any]
+"""Σ r(z)·exp(cz), as {c: r}."""
+
+
+class NoStabilityFunction(ValueError):
+    """A step of y′ = λy does not multiply y by a function of λ·dt alone."""
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise NoStabilityFunction(
+        "This method has no stability function: its step is not linear in y, even on y′ = λy. It "
+        "takes a norm, product or other function of the state, or iterates to a tolerance (for "
+        "which there is f.implicit)."
+    )
+
+
+def _exact(x: Any) -> Any:
+    return _FUNCTIONS(sp.Rational(float(x)))
+
+
+class _Nonlinear:
+    """Any value that is not linear in the state. It does no harm in an error estimate."""
+
+    __array_ufunc__ = None
+    __bool__ = __float__ = _refuse
+
+    def _nonlinear(self, *_: Any) -> Any:
+        return _Nonlinear()
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _nonlinear
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __abs__ = _nonlinear
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _nonlinear
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = _nonlinear
+
+
+class _Linear(_Nonlinear):
+    """A vector, as {(component, c): r}."""
+
+    def __init__(self, terms: Iterable[tuple[tuple[int, sp.Rational], Any]] = ()) -> None:
+        self.terms: dict[tuple[int, sp.Rational], Any] = {}
+        for key, r in terms:
+            self.terms[key] = self.terms[key] + r if key in self.terms else r
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, _Linear):
+            return _Linear([*self.terms.items(), *other.terms.items()])
+        return self if isinstance(other, Real) and other == 0 else _Nonlinear()
+
+    def __mul__(self, other: Any) -> Any:
+        return self.times(_exact(other)) if isinstance(other, Real) else _Nonlinear()
+
+    def __truediv__(self, other: Any) -> Any:
+        return self.times(1 / _exact(other)) if isinstance(other, Real) else _Nonlinear()
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def times(self, factor: Any, exponent: Any = 0) -> _Linear:
+        """Multiply by factor·exp(exponent·z)."""
+        return _Linear(((i, c + exponent), factor * r) for (i, c), r in self.terms.items())
+
+
+def _multiply(matrix: Sequence[Sequence[Any]], vectors: Sequence[Vector]) -> list[Vector]:
+    """Apply a matrix to vectors that are put end to end."""
+    if not all(isinstance(vector, _Linear) for vector in vectors):
+        return [_Nonlinear() for _ in vectors]
+    size = len(matrix) // len(vectors)
+    terms = [(k * size + j, c, r) for k, y in enumerate(vectors) for (j, c), r in y.terms.items()]
+    blocks = (enumerate(matrix[k : k + size]) for k in range(0, len(matrix), size))
+    return [
+        _Linear(((i, c), row[j] * r) for i, row in rows for j, c, r in terms) for rows in blocks
+    ]
+
+
+class _ExactOperations(Operations):
+    epsilon, tiny = math.ulp(1.0), 0.0
+    tally = scalars = vector = matrix = _refuse
+
+    def apply(self, name: str, *arguments: Any) -> Any:
+        known = all(isinstance(x, Real) for x in arguments)
+        return float(getattr(np, name)(*arguments)) if known else _Nonlinear()
+
+    def where(self, mask: Mask, a: Any, b: Any) -> Any:
+        return _Nonlinear() if isinstance(mask, _Nonlinear) else a if mask else b
+
+    def zeros_like(self, y: Vector) -> Vector:
+        return _Linear()
+
+    def largest(self, y: Vector) -> Scalar:
+        return _Nonlinear()
+
+    def dot(self, a: Vector, b: Vector) -> Scalar:
+        return _Nonlinear()
+
+    def while_loop(
+        self, condition: Callable[[Tree], Mask], body: Callable[[Tree, Mask], Tree], carry: Tree
+    ) -> Tree:
+        while condition(carry):
+            carry = body(carry, True)
+        return carry
+
+    def when(self, mask: Mask, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+        return self.select(mask, compute(), otherwise)
+
+    def cached(self, compute: Callable[[Scalar], Tree]) -> Callable[[Scalar], Tree]:
+        return compute
+
+
+class _Uncounted:
+    def add(self) -> None: ...
+
+    def take(self) -> Scalar:
+        return 0.0
+
+
+@dataclass(frozen=True)
+class _TestEquation(Dynamics):
+    """y′ = (z/dt)·pattern·y. It serves as its own Jacobian, and as its own linear part."""
+
+    pattern: Block
+    z: Any
+    dt: float
+    ops = _ExactOperations()
+
+    def _scaled(self, h: Scalar) -> Any:
+        return self.z * _exact(h) / _exact(self.dt)
+
+    def __call__(self, y: Vector) -> Vector:
+        rate = self._scaled(1.0)
+        return _multiply([[rate * _exact(x) for x in row] for row in self.pattern], [y])[0]
+
+    def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
+        return self(y)
+
+    def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> _TestEquation:
+        return self
+
+    def time_derivative(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
+        return _Linear()
+
+    def shifted(self, h: Scalar, block: Block) -> BlockSolver:
+        rows = [[_exact(x) for x in row] for row in np.kron(block, self.pattern)]
+        coupled = DomainMatrix(rows, (len(rows), len(rows)), _FUNCTIONS) * self._scaled(h)
+        inverse = (DomainMatrix.eye(len(rows), _FUNCTIONS) - coupled).inv().to_list()
+        return lambda vectors: _multiply(inverse, vectors)
+
+    def halves(self) -> tuple[Dynamics, Dynamics]:
+        if len(self.pattern) == 1:
+            raise ValueError("A method that kicks and drifts must declare Traits(splitting=True).")
+        (velocity, force), rest = self.pattern, (0.0, 0.0)
+        return replace(self, pattern=(velocity, rest)), replace(self, pattern=(rest, force))
+
+    def separable(self, t: Scalar, y: Vector) -> bool:
+        return True
+
+    def semilinear(self, y: Vector) -> tuple[_TestEquation, Dynamics]:
+        if len(self.pattern) > 1:
+            raise NoStabilityFunction(
+                "No test equation suits a method that is both splitting and semilinear."
+            )
+        return self, replace(self, pattern=((0.0,),))
+
+    def solve(self, h: Scalar, b: Vector) -> Vector:
+        return self.shifted(h, UNIT_BLOCK)([b])[0]
+
+    def flow(self, h: Scalar, y: Vector, forcing: Vector) -> Vector:
+        if not (isinstance(y, _Linear) and isinstance(forcing, _Linear)):
+            return _Nonlinear()
+        offset = forcing.times(1 / self._scaled(1.0))
+        return (y + offset).times(1, sp.Rational(float(h) / self.dt)) - offset
+
+
+class _ExactField(Field):
+    """The stage equations are linear, so one solve takes the place of Newton's iteration."""
+
+    def implicit_stages(
+        self,
+        times: Sequence[Scalar],
+        b: Vector,
+        h: Scalar,
+        coupling: Coupling,
+        linearization: Linearization,
+        guess: Sequence[Vector] | None = None,
+    ) -> Sequence[Vector]:
+        solve = self.linearize(times[0], b).coupled(h, coupling.a)
+        return [stage - b for stage in solve([b] * len(times))]
+
+    @property
+    def velocity(self) -> Field:
+        return _ExactField(super().velocity.dynamics, self.context)
+
+    @property
+    def force(self) -> Field:
+        return _ExactField(super().force.dynamics, self.context)
+
+    @property
+    def nonlinear(self) -> Field:
+        return _ExactField(super().nonlinear.dynamics, self.context)
+
+
+def _steps(stepper: Stepper, equation: _TestEquation, count: int) -> list[list[Terms]]:
+    """The matrix by which so many steps multiply the state."""
+    size, dt = len(equation.pattern), equation.dt
+    matrix: list[list[Terms]] = [[{} for _ in range(size)] for _ in range(size)]
+    for j in range(size):
+        y = _Linear([((j, sp.S.Zero), _FUNCTIONS.one)])
+        f = _ExactField(equation, Context(1e-8, 1e-10, False, _Uncounted(), y, 0.0, count * dt))
+        memory = stepper.start(f, 0.0, y)
+        for k in range(count):
+            step = stepper.resume(f, k * dt, y, dt, memory)
+            y, memory = step.y, step.memory
+        if not isinstance(y, _Linear):
+            _refuse()
+        for (i, c), r in y.terms.items():
+            if r:
+                matrix[i][j][c] = r
+    return matrix
+
+
+def _at_probe(matrix: list[list[Terms]]) -> np.ndarray:
+    values, point = np.zeros((len(matrix), len(matrix))), sp.QQ.convert(sp.Rational(_PROBE))
+    for i, j in product(range(len(matrix)), repeat=2):
+        for c, r in matrix[i][j].items():
+            values[i, j] += float(r.numer(point) / r.denom(point)) * math.exp(c * _PROBE)
+    return values
+
+
+def trace(stepper: Stepper, pattern: Block) -> list[list[Terms]]:
+    """The matrix by which one step of y′ = λ·pattern·y multiplies y, in terms of z = λ·dt."""
+    matrix = _steps(stepper, _TestEquation(pattern, _FUNCTIONS(z), 1.0), 1)
+    once = _at_probe(matrix)
+    twice = _at_probe(_steps(stepper, _TestEquation(pattern, _exact(_PROBE), 0.125), 2))
+    if not np.allclose(twice, once @ once, rtol=1e-10, atol=1e-10):
+        raise NoStabilityFunction(
+            "This method has no stability function: on y′ = λy its step depends on more than y "
+            "and λ·dt. Either its memory makes it a multistep method, or it uses t or dt alone."
+        )
+    return matrix
