@@ -66,10 +66,10 @@ class _Normed(Wrapper):
 
     def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
         step = self.inner.resume(f, t, y, dt, memory)
-        if step.error is None:
+        if (error := step.local_error()) is None:
             raise ValueError("The option 'norm' needs a method with an error estimate.")
         scale = f.scale(y, step.y).detach()
-        ratio = self.norm(self.layout.unpack(step.local_error().detach() / scale))
+        ratio = self.norm(self.layout.unpack(error.detach() / scale))
         return step._replace(error=scale * ratio)
 
 
@@ -83,11 +83,15 @@ def check_options(method: Any, options: Mapping[str, Any]) -> None:
         known = (*_FIXED, "max_order", "max_iters")
     elif method == "scipy_solver":
         known = ("solver", "min_step", "max_step")
+    elif method in ("dopri5", "dopri8", "bosh3", *_BORROWED):
+        known = _ADAPTIVE
     else:
         known = (*_ADAPTIVE, "step_size")
     for name in options:
         if name not in known:
             raise ValueError(unknown(f"{method} option", name, known))
+    if (step_size := options.get("step_size")) is not None and not step_size > 0:
+        raise ValueError(f"step_size must be positive, not {step_size}. t sets the direction.")
     if options.get("min_step"):
         raise ValueError(
             "The option 'min_step' is not available, since it accepts steps that miss the "
@@ -98,9 +102,6 @@ def check_options(method: Any, options: Mapping[str, Any]) -> None:
 
 
 def is_fixed(method: Any, options: Mapping[str, Any]) -> bool:
-    """torchdiffeq's adaptive methods take no `step_size`, and scripts pass it to them anyway."""
-    if method in ("dopri5", "dopri8", "bosh3", *_BORROWED):
-        return False
     return method in (*_ON_GRID, *_ADAMS) or options.get("step_size") is not None
 
 
@@ -150,6 +151,8 @@ def adaptive_arguments(
     elif method == "dopri8":
         method = "dop853"
     if layout and options.get("norm") is not None:
+        if isinstance(method, str) and method not in STEPPERS:
+            raise ValueError(f"{method} cannot take the option 'norm'; 'dopri5' can.")
         method = _Normed(get_stepper(method), options["norm"], layout)
     stops = [
         to_host(options[k]).ravel() for k in ("step_t", "jump_t") if options.get(k) is not None

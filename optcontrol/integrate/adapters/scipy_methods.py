@@ -38,6 +38,7 @@ from optcontrol.systems.layout import FLOAT64
 METHODS = {"RK23": 3, "RK45": 4, "DOP853": 7, "Radau": 3, "BDF": 5, "LSODA": 8}
 _IMPLICIT = ("Radau", "BDF", "LSODA")
 _LEAST_RTOL = 100 * FLOAT64.epsilon
+_NO_ATOL = 1e-100  # stands for 0: scipy squares the slope divided by it
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class _ScipyLoop(Loop):
 
     def _solver(self, progress: Progress, end: float) -> Any:
         method, settings = self.method, self.settings
+        atol = np.where(settings.atol > FLOAT64.tiny, settings.atol, _NO_ATOL)
         return getattr(integrate, method.name)(
             lambda t, y: self.f(float(t), y),
             progress.t,
@@ -69,7 +71,7 @@ class _ScipyLoop(Loop):
             end,
             max_step=settings.dt,
             rtol=max(method.tightening * settings.rtol, _LEAST_RTOL),
-            atol=method.tightening * settings.atol,
+            atol=method.tightening * atol,
             **({"jac": self._jacobian} if method.has_jacobian else {}),
         )
 
@@ -142,7 +144,8 @@ def run(name: str, problem: Problem, t_span: Any, show: Show) -> Run:
     if problem.settings.rtol < _LEAST_RTOL:
         raise ValueError(f"scipy:{name} cannot take an rtol below {_LEAST_RTOL:.3g}.")
     refuse_gradient(problem, model.y0, *t_span, options.t_eval)
-    method, runs = _method(name, problem), []
+    method = _method(name, problem)
+    runs: list[Run] = []
     reached = np.full(model.layout.rows, problem.settings.t0)
 
     def report(t: np.ndarray) -> None:

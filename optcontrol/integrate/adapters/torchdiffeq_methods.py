@@ -29,7 +29,7 @@ class _UnitStep:
     def __init__(self, f: Field, t: Scalar, y: Vector, dt: Scalar) -> None:
         self._f, self._t, self._dt = f, t, dt
         self.ops: Any = f.ops
-        self.y = torch.as_tensor(y)
+        self.y = y if isinstance(y, torch.Tensor) else torch.tensor(y)
         self.zero, self.one = self.y.new_zeros(()), self.y.new_ones(())
         self.slopes: list[Vector] = []
 
