@@ -1,0 +1,63 @@
+"""The first mesh, and its refinement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from optcontrol.control.bvp.problem import TwoPointProblem
+
+_THIN = 8  # a layer is this many times thinner than its interval before the mesh is graded
+_MOST_PARTS = 4
+
+
+def with_breakpoints(mesh: np.ndarray, breakpoints: np.ndarray) -> np.ndarray:
+    """Add the breakpoints, in place of any nodes that only rounding tells from them."""
+    hair = 64 * np.spacing(abs(mesh).max())
+    above = np.searchsorted(breakpoints, mesh).clip(1, len(breakpoints) - 1)
+    distance = np.minimum(abs(mesh - breakpoints[above]), abs(mesh - breakpoints[above - 1]))
+    return np.union1d(mesh[distance > hair], breakpoints)
+
+
+def with_layers(
+    mesh: np.ndarray,
+    breakpoints: np.ndarray,
+    problem: TwoPointProblem,
+    guess: Callable[[np.ndarray], np.ndarray],
+) -> np.ndarray:
+    """Grade the mesh wherever the field can have a boundary layer.
+
+    A mode exp(λt) that decays quickly shows just after a breakpoint, and one that grows quickly
+    just before. Gauss collocation does not damp a layer that it cannot resolve, so the error would
+    appear everywhere and give the refinement no hint of its source.
+    """
+    added, places = [mesh], np.searchsorted(mesh, breakpoints)
+    for side, indices in ((1, places[:-1]), (-1, places[1:])):
+        for end, length in zip(
+            mesh[indices], abs(mesh[indices + side] - mesh[indices]), strict=True
+        ):
+            inside = np.array([end + side * length / 64])
+            matrix = problem.jacobians(inside, guess(inside)).toarray()
+            if not _THIN < length * np.linalg.norm(matrix, 1) < np.inf:
+                continue
+            decay = length * (-side * np.linalg.eigvals(matrix).real).max()
+            if decay > _THIN:
+                added.append(end + side * length * 0.5 ** np.arange(1, np.log2(4 * decay)))
+    return np.unique(np.concatenate(added))
+
+
+def subdivided(mesh: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """Cut each interval into equal parts."""
+    positions = np.concatenate([[0], np.cumsum(parts)])
+    return np.interp(np.arange(positions[-1] + 1), positions, mesh)
+
+
+def parts_for(errors: np.ndarray, order: int) -> np.ndarray:
+    """How to cut intervals with these local errors, in units of the tolerance.
+
+    Errors far below the worst wait, since they are often only its echo.
+    """
+    worst = errors.max()
+    goal = max(min(0.5, worst / 4), worst / _MOST_PARTS**order)
+    return np.ceil((errors / goal) ** (1 / order)).clip(1, _MOST_PARTS).astype(int)

@@ -1,0 +1,63 @@
+"""What `solve_bvp` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from optcontrol.control.bvp.polynomials import Spline, times_within
+from optcontrol.integrate.models import Model
+from optcontrol.integrate.schedule import to_host
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False)
+class BoundaryValueSolution:
+    """`y[k]` is the state at `t[k]`, `sol(s)` that at any times, and `sol[x]` any expression.
+
+    The times are the mesh with each interval in six parts, so that they are enough for a plot.
+    """
+
+    mesh: np.ndarray
+    error: np.ndarray
+    """For each component, an estimate from above of its largest error."""
+    residual: float
+    """The largest residual of a boundary condition."""
+    _path: Spline = field(repr=False)
+    _model: Model = field(repr=False)
+
+    @property
+    def t(self) -> Any:
+        times = np.append(times_within(self.mesh, np.arange(6) / 6), self.mesh[-1])
+        return self._model.layout.ops.precise(times)
+
+    @property
+    def y(self) -> Any:
+        return self(self.t)
+
+    def __call__(self, times: Any) -> Any:
+        times, (start, end) = to_host(times), self.mesh[[0, -1]]
+        slack = 4 * np.spacing(max(-start, end))
+        outside = times[~((start - slack <= times) & (times <= end + slack))]
+        if outside.size:
+            raise ValueError(f"t = {outside[0]} is outside the span [{start}, {end}].")
+        return self._model.layout.ops.array(self._path(times))
+
+    def __getitem__(self, expression: Any) -> Any:
+        return self._model.evaluate(expression, self.t, self.y)
+
+    def __repr__(self) -> str:
+        return (
+            f"<BoundaryValueSolution of {len(self.error)} states on {len(self.mesh) - 1} "
+            f"intervals, with error below {self.error.max():.1e}>"
+        )
+
+    def plot(self, *expressions: Any, ax: Axes | None = None) -> Axes:
+        """Draw the states, or the given expressions, against time."""
+        from optcontrol.integrate.plotting import plot_solution
+
+        return plot_solution(self, self._model, expressions, ax)  # type: ignore[arg-type]

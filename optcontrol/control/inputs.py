@@ -1,0 +1,64 @@
+"""The parameters and signals of a symbolic problem that is solved once, not as a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.backends.lowering import Program
+from optcontrol.integrate.events import Event
+from optcontrol.integrate.models import Model
+from optcontrol.integrate.schedule import to_host
+from optcontrol.integrate.symbolic import SymbolicModel
+from optcontrol.systems.layout import FLOAT64
+from optcontrol.systems.ode import ODE
+from optcontrol.systems.signals import Feedback, Signal
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: SymbolicModel
+
+    @classmethod
+    def of(
+        cls, system: ODE, params: Mapping[Any, Any] | None, others: Iterable[sp.Expr] = ()
+    ) -> Inputs:
+        """Check `params` as `solve` does. `others` are expressions with more parameters."""
+        events = [Event(x) for x in others if x.free_symbols - {*system.equations.states}]
+        start = np.zeros(len(system.states))
+        model = SymbolicModel.of(system, start, params or {}, events, (0.0, 0.0))
+        if model.layout.batch or any(isinstance(x, Feedback) for x in model.values.values()):
+            raise ValueError("Each parameter must be one number, or a Signal of single numbers.")
+        for symbol, value in model.values.items():
+            if not isinstance(value, Signal) and not np.isfinite(to_host(value)):
+                raise ValueError(f"The parameter {symbol} is {value}.")
+        return cls(model)
+
+    def at(self, t: Any, symbols: Iterable[sp.Symbol]) -> list[Any]:
+        values = (self.model.values[symbol] for symbol in symbols)
+        return [x(t) if isinstance(x, Signal) else float(to_host(x)) for x in values]
+
+
+def breakpoints_of(model: Model, start: float, end: float, named: Any = None) -> np.ndarray:
+    """The ends, and the times between them at which the field is known to jump or turn."""
+    found = [np.ravel(to_host(x)) for x in (named, model.jumps(start, end)) if x is not None]
+    for signal in model.signals:
+        signal.check_covers(np.array([start, end]))
+        found.append(signal.times)
+    times, hair = np.unique(np.concatenate([[], *found])), 64 * np.spacing(max(-start, end))
+    times = times[(start + hair < times) & (times < end - hair)]
+    return np.concatenate([[start], times[np.diff(times, prepend=start) > hair], [end]])
+
+
+def evaluate(program: Program, inputs: Sequence[Any]) -> np.ndarray:
+    """Run a program on inputs that broadcast together. Its outputs make the last axis."""
+    with np.errstate(all="ignore"):
+        outputs = program(FLOAT64, [np.asarray(x, float) for x in inputs])
+    result = np.empty((len(outputs), *np.broadcast_shapes(*map(np.shape, inputs))))
+    for k, output in enumerate(outputs):
+        result[k] = output
+    return np.moveaxis(result, 0, -1)

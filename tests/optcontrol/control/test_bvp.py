@@ -1,0 +1,168 @@
+"""Two-point boundary-value problems, against closed forms."""
+
+import numpy as np
+import pytest
+import sympy as sp
+import torch
+from scipy import optimize, special
+
+import optcontrol as oc
+
+t, x, v, k = sp.symbols("t x v k")
+TIMES = np.linspace(0, 1, 501)
+
+
+def second_order(acceleration):
+    return oc.ODE({x: v, v: acceleration}, time=t)
+
+
+@pytest.mark.parametrize("rtol", [1e-4, 1e-8, 1e-12])
+def test_the_error_is_within_the_tolerance_and_its_estimate(rtol):
+    sol = oc.solve_bvp(second_order(-900 * x), (0, 1), {x: 0}, {x: np.sin(30)}, rtol=rtol)
+    error = abs(sol(TIMES)[:, 0] - np.sin(30 * TIMES)).max()
+    assert error <= sol.error[0] <= 1.1 * rtol
+    assert sol.residual < 1e-13
+
+
+@pytest.mark.parametrize(("height", "bracket"), [(0, (0, 4)), (4, (5, 20))])
+def test_the_guess_picks_one_of_bratus_two_solutions(height, bracket):
+    theta = optimize.brentq(lambda a: a - np.sqrt(2) * np.cosh(a / 4), *bracket)
+    guess = {x: 4 * height * t * (1 - t), v: 4 * height * (1 - 2 * t)}
+    sol = oc.solve_bvp(second_order(-sp.exp(x)), (0, 1), [x], [x], guess=guess)
+    exact = -2 * np.log(np.cosh((sol.t - 0.5) * theta / 2) / np.cosh(theta / 4))
+    np.testing.assert_allclose(sol[x], exact, atol=1e-8)
+
+
+@pytest.mark.parametrize("width", [1e-2, 1e-5, 1e-8])
+def test_layers_at_both_ends_need_no_mesh(width):
+    sol = oc.solve_bvp(second_order(x / k**2), (0, 1), {x: 1}, {x: 2}, params={k: width})
+    exact = np.exp(-sol.t / width) + 2 * np.exp((sol.t - 1) / width)
+    np.testing.assert_allclose(sol[x], exact, atol=5e-8)
+    assert len(sol.mesh) < 200
+
+
+def test_an_interior_layer_is_found():
+    sol = oc.solve_bvp(second_order(-t * v / 1e-6), (-1, 1.3), {x: -1}, {x: 1})
+    np.testing.assert_allclose(sol[x], special.erf(sol.t / np.sqrt(2e-6)), atol=1e-8)
+    assert len(sol.mesh) < 1000
+
+
+def test_blasius_wall_shear():
+    a = sp.Symbol("a")
+    sol = oc.solve_bvp(oc.ODE({x: v, v: a, a: -x * a / 2}), (0, 20), {x: 0, v: 0}, {v: 1})
+    assert sol[a][0] == pytest.approx(0.332057336215196, abs=1e-9)
+
+
+def test_troesch_by_continuation():
+    system, sol = second_order(k * sp.sinh(k * x)), None
+    for gain in (5, 10):
+        sol = oc.solve_bvp(system, (0, 1), {x: 0}, {x: 1}, params={k: gain}, guess=sol)
+    assert sol[v][0] == pytest.approx(3.58337785e-4, rel=1e-6)
+
+
+def test_an_eigenvalue_is_a_constant_state():
+    system = oc.ODE({x: v, v: -k * x, k: 0}, time=t)
+    guess = {x: t * (1 - t), v: 1 - 2 * t, k: 8}
+    sol = oc.solve_bvp(system, (0, 1), {"x": 0, "v": 1}, {x: 0}, guess=guess)
+    assert sol[k][0] == pytest.approx(np.pi**2, rel=1e-9)
+
+
+def test_conditions_may_be_nonlinear_and_have_parameters_of_their_own():
+    final = sp.Eq(x**3 + v, k * t)
+    sol = oc.solve_bvp(second_order(0), (0, 2), x, final, params={k: 4.5}, guess=1.0)
+    np.testing.assert_allclose(sol[x], sol.t, atol=1e-9)
+
+
+def test_jumps_in_a_signal_or_in_the_equations_are_nodes():
+    z = sp.Function("z")(t)
+    held = oc.Signal([0, 1 / np.pi, 1], [0, 1, 1], kind="previous")
+    exact = np.maximum(TIMES - 1 / np.pi, 0) ** 2 / 2 - TIMES * (1 - 1 / np.pi) ** 2 / 2
+    for force, params in ((z, {z: held}), (sp.Heaviside(t - 1 / sp.pi), {})):
+        sol = oc.solve_bvp(second_order(force), (0, 1), [x], [x], params=params)
+        np.testing.assert_allclose(sol(TIMES)[:, 0], exact, atol=1e-14)
+
+
+def test_a_kink_in_the_state_is_resolved():
+    """x″ = −|x| is a sine while x is positive, and then a hyperbolic sine."""
+    sol = oc.solve_bvp(second_order(-abs(x)), (0, 4), {x: 0}, {x: -np.sinh(4 - np.pi)}, guess=1.0)
+    exact = np.where(sol.t < np.pi, np.sin(sol.t), -np.sinh(sol.t - np.pi))
+    np.testing.assert_allclose(sol[x], exact, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "expected"),
+    [
+        (0.1, (0.69795550506137, -0.0843179660780416)),
+        (1e-3, (0.660107325519738, -0.0747445910176947)),
+    ],
+)
+def test_the_minimiser_of_an_action_with_a_decaying_kernel(epsilon, expected):
+    a, j = sp.symbols("a j")
+    system = oc.ODE({x: v, v: a, a: j / k, j: (2 * j - a - v - x) / k + a})
+    sol = oc.solve_bvp(system, (0, 5), {x: 1, v: 0}, [a, v - j], params={k: epsilon})
+    np.testing.assert_allclose(sol([1, 5])[:, 0], expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("jacobian", [None, lambda t, y: [[0, 1], [3 * y[0], 0]]])
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+def test_callables(array, jacobian):
+    sol = oc.solve_bvp(
+        lambda t, y: [y[1], 1.5 * y[0] ** 2],
+        (0, 1),
+        {0: 4},
+        lambda y: y[0] ** 3 - 1,
+        guess=array([2.0, -3.0]),
+        jacobian=jacobian,
+    )
+    assert type(sol.y) is type(array([0.0]))
+    np.testing.assert_allclose(sol.y[:, 0], 4 / (1 + sol.t) ** 2, rtol=1e-8)
+
+
+def test_a_mesh_with_a_guess_at_each_time():
+    mesh = np.array([0, 0.1, 0.7, 1])
+    sol = oc.solve_bvp(lambda t, y: y, (0, 1), final={0: np.e}, mesh=mesh, guess=mesh[:, None])
+    assert set(mesh) <= set(sol.mesh)
+    assert sol(0.5) == pytest.approx(np.exp(0.5), rel=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("system", "t_end"),
+    [
+        (oc.ODE({x: 0, v: 0}), 1),
+        (second_order(-x), np.pi),
+        (second_order(-10 * sp.exp(x)), 1),
+        (second_order(1 / (t**2 - 0.2) ** 2), 1),
+    ],
+)
+def test_a_problem_with_no_solution_raises_with_the_residual(system, t_end):
+    with pytest.raises(oc.SolverError, match=r"residual is (\d|inf)"):
+        oc.solve_bvp(system, (0, t_end), {x: 0}, {x: 1}, max_intervals=2000)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"final": None}, "2 states need 2 conditions"),
+        ({"final": {x: k}}, "k has no value"),
+        ({"final": [k - 1]}, "not an equation in the states"),
+        ({"final": [x <= 1]}, "not an equation in the states"),
+        ({"final": {"w": 1}}, "Unknown state"),
+        ({"final": {x: k}, "params": {k: [1, 2]}}, "one number"),
+        ({"t_span": (1, 0)}, "smaller first"),
+        ({"mesh": [0, 0.5]}, "mesh runs from"),
+        ({"guess": [1, 2, 3]}, "shape"),
+        ({"guess": np.nan}, "not finite"),
+        ({"rtol": 0}, "rtol"),
+        ({"max_intervals": 3}, "max_intervals"),
+    ],
+)
+def test_bad_input_is_named(changes, message):
+    arguments = {"t_span": (0, 1), "initial": {x: 0}, "final": {x: 1}} | changes
+    with pytest.raises(ValueError, match=message):
+        oc.solve_bvp(second_order(x), **arguments)
+
+
+def test_the_solution_is_not_extrapolated():
+    sol = oc.solve_bvp(second_order(x), (0, 1), {x: 0}, {x: 1})
+    with pytest.raises(ValueError, match="outside"):
+        sol(1.01)
