@@ -2,8 +2,8 @@
 
 The linear algebra follows Ascher, Mattheij and Russell, "Numerical Solution of Boundary Value
 Problems for Ordinary Differential Equations": each interval's own unknowns are eliminated first,
-which leaves a banded system in the values at the mesh. Time and memory grow with the number of
-intervals, and zeros of the field's Jacobian cost nothing in the first part.
+which leaves a banded system in the values at the mesh. Time and memory are proportional to the
+number of intervals.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
-from scipy.sparse.linalg import splu
 
 from optcontrol.control.bvp.polynomials import Spline, times_within
 from optcontrol.control.bvp.problem import TwoPointProblem
+from optcontrol.control.bvp.stages import StageSolver, coupled_states
 
 _MOST_ITERATIONS = 60
 _LEAST_DAMPING = 1e-4
@@ -71,25 +71,34 @@ class Linearization:
         band[1:, :, diagonal + len(first) - n] = 1
 
         # The stages respond to their node through (W ⊗ I − hJ) δY = W1 ⊗ δy.
-        self._coupling = self._basis.slopes.sum(1)[:, None]
-        at_end, pushes = self._basis.at_end, np.kron(self._coupling, np.eye(n))
-        size = max(1, _CHUNK // pushes.size)
+        basis, identity = self._basis, sparse.eye_array(n)
+        self._coupling = basis.slopes.sum(1)[:, None]
+        slopes, pushes, ends = (
+            sparse.kron(x, identity, "csr")
+            for x in (basis.slopes, self._coupling, basis.at_end[None])
+        )
+        size = max(1, _CHUNK // (stages * n * n))
         self._chunks = [slice(i, min(i + size, intervals)) for i in range(0, intervals, size)]
-        self._factors = []
-        times, states = times_within(path.mesh, self._basis.points), path.stages
-        lengths, slopes = np.diff(path.mesh), sparse.kron(self._basis.slopes, sparse.eye_array(n))
+        self._solvers = []
+        times, states, lengths = (
+            times_within(path.mesh, basis.points),
+            path.stages,
+            np.diff(path.mesh),
+        )
         for chunk in self._chunks:
             count = chunk.stop - chunk.start
             jacobians = problem.jacobians(times[chunk].ravel(), states[chunk].reshape(-1, n))
             scaled = sparse.diags_array(np.repeat(lengths[chunk], stages * n)) @ jacobians
-            matrix = sparse.kron(sparse.eye_array(count), slopes, format="csc") - scaled
-            try:
-                self._factors.append(splu(sparse.csc_array(matrix)))
-            except RuntimeError as error:
-                raise np.linalg.LinAlgError from error
-            responses = self._factors[-1].solve(np.tile(pushes, (count, 1)))
-            carried = np.einsum("j,ijab->iab", at_end, responses.reshape(count, stages, n, n))
-            place(chunk, (at_end.sum() - 1) * np.eye(n) - carried, len(first))
+            each = sparse.eye_array(count)
+            coupled = np.tile(coupled_states(jacobians, n), count * stages)
+            solver = StageSolver(sparse.kron(each, slopes, "csr") - scaled, count, coupled)
+            carried = solver.between(
+                sparse.kron(each, ends, "csr"), sparse.kron(np.ones((count, 1)), pushes, "csr")
+            )
+            place(
+                chunk, (basis.at_end.sum() - 1) * np.eye(n) - carried.reshape(-1, n, n), len(first)
+            )
+            self._solvers.append(solver)
 
         self._band, self._pivots, singular = lapack.dgbtrf(
             band.reshape(-1, band.shape[-1]).T, self._lower, self._upper, overwrite_ab=True
@@ -98,8 +107,8 @@ class Linearization:
             raise np.linalg.LinAlgError
 
     def _stages(self, right: np.ndarray) -> np.ndarray:
-        pairs = zip(self._factors, self._chunks, strict=True)
-        return np.concatenate([lu.solve(right[i].ravel()) for lu, i in pairs]).reshape(right.shape)
+        pairs = zip(self._solvers, self._chunks, strict=True)
+        return np.concatenate([solver.solve(right[chunk]) for solver, chunk in pairs])
 
     def correction(self, residuals: Residuals) -> Spline:
         """Newton's step."""

@@ -37,7 +37,7 @@ class TwoPointProblem:
     rates: Callable[[np.ndarray, np.ndarray], np.ndarray]
     """From times (k,) and states (k, n) to (k, n)."""
     jacobians: Callable[[np.ndarray, np.ndarray], Any]
-    """From the same to a sparse matrix with k diagonal blocks."""
+    """From the same to a COO matrix with k diagonal blocks."""
     initial: Conditions
     final: Conditions
     rtol: float
@@ -119,7 +119,7 @@ def callable_field(model: CallableModel) -> tuple[Any, Any]:
 
     def jacobians(t: np.ndarray, y: np.ndarray) -> Any:
         blocks = [_stored(dynamics.jacobian(s, x, (), ops.epsilon)) for s, x in points(t, y)]
-        return sparse.block_diag([sparse.coo_array(block) for block in blocks])
+        return sparse.block_diag([sparse.coo_array(block) for block in blocks], "coo")
 
     return rates, jacobians
 

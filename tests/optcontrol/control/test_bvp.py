@@ -118,6 +118,24 @@ def test_callables(array, jacobian):
     np.testing.assert_allclose(sol.y[:, 0], 4 / (1 + sol.t) ** 2, rtol=1e-8)
 
 
+@pytest.mark.parametrize("coupling", ["none", "neighbours", "all"])
+def test_many_states(coupling):
+    """x″ = Kx, whose modes are hyperbolic sines."""
+    reach, size = {"none": 0, "neighbours": 1, "all": 12}[coupling], 12
+    distance = abs(np.arange(size)[:, None] - np.arange(size))
+    stiffness = np.diag(np.arange(2.0, size + 2)) + (distance <= reach) / (1 + distance)
+    sol = oc.solve_bvp(
+        lambda t, y: np.concatenate([y[size:], stiffness @ y[:size]]),
+        (0, 1),
+        lambda y: y[:size],
+        lambda y: y[:size] - 1,
+        guess=np.zeros(2 * size),
+    )
+    squares, modes = np.linalg.eigh(stiffness)
+    shares = np.sinh(np.sqrt(squares) * 0.3) / np.sinh(np.sqrt(squares))
+    np.testing.assert_allclose(sol(0.3)[:size], modes @ (shares * modes.sum(0)), atol=1e-8)
+
+
 def test_a_mesh_with_a_guess_at_each_time():
     mesh = np.array([0, 0.1, 0.7, 1])
     sol = oc.solve_bvp(lambda t, y: y, (0, 1), final={0: np.e}, mesh=mesh, guess=mesh[:, None])
