@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from optcontrol.control.bvp.solution import BoundaryValueSolution
     from optcontrol.control.bvp.solve import solve_bvp
     from optcontrol.control.descent import SampledOptimum, Sweep
+    from optcontrol.control.optimize import optimize
+    from optcontrol.control.optimum import Optimum
+    from optcontrol.control.path import Outcome
     from optcontrol.control.problem import ControlProblem, Free
     from optcontrol.control.sweep import SampledProblem
 
@@ -35,6 +38,9 @@ _LAZY: dict[str, tuple[str, ...]] = {
     "optcontrol.control.bvp.solution": ("BoundaryValueSolution",),
     "optcontrol.control.bvp.solve": ("solve_bvp",),
     "optcontrol.compat.calls": ("odeint", "odeint_adjoint", "odeint_event"),
+    "optcontrol.control.optimize": ("optimize",),
+    "optcontrol.control.optimum": ("Optimum",),
+    "optcontrol.control.path": ("Outcome",),
     "optcontrol.control.problem": ("ControlProblem", "Free"),
 }
 
@@ -48,6 +54,8 @@ __all__ = [
     "Field",
     "Free",
     "Hamiltonian",
+    "Optimum",
+    "Outcome",
     "RungeKutta",
     "SampledOptimum",
     "SampledProblem",
@@ -70,6 +78,7 @@ __all__ = [
     "odeint",
     "odeint_adjoint",
     "odeint_event",
+    "optimize",
     "solve",
     "solve_bvp",
     "stability",

@@ -198,7 +198,7 @@ class ControlProblem:
             raise TypeError(f"controls must list symbols or functions u(t), not {self.controls}.")
         if len({*self.states, *self.controls, self.time}) <= len(self.states) + len(self.controls):
             raise ValueError(
-                f"The controls {self.controls} must differ from each other, the states and the time."
+                f"The controls {self.controls} must be distinct, and be no state nor the time."
             )
 
     def _read_bounds(self, bounds: Any) -> dict[sp.Symbol, tuple[sp.Expr, sp.Expr]]:

@@ -1,0 +1,274 @@
+"""The nonlinear program of Radau collocation on one mesh.
+
+With nodes of weight w and the differentiation matrix D, it minimises g + Σ h w ℓ subject to
+w (h f − D y) = 0 at each node. The multipliers of those defects are the costates (Garg, Patterson,
+Hager, Rao, Benson and Huntington, Automatica 46, 2010).
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.backends.lowering import Program
+from optcontrol.control.collocation import polynomials as radau
+from optcontrol.control.collocation.polynomials import DEGREE, NODES, SLOPES, WEIGHTS, Polynomials
+from optcontrol.control.collocation.terms import Differentiated, Terms
+from optcontrol.control.instance import Instance
+from optcontrol.control.path import Path
+from optcontrol.systems.layout import FLOAT64
+
+_DIFFERENCES = -WEIGHTS[:, None] * SLOPES
+
+
+class Scales(NamedTuple):
+    variables: np.ndarray
+    """The size of each state and control."""
+    cost: float | None = None
+    """If unknown, it is judged from the derivatives at the start."""
+
+
+class _Points:
+    """One set of terms at its points, with the unknowns and the rows that each involves."""
+
+    def __init__(self, terms: Differentiated, unknowns: np.ndarray, rows: np.ndarray) -> None:
+        """Row 0 is the objective, and row k + 1 is constraint k."""
+        self.terms, self.unknowns, self.rows = terms, unknowns, rows
+        count = unknowns.shape[1]
+        self.inputs = np.zeros((terms.first.inputs, count))
+        self.data = self.inputs[terms.variables : -terms.count]
+        first, self.curvatures = (np.empty((f.outputs, count)) for f in (terms.first, terms.second))
+        self.values, self.slopes = first[: terms.count], first[terms.count :]
+        self.evaluate = terms.first.bind(self.inputs, first)
+        self.differentiate = terms.second.bind(self.inputs, self.curvatures)
+        self.jacobian = np.stack([rows[terms.jacobian[0]], unknowns[terms.jacobian[1]]]).reshape(
+            2, -1
+        )
+        self.hessian = unknowns[terms.hessian].reshape(2, -1)
+
+
+class NonlinearProgram:
+    """Minimise objective(x) with floor ≤ constraints(x) ≤ 0 and bounds on x, all scaled near 1.
+
+    The unknowns are the intervals' windows, which overlap in the states at the edges, and then the
+    final time if that is free. Edges after `pivot` move with it.
+    """
+
+    def __init__(
+        self, instance: Instance, edges: np.ndarray, pivot: float, guess: Path, scales: Scales
+    ) -> None:
+        problem, free = instance.problem, instance.free_time
+        self.instance, self.n, self.intervals = instance, len(problem.states), len(edges) - 1
+        self._moving = instance.signals if free else {}
+        self.terms = terms = instance.derived(Terms, free, tuple(self._moving))
+        self._stretch = np.maximum(edges - pivot, 0) / (edges[-1] - pivot) * free
+        self._anchor = edges - self._stretch * edges[-1]
+        self._lay_out()
+        self._set_clock(edges[-1])
+        start = self._sample(guess, edges, scales.variables)
+        self.bounds = self._bounds(pivot, edges[-1]) / self.size
+        self.start = np.clip(start / self.size, *self.bounds)
+        self._at = b""
+        self._scale_rows(scales)
+        costates = np.zeros(len(self.weight))
+        costates[self._defects + 1] = guess(self._times(edges[-1]))[-self.n :]
+        self.start_multipliers = (costates * self.weight[0] / self.weight)[1:]
+
+    def _lay_out(self) -> None:
+        terms, n, count, free = self.terms, self.n, self.intervals, self.instance.free_time
+        self.stride, per_node = terms.width - n, terms.node.count - 1
+        total = n + count * self.stride
+        self.windows = np.arange(terms.width + free)[:, None] + self.stride * np.arange(count)
+        self.windows[terms.width :] = total
+        self.size = np.ones(total + free)
+        rows = np.arange(count * DEGREE * per_node).reshape(count, DEGREE, per_node).T
+        rows = rows.reshape(per_node, -1)
+        final = rows.size + np.arange(terms.end.count - 1)
+        self.nodes = _Points(
+            terms.node,
+            self.windows[terms.places].reshape(len(terms.places), -1),
+            np.vstack([np.zeros_like(rows[0]), rows + 1]),
+        )
+        last = np.arange(total - n, total + free)[:, None]
+        self.end = _Points(terms.end, last, np.append(0, final + 1)[:, None])
+        self._defects = rows[:n]
+        self._states = self.windows[np.column_stack([np.arange(n), terms.places[:n]])]
+        self.floor = np.zeros(rows.size + len(final))
+        self.floor[rows[n + terms.equalities :]] = -np.inf
+        self.floor[final[len(self.instance.problem.final_equalities) :]] = -np.inf
+        self._rows = np.append(self.nodes.rows, self.end.rows)
+        entries = np.hstack([self.nodes.jacobian, self.end.jacobian])
+        self._of_cost, self._of_rows = (
+            np.flatnonzero(x) for x in (entries[0] == 0, entries[0] > 0)
+        )
+        self._entries = entries
+        defects = self._defects.reshape(n, DEGREE, 1, count)
+        linear = np.reshape(np.broadcast_arrays(defects, self._states[:, None]), (2, -1))
+        self.jacobian_pattern = np.hstack([entries[:, self._of_rows] - [[1], [0]], linear])
+        self.hessian_pattern = np.hstack([self.nodes.hessian, self.end.hessian])
+
+    def _set_clock(self, end: float) -> None:
+        """A node on a right edge lies a hair before it, where a jump has yet to happen."""
+        clock, steps = (
+            np.stack([self._anchor, self._stretch]),
+            np.diff([self._anchor, self._stretch]),
+        )
+        data = self.nodes.data[:6].reshape(6, DEGREE, -1)
+        data[:2] = clock[:, None, :-1] + NODES[:, None] * steps[:, None]
+        data[0, -1] -= 16 * np.spacing(max(abs(end), abs(self.instance.start)))
+        data[2:4], data[4], data[5] = steps[:, None], NODES[:, None], WEIGHTS[:, None]
+        self._read_inputs(end)
+
+    def _times(self, end: float) -> np.ndarray:
+        return self.nodes.data[0] + self.nodes.data[1] * end
+
+    def _read_inputs(self, end: float) -> None:
+        last = np.array([min(end, self.instance.end[1])])
+        for data, t in ((self.nodes.data[6:], self._times(last[0])), (self.end.data, last)):
+            t = np.maximum(t, self.instance.start)
+            data[: 1 + len(self.instance.values)] = self.instance.columns(t, np.empty((0, len(t))))
+            for k, signal in enumerate(self._moving.values()):
+                piece, row = signal.piece(t), 1 + len(self.instance.values) + 2 * k
+                for order in (1, 2):
+                    slopes = np.polynomial.polynomial.polyder(signal.coefficients[:, piece], order)
+                    data[row + order - 1] = np.polynomial.polynomial.polyval(
+                        t - signal.times[piece], slopes, False
+                    )
+
+    def _spread(self, out: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Give every unknown the value of the state or control that it belongs to."""
+        repeats = [1] * self.n + [1 + linear for linear in self.terms.linear]
+        out[self.nodes.unknowns[: sum(repeats)]] = np.repeat(values, repeats)[:, None]
+        out[: self.n] = values[: self.n]
+        return out
+
+    def _sample(self, guess: Path, edges: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """The guess as unknowns. Sets their sizes too."""
+        n, unknowns, problem = self.n, self.nodes.unknowns, self.instance.problem
+        times = self._times(edges[-1])
+        points, x = guess(times)[: len(sizes)], np.full(len(self.size), edges[-1])
+        x[:n], x[unknowns[:n]], row = guess(edges[:1])[:n, 0], points[:n], n
+        for control, linear in zip(points[n:], self.terms.linear, strict=True):
+            if linear:
+                ends = _LINE_FIT @ control.reshape(DEGREE, -1)
+                x[unknowns[row : row + 2, : self.intervals]] = ends
+            else:
+                x[unknowns[row]] = control
+            row += 1 + linear
+        self._spread(self.size, sizes)
+        for k, kink in enumerate(self.terms.slacks.values(), row):
+            inputs = (*problem.states, *problem.controls, problem.time, *problem.parameters)
+            program = Program([sp.Max(*kink, evaluate=False)], inputs)
+            (x[unknowns[k]],) = program(FLOAT64, [*self.instance.columns(times, points)])
+            self.size[unknowns[k]] = max(abs(x[unknowns[k]]).max(), sizes[n:].min())
+        if self.instance.free_time:
+            self.size[-1] = edges[-1] - edges[0]
+        return x
+
+    def _bounds(self, pivot: float, end: float) -> np.ndarray:
+        instance, n = self.instance, self.n
+        bounds = np.full((2, len(self.size)), np.inf) * [[-1], [1]]
+        for side, limits in zip(bounds, (instance.lower, instance.upper), strict=True):
+            self._spread(side, limits)
+        fixed = instance.initial[0] == instance.initial[1]
+        bounds[:, :n] = np.where(fixed, instance.initial, np.clip(bounds[:, :n], *instance.initial))
+        # A bound on which a final value lies would leave the barrier no interior.
+        bounds[:, self.end.unknowns[list(instance.targets), 0]] = [[-np.inf], [np.inf]]
+        if instance.free_time:
+            bounds[:, -1] = max(instance.end[0], pivot + 1e-6 * (end - pivot)), instance.end[1]
+        return bounds
+
+    def _scale_rows(self, scales: Scales) -> None:
+        """A defect is measured by its state, and any other row by its slopes at the start."""
+        self._move(self.start)
+        self.weight = np.ones(1 + len(self.floor))
+        cost = 0.0
+        for points in (self.nodes, self.end):
+            terms, size = points.terms, self.size[points.unknowns]
+            reach = np.zeros(points.values.shape)
+            np.add.at(reach, terms.jacobian[0], abs(points.slopes) * size[terms.jacobian[1]])
+            sizes = np.maximum(reach, abs(points.values)).max(1)
+            self.weight[points.rows] = 1 / np.where(sizes > 0, sizes, 1)[:, None]
+            points.inputs[-terms.count :] = np.eye(terms.count, 1)
+            points.differentiate()
+            cost += reach[0].sum() + (abs(points.curvatures) * size[terms.hessian].prod(0)).sum()
+        self.nominal_cost = cost or 1.0
+        """How much the cost would change if every unknown changed by its size."""
+        self.weight[self._defects + 1] = 1 / scales.variables[: self.n, None]
+        self.weight[0] = self.intervals / (scales.cost or self.nominal_cost)
+        self._slope_scale = self.weight[self._entries[0]] * self.size[self._entries[1]]
+        self._curvature_scale = self.size[self.hessian_pattern].prod(0)
+        self._linear = np.repeat(np.tile(_DIFFERENCES.ravel(), self.n), self.intervals)
+
+    def _move(self, x: np.ndarray) -> None:
+        """Evaluate the terms and their first derivatives, unless they are already those at x."""
+        if (key := x.tobytes()) == self._at:
+            return
+        self._at, self._x = b"", x * self.size
+        if self._moving:
+            self._read_inputs(self._x[-1])
+        for points in (self.nodes, self.end):
+            self._x.take(points.unknowns, out=points.inputs[: len(points.unknowns)], mode="clip")
+            points.evaluate()
+        values = np.concatenate([self.nodes.values, self.end.values], axis=None)
+        self.rows = np.bincount(self._rows, values)
+        """The cost and then the constraints, unscaled."""
+        self.rows[self._defects + 1] += (_DIFFERENCES @ self._x[self._states]).reshape(self.n, -1)
+        if not abs(self.rows.sum()) < np.inf:
+            raise FloatingPointError("The problem is not finite at this point.")
+        self._slopes = np.concatenate([self.nodes.slopes, self.end.slopes], axis=None)
+        self._at = key
+
+    def objective(self, x: np.ndarray) -> float:
+        self._move(x)
+        return self.rows[0] * self.weight[0]
+
+    def constraints(self, x: np.ndarray) -> np.ndarray:
+        self._move(x)
+        return self.rows[1:] * self.weight[1:]
+
+    def gradient(self, x: np.ndarray) -> np.ndarray:
+        self._move(x)
+        slopes = (self._slopes * self._slope_scale)[self._of_cost]
+        return np.bincount(self._entries[1, self._of_cost], slopes, len(x))
+
+    def jacobian(self, x: np.ndarray) -> np.ndarray:
+        self._move(x)
+        return np.concatenate([(self._slopes * self._slope_scale)[self._of_rows], self._linear])
+
+    def hessian(self, x: np.ndarray, of_cost: float, multipliers: np.ndarray) -> np.ndarray:
+        self._move(x)
+        weights = np.concatenate([[of_cost], multipliers]) * self.weight
+        for points in (self.nodes, self.end):
+            weights.take(points.rows, out=points.inputs[-len(points.rows) :], mode="clip")
+            points.differentiate()
+        curvatures = np.concatenate([self.nodes.curvatures, self.end.curvatures], axis=None)
+        return curvatures * self._curvature_scale
+
+    def path(self, x: np.ndarray, multipliers: np.ndarray) -> Polynomials:
+        """The polynomials through the unknowns and the multipliers."""
+        instance, n, x = self.instance, self.n, x * self.size
+        multipliers = multipliers * self.weight[1:] / self.weight[0]
+        at_nodes = multipliers[self._defects].reshape(n, DEGREE, -1)
+        costates = np.concatenate([_DIFFERENCES[:, :1].T @ at_nodes, at_nodes], axis=1)
+        controls, place = [], n
+        for linear in self.terms.linear:
+            basis = radau.FROM_ENDS if linear else radau.FROM_NODES
+            controls.append(basis @ x[self.windows[place : place + basis.shape[1]]])
+            place += basis.shape[1]
+        states, costates = radau.FROM_EDGE_AND_NODES @ np.array([x[self._states], costates])
+        limits = np.full((2, len(instance.lower) + n, 1), np.inf) * [[[-1]], [[1]]]
+        limits[:, n:-n, 0] = instance.lower[n:], instance.upper[n:]
+        return Polynomials(
+            self._anchor + self._stretch * np.clip(x[-1], *instance.end),
+            np.concatenate([states, controls, costates]),
+            multipliers[self.end.rows[1:, 0] - 1],
+            limits,
+        )
+
+
+_LINE_FIT = np.linalg.pinv(
+    np.sqrt(WEIGHTS)[:, None] * np.column_stack([1 - NODES, NODES])
+) * np.sqrt(WEIGHTS)

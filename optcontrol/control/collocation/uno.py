@@ -1,0 +1,149 @@
+"""Solving a sparse nonlinear program with Uno's interior-point method."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import unopy
+
+from optcontrol.control.path import Outcome
+
+if TYPE_CHECKING:
+    from optcontrol.control.collocation.program import NonlinearProgram
+
+_DIVERGED = 1e10  # the unknowns are scaled to be near 1
+_OUTCOMES = {
+    unopy.SolutionStatus.FEASIBLE_KKT_POINT: Outcome.OPTIMAL,
+    unopy.SolutionStatus.INFEASIBLE_STATIONARY_POINT: Outcome.INFEASIBLE,
+    unopy.SolutionStatus.INFEASIBLE_SMALL_STEP: Outcome.INFEASIBLE,
+    unopy.SolutionStatus.DIVERGING_ITERATE: Outcome.UNBOUNDED,
+    unopy.SolutionStatus.UNBOUNDED_OBJECTIVE: Outcome.UNBOUNDED,
+}
+
+
+class Iterate(NamedTuple):
+    """Where Uno stopped. The Lagrangian is the objective plus multipliers times constraints."""
+
+    x: np.ndarray
+    multipliers: np.ndarray
+    bound_multipliers: np.ndarray
+    """(2, unknowns): of the lower bounds and of the upper ones, neither negative."""
+    outcome: Outcome
+    iterations: int
+
+
+class _Escapes:
+    """Uno swallows what a callback raises, so keep that, stop the solver and raise it again."""
+
+    def __init__(self) -> None:
+        self.raised: list[BaseException] = []
+
+    def guard(self, callback: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(*arguments: Any) -> Any:
+            try:
+                return callback(*arguments)
+            except FloatingPointError:
+                raise  # tells Uno to shorten its step
+            except BaseException as error:
+                self.raised.append(error)
+                return 0.0
+
+        return guarded
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Ctrl-C strikes as a callback is entered, before any `try`, so guard its handler too."""
+        handler: Any = signal.getsignal(signal.SIGINT)
+        replaced = callable(handler) and threading.current_thread() is threading.main_thread()
+        if replaced:
+            signal.signal(signal.SIGINT, self.guard(handler))
+        try:
+            yield
+        finally:
+            if replaced:
+                signal.signal(signal.SIGINT, handler)
+        if self.raised:
+            raise self.raised[0]
+
+
+def minimize(
+    program: NonlinearProgram, tolerance: float, barrier: float, max_iterations: int
+) -> Iterate:
+    """Start from `program.start`, which a small `barrier` parameter says is near the solution."""
+    escapes = _Escapes()
+    solver = unopy.UnoSolver()
+    solver.set_preset("ipopt")
+    options = {
+        "logger": "SILENT",
+        "max_iterations": max_iterations,
+        "use_function_scaling": False,
+        "primal_tolerance": tolerance,
+        "dual_tolerance": tolerance,
+        "tight_unscaled_primal_infeasibility_tolerance": 1.0,
+        "tight_unscaled_complementarity_tolerance": 1.0,
+        "acceptable_tolerance": 300 * tolerance,
+        "acceptable_iteration_threshold": 8,
+        "bound_relaxation_factor": min(1e-8, 10 * tolerance),
+        "diverging_iterate_threshold": _DIVERGED,
+        "barrier_initial_parameter": barrier,
+        "barrier_default_multiplier": min(1.0, barrier**0.5 * 3),
+        "barrier_push_variable_to_interior_k1": min(0.01, 10 * barrier),
+        "barrier_push_variable_to_interior_k2": min(0.01, 10 * barrier),
+    }
+    for name, value in options.items():
+        solver.set_option(name, value)
+    solver.set_termination_callback(lambda *_: bool(escapes.raised))
+    model = _model(program, escapes.guard)
+    with escapes.watching(), np.errstate(all="ignore"):
+        result = solver.optimize(model)
+    outcome = _OUTCOMES.get(result.solution_status, Outcome.NOT_CONVERGED)
+    if outcome is Outcome.NOT_CONVERGED and result.number_iterations >= max_iterations:
+        outcome = Outcome.ITERATION_LIMIT
+    size, rows = len(program.start), len(program.floor)
+    duals = [result.lower_bound_dual_solution, result.upper_bound_dual_solution]
+    return Iterate(
+        np.array(result.primal_solution)[:size],
+        np.array(result.constraint_dual_solution)[:rows],
+        abs(np.array([np.array(dual)[:size] for dual in duals])),
+        outcome,
+        result.number_iterations,
+    )
+
+
+def _model(program: NonlinearProgram, guard: Callable[..., Any]) -> Any:
+    def filling(compute: Callable[..., np.ndarray]) -> Callable[..., None]:
+        def fill(*arguments: Any) -> None:
+            arguments[-1][:] = compute(*arguments[:-1])
+
+        return guard(fill)
+
+    lower, upper = program.bounds.tolist()
+    model = unopy.Model(
+        unopy.PROBLEM_NONLINEAR, len(lower), lower, upper, unopy.ZERO_BASED_INDEXING
+    )
+    model.set_objective(unopy.MINIMIZE, guard(program.objective), filling(program.gradient))
+    rows, columns = program.jacobian_pattern.tolist()
+    count = len(program.floor)
+    model.set_constraints(
+        count,
+        filling(program.constraints),
+        program.floor.tolist(),
+        [0.0] * count,
+        len(rows),
+        rows,
+        columns,
+        filling(program.jacobian),
+    )
+    columns, rows = np.sort(program.hessian_pattern, axis=0).tolist()
+    model.set_lagrangian_hessian(
+        len(rows), unopy.LOWER_TRIANGLE, rows, columns, filling(program.hessian)
+    )
+    model.set_lagrangian_sign_convention(unopy.MULTIPLIER_POSITIVE)
+    model.set_initial_primal_iterate(program.start.tolist())
+    model.set_initial_dual_iterate(program.start_multipliers.tolist())
+    return model

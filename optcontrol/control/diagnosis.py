@@ -1,0 +1,102 @@
+"""The likely cause when no minimum is found, and what to try."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.backends.lowering import Program
+from optcontrol.control.evidence import end_names, path_names
+from optcontrol.control.instance import Instance
+from optcontrol.control.path import Outcome, Path
+from optcontrol.control.problem import ControlProblem, as_written
+from optcontrol.systems.layout import FLOAT64
+
+if TYPE_CHECKING:
+    from optcontrol.control.collocation.assessment import Assessment
+
+
+def cause_of(
+    outcome: Outcome, instance: Instance, cost: float, errors: Assessment, solved: bool
+) -> str:
+    """`solved` says whether the last nonlinear program was, so that only the mesh is at fault."""
+    problem = instance.problem
+    if outcome is Outcome.INFEASIBLE:
+        return (
+            f"The problem seems infeasible: {_worst_miss(problem, errors)}. Check that the "
+            "controls can meet the constraints in the time allowed; if they can, give a guess."
+        )
+    if outcome is Outcome.UNBOUNDED:
+        return (
+            f"The problem is unbounded below, or has its infimum at infinity: the cost fell to "
+            f"{cost:.3g} as the path diverged. Check the signs of the costs, bound the controls or "
+            "shorten the span."
+        )
+    if outcome is Outcome.NOT_A_MINIMUM:
+        return (
+            f"The extremal of cost {cost:.6g} is not a minimum: its second variation is negative. "
+            "The problem may be unbounded below; if it is not, give a different guess."
+        )
+    if solved:
+        return (
+            "Refining the mesh did not bring the errors within the tolerance: the defect is "
+            f"{errors.residuals.defect:.3g} and the gap {errors.residuals.gap:.3g}. The optimum "
+            "may not exist, as when the control tends to an impulse or chatters without end. Bound "
+            f"the controls, add a cost that is convex in them, or loosen tolerance=.{_kinks(problem)}"
+        )
+    return (
+        f"The nonlinear solver did not converge: {_worst_miss(problem, errors)}, at a cost of "
+        f"{cost:.6g}. The problem may be infeasible or unbounded, or need a guess.{_kinks(problem)}"
+    )
+
+
+def _worst_miss(problem: ControlProblem, errors: Assessment) -> str:
+    rates = [f"the equation for the rate of {x}" for x in problem.states]
+    names = [*end_names(problem), *path_names(problem), *rates]
+    misses = np.concatenate([errors.misses, errors.violations, errors.defects])
+    worst = int(np.argmax(np.where(np.isfinite(misses), misses, 0)))
+    return f"the nearest path found misses {names[worst]} with a residual of {misses[worst]:.3g}"
+
+
+def _kinks(problem: ControlProblem) -> str:
+    kinds = (sp.Abs, sp.Max, sp.Min, sp.sign, sp.Heaviside, sp.Piecewise, sp.floor)
+    for expression in (*problem.rates, problem.running_cost, problem.terminal_cost):
+        for term in sorted(expression.atoms(*kinds), key=sp.default_sort_key):
+            if term.has(*problem.states, *problem.controls):
+                return f" {as_written(term)} is not smooth, which can be the cause: round it off."
+    return ""
+
+
+def not_finite(instance: Instance, guess: Path, edges: np.ndarray) -> ValueError:
+    """Name the expression that cannot be evaluated where the search starts."""
+    problem = instance.problem
+    named = {f"The rate of {x}": f for x, f in zip(problem.states, problem.rates, strict=True)}
+    named["The running cost"] = problem.running_cost
+    constraints = (*problem.path_equalities, *problem.path_inequalities)
+    named |= {f"The constraint on {as_written(c)}": c for c in constraints}
+    times = np.linspace(edges[0], edges[-1], 101)[1:]
+    columns = instance.columns(times, guess(times)[: len(instance.lower)])
+    inputs = (*problem.states, *problem.controls, problem.time, *problem.parameters)
+    with np.errstate(all="ignore"):
+        results = Program(list(named.values()), inputs)(FLOAT64, [*columns])
+    culprit = "A cost or a constraint is not finite"
+    for name, values in zip(named, results, strict=True):
+        if not (finite := np.isfinite(values)).all():
+            culprit = f"{name} is not finite at t = {times[np.argmin(finite)]:.6g}"
+            break
+    return ValueError(f"{culprit} on the first guess. Give a guess= or bounds that avoid this.")
+
+
+def start_outside_bounds(instance: Instance, tolerance: float) -> str | None:
+    """Why no path is feasible, if the initial state already shows it."""
+    n, (least, greatest) = len(instance.problem.states), instance.initial
+    outside = np.maximum(least - instance.upper[:n], instance.lower[:n] - greatest)
+    for k in np.flatnonzero(outside > 0):
+        if outside[k] > tolerance * max(1, abs(np.clip(0, least[k], greatest[k]))):
+            return (
+                f"The problem is infeasible: the initial value of {instance.problem.states[k]} is "
+                f"{outside[k]:.3g} outside its bounds ({instance.lower[k]:g}, {instance.upper[k]:g})."
+            )
+    return None

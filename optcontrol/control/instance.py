@@ -1,0 +1,133 @@
+"""A control problem with numbers for its parameters, its initial state and its span."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.backends.lowering import Program
+from optcontrol.control.problem import ControlProblem, Free, Values, as_written, checked_span
+from optcontrol.systems.equations import Equations
+from optcontrol.systems.jumps import Jumps
+from optcontrol.systems.layout import FLOAT64
+from optcontrol.systems.ode import ODE, plain_symbol
+from optcontrol.systems.signals import Signal
+
+Derived = TypeVar("Derived")
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    """What can change between solves without anything being compiled again."""
+
+    problem: ControlProblem
+    values: Values
+    start: float
+    end: tuple[float, float]
+    """The earliest and the latest final time."""
+    initial: np.ndarray
+    """(2, n): the least and the greatest initial state, equal unless it is free."""
+    lower: np.ndarray
+    upper: np.ndarray
+    """Bounds on the states, and then on the controls."""
+
+    @classmethod
+    def of(
+        cls, problem: ControlProblem, params: Mapping[Any, Any] | None, initial: Any, t_span: Any
+    ) -> Instance:
+        values = problem.values(params)
+        start, end = problem.t_span if t_span is None else checked_span(t_span)
+        ends = (end.lower, end.upper) if isinstance(end, Free) else (end, end)
+        for value in values.values():
+            if isinstance(value, Signal):
+                value.check_covers(np.array([start, ends[1]]))
+        given = problem.initial | problem.by_state(initial)
+        known = {problem.time: start} | {x: _at(value, start) for x, value in values.items()}
+        first = np.array([_initial_range(x, given.get(x), known) for x in problem.states]).T
+        return cls(problem, values, start, ends, first, *problem.box(values))
+
+    @property
+    def free_time(self) -> bool:
+        return self.end[0] < self.end[1]
+
+    @property
+    def signals(self) -> dict[sp.Symbol, Signal]:
+        return {x: value for x, value in self.values.items() if isinstance(value, Signal)}
+
+    def derived(self, make: Callable[..., Derived], *form: Hashable) -> Derived:
+        """`make(problem, *form)`, kept with the problem."""
+        cache, key = self.problem.cache, (make, *form)
+        if key not in cache:
+            cache[key] = make(self.problem, *form)
+        return cache[key]
+
+    def columns(self, t: Any, rows: np.ndarray) -> np.ndarray:
+        """Inputs for a native function: the given rows, then the time and the parameters."""
+        count = len(rows)
+        columns = np.empty((count + 1 + len(self.values), *rows.shape[1:]))
+        columns[:count], columns[count] = rows, t
+        for k, value in enumerate(self.values.values(), count + 1):
+            columns[k] = _at(value, t)
+        return columns
+
+    def params_for(self, system: ODE) -> dict[sp.Expr, Any]:
+        """The values of those parameters that a derived system uses."""
+        plain = {x: plain_symbol(x) for x in system.parameters}
+        return {x: self.values[symbol] for x, symbol in plain.items() if symbol in self.values}
+
+    def breakpoints(self, end: float) -> np.ndarray:
+        """The times between the start and `end` at which the problem jumps or has a kink."""
+        found = [np.empty(0), *(signal.times for signal in self.signals.values())]
+        if jumps := self.derived(_jumps, tuple(self.signals)):
+            found += [*jumps.times([self.values[x] for x in jumps.parameters], self.start, end)]
+        times = np.unique(np.concatenate(found))
+        return times[(self.start < times) & (times < end)]
+
+    @cached_property
+    def targets(self) -> dict[int, float]:
+        """The final values that are known beforehand, by the index of the state."""
+        problem = self.problem
+        known = {x: value for x, value in self.values.items() if isinstance(value, float)}
+        return {
+            problem.states.index(x): _evaluate(value, known)
+            for x, value in problem.final.items()
+            if value.free_symbols <= known.keys()
+        }
+
+
+def _at(value: float | Signal, t: Any) -> Any:
+    return value(t) if isinstance(value, Signal) else value
+
+
+def _evaluate(expression: sp.Expr, known: Mapping[sp.Symbol, Any]) -> float:
+    if expression.is_Number:
+        return float(expression)
+    return float(Program([expression], list(known))(FLOAT64, list(known.values()))[0])
+
+
+def _initial_range(state: sp.Symbol, value: Any, known: Mapping[sp.Symbol, Any]) -> list[float]:
+    if isinstance(value, Free):
+        return [value.lower, value.upper]
+    if value is None:
+        raise ValueError(
+            f"The state {as_written(state)} has no initial value. Give it in initial=, as a number "
+            "or as oc.Free()."
+        )
+    if isinstance(value, str) or np.ndim(value):
+        raise TypeError(f"The initial value of {state} must be one number, not {value!r}.")
+    number = _evaluate(value, known) if isinstance(value, sp.Basic) else float(value)
+    if not abs(number) < np.inf:
+        raise ValueError(f"The initial value of {state} is {number}, but must be finite.")
+    return [number, number]
+
+
+def _jumps(problem: ControlProblem, signals: tuple[sp.Symbol, ...]) -> Jumps:
+    path = (*problem.path_equalities, *problem.path_inequalities)
+    along = (*problem.rates, problem.running_cost, *path)
+    equations = Equations(problem.states, along, problem.time, problem.parameters)
+    return Jumps(equations, frozenset(problem.parameters) - set(signals))

@@ -1,0 +1,157 @@
+"""`optimize`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from optcontrol.control.collocation.solver import Collocation, Solved
+from optcontrol.control.guess import Guess, Moved
+from optcontrol.control.instance import Instance
+from optcontrol.control.optimum import Optimum
+from optcontrol.control.path import Budget, Candidate, Outcome, Path
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.shooting.solver import Shooting, ShootingFailed, obstacle
+from optcontrol.integrate.errors import SolverError
+from optcontrol.naming import unknown
+from optcontrol.steppers.base import Stepper
+from optcontrol.steppers.registry import get_stepper
+
+_CHOICES = {"transcription": ("auto", "shooting", "collocation"), "on_failure": ("raise", "status")}
+_MOST_ARCS = {"auto": 500, "shooting": 50_000}
+_SHOTS = 3  # how many collocation solutions "auto" tries to shoot from
+_WORSE = 0.02  # an extremal that costs this much more than its start is another local minimum
+
+
+def optimize(
+    problem: ControlProblem,
+    *,
+    params: Mapping[Any, Any] | None = None,
+    initial: Any = None,
+    t_span: Any = None,
+    guess: Mapping[Any, Any] | Optimum | None = None,
+    transcription: str = "auto",
+    method: str | Stepper = "tsit5",
+    tolerance: float = 1e-7,
+    max_iterations: int = 5000,
+    on_failure: str = "raise",
+) -> Optimum:
+    """Find a local minimum of a control problem, and check it to second order.
+
+    Args:
+        params: A number or a `Signal` for each parameter.
+        initial, t_span: In place of the problem's own. `initial` is a dict or an array.
+        guess: An earlier `Optimum`, or a dict that gives any state or control as a number, evenly
+            spaced samples, an expression in the time or a function of it. The time's entry is the
+            final time.
+        transcription: "shooting" is for smooth and saturated controls while no state constraint is
+            active, and "collocation" for any problem. "auto" shoots where that succeeds.
+        method: The integrator for shooting: a name from `methods()`, or a `Stepper`.
+        tolerance: The error aimed at in the cost and the states, relative to their size.
+        max_iterations: Of Newton's method and the nonlinear solver together, over all meshes.
+        on_failure: "status" returns the last iterate, with its `status`, instead of raising.
+
+    Raises:
+        SolverError: If the problem is infeasible, unbounded or unconverged, with the likely cause.
+
+    >>> import sympy as sp
+    >>> x, v, u = sp.symbols("x v u")
+    >>> problem = ControlProblem(
+    ...     {x: v, v: u}, [u], u**2 / 2, initial={x: 0, v: 0}, final={x: 1, v: 0}, t_span=(0, 1)
+    ... )
+    >>> round(optimize(problem).cost, 6)
+    6.0
+    """
+    if not isinstance(problem, ControlProblem):
+        raise TypeError(f"optimize takes a ControlProblem, not {problem!r}.")
+    for name, value in (("transcription", transcription), ("on_failure", on_failure)):
+        if value not in _CHOICES[name]:
+            raise ValueError(unknown(name, value, _CHOICES[name]))
+    if method != "auto":
+        get_stepper(method)
+    if not 1e-11 <= tolerance <= 0.1:
+        raise ValueError(f"tolerance must be between 1e-11 and 0.1, not {tolerance}.")
+    if not (max_iterations >= 1 and max_iterations % 1 == 0):
+        raise ValueError(f"max_iterations must be a positive whole number, not {max_iterations}.")
+    instance = Instance.of(problem, params, initial, t_span)
+    start, budget = _start(instance, guess), Budget(int(max_iterations))
+    shooting = None
+    if transcription != "collocation":
+        if (reason := obstacle(instance)) is None:
+            shooting = Shooting(instance, method, tolerance, budget, _MOST_ARCS[transcription])
+        elif transcription == "shooting":
+            raise ValueError(f"Shooting does not suit this problem: {reason}. Use collocation.")
+    found = _search(instance, start, shooting, transcription == "shooting", tolerance, budget)
+    message = found.cause or "A local minimum, checked to second order."
+    if found.outcome is Outcome.ITERATION_LIMIT:
+        message = (
+            f"The budget of {max_iterations} iterations ran out, with {found.residuals}. Raise "
+            "max_iterations=, or take this iterate with on_failure='status'."
+        )
+    if found.outcome is not Outcome.OPTIMAL and on_failure == "raise":
+        raise SolverError(message)
+    path, cost, residuals, outcome = found.path, found.cost, found.residuals, found.outcome
+    return Optimum(
+        cost, residuals, outcome, message, found.transcription, budget.spent, path, instance
+    )
+
+
+def _start(instance: Instance, guess: Mapping[Any, Any] | Optimum | None) -> Path:
+    if guess is None or isinstance(guess, Mapping):
+        return Guess.of(instance, guess or {})
+    if not isinstance(guess, Optimum):
+        raise TypeError(f"guess must be a dict or an earlier result of optimize, not {guess!r}.")
+    ours, theirs = instance.problem, guess.instance.problem
+    if (ours.states, ours.controls) != (theirs.states, theirs.controls):
+        raise ValueError(
+            f"The guess has the states {theirs.states} and the controls {theirs.controls}, but the "
+            f"problem has {ours.states} and {ours.controls}."
+        )
+    return Moved.into(instance, guess.path)
+
+
+def _search(
+    instance: Instance,
+    start: Path,
+    shooting: Shooting | None,
+    insist: bool,
+    tolerance: float,
+    budget: Budget,
+) -> Candidate:
+    """Shoot from an earlier optimum or a coarse collocation, and refine that while it fails."""
+    reasons: list[str] = []
+
+    def shoot(path: Path, cost: float = float("inf"), size: float | None = 0.0) -> Candidate | None:
+        if shooting is None or not budget.left or (len(reasons) >= _SHOTS and not insist):
+            return None
+        try:
+            shot = shooting.solve(path)
+        except ShootingFailed as failure:
+            reasons.append(str(failure))
+            return None
+        if shot.outcome is Outcome.OPTIMAL and shot.cost > cost + _WORSE * (size or 0.0):
+            reasons.append("it found an extremal of higher cost than collocation did")
+            return None
+        return shot
+
+    if isinstance(start, Moved) and (shot := shoot(start)):
+        return shot
+    collocation = Collocation(instance, start, tolerance, budget)
+    if shooting and not isinstance(start, Moved):
+        sketch = collocation.sketch()
+        if sketch.converged and (shot := shoot(sketch.path, sketch.cost, sketch.scales.cost)):
+            return shot
+    for solved in collocation.rounds():
+        if not isinstance(solved, Solved):
+            break
+        if shot := shoot(solved.path, solved.cost, solved.scales.cost):
+            return shot
+    if not insist or solved.outcome is not Outcome.OPTIMAL:
+        return solved
+    if shot := shoot(solved.path, solved.cost, abs(solved.cost) + tolerance):
+        return shot
+    if not budget.left:
+        return replace(solved, outcome=Outcome.ITERATION_LIMIT)
+    cause = f"Shooting failed because {reasons[-1]}. Collocation solves this problem."
+    return replace(solved, outcome=Outcome.NOT_CONVERGED, cause=cause)

@@ -1,0 +1,120 @@
+"""What `optimize` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.backends.lowering import Program
+from optcontrol.control.instance import Instance
+from optcontrol.control.path import Outcome, Path, Residuals, subdivided
+from optcontrol.systems.layout import FLOAT64
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_PLOTTED_POINTS = 400
+
+
+@dataclass(frozen=True, eq=False)
+class Optimum:
+    """A local minimum, if `success`, with the evidence for it in `residuals`.
+
+    `state(s)`, `control(s)` and `costate(s)` take any times s and add a last axis. `best[x]` is any
+    expression in the states, controls, costates, parameters and time, at the times `best.t`.
+    """
+
+    cost: float
+    residuals: Residuals
+    status: Outcome
+    message: str
+    transcription: str
+    """"shooting" or "collocation": the one that gave this path."""
+    iterations: int
+    path: Path = field(repr=False)
+    instance: Instance = field(repr=False)
+
+    @property
+    def success(self) -> bool:
+        return self.status is Outcome.OPTIMAL
+
+    @property
+    def t_final(self) -> float:
+        return float(self.path.edges[-1])
+
+    @property
+    def mesh(self) -> np.ndarray:
+        """The edges of the collocation intervals or of the shooting arcs."""
+        return self.path.edges.copy()
+
+    @property
+    def multipliers(self) -> np.ndarray:
+        """ν, in the order of `Pontryagin.multipliers`."""
+        return self.path.multipliers.copy()
+
+    @cached_property
+    def t(self) -> np.ndarray:
+        """Times that resolve the path: several in each interval of the mesh."""
+        edges = self.path.edges
+        share = _PLOTTED_POINTS * np.diff(edges) / (edges[-1] - edges[0])
+        return subdivided(edges, np.maximum(share, 4).astype(int))
+
+    def state(self, times: Any) -> np.ndarray:
+        return self._at(times)[..., : len(self.instance.problem.states)]
+
+    def control(self, times: Any) -> np.ndarray:
+        """Where it jumps, the value from then on."""
+        n = len(self.instance.problem.states)
+        return self._at(times)[..., n:-n]
+
+    def costate(self, times: Any) -> np.ndarray:
+        """The gradient of the cost to go by the state."""
+        return self._at(times)[..., len(self.instance.lower) :]
+
+    def hamiltonian(self, times: Any) -> np.ndarray:
+        """ℓ + p · f, which is constant if the problem is autonomous."""
+        return self.evaluate(self.instance.problem.pontryagin().control_hamiltonian, times)
+
+    def evaluate(self, expression: Any, times: Any) -> np.ndarray:
+        """An expression, or a variable by its name, at any times."""
+        problem, times = self.instance.problem, self._within(times)
+        variables = (*problem.states, *problem.controls, *problem.pontryagin().costates)
+        inputs = (*variables, problem.time, *problem.parameters)
+        if isinstance(expression, str):
+            expression = problem.resolve(expression, inputs, "name")
+        if not isinstance(expression, sp.Basic):
+            raise TypeError(f"Expected a sympy expression, as in best[x], not {expression!r}.")
+        columns = self.instance.columns(times, np.moveaxis(self._at(times), -1, 0))
+        with np.errstate(all="ignore"):
+            (value,) = Program([problem.system.in_symbols(expression)], inputs)(FLOAT64, [*columns])
+        return np.broadcast_to(value, times.shape).copy()[()]
+
+    def __getitem__(self, expression: Any) -> np.ndarray:
+        return self.evaluate(expression, self.t)
+
+    def plot(self, *expressions: Any) -> Figure:
+        """Draw the states, the controls and the costates, or the given expressions, against time."""
+        from optcontrol.control.optimum_plot import plot_optimum
+
+        return plot_optimum(self, expressions)
+
+    def _within(self, times: Any) -> np.ndarray:
+        """A free final time is only as exact as the solve, so a little beyond it counts as it."""
+        times, (start, end) = np.asarray(times, float), self.path.edges[[0, -1]]
+        slack = 2.0**-50 * max(abs(start), abs(end))
+        beyond = slack + 1e-6 * (end - start) * self.instance.free_time
+        inside = (start - slack <= times) & (times <= end + beyond)
+        if not inside.all():
+            raise ValueError(
+                f"The optimum is asked for at {times[~inside][0]}, outside [{start}, {end}]."
+            )
+        return np.minimum(np.maximum(times, start), end)
+
+    def _at(self, times: Any) -> np.ndarray:
+        times = self._within(times)
+        rows = self.path(times.ravel())
+        return rows.T.reshape(*times.shape, len(rows))

@@ -1,0 +1,84 @@
+"""What a solver hands on: a path, the evidence about it, and how the search ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Protocol
+
+import numpy as np
+
+
+class Path(Protocol):
+    """States, controls and costates as functions of time."""
+
+    @property
+    def edges(self) -> np.ndarray:
+        """The mesh, from the start to the final time."""
+
+    @property
+    def multipliers(self) -> np.ndarray:
+        """Those of the final constraints."""
+
+    def __call__(self, times: np.ndarray) -> np.ndarray:
+        """Rows (y, u, p), with a column for each time within the mesh."""
+
+
+class Outcome(StrEnum):
+    """How `optimize` ended."""
+
+    OPTIMAL = "optimal"
+    ITERATION_LIMIT = "iteration_limit"
+    INFEASIBLE = "infeasible"
+    UNBOUNDED = "unbounded"
+    NOT_A_MINIMUM = "not_a_minimum"
+    NOT_CONVERGED = "not_converged"
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """How far a path is from admissible and optimal, in the problem's own units."""
+
+    defect: float
+    """The state's miss when an adaptive integrator runs the control, summed over the mesh."""
+    boundary: float
+    """The largest miss of an initial value or a final constraint."""
+    constraints: float
+    """The largest violation of a bound or a path constraint, also between the mesh's points."""
+    gap: float
+    """∫ ℋ(u) − min ℋ dt: to first order, what a better control could still save."""
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    path: Path
+    cost: float
+    residuals: Residuals
+    outcome: Outcome
+    transcription: str
+    cause: str = ""
+    """Why it is not optimal, and what to try."""
+
+
+@dataclass
+class Budget:
+    """The iterations that Newton's method and the nonlinear solver share."""
+
+    limit: int
+    spent: int = field(default=0, init=False)
+
+    @property
+    def left(self) -> int:
+        return self.limit - self.spent
+
+
+def magnitudes(rows: np.ndarray) -> np.ndarray:
+    """The size of each row. One that is all zero takes that of the largest, or else 1."""
+    sizes = abs(rows).max(-1)
+    return np.where(sizes > 0, sizes, min(sizes.max(), 1.0) or 1.0)
+
+
+def subdivided(edges: np.ndarray, pieces: np.ndarray) -> np.ndarray:
+    """Cut each interval into its number of equal pieces."""
+    marks = np.append(0, np.cumsum(pieces))
+    return np.interp(np.arange(marks[-1] + 1), marks, edges)

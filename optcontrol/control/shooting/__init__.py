@@ -1,0 +1,1 @@
+"""Indirect multiple shooting: Newton's method on the arcs of Hamilton's equations."""
