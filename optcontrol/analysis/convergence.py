@@ -62,11 +62,11 @@ def _error(solution: Solution, reference: np.ndarray) -> float:
     return float(abs(final - reference).max())
 
 
-def _driven_pendulum() -> tuple[Hamiltonian, tuple[float, float], list[float]]:
+def _driven_particle() -> tuple[Hamiltonian, tuple[float, float], list[float]]:
     """Nonlinear and time-dependent, and of a form that every family of methods accepts."""
     t, q, p = sp.symbols("t q p")
-    H = p**2 / 2 - sp.cos(q) - q * sp.cos(2 * t)
-    return Hamiltonian(H, q=[q], p=[p], time=t), (0.5, 8.5), [1.0, 0.5]
+    H = p**2 / 2 + sp.exp(q) - q * sp.cos(t)
+    return Hamiltonian(H, q=[q], p=[p], time=t), (0.0, 4.0), [0.0, 2.0]
 
 
 def observed_order(
@@ -83,7 +83,7 @@ def observed_order(
     Halving stops when p has settled, or before the error reaches rounding.
 
     Args:
-        system, t_span, y0, options: As for `solve`. By default, a driven pendulum.
+        system, t_span, y0, options: As for `solve`. By default, H = p²/2 + exp(q) − q cos t.
         exact: The true final state. By default it comes from a solve at a tight tolerance.
 
     >>> round(observed_order("rk4"))
@@ -91,7 +91,7 @@ def observed_order(
     """
     stepper = get_stepper(method)
     if system is None and t_span is None and y0 is None:
-        system, t_span, y0 = _driven_pendulum()
+        system, t_span, y0 = _driven_particle()
     elif system is None or t_span is None or y0 is None:
         raise TypeError("Give all of system, t_span and y0, or none of them.")
     run, (t0, t1) = _solver(system, t_span, y0, options), span_ends(t_span)

@@ -45,7 +45,7 @@ def plot_region(stability: Stability, points: np.ndarray, ax: Axes | None) -> Ax
     ax.set(xlim=ax.dataLim.intervalx, ylim=ax.dataLim.intervaly, xlabel="Re $z$", ylabel="Im $z$")
     ax.set_aspect("equal" if ax.dataLim.width < 4 * ax.dataLim.height else "auto")
     ax.grid(True, alpha=0.3)
-    ax.legend(loc="upper left")
+    ax.legend(loc="upper left", fontsize="small")
     return ax
 
 

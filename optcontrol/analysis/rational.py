@@ -84,7 +84,42 @@ class RationalFunction:
                 values *= (1 - points / root if root else points) ** power
         return values
 
-    def reach(self, direction: complex) -> float:
+    def limit(self, directions: np.ndarray, sizes: np.ndarray) -> float:
+        """The largest h with |P/Q| ≤ 1 all the way from 0 to every h·size·direction.
+
+        Exact work is spent on the likeliest culprit; floats then clear most of the others.
+        """
+        limit, worst = math.inf, int(sizes.argmax())
+        while limit > 0 and len(sizes):
+            found = self._reach(complex(directions[worst])) / float(sizes[worst])
+            directions, sizes = np.delete(directions, worst), np.delete(sizes, worst)
+            worst = 0
+            if 0 < found < limit and len(sizes):
+                ends = found * sizes * directions
+                chunks = np.array_split(ends, 1 + len(ends) // 4096)
+                open_ = ~np.concatenate([self._surely_bounded(chunk) for chunk in chunks])
+                directions, sizes = directions[open_], sizes[open_]
+                worst = int(abs(self(ends[open_])).argmax()) if open_.any() else 0
+            limit = min(limit, found)
+        return limit
+
+    def _surely_bounded(self, ends: np.ndarray) -> np.ndarray:
+        """From 0 to each end, |P|² − |Q|² is at most the largest of its Bernstein coefficients."""
+        polynomials = self.in_floats()
+        count = 2 * max(map(len, polynomials)) - 1
+        excess, magnitude = np.zeros((2, len(ends), count))
+        rows = range(8 * count + 1)
+        bernstein = [[math.comb(i, k) / math.comb(rows[-1], k) for i in rows] for k in range(count)]
+        with np.errstate(all="ignore"):
+            for weight, polynomial in zip((1, -1 - float(_ROUNDING)), polynomials, strict=True):
+                terms = polynomial.coef * np.vander(ends, len(polynomial), increasing=True)
+                for k, term in enumerate(terms.T):
+                    products = term[:, None] * terms.conj()
+                    excess[:, k : k + len(polynomial)] += weight * products.real
+                    magnitude[:, k : k + len(polynomial)] += abs(products)
+            return ((excess + 1e-15 * count * magnitude) @ np.array(bernstein) <= 0).all(1)
+
+    def _reach(self, direction: complex) -> float:
         """The largest s with |P/Q| ≤ 1 all the way from 0 to s·direction."""
         p, q = (_squared_modulus(x, direction) for x in (self.numerator, self.denominator))
         return first_excess(p, q)
@@ -109,7 +144,7 @@ def _squared_modulus(polynomial: sp.Poly, direction: complex) -> sp.Poly:
 def first_excess(value: sp.Poly, bound: sp.Poly) -> float:
     """Where `value` first rises above `bound` > 0, going right from 0; infinite if it never does.
 
-    Roots are isolated exactly. To touch the bound, or pass it only by rounding, is not to exceed it.
+    Roots are isolated exactly. Touching the bound, or passing it by rounding, does not count.
     """
     excess = value - bound
     beyond = _positive_roots(excess - bound.mul_ground(_ROUNDING), None)

@@ -46,11 +46,19 @@ def eigenvalues(spectrum: Any) -> np.ndarray:
 
         matrix = matrix_balance(values if values.imag.any() else values.real)[0]
         values, left, right = eig(matrix, left=True)
-        alignment = np.maximum(abs(np.vecdot(left, right, axis=0)), math.sqrt(_EPSILON))
+        alignment = np.maximum(abs((left.conj() * right).sum(0)), math.sqrt(_EPSILON))
         noise = 8 * _EPSILON * np.linalg.norm(matrix, 1) / alignment
     values = values.ravel()
     on_axis = abs(values.real) <= np.maximum(noise, _ON_THE_AXIS * abs(values))
     return np.where(on_axis, 1j * values.imag, values)[abs(values) > noise]
+
+
+def rays(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each direction, up to conjugation, and the size of the largest eigenvalue in it."""
+    values = values[np.argsort(-abs(values))]
+    upper = (values.real + 1j * abs(values.imag)) / abs(values)
+    first = np.unique(upper.round(14), return_index=True)[1]
+    return upper[first], abs(values[first])
 
 
 def search_limit(growth: Callable[[np.ndarray], np.ndarray], rates: np.ndarray) -> float:
@@ -66,7 +74,7 @@ def search_limit(growth: Callable[[np.ndarray], np.ndarray], rates: np.ndarray) 
         stable = np.flatnonzero(factors[:-1] <= 1 + 1e-12)
         if not len(stable):
             return 0.0 if steps[0] == low else float(steps[0])
-        steps = np.linspace(*steps[stable[-1] : stable[-1] + 2], 33)
+        steps = np.linspace(steps[stable[-1]], steps[stable[-1] + 1], 33)
         factors = growth(steps)
     return float(steps[0])
 

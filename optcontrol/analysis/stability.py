@@ -13,7 +13,13 @@ import sympy as sp
 
 from optcontrol.analysis.naming import label
 from optcontrol.analysis.rational import RationalFunction, first_excess, recognize
-from optcontrol.analysis.spectra import as_numbers, eigenvalues, search_limit, semilinear_limit
+from optcontrol.analysis.spectra import (
+    as_numbers,
+    eigenvalues,
+    rays,
+    search_limit,
+    semilinear_limit,
+)
 from optcontrol.analysis.tracing import Terms, trace, z
 from optcontrol.backends.operations import UNIT_BLOCK
 from optcontrol.steppers.base import Stepper
@@ -125,14 +131,6 @@ class Stability(ABC):
         return f"<Stability of {label(self.stepper)}: R(z) = {self.function}{kind}>"
 
 
-def _rays(values: np.ndarray) -> list[tuple[complex, float]]:
-    """Each direction, up to conjugation, with its largest eigenvalue's size; largest first."""
-    values = values[np.argsort(-abs(values))]
-    directions = np.round((values.real + 1j * abs(values.imag)) / abs(values), 15)
-    first = np.sort(np.unique(directions, return_index=True)[1])
-    return list(zip(directions[first].tolist(), abs(values[first]).tolist(), strict=True))
-
-
 class RationalStability(Stability):
     """R = P/Q, as for every Runge–Kutta and Rosenbrock method. Its limits are found exactly."""
 
@@ -157,9 +155,7 @@ class RationalStability(Stability):
         return self.a_stable and numerator.degree() < denominator.degree()
 
     def _limit(self, values: np.ndarray) -> float:
-        if self.a_stable:
-            return math.inf
-        return min(self._rational.reach(direction) / size for direction, size in _rays(values))
+        return math.inf if self.a_stable else self._rational.limit(*rays(values))
 
 
 class ExponentialStability(Stability):
@@ -180,17 +176,21 @@ class ExponentialStability(Stability):
 
     @cached_property
     def a_stable(self) -> bool:
-        return self._limit(1j * np.exp(1j * np.linspace(0, np.pi / 2, 91))) == math.inf
+        directions = 1j * np.exp(1j * np.linspace(0, np.pi / 2, 91))
+        return all(self._reach(direction) == math.inf for direction in directions)
 
     @property
     def l_stable(self) -> bool:
         return self.a_stable and bool(abs(self(-1e14)) < 1e-10)
 
-    def _limit(self, values: np.ndarray) -> float:
-        def reach(direction: complex) -> float:
-            return search_limit(lambda steps: abs(self(steps * direction)), np.ones(1))
+    def _reach(self, direction: complex) -> float:
+        return search_limit(lambda steps: abs(self(steps * direction)), np.ones(1))
 
-        return min(reach(direction) / size for direction, size in _rays(values))
+    def _limit(self, values: np.ndarray) -> float:
+        if self.a_stable:
+            return math.inf
+        directions, sizes = rays(values)
+        return float((np.array([self._reach(direction) for direction in directions]) / sizes).min())
 
 
 class OscillatorStability(Stability):

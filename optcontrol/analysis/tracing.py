@@ -44,7 +44,7 @@ class NoStabilityFunction(ValueError):
     """A step of y′ = λy does not multiply y by a function of λ·dt alone."""
 
 
-def _refuse(*_: Any) -> NoReturn:
+def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise NoStabilityFunction(
         "This method has no stability function: its step is not linear in y, even on y′ = λy. It "
         "takes a norm, product or other function of the state, or iterates to a tolerance (for "

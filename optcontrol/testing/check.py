@@ -1,0 +1,153 @@
+"""Testing every trait that a stepper claims, and writing up the simplest case that fails."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+from typing import Any, NamedTuple
+
+import sympy as sp
+from hypothesis import Phase, Verbosity, find, settings
+from hypothesis import strategies as st
+from hypothesis.errors import NoSuchExample
+
+from optcontrol.analysis.naming import label, source
+from optcontrol.steppers.base import Stepper, Traits
+from optcontrol.steppers.registry import get_stepper
+from optcontrol.systems.hamiltonian import Hamiltonian
+from optcontrol.systems.ode import ODE
+from optcontrol.testing import properties
+from optcontrol.testing.strategies import hamiltonians, odes, p, q, stable_linear_systems, t, x, y
+
+
+class _Claim(NamedTuple):
+    """A property, with the systems among which a counter-example is sought."""
+
+    name: str
+    check: Callable[..., None]
+    systems: st.SearchStrategy[Any] | None = None
+    generic: ODE | None = None
+    """If given, the claim is judged on this system alone, and `systems` only simplify a failure."""
+
+
+def _generic_system(traits: Traits) -> ODE:
+    """One with no symmetry, on which no term of an error vanishes by accident."""
+    if traits.splitting:
+        H = p**2 / 2 - sp.cos(p) / 3 + q**2 / 2 - sp.sin(q + t) + q * sp.cos(2 * t)
+        return Hamiltonian(H, [q], [p], time=t)
+    rates = {x: y - sp.sin(x) + sp.cos(x + 2 * y + t), y: y * sp.sin(t) - x + sp.cos(x - 2 * t)}
+    return ODE(rates, time=t)
+
+
+def _claims(traits: Traits) -> Iterator[_Claim]:
+    smooth = hamiltonians(separable=True) if traits.splitting else odes()
+    generic = _generic_system(traits)
+    yield _Claim(f"order {traits.order}", properties.assert_order, smooth)
+    yield _Claim("its error estimate", properties.assert_error_estimate, smooth, generic)
+    yield _Claim("its error estimate", properties.assert_error_estimate_is_sharp, smooth, generic)
+    yield _Claim("its interpolant", properties.assert_interpolant, smooth, generic)
+    if traits.a_stable:
+        if not traits.splitting:
+            yield _Claim("A-stability", properties.assert_contracts, stable_linear_systems())
+        yield _Claim("A-stability", properties.assert_a_stable)
+    if traits.l_stable:
+        yield _Claim("L-stability", properties.assert_damps, stable_linear_systems(max_size=1))
+        yield _Claim("L-stability", properties.assert_l_stable)
+    if traits.symplectic:
+        yield _Claim("symplecticity", properties.assert_symplectic, hamiltonians(traits.splitting))
+    yield _Claim("agreement of back ends", properties.assert_backends_agree, smooth, generic)
+
+
+def check_stepper(method: str | Stepper, *, examples: int = 15, seed: int = 0) -> None:
+    """Test each trait that a stepper claims, and whatever else its steps return.
+
+    It tests the order, on nonlinear and time-dependent systems; the error estimate and interpolant;
+    A- and L-stability; symplecticity; and that numpy, torch and compiled code agree. The outcome
+    depends only on the arguments, and nothing is written to disk.
+
+    Args:
+        examples: How many systems are drawn for each trait.
+
+    Raises:
+        AssertionError: With code that reproduces the simplest failure found.
+
+    >>> check_stepper("heun", examples=3)
+    """
+    stepper = get_stepper(method)
+    if examples < 1:
+        raise ValueError(f"examples must be at least 1, not {examples}.")
+    for claim in _claims(stepper.traits):
+        cases = _counter_example(stepper, claim, examples, seed)
+        if cases is not None and (error := _failure(claim.check, stepper, *cases)):
+            cause = None if isinstance(error, AssertionError) else error
+            raise AssertionError(_report(stepper, claim, cases, error)) from cause
+
+
+def _failure(check: Callable[..., None], *arguments: Any) -> Exception | None:
+    try:
+        check(*arguments)
+    except Exception as error:  # a step that raises breaks its promises too
+        return error
+    return None
+
+
+def _counter_example(
+    stepper: Stepper, claim: _Claim, examples: int, seed: int
+) -> tuple[Any, ...] | None:
+    """The arguments, after the stepper, with which the claim fails."""
+
+    def fails(*cases: Any) -> bool:
+        return _failure(claim.check, stepper, *cases) is not None
+
+    if claim.systems is None:
+        return () if fails() else None
+    if claim.generic is not None and not fails(claim.generic):
+        return None
+    options = settings(
+        settings.get_profile("default"),
+        max_examples=examples,
+        database=None,
+        deadline=None,
+        phases=(Phase.generate, Phase.shrink),
+        verbosity=Verbosity.quiet,
+    )
+    # Hypothesis refuses to search inside a @given test, such as one over `tableaus()`, unless the
+    # search has a thread of its own.
+    with ThreadPoolExecutor(1) as thread:
+        search = thread.submit(find, claim.systems, fails, settings=options, random=Random(seed))
+        try:
+            return (search.result(),)
+        except NoSuchExample:
+            return None if claim.generic is None else (claim.generic,)
+
+
+def _report(stepper: Stepper, claim: _Claim, cases: tuple[Any, ...], error: Exception) -> str:
+    what = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
+    method = source(stepper)
+    code = ["import optcontrol as oc", "from optcontrol import testing"]
+    for system in cases:
+        code += _definition(system)
+    arguments = ", ".join([method, *("system" for _ in cases)])
+    code.append(f"testing.{claim.check.__name__}({arguments})")
+    where = "" if method.startswith("oc.") else f" where {type(stepper).__name__} is defined"
+    return (
+        f"{label(stepper)} fails the test of {claim.name}. {what}\n\n"
+        f"To reproduce it, run this{where}:\n\n" + "\n".join(code)
+    )
+
+
+def _definition(system: Any) -> list[str]:
+    if not isinstance(system, ODE):
+        return [f"system = testing.{system!r}"]
+    names = [str(symbol) for symbol in (system.time, *system.states)]
+    if isinstance(system, Hamiltonian):
+        built = f"Hamiltonian({system.H}, q={list(system.q)}, p={list(system.p)}, time=t)"
+    else:
+        built = f"ODE({dict(zip(system.states, system.rates, strict=True))}, time=t)"
+    imports = [*(name for name in ("cos", "sin") if name in built), "symbols"]
+    return [
+        f"from sympy import {', '.join(imports)}",
+        f"{', '.join(names)} = symbols({' '.join(names)!r})",
+        f"system = oc.{built}",
+    ]

@@ -1,0 +1,214 @@
+"""What each trait promises, as an assertion about one method on one system.
+
+A system is an `ODE` without parameters. Steps start from t = 1/2 and y = (1, 1/2, 1/3, …).
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from optcontrol.analysis.stability import stability
+from optcontrol.analysis.tracing import NoStabilityFunction
+from optcontrol.steppers.base import Stepper
+from optcontrol.steppers.registry import get_stepper
+from optcontrol.systems.ode import ODE
+from optcontrol.testing.probes import (
+    BOTH_WAYS,
+    LENGTHS,
+    MissingPart,
+    Probe,
+    exact_states,
+    initial_state,
+)
+
+if TYPE_CHECKING:
+    from optcontrol.testing.strategies import StableLinearSystem
+
+_NOISE = 3e-13 + 3e-11 * LENGTHS  # the rounding of the state, and of a method's coefficients
+_WINDOW = 6  # how many intervals of LENGTHS must agree on a power
+_UNEVEN = (0.375, 0.625)  # the second step relies on what the first one remembered
+
+
+class _Decay(NamedTuple):
+    """The powers of dt with which a quantity shrinks, just before it is lost in rounding."""
+
+    powers: np.ndarray
+    evidence: str
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> _Decay:
+        sizes = abs(values).max((1, 2))
+        if not np.isfinite(sizes[-1]):
+            raise AssertionError(f"Even a step of dt = {LENGTHS[-1]:.3g} fails, or is not finite.")
+        window = np.flatnonzero(sizes > _NOISE)[-_WINDOW - 1 :]
+        if len(window) <= _WINDOW:
+            return cls(np.empty(0), "is no more than rounding")
+        powers = np.diff(np.log(sizes[window])) / np.diff(np.log(LENGTHS[window]))
+        ends = " and ".join(f"{sizes[k]:.2e} at dt = {LENGTHS[k]:.3g}" for k in window[[0, -1]])
+        return cls(powers, f"goes as dt^{np.median(powers):z.1f} (it is {ends})")
+
+    def slower_than(self, power: int) -> bool:
+        return bool(len(self.powers) and (self.powers < power - 0.5).all())
+
+    def faster_than(self, power: int) -> bool:
+        return bool((self.powers > power + 0.5).all())
+
+
+def assert_order(method: str | Stepper, system: ODE) -> None:
+    """The local error is O(dtᵖ⁺¹), in a first step and in one that follows another."""
+    stepper = get_stepper(method)
+    order = stepper.traits.order
+    for fractions, what in ((1.0,), "one step"), (_UNEVEN, "two steps that add up to dt"):
+        states = Probe(stepper, fractions=fractions)(system, BOTH_WAYS)
+        error = _Decay.of(states - exact_states(system))
+        if error.slower_than(order + 1):
+            raise AssertionError(
+                f"For order {order} the error of {what} must go as dt^{order + 1}, but it "
+                f"{error.evidence}."
+            )
+
+
+def _estimate(stepper: Stepper, system: ODE) -> _Decay | None:
+    try:
+        return _Decay.of(Probe(stepper, "error")(system, BOTH_WAYS))
+    except MissingPart:
+        if order := stepper.traits.error_order:
+            raise AssertionError(f"It claims error_order={order}, but returns no error.") from None
+        return None
+
+
+def _misjudged(order: int, estimate: _Decay) -> AssertionError:
+    return AssertionError(
+        f"With an error_order of {order} (by default, the order) the error estimate must go as "
+        f"dt^{order + 1}, but it {estimate.evidence}."
+    )
+
+
+def assert_error_estimate(method: str | Stepper, system: ODE) -> None:
+    """The error estimate, if there is one, is O(dt^(q+1)), with q its `error_order` or `order`."""
+    stepper = get_stepper(method)
+    order, estimate = stepper.traits.error_order or stepper.traits.order, _estimate(stepper, system)
+    if estimate and estimate.slower_than(order + 1):
+        raise _misjudged(order, estimate)
+
+
+def assert_error_estimate_is_sharp(method: str | Stepper, system: ODE) -> None:
+    """Where there is an error, its estimate shrinks no faster than claimed, which would hide it."""
+    stepper = get_stepper(method)
+    order, estimate = stepper.traits.error_order or stepper.traits.order, _estimate(stepper, system)
+    error = _Decay.of(Probe(stepper)(system, BOTH_WAYS) - exact_states(system))
+    if estimate is None or not len(error.powers):
+        return
+    # A method may understate its order, and then its estimate may follow the true error.
+    understated = max(order, round(np.median(error.powers)) - 1)
+    if estimate.faster_than((stepper.traits.error_order or understated) + 1):
+        raise _misjudged(order, estimate)
+
+
+def assert_interpolant(method: str | Stepper, system: ODE) -> None:
+    """The interpolant, if any, ends at the new state, and errs by O(dtᵖ) as the solution does."""
+    stepper = get_stepper(method)
+    order, lengths = stepper.traits.order, 2.0 ** -np.arange(2, 6)
+    try:
+        ends = Probe(stepper, "interpolant", theta=1.0)(system, lengths)
+    except MissingPart:
+        return
+    gaps = abs(ends - Probe(stepper)(system, lengths)).max(1)
+    for k in np.flatnonzero(gaps > 1e-10):
+        raise AssertionError(
+            f"The interpolant ends {gaps[k]:.2e} from the new state, with dt = {lengths[k]:g}."
+        )
+    for theta in (0.25, 0.625):
+        inside = Probe(stepper, "interpolant", theta=theta)(system, BOTH_WAYS)
+        error = _Decay.of(inside - exact_states(system, theta))
+        if error.slower_than(order):
+            raise AssertionError(
+                f"For order {order} the interpolant's error must go as dt^{order}, but at "
+                f"θ = {theta} it {error.evidence}."
+            )
+
+
+def _gains(method: str | Stepper, system: StableLinearSystem, lengths: np.ndarray) -> np.ndarray:
+    """The most that a step of each length multiplies √(yᵀPy) by; infinite where it fails."""
+    root = np.linalg.cholesky(system.lyapunov)
+    images = Probe(get_stepper(method))(system.ode, lengths[:, None], np.linalg.inv(root)) @ root
+    return np.array([np.linalg.norm(m, 2) if np.isfinite(m).all() else np.inf for m in images])
+
+
+def assert_contracts(method: str | Stepper, system: StableLinearSystem) -> None:
+    """No step increases yᵀPy. By von Neumann's theorem, that holds for every A-stable method."""
+    lengths = 4.0 ** np.arange(-2, 6)
+    gains = _gains(method, system, lengths)
+    rounding = 1e-9 + 1e-13 * (lengths * np.linalg.norm(system.matrix)) ** 2
+    for k in np.flatnonzero(gains > 1 + rounding):
+        raise AssertionError(
+            f"An A-stable method shrinks √(yᵀPy), but a step of dt = {lengths[k]:g} multiplies it "
+            f"by {gains[k]:.9g}."
+        )
+
+
+def assert_damps(method: str | Stepper, system: StableLinearSystem) -> None:
+    """A step far longer than every time constant leaves next to nothing, if it is L-stable."""
+    length = 10 ** np.ceil(np.log10(1e5 * np.linalg.norm(np.linalg.inv(system.matrix), 2)))
+    (gain,) = _gains(method, system, np.array([length]))
+    if gain > 0.01:
+        raise AssertionError(
+            f"An L-stable method damps fast modes at once, but a step of dt = {length:g} "
+            f"multiplies √(yᵀPy) by {gain:.3g}."
+        )
+
+
+def _assert_verdict(method: str | Stepper, trait: str, promise: str) -> None:
+    try:
+        found = stability(method)
+    except NoStabilityFunction:
+        return
+    if not getattr(found, trait):
+        raise AssertionError(f"Its stability function, {found.function}, does not {promise}.")
+
+
+def assert_a_stable(method: str | Stepper) -> None:
+    """The stability function, if there is one, is A-stable. This sees what is too slight to run."""
+    _assert_verdict(method, "a_stable", "keep |R(z)| ≤ 1 on the left half-plane")
+
+
+def assert_l_stable(method: str | Stepper) -> None:
+    """The stability function, if there is one, is L-stable."""
+    _assert_verdict(method, "l_stable", "keep |R(z)| ≤ 1 on the left half-plane and vanish at −∞")
+
+
+def assert_symplectic(method: str | Stepper, system: ODE) -> None:
+    """The Jacobian M of a step of a `Hamiltonian` has MᵀJM = J."""
+    y0, lengths = initial_state(system), 2.0 ** -np.arange(0, 4.5, 0.5)
+    spacings = 2.0**-10 * np.array([1, 2, 4])[:, None, None]
+    starts = y0 + np.multiply.outer([1, -1], spacings * np.eye(len(y0)))
+    ends = Probe(get_stepper(method))(system, lengths[:, None, None, None], starts)
+    J = np.kron([[0, 1], [-1, 0]], np.eye(len(y0) // 2))
+    with np.errstate(all="ignore"):
+        central = (ends[:, 0] - ends[:, 1]) / (2 * spacings)
+        extrapolated = (4 * central[:, :-1] - central[:, 1:]) / 3
+        fine, coarse = np.moveaxis(extrapolated @ J @ extrapolated.mT - J, 1, 0)
+        defects, doubts = abs(fine).max((1, 2)), abs(fine - coarse).max((1, 2))
+        allowed = 1e-10 * abs(central[:, 0]).max((1, 2)) ** 2 + 10 * doubts
+    if not np.isfinite(defects[-1]):
+        raise AssertionError(f"Even a step of dt = {lengths[-1]:g} fails, or is not finite.")
+    # A true defect varies smoothly with dt. An isolated one comes from a struggling Newton solve.
+    for k in np.flatnonzero(sliding_window_view(defects > allowed, 3).all(1)):
+        raise AssertionError(
+            f"The Jacobian M of a symplectic step has MᵀJM = J, but with dt = {lengths[k]:.3g} "
+            f"they differ by {defects[k]:.2e}."
+        )
+
+
+def assert_backends_agree(method: str | Stepper, system: ODE) -> None:
+    """Two steps, with their error estimate and interpolant, come out alike on every back end."""
+    probe, lengths = Probe(get_stepper(method), "all", _UNEVEN), np.array([0.25, -0.125, 0.0625])
+    expected = probe(system, lengths)
+    for backend in ("llvm", "torch"):
+        if not np.allclose(found := probe(system, lengths, backend=backend), expected, 1e-9, 1e-9):
+            raise AssertionError(
+                f"Its results on {backend} and numpy differ by {abs(found - expected).max():.2e}."
+            )
