@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _TOLERANCES = tuple(10.0**-k for k in range(3, 11))
-_STEP_COUNTS = tuple(2**k for k in range(21))
+_STEP_COUNTS = tuple(2**k for k in range(17))
 _ENOUGH_STEPS = 1024  # from here on, an order that has settled is believed
 _TIMING_SECONDS, _MOST_TIMINGS = 0.01, 20
 

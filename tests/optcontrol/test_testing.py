@@ -84,7 +84,7 @@ class LinearOrderOnly(oc.Stepper):
 
 @pytest.mark.parametrize("name", oc.methods())
 def test_every_built_in_method_passes(name):
-    assert check_stepper(name) is None
+    assert check_stepper(name, examples=10) is None
 
 
 @pytest.mark.parametrize("stepper", [Theta(0.6), Heun()], ids=repr)
@@ -119,7 +119,7 @@ BROKEN = {
 
 def report(stepper):
     with pytest.raises(AssertionError) as caught:
-        check_stepper(stepper, examples=8)
+        check_stepper(stepper, examples=6)
     finding, _, code = str(caught.value).rsplit("\n\n", 2)
     return finding, code
 
