@@ -21,7 +21,7 @@ _NEGLIGIBLE = 1e-6  # a perturbation that has decayed by this much no longer lim
 def differentiable_stepper(problem: Problem) -> Callable[[Stepper], Stepper] | None:
     """The wrappers that this problem needs, if any gradient flows through it at all."""
     model, plan = problem.model, problem.plan
-    if not plan.check:
+    if not (plan.check and (plan.adaptive or model.layout.batch)):
         return None
     if not (model.y0.requires_grad or MovingTimes(problem).slope_at_start().requires_grad):
         return None
@@ -87,7 +87,7 @@ class _Shadowed(Wrapper):
         with torch.no_grad():
             twin = self.inner.resume(f, t, y + shadow.offset, dt, shadow.memory)
             error, scale, distance = step.local_error(), f.scale(y, step.y), self._distance(f)
-            tolerance = ops.clip(100 * f.context.rtol, 100 * ops.epsilon ** (2 / 3), 1e-2)
+            tolerance = ops.clip(100 * f.context.rtol, 30 * ops.epsilon ** (2 / 3), 1e-3)
             tolerance = tolerance * ops.maximum(1.0, _NEGLIGIBLE / shadow.amplitude)
             before, after = (ops.largest(x / scale) for x in (shadow.offset, twin.y - step.y))
             excess = ops.largest((twin.local_error() - error) / scale) / (

@@ -21,7 +21,7 @@ def dispatch(problem: Problem, t_span: Any, show: Show) -> Run:
     if isinstance(method, str) and ":" in method:
         from optcontrol.integrate.adapters import run_external
 
-        return run_external(problem, show)
+        return run_external(problem, show, t_span)
     if problem.model.layout.ops.recording:
         from optcontrol.integrate.gradients import run_with_gradients
 

@@ -58,7 +58,7 @@ def _cause(problem: Problem, name: str, status: Status, state: np.ndarray) -> st
         return (
             f"{problem.settings.max_steps:.0f} steps did not reach the end.{stiff} A field that "
             "switches back and forth across a jump needs smoothing, or a terminal event. "
-            "Otherwise raise max_steps=."
+            "Otherwise raise max_steps=, with t_eval= so that not every step is kept."
         )
     if status == Status.STEP_TOO_SMALL:
         return (

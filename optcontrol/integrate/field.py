@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,13 +37,15 @@ class Context:
     y0: Vector
     earliest: Scalar
     latest: Scalar
+    reach: Scalar = math.inf
+    """A time farther than this outside the window is meant, and is not an effect of rounding."""
     terms: SignalTerms = ()
 
 
 class Field:
     """`f(t, y)`, with the solves and the parts of f that implicit and splitting methods need.
 
-    Times are held inside the span, and on the current side of any jump.
+    Times are held on the current side of any jump, and rounding never takes them out of the span.
     """
 
     def __init__(self, dynamics: Dynamics, context: Context, semilinear: bool = False) -> None:
@@ -51,7 +54,9 @@ class Field:
         self._semilinear = dynamics.semilinear(context.y0) if semilinear else None
 
     def confine(self, t: Scalar) -> Scalar:
-        return self.ops.clip(t, self.context.earliest, self.context.latest)
+        ops, context = self.ops, self.context
+        inside = ops.clip(t, context.earliest, context.latest)
+        return t if inside is t else ops.where(abs(inside - t) > context.reach, t, inside)
 
     def __call__(self, t: Scalar, y: Vector) -> Vector:
         context = self.context

@@ -51,7 +51,5 @@ def _run(problem: Problem, show: Show) -> Run:
         equations = size * (len(parameters) + size * model.y0.requires_grad)
         if backend == "llvm" and (options.backend == "llvm" or equations <= MOST_EQUATIONS):
             return run_with_sensitivities(problem, parameters, show)
-    if not problem.plan.adaptive and not model.layout.batch and options.gradient == "auto":
-        return EagerDriver(problem).run(show)
     driver = EagerDriver(problem, differentiable_stepper(problem))
     return run_checkpointed(driver, show) if options.gradient == "checkpoint" else driver.run(show)

@@ -121,6 +121,8 @@ class Loop:
         segment = self._segment(before.segment)
         attempt = self.controller.propose(before, segment.end)
         self._enter(segment, attempt.h)
+        if not self.plan.has_segments:  # Yoshida's methods need the field beyond their step
+            self.context.reach = 0.01 * abs(attempt.h) + 2 * TIME_ROUNDING * abs(attempt.t_new)
         h = ops.like_state(ops.where(active, attempt.h, 0.0))
         step = self.stepper.resume(self.f, before.t, before.y, h, memory)
         sound = step.success & ops.finite(step.y) if self.plan.check else True

@@ -14,17 +14,28 @@ if TYPE_CHECKING:
     from optcontrol.integrate.field import Field, Linearization
 
 _ITERATIONS = 8.0  # with one Jacobian
-_JACOBIANS = 50.0  # on a fixed step; an adaptive one shrinks instead of taking a second
+_JACOBIANS = 80.0  # on a fixed step; an adaptive one shrinks instead of taking a second
 _SLOW = 0.5  # the rate of contraction at which a Jacobian is given up
 
 
 class _Iterate(NamedTuple):
     offsets: tuple[Vector, ...]
+    scale: Vector
+    """What corrections are measured against. The first one fixes it."""
     correction: Scalar = math.inf
-    """The size of the last correction, on the scale that convergence is judged by."""
+    rate: Scalar = 0.0
     count: Scalar = 0.0
     converged: Mask = False
     going: Mask = True
+
+
+class _Search(NamedTuple):
+    offsets: tuple[Vector, ...]
+    converged: Mask
+    left: Scalar = math.inf
+    """The last correction, in units of the tolerance."""
+    damping: Scalar = 1.0
+    count: Scalar = 0.0
 
 
 @dataclass(frozen=True)
@@ -50,9 +61,10 @@ class StageEquations:
         ops = self.f.ops
 
         def find() -> list[Vector]:
-            result = self._iterate(linearization, tuple(guess), True)
+            result: _Iterate | _Search = self._iterate(linearization, tuple(guess))
             if not self.f.context.adaptive:
-                result = self._persist(result)
+                start = ops.select(result.converged, result.offsets, tuple(guess))
+                result = self._persist(_Search(start, result.converged))
             poison = ops.like_state(ops.where(result.converged, 0.0, math.nan))
             return [z + poison for z in result.offsets]
 
@@ -74,23 +86,28 @@ class StageEquations:
         return target, 0.03
 
     def _iterate(
-        self, linearization: Linearization, offsets: tuple[Vector, ...], wanted: Mask
+        self,
+        linearization: Linearization,
+        offsets: tuple[Vector, ...],
+        wanted: Mask = True,
+        damping: Scalar | None = None,
     ) -> _Iterate:
-        """Correct with one Jacobian for as long as that converges quickly."""
+        """Correct with one Jacobian while that converges quickly. The first step may be damped."""
         ops, coupling = self.f.ops, self.coupling
         solvers = [(len(block), linearization.coupled(self.h, block)) for block in coupling.blocks]
         target, noise = self._targets()
 
         def correct(last: _Iterate, active: Mask) -> _Iterate:
-            residual = self.residual(last.offsets)
+            residual, first = self.residual(last.offsets), last.count == 0
             decoupled = [ops.combine(row, residual) for row in coupling.inverse]
             solved: list[Vector] = []
             for size, solve in solvers:
                 solved += solve(decoupled[len(solved) : len(solved) + size])
             changes = [ops.combine(row, solved) for row in coupling.basis]
-            offsets = tuple(z + change for z, change in zip(last.offsets, changes, strict=True))
-            total = sum(map(abs, changes[1:]), abs(changes[0]))
-            correction = ops.largest(total / self._scale(self.base + offsets[-1]))
+            share = 1.0 if damping is None else ops.like_state(ops.where(first, damping, 1.0))
+            offsets = tuple(z + share * dz for z, dz in zip(last.offsets, changes, strict=True))
+            scale = ops.when(first, lambda: self._scale(self.base + offsets[-1]), last.scale)
+            correction = ops.largest(sum(map(abs, changes[1:]), abs(changes[0])) / scale)
             rate, count = correction / last.correction, last.count + 1
             converged = (
                 (correction <= target)
@@ -98,28 +115,33 @@ class StageEquations:
                 | ((rate >= _SLOW) & (correction <= noise))
             )
             going = ops.invert(converged) & (rate < _SLOW) & (count < _ITERATIONS)
-            offsets = ops.select(rate < 1, offsets, last.offsets)
-            return ops.select(active, _Iterate(offsets, correction, count, converged, going), last)
+            offsets = ops.select(converged | (rate < _SLOW), offsets, last.offsets)
+            result = _Iterate(offsets, scale, correction, rate, count, converged, going)
+            return ops.select(active, result, last)
 
-        return ops.while_loop(lambda x: x.going, correct, _Iterate(offsets, going=wanted))
+        return ops.while_loop(lambda x: x.going, correct, _Iterate(offsets, self.base, going=wanted))
 
-    def _persist(self, first: _Iterate) -> _Iterate:
-        """Take new Jacobians along the way, backing off from where the field is not finite."""
+    def _persist(self, start: _Search) -> _Search:
+        """Take new Jacobians, halving any Newton step after which the correction is no smaller.
+
+        That is Deuflhard's natural monotonicity test.
+        """
         f, ops, stages = self.f, self.f.ops, len(self.times)
 
-        def again(last: _Iterate, active: Mask) -> _Iterate:
-            retreat = ops.like_state(ops.where(last.correction < math.inf, 1.0, 0.5))
-            offsets = tuple(retreat * z for z in last.offsets)
-            middle = ops.combine([1 / stages] * stages, offsets, base=self.base)
-            result = self._iterate(f.linearize(sum(self.times) / stages, middle), offsets, active)
-            return ops.select(active, result._replace(count=last.count + 1), last)
+        def again(last: _Search, active: Mask) -> _Search:
+            middle = ops.combine([1 / stages] * stages, last.offsets, base=self.base)
+            linearization = f.linearize(sum(self.times) / stages, middle)
+            end = self._iterate(linearization, last.offsets, active, last.damping)
+            closer = end.converged | (end.rate < 1) | ((end.count > 2) & (end.rate < math.inf))
+            result = _Search(
+                ops.select(closer, end.offsets, last.offsets),
+                end.converged,
+                end.correction * ops.largest(end.scale / f.scale(self.base, middle)),
+                ops.where(closer, ops.minimum(2 * last.damping, 1.0), 0.5 * last.damping),
+                last.count + 1,
+            )
+            return ops.select(active, result, last)
 
-        result = ops.while_loop(
-            lambda x: ops.invert(x.converged) & (x.count < _JACOBIANS),
-            again,
-            first._replace(count=1.0),
-        )
+        end = ops.while_loop(lambda x: ops.invert(x.converged) & (x.count < _JACOBIANS), again, start)
         # Near zero, rounding inside the field can be large beside the state but not beside atol.
-        y = self.base + result.offsets[-1]
-        left = result.correction * ops.largest(self._scale(y) / f.scale(self.base, y))
-        return result._replace(converged=result.converged | (left <= 1e-3))
+        return end._replace(converged=end.converged | (end.left <= 1e-3))

@@ -27,7 +27,8 @@ from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.systems.layout import is_tensor
 from optcontrol.systems.ode import ODE
 
-_DEFAULT_MAX_STEPS = 1e6
+_MOST_STEPS, _MOST_COMPILED_STEPS = 1e6, 1e7
+_MOST_KEPT_NUMBERS = 2**28  # 2 GiB of steps
 
 
 class Problem(NamedTuple):
@@ -133,7 +134,11 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
     adaptive = options.dt is None
     if adaptive:
         dt = math.inf if options.max_step is None else float(options.max_step)
-        max_steps = _DEFAULT_MAX_STEPS + (segments.table.shape[1] if segments else 0)
+        compiled = isinstance(model, SymbolicModel) and options.backend in ("auto", "llvm")
+        max_steps = _MOST_COMPILED_STEPS if compiled else _MOST_STEPS
+        if times is None and not batch:
+            max_steps = min(max_steps, max(1e3, _MOST_KEPT_NUMBERS // model.y0.shape[-1]))
+        max_steps += segments.table.shape[1] if segments else 0
     else:
         dt, max_steps = _fixed_step(options.dt, t0, t1), math.inf
     settings = Settings(

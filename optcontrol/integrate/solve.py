@@ -55,7 +55,7 @@ def solve(
         rtol, atol: Keep each component's local error within atol + rtol |y|. rtol defaults to
             1e-8 (1e-5 in float32), and atol, which may be given by component, to rtol/100.
         max_step: The longest adaptive step.
-        max_steps: Fail after this many attempts; by default a million adaptive ones.
+        max_steps: Fail after this many attempts; by default 10⁶ adaptive ones, 10⁷ if compiled.
         t_eval: The times to report. They do not change the steps. By default one trajectory
             reports every step, and a batch both ends.
         dense: Make `sol(s)` work for any times s.

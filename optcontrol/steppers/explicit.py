@@ -59,18 +59,22 @@ class ExplicitRungeKutta(StepperWithMemory):
         return self.tableau.a[-1] == self.tableau.b
 
     def start(self, f: Field, t: Scalar, y: Vector) -> Any:
-        return (f(t, y),) if self._first_same_as_last else ()
+        return (f(t, y),) if self._first_same_as_last and f.context.adaptive else ()
 
     def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
         combine, stages, slopes = f.ops.combine, [y], list(memory) or [f(t, y)]
-        for c, row in self._rows:
+        spare = self._first_same_as_last and not memory  # a fixed step may not need its last slope
+        for c, row in self._rows[:-1] if spare else self._rows:
             stages.append(combine(row, slopes, dt, y))
             slopes.append(f(t + c * dt, stages[-1]))
-        y_new = stages[-1] if memory else combine(self.tableau.b, slopes, dt, y)
+        y_new = stages[-1] if memory else combine(self.tableau.b[: len(slopes)], slopes, dt, y)
+
+        def all_slopes() -> list[Vector]:
+            return [*slopes, f(t + dt, y_new)] if spare else [*slopes]
 
         def interpolant() -> list[Vector]:
             assert self.interpolation is not None
-            extended = list(slopes)
+            extended = all_slopes()
             for row in self.interpolation.extra_stages:
                 extended.append(f(t + sum(row) * dt, combine(row, extended, dt, y)))
             return [combine(row, extended, dt) for row in self.interpolation.weights]
@@ -83,10 +87,10 @@ class ExplicitRungeKutta(StepperWithMemory):
 
         return Step(
             y_new,
-            error=self.tableau.b_error and (lambda: self._error(f, y, y_new, dt, slopes)),
+            error=self.tableau.b_error and (lambda: self._error(f, y, y_new, dt, all_slopes())),
             interpolant=interpolant if self.interpolation else None,
             memory=(slopes[-1],) if memory else (),
-            stiffness=stiffness if self.tableau.c[-2:] == (1, 1) else None,
+            stiffness=stiffness if memory and self.tableau.c[-2] == 1 else None,
         )
 
     def _error(

@@ -41,12 +41,12 @@ class CallableHamiltonian:
 
         value = self._value(t, y, params) if torch.is_grad_enabled() else None
         record = value is not None and value.requires_grad
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             q, p = (
-                x.clone() if record and x.requires_grad else x.detach().requires_grad_()
+                x.clone() if record and x.requires_grad else x.detach().clone().requires_grad_()
                 for x in self.halves(y)
             )
-            energy = self._value(t, (q, p), params).sum()
+            energy = self._value(t.clone(), (q, p), params).sum()
             by_q, by_p = torch.autograd.grad(
                 energy, (q, p), create_graph=record, materialize_grads=True
             )

@@ -126,7 +126,7 @@ class CallableDynamics(Dynamics):
     def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
         layout = self.layout
         if not self._plain:
-            state = layout.unpack(y.copy() if self.ops.xp is np else y)
+            state = layout.unpack(y.copy() if self.ops.xp is np else y.clone())  # it may be changed
             return layout.pack(self.function(layout.time(t), state))
         value = self.function(t, y.copy())  # the call that small problems spend their time on
         if type(value) in (list, np.ndarray):
@@ -199,12 +199,17 @@ class HamiltonianDynamics(CallableDynamics):
 
     def separable(self, t: Scalar, y: Vector) -> bool:
         """Near y, at a point in general position, the velocity must not feel the positions."""
-        ops, velocity = self.ops, self._half(0)
-        jitter = ops.array(np.random.default_rng(0).uniform(0.01, 0.1, (2, *y.shape)))
-        point = y.detach() * (1 + jitter[0]) + 0.01 * jitter[1]
-        before = velocity.rate(t, point, ())
-        after = velocity.rate(t, point + jitter[1] * (before != 0) * (abs(point) + 0.01), ())
-        return not ops.any(ops.largest(after - before) > 100 * ops.epsilon * ops.largest(before))
+        import torch
+
+        with torch.inference_mode(False), torch.enable_grad():
+            jitter = self.ops.array(np.random.default_rng(0).uniform(0.01, 0.1, (3, *y.shape)))
+            point = (y.detach() * (1 + jitter[0]) + jitter[1]).requires_grad_()
+            velocity = self._half(0).rate(t, point, ())
+            if not velocity.requires_grad:
+                return True
+            (slopes,) = torch.autograd.grad(velocity, point, jitter[2], materialize_grads=True)
+        by_positions, _ = CallableHamiltonian.halves(self.layout.unpack(slopes))
+        return not by_positions.nan_to_num(0).any()
 
 
 def callable_dynamics(

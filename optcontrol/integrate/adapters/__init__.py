@@ -12,7 +12,7 @@ from optcontrol.naming import unknown
 _LIBRARIES = ("scipy", "torchdiffeq")
 
 
-def run_external(problem: Problem, show: Show, t_span: Any = (None, None)) -> Run:
+def run_external(problem: Problem, show: Show, t_span: Any) -> Run:
     """`t_span` is as the user gave it, with any gradient that it needs."""
     options, own = problem.options, problem.model.layout.ops.xp.__name__
     method = str(options.method)

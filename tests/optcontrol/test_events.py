@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import sympy as sp
+
+import optcontrol as oc
+
+t, x, v, a = sp.symbols("t x v a")
+FALL = oc.ODE({x: v, v: -2})
+SPRING = oc.ODE({x: v, v: -x})
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "rk4", "dt": 12}, {"method": "radau5"}])
+def test_several_zeros_inside_one_step(options, backend):
+    system = oc.ODE({x: 3 * t**2 + 12 * t - 4}, time=t)
+    events = [x, oc.Event(x, direction=1), x < 0]
+    solution = oc.solve(system, (-8, 4), [-120], events=events, backend=backend, **options)
+    for found, expected in zip(solution.t_events, ([-6, -2, 2], [-6, 2], [-2]), strict=True):
+        assert found == pytest.approx(expected, abs=1e-8)
+    assert solution.y_events[0] == pytest.approx(np.zeros((3, 1)), abs=1e-9)
+
+
+def test_a_graze_and_a_fast_event_function_are_found(backend):
+    events = [x - (1 - 1e-5), sp.sin(20 * t) - 0.5]
+    system = oc.ODE({x: v, v: -2}, time=t)
+    solution = oc.solve(
+        system, (0, 2.3), [0, 2], events=events, method="rk4", dt=2.3, backend=backend
+    )
+    assert solution.t_events[0] == pytest.approx(1 + np.sqrt(1e-5) * np.array([-1, 1]))
+    assert len(solution.t_events[1]) == 15
+
+
+def test_a_terminal_event_ends_each_row_in_turn(backend):
+    heights = np.array([1.0, 4, 100, 2.25])
+    events = [oc.Event(x, terminal=True), x + 0.001, sp.Eq(v, -1)]
+    options = {"events": events, "t_eval": [0.5, 1.75, 3], "backend": backend}
+    solution = oc.solve(FALL, (0, 3), {x: heights, v: 0}, **options)
+    assert solution.t_final == pytest.approx([1, 2, 3, 1.5])
+    assert solution.status.tolist() == [oc.Status.EVENT] * 2 + [oc.Status.FINISHED, oc.Status.EVENT]
+    assert [rows.tolist() for rows in solution.event_rows] == [[0, 1, 3], [], [0, 1, 2, 3]]
+    assert solution.y_final[:, 0] == pytest.approx([0, 0, 91, 0], abs=1e-12)
+    assert np.isnan(solution[x]).sum(0).tolist() == [2, 1, 0, 2]
+    assert solution.success
+
+
+def test_a_ball_bounces_without_catching_on_its_last_event(backend):
+    now, y, landings = 0.0, [1.0, 0.0], []
+    for _ in range(4):
+        flight = oc.solve(FALL, (now, 10), y, events=oc.Event(x, terminal=True), backend=backend)
+        now, y = flight.t_final, flight.y_final * [1, -0.5]
+        assert flight.t[-1] == now
+        landings.append(now)
+    assert landings == pytest.approx([1, 2, 2.5, 2.75])
+
+
+def test_many_events_survive_pauses_of_the_kernel():
+    solution = oc.solve(SPRING, (0, 5000), [[1, 0]] * 5, events=[x], rtol=1e-10)
+    expected = np.pi * (np.arange(1592) + 0.5)
+    assert solution.t_events[0] == pytest.approx(np.tile(expected, 5), abs=1e-5)
+
+
+def test_an_event_may_bring_its_own_parameter():
+    solution = oc.solve(SPRING, (0, -2), [1, 0], events=[x - a], params={a: [0.5, 0]})
+    assert solution.t_events[0] == pytest.approx([-np.pi / 3, -np.pi / 2])
+
+
+@pytest.mark.parametrize("system", [SPRING, lambda t, y: [y[1], -y[0]]])
+def test_a_callable_event_with_scipy_attributes(system):
+    def rising(t, y):
+        return y[0]
+
+    rising.direction, rising.terminal = 1.0, True
+    assert oc.solve(system, (0, 10), [1, 0], events=rising).t_final == pytest.approx(1.5 * np.pi)
+
+
+def test_faulty_events_are_named():
+    with pytest.raises(TypeError, match="event"):
+        oc.solve(SPRING, (0, 1), [1, 0], events=["x"])
+    with pytest.raises(ValueError, match="one number for each row"):
+        oc.solve(SPRING, (0, 1), [1, 0], events=lambda t, y: y)
+    with pytest.raises(ValueError, match="direction"):
+        oc.Event(x, direction=2)

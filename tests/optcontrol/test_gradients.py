@@ -1,0 +1,194 @@
+import numpy as np
+import pytest
+import sympy as sp
+import torch
+
+import optcontrol as oc
+
+t, x, v, a = sp.symbols("t x v a")
+PENDULUM = oc.Hamiltonian(v**2 / 2 - a * sp.cos(x) + x * sp.sin(t), [x], [v], t)
+ROUTES = {
+    "compiled": {"backend": "llvm"},
+    "backpropagation": {"backend": "torch"},
+    "checkpoint": {"backend": "torch", "gradient": "checkpoint"},
+}
+every_route = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+
+
+def leaf(value):
+    return torch.tensor(value, dtype=torch.float64, requires_grad=True)
+
+
+def assert_gradient_matches_differences(function, *inputs, tolerance=1e-6):
+    """Compare along one random direction for each input."""
+    gradients = torch.autograd.grad(function(*inputs), inputs)
+    generator = torch.Generator().manual_seed(0)
+    for k, gradient in enumerate(gradients):
+        step = 1e-5 * torch.randn(gradient.shape, dtype=gradient.dtype, generator=generator)
+        with torch.no_grad():
+            ahead, behind = (
+                function(*inputs[:k], inputs[k] + s, *inputs[k + 1 :]) for s in (step, -step)
+            )
+        expected = float(ahead - behind) / 2
+        assert float((gradient * step).sum()) == pytest.approx(
+            expected, abs=tolerance * float(step.norm())
+        )
+
+
+@every_route
+@pytest.mark.parametrize(
+    "method", ["rk4", "dopri5", "backward_euler", "gauss4", "rodas4", "verlet", "imex_euler"]
+)
+def test_fixed_steps_have_the_gradient_of_the_steps(method, route):
+    def loss(y0, gravity):
+        options = {"method": method, "dt": 0.25, "t_eval": [0.3, 1], **route}
+        return (oc.solve(PENDULUM, (0, 1), y0, params={a: gravity}, **options).y ** 2).sum()
+
+    assert_gradient_matches_differences(loss, leaf([[1.0, 0.2], [0.0, 2.0]]), leaf(2.0))
+
+
+@every_route
+@pytest.mark.parametrize("y0", [[1.0, 0.2], [[1.0, 0.2], [0.5, -1.0]]])
+def test_gradients_by_state_parameters_and_times(y0, route):
+    def loss(y0, gravity, start, end, times):
+        options = {"t_eval": times, "dense": True, "rtol": 1e-10, **route}
+        solution = oc.solve(PENDULUM, (start, end), y0, params={a: gravity}, **options)
+        return (solution.y**2).sum() + solution.y_final.sum() + solution(times[0] + 0.1).sum()
+
+    assert_gradient_matches_differences(
+        loss, leaf(y0), leaf(2.0), leaf(0.1), leaf(1.5), leaf([0.4, 1.2])
+    )
+
+
+@every_route
+@pytest.mark.parametrize("y0", [[1.0], [[1.0], [2.0]]])
+def test_the_last_output_moves_with_the_end_time(y0, route):
+    end = leaf(1.0)
+    solution = oc.solve(oc.ODE({x: -x}), (0, end), y0, **route)
+    (gradient,) = torch.autograd.grad(solution.y[-1].sum(), end)
+    assert float(gradient) == pytest.approx(-np.sum(y0) * np.exp(-1))
+
+
+@every_route
+def test_gradients_through_events(route):
+    height, gravity = leaf([1.0, 4.0]), leaf(2.0)
+    events = [oc.Event(x, terminal=True), v + 1]
+    system = oc.ODE({x: v, v: -a})
+    solution = oc.solve(
+        system, (0, 5), {x: height, v: 0}, params={a: gravity}, events=events, **route
+    )
+    found = solution.t_final.sum() + solution.y_final.sum() + solution.t_events[1].sum()
+    exact = ((2 * height / gravity).sqrt() - (2 * height * gravity).sqrt() + 1 / gravity).sum()
+    torch.testing.assert_close(*(torch.autograd.grad(y, (height, gravity)) for y in (found, exact)))
+
+
+@every_route
+@pytest.mark.parametrize(
+    "options", [{}, {"method": "dopri5", "rtol": 1e-4}, {"method": "rodas4", "rtol": 1e-4}]
+)
+def test_the_gradient_at_an_equilibrium(options, route):
+    y0 = leaf([0.0])
+    oc.solve(oc.ODE({x: -x}), (0, 10), y0, **options, **route).y_final.backward()
+    assert float(y0.grad) == pytest.approx(np.exp(-10), rel=0.02)
+
+
+def test_the_gradient_at_an_equilibrium_in_float32():
+    y0 = torch.zeros(3, requires_grad=True)
+    oc.solve(lambda t, y: -y, (0, 10), y0).y_final.sum().backward()
+    assert y0.grad.numpy() == pytest.approx(np.exp(-10), rel=0.02)
+
+
+@pytest.mark.parametrize("gradient", ["auto", "checkpoint"])
+def test_tensors_in_a_closure_get_their_gradients(gradient):
+    rate = leaf(1.0)
+    doubled = 2 * rate
+
+    def field(t, y):
+        return (rate if t < 0.5 else doubled - rate) * y
+
+    y0 = torch.ones(1, dtype=torch.float64)
+    oc.solve(field, (0, 1), y0, gradient=gradient).y_final.backward()
+    assert float(rate.grad) == pytest.approx(np.e)
+
+
+@every_route
+def test_gradients_survive_the_switch_to_a_stiff_method(route):
+    rate = leaf(1.0)
+    system = oc.ODE({x: -a * x, v: 1e5 * (x - v)})
+    solution = oc.solve(system, (0, 1), [1, 1], params={a: rate}, rtol=1e-6, **route)
+    solution.y_final[1].backward()
+    assert len(solution.stats.methods) == 2
+    assert float(rate.grad) == pytest.approx(-np.exp(-1), rel=1e-4)
+
+
+def test_checkpoints_store_far_less_than_backpropagation():
+    def peak_saved(steps, gradient):
+        alive, peak = [0], [0]
+
+        class Saved:
+            def __init__(self, tensor):
+                self.tensor = tensor.detach()
+                alive[0] += 1
+                peak[0] = max(peak[0], alive[0])
+
+            def __del__(self):
+                alive[0] -= 1
+
+        with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
+            options = {"method": "euler", "dt": 1 / steps, "t_eval": [1], "gradient": gradient}
+            oc.solve(lambda t, y: y.sin(), (0, 1), leaf([1.0]), **options).y.sum().backward()
+        return peak[0]
+
+    assert peak_saved(800, "auto") >= 800
+    assert peak_saved(800, "checkpoint") < 5 * peak_saved(50, "checkpoint") < 200
+
+
+def test_checkpoints_replay_a_random_field_exactly():
+    def gradient(mode):
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Dropout(0.5), torch.nn.Tanh())
+        options = {"method": "rk4", "dt": 0.1, "gradient": mode}
+        oc.solve(lambda t, y: net(y), (0, 1), torch.ones(3), **options).y.sum().backward()
+        return net[0].weight.grad
+
+    torch.testing.assert_close(gradient("checkpoint"), gradient("auto"))
+
+
+def test_a_rejected_nan_in_one_row_does_not_poison_the_gradient():
+    rate, y0 = leaf(1.0), torch.tensor([[1.0], [9.0]], dtype=torch.float64)
+    options = {"batch_dims": 1, "method": "dopri5", "rtol": 1e-3}
+    solution = oc.solve(lambda t, y: -rate * y.sqrt(), (0, 1.99), y0, **options)
+    solution.y_final.sum().backward()
+    assert solution.stats.rejected[0] > 0
+    assert float(rate.grad) == pytest.approx(-1.99 * (4 - 1.99), rel=1e-2)
+
+
+@pytest.mark.parametrize("method", ["rk4", "backward_euler", "rodas4"])
+def test_second_derivatives_on_torch(method):
+    def step(y):
+        return oc.step(lambda t, y: -(y**3) + y.flip(0), 0, y, 0.5, method=method)
+
+    assert torch.autograd.gradgradcheck(step, leaf([0.7, -0.2]))
+
+
+@pytest.mark.parametrize("method", ["backward_euler", "rodas4"])
+def test_gradients_of_matrix_free_steps(method):
+    def loss(y0, rate):
+        def field(t, y):
+            return rate * (y.roll(1) - y) - y**3
+
+        return (oc.step(field, 0, y0, 0.2, method=method) ** 2).sum()
+
+    assert_gradient_matches_differences(
+        loss, leaf(np.sin(np.arange(700.0))), leaf(9.0), tolerance=1e-4
+    )
+
+
+def test_the_compiled_route_refuses_what_it_would_get_wrong():
+    y0 = leaf([1.0, 0])
+    solution = oc.solve(PENDULUM, (0, 1), y0, params={a: 1})
+    assert solution.stats.backend == "llvm"
+    with pytest.raises(RuntimeError, match="backend='torch'"):
+        torch.autograd.grad(solution.y_final.sum(), y0, create_graph=True)
+    with pytest.raises(ValueError, match="time of a jump"):
+        oc.solve(oc.ODE({x: sp.Heaviside(t - a)}, time=t), (0, 1), [0], params={a: leaf(0.5)})
