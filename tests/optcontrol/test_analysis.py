@@ -15,7 +15,8 @@ LOGISTIC_END = 1 / (1 + 9 * math.exp(-4))
 
 
 @pytest.mark.parametrize(
-    "name", ["euler", "heun", "rk4", "dopri5", "dop853", "radau5", "rodas4", "verlet", "imex_euler"]
+    "name",
+    ["euler", "heun", "rk4", "dopri5", "dop853", "radau5", "yoshida4", "verlet", "imex_euler"],
 )
 def test_the_default_problem_shows_the_order(name):
     assert oc.observed_order(name) == pytest.approx(oc.methods()[name].order, abs=0.4)
