@@ -97,8 +97,12 @@ def _counter_example(
 ) -> tuple[Any, ...] | None:
     """The arguments, after the stepper, with which the claim fails."""
 
+    verdicts: dict[str, bool] = {}  # shrinking reaches the same system by many routes
+
     def fails(*cases: Any) -> bool:
-        return _failure(claim.check, stepper, *cases) is not None
+        if (key := repr(cases)) not in verdicts:
+            verdicts[key] = _failure(claim.check, stepper, *cases) is not None
+        return verdicts[key]
 
     if claim.systems is None:
         return () if fails() else None

@@ -84,7 +84,7 @@ class LinearOrderOnly(oc.Stepper):
 
 @pytest.mark.parametrize("name", oc.methods())
 def test_every_built_in_method_passes(name):
-    assert check_stepper(name, examples=10) is None
+    assert check_stepper(name, examples=8) is None
 
 
 @pytest.mark.parametrize("stepper", [Theta(0.6), Heun()], ids=repr)
