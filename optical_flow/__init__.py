@@ -1,5 +1,8 @@
 """Optical flow, learned online from the video itself."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from optical_flow.fields import endpoint_error, flow_to_color
 from optical_flow.frames import Frame
 from optical_flow.io import (
@@ -11,8 +14,10 @@ from optical_flow.io import (
     video_info,
     write_flo,
 )
-from optical_flow.learner import FlowConfig, FlowLearner
 from optical_flow.streams import layered_stream, translation_stream
+
+if TYPE_CHECKING:
+    from optical_flow.learner import FlowConfig, FlowLearner
 
 __all__ = [
     "FlowConfig",
@@ -30,3 +35,10 @@ __all__ = [
     "video_info",
     "write_flo",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Load the learner, and torch with it, on first use. Files and streams need neither."""
+    if name in ("FlowConfig", "FlowLearner"):
+        return getattr(import_module("optical_flow.learner"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,14 +6,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, NoReturn
 
-import torch
 import typer
 from tqdm import tqdm
 
-from learning_laws.hamiltonian import DivergenceError
-from optical_flow.io import read_video, video_info
-from optical_flow.learner import FlowLearner
-from optical_flow.pipeline import VIDEO, Recording
+import optical_flow as of
+from optical_flow.pipeline import METRICS, VIDEO, Recording
 
 _INTERRUPTED = 130
 
@@ -52,15 +49,15 @@ def run(
     """Learn the flow of a video, and write .flo files, a colour video, metrics and a checkpoint."""
     recording = None
     try:
-        learner = FlowLearner(device)
+        info = of.video_info(video)
+        learner = of.FlowLearner(device)
         size = None if resize is None else _parse_size(resize, learner.config.max_pixels)
-        info = video_info(video)
         if video.resolve() == (out / VIDEO).resolve():
             raise ValueError(f"{video} would be replaced by the output. Choose another folder.")
         recording = Recording(learner, out, info.rate, max_speed=max_speed, overwrite=overwrite)
         total = min(filter(None, (frames, info.frames)), default=None)
         with (
-            closing(read_video(video, size=size)) as source,
+            closing(of.read_video(video, size=size)) as source,
             tqdm(islice(source, frames), total=total, unit="frame", leave=False) as progress,
         ):
             recording.record(progress)
@@ -69,11 +66,13 @@ def run(
     except OSError as error:
         named = f"{error.filename or out}: {error.strerror}." if error.strerror else str(error)
         _fail(named, recording, out)
-    except (MemoryError, torch.OutOfMemoryError):
+    except MemoryError:
         _fail("Out of memory. Make the frames smaller with --resize.", recording, out)
-    except (ValueError, DivergenceError) as error:
-        _fail(str(error), recording, out)
+    except (ValueError, RuntimeError) as error:  # torch's out-of-memory errors are RuntimeErrors
+        _fail(str(error).partition("\n")[0] or repr(error), recording, out)
     typer.echo(f"Wrote the flow of {recording.pairs} pairs to {out}.")
+    if recording.cuts:
+        typer.echo(f"Scene cuts, with zero flow and a mark in {METRICS}: {recording.cuts}")
 
 
 def _parse_size(text: str, max_pixels: int) -> tuple[int, int]:

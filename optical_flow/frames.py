@@ -1,16 +1,8 @@
-"""One frame of a stream, and its conversion to the brightness that flow is computed from."""
+"""One frame of a video or of a generated stream."""
 
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
-
-# ITU-R BT.601 weights of red, green and blue.
-_LUMA = (0.299, 0.587, 0.114)
-_WHITE = {torch.uint8: 255.0, torch.uint16: 65535.0}
-# Resampling rings a little past [0, 1]; floats on a scale of 255 overshoot by far more.
-_OVERSHOOT = 0.5
 
 
 @dataclass(frozen=True)
@@ -25,39 +17,3 @@ class Frame:
     time: float
     flow: np.ndarray | None = None
     valid: np.ndarray | None = None
-
-
-def brightness(image: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """A new (1, 1, H, W) float32 tensor in [0, 1] from a grey, RGB or RGBA image.
-
-    The image is uint8, uint16 or float in [0, 1]. Its values are checked only while it is on the
-    host, so that a frame already on an accelerator causes no synchronisation.
-    """
-    if isinstance(image, np.ndarray):
-        image = torch.from_numpy(np.array(image, image.dtype.newbyteorder("="), order="C"))
-    if not isinstance(image, Tensor):
-        raise TypeError(f"An image is a numpy array or a tensor, not {type(image).__name__}.")
-    pixels = image.detach().unsqueeze(-1) if image.ndim == 2 else image.detach()
-    if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3, 4) or pixels.numel() == 0:
-        raise ValueError(f"An image is (H, W), (H, W, 3) or (H, W, 4), not {tuple(image.shape)}.")
-    if pixels.is_floating_point():
-        if pixels.is_cpu:
-            _check_range(pixels)
-    elif pixels.dtype not in _WHITE:
-        raise TypeError(f"An image is uint8, uint16 or float in [0, 1], not {pixels.dtype}.")
-
-    white = _WHITE.get(pixels.dtype, 1.0)
-    pixels = pixels.to(device).float()
-    weights = _LUMA if pixels.shape[-1] > 1 else (1.0,)
-    grey = pixels[..., 0] * (weights[0] / white)
-    for channel, weight in enumerate(weights[1:], start=1):
-        grey.add_(pixels[..., channel], alpha=weight / white)
-    return grey[None, None]
-
-
-def _check_range(pixels: Tensor) -> None:
-    low, high = (float(bound) for bound in torch.aminmax(pixels))
-    if not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:
-        raise ValueError(
-            f"A float image must be finite and in [0, 1], but this one spans [{low:g}, {high:g}]."
-        )

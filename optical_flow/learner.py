@@ -12,7 +12,7 @@ from torch import Tensor
 import optcontrol as oc
 from learning_laws.hamiltonian import HamiltonianLearner, QuasiSteady, WeightVelocity
 from optical_flow import imaging
-from optical_flow.frames import brightness
+from optical_flow.brightness import brightness
 from optical_flow.io.checkpoint import read_checkpoint, write_checkpoint
 from optical_flow.losses import pyramid_loss
 from optical_flow.model import FlowModel, Flows

@@ -8,13 +8,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from fractions import Fraction
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from optical_flow.fields import flow_to_color, speed
 from optical_flow.frames import Frame
 from optical_flow.io import VideoWriter, write_flo
-from optical_flow.learner import FlowLearner
+
+if TYPE_CHECKING:
+    from optical_flow.learner import FlowLearner
 
 FLOW_FOLDER = "flow"
 VIDEO = "flow.mp4"
@@ -39,7 +42,7 @@ class Recording:
 
     def __init__(
         self,
-        learner: FlowLearner,
+        learner: "FlowLearner",
         folder: Path,
         rate: Fraction,
         *,
@@ -52,6 +55,8 @@ class Recording:
             )
         self.pairs = 0
         """How many pairs have been written."""
+        self.cuts = 0
+        """How many of them were scene cuts."""
         self._learner, self._folder, self._rate = learner, folder, rate
         self._max_speed = max_speed
 
@@ -83,6 +88,7 @@ class Recording:
     def _write(self, flow: np.ndarray, stamp: float, seconds: float) -> None:
         write_flo(self._folder / FLOW_FOLDER / f"{self.pairs:06d}.flo", flow)
         self.pairs += 1
+        self.cuts += self._learner.scene_cut
         speeds, learner = speed(flow), self._learner
         figures = (f"{value:.6g}" for value in (learner.loss, speeds.mean(), speeds.max()))
         self._metrics.writerow(

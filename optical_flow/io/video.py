@@ -1,5 +1,6 @@
 """Reading and writing video files with PyAV."""
 
+import io
 import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -115,12 +116,21 @@ def _decode(
         raise VideoError(
             f"{path} is truncated or damaged after {frames} frames ({error.strerror})."
         ) from error
+    if container.format.name == "gif" and not _has_gif_trailer(path):
+        raise VideoError(f"{path} is truncated after {frames} frames: it has no end marker.")
     declared = (container.duration or 0) / av.time_base
     slack = max(_DURATION_SLACK, float(2 / _rate(stream)))
     if packets != stream.frames and 0 < end < declared - slack:
         raise VideoError(
             f"{path} is truncated after {frames} frames: it ends at {end:.2f} of {declared:.2f} s."
         )
+
+
+def _has_gif_trailer(path: Path) -> bool:
+    """A GIF declares no length, but closes with an empty block and a semicolon."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 16))
+        return b"\0;" in file.read()
 
 
 def _upright(frame: "VideoFrame", size: tuple[int, int] | None) -> np.ndarray:
@@ -133,6 +143,13 @@ def _upright(frame: "VideoFrame", size: tuple[int, int] | None) -> np.ndarray:
     return np.ascontiguousarray(np.rot90(image.to_ndarray(), quarter_turns))
 
 
+class _Pipe(io.BytesIO):
+    """Memory in which FFmpeg does not seek, so that what it has written can be taken away."""
+
+    def seekable(self) -> bool:
+        return False
+
+
 class VideoWriter:
     """An H.264 yuv420p file, which ordinary players open, written one RGB frame at a time.
 
@@ -143,10 +160,11 @@ class VideoWriter:
     def __init__(self, path: str | os.PathLike[str], rate: Fraction = _DEFAULT_RATE) -> None:
         import av
 
-        self._path = Path(path)
-        self._container = av.open(
-            str(self._path.absolute()), "w", options={"movflags": "frag_keyframe+delay_moov"}
-        )
+        # FFmpeg loses errors in writing a file's tail, so it fills memory and Python writes.
+        self._path, self._pending = Path(path), _Pipe()
+        self._path.write_bytes(b"")
+        options = {"movflags": "frag_keyframe+delay_moov", "flush_packets": "1"}
+        self._container = av.open(self._pending, "w", format="mp4", options=options)
         self._stream = self._container.add_stream(
             "libx264",
             rate=rate.limit_denominator(1001),
@@ -167,9 +185,18 @@ class VideoWriter:
         frame.pts = self._frames
         self._frames += 1
         self._container.mux(self._stream.encode(frame))
+        self._drain()
 
     def close(self) -> None:
         """Flush the encoder and finish the file."""
         with self._container:
             if self._frames:
                 self._container.mux(self._stream.encode(None))
+        self._drain()
+
+    def _drain(self) -> None:
+        if data := self._pending.getvalue():
+            self._pending.seek(0)
+            self._pending.truncate()
+            with self._path.open("ab") as file:
+                file.write(data)

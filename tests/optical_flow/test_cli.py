@@ -2,6 +2,8 @@ import csv
 import errno
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +63,13 @@ def test_the_video_keeps_one_colour_scale(make_video, out):
     run(video, out, "--max-speed", "4")
     colours = [np.median(f.image, axis=(0, 1)) for f in of.read_video(out / "flow.mp4")]
     np.testing.assert_allclose(colours, [(191, 243, 255), (64, 220, 255)], atol=8)
+
+
+def test_scene_cuts_are_reported(make_video, out):
+    first, second = (next(of.layered_stream(size=(64, 48), seed=seed)).image for seed in (0, 1))
+    assert run(make_video([first, first, second]), out).stdout.endswith("metrics.csv: 1\n")
+    rows = csv.DictReader((out / "metrics.csv").read_text().splitlines())
+    assert [row["scene_cut"] for row in rows] == ["0", "1"]
 
 
 def test_resize_and_frames(video, out):
@@ -156,3 +165,9 @@ def test_a_full_disk_leaves_no_partial_file(video, out, monkeypatch):
     monkeypatch.setattr(Path, "replace", full)
     assert_fails(run(video, out), "000002.flo: No space left on device")
     assert_holds(out, 2)
+
+
+def test_the_command_starts_without_torch():
+    """So help and a wrong path answer at once, and Ctrl-C while torch loads is handled."""
+    code = "import sys, optical_flow.cli; print({'torch', 'av'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -52,6 +52,7 @@ def test_a_rotation_tag_is_applied_before_resizing(make_video, turn):
     ("name", "codec", "pixels", "options"),
     [
         ("clip.mkv", "ffv1", "bgr0", {}),
+        ("clip.gif", "gif", "rgb8", {}),
         ("clip.avi", "mpeg4", "yuv420p", {}),
         ("clip.mp4", "libx264", "yuv420p", {"movflags": "faststart"}),
     ],
@@ -82,3 +83,17 @@ def test_the_writer_makes_h264_that_players_open(tmp_path, shape):
     assert frames[-1].time == pytest.approx(29 / 25)
     assert frames[-1].image.shape == (shape[0] + 1, shape[1] + 1, 3)
     assert np.abs(frames[-1].image - np.array([200, 60, 30])).max() <= 4
+
+
+def test_the_writer_reports_a_failure_to_write_the_tail(tmp_path):
+    resource = pytest.importorskip("resource")
+    writer = of.VideoWriter(tmp_path / "out.mp4")
+    for image in noise(5):
+        writer.write(image)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            writer.close()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
