@@ -23,14 +23,22 @@ if TYPE_CHECKING:
     from optcontrol.control.bvp.solution import BoundaryValueSolution
     from optcontrol.control.bvp.solve import solve_bvp
     from optcontrol.control.descent import SampledOptimum, Sweep
+    from optcontrol.control.hjb.solve import solve_hjb
+    from optcontrol.control.hjb.value import ValueFunction
+    from optcontrol.control.linear_quadratic import LinearQuadratic, linearize
     from optcontrol.control.optimize import optimize
     from optcontrol.control.optimum import Optimum
     from optcontrol.control.path import Outcome
     from optcontrol.control.problem import ControlProblem, Free
+    from optcontrol.control.riccati import Regulator, lqr
     from optcontrol.control.sweep import SampledProblem
 
 # These modules are slow to import, so each waits until one of its names is used.
 _LAZY: dict[str, tuple[str, ...]] = {
+    "optcontrol.control.linear_quadratic": ("LinearQuadratic", "linearize"),
+    "optcontrol.control.riccati": ("Regulator", "lqr"),
+    "optcontrol.control.hjb.value": ("ValueFunction",),
+    "optcontrol.control.hjb.solve": ("solve_hjb",),
     "optcontrol.analysis.convergence": ("WorkPrecision", "observed_order", "work_precision"),
     "optcontrol.analysis.stability": ("Stability", "stability"),
     "optcontrol.control.descent": ("SampledOptimum", "Sweep"),
@@ -54,8 +62,10 @@ __all__ = [
     "Field",
     "Free",
     "Hamiltonian",
+    "LinearQuadratic",
     "Optimum",
     "Outcome",
+    "Regulator",
     "RungeKutta",
     "SampledOptimum",
     "SampledProblem",
@@ -71,8 +81,11 @@ __all__ = [
     "StepperWithMemory",
     "Sweep",
     "Traits",
+    "ValueFunction",
     "WorkPrecision",
     "get_stepper",
+    "linearize",
+    "lqr",
     "methods",
     "observed_order",
     "odeint",
@@ -81,6 +94,7 @@ __all__ = [
     "optimize",
     "solve",
     "solve_bvp",
+    "solve_hjb",
     "stability",
     "step",
     "work_precision",

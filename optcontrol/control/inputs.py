@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +11,12 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.lowering import Program
+from optcontrol.control.problem import ControlProblem, Values
 from optcontrol.integrate.events import Event
-from optcontrol.integrate.models import Model
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.symbolic import SymbolicModel
+from optcontrol.systems.equations import Equations
+from optcontrol.systems.jumps import Jumps
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE
 from optcontrol.systems.signals import Feedback, Signal
@@ -43,15 +46,26 @@ class Inputs:
         return [x(t) if isinstance(x, Signal) else float(to_host(x)) for x in values]
 
 
-def breakpoints_of(model: Model, start: float, end: float, named: Any = None) -> np.ndarray:
-    """The ends, and the times between them at which the field is known to jump or turn."""
-    found = [np.ravel(to_host(x)) for x in (named, model.jumps(start, end)) if x is not None]
-    for signal in model.signals:
+def breakpoints_within(
+    start: float, end: float, signals: Iterable[Signal], *known: Any
+) -> np.ndarray:
+    """The ends, and between them the signals' knots and the `known` times, which may be None."""
+    found = [np.ravel(to_host(x)) for x in known if x is not None]
+    for signal in signals:
         signal.check_covers(np.array([start, end]))
         found.append(signal.times)
     times, hair = np.unique(np.concatenate([[], *found])), 64 * np.spacing(max(-start, end))
     times = times[(start + hair < times) & (times < end - hair)]
     return np.concatenate([[start], times[np.diff(times, prepend=start) > hair], [end]])
+
+
+def jump_times(terms: Equations, values: Values, start: float, end: float) -> np.ndarray:
+    """The times at which the expressions that are the rates of `terms` jump or turn."""
+    constants = frozenset(x for x, value in values.items() if not isinstance(value, Signal))
+    if constants not in terms.cache:
+        terms.cache[constants] = Jumps(terms, constants)
+    jumps = terms.cache[constants]
+    return jumps.times([values[x] for x in jumps.parameters], start, end)
 
 
 def evaluate(program: Program, inputs: Sequence[Any]) -> np.ndarray:
@@ -62,3 +76,22 @@ def evaluate(program: Program, inputs: Sequence[Any]) -> np.ndarray:
     for k, output in enumerate(outputs):
         result[k] = output
     return np.moveaxis(result, 0, -1)
+
+
+def times_and_states(
+    s: Any, y: Any, t_span: tuple[float, float], size: int, problem: ControlProblem | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Check the arguments of a value function, and broadcast them to (…) and (…, n)."""
+    if isinstance(y, Mapping) and problem is not None:
+        given = problem.by_state(y)
+        if missing := [x for x in problem.states if x not in given]:
+            raise ValueError(f"There is no value for the state {missing[0]}.")
+        y = np.stack(np.broadcast_arrays(*(to_host(given[x]) for x in problem.states)), -1)
+    s, y, (start, end) = to_host(s), np.atleast_1d(to_host(y)), t_span
+    if y.shape[-1] != size:
+        raise ValueError(f"y has shape {y.shape}, but its last axis must hold the {size} states.")
+    slack = 4 * math.ulp(max(abs(start), abs(end)))
+    if (outside := s[~((start - slack <= s) & (s <= end + slack))]).size:
+        raise ValueError(f"The time {outside[0]:g} is outside the span [{start:g}, {end:g}].")
+    batch = np.broadcast_shapes(s.shape, y.shape[:-1])
+    return np.broadcast_to(s.clip(start, end), batch), np.broadcast_to(y, (*batch, size))

@@ -15,7 +15,7 @@ from optcontrol.control.bvp.mesh import parts_for, subdivided, with_breakpoints,
 from optcontrol.control.bvp.polynomials import Spline
 from optcontrol.control.bvp.problem import TwoPointProblem
 from optcontrol.control.bvp.solution import BoundaryValueSolution
-from optcontrol.control.inputs import Inputs, breakpoints_of
+from optcontrol.control.inputs import Inputs, breakpoints_within
 from optcontrol.integrate.errors import SolverError
 from optcontrol.integrate.models import CallableModel, Model
 from optcontrol.integrate.schedule import span_ends, to_host
@@ -86,7 +86,7 @@ def solve_bvp(
     if max_intervals is None:
         max_intervals = int(min(50_000, _MEMORY / (100 * size**2)))
     mesh = _first_mesh(mesh, guess, start, end)
-    known = breakpoints_of(model, start, end, breakpoints)
+    known = breakpoints_within(start, end, model.signals, breakpoints, model.jumps(start, end))
 
     no_graph = nullcontext if model.layout.ops.xp is np else model.layout.ops.xp.no_grad
     with np.errstate(all="ignore"), no_graph():

@@ -1,0 +1,161 @@
+"""A control problem with its parameters' values and a grid."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from optcontrol.control.hjb.grid import Grid
+from optcontrol.control.hjb.hamiltonian import GridHamiltonian
+from optcontrol.control.inputs import breakpoints_within, evaluate, jump_times
+from optcontrol.control.problem import ControlProblem, Values
+from optcontrol.control.search import spread
+from optcontrol.integrate.solve import solve
+from optcontrol.systems.layout import FLOAT64
+from optcontrol.systems.signals import Signal
+
+_SAMPLES = 32
+_SURVEY, _SLACK = 1024, 0.05  # samples of a cost, and the share of its range that they may miss
+_FEWEST_STEPS = 64  # of a problem that varies, so that a quiet start does not hide what follows
+_TIME_TOLERANCE = 1e-5
+_SEAM_TOLERANCE = 1e-2
+
+
+@dataclass(frozen=True, eq=False)
+class Equation:
+    problem: ControlProblem
+    values: Values
+    grid: Grid
+    t_span: tuple[float, float]
+
+    @cached_property
+    def hamiltonian(self) -> GridHamiltonian:
+        cache = self.problem.cache
+        if GridHamiltonian not in cache:
+            cache[GridHamiltonian] = GridHamiltonian(self.problem)
+        return cache[GridHamiltonian]
+
+    @cached_property
+    def _signals(self) -> list[Signal]:
+        along = self.hamiltonian.symbols
+        return [x for symbol, x in self.values.items() if isinstance(x, Signal) and symbol in along]
+
+    @cached_property
+    def autonomous(self) -> bool:
+        return not self._signals and self.problem.time not in self.hamiltonian.symbols
+
+    def known(self, t: Any, states: Sequence[np.ndarray]) -> list[Any]:
+        """The first inputs of each program: the time, the states and the parameters."""
+        parameters = (x(t) if isinstance(x, Signal) else x for x in self.values.values())
+        return [np.asarray(x, float) for x in (t, *states, *parameters)]
+
+    def terminal_values(self) -> np.ndarray:
+        known = self.known(self.t_span[1], self.grid.open_mesh())
+        return evaluate(self.hamiltonian.terminal, known)[..., 0]
+
+    def limits(self, t: float) -> tuple[float, float]:
+        """Levels that V(t, ·) stays between. One is infinite if a cost passes it off the grid."""
+        (terminal, running), left = self._cost_ranges, max(self.t_span[1] - t, FLOAT64.tiny)
+        return terminal[0] + left * running[0], terminal[1] + left * running[1]
+
+    @cached_property
+    def _cost_ranges(self) -> list[tuple[float, float]]:
+        """From samples of g and of H(y, 0, t), on the grid and in a box three times as wide."""
+        axes, zeros = self.grid.axes, [0.0] * (3 * len(self.grid.axes))
+        lower, upper = np.array([self.t_span, *((x.lower, x.upper) for x in axes)]).T
+        margin = (upper - lower) * [0, *(not axis.periodic for axis in axes)]
+        boxes = [spread(lower - k * margin, upper + k * margin, _SURVEY) for k in (0, 1)]
+        times, *states = np.stack(boxes).transpose(2, 0, 1)
+        terminal = evaluate(self.hamiltonian.terminal, self.known(self.t_span[1], states))
+        running = evaluate(self.hamiltonian.program, [*self.known(times, states), *zeros])
+        return [(_floor(*x), -_floor(*-x)) for x in (terminal[..., 0], running[..., 0])]
+
+    def require_convex(self, known: Sequence[Any]) -> None:
+        hamiltonian = self.hamiltonian
+        with np.errstate(all="ignore"):
+            outputs = hamiltonian.positive(FLOAT64, known)
+        for expression, value in zip(hamiltonian.convexity, outputs, strict=False):
+            if not np.all(value > 0):
+                raise ValueError(
+                    f"The cost is not convex in the controls: {expression} must be positive on the "
+                    f"whole grid, but falls to {np.min(value):g}."
+                )
+        if not all(np.all(radius >= 0) for radius in outputs[len(hamiltonian.convexity) :]):
+            raise ValueError("The constraint on the controls leaves none somewhere on the grid.")
+
+    @cached_property
+    def _samples(self) -> tuple[np.ndarray, np.ndarray]:
+        """States (n, k) across the grid, and moderate controls (m, k)."""
+        axes = self.grid.axes
+        lower, upper = (end[len(axes) :] for end in self.problem.box(self.values))
+        centre = np.clip(0, lower, upper)
+        points = spread(
+            np.concatenate([[axis.lower for axis in axes], np.maximum(lower, centre - 1)]),
+            np.concatenate([[axis.upper for axis in axes], np.minimum(upper, centre + 1)]),
+            _SAMPLES,
+        ).T
+        return points[: len(axes)], points[len(axes) :]
+
+    def _terms(self, t: Any, states: Any) -> np.ndarray:
+        """The rates and the running cost, with the sampled controls: (…, k, terms)."""
+        return evaluate(self.hamiltonian.terms, [*self.known(t, states), *self._samples[1]])
+
+    def require_periodic(self) -> None:
+        """The problem must look the same from the two ends of a periodic axis."""
+        times, sampled = np.linspace(*self.t_span, _SAMPLES), self._samples[0]
+
+        def data(states: Any) -> np.ndarray:
+            final = evaluate(self.hamiltonian.terminal, self.known(self.t_span[1], states))
+            return np.hstack([self._terms(times, states), final])
+
+        for k, axis in enumerate(self.grid.axes):
+            if axis.periodic:
+                ends = [
+                    data([*sampled[:k], np.full(_SAMPLES, x), *sampled[k + 1 :]])
+                    for x in (axis.lower, axis.upper)
+                ]
+                scale = abs(np.vstack([data(sampled), *ends])).max(0)
+                if (abs(ends[0] - ends[1]) > _SEAM_TOLERANCE * scale).any():
+                    raise ValueError(
+                        f"The problem is not periodic in {axis.state}: a rate or a cost differs "
+                        f"between {axis.lower:g} and {axis.upper:g}."
+                    )
+
+    @cached_property
+    def breakpoints(self) -> np.ndarray:
+        times = jump_times(self.hamiltonian.equations, self.values, *self.t_span)
+        return breakpoints_within(*self.t_span, self._signals, times)
+
+    def resolving_times(self, longest: float) -> np.ndarray:
+        """Times that follow the problem's own changes, of which the CFL condition knows nothing.
+
+        They are the steps that an adaptive method of third order takes to integrate its terms.
+        """
+        start, end = self.t_span
+        if self.autonomous:
+            return np.array([start, end])
+        states, longest = self._samples[0], min(longest, (end - start) / _FEWEST_STEPS)
+        survey = np.nan_to_num(
+            self._terms(np.linspace(start, end, 101)[:, None], states), posinf=0, neginf=0
+        )
+        scale = abs(survey).max((0, 1))
+        return solve(
+            lambda t, _: np.nan_to_num(self._terms(t, states), posinf=0, neginf=0),
+            self.t_span,
+            np.zeros(survey.shape[1:]),
+            method="bosh3",
+            rtol=0,
+            atol=_TIME_TOLERANCE * longest * np.where(scale > 0, scale, 1),
+            max_step=longest,
+            breakpoints=self.breakpoints,
+        ).t
+
+
+def _floor(inside: np.ndarray, around: np.ndarray) -> float:
+    inside = inside[np.isfinite(inside)]
+    level = float(inside.min() - _SLACK * np.ptp(inside)) if inside.size else -np.inf
+    return -np.inf if (around < level).any() else level

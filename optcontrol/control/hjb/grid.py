@@ -1,0 +1,142 @@
+"""A rectangular grid, and interpolation on it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.control.problem import ControlProblem
+
+GHOSTS = 3
+"""The nodes beyond each end of an axis that a stencil reads."""
+_FEWEST_NODES = 5
+_NEIGHBOURS = np.arange(4)
+_GATHERED = 2**20  # values that interpolation reads at once
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Evenly spaced nodes from `lower` to `upper`. On a periodic axis `upper` is `lower` again."""
+
+    state: sp.Symbol
+    lower: float
+    upper: float
+    size: int
+    periodic: bool
+
+    @property
+    def spacing(self) -> float:
+        return (self.upper - self.lower) / (self.size - (not self.periodic))
+
+    @property
+    def nodes(self) -> np.ndarray:
+        return np.linspace(self.lower, self.upper, self.size, endpoint=not self.periodic)
+
+    def holds(self, x: np.ndarray) -> np.ndarray:
+        slack = 1e-6 * self.spacing
+        within = (self.lower - slack <= x) & (x <= self.upper + slack)
+        return np.isfinite(x) if self.periodic else within
+
+    def cubic(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The four nodes about each x (k, 4), and weights (k, 2, 4) for the value and the slope."""
+        position = (x - self.lower) / self.spacing
+        first = np.floor(position) - 1
+        first = first if self.periodic else first.clip(0, self.size - 4)
+        powers = (position - first)[:, None] ** _NEIGHBOURS
+        slopes = _NEIGHBOURS * np.roll(powers, 1, axis=1) / self.spacing
+        indices = ((first % self.size).astype(int)[:, None] + _NEIGHBOURS) % self.size
+        return indices, np.stack([powers, slopes], 1) @ _LAGRANGE
+
+
+_LAGRANGE = np.array([[6, 0, 0, 0], [-11, 18, -9, 2], [6, -15, 12, -3], [-1, 3, -3, 1]]) / 6
+
+
+@dataclass(frozen=True)
+class Grid:
+    axes: tuple[Axis, ...]
+
+    @classmethod
+    def of(cls, problem: ControlProblem, given: Any, periodic: Any) -> Grid:
+        if not isinstance(given, Mapping):
+            raise TypeError(f"grid must be a dict {{state: (lower, upper, nodes)}}, not {given!r}.")
+        ranges = problem.by_state(given)
+        names = [periodic] if isinstance(periodic, str | sp.Basic) else periodic
+        wrapped = [problem.resolve(key, problem.states, "state") for key in names]
+        return cls(tuple(_axis(x, ranges.get(x), x in wrapped) for x in problem.states))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        return tuple(size + 2 * GHOSTS for size in self.shape)
+
+    @property
+    def points(self) -> np.ndarray:
+        """Every node: (*shape, n)."""
+        return np.stack(np.broadcast_arrays(*self.open_mesh()), -1)
+
+    def open_mesh(self, padding: int = 0) -> list[np.ndarray]:
+        """Coordinates that broadcast together. The last axis repeats its ends `padding` times."""
+        *others, last = (axis.nodes for axis in self.axes)
+        return list(np.ix_(*others, np.pad(last, padding, "edge")))
+
+    def holds(self, point: np.ndarray) -> bool:
+        return all(axis.holds(x) for axis, x in zip(self.axes, point, strict=True))
+
+    def approached(self, before: np.ndarray, after: np.ndarray, cells: float) -> np.ndarray:
+        """Which points (k, n) moved towards an edge, to within this many cells of it."""
+        near = np.zeros(len(after), bool)
+        for axis, move, x in zip(self.axes, (after - before).T, after.T, strict=True):
+            if not axis.periodic:
+                distance = np.where(move > 0, axis.upper - x, x - axis.lower)
+                near |= (move != 0) & (distance < cells * axis.spacing)
+        return near
+
+    def require(self, points: np.ndarray) -> None:
+        for axis, x in zip(self.axes, points.T, strict=True):
+            if (outside := x[~axis.holds(x)]).size:
+                raise ValueError(
+                    f"{axis.state} = {outside[0]:g} is outside the grid, which runs from "
+                    f"{axis.lower:g} to {axis.upper:g}. Solve on a wider one."
+                )
+
+    def interpolate(self, values: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Piecewise cubic. At points (k, n), the value and then the gradient: (k, 1 + n)."""
+        n, result = len(self.axes), np.empty((len(points), 1 + len(self.axes)))
+        wanted = [0, *(2**k for k in reversed(range(n)))]
+        count = _GATHERED // 4**n
+        for start in range(0, len(points), count):
+            chunk = points[start : start + count]
+            cubics = [axis.cubic(x) for axis, x in zip(self.axes, chunk.T, strict=True)]
+            places = [
+                indices.reshape(-1, *(4 if j == k else 1 for j in range(n)))
+                for k, (indices, _) in enumerate(cubics)
+            ]
+            block = values[tuple(places)]
+            for k, (_, weights) in enumerate(cubics):
+                block = weights[:, None] @ block.reshape(len(chunk), 2**k, 4, -1)
+            result[start : start + count] = block.reshape(len(chunk), -1)[:, wanted]
+        return result
+
+
+def _axis(state: sp.Symbol, given: Sequence[Any] | None, periodic: bool) -> Axis:
+    try:
+        lower, upper, size = given  # type: ignore[misc]
+        lower, upper = float(lower), float(upper)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"The grid needs (lower, upper, nodes) for {state}, not {given!r}."
+        ) from None
+    if not 0 < upper - lower < math.inf:
+        raise ValueError(f"The range ({lower}, {upper}) of {state} must be finite and increase.")
+    if not isinstance(size, Integral) or size < _FEWEST_NODES:
+        raise ValueError(f"{state} needs a whole number of nodes, {_FEWEST_NODES} or more: {size}.")
+    return Axis(state, lower, upper, int(size), periodic)

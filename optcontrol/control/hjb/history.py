@@ -1,0 +1,127 @@
+"""The march from the final time to the first, and the values at each of its steps.
+
+Only checkpoints are kept. Any other step is computed again from the one before it when asked for,
+so that the value is as accurate at every time while the memory does not grow with the steps.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+from concurrent.futures import Executor, ThreadPoolExecutor
+from threading import Lock
+
+import numpy as np
+
+from optcontrol.control.hjb.equation import Equation
+from optcontrol.control.hjb.scheme import Marcher
+from optcontrol.integrate.errors import SolverError
+
+CHECKPOINTS = 12
+"""At most. As many recent steps are remembered, or more of a small grid."""
+_RECENT_BYTES = 2**27
+_CELLS_A_STEP = 4  # so that the steps shrink with the cells, even where nothing moves
+
+
+class History:
+    def __init__(self, equation: Equation, marcher: Marcher, cfl: float, max_steps: int) -> None:
+        self._equation, self._marcher = equation, marcher
+        self._recent: OrderedDict[int, np.ndarray] = OrderedDict()
+        self._lock = Lock()
+        marcher.load(equation.terminal_values(), equation.t_span[1])
+        self._require_finite(marcher.values, "The terminal cost is not finite")
+        self._checkpoints = {0: marcher.values.copy()}
+        with ThreadPoolExecutor(marcher.threads) as pool:
+            self.times = np.array(self._march(cfl, max_steps, pool))
+            """Of each step's end, from the final time back."""
+        self._corners = np.searchsorted(-self.times, -equation.breakpoints[::-1])
+
+    def _march(self, cfl: float, max_steps: int, pool: Executor) -> list[float]:
+        equation, marcher = self._equation, self._marcher
+        start, t = equation.t_span
+        longest = (t - start) * min(0.25, _CELLS_A_STEP / max(equation.grid.shape))
+        corners = equation.breakpoints
+        stops = np.union1d(equation.resolving_times(longest), corners)
+        # A piece between breakpoints needs three times to interpolate in.
+        single = np.diff(np.searchsorted(stops, corners)) == 1
+        stops = np.union1d(stops, (corners[:-1] + corners[1:])[single & (len(corners) > 2)] / 2)
+
+        times, stride = [t], 1
+        speed, moved = marcher.probe(t, stops[-2], pool)
+        self._require_finite(moved, "The dynamics or the running cost is not finite")
+        for stop in stops[-2::-1].tolist():
+            retries = 0
+            while t > stop:
+                rate = max(speed / cfl, 1 / longest)
+                count = max(1, math.ceil((t - stop) * rate - 1e-9))
+                following = stop if count == 1 else t - (t - stop) / count
+                # Speeds that depend on the gradient often fall later, so they get more rope.
+                ahead = (t - start) * rate / (1 if marcher.speeds_are_known else 1000)
+                if len(times) - 1 + ahead > max_steps or following == t or retries > 60:
+                    raise self._too_fast(t, speed, max_steps)
+                met = marcher.attempt(t, following, pool)
+                if not met * (t - following) <= 1 + 1e-6:
+                    speed, retries = min(10 * rate, met if met > 0 else math.inf), retries + 1
+                    continue
+                marcher.accept()
+                t, speed, retries = following, met, 0
+                times.append(t)
+                while stride * (CHECKPOINTS - 2) < len(times) + ahead:
+                    stride *= 2
+                    self._checkpoints = {
+                        k: x for k, x in self._checkpoints.items() if not k % stride
+                    }
+                if (len(times) - 1) % stride == 0 or t == start:
+                    self._require_finite(marcher.values, f"By t = {t:g} the value is not finite")
+                    self._checkpoints[len(times) - 1] = marcher.values.copy()
+        return times
+
+    def _too_fast(self, t: float, speed: float, max_steps: int) -> SolverError:
+        return SolverError(
+            f"At t = {t:g} information crosses {speed:.3g} cells in unit time, so the CFL "
+            f"condition asks for more than max_steps={max_steps}. Use a coarser or smaller grid, "
+            "a shorter span or bounded controls. The cost may also be unbounded below.",
+            t,
+        )
+
+    def _require_finite(self, values: np.ndarray, complaint: str) -> None:
+        if not (finite := np.isfinite(values)).all():
+            index = np.unravel_index(finite.argmin(), finite.shape)
+            pairs = zip(self._equation.grid.axes, index, strict=True)
+            where = ", ".join(f"{axis.state} = {axis.nodes[k]:g}" for axis, k in pairs)
+            raise SolverError(f"{complaint} at {where}. It must be finite on the whole grid.")
+
+    def __getitem__(self, step: int) -> np.ndarray:
+        with self._lock:
+            if step in self._checkpoints:
+                return self._checkpoints[step]
+            if step not in self._recent:
+                self._replay(step)
+            self._recent.move_to_end(step)
+            return self._recent[step]
+
+    def _replay(self, step: int) -> None:
+        marcher, kept = self._marcher, self._checkpoints | self._recent
+        first = max(k for k in kept if k < step)
+        marcher.load(kept.pop(first), self.times[first])
+        del kept
+        capacity = max(CHECKPOINTS, _RECENT_BYTES // marcher.values.nbytes)
+        with ThreadPoolExecutor(marcher.threads) as pool:
+            for k in range(first + 1, step + 1):
+                marcher.attempt(*self.times[k - 1 : k + 1].tolist(), pool)
+                marcher.accept()
+                if step - k < capacity:
+                    if len(self._recent) >= capacity:
+                        self._recent.popitem(last=False)
+                    self._recent[k] = marcher.values.copy()
+
+    def weights(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Three steps about each time (k, 3), between the same breakpoints, and their weights."""
+        before = np.searchsorted(-self.times[1:-1], -times, side="left")
+        piece = np.searchsorted(self._corners[1:-1], before, side="right")
+        steps = np.minimum(before, self._corners[piece + 1] - 2)[:, None] + np.arange(3)
+        nodes, weights = self.times[steps], np.ones(steps.shape)
+        for shift in (1, 2):
+            other = np.roll(nodes, shift, axis=1)
+            weights *= (times[:, None] - other) / (nodes - other)
+        return steps, weights

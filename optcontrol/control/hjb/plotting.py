@@ -1,0 +1,42 @@
+"""Drawing a value function."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+
+from optcontrol.control.hjb.value import ValueFunction
+from optcontrol.control.problem import as_written
+from optcontrol.integrate.plotting import _label
+
+
+def plot_value(value: ValueFunction, quantity: Any, s: float, at: Any, ax: Axes | None) -> Axes:
+    """A curve over one state, or filled contours over two."""
+    problem, axes = value.problem, value.grid.axes
+    held = problem.by_state(at)
+    shown = [axis for axis in axes if axis.state not in held][:2]
+    if not shown:
+        raise ValueError("at= holds every state, which leaves nothing to draw against.")
+    mesh = np.meshgrid(*(axis.nodes for axis in shown))
+    states = {axis.state: (axis.lower + axis.upper) / 2 for axis in axes} | held
+    states |= {axis.state: nodes for axis, nodes in zip(shown, mesh, strict=True)}
+    if quantity is None:
+        heights, title = value(s, states), "$V$"
+    else:
+        symbol = problem.resolve(quantity, (*problem.states, *problem.controls), "state or control")
+        title = _label(as_written(symbol))
+        if symbol in problem.controls:
+            heights = value.policy(s, states)[..., problem.controls.index(symbol)]
+        else:
+            heights = value.gradient(s, states)[..., problem.states.index(symbol)]
+            title = rf"$\partial V/\partial${title}"
+    ax = ax or plt.subplots(layout="constrained")[1]
+    if len(shown) == 1:
+        ax.plot(mesh[0], heights)
+    else:
+        colours = "viridis" if quantity is None else "coolwarm"
+        ax.figure.colorbar(ax.contourf(*mesh, heights, levels=20, cmap=colours), ax=ax)
+        ax.set_ylabel(_label(as_written(shown[1].state)))
+    ax.set(xlabel=_label(as_written(shown[0].state)), title=f"{title} at $t$ = {s:g}")
+    return ax

@@ -1,0 +1,115 @@
+"""`solve_hjb`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from optcontrol.backends.lowering import Program
+from optcontrol.control.hjb.equation import Equation
+from optcontrol.control.hjb.grid import Grid
+from optcontrol.control.hjb.hamiltonian import refuse_unrepresentable
+from optcontrol.control.hjb.history import CHECKPOINTS, History
+from optcontrol.control.hjb.scheme import SCHEMES, Marcher
+from optcontrol.control.hjb.value import ValueFunction
+from optcontrol.control.inputs import evaluate
+from optcontrol.control.problem import ControlProblem, Free, checked_span
+from optcontrol.integrate.compiled import _cores
+from optcontrol.integrate.errors import SolverError
+from optcontrol.naming import unknown
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_TEMPORARIES = 8  # float64 arrays, while numpy computes the terminal cost and the coefficients
+
+
+def solve_hjb(
+    problem: ControlProblem,
+    grid: Mapping[Any, tuple[float, float, int]],
+    *,
+    periodic: Any = (),
+    params: Mapping[Any, Any] | None = None,
+    t_span: tuple[float, float] | None = None,
+    method: str = "weno5",
+    cfl: float = 0.9,
+    dtype: Any = np.float64,
+    threads: int | None = None,
+    max_steps: int = 1_000_000,
+) -> ValueFunction:
+    """The viscosity solution of ∂V/∂t + H(y, ∇V, t) = 0 with V(T, y) = g(y), on a grid.
+
+    These are equations 6, 7 and 9 of "Continual Learning through Hamilton Equations". The grid
+    should hold the optimal paths of interest from start to end: past its edges the value is
+    extrapolated. If the problem has an initial state on the grid, its path is checked.
+
+    Args:
+        problem: With one to four states, a fixed final time and a free final state. Each control
+            lies in a box or a ball, has a convex quadratic cost, or both, or is a heading.
+        grid: {state: (lower, upper, nodes)}.
+        periodic: The states whose axes wrap round, from `upper` to `lower`.
+        params: A number or a `Signal` for each parameter.
+        t_span: In place of the problem's.
+        method: "weno5", of fifth order in space and third in time, or "monotone", of first order.
+        cfl: The greatest number of cells that information should cross in a step, at most 1.
+        dtype: float32 takes half the time and memory, and leaves about five digits.
+        threads: By default, all cores that the grid is large enough to occupy.
+        max_steps: Fail if the CFL condition asks for more.
+
+    Raises:
+        ValueError: If the problem cannot be represented, or the grid will not fit in memory.
+        SolverError: If the value is not finite, or the path from `initial` leaves the grid.
+    """
+    if not isinstance(problem, ControlProblem):
+        raise TypeError(f"solve_hjb takes an oc.ControlProblem, not {type(problem).__name__}.")
+    if method not in SCHEMES:
+        raise ValueError(unknown("method", method, SCHEMES))
+    if not 0 < cfl <= 1:
+        raise ValueError(f"cfl must be above 0 and at most 1, not {cfl}.")
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float32 or float64, not {np.dtype(dtype)}.")
+    if threads is not None and threads < 1:
+        raise ValueError(f"threads must be positive, not {threads}.")
+    refuse_unrepresentable(problem)
+    start, end = problem.t_span if t_span is None else checked_span(t_span)
+    if isinstance(end, Free):
+        raise ValueError("solve_hjb cannot represent a free final time.")
+    values = problem.values(params)
+    problem.box(values)
+    equation = Equation(problem, values, Grid.of(problem, grid, periodic), (start, end))
+    _require_memory(equation.grid, np.dtype(dtype))
+    equation.require_periodic()
+    marcher = Marcher(equation, SCHEMES[method], np.dtype(dtype), threads or _cores())
+    value = ValueFunction(equation, History(equation, marcher, cfl, max_steps))
+    _require_path_inside(value, equation)
+    return value
+
+
+def _require_memory(grid: Grid, dtype: np.dtype) -> None:
+    needed = 3 * math.prod(grid.padded_shape) * dtype.itemsize
+    needed += math.prod(grid.shape) * (2 * CHECKPOINTS * dtype.itemsize + 8 * _TEMPORARIES)
+    limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
+    memory = min([psutil.virtual_memory().available, *map(int, filter(str.isdigit, limits))])
+    if needed > memory:
+        raise ValueError(
+            f"A grid of {' × '.join(map(str, grid.shape))} nodes needs about {needed / 1e9:,.1f} "
+            f"GB of memory, and there is {memory / 1e9:,.1f} GB. Use fewer nodes, or float32."
+        )
+
+
+def _require_path_inside(value: ValueFunction, equation: Equation) -> None:
+    problem, start = equation.problem, equation.t_span[0]
+    initial = [problem.initial.get(x, Free()) for x in problem.states]
+    if any(isinstance(x, Free) for x in initial):
+        return
+    program = Program(initial, (problem.time, *problem.parameters))
+    state = evaluate(program, equation.known(start, []))
+    if equation.grid.holds(state) and not value.stays_inside(start, state, margin=-1):
+        raise SolverError(
+            f"The optimal path from the initial state {state.tolist()} leaves the grid, so the "
+            "value there is not known. Widen the grid. If no grid is wide enough, the cost is "
+            "unbounded below."
+        )

@@ -1,0 +1,77 @@
+"""One problem, solved by Pontryagin's equations, by optimisation, on a grid and by Riccati."""
+
+import numpy as np
+import pytest
+import sympy as sp
+
+import optcontrol as oc
+
+t, x, v, u = sp.symbols("t x v u")
+
+
+def test_every_route_agrees_with_riccati():
+    problem = oc.ControlProblem(
+        {x: v, v: u - x / 2 + 0.3},
+        [u],
+        running_cost=((x - sp.sin(t)) ** 2 + v**2 + u**2 + x * u) / 2,
+        terminal_cost=x**2 + v / 4,
+        initial={x: 1, v: -0.5},
+        t_span=(0, 1.5),
+        time=t,
+    )
+    regulator, times, start = oc.lqr(problem), np.linspace(0, 1.5, 7), [1, -0.5]
+
+    best = oc.optimize(problem)
+    path = best.state(times)
+    assert best.cost == pytest.approx(regulator(0, start), rel=1e-6)
+    np.testing.assert_allclose(best.costate(times), regulator.gradient(times, path), atol=1e-5)
+    np.testing.assert_allclose(best.control(times), regulator.policy(times, path), atol=1e-5)
+
+    pontryagin = problem.pontryagin()
+    extremal = oc.solve_bvp(
+        pontryagin.system, (0, 1.5), pontryagin.initial_conditions, pontryagin.transversality
+    )(times)
+    np.testing.assert_allclose(
+        extremal[:, 2:], regulator.gradient(times, extremal[:, :2]), atol=1e-8
+    )
+
+    value = oc.solve_hjb(problem, {x: (-2, 2, 31), v: (-2, 2, 31)})
+    np.testing.assert_allclose(value.on_grid(), regulator(0, value.grid.points), atol=1e-3)
+    np.testing.assert_allclose(value.policy(times, path), regulator.policy(times, path), atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def pendulum():
+    problem = oc.ControlProblem(
+        {x: v, v: u - sp.sin(x)},
+        [u],
+        running_cost=1 - sp.cos(x) + (v**2 + u**2) / 2,
+        terminal_cost=v**2 / 2,
+        initial={x: 1.5, v: 0.5},
+        t_span=(0, 2),
+    )
+    value = oc.solve_hjb(problem, {x: (-np.pi, np.pi, 80), v: (-3, 3, 81)}, periodic=[x])
+    return problem, oc.optimize(problem), value
+
+
+def test_the_costate_is_the_gradient_of_the_value(pendulum):
+    _, best, value = pendulum
+    times = np.linspace(0, 2, 21)
+    assert value(0, [1.5, 0.5]) == pytest.approx(best.cost, rel=2e-5)
+    np.testing.assert_allclose(
+        value.gradient(times, best.state(times)), best.costate(times), atol=1e-3
+    )
+
+
+def test_the_policy_closes_the_loop_on_the_optimal_path(pendulum):
+    problem, best, value = pendulum
+    path = oc.solve(problem.system, (0, 2), [1.5, 0.5], params=value.feedback(), rtol=1e-5)
+    np.testing.assert_allclose(path.y, best.state(path.t), atol=5e-4)
+
+
+def test_linearizing_about_the_optimum_gives_the_curvature_of_the_value(pendulum):
+    problem, best, value = pendulum
+    model = oc.linearize(problem, best.state, best.control, costate=best.costate)
+    nudges, start = 0.05 * np.eye(2), np.array([1.5, 0.5])
+    curvature = (value.gradient(0, start + nudges) - value.gradient(0, start - nudges)) / 0.1
+    np.testing.assert_allclose(2 * oc.lqr(model, rtol=1e-6).riccati(), curvature, atol=1e-2)
