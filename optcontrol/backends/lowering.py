@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from functools import reduce
 from typing import Any
 
@@ -93,6 +94,32 @@ class Program:
             run = getattr(ops, function) if isinstance(function, str) else function
             values[slot] = run(*[values[argument] for argument in arguments])
         return [values[slot] for slot in self._outputs]
+
+    def reads(self) -> set[int]:
+        """The indices of the inputs that it uses."""
+        used = {slot for *_, arguments in self._instructions for slot in arguments}
+        return {slot for slot in (*used, *self._outputs) if slot < self._arity}
+
+    def pieces(self, length: int) -> Iterator[Program]:
+        """Split by outputs into programs of about this length, or longer if they share much."""
+        instructions = {instruction[0]: instruction for instruction in self._instructions}
+        earlier: set[int] = set()
+        own: set[int] = set()
+        first = shared = 0
+        for count, output in enumerate(self._outputs, 1):
+            pending = [output]
+            while pending:
+                if (slot := pending.pop()) in instructions and slot not in own:
+                    own.add(slot)
+                    shared += slot in earlier
+                    pending += instructions[slot][2]
+            if len(own) + count - first >= length + 2 * shared or count == len(self._outputs):
+                piece = copy(self)
+                piece._instructions = [instructions[slot] for slot in sorted(own)]
+                piece._outputs = self._outputs[first:count]
+                yield piece
+                earlier |= own
+                own, first, shared = set(), count, 0
 
     def _constant(self, value: Any) -> int:
         self._slots.append(value)

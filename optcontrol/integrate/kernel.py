@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import threading
+from collections.abc import Hashable
+from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from optcontrol.backends.llvm import buffers
 from optcontrol.backends.llvm.emitter import INTEGER, POINTER, Array, Counter, Emitter
@@ -14,14 +19,18 @@ from optcontrol.backends.llvm.values import Index, Mask
 from optcontrol.backends.llvm.vectors import UNROLL_LIMIT, Vector
 from optcontrol.integrate.events import MOST_ROOTS_IN_A_STEP
 from optcontrol.integrate.loop import Loop, equip
+from optcontrol.integrate.stages import Stage
 from optcontrol.integrate.state import RUNNING, Carry, Plan, Ports, Progress, Settings
 from optcontrol.steppers.base import Stepper
+from optcontrol.steppers.registry import STEPPERS
 from optcontrol.systems.dynamics import SymbolicDynamics
 from optcontrol.systems.equations import Equations
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4)
-_LOG_CHUNK = 4096  # numbers in a log before the kernel pauses to have it emptied
+_LOG_CHUNK = 4096  # numbers in a log before the kernel pauses to have it grown
 _WORKSPACE_LIMIT = 4 * 2**30  # bytes
+_BUILT_IN = frozenset(map(id, STEPPERS.values()))
+_COMPILING = threading.Lock()
 
 # The state of a run is an array (slots, rows). Its slots are: whether the row is yet to start,
 # the scalars of Progress, those of Settings, the parameters, y, atol, and the stepper's memory.
@@ -29,6 +38,35 @@ FRESH = 0
 PROGRESS = Progress(*range(1, len(Progress._fields)))
 FIRST_PARAMETER = len(Progress._fields) + len(Settings._fields) - 1
 LOGS = ("steps", "events", "pieces")
+
+
+def kernel_for(equations: Equations, stage: Stage, lanes: int) -> Kernel:
+    """Kernels are kept with their equations. Everything else is data when they run."""
+    key = _identity(stage.stepper), stage.plan, lanes
+    if key not in equations.cache:
+        with _COMPILING:
+            if key not in equations.cache:
+                equations.cache[key] = Kernel(equations, stage.stepper, stage.plan, lanes)
+    return equations.cache[key]
+
+
+def _identity(stepper: Stepper) -> Any:
+    """What a kernel depends on: the stepper's class, and its attributes as they are now."""
+    if id(stepper) in _BUILT_IN:
+        return id(stepper)
+    return _snapshot(stepper)
+
+
+def _snapshot(value: Any) -> Any:
+    """A hashable copy of a value, through containers, arrays and the attributes of steppers."""
+    if isinstance(value, Stepper):
+        names = [field.name for field in fields(value)] if is_dataclass(value) else vars(value)
+        return type(value), _snapshot([getattr(value, name) for name in names])
+    if isinstance(value, np.ndarray):
+        return _snapshot(value.tolist())
+    if isinstance(value, dict | list | tuple):
+        return tuple(map(_snapshot, value.items() if isinstance(value, dict) else value))
+    return value if isinstance(value, Hashable) else repr(value)
 
 
 class Kernel:
@@ -55,8 +93,7 @@ class Kernel:
         if 8 * self.workspace_size > _WORKSPACE_LIMIT:
             raise ValueError(
                 f"This method would store {8 * self.workspace_size / 2**30:.0f} GiB of matrices. "
-                "Order the states so that the Jacobian is banded, or give the system as a "
-                "callable, which is solved matrix-free."
+                "Give the system as a callable, which is solved matrix-free."
             )
         self._code = NativeCode(emitter.module, vectorize_loops=self.workspace_size > 0)
         self.run = _SIGNATURE(self._code.address("kernel"))

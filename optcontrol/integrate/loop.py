@@ -87,6 +87,9 @@ class Loop:
         status = ops.where(progress.t == self.settings.t1, FINISHED, started.status)
         if self.plan.check:
             status = ops.where(ops.finite(progress.y), status, NOT_FINITE_AT_START)
+        if self.plan.keep_steps:
+            untouched = running & (progress.evaluations == 0)
+            ops.when(untouched, lambda: self.recorder.record_start(untouched, progress), ())
         memory = self.stepper.start(self.f, progress.t, progress.y)
         started = started._replace(
             status=status,

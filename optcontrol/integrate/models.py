@@ -30,6 +30,10 @@ class Model(ABC):
         """Those whose pieces the field reads from the table of segments."""
         return ()
 
+    @property
+    def has_breakpoints(self) -> bool:
+        return bool(self.signals)
+
     def jumps(self, low: float, high: float) -> np.ndarray | None:
         """The times at which the field is seen to jump: one row, or one for each of the batch."""
         return None

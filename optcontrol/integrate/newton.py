@@ -119,7 +119,9 @@ class StageEquations:
             result = _Iterate(offsets, scale, correction, rate, count, converged, going)
             return ops.select(active, result, last)
 
-        return ops.while_loop(lambda x: x.going, correct, _Iterate(offsets, self.base, going=wanted))
+        return ops.while_loop(
+            lambda x: x.going, correct, _Iterate(offsets, self.base, going=wanted)
+        )
 
     def _persist(self, start: _Search) -> _Search:
         """Take new Jacobians, halving any Newton step after which the correction is no smaller.
@@ -142,6 +144,8 @@ class StageEquations:
             )
             return ops.select(active, result, last)
 
-        end = ops.while_loop(lambda x: ops.invert(x.converged) & (x.count < _JACOBIANS), again, start)
+        end = ops.while_loop(
+            lambda x: ops.invert(x.converged) & (x.count < _JACOBIANS), again, start
+        )
         # Near zero, rounding inside the field can be large beside the state but not beside atol.
         return end._replace(converged=end.converged | (end.left <= 1e-3))

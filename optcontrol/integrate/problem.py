@@ -187,6 +187,8 @@ def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[A
 
 
 def _segments(model: Model, breakpoints: Any, t0: Any, t1: Any) -> Segments | None:
+    if breakpoints is None and not model.has_breakpoints:
+        return None
     low, high = extent(t0, t1)
     jumps = model.jumps(low, high)
     found = [] if jumps is None else [jumps]
@@ -197,8 +199,6 @@ def _segments(model: Model, breakpoints: Any, t0: Any, t1: Any) -> Segments | No
         found.append(to_host(breakpoints).reshape(1, -1))
         if np.isnan(found[-1]).any():
             raise ValueError("breakpoints must be times, but one is NaN.")
-    if not found:
-        return None
     return Segments.of(found, model.tabulated_signals, model.layout.batch, low, high)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
-from optcontrol.integrate.state import Plan, Ports
+from optcontrol.integrate.state import Plan, Ports, Progress
 from optcontrol.steppers.base import Step
 
 
@@ -53,6 +53,10 @@ class Recorder:
     direction: Scalar
     slack: Scalar
     """An output time this close to the end of a step is that end."""
+
+    def record_start(self, rows: Mask, progress: Progress) -> tuple[()]:
+        self.ports.steps.write(rows, [progress.t], [progress.y])
+        return ()
 
     def record_step(self, step: AcceptedStep, output: Scalar, t: Scalar, y: Vector) -> Scalar:
         """Record a step that ends at (t, y), which is early if an event stopped it."""

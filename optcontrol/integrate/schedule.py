@@ -60,6 +60,8 @@ def extent(t0: Any, t1: Any) -> tuple[float, float]:
 def output_times(t_eval: Any, t0: Any, t1: Any) -> np.ndarray:
     """Check `t_eval`, and pull in any times that only rounding has put outside the span."""
     given = as_array(t_eval)
+    if given.shape == (0,) or (given.shape == (1,) and type(t1) is float and given[0] == t1):
+        return np.array([t1] * len(given), float)
     times, (low, high) = to_host(given), extent(t0, t1)
     if times.ndim != 1:
         raise ValueError(f"t_eval must be a list of times, but it has shape {times.shape}.")

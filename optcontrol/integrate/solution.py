@@ -12,10 +12,11 @@ from optcontrol.integrate.models import Model
 from optcontrol.integrate.problem import Problem, Records, Run
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.state import Status
-from optcontrol.systems.layout import is_tensor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_STATUSES = {float(status): status for status in Status}
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,8 @@ def assemble(problem: Problem, run: Run, y0: Any) -> Solution:
     if batch:
         status, steps, rejected, evaluations = (x.astype(int).reshape(batch) for x in run[2:6])
     else:
-        status, steps, rejected, evaluations = (int(x[0]) for x in run[2:6])
-        status = Status(status)
+        steps, rejected, evaluations = [int(x.item()) for x in run[3:6]]
+        status = _STATUSES[run.status.item()]
     dense = None
     if problem.plan.dense:
         dense = DenseOutput.of(layout, run.pieces, y0, problem.settings.t0, to_host(run.t))
@@ -115,16 +116,18 @@ def _outputs(problem: Problem, run: Run, y0: Any) -> tuple[Any, Any]:
     """The output times, and the states (times, rows, n)."""
     layout, (t0, t1, *_) = problem.model.layout, problem.settings
     ops, join = layout.ops, layout.ops.xp.concatenate
-    if problem.plan.keep_steps:
-        path = run.path
-        if path is None or not len(path.rows):
-            return ops.precise([t0]), y0[None]
-        t = join([ops.precise([t0]), ops.precise(path.scalars[:-1, 0]), ops.precise(run.t)])
-        return t, join([y0[None], path.vectors[:-1], run.y[None]])
+    if run.path is not None:
+        t, y = ops.precise(run.path.scalars[:, 0]), run.path.vectors
+        if not (ops.recording and len(t) > 1):
+            return t, y
+        # The two ends carry the derivatives by the span.
+        return join([t[:-1], ops.precise(run.t)]), join([y0[None], y[1:-1], run.y[None]])
     if problem.times is not None and run.grid is not None:
         return ops.precise(problem.times), run.grid
-    early = (to_host(run.t) if is_tensor(run.t) else run.t) != t1
-    end = ops.where(ops.array(early[:, None], bool), np.nan, run.y) if early.any() else run.y
+    end = run.y
+    if np.count_nonzero(run.status):
+        early = to_host(run.t) != t1
+        end = ops.where(ops.array(early[:, None], bool), np.nan, end)
     if problem.times is not None:
         return ops.precise(problem.times), end[None][: len(problem.times)]
     ends = np.stack(np.broadcast_arrays(t0, t1))

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from optcontrol.integrate.dispatch import dispatch
 from optcontrol.integrate.errors import first_failure
 from optcontrol.integrate.options import Options, refuse_unknown
 from optcontrol.integrate.problem import Problem, Run, pose
 from optcontrol.integrate.progress import progress_bar
+from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.solution import Solution, assemble
 from optcontrol.steppers.base import Stepper
+from optcontrol.systems.layout import is_tensor
 
 
 def solve(
@@ -109,26 +109,25 @@ def step(
     The other arguments are those of `solve`. With `check=False` a result that is not finite is
     returned as it is, and an explicit step on a GPU does not wait for the device.
     """
-    length = dt if isinstance(dt, float | int) else _longest(dt)
+    length = dt if isinstance(dt, float | int) else float(abs(to_host(dt)).max())
     options = Options(
         method,
         abs(length) or 1.0,
-        t_eval=np.empty(0),
+        t_eval=(),
         params=params,
         jacobian=jacobian,
         batch_dims=batch_dims,
         backend=backend,
     )
     options.check()
-    t_span = (t, t + dt)
+    t_span = (t, t + (dt if isinstance(dt, float | int) else _widened(dt)))
     problem = pose(system, t_span, y, options, check)
     return problem.model.layout.unpack(_run(problem, t_span).y)
 
 
-def _longest(dt: Any) -> float:
-    from optcontrol.integrate.schedule import to_host
-
-    return float(abs(to_host(dt)).max())
+def _widened(dt: Any) -> Any:
+    """As a float64 array, so that adding it to the time loses nothing."""
+    return dt.double() if is_tensor(dt) else to_host(dt)
 
 
 def _run(problem: Problem, t_span: Any) -> Run:

@@ -132,6 +132,10 @@ class SymbolicModel(Model):
             cache[Jumps] = Jumps(self.equations, frozenset(constant))
         return cache[Jumps]
 
+    @property
+    def has_breakpoints(self) -> bool:
+        return bool(self.signals or self.switches)
+
     def jumps(self, low: float, high: float) -> np.ndarray | None:
         if not (switches := self.switches):
             return None

@@ -48,7 +48,7 @@ class Interpolating(Wrapper):
         if step.interpolant is not None:
             return step
         degree = min(self.traits.order + 1, _HIGHEST_DEGREE)
-        nodes, to_powers = _chebyshev_fit(degree)
+        nodes, to_powers = chebyshev_fit(degree)
         inside = [self.inner.resume(f, t, y, node * dt, memory) for node in nodes[:-1]]
         changes = [part.y - y for part in (*inside, step)]
         powers = [f.ops.combine(row, changes) for row in to_powers]
@@ -64,7 +64,7 @@ class Interpolating(Wrapper):
 
 
 @cache
-def _chebyshev_fit(degree: int) -> tuple[list[float], Block]:
+def chebyshev_fit(degree: int) -> tuple[list[float], Block]:
     """Nodes in (0, 1], and the map from values there to the coefficients of θ, θ², …"""
     powers = np.arange(1, degree + 1)
     nodes = (1 - np.cos(np.pi * powers / degree)) / 2

@@ -18,7 +18,7 @@ def gradient(expression: sp.Expr, variables: Sequence[sp.Symbol]) -> list[sp.Exp
     original = {dummy: symbol for symbol, dummy in real.items()}
     expression = _with_plain_steps(expression.xreplace(real))
     return [
-        _without_impulses(expression.diff(real.get(x, x))).xreplace(original)
+        _without_impulses(_slope(expression, real.get(x, x))).xreplace(original)
         if x in symbols
         else sp.S.Zero
         for x in variables
@@ -28,6 +28,24 @@ def gradient(expression: sp.Expr, variables: Sequence[sp.Symbol]) -> list[sp.Exp
 def derivative(expression: sp.Expr, variable: sp.Symbol) -> sp.Expr:
     """Differentiate by one variable, as `gradient` does."""
     return gradient(expression, [variable])[0]
+
+
+def _slope(expression: sp.Expr, x: sp.Symbol) -> sp.Expr:
+    """As `diff`, which takes several times longer over the sums and products of a large system."""
+    if expression.is_Atom:
+        return sp.S.One if expression == x else sp.S.Zero
+    terms = expression.args
+    if expression.is_Add:
+        return sp.Add(*(_slope(term, x) for term in terms))
+    if expression.is_Mul:
+        slopes = [(k, _slope(term, x)) for k, term in enumerate(terms)]
+        return sp.Add(*(sp.Mul(*terms[:k], s, *terms[k + 1 :]) for k, s in slopes if s != 0))
+    if x not in expression.free_symbols:
+        return sp.S.Zero
+    if expression.is_Pow and x not in expression.exp.free_symbols:
+        base, exponent = terms
+        return sp.Mul(exponent, base ** (exponent - 1), _slope(base, x))
+    return expression.diff(x)
 
 
 def _with_plain_steps(expression: sp.Expr) -> sp.Expr:

@@ -199,6 +199,14 @@ class Emitter:
         self.workspace_size += -(-count * self.lanes // 8) * 8  # whole cache lines
         return pointer
 
+    def lookup(self, table: Sequence[int]) -> Callable[[Index], Index]:
+        """A function that reads from a constant table of integers."""
+        kind = ir.ArrayType(INTEGER, len(table))
+        variable = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
+        variable.initializer, variable.global_constant = kind(list(table)), True
+        variable.linkage, variable.type = "internal", POINTER
+        return lambda i: Index(self, self.builder.load(self.offset(variable, i), typ=INTEGER))
+
     def offset(self, pointer: ir.Value, index: Index | int, kind: ir.Type = DOUBLE) -> ir.Value:
         if isinstance(index, int) and index == 0:
             return pointer

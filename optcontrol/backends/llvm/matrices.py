@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
+
 from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.vectors import Vector, components
 from optcontrol.backends.operations import Block, BlockSolver
 
 _UNROLL_LIMIT = 8
+_REORDER_LIMIT = 40
 _PIVOT_THRESHOLD = 4.0  # rows are exchanged only for a pivot this much larger, so seldom
 
 
@@ -18,15 +21,35 @@ class Matrix:
     """A square matrix with `lower` and `upper` diagonals beside the main one, stored by column.
 
     The same code emits straight-line arithmetic for a small matrix and loops for a large one.
+    Component i of a vector belongs to row and column `rank(i)`.
     """
 
-    def __init__(self, emitter: Emitter, size: int, lower: int, upper: int) -> None:
-        self.emitter, self.size = emitter, size
+    def __init__(
+        self,
+        emitter: Emitter,
+        size: int,
+        lower: int,
+        upper: int,
+        rank: Callable[[Any], Any] = lambda i: i,
+    ) -> None:
+        self.emitter, self.size, self.rank = emitter, size, rank
         self.lower, self.upper = min(lower, size - 1), min(upper, size - 1)
         self._stride = min(size, self.lower + self.upper)
         self._length = (size - 1) * self._stride + size
         self._small = size <= _UNROLL_LIMIT
         self.entries = Array.allocate(emitter, self._length, on_stack=self._small)
+
+    @classmethod
+    def for_pattern(
+        cls, emitter: Emitter, size: int, pattern: Sequence[tuple[int, int]]
+    ) -> tuple[Matrix, list[int]]:
+        """The zero matrix with room for these entries, and their positions in it."""
+        rows, columns = np.array([(0, 0), *pattern]).T
+        rank: Callable[[Any], Any] = lambda i: i  # noqa: E731
+        if size > _REORDER_LIMIT and (ranks := _narrower_band(size, rows, columns)) is not None:
+            rows, columns, rank = ranks[rows], ranks[columns], emitter.lookup(ranks.tolist())
+        matrix = cls(emitter, size, int(max(rows - columns)), int(max(columns - rows)), rank)
+        return matrix.clear(), matrix.position(rows, columns).tolist()[1:]
 
     def position(self, i: Any, j: Any) -> Any:
         return j * self._stride + i
@@ -61,7 +84,7 @@ class Matrix:
 
     def blank(self) -> Matrix:
         """A full matrix of this size, not yet written."""
-        return Matrix(self.emitter, self.size, self.size, self.size)
+        return Matrix(self.emitter, self.size, self.size, self.size, self.rank)
 
     def add(self, other: Matrix, factor: Any = 1.0) -> Matrix:
         """Add a multiple of another matrix in place."""
@@ -87,15 +110,29 @@ class Matrix:
         return product
 
     def __call__(self, y: Vector) -> Vector:
-        x, product = y.in_memory(), y.map(lambda: 0.0).in_memory()
+        x, product = self._interleaved([y]), y.map(lambda: 0.0).in_memory()
         for j in self.each(0, self.size):
             factor = x[j]
             for i in self.band(j):
                 product[i] += self[i, j] * factor
-        return Vector.read(product, self.size)
+        return self._separated(product, 1)[0]
+
+    def _interleaved(self, vectors: Sequence[Vector]) -> Array:
+        """The vectors in the matrix's order, with their components side by side."""
+        x = Array.allocate(self.emitter, len(vectors) * self.size, on_stack=self._small)
+        for i, values in components(vectors):
+            for r, value in enumerate(values):
+                x[self.rank(i) * len(vectors) + r] = value
+        return x
+
+    def _separated(self, x: Array, count: int) -> list[Vector]:
+        def vector(r: int) -> Vector:
+            return Vector.of(self.emitter, self.size, lambda i: x[self.rank(i) * count + r])
+
+        return [vector(r) for r in range(count)]
 
     def identity(self) -> Matrix:
-        identity = Matrix(self.emitter, self.size, 0, 0)
+        identity = Matrix(self.emitter, self.size, 0, 0, self.rank)
         for i in self.each(0, self.size):
             identity[i, i] = 1.0
         return identity
@@ -126,14 +163,24 @@ class Matrix:
         factors = _Factors(system)
 
         def solve(vectors: Sequence[Vector]) -> list[Vector]:
-            x = Array.allocate(self.emitter, system.size, on_stack=self._small)
-            for i, values in components(vectors):
-                for r, value in enumerate(values):
-                    x[i * stages + r] = value
+            x = self._interleaved(vectors)
             factors.solve(x)
-            return [Vector.read(x, self.size, r, stages) for r in range(stages)]
+            return self._separated(x, stages)
 
         return solve
+
+
+def _narrower_band(size: int, rows: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
+    """Each index's rank in the reverse Cuthill–McKee order, if that halves the band."""
+    width = abs(rows - columns).max()
+    if width < 8:
+        return None
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+    graph = csr_array((np.ones(len(rows)), (rows, columns)), shape=(size, size))
+    ranks = np.argsort(reverse_cuthill_mckee(graph))
+    return ranks if 2 * abs(ranks[rows] - ranks[columns]).max() < width else None
 
 
 class _Factors:

@@ -17,6 +17,7 @@ from optcontrol.backends.lowering import Program
 from optcontrol.backends.operations import Operations, Tree, leaves, map_tree
 
 _INLINE_LIMIT = 100  # operations in a program; a longer one stays a function
+_PIECE_LENGTH = 400  # LLVM's time grows with the square of a function's length
 
 
 class Variable:
@@ -171,18 +172,27 @@ class LLVMOperations(Operations):
     def _run(
         self, program: Program, y: Vector, inputs: Sequence[Any], out: Array, places: Sequence[int]
     ) -> None:
-        """Call the program as a function, which is traced once however many stages use it."""
+        """Call the program as functions, which are traced once however many stages use them."""
         emitter = self.emitter
 
-        def body(state: Any, results: Any, *scalars: Any) -> None:
-            source, target = Array(emitter, state), Array(emitter, results)
-            values = [source[i] for i in range(y.size)] + [Scalar(emitter, x) for x in scalars]
-            for place, value in zip(places, program(self, values), strict=True):
-                target[place] = value
+        def body(piece: Program, first: int, state: Any, results: Any, *scalars: Any) -> None:
+            source, target, used = Array(emitter, state), Array(emitter, results), piece.reads()
+            values = [source[i] if i in used else None for i in range(y.size)]
+            outputs = piece(self, values + [Scalar(emitter, x) for x in scalars])
+            for k, value in enumerate(outputs, first):
+                target[places[k]] = value
+
+        def whole(*arguments: Any) -> None:
+            pieces, first = list(program.pieces(_PIECE_LENGTH)), 0
+            for piece in pieces:
+                emitter.subroutine(
+                    piece, partial(body, piece, first), arguments, inline=len(pieces) == 1
+                )
+                first += len(piece.constants)
 
         arguments = [y.in_memory().pointer, out.pointer, *(emitter.scalar(x).ir for x in inputs)]
         inline = len(program) <= _INLINE_LIMIT and isinstance(y, Unrolled)
-        emitter.subroutine(program, body, arguments, inline=inline)
+        emitter.subroutine(program, whole, arguments, inline=inline)
 
     def scalars(self, program: Program, y: Vector, inputs: Sequence[Any]) -> list[Any]:
         constants = program.constants
@@ -200,7 +210,6 @@ class LLVMOperations(Operations):
     def matrix(
         self, program: Program, pattern: Sequence[tuple[int, int]], y: Vector, inputs: Sequence[Any]
     ) -> Matrix:
-        diagonals = [0, *(i - j for i, j in pattern)]
-        matrix = Matrix(self.emitter, y.size, max(diagonals), -min(diagonals)).clear()
-        self._run(program, y, inputs, matrix.entries, [matrix.position(*at) for at in pattern])
+        matrix, positions = Matrix.for_pattern(self.emitter, y.size, pattern)
+        self._run(program, y, inputs, matrix.entries, positions)
         return matrix

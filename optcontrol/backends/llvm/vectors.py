@@ -28,11 +28,15 @@ class Vector(Traced, ABC):
     size: int
 
     @staticmethod
-    def read(array: Array, size: int, start: int = 0, step: int = 1) -> Vector:
-        """The vector in an array, which must not change while the vector is in use."""
+    def of(emitter: Emitter, size: int, component: Callable[[Any], Any]) -> Vector:
+        """The vector with these components, which must not change while it is in use."""
         if size <= UNROLL_LIMIT:
-            return Unrolled(array.emitter, [array[start + i * step] for i in range(size)])
-        return Looped(array.emitter, size, lambda i, _: array[start + i * step])
+            return Unrolled(emitter, [component(i) for i in range(size)])
+        return Looped(emitter, size, lambda i, _: component(i))
+
+    @staticmethod
+    def read(array: Array, size: int, start: int = 0) -> Vector:
+        return Vector.of(array.emitter, size, lambda i: array[start + i])
 
     @abstractmethod
     def map(self, function: Callable[..., Any], *operands: Any) -> Vector:

@@ -31,7 +31,7 @@ from optcontrol.integrate.state import (
 )
 from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.steppers.base import Step
-from optcontrol.steppers.wrappers import _chebyshev_fit
+from optcontrol.steppers.wrappers import chebyshev_fit
 from optcontrol.systems.layout import FLOAT64
 
 # The degree of the polynomial that stands for each one's interpolant.
@@ -93,7 +93,7 @@ class _ScipyLoop(Loop):
         t_new = end if solver.status == "finished" else float(solver.t)
 
         def interpolant() -> list[np.ndarray]:
-            nodes, to_powers = _chebyshev_fit(METHODS[self.method.name])
+            nodes, to_powers = chebyshev_fit(METHODS[self.method.name])
             samples = solver.dense_output()(t + (t_new - t) * np.array(nodes))
             return list(np.array(to_powers) @ (samples.T - y))
 
