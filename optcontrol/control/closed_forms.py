@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,8 @@ import sympy as sp
 
 from optcontrol.control.problem import ControlProblem
 from optcontrol.systems.calculus import gradient
+
+FULL_TURN = 2 * math.pi - 1e-9
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ def _closed_form(
         return ClosedForm("quadratic", dict(zip(group, stationary, strict=True)), {}, doubtful)
     if len(group) > 1 or any(x.free_symbols - set(problem.parameters) for x in doubtful):
         return None
-    clipped = _clip(-slope[0] / curvature[0], *bounds[0])
+    clipped = clip(-slope[0] / curvature[0], *bounds[0])
     return ClosedForm("quadratic", {group[0]: clipped}, {}, doubtful)
 
 
@@ -97,7 +100,7 @@ def _as_real(expression: sp.Expr) -> sp.Expr:
     return expression.xreplace({x: sp.Dummy(real=True) for x in undeclared})
 
 
-def _clip(value: sp.Expr, lower: sp.Expr, upper: sp.Expr) -> sp.Expr:
+def clip(value: sp.Expr, lower: sp.Expr, upper: sp.Expr) -> sp.Expr:
     """Unevaluated, since sympy is slow to find that it cannot order the arguments."""
     if lower != -sp.oo:
         value = sp.Max(lower, value, evaluate=False)
@@ -143,7 +146,7 @@ def _angle(hamiltonian: sp.Expr, u: sp.Symbol, lower: sp.Expr, upper: sp.Expr) -
     linear = hamiltonian.xreplace({sp.cos(u): cosine, sp.sin(u): sine})
     parts = None if linear.has(u) else _quadratic_parts(linear, [cosine, sine])
     turn = upper - lower
-    if parts is None or not parts[0].is_zero_matrix or not turn.is_number or turn < 6.283185307:
+    if parts is None or not parts[0].is_zero_matrix or not turn.is_number or turn < FULL_TURN:
         return None
     a, b = parts[1]
     angle = sp.atan2(-b, -a, evaluate=False)

@@ -19,10 +19,9 @@ if TYPE_CHECKING:
 
 
 def cause_of(
-    outcome: Outcome, instance: Instance, cost: float, errors: Assessment, solved: bool
+    outcome: Outcome, problem: ControlProblem, cost: float, errors: Assessment, solved: bool
 ) -> str:
     """`solved` says whether the last nonlinear program was, so that only the mesh is at fault."""
-    problem = instance.problem
     if outcome is Outcome.INFEASIBLE:
         return (
             f"The problem seems infeasible: {_worst_miss(problem, errors)}. Check that the "
@@ -44,7 +43,7 @@ def cause_of(
             "Refining the mesh did not bring the errors within the tolerance: the defect is "
             f"{errors.residuals.defect:.3g} and the gap {errors.residuals.gap:.3g}. The optimum "
             "may not exist, as when the control tends to an impulse or chatters without end. Bound "
-            f"the controls, add a cost that is convex in them, or loosen tolerance=.{_kinks(problem)}"
+            f"the controls, add a convex cost on them, or loosen tolerance=.{_kinks(problem)}"
         )
     return (
         f"The nonlinear solver did not converge: {_worst_miss(problem, errors)}, at a cost of "
@@ -57,7 +56,8 @@ def _worst_miss(problem: ControlProblem, errors: Assessment) -> str:
     names = [*end_names(problem), *path_names(problem), *rates]
     misses = np.concatenate([errors.misses, errors.violations, errors.defects])
     worst = int(np.argmax(np.where(np.isfinite(misses), misses, 0)))
-    return f"the nearest path found misses {names[worst]} with a residual of {misses[worst]:.3g}"
+    total = misses[np.isfinite(misses)].sum()
+    return f"the nearest path found leaves a residual of {total:.3g}, most of it in {names[worst]}"
 
 
 def _kinks(problem: ControlProblem) -> str:
@@ -89,14 +89,6 @@ def not_finite(instance: Instance, guess: Path, edges: np.ndarray) -> ValueError
     return ValueError(f"{culprit} on the first guess. Give a guess= or bounds that avoid this.")
 
 
-def start_outside_bounds(instance: Instance, tolerance: float) -> str | None:
-    """Why no path is feasible, if the initial state already shows it."""
-    n, (least, greatest) = len(instance.problem.states), instance.initial
-    outside = np.maximum(least - instance.upper[:n], instance.lower[:n] - greatest)
-    for k in np.flatnonzero(outside > 0):
-        if outside[k] > tolerance * max(1, abs(np.clip(0, least[k], greatest[k]))):
-            return (
-                f"The problem is infeasible: the initial value of {instance.problem.states[k]} is "
-                f"{outside[k]:.3g} outside its bounds ({instance.lower[k]:g}, {instance.upper[k]:g})."
-            )
-    return None
+def infeasible_start(problem: ControlProblem, errors: Assessment) -> str:
+    name = path_names(problem)[errors.at_start.argmax()]
+    return f"The problem is infeasible: the initial state already breaks {name}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from optcontrol.control.instance import Instance
 from optcontrol.control.problem import ControlProblem, as_written
 from optcontrol.control.search import spread
 
-_TRIALS_PER_CONTROL = 6
+_TRIALS_PER_CONTROL = 8
 
 
 class Pointwise(NamedTuple):
@@ -20,10 +21,8 @@ class Pointwise(NamedTuple):
 
     violations: np.ndarray
     """Of the bounds of each state and control, then of each path constraint; below 0 if slack."""
-    gap: np.ndarray
-    """ℋ(u) less the least ℋ among trial controls that are admissible."""
-    local_gap: np.ndarray
-    """The same, among the controls of the two neighbouring points alone."""
+    savings: np.ndarray
+    """ℋ(u) less ℋ at each trial control, or zero where that control is not admissible."""
 
 
 class _Checks:
@@ -35,6 +34,7 @@ class _Checks:
             (*problem.states, *problem.controls, *pontryagin.costates, *data),
         )
         self.on_controls = [1 + k for k, c in enumerate(path) if c.has(*problem.controls)]
+        self.of_state = np.array([not c.has(*problem.controls) for c in (*problem.bounds, *path)])
         final = (*map(sp.Abs, problem.final_equalities), *problem.final_inequalities)
         self.at_end = NativeFunction([problem.terminal_cost, *final], (*problem.states, *data), 1)
         self._trials: tuple[bytes, np.ndarray] = b"", np.empty(0)
@@ -43,28 +43,32 @@ class _Checks:
         key, points = self._trials
         if key != lower.tobytes() + upper.tobytes():
             points = spread(lower, upper, _TRIALS_PER_CONTROL * len(lower)).T
-            points = np.column_stack([points, *(x for x in (lower, upper) if np.isfinite(x).all())])
             self._trials = lower.tobytes() + upper.tobytes(), points
         return points
 
 
-def check_points(instance: Instance, t: np.ndarray, points: np.ndarray) -> Pointwise:
-    """Test the constraints and the minimum condition at points (y, u, p), in order of time."""
+def check_points(
+    instance: Instance, t: np.ndarray, points: np.ndarray, trials: Sequence[np.ndarray] = ()
+) -> Pointwise:
+    """Test the constraints and the minimum condition at points (y, u, p).
+
+    The trial controls are the given ones, and then others that are spread over the bounds.
+    """
     checks, n = instance.derived(_Checks), len(instance.problem.states)
     lower, upper = instance.lower, instance.upper
-    controls, u = slice(n, len(lower)), points[n : len(lower)]
-    trials = checks.trials(lower[n:], upper[n:])
-    columns = np.repeat(instance.columns(t, points)[:, None], 3 + trials.shape[1], axis=1)
-    columns[controls, 1, 1:], columns[controls, 2, :-1] = u[:, :-1], u[:, 1:]
-    columns[controls, 3:] = trials[..., None]
+    everywhere, own = checks.trials(lower[n:], upper[n:]), 1 + len(trials)
+    columns = instance.columns(t, points)[:, None].repeat(own + everywhere.shape[1], axis=1)
+    controls = columns[n : len(lower)]
+    controls[:, own:] = everywhere[..., None]
+    for k, trial in enumerate(trials, 1):
+        controls[:, k] = trial
     results = checks.along(columns)
-    savings = results[0, 0] - results[0]
+    savings = np.fmax(results[0, 0] - results[0, 1:], 0)
     for row in checks.on_controls:
-        savings[results[row] > np.maximum(results[row, 0], 0)] = 0
+        savings[results[row, 1:] > np.maximum(results[row, 0], 0)] = 0
     bounded = points[: len(lower)]
     outside = np.maximum(lower[:, None] - bounded, bounded - upper[:, None])
-    violations = np.concatenate([outside, results[1:, 0]])
-    return Pointwise(violations, np.fmax.reduce(savings), np.fmax.reduce(savings[:3]))
+    return Pointwise(np.concatenate([outside, results[1:, 0]]), savings)
 
 
 def check_ends(
@@ -75,6 +79,11 @@ def check_ends(
     least, greatest = instance.initial
     misses = np.concatenate([np.maximum(least - first, first - greatest), results[1:]])
     return float(results[0]), np.maximum(misses, 0)
+
+
+def of_state_alone(instance: Instance) -> np.ndarray:
+    """Which rows of `Pointwise.violations` no control enters."""
+    return instance.derived(_Checks).of_state
 
 
 def path_names(problem: ControlProblem) -> list[str]:

@@ -93,14 +93,19 @@ def _through(times: np.ndarray, samples: np.ndarray) -> Curve:
     return lambda t: np.interp(t, times, samples)
 
 
-def shaken(instance: Instance, path: Path, size: float, seed: int) -> Guess:
-    """The path with smooth noise on its states and controls, to break a symmetry that traps it."""
+def shaken(instance: Instance, path: Path, size: float, seed: int, stretch: float = 1) -> Guess:
+    """The path with smooth noise on its states and controls, to break a symmetry that traps it.
+
+    It lasts `stretch` times as long, as far as the final time is free.
+    """
     times, count = np.linspace(*path.edges[[0, -1]], _SAMPLES), len(instance.lower)
     rows = path(times)[:count]
     waves = np.sin(np.pi * np.outer([0.5, 1, 2, 3], np.linspace(0, 1, _SAMPLES)))
     noise = np.random.default_rng(seed).uniform(-1, 1, (count, len(waves))) @ waves
     reach = np.minimum(magnitudes(rows), instance.upper - instance.lower)
     rows = np.clip((rows + size * reach[:, None] * noise).T, instance.lower, instance.upper).T
+    end = np.clip(times[0] + stretch * (times[-1] - times[0]), *instance.end)
+    times = np.linspace(times[0], end, _SAMPLES)
     curves = tuple(_through(times, row) for row in rows)
     return Guess(times[[0, -1]], curves, len(instance.problem.states))
 
@@ -141,7 +146,7 @@ class Moved:
 
     @classmethod
     def into(cls, instance: Instance, path: Path) -> Moved:
-        start, (first, last) = instance.start, path.edges[[0, -1]]
+        start, first, last = instance.start, float(path.edges[0]), float(path.edges[-1])
         end = last if last > start else start + last - first
         return cls(path, start, min(max(end, instance.end[0]), instance.end[1]))
 
@@ -162,6 +167,12 @@ class Moved:
         """Where times of the earlier path now lie."""
         return times if self._overlaps else np.interp(times, self.path.edges[[0, -1]], self.edges)
 
+    def earlier(self, times: np.ndarray) -> np.ndarray:
+        """Where times of the new window lie on the earlier path."""
+        ends = self.path.edges[0], self.path.edges[-1]
+        if self._overlaps:
+            return np.minimum(np.maximum(times, ends[0]), ends[1])
+        return np.interp(times, self.edges, ends)
+
     def __call__(self, times: np.ndarray) -> np.ndarray:
-        ends = self.path.edges[[0, -1]]
-        return self.path(np.interp(times, ends if self._overlaps else self.edges, ends))
+        return self.path(self.earlier(times))

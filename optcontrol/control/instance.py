@@ -11,6 +11,7 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.lowering import Program
+from optcontrol.control.closed_forms import FULL_TURN
 from optcontrol.control.problem import ControlProblem, Free, Values, as_written, checked_span
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.jumps import Jumps
@@ -35,6 +36,8 @@ class Instance:
     lower: np.ndarray
     upper: np.ndarray
     """Bounds on the states, and then on the controls."""
+    turns: Mapping[int, tuple[float, float]]
+    """The bounds of angles that may go all the way round. They are solved for without them."""
 
     @classmethod
     def of(
@@ -49,7 +52,14 @@ class Instance:
         given = problem.initial | problem.by_state(initial)
         known = {problem.time: start} | {x: _at(value, start) for x, value in values.items()}
         first = np.array([_initial_range(x, given.get(x), known) for x in problem.states]).T
-        return cls(problem, values, start, ends, first, *problem.box(values))
+        lower, upper = problem.box(values)
+        if _angles not in problem.cache:
+            problem.cache[_angles] = _angles(problem)
+        angles = problem.cache[_angles]
+        turns = {k: (lower[k], upper[k]) for k in angles if upper[k] - lower[k] > FULL_TURN}
+        for k in turns:
+            lower[k], upper[k] = -np.inf, np.inf
+        return cls(problem, values, start, ends, first, lower, upper, turns)
 
     @property
     def free_time(self) -> bool:
@@ -80,9 +90,17 @@ class Instance:
         plain = {x: plain_symbol(x) for x in system.parameters}
         return {x: self.values[symbol] for x, symbol in plain.items() if symbol in self.values}
 
-    def breakpoints(self, end: float) -> np.ndarray:
-        """The times between the start and `end` at which the problem jumps or has a kink."""
-        found = [np.empty(0), *(signal.times for signal in self.signals.values())]
+    @property
+    def smooth_in_time(self) -> bool:
+        return not (self.signals or self.derived(_jumps, ()))
+
+    def breakpoints(self, end: float, *, interpolated: bool = True) -> np.ndarray:
+        """The times between the start and `end` at which the problem jumps or has a kink.
+
+        Without `interpolated`, the knots of continuous signals are left out.
+        """
+        signals = [x for x in self.signals.values() if interpolated or x.kind == "previous"]
+        found = [np.empty(0), *(signal.times for signal in signals)]
         if jumps := self.derived(_jumps, tuple(self.signals)):
             found += [*jumps.times([self.values[x] for x in jumps.parameters], self.start, end)]
         times = np.unique(np.concatenate(found))
@@ -105,7 +123,7 @@ def _at(value: float | Signal, t: Any) -> Any:
 
 
 def _evaluate(expression: sp.Expr, known: Mapping[sp.Symbol, Any]) -> float:
-    if expression.is_Number:
+    if expression.is_number:
         return float(expression)
     return float(Program([expression], list(known))(FLOAT64, list(known.values()))[0])
 
@@ -126,8 +144,21 @@ def _initial_range(state: sp.Symbol, value: Any, known: Mapping[sp.Symbol, Any])
     return [number, number]
 
 
+def _angles(problem: ControlProblem) -> list[int]:
+    """The controls that enter through sines and cosines alone, by their place after the states."""
+
+    def periodic(u: sp.Symbol) -> bool:
+        waves = {
+            wave: sp.Dummy()
+            for expression in problem.along_path
+            for wave in expression.atoms(sp.sin, sp.cos)
+            if wave.args[0].diff(u).is_Integer
+        }
+        return not any(expression.xreplace(waves).has(u) for expression in problem.along_path)
+
+    return [k for k, u in enumerate(problem.controls, len(problem.states)) if periodic(u)]
+
+
 def _jumps(problem: ControlProblem, signals: tuple[sp.Symbol, ...]) -> Jumps:
-    path = (*problem.path_equalities, *problem.path_inequalities)
-    along = (*problem.rates, problem.running_cost, *path)
-    equations = Equations(problem.states, along, problem.time, problem.parameters)
+    equations = Equations(problem.states, problem.along_path, problem.time, problem.parameters)
     return Jumps(equations, frozenset(problem.parameters) - set(signals))

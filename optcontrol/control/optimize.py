@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,7 +22,7 @@ from optcontrol.steppers.registry import get_stepper
 _CHOICES = {"transcription": ("auto", "shooting", "collocation"), "on_failure": ("raise", "status")}
 _MOST_ARCS = {"auto": 500, "shooting": 50_000}
 _SHOTS = 3  # how many collocation solutions "auto" tries to shoot from
-_WORSE = 0.02  # an extremal that costs this much more than its start is another local minimum
+_WORSE = 0.1  # an extremal that costs this much more than its start is another local minimum
 
 
 def optimize(
@@ -82,7 +83,8 @@ def optimize(
             shooting = Shooting(instance, method, tolerance, budget, _MOST_ARCS[transcription])
         elif transcription == "shooting":
             raise ValueError(f"Shooting does not suit this problem: {reason}. Use collocation.")
-    found = _search(instance, start, shooting, transcription == "shooting", tolerance, budget)
+    collocation = Collocation(instance, start, tolerance, budget)
+    found = _Search(collocation, shooting, insist=transcription == "shooting").run()
     message = found.cause or "A local minimum, checked to second order."
     if found.outcome is Outcome.ITERATION_LIMIT:
         message = (
@@ -111,47 +113,52 @@ def _start(instance: Instance, guess: Mapping[Any, Any] | Optimum | None) -> Pat
     return Moved.into(instance, guess.path)
 
 
-def _search(
-    instance: Instance,
-    start: Path,
-    shooting: Shooting | None,
-    insist: bool,
-    tolerance: float,
-    budget: Budget,
-) -> Candidate:
-    """Shoot from an earlier optimum or a coarse collocation, and refine that while it fails."""
-    reasons: list[str] = []
+class _Search:
+    """Shoots from an earlier optimum or a coarse collocation, and refines that while this fails."""
 
-    def shoot(path: Path, cost: float = float("inf"), size: float | None = 0.0) -> Candidate | None:
-        if shooting is None or not budget.left or (len(reasons) >= _SHOTS and not insist):
+    def __init__(self, collocation: Collocation, shooting: Shooting | None, insist: bool) -> None:
+        self._collocation, self._shooting, self._insist = collocation, shooting, insist
+        self._budget, self._reasons = collocation.budget, list[str]()
+
+    def run(self) -> Candidate:
+        collocation, start = self._collocation, self._collocation.guess
+        if isinstance(start, Moved):
+            if not getattr(start.path, "riding", False) and (shot := self._shoot(start, math.inf)):
+                return shot
+        elif self._shooting:
+            sketch = collocation.sketch()
+            if not self._budget.left:
+                return collocation.failure(sketch, Outcome.ITERATION_LIMIT)
+            if sketch.converged and (shot := self._shoot_from(sketch)):
+                return shot
+        for found in collocation.rounds():
+            if isinstance(found, Candidate):
+                break
+            if not found.path.riding and (shot := self._shoot_from(found)):
+                return shot
+        assert isinstance(found, Candidate)
+        if not self._insist or found.outcome is not Outcome.OPTIMAL:
+            return found
+        if shot := self._shoot(found.path, found.cost + _WORSE * (abs(found.cost) or 1)):
+            return shot
+        if not self._budget.left:
+            return replace(found, outcome=Outcome.ITERATION_LIMIT)
+        cause = f"Shooting failed because {self._reasons[-1]}. Collocation solves this problem."
+        return replace(found, outcome=Outcome.NOT_CONVERGED, cause=cause)
+
+    def _shoot_from(self, solved: Solved) -> Candidate | None:
+        return self._shoot(solved.path, solved.cost + _WORSE * solved.scales.cost)
+
+    def _shoot(self, path: Path, ceiling: float) -> Candidate | None:
+        given_up = len(self._reasons) >= _SHOTS and not self._insist
+        if self._shooting is None or given_up or not self._budget.left:
             return None
         try:
-            shot = shooting.solve(path)
+            shot = self._shooting.solve(path)
         except ShootingFailed as failure:
-            reasons.append(str(failure))
+            self._reasons.append(str(failure))
             return None
-        if shot.outcome is Outcome.OPTIMAL and shot.cost > cost + _WORSE * (size or 0.0):
-            reasons.append("it found an extremal of higher cost than collocation did")
+        if shot.outcome is Outcome.OPTIMAL and shot.cost > ceiling:
+            self._reasons.append("it found an extremal of higher cost than collocation did")
             return None
         return shot
-
-    if isinstance(start, Moved) and (shot := shoot(start)):
-        return shot
-    collocation = Collocation(instance, start, tolerance, budget)
-    if shooting and not isinstance(start, Moved):
-        sketch = collocation.sketch()
-        if sketch.converged and (shot := shoot(sketch.path, sketch.cost, sketch.scales.cost)):
-            return shot
-    for solved in collocation.rounds():
-        if not isinstance(solved, Solved):
-            break
-        if shot := shoot(solved.path, solved.cost, solved.scales.cost):
-            return shot
-    if not insist or solved.outcome is not Outcome.OPTIMAL:
-        return solved
-    if shot := shoot(solved.path, solved.cost, abs(solved.cost) + tolerance):
-        return shot
-    if not budget.left:
-        return replace(solved, outcome=Outcome.ITERATION_LIMIT)
-    cause = f"Shooting failed because {reasons[-1]}. Collocation solves this problem."
-    return replace(solved, outcome=Outcome.NOT_CONVERGED, cause=cause)

@@ -97,7 +97,7 @@ class Optimum:
         return self.evaluate(expression, self.t)
 
     def plot(self, *expressions: Any) -> Figure:
-        """Draw the states, the controls and the costates, or the given expressions, against time."""
+        """Draw the states, controls and costates, or the given expressions, against time."""
         from optcontrol.control.optimum_plot import plot_optimum
 
         return plot_optimum(self, expressions)
@@ -117,4 +117,15 @@ class Optimum:
     def _at(self, times: Any) -> np.ndarray:
         times = self._within(times)
         rows = self.path(times.ravel())
+        for k, (lower, upper) in self.instance.turns.items():
+            rows[k] = _wrapped(rows[k], lower, upper)
         return rows.T.reshape(*times.shape, len(rows))
+
+
+def _wrapped(angle: np.ndarray, lower: float, upper: float) -> np.ndarray:
+    """Turned to lie within the bounds. One that is at the lower bound but for noise stays there."""
+    noise, start = 1e-6, np.clip(-np.pi, lower, upper - 2 * np.pi)
+    turned = start - noise + (angle - start + noise) % (2 * np.pi)
+    return np.clip(
+        np.where((lower <= angle) & (angle < upper - noise), angle, turned), lower, upper
+    )

@@ -125,6 +125,11 @@ class ControlProblem:
     def free_time(self) -> bool:
         return isinstance(self.t_span[1], Free)
 
+    @property
+    def along_path(self) -> tuple[sp.Expr, ...]:
+        """The rates, the running cost and the path constraints."""
+        return (*self.rates, self.running_cost, *self.path_equalities, *self.path_inequalities)
+
     @cached_property
     def state_constrained(self) -> bool:
         """Whether a bound or a path constraint involves the state."""
@@ -237,7 +242,7 @@ class ControlProblem:
         return tuple(equal), tuple(below)
 
     def _find_parameters(self) -> tuple[sp.Symbol, ...]:
-        along = (*self.rates, self.running_cost, *self.path_equalities, *self.path_inequalities)
+        along = self.along_path
         at_end = (self.terminal_cost, *self.final_equalities, *self.final_inequalities)
         at_start = [value for value in self.initial.values() if not isinstance(value, Free)]
         ends = [end for pair in self.bounds.values() for end in pair]

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import sympy as sp
 
+from optcontrol.backends.llvm.host import register_width
+from optcontrol.control.closed_forms import clip
 from optcontrol.control.collocation.polynomials import DEGREE, Polynomials
 from optcontrol.control.collocation.program import NonlinearProgram
-from optcontrol.control.evidence import check_ends, check_points
+from optcontrol.control.collocation.scales import Scales
+from optcontrol.control.evidence import check_ends, check_points, of_state_alone
 from optcontrol.control.instance import Instance
 from optcontrol.control.path import Residuals
 from optcontrol.control.problem import ControlProblem, as_written
@@ -18,6 +21,8 @@ from optcontrol.systems.ode import ODE
 
 _FRACTIONS = np.linspace(0, 1, 13)
 _STOPS = np.array([0.25, 0.6, 1.0])  # between the nodes, and the right edge
+_SHIFTS = (-13, -1, 1, 13)  # to the next point, and to the same one of the next interval
+_BRIEF = 0.003  # of the span
 _MOST_STEPS = 2000
 _ACTIVE = 1e-5  # a constraint this near, for its size, may have a multiplier
 
@@ -39,94 +44,127 @@ class Assessment:
     """Of the conditions at the ends."""
     defects: np.ndarray
     """Of each state, summed over the mesh."""
+    at_start: np.ndarray
+    """By how much the initial state breaks each bound and path constraint, relatively."""
+    riding: bool
+    """Whether the path meets a constraint on the state, away from its ends."""
 
 
 class _Replay:
-    """The dynamics and the running cost under a polynomial control, with its bounds."""
+    """The dynamics and the running cost under a polynomial control, with its bounds.
 
-    def __init__(self, problem: ControlProblem) -> None:
-        self.start, self.length = sp.Dummy(), sp.Dummy()
+    The polynomial's variable is a state, so that `solve` does not look for the kinks of each row.
+    """
+
+    def __init__(self, problem: ControlProblem, turns: tuple[int, ...]) -> None:
+        fraction, cost, self.pace = sp.Dummy(), sp.Dummy(), sp.Dummy()
         self.coefficients = [sp.Dummy() for _ in problem.controls for _ in range(DEGREE + 1)]
-        fraction, laws = (problem.time - self.start) / self.length, {}
+        laws = {}
         for k, u in enumerate(problem.controls):
             value = sp.S.Zero
             for coefficient in self.coefficients[k * (DEGREE + 1) : (k + 1) * (DEGREE + 1)][::-1]:
                 value = value * fraction + coefficient
-            lower, upper = problem.bounds[u]
-            laws[u] = sp.Piecewise((lower, value < lower), (upper, value > upper), (value, True))
-        rates = zip(
-            (*problem.states, sp.Dummy()), (*problem.rates, problem.running_cost), strict=True
-        )
-        self.system = ODE(
-            {as_written(x): as_written(f.xreplace(laws)) for x, f in rates}, problem.time
-        )
+            laws[u] = value if len(problem.states) + k in turns else clip(value, *problem.bounds[u])
+        rates = dict(zip(problem.states, problem.rates, strict=True))
+        rates |= {cost: problem.running_cost, fraction: self.pace}
+        written = {as_written(x): as_written(rate.xreplace(laws)) for x, rate in rates.items()}
+        self.system = ODE(written, problem.time)
 
 
 def assess(
-    program: NonlinearProgram, path: Polynomials, sizes: np.ndarray, cost: float, tolerance: float
+    program: NonlinearProgram, path: Polynomials, scales: Scales, tolerance: float
 ) -> Assessment:
-    """`sizes` and `cost` are the scales of the variables and the cost."""
-    instance, n, edges = program.instance, program.n, path.edges
-    lengths, count = np.diff(edges), program.intervals
+    """Re-simulate each interval, and test the constraints and the control between its nodes."""
+    sizes, _, cost = scales
+    instance, n, edges, count = program.instance, program.n, path.edges, program.intervals
     scale = np.append(sizes[:n], cost)
-    reached = _replay(instance, path, scale, tolerance / count)
-    errors = np.zeros_like(reached)
-    errors[:n] = reached[:n] - path.at(_STOPS)[:n]
-    errors[n, :, -1] = reached[n, :, -1] - program.nodes.values[0].reshape(DEGREE, -1).sum(0)
+    errors = _replay(instance, path, scale, tolerance / count)
+    errors[:n] -= path.at(_STOPS)[:n]
+    errors[n, :, :-1] = 0
+    errors[n, :, -1] -= program.nodes.values[0].reshape(DEGREE, -1).sum(0)
     errors = np.nan_to_num(abs(errors), nan=np.inf, posinf=np.inf)
     relative = (errors / scale[:, None, None]).max(0)
 
-    hair = 16 * np.spacing(abs(edges).max())
-    times = edges[:-1, None] + hair + (lengths[:, None] - 2 * hair) * _FRACTIONS
+    lengths, hair = np.diff(edges)[:, None], 16 * np.spacing(abs(edges).max())
+    times = edges[:-1, None] + hair + (lengths - 2 * hair) * _FRACTIONS
     points = path.at(_FRACTIONS)
-    checked = check_points(instance, times.ravel(), points.reshape(len(points), -1))
-    violations = checked.violations.reshape(-1, count, len(_FRACTIONS))
+    trials = _trial_controls(program, points[n:-n].reshape(-1, times.size))
+    checked = check_points(instance, times.ravel(), points.reshape(-1, times.size), trials)
+    violations, savings = (x.reshape(-1, *times.shape) for x in checked)
     weights = program.weight[program.nodes.rows[1 + n :, 0]][: len(violations) - len(sizes)]
-    nearness = np.fmax.reduce(violations, 2) * np.append(1 / sizes, weights)[:, None]
-    gap, local_gap = (
-        np.trapezoid(np.nan_to_num(x).reshape(count, -1), _FRACTIONS) * lengths
-        for x in (checked.gap, checked.local_gap)
-    )
-    # Along a state constraint the costate moves in steps, which would pass for a gap.
-    problem = instance.problem
-    path_constraints = (*problem.path_equalities, *problem.path_inequalities)
-    of_state = (
-        [True] * n
-        + [False] * (len(sizes) - n)
-        + [not c.has(*problem.controls) for c in path_constraints]
-    )
-    riding = (nearness[of_state] > -_ACTIVE).any(0)
-    within = np.convolve(riding, [1, 1, 1])[1:-1] == 3
-    local_gap[within] = 0
-    gap = np.where(riding, local_gap, gap)
+    weights, of_state = np.append(1 / sizes, weights), of_state_alone(instance)
+    at_start = np.where(of_state, np.maximum(violations[:, 0, 0], 0) * weights, 0)
+    nearness = np.fmax.reduce(violations, 2) * weights[:, None] - at_start[:, None]
+    # No polynomial keeps a constraint across a jump of the control: ask only that it be brief.
+    nearness[~of_state] *= np.minimum(lengths.T / (_BRIEF * (edges[-1] - edges[0])), 1)
+    riding = nearness[of_state] > -_ACTIVE
+    gap, loss = (np.trapezoid(x * lengths, _FRACTIONS) for x in _gaps(savings, len(trials), riding))
 
     _, misses = check_ends(instance, points[:n, 0, 0], edges[-1], points[:n, -1, -1])
     defects, worst = errors[:n, :, -1].sum(1), np.maximum(violations.max((1, 2)), 0)
     residuals = Residuals(*map(float, (defects.max(), misses.max(), worst.max(), gap.sum())))
     pointwise = np.maximum(relative.max(1), nearness.max(0))
     return Assessment(
-        residuals, relative[:, -1], pointwise, local_gap / cost, worst, misses, defects
+        residuals,
+        relative[:, -1],
+        pointwise,
+        loss / cost,
+        worst,
+        misses,
+        defects,
+        at_start,
+        bool(riding[:, 1:-1].any()),
     )
+
+
+def _trial_controls(program: NonlinearProgram, u: np.ndarray) -> list[np.ndarray]:
+    """Those of points nearby, and then each control that enters linearly at each of its bounds."""
+    index, instance = np.arange(u.shape[1]), program.instance
+    trials = [u.take(index + shift, axis=1, mode="clip") for shift in _SHIFTS]
+    for k in np.flatnonzero(program.terms.linear):
+        for bound in filter(
+            np.isfinite, (x[program.n + k] for x in (instance.lower, instance.upper))
+        ):
+            trials.append(u.copy())
+            trials[-1][k] = bound
+    return trials
+
+
+def _gaps(savings: np.ndarray, trials: int, riding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The gap in the minimum condition, and the part of it that a finer mesh would gain.
+
+    That is what a nearby control would save, as when a switch comes late. A far one counts for
+    less, since on a singular arc it saves only to first order. While the path rides a constraint
+    on the state, the costate moves in steps that would pass for a gap.
+    """
+    nearby = savings[: len(_SHIFTS)].max(0)
+    nearby[1:-1][(riding[:, :-2] & riding[:, 1:-1] & riding[:, 2:]).any(0)] = 0
+    far = savings[len(_SHIFTS) : trials].max(0, initial=0)
+    gap, loss = np.where(
+        riding.any(0)[:, None], nearby, [savings.max(0), np.maximum(nearby, far / 30)]
+    )
+    return gap, loss
 
 
 def _replay(instance: Instance, path: Polynomials, scale: np.ndarray, error: float) -> np.ndarray:
     """(states and cost, intervals, stops), integrated from each left edge; NaN where that fails."""
-    replay, n, edges = instance.derived(_Replay), len(scale) - 1, path.edges[:, None]
+    replay = instance.derived(_Replay, tuple(instance.turns))
+    n, edges = len(scale) - 1, path.edges[:, None]
     starts, lengths = edges[:-1], np.diff(edges, axis=0)
     coefficients = path.coefficients[n:-n].reshape(-1, len(starts), 1)
-    own = dict(zip(replay.coefficients, coefficients, strict=True))
-    own |= {replay.start: starts, replay.length: lengths}
+    own = dict(zip(replay.coefficients, coefficients, strict=True)) | {replay.pace: 1 / lengths}
+    params = {x: own[x] for x in replay.system.parameters if x in own}
     rtol = max(error / 30, 1e-14)
     run = solve(
         replay.system,
         (starts, np.minimum(starts + lengths * _STOPS, edges[1:])),
-        np.vstack([path.coefficients[:n, 0], np.zeros(len(starts))]).T[:, None],
-        params=instance.params_for(replay.system)
-        | {x: own[x] for x in replay.system.parameters if x in own},
+        np.vstack([path.coefficients[:n, 0], np.zeros((2, len(starts)))]).T[:, None],
+        params=instance.params_for(replay.system) | params,
         rtol=rtol,
-        atol=rtol * scale,
+        atol=rtol * np.append(scale, 1),
         max_steps=_MOST_STEPS,
         on_failure="status",
         threads=1,
+        lanes=register_width(),
     )
-    return np.where(run.status < 0, np.nan, run.y_final.transpose(2, 0, 1))
+    return np.where(run.status < 0, np.nan, run.y_final.transpose(2, 0, 1)[:-1])

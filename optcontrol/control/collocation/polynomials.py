@@ -40,6 +40,8 @@ class Polynomials:
     """(2, rows, 1): what each row is clipped to."""
     spare: np.ndarray | None = None
     """Which intervals were far more accurate than they had to be."""
+    riding: bool = False
+    """Whether it is known to meet a constraint on the state."""
 
     def __call__(self, times: np.ndarray) -> np.ndarray:
         edges = self.edges

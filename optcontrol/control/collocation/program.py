@@ -7,27 +7,19 @@ Hager, Rao, Benson and Huntington, Automatica 46, 2010).
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
-import sympy as sp
 
 from optcontrol.backends.lowering import Program
 from optcontrol.control.collocation import polynomials as radau
+from optcontrol.control.collocation.kinks import convex_kinks
 from optcontrol.control.collocation.polynomials import DEGREE, NODES, SLOPES, WEIGHTS, Polynomials
+from optcontrol.control.collocation.scales import Scales
 from optcontrol.control.collocation.terms import Differentiated, Terms
 from optcontrol.control.instance import Instance
 from optcontrol.control.path import Path
 from optcontrol.systems.layout import FLOAT64
 
 _DIFFERENCES = -WEIGHTS[:, None] * SLOPES
-
-
-class Scales(NamedTuple):
-    variables: np.ndarray
-    """The size of each state and control."""
-    cost: float | None = None
-    """If unknown, it is judged from the derivatives at the start."""
 
 
 class _Points:
@@ -62,7 +54,9 @@ class NonlinearProgram:
         problem, free = instance.problem, instance.free_time
         self.instance, self.n, self.intervals = instance, len(problem.states), len(edges) - 1
         self._moving = instance.signals if free else {}
-        self.terms = terms = instance.derived(Terms, free, tuple(self._moving))
+        self.terms = instance.derived(
+            Terms, free, tuple(self._moving), convex_kinks(instance, edges[-1])
+        )
         self._stretch = np.maximum(edges - pivot, 0) / (edges[-1] - pivot) * free
         self._anchor = edges - self._stretch * edges[-1]
         self._lay_out()
@@ -158,9 +152,9 @@ class NonlinearProgram:
                 x[unknowns[row]] = control
             row += 1 + linear
         self._spread(self.size, sizes)
-        for k, kink in enumerate(self.terms.slacks.values(), row):
+        for k, kink in enumerate(self.terms.kinks, row):
             inputs = (*problem.states, *problem.controls, problem.time, *problem.parameters)
-            program = Program([sp.Max(*kink, evaluate=False)], inputs)
+            program = Program([kink], inputs)
             (x[unknowns[k]],) = program(FLOAT64, [*self.instance.columns(times, points)])
             self.size[unknowns[k]] = max(abs(x[unknowns[k]]).max(), sizes[n:].min())
         if self.instance.free_time:
@@ -194,10 +188,10 @@ class NonlinearProgram:
             points.inputs[-terms.count :] = np.eye(terms.count, 1)
             points.differentiate()
             cost += reach[0].sum() + (abs(points.curvatures) * size[terms.hessian].prod(0)).sum()
-        self.nominal_cost = cost or 1.0
-        """How much the cost would change if every unknown changed by its size."""
+        self._nominal_cost, self._floor = cost or 1.0, scales.floor
+        self.cost_unit = scales.cost or self._nominal_cost
         self.weight[self._defects + 1] = 1 / scales.variables[: self.n, None]
-        self.weight[0] = self.intervals / (scales.cost or self.nominal_cost)
+        self.weight[0] = self.intervals / self.cost_unit
         self._slope_scale = self.weight[self._entries[0]] * self.size[self._entries[1]]
         self._curvature_scale = self.size[self.hessian_pattern].prod(0)
         self._linear = np.repeat(np.tile(_DIFFERENCES.ravel(), self.n), self.intervals)
@@ -247,6 +241,15 @@ class NonlinearProgram:
         curvatures = np.concatenate([self.nodes.curvatures, self.end.curvatures], axis=None)
         return curvatures * self._curvature_scale
 
+    def cost(self, x: np.ndarray, path: Polynomials) -> tuple[float, Scales]:
+        """The cost, and the sizes of a solution. That of the cost counts each part as positive."""
+        self._move(x)
+        sizes = np.maximum(abs(path.at(NODES)[: -self.n]).max((1, 2)), self._floor)
+        parts = abs(self.nodes.values[0]).sum() + abs(self.end.values[0, 0])
+        return float(self.rows[0]), Scales(
+            sizes, self._floor, max(parts, 1e-6 * self._nominal_cost)
+        )
+
     def path(self, x: np.ndarray, multipliers: np.ndarray) -> Polynomials:
         """The polynomials through the unknowns and the multipliers."""
         instance, n, x = self.instance, self.n, x * self.size
@@ -254,6 +257,9 @@ class NonlinearProgram:
         at_nodes = multipliers[self._defects].reshape(n, DEGREE, -1)
         costates = np.concatenate([_DIFFERENCES[:, :1].T @ at_nodes, at_nodes], axis=1)
         controls, place = [], n
+        for k in instance.turns:
+            in_time = self.nodes.unknowns[k + sum(self.terms.linear[: k - n])].reshape(DEGREE, -1).T
+            x[in_time.ravel()] = np.unwrap(x[in_time.ravel()])
         for linear in self.terms.linear:
             basis = radau.FROM_ENDS if linear else radau.FROM_NODES
             controls.append(basis @ x[self.windows[place : place + basis.shape[1]]])

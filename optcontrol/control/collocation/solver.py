@@ -11,20 +11,23 @@ import numpy as np
 from optcontrol.control.collocation import mesh, uno
 from optcontrol.control.collocation.assessment import Assessment, assess
 from optcontrol.control.collocation.curvature import is_minimum
-from optcontrol.control.collocation.polynomials import NODES, Polynomials
-from optcontrol.control.collocation.program import NonlinearProgram, Scales
-from optcontrol.control.diagnosis import cause_of, not_finite
+from optcontrol.control.collocation.polynomials import Polynomials
+from optcontrol.control.collocation.program import NonlinearProgram
+from optcontrol.control.collocation.scales import Scales
+from optcontrol.control.diagnosis import cause_of, infeasible_start, not_finite
 from optcontrol.control.guess import Moved, shaken, simulated
 from optcontrol.control.instance import Instance
-from optcontrol.control.path import Budget, Candidate, Outcome, Path, magnitudes
+from optcontrol.control.path import Budget, Candidate, Outcome, Path
 
 _FIRST_INTERVALS = 12
 _SKETCH_INTERVALS = 6
-_SKETCH_TOLERANCE = 1e-3
 _MOST_INTERVALS = 4000
 _MOST_MESHES = 25
-_MOST_ITERATIONS = 400  # on one mesh
-_COLD, _WARM = 0.1, 1e-5  # barrier parameters
+_LEEWAY = 100  # tolerances by which the initial state may break a constraint, as in a closed loop
+_ESCAPES = 2  # attempts to leave a saddle point
+_COLD = uno.Effort(barrier=0.1, tolerance=0.0, iterations=400)
+_WARM = _COLD._replace(barrier=1e-5)
+_SKETCH = uno.Effort(barrier=0.1, tolerance=1e-3, iterations=60)
 
 
 class Solved(NamedTuple):
@@ -36,34 +39,24 @@ class Solved(NamedTuple):
     cost: float
     scales: Scales
     """As the solution shows them."""
+    exact: bool
+    """Whether the solver's tolerance was fine enough for a solution of that size."""
 
     @property
     def converged(self) -> bool:
         return self.iterate.outcome is Outcome.OPTIMAL
 
 
-@dataclass
+@dataclass(frozen=True)
 class Collocation:
     instance: Instance
     guess: Path
     tolerance: float
     budget: Budget
 
-    def __post_init__(self) -> None:
-        instance, n = self.instance, len(self.instance.problem.states)
-        points = self.guess(np.linspace(*self.guess.edges[[0, -1]], 9))[:-n]
-        if not np.isfinite(points).all():
-            raise ValueError("The guess is not finite throughout the span.")
-        points[:n, 0] = np.clip(points[:n, 0], *instance.initial)
-        points[list(instance.targets), -1] = list(instance.targets.values())
-        sizes, half = magnitudes(points), (instance.upper - instance.lower) / 2
-        sizes = np.where(points.any(1) | (half == 0), sizes, np.minimum(sizes, half))
-        self._prior = Scales(sizes)
-
     def sketch(self) -> Solved:
         """A rough solution, quickly: enough to start shooting from."""
-        edges = np.linspace(*self.guess.edges[[0, -1]], _SKETCH_INTERVALS + 1)
-        return self._solve(edges, self.guess, self._prior, _COLD, _SKETCH_TOLERANCE, False)
+        return self._solve(_uniform(self.guess, _SKETCH_INTERVALS), self.guess, _SKETCH)
 
     def rounds(self) -> Iterator[Solved | Candidate]:
         """The solution on each mesh that is too coarse, and then the result."""
@@ -71,112 +64,126 @@ class Collocation:
         for _ in range(_MOST_MESHES):
             if not solved.converged:
                 break
-            errors = self._assess(solved)
+            errors, edges = self._assess(solved), solved.path.edges
+            if errors.at_start.max() > _LEEWAY * self.tolerance:
+                break
+            path = replace(solved.path, riding=errors.riding)
             smooth, gap = mesh.excess(errors, self.tolerance)
-            edges, path = solved.path.edges, solved.path
             if max(smooth.max(), gap.max()) > 1:
-                yield solved
+                yield solved._replace(path=path)
                 edges = mesh.refined(edges, smooth, gap)
                 knots = len(self.instance.breakpoints(edges[-1]))
                 if not len(path.edges) < len(edges) <= _MOST_INTERVALS + 4 * knots:
                     break
                 solved = self._continue(solved, edges, errors.pointwise.max())
-            elif not self._well_scaled(solved):
+            elif not solved.exact:
                 solved = self._continue(solved, edges, 0)
             elif is_minimum(solved.program, solved.iterate):
                 path = replace(path, spare=np.maximum(smooth, gap) < 1e-3)
                 yield Candidate(path, solved.cost, errors.residuals, Outcome.OPTIMAL, "collocation")
                 return
-            elif escapes < 2:
+            elif escapes < _ESCAPES:
                 escapes += 1
-                away = shaken(self.instance, path, 0.1 * escapes**2, escapes)
-                solved = self._solve(edges, away, solved.scales._replace(cost=None), _COLD)
+                away = shaken(self.instance, path, 0.1 * escapes**2, seed=escapes)
+                solved = self._solve(edges, away, _COLD)
             else:
-                yield self._failure(solved, Outcome.NOT_A_MINIMUM)
+                yield self.failure(solved, Outcome.NOT_A_MINIMUM)
                 return
-        yield self._failure(
-            solved, Outcome.NOT_CONVERGED if solved.converged else solved.iterate.outcome
-        )
+        outcome = Outcome.NOT_CONVERGED if solved.converged else solved.iterate.outcome
+        yield self.failure(solved, outcome)
 
     def _first(self) -> Solved:
-        """Fail only if finer meshes and other starts do too: either may be the whole trouble."""
-        for edges, guess, barrier in self._starts():
-            solved = self._solve(edges, guess, self._prior, barrier)
+        """The first attempt that converges, or else the last with a verdict."""
+        failures = []
+        for solved in self._attempts():
             if solved.converged or not self.budget.left:
-                break
-        return solved
+                return solved
+            failures.append(solved)
+        verdicts = [x for x in failures if x.iterate.outcome is not Outcome.NOT_CONVERGED]
+        return (verdicts or failures)[-1]
 
-    def _starts(self) -> Iterator[tuple[np.ndarray, Path, float]]:
+    def _attempts(self) -> Iterator[Solved]:
+        """The start, the mesh or too little time may each be the whole trouble."""
         instance, guess = self.instance, self.guess
         if isinstance(guess, Moved):
-            yield mesh.inherited(guess, _FIRST_INTERVALS), guess, _WARM
-        start, end = guess.edges[[0, -1]]
-        yield np.linspace(start, end, _FIRST_INTERVALS + 1), guess, _COLD
-        yield (
-            np.linspace(start, end, 3 * _FIRST_INTERVALS + 1),
-            simulated(instance, shaken(instance, guess, 0.1, 0)),
-            _COLD,
-        )
-        yield (
-            np.linspace(start, end, 8 * _FIRST_INTERVALS + 1),
-            shaken(instance, guess, 0.3, 1),
-            _COLD,
-        )
+            yield self._solve(mesh.inherited(guess, _FIRST_INTERVALS), guess, _WARM)
+        yield self._solve(_uniform(guess, _FIRST_INTERVALS), guess, _COLD)
+        other = simulated(instance, shaken(instance, guess, 0.1, seed=0))
+        yield self._solve(_uniform(other, 3 * _FIRST_INTERVALS), other, _COLD)
+        for stretch in (4, 20, 1e3, 1e5):
+            if not other.edges[-1] < instance.end[1]:
+                break
+            other = shaken(instance, guess, 0.1, seed=0, stretch=stretch)
+            earliest = max(instance.end[0], float(other.edges @ [0.1, 0.9]))
+            unhurried = replace(self, instance=replace(instance, end=(earliest, instance.end[1])))
+            held = unhurried._solve(_uniform(other, 3 * _FIRST_INTERVALS), other, _COLD)
+            if held.converged:
+                yield self._continue(held, held.path.edges, 1e-3)
+        other = shaken(instance, guess, 0.3, seed=1)
+        yield self._solve(_uniform(other, 8 * _FIRST_INTERVALS), other, _COLD)
 
     def _continue(self, last: Solved, edges: np.ndarray, error: float) -> Solved:
-        """From the last solution, more cautiously if that fails, and then from the first guess."""
-        solved = self._solve(edges, last.path, last.scales, float(np.clip(error, _WARM, _COLD)))
-        if not solved.converged and self.budget.left:
-            solved = self._solve(edges, last.path, last.scales._replace(cost=None), _COLD)
-        if not solved.converged and self.budget.left:
-            span = np.interp(edges, edges[[0, -1]], self.guess.edges[[0, -1]])
-            solved = self._solve(span, self.guess, self._prior, _COLD)
-        return solved
+        """From the last solution; failing that, with a fresh barrier, and then from the guess."""
+        effort = _COLD._replace(
+            barrier=float(np.clip(error, _WARM.barrier, _COLD.barrier)),
+            tolerance=1e-6 if error > 1e5 * self.tolerance else 0.0,
+        )
+        span = np.interp(edges, edges[[0, -1]], self.guess.edges[[0, -1]])
+        first = self._solve(edges, last.path, effort, last.scales)
+        for fresh in ((edges, last.path), (span, self.guess)):
+            if first.converged or not self.budget.left:
+                break
+            if (again := self._solve(*fresh, _COLD)).converged:
+                return again
+        return first
 
     def _solve(
-        self,
-        edges: np.ndarray,
-        guess: Path,
-        scales: Scales,
-        barrier: float,
-        tolerance: float | None = None,
-        exact_knots: bool = True,
+        self, edges: np.ndarray, guess: Path, effort: uno.Effort, scales: Scales | None = None
     ) -> Solved:
-        instance, pivot = self.instance, self.instance.start
-        if exact_knots and len(knots := instance.breakpoints(edges[-1])):
+        instance, budget, pivot = self.instance, self.budget, self.instance.start
+        knots = instance.breakpoints(edges[-1])
+        if len(knots) and (effort is not _SKETCH or len(knots) < _FIRST_INTERVALS):
             edges = mesh.with_breakpoints(edges, knots)
-            if barrier < _COLD:
-                pivot = knots[knots < 0.1 * pivot + 0.9 * edges[-1]].max(initial=pivot)
+        jumps = (
+            instance.breakpoints(edges[-1], interpolated=False) if instance.free_time else knots[:0]
+        )
+        if scales:  # the mesh stays on the jumps, as long as the final time stays after them
+            pivot = jumps[jumps < 0.001 * pivot + 0.999 * edges[-1]].max(initial=pivot)
+        anchored = bool(scales) or not len(jumps)
+        scales = scales or Scales.judged(instance, guess)
         try:
             program = NonlinearProgram(instance, edges, pivot, guess, scales)
         except FloatingPointError:
             raise not_finite(instance, guess, edges) from None
-        tolerance = tolerance or max(1e-3 * self.tolerance, 1e-12)
-        iterate = uno.minimize(program, tolerance, barrier, min(self.budget.left, _MOST_ITERATIONS))
-        self.budget.spent += min(max(iterate.iterations, 1), self.budget.left)
-        if iterate.outcome is Outcome.ITERATION_LIMIT and self.budget.left:
+        finest = max(1e-3 * self.tolerance, 1e-12)
+        effort = uno.Effort(
+            effort.barrier, max(effort.tolerance, finest), min(effort.iterations, budget.left)
+        )
+        iterate = uno.minimize(program, effort)
+        budget.spent += min(max(iterate.iterations, 1), budget.left)
+        if iterate.outcome is Outcome.ITERATION_LIMIT and budget.left:
             iterate = iterate._replace(outcome=Outcome.NOT_CONVERGED)
         path = program.path(iterate.x, iterate.multipliers)
-        cost = float(program.objective(iterate.x) / program.weight[0])
-        sizes = abs(path.at(NODES)[: len(instance.lower)]).max((1, 2))
-        parts = abs(program.nodes.values[0]).sum() + abs(program.end.values[0, 0])
-        sizes = np.maximum(sizes, 1e-3 * self._prior.variables)
-        return Solved(
-            program, iterate, path, cost, Scales(sizes, max(parts, 1e-6 * program.nominal_cost))
+        cost, shown = program.cost(iterate.x, path)
+        n = program.n
+        shrunk = np.append(scales.variables[:n], program.cost_unit) / np.append(
+            shown.variables[:n], shown.cost
         )
+        held = pivot > instance.start and path.edges[-1] < 0.99 * pivot + 0.01 * edges[-1]
+        exact = effort.tolerance == finest and shrunk.max() < 20 and anchored and not held
+        return Solved(program, iterate, path, cost, shown, exact)
 
     def _assess(self, solved: Solved) -> Assessment:
-        sizes, cost = solved.scales
-        return assess(solved.program, solved.path, sizes, cost or 1.0, self.tolerance)
+        return assess(solved.program, solved.path, solved.scales, self.tolerance)
 
-    @staticmethod
-    def _well_scaled(solved: Solved) -> bool:
-        """Whether the solver's absolute tolerance meant enough for a solution of this size."""
-        program, (sizes, cost) = solved.program, solved.scales
-        assumed = np.append(program.size[: program.n], program.intervals / program.weight[0])
-        return bool((assumed < 20 * np.append(sizes[: program.n], cost or 1.0)).all())
-
-    def _failure(self, solved: Solved, outcome: Outcome) -> Candidate:
+    def failure(self, solved: Solved, outcome: Outcome) -> Candidate:
         errors = self._assess(solved)
-        cause = cause_of(outcome, self.instance, solved.cost, errors, solved.converged)
+        if errors.at_start.max() > _LEEWAY * self.tolerance:
+            outcome, cause = Outcome.INFEASIBLE, infeasible_start(self.instance.problem, errors)
+        else:
+            cause = cause_of(outcome, self.instance.problem, solved.cost, errors, solved.converged)
         return Candidate(solved.path, solved.cost, errors.residuals, outcome, "collocation", cause)
+
+
+def _uniform(path: Path, intervals: int) -> np.ndarray:
+    return np.linspace(path.edges[0], path.edges[-1], intervals + 1)

@@ -1,4 +1,4 @@
-"""The terms of the nonlinear program, with exact sparse derivatives, compiled once for all meshes."""
+"""The terms of the nonlinear program, with exact sparse derivatives, compiled for all meshes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.llvm.function import NativeFunction
+from optcontrol.control.collocation.kinks import floors
 from optcontrol.control.collocation.polynomials import DEGREE
 from optcontrol.control.problem import ControlProblem
 from optcontrol.systems.calculus import gradient
@@ -61,20 +62,25 @@ class Terms:
     """
 
     def __init__(
-        self, problem: ControlProblem, free_time: bool, moving: tuple[sp.Symbol, ...]
+        self,
+        problem: ControlProblem,
+        free_time: bool,
+        moving: tuple[sp.Symbol, ...],
+        kinks: tuple[sp.Expr, ...],
     ) -> None:
         """`moving` are the signals whose time of reading depends on the unknown final time."""
         time, n = problem.time, len(problem.states)
         end, a, b, c, d, fraction, weight, now = (sp.Dummy() for _ in range(8))
         self.linear = [_enters_linearly(problem, u) for u in problem.controls]
-        cost, self.slacks = _without_kinks(problem.running_cost)
-        floors = [term - s for s, kink in self.slacks.items() for term in kink]
+        slacks = {kink: sp.Dummy() for kink in kinks}
+        self.kinks, cost = kinks, problem.running_cost.xreplace(slacks)
+        slack_floors = [term - slack for kink, slack in slacks.items() for term in floors(kink)]
         self.equalities = len(problem.path_equalities)
-        path = [*problem.path_equalities, *problem.path_inequalities, *floors]
+        path = [*problem.path_equalities, *problem.path_inequalities, *slack_floors]
 
         variables, places, width, lines = [], [], n, {}
         for u, linear in zip(
-            (*problem.controls, *self.slacks), self.linear + [False] * len(self.slacks), strict=True
+            (*problem.controls, *slacks.values()), self.linear + [False] * len(slacks), strict=True
         ):
             if linear:
                 left, right = sp.Dummy(), sp.Dummy()
@@ -119,15 +125,3 @@ def _enters_linearly(problem: ControlProblem, u: sp.Symbol) -> bool:
         return False
     slopes = (gradient(x, [u])[0] for x in (problem.running_cost, *problem.rates))
     return all(gradient(slope, [u])[0] == 0 for slope in slopes)
-
-
-def _without_kinks(cost: sp.Expr) -> tuple[sp.Expr, dict[sp.Symbol, tuple[sp.Expr, ...]]]:
-    """Replace each maximum that the cost is known to rise with."""
-    slacks = {}
-    for kink in sorted(cost.atoms(sp.Abs, sp.Max), key=sp.default_sort_key):
-        slack = sp.Dummy()
-        smooth = cost.xreplace({kink: slack})
-        if smooth.diff(slack).is_positive:
-            cost = smooth
-            slacks[slack] = kink.args if isinstance(kink, sp.Max) else (kink.args[0], -kink.args[0])
-    return cost, slacks

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from optcontrol.control.collocation.program import NonlinearProgram
 
 _DIVERGED = 1e10  # the unknowns are scaled to be near 1
+_STATIONARY = 1e-7
 _OUTCOMES = {
     unopy.SolutionStatus.FEASIBLE_KKT_POINT: Outcome.OPTIMAL,
     unopy.SolutionStatus.INFEASIBLE_STATIONARY_POINT: Outcome.INFEASIBLE,
@@ -24,6 +25,13 @@ _OUTCOMES = {
     unopy.SolutionStatus.DIVERGING_ITERATE: Outcome.UNBOUNDED,
     unopy.SolutionStatus.UNBOUNDED_OBJECTIVE: Outcome.UNBOUNDED,
 }
+
+
+class Effort(NamedTuple):
+    barrier: float
+    """The first barrier parameter. A small one says that the start is near the solution."""
+    tolerance: float
+    iterations: int
 
 
 class Iterate(NamedTuple):
@@ -71,10 +79,9 @@ class _Escapes:
             raise self.raised[0]
 
 
-def minimize(
-    program: NonlinearProgram, tolerance: float, barrier: float, max_iterations: int
-) -> Iterate:
-    """Start from `program.start`, which a small `barrier` parameter says is near the solution."""
+def minimize(program: NonlinearProgram, effort: Effort) -> Iterate:
+    """Run Uno's emulation of IPOPT from `program.start`."""
+    barrier, tolerance, max_iterations = effort
     escapes = _Escapes()
     solver = unopy.UnoSolver()
     solver.set_preset("ipopt")
@@ -89,6 +96,8 @@ def minimize(
         "acceptable_tolerance": 300 * tolerance,
         "acceptable_iteration_threshold": 8,
         "bound_relaxation_factor": min(1e-8, 10 * tolerance),
+        "filter_ubd": 10.0,  # the cost can fall without end on paths that ignore the dynamics
+        "filter_fact": 2.0,
         "diverging_iterate_threshold": _DIVERGED,
         "barrier_initial_parameter": barrier,
         "barrier_default_multiplier": min(1.0, barrier**0.5 * 3),
@@ -97,12 +106,23 @@ def minimize(
     }
     for name, value in options.items():
         solver.set_option(name, value)
-    solver.set_termination_callback(lambda *_: bool(escapes.raised))
+    stranded = []
+
+    def should_stop(*state: Any) -> bool:
+        """Uno can go on for ever at a least violation that rounding keeps it from confirming."""
+        objective_weight, violation, *residuals = state[4:]
+        if objective_weight == 0 and max(residuals) < _STATIONARY < violation:
+            stranded.append(violation)
+        return bool(escapes.raised or stranded)
+
+    solver.set_termination_callback(should_stop)
     model = _model(program, escapes.guard)
     with escapes.watching(), np.errstate(all="ignore"):
         result = solver.optimize(model)
     outcome = _OUTCOMES.get(result.solution_status, Outcome.NOT_CONVERGED)
-    if outcome is Outcome.NOT_CONVERGED and result.number_iterations >= max_iterations:
+    if stranded:
+        outcome = Outcome.INFEASIBLE
+    elif outcome is Outcome.NOT_CONVERGED and result.number_iterations >= max_iterations:
         outcome = Outcome.ITERATION_LIMIT
     size, rows = len(program.start), len(program.floor)
     duals = [result.lower_bound_dual_solution, result.upper_bound_dual_solution]

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import sympy as sp
 
 from optcontrol.backends.llvm.function import NativeFunction
-from optcontrol.backends.llvm.host import register_width
-from optcontrol.control.instance import Instance
 from optcontrol.control.problem import ControlProblem, as_written
-from optcontrol.integrate.solve import solve
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.equations import regular
 from optcontrol.systems.ode import ODE
 
-_MOST_STEPS = 500  # on one arc, besides a few for each breakpoint
-
 
 class Extremals:
-    """With z = (y, p): the systems for (z, cost) and (z, δz), and the minimising control."""
+    """With z = (y, p): the systems for (z, cost) and (z, δz), and the minimising control.
+
+    An error estimate can overlook the kink where a control saturates, but not a jump. So each
+    system ends with a state whose rate jumps there, and whose tolerance keeps that step short.
+    """
 
     def __init__(self, problem: ControlProblem) -> None:
         pontryagin, time = problem.pontryagin(), problem.time
@@ -41,10 +39,12 @@ class Extremals:
             return ODE({as_written(x): as_written(rate) for x, rate in pairs}, time)
 
         linearized = along(rates, (*z, *problem.controls), tangent + along(laws, z, tangent))
-        self.flow = system((*z, sp.Dummy()), (*rates, problem.running_cost))
-        self.tangent = system((*z, *tangent), (*rates, *linearized))
+        kinks = sorted(sp.Tuple(*laws).atoms(sp.Max, sp.Min), key=sp.default_sort_key)
+        sentinel = sp.Add(*(sp.Piecewise((1, x.args[0] > x.args[1]), (0, True)) for x in kinks))
+        self.flow = system((*z, sp.Dummy(), sp.Dummy()), (*rates, problem.running_cost, sentinel))
+        self.tangent = system((*z, *tangent, sp.Dummy()), (*rates, *linearized, sentinel))
         data = (time, *problem.parameters)
-        self.rates = NativeFunction(self.tangent.equations.rates, (*z, *tangent, *data))
+        self.rates = NativeFunction(self.tangent.equations.rates[:-1], (*z, *tangent, *data))
         """Of `tangent`."""
         self.controls = NativeFunction([*laws, *pontryagin.convexity], (*z, *data))
         """Followed by what must be positive for them to be a minimum."""
@@ -96,68 +96,3 @@ class EndConditions:
         """Rows (condition, its gradient); and the end's Hessian above its constraints' normals."""
         results, (first, second) = self._function(columns), self._widths
         return results[: self._split].reshape(-1, first), results[self._split :].reshape(-1, second)
-
-
-def advance(
-    instance: Instance, system: ODE, span: Any, start: np.ndarray, method: Any, **tolerances: Any
-) -> np.ndarray:
-    """The ends of many arcs, in one call; NaN for those that fail."""
-    knots = sum(len(signal.times) for signal in instance.signals.values())
-    run = solve(
-        system,
-        span,
-        start,
-        method=method,
-        params=instance.params_for(system),
-        t_eval=(),
-        max_steps=_MOST_STEPS * (1 if method == "tsit5" else 40) + 4 * knots,
-        on_failure="status",
-        threads=1,
-        lanes=register_width(),
-        **tolerances,
-    )
-    ends = run.y_final
-    ends[run.status < 0] = np.nan
-    return ends
-
-
-@dataclass(frozen=True, eq=False)
-class Arcs:
-    """A path that follows Hamilton's equations from the node at the start of each arc."""
-
-    instance: Instance
-    edges: np.ndarray
-    nodes: np.ndarray
-    """(edges, 2n): y and p."""
-    multipliers: np.ndarray
-    sizes: np.ndarray
-    """Of y and p."""
-    rtol: float
-    method: str
-
-    def follow(self, arcs: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Columns (y, p, the cost since the arc began)."""
-        n, start = len(self.sizes) // 2, np.zeros((len(arcs), len(self.sizes) + 1))
-        start[:, :-1] = self.nodes[arcs]
-        atol = self.rtol * np.append(self.sizes, (self.sizes[:n] * self.sizes[n:]).max())
-        flow, span = self.instance.derived(Extremals).flow, (self.edges[arcs], times)
-        return advance(self.instance, flow, span, start, self.method, rtol=self.rtol, atol=atol).T
-
-    def with_controls(self, times: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rows (y, u, p), and those that must be positive."""
-        instance, n = self.instance, len(z) // 2
-        laws, m = (
-            instance.derived(Extremals).controls(instance.columns(times, z)),
-            len(instance.lower) - n,
-        )
-        return np.concatenate([z[:n], laws[:m], z[n:]]), laws[m:]
-
-    def canonical(self, times: np.ndarray) -> np.ndarray:
-        """Rows (y, p)."""
-        arcs = np.searchsorted(self.edges[1:], times, side="right")
-        if (self.edges[arcs] == times).all():
-            return self.nodes[arcs].T
-        return self.follow(arcs, times)[:-1]
-
-    def __call__(self, times: np.ndarray) -> np.ndarray:
-        return self.with_controls(times, self.canonical(times))[0]
