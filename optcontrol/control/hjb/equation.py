@@ -58,7 +58,7 @@ class Equation:
         return evaluate(self.hamiltonian.terminal, known)[..., 0]
 
     def limits(self, t: float) -> tuple[float, float]:
-        """Levels that V(t, ·) stays between. One is infinite if a cost passes it off the grid."""
+        """Levels that V(t, ·) stays between. One is infinite if a cost seems to have no bound."""
         (terminal, running), left = self._cost_ranges, max(self.t_span[1] - t, FLOAT64.tiny)
         return terminal[0] + left * running[0], terminal[1] + left * running[1]
 
@@ -156,6 +156,9 @@ class Equation:
 
 
 def _floor(inside: np.ndarray, around: np.ndarray) -> float:
+    """A little below the samples, or −∞ if they fall as much off the grid as a line's would."""
     inside = inside[np.isfinite(inside)]
-    level = float(inside.min() - _SLACK * np.ptp(inside)) if inside.size else -np.inf
-    return -np.inf if (around < level).any() else level
+    if not inside.size:
+        return -np.inf
+    least, extent = np.fmin.reduce(around, initial=inside.min()), np.ptp(inside)
+    return float(least - _SLACK * extent) if least >= inside.min() - extent / 2 else -np.inf

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from optcontrol.backends.numpy_operations import NumpyOperations
+from optcontrol.backends.operations import Operations
 
 
 def _operator(template: str) -> Callable[..., Traced]:
@@ -74,6 +75,8 @@ class Trace(NumpyOperations):
         if not any(isinstance(x, Traced) for x in arguments):
             return super().apply(name, *arguments)
         return self.emit(f"math.{name}({', '.join(['{}'] * len(arguments))})", *arguments)
+
+    maximum, minimum = Operations.maximum, Operations.minimum
 
     def where(self, mask: Any, a: Any, b: Any) -> Any:
         if type(mask) is bool or not any(isinstance(x, Traced) for x in (mask, a, b)):

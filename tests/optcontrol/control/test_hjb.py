@@ -184,7 +184,7 @@ def test_outside_the_grid_or_the_span_is_an_error():
 
 
 def test_the_edges_invent_no_cheap_way_out():
-    """The cost is never negative, and levels off, so a slope carried past the edge would mislead."""
+    """The cost levels off, so a slope carried past the edge would mislead."""
     cost = u**2 / 10 + 1 - sp.exp(-(x**2) - v**2)
     problem = oc.ControlProblem({x: v, v: u}, [u], cost, t_span=(0, 6))
     small, large = (
