@@ -69,14 +69,14 @@ def _kinks(problem: ControlProblem) -> str:
     return ""
 
 
-def not_finite(instance: Instance, guess: Path, edges: np.ndarray) -> ValueError:
+def not_finite(instance: Instance, guess: Path) -> ValueError:
     """Name the expression that cannot be evaluated where the search starts."""
     problem = instance.problem
     named = {f"The rate of {x}": f for x, f in zip(problem.states, problem.rates, strict=True)}
     named["The running cost"] = problem.running_cost
     constraints = (*problem.path_equalities, *problem.path_inequalities)
     named |= {f"The constraint on {as_written(c)}": c for c in constraints}
-    times = np.linspace(edges[0], edges[-1], 101)[1:]
+    times = np.linspace(guess.edges[0], guess.edges[-1], 101)[1:]
     columns = instance.columns(times, guess(times)[: len(instance.lower)])
     inputs = (*problem.states, *problem.controls, problem.time, *problem.parameters)
     with np.errstate(all="ignore"):

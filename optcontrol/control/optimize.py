@@ -125,8 +125,7 @@ class _Search:
         if isinstance(start, Moved):
             if not getattr(start.path, "riding", False) and (shot := self._shoot(start, math.inf)):
                 return shot
-        elif self._shooting:
-            sketch = collocation.sketch()
+        elif self._shooting and (sketch := collocation.sketch()):
             if not self._budget.left:
                 return collocation.failure(sketch, Outcome.ITERATION_LIMIT)
             if sketch.converged and (shot := self._shoot_from(sketch)):

@@ -23,6 +23,7 @@ _FRACTIONS = np.linspace(0, 1, 13)
 _STOPS = np.array([0.25, 0.6, 1.0])  # between the nodes, and the right edge
 _SHIFTS = (-13, -1, 1, 13)  # to the next point, and to the same one of the next interval
 _BRIEF = 0.003  # of the span
+_COSTATE = 4  # times the error of the state, since its polynomial has a lower order
 _MOST_STEPS = 2000
 _ACTIVE = 1e-5  # a constraint this near, for its size, may have a multiplier
 
@@ -35,7 +36,7 @@ class Assessment:
     drift: np.ndarray
     """Of the state and the cost at the right edge. These add up."""
     pointwise: np.ndarray
-    """Of the state and the constraints within the interval."""
+    """Of the state, the costate and the constraints within the interval."""
     gap: np.ndarray
     """What the control loses by not switching or bending at the right time. These add up."""
     violations: np.ndarray
@@ -103,7 +104,8 @@ def assess(
     _, misses = check_ends(instance, points[:n, 0, 0], edges[-1], points[:n, -1, -1])
     defects, worst = errors[:n, :, -1].sum(1), np.maximum(violations.max((1, 2)), 0)
     residuals = Residuals(*map(float, (defects.max(), misses.max(), worst.max(), gap.sum())))
-    pointwise = np.maximum(relative.max(1), nearness.max(0))
+    steps = _costate_steps(points[-n:] * sizes[:n, None, None], cost, riding.any(0))
+    pointwise = np.max([relative.max(1), nearness.max(0), steps / _COSTATE], axis=0)
     return Assessment(
         residuals,
         relative[:, -1],
@@ -115,6 +117,13 @@ def assess(
         at_start,
         bool(riding[:, 1:-1].any()),
     )
+
+
+def _costate_steps(costates: np.ndarray, cost: float, riding: np.ndarray) -> np.ndarray:
+    """How far each interval's costate ends from the next one's start, which is more exact."""
+    steps = abs(costates[:, :-1, -1] - costates[:, 1:, 0]).max(0) / max(abs(costates).max(), cost)
+    steps[riding[:-1] | riding[1:]] = 0
+    return np.append(steps, steps[-1:] if len(steps) else 0)
 
 
 def _trial_controls(program: NonlinearProgram, u: np.ndarray) -> list[np.ndarray]:

@@ -49,13 +49,19 @@ class NonlinearProgram:
     """
 
     def __init__(
-        self, instance: Instance, edges: np.ndarray, pivot: float, guess: Path, scales: Scales
+        self,
+        instance: Instance,
+        edges: np.ndarray,
+        pivot: float,
+        guess: Path,
+        scales: Scales,
+        straight: bool = False,
     ) -> None:
         problem, free = instance.problem, instance.free_time
         self.instance, self.n, self.intervals = instance, len(problem.states), len(edges) - 1
         self._moving = instance.signals if free else {}
         self.terms = instance.derived(
-            Terms, free, tuple(self._moving), convex_kinks(instance, edges[-1])
+            Terms, free, tuple(self._moving), convex_kinks(instance, edges[-1]), straight
         )
         self._stretch = np.maximum(edges - pivot, 0) / (edges[-1] - pivot) * free
         self._anchor = edges - self._stretch * edges[-1]
@@ -65,6 +71,11 @@ class NonlinearProgram:
         self.bounds = self._bounds(pivot, edges[-1]) / self.size
         self.start = np.clip(start / self.size, *self.bounds)
         self._at = b""
+        try:
+            self._move(self.start)
+        except FloatingPointError:  # perhaps only on a bound, which the solver keeps away from
+            push = np.minimum(1e-2, (self.bounds[1] - self.bounds[0]) / 2)
+            self.start = np.clip(self.start, self.bounds[0] + push, self.bounds[1] - push)
         self._scale_rows(scales)
         costates = np.zeros(len(self.weight))
         costates[self._defects + 1] = guess(self._times(edges[-1]))[-self.n :]
@@ -257,12 +268,12 @@ class NonlinearProgram:
         at_nodes = multipliers[self._defects].reshape(n, DEGREE, -1)
         costates = np.concatenate([_DIFFERENCES[:, :1].T @ at_nodes, at_nodes], axis=1)
         controls, place = [], n
-        for k in instance.turns:
-            in_time = self.nodes.unknowns[k + sum(self.terms.linear[: k - n])].reshape(DEGREE, -1).T
-            x[in_time.ravel()] = np.unwrap(x[in_time.ravel()])
-        for linear in self.terms.linear:
+        for k, linear in enumerate(self.terms.linear, n):
             basis = radau.FROM_ENDS if linear else radau.FROM_NODES
-            controls.append(basis @ x[self.windows[place : place + basis.shape[1]]])
+            values = x[self.windows[place : place + basis.shape[1]]]
+            if k in instance.turns and not linear:
+                values = np.unwrap(values.T.ravel()).reshape(-1, DEGREE).T
+            controls.append(basis @ values)
             place += basis.shape[1]
         states, costates = radau.FROM_EDGE_AND_NODES @ np.array([x[self._states], costates])
         limits = np.full((2, len(instance.lower) + n, 1), np.inf) * [[[-1]], [[1]]]

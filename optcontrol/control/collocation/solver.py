@@ -13,7 +13,7 @@ from optcontrol.control.collocation.assessment import Assessment, assess
 from optcontrol.control.collocation.curvature import is_minimum
 from optcontrol.control.collocation.polynomials import Polynomials
 from optcontrol.control.collocation.program import NonlinearProgram
-from optcontrol.control.collocation.scales import Scales
+from optcontrol.control.collocation.scales import Scales, fenced
 from optcontrol.control.diagnosis import cause_of, infeasible_start, not_finite
 from optcontrol.control.guess import Moved, shaken, simulated
 from optcontrol.control.instance import Instance
@@ -40,7 +40,7 @@ class Solved(NamedTuple):
     scales: Scales
     """As the solution shows them."""
     exact: bool
-    """Whether the solver's tolerance was fine enough for a solution of that size."""
+    """Whether the program was posed and solved well enough to stand as the result."""
 
     @property
     def converged(self) -> bool:
@@ -53,8 +53,10 @@ class Collocation:
     guess: Path
     tolerance: float
     budget: Budget
+    straight: bool = False
+    """Whether each control is a line on each interval, too stiff to exploit a coarse mesh."""
 
-    def sketch(self) -> Solved:
+    def sketch(self) -> Solved | None:
         """A rough solution, quickly: enough to start shooting from."""
         return self._solve(_uniform(self.guess, _SKETCH_INTERVALS), self.guess, _SKETCH)
 
@@ -85,7 +87,7 @@ class Collocation:
             elif escapes < _ESCAPES:
                 escapes += 1
                 away = shaken(self.instance, path, 0.1 * escapes**2, seed=escapes)
-                solved = self._solve(edges, away, _COLD)
+                solved = self._solve(edges, away, _COLD) or solved
             else:
                 yield self.failure(solved, Outcome.NOT_A_MINIMUM)
                 return
@@ -94,83 +96,95 @@ class Collocation:
 
     def _first(self) -> Solved:
         """The first attempt that converges, or else the last with a verdict."""
-        failures = []
-        for solved in self._attempts():
-            if solved.converged or not self.budget.left:
-                return solved
-            failures.append(solved)
-        verdicts = [x for x in failures if x.iterate.outcome is not Outcome.NOT_CONVERGED]
-        return (verdicts or failures)[-1]
+        tried = self._until_converged(self._attempts())
+        if not tried:
+            raise not_finite(self.instance, self.guess)
+        verdicts = [x for x in tried if x.iterate.outcome is not Outcome.NOT_CONVERGED]
+        return (verdicts or tried)[-1]
 
-    def _attempts(self) -> Iterator[Solved]:
-        """The start, the mesh or too little time may each be the whole trouble."""
-        instance, guess = self.instance, self.guess
+    def _attempts(self) -> Iterator[Solved | None]:
+        """The start, the mesh, a runaway iterate or too little time may be the whole trouble."""
+        instance, guess, intervals = self.instance, self.guess, _FIRST_INTERVALS
         if isinstance(guess, Moved):
-            yield self._solve(mesh.inherited(guess, _FIRST_INTERVALS), guess, _WARM)
-        yield self._solve(_uniform(guess, _FIRST_INTERVALS), guess, _COLD)
+            yield self._solve(mesh.inherited(guess, intervals), guess, _WARM)
+        yield self._solve(_uniform(guess, intervals), guess, _COLD)
         other = simulated(instance, shaken(instance, guess, 0.1, seed=0))
-        yield self._solve(_uniform(other, 3 * _FIRST_INTERVALS), other, _COLD)
+        yield self._solve(_uniform(other, 3 * intervals), other, _COLD)
+        yield self._by_way_of(fenced(instance, guess), _uniform(guess, 3 * intervals), guess)
         for stretch in (4, 20, 1e3, 1e5):
             if not other.edges[-1] < instance.end[1]:
                 break
             other = shaken(instance, guess, 0.1, seed=0, stretch=stretch)
             earliest = max(instance.end[0], float(other.edges @ [0.1, 0.9]))
-            unhurried = replace(self, instance=replace(instance, end=(earliest, instance.end[1])))
-            held = unhurried._solve(_uniform(other, 3 * _FIRST_INTERVALS), other, _COLD)
-            if held.converged:
-                yield self._continue(held, held.path.edges, 1e-3)
+            unhurried = replace(instance, end=(earliest, instance.end[1]))
+            yield self._by_way_of(unhurried, _uniform(other, 3 * intervals), other)
         other = shaken(instance, guess, 0.3, seed=1)
-        yield self._solve(_uniform(other, 8 * _FIRST_INTERVALS), other, _COLD)
+        yield self._solve(_uniform(other, 8 * intervals), other, _COLD)
 
     def _continue(self, last: Solved, edges: np.ndarray, error: float) -> Solved:
         """From the last solution; failing that, with a fresh barrier, and then from the guess."""
-        effort = _COLD._replace(
-            barrier=float(np.clip(error, _WARM.barrier, _COLD.barrier)),
-            tolerance=1e-6 if error > 1e5 * self.tolerance else 0.0,
-        )
-        span = np.interp(edges, edges[[0, -1]], self.guess.edges[[0, -1]])
-        first = self._solve(edges, last.path, effort, last.scales)
-        for fresh in ((edges, last.path), (span, self.guess)):
-            if first.converged or not self.budget.left:
+
+        def attempts() -> Iterator[Solved | None]:
+            effort = _COLD._replace(
+                barrier=float(np.clip(error, _WARM.barrier, _COLD.barrier)),
+                tolerance=1e-6 if error > 1e5 * self.tolerance else 0.0,
+            )
+            yield self._solve(edges, last.path, effort, last.scales)
+            yield self._solve(edges, last.path, _COLD)
+            span = np.interp(edges, edges[[0, -1]], self.guess.edges[[0, -1]])
+            yield self._by_way_of(fenced(self.instance, self.guess), span, self.guess)
+            yield self._solve(span, self.guess, _COLD)
+
+        tried = self._until_converged(attempts())
+        if not tried:
+            return last._replace(iterate=last.iterate._replace(outcome=Outcome.NOT_CONVERGED))
+        return tried[-1] if tried[-1].converged or not self.budget.left else tried[0]
+
+    def _until_converged(self, attempts: Iterator[Solved | None]) -> list[Solved]:
+        tried = []
+        for solved in filter(None, attempts):
+            tried.append(solved)
+            if solved.converged or not self.budget.left:
                 break
-            if (again := self._solve(*fresh, _COLD)).converged:
-                return again
-        return first
+        return tried
+
+    def _by_way_of(self, narrower: Instance, edges: np.ndarray, guess: Path) -> Solved | None:
+        """Solve with less freedom, and then from there with all of it."""
+        held = replace(self, instance=narrower, straight=True)._solve(edges, guess, _COLD)
+        if not (held and held.converged):
+            return None
+        return self._solve(held.path.edges, held.path, _COLD._replace(barrier=1e-3), held.scales)
 
     def _solve(
         self, edges: np.ndarray, guess: Path, effort: uno.Effort, scales: Scales | None = None
-    ) -> Solved:
-        instance, budget, pivot = self.instance, self.budget, self.instance.start
-        knots = instance.breakpoints(edges[-1])
+    ) -> Solved | None:
+        """None if the problem is not finite at the guess. `scales` come with a solution."""
+        instance, budget, end = self.instance, self.budget, edges[-1]
+        knots = instance.breakpoints(end)
         if len(knots) and (effort is not _SKETCH or len(knots) < _FIRST_INTERVALS):
             edges = mesh.with_breakpoints(edges, knots)
-        jumps = (
-            instance.breakpoints(edges[-1], interpolated=False) if instance.free_time else knots[:0]
-        )
-        if scales:  # the mesh stays on the jumps, as long as the final time stays after them
-            pivot = jumps[jumps < 0.001 * pivot + 0.999 * edges[-1]].max(initial=pivot)
-        anchored = bool(scales) or not len(jumps)
-        scales = scales or Scales.judged(instance, guess)
-        try:
-            program = NonlinearProgram(instance, edges, pivot, guess, scales)
-        except FloatingPointError:
-            raise not_finite(instance, guess, edges) from None
-        finest = max(1e-3 * self.tolerance, 1e-12)
+        # Once the final time is roughly known, the mesh stays on the jumps that come before it.
+        jumps = instance.breakpoints(end, interpolated=False) if instance.free_time else knots[:0]
+        settled = jumps[jumps < end - 1e-3 * (end - edges[0])] if scales else jumps[:0]
+        pivot, anchored = settled.max(initial=edges[0]), bool(scales) or not len(jumps)
+        scales, finest = scales or Scales.judged(instance, guess), max(1e-3 * self.tolerance, 1e-13)
         effort = uno.Effort(
             effort.barrier, max(effort.tolerance, finest), min(effort.iterations, budget.left)
         )
-        iterate = uno.minimize(program, effort)
-        budget.spent += min(max(iterate.iterations, 1), budget.left)
+        try:
+            program = NonlinearProgram(instance, edges, pivot, guess, scales, self.straight)
+            iterate = uno.minimize(program, effort)
+            budget.spent += min(max(iterate.iterations, 1), budget.left)
+            path = program.path(iterate.x, iterate.multipliers)
+            cost, shown = program.cost(iterate.x, path)
+        except FloatingPointError:
+            return None
         if iterate.outcome is Outcome.ITERATION_LIMIT and budget.left:
             iterate = iterate._replace(outcome=Outcome.NOT_CONVERGED)
-        path = program.path(iterate.x, iterate.multipliers)
-        cost, shown = program.cost(iterate.x, path)
-        n = program.n
-        shrunk = np.append(scales.variables[:n], program.cost_unit) / np.append(
-            shown.variables[:n], shown.cost
-        )
-        held = pivot > instance.start and path.edges[-1] < 0.99 * pivot + 0.01 * edges[-1]
-        exact = effort.tolerance == finest and shrunk.max() < 20 and anchored and not held
+        shrunk = (scales.variables / shown.variables)[: program.n].max()
+        well_scaled = max(shrunk, program.cost_unit / shown.cost) < 20
+        held_back = len(settled) > 0 and path.edges[-1] < pivot + 0.01 * (end - pivot)
+        exact = effort.tolerance == finest and well_scaled and anchored and not held_back
         return Solved(program, iterate, path, cost, shown, exact)
 
     def _assess(self, solved: Solved) -> Assessment:

@@ -67,11 +67,18 @@ class Terms:
         free_time: bool,
         moving: tuple[sp.Symbol, ...],
         kinks: tuple[sp.Expr, ...],
+        straight: bool,
     ) -> None:
-        """`moving` are the signals whose time of reading depends on the unknown final time."""
+        """`moving` are the signals whose time of reading depends on the unknown final time.
+
+        `straight` makes a line of every control that can be one.
+        """
         time, n = problem.time, len(problem.states)
         end, a, b, c, d, fraction, weight, now = (sp.Dummy() for _ in range(8))
-        self.linear = [_enters_linearly(problem, u) for u in problem.controls]
+        tied = sp.Tuple(*problem.path_equalities)
+        self.linear = [
+            (straight and not tied.has(u)) or _enters_linearly(problem, u) for u in problem.controls
+        ]
         slacks = {kink: sp.Dummy() for kink in kinks}
         self.kinks, cost = kinks, problem.running_cost.xreplace(slacks)
         slack_floors = [term - slack for kink, slack in slacks.items() for term in floors(kink)]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
 
 _DIVERGED = 1e10  # the unknowns are scaled to be near 1
 _STATIONARY = 1e-7
+_RUNNING = threading.Lock()  # runs that overlap would leave Uno's handler of Ctrl-C installed
 _OUTCOMES = {
     unopy.SolutionStatus.FEASIBLE_KKT_POINT: Outcome.OPTIMAL,
     unopy.SolutionStatus.INFEASIBLE_STATIONARY_POINT: Outcome.INFEASIBLE,
@@ -45,11 +45,12 @@ class Iterate(NamedTuple):
     iterations: int
 
 
-class _Escapes:
-    """Uno swallows what a callback raises, so keep that, stop the solver and raise it again."""
+class _Watch:
+    """Stops Uno when a callback has raised, which it would swallow, or when it is stranded."""
 
     def __init__(self) -> None:
-        self.raised: list[BaseException] = []
+        self.raised: BaseException | None = None
+        self.stranded = False
 
     def guard(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(*arguments: Any) -> Any:
@@ -58,31 +59,22 @@ class _Escapes:
             except FloatingPointError:
                 raise  # tells Uno to shorten its step
             except BaseException as error:
-                self.raised.append(error)
+                self.raised = self.raised or error
                 return 0.0
 
         return guarded
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Ctrl-C strikes as a callback is entered, before any `try`, so guard its handler too."""
-        handler: Any = signal.getsignal(signal.SIGINT)
-        replaced = callable(handler) and threading.current_thread() is threading.main_thread()
-        if replaced:
-            signal.signal(signal.SIGINT, self.guard(handler))
-        try:
-            yield
-        finally:
-            if replaced:
-                signal.signal(signal.SIGINT, handler)
-        if self.raised:
-            raise self.raised[0]
+    def should_stop(self, *state: Any) -> bool:
+        """Uno can go on for ever at a least violation that rounding keeps it from confirming."""
+        objective_weight, violation, *residuals = state[4:]
+        self.stranded = objective_weight == 0 and max(residuals) < _STATIONARY < violation
+        return self.stranded or self.raised is not None
 
 
 def minimize(program: NonlinearProgram, effort: Effort) -> Iterate:
     """Run Uno's emulation of IPOPT from `program.start`."""
     barrier, tolerance, max_iterations = effort
-    escapes = _Escapes()
+    watch = _Watch()
     solver = unopy.UnoSolver()
     solver.set_preset("ipopt")
     options = {
@@ -106,21 +98,16 @@ def minimize(program: NonlinearProgram, effort: Effort) -> Iterate:
     }
     for name, value in options.items():
         solver.set_option(name, value)
-    stranded = []
-
-    def should_stop(*state: Any) -> bool:
-        """Uno can go on for ever at a least violation that rounding keeps it from confirming."""
-        objective_weight, violation, *residuals = state[4:]
-        if objective_weight == 0 and max(residuals) < _STATIONARY < violation:
-            stranded.append(violation)
-        return bool(escapes.raised or stranded)
-
-    solver.set_termination_callback(should_stop)
-    model = _model(program, escapes.guard)
-    with escapes.watching(), np.errstate(all="ignore"):
+    solver.set_termination_callback(watch.should_stop)
+    model = _model(program, watch.guard)
+    with _RUNNING, np.errstate(all="ignore"):
         result = solver.optimize(model)
+    if watch.raised:
+        raise watch.raised
+    if result.optimization_status == unopy.OptimizationStatus.USER_INTERRUPTION:
+        signal.raise_signal(signal.SIGINT)  # Uno takes Ctrl-C for itself while it runs
     outcome = _OUTCOMES.get(result.solution_status, Outcome.NOT_CONVERGED)
-    if stranded:
+    if watch.stranded:
         outcome = Outcome.INFEASIBLE
     elif outcome is Outcome.NOT_CONVERGED and result.number_iterations >= max_iterations:
         outcome = Outcome.ITERATION_LIMIT
