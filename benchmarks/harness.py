@@ -1,4 +1,4 @@
-"""Timing and reporting shared by the benchmarks. Import it first: it pins libraries to one thread."""
+"""Timing and reporting for the benchmarks. Import it first: it pins libraries to one thread."""
 
 import os
 import platform
@@ -13,7 +13,7 @@ os.environ.setdefault(
     "XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
 )
 
-TOLERANCES = [10 ** (-k / 2) for k in range(2, 28)]
+TOLERANCES = [10 ** (-k / 2) for k in range(4, 28)]
 
 
 def best_time(

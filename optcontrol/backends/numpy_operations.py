@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,19 @@ import numpy as np
 from optcontrol.backends.differences import differenced_jacobian
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Jacobian, Scalar, Vector
+
+_as_row = lru_cache(maxsize=1024)(np.array)
+
+
+class _Terms(list[Vector]):
+    """Vectors that are also kept as the rows of a matrix."""
+
+    def __init__(self, matrix: np.ndarray) -> None:
+        self.matrix = matrix
+
+    def append(self, vector: Vector) -> None:
+        self.matrix[len(self)] = vector
+        super().append(vector)
 
 
 class NumpyOperations(EagerOperations):
@@ -44,6 +58,12 @@ class NumpyOperations(EagerOperations):
     def dot(self, a: Vector, b: Vector) -> Scalar:
         return float(a.dot(b)) if a.ndim == 1 else np.vecdot(a, b, dtype=np.float64)[:, None]
 
+    def maximum(self, a: Any, b: Any) -> Any:
+        return (b if a < b else a) if type(a) is float and type(b) is float else np.maximum(a, b)
+
+    def terms(self, like: Vector, count: int) -> list[Vector]:
+        return _Terms(np.empty((count, len(like)), self.dtype)) if like.ndim == 1 else []
+
     def combine(
         self,
         weights: Sequence[Scalar],
@@ -52,9 +72,12 @@ class NumpyOperations(EagerOperations):
         base: Vector | None = None,
     ) -> Vector:
         """A small state costs by the call, so one product takes the whole sum."""
-        if len(weights) < 2 or vectors[0].ndim > 1 or vectors[0].size > 1000:
+        if type(vectors) is _Terms:
+            total = _as_row(weights, self.dtype).dot(vectors.matrix[: len(weights)])
+        elif len(weights) > 1 and vectors[0].ndim == 1 and vectors[0].size < 1000:
+            total = np.array(weights, self.dtype).dot(np.array(vectors[: len(weights)]))
+        else:
             return super().combine(weights, vectors, scale, base)
-        total = np.array(weights, self.dtype).dot(np.array(vectors[: len(weights)]))
         total *= scale
         if base is not None:
             total += base

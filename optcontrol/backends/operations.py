@@ -171,6 +171,10 @@ class Operations(ABC):
     def finite(self, y: Vector) -> Mask:
         return self.largest(y) < math.inf
 
+    def terms(self, like: Vector, count: int) -> list[Vector]:
+        """An empty list, to which up to `count` vectors will be appended for `combine`."""
+        return []
+
     def combine(
         self,
         weights: Sequence[Scalar],

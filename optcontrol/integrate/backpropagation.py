@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from optcontrol.backends.operations import Scalar, Vector, leaves, map_tree
+from optcontrol.backends.operations import Scalar, Vector, leaves
+from optcontrol.backends.torch_operations import TorchOperations
 from optcontrol.integrate.field import Field
 from optcontrol.integrate.moving_times import MovingTimes
 from optcontrol.integrate.problem import Problem
 from optcontrol.steppers.base import Step, Stepper, Wrapper
 
 _NEGLIGIBLE = 1e-6  # a perturbation that has decayed by this much no longer limits the steps
+_LONGEST_REST = 16.0
 
 
 def differentiable_stepper(problem: Problem) -> Callable[[Stepper], Stepper] | None:
@@ -52,63 +54,77 @@ class _Quarantined(Wrapper):
         return step._replace(success=step.success & sound)
 
 
-class _Shadow(NamedTuple):
-    offset: Vector
-    memory: Any
-    amplitude: Scalar
-    """How much of the first offset would be left without rescaling, up to 1."""
+class _Perturbation(NamedTuple):
+    direction: Vector
+    """Its largest component is 1."""
+    amplitude: Scalar = 1.0
+    """How much is left of the first perturbation, up to 1."""
+    rest: Scalar = _LONGEST_REST
+    """How many steps it may go unfollowed. None, if it had a larger error than the state."""
 
 
 @dataclass(frozen=True)
 class _Shadowed(Wrapper):
-    """Follows a slightly perturbed trajectory too, and keeps the steps short enough for it.
+    """Follows a small perturbation of the state too, and keeps the steps short enough for it.
 
     The gradient is that of the steps taken. At an equilibrium the state has no error however long
-    they are, so without this they would grow far beyond what its derivatives allow.
+    they are, so without this they would grow far beyond what its derivatives allow. One more call
+    of the field shows if the perturbation changes little in a step. If it does not, and now and
+    then anyway, the step is repeated from the perturbed state and the difference is controlled.
     """
 
     def start(self, f: Field, t: Scalar, y: Vector) -> Any:
-        with torch.no_grad():
-            uneven = torch.arange(1, y.shape[-1] + 1, device=y.device) * math.pi % 1
-            direction = f.ops.where(y < 0, -1.0, 1.0) * (0.5 + 0.5 * uneven)
-            offset = f.ops.like_state(direction * f.scale(y, y) * self._distance(f))
-            shadow = _Shadow(offset, self.inner.start(f, t, y + offset), 1.0)
-        return self.inner.start(f, t, y), shadow
+        uneven = 0.5 + torch.arange(1, y.shape[-1] + 1, device=y.device) * math.pi % 0.5
+        direction = f.ops.like_state(f.ops.where(y < 0, -1.0, 1.0) * uneven)
+        return self.inner.start(f, t, y), _Perturbation(_normalized(f, direction)[0])
 
-    def _distance(self, f: Field) -> Scalar:
-        """The size of the offset, in units of the tolerance."""
-        return f.ops.epsilon ** (1 / 3) / f.context.rtol
+    def slope(self, f: Field, t: Scalar, y: Vector, memory: Any) -> Vector:
+        return self.inner.slope(f, t, y, memory[0])
 
     def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
-        ops, (own, shadow) = f.ops, memory
+        ops, rtol, (own, before) = cast(TorchOperations, f.ops), f.context.rtol, memory
         step = self.inner.resume(f, t, y, dt, own)
         if step.error is None:
             return step
+        tolerance = max(rtol, min(1000 * rtol, 1e-3), 30 * ops.epsilon ** (2 / 3))
+        power = self.traits.order + 1
+        little = min((tolerance * math.factorial(power)) ** (1 / power), 1.5)
         with torch.no_grad():
-            twin = self.inner.resume(f, t, y + shadow.offset, dt, shadow.memory)
-            error, scale, distance = step.local_error(), f.scale(y, step.y), self._distance(f)
-            tolerance = ops.clip(100 * f.context.rtol, 30 * ops.epsilon ** (2 / 3), 1e-3)
-            tolerance = tolerance * ops.maximum(1.0, _NEGLIGIBLE / shadow.amplitude)
-            before, after = (ops.largest(x / scale) for x in (shadow.offset, twin.y - step.y))
-            excess = ops.largest((twin.local_error() - error) / scale) / (
-                tolerance * ops.maximum(before, distance)
-            )
-            usable = (excess < math.inf) & (after > 0) & (after < math.inf)
-            error = ops.maximum(abs(error), scale * ops.where(usable, excess, 0.0))
-            rescale = ops.like_state(distance / ops.where(usable, after, 1.0))
+            size = ops.epsilon ** (1 / 3) * ops.largest(abs(y) + f.context.atol / rtol)
+            size, slope = ops.like_state(size), self.inner.slope(f, t, y, own)
 
-            def rescaled(twin: Any, own: Any) -> Any:
-                return own + rescale * (twin - own) if isinstance(own, torch.Tensor) else own
+            def change_of(direction: Vector) -> Vector:
+                return (f(t, y + size * direction) - slope) * (dt / size)
 
-            followed = _Shadow(
-                rescale * (twin.y - step.y),
-                map_tree(rescaled, twin.memory, step.memory),
-                ops.clip(shadow.amplitude * after / distance, 1e-30, 1.0),
-            )
-            lost = _Shadow(ops.zeros_like(y), map_tree(_detached, step.memory), 1e-30)
-            shadow = ops.select(usable, followed, lost)
-        return step._replace(error=error, memory=(step.memory, shadow))
+            error, change = step.local_error(), change_of(before.direction)
+            if ops.any((before.rest <= 0) | (ops.largest(change) > little)):
+                start, scale = y + size * before.direction, f.scale(y, step.y)
+                twin = self.inner.resume(f, t, start, dt, self.inner.start(f, t, start))
+                allowed = tolerance * size * ops.maximum(1.0, _NEGLIGIBLE / before.amplitude)
+                excess = ops.largest(twin.local_error() - error) / allowed
+                limiting = (excess > ops.largest(error / scale)) & (excess < math.inf)
+                error = ops.where(limiting, scale * excess, error)
+                direction, length = _normalized(f, twin.y - step.y)
+                amplitude = ops.clip(before.amplitude * length / size, 1e-30, 1.0)
+                after = _Perturbation(direction, amplitude, ops.where(limiting, 0.0, _LONGEST_REST))
+                after = ops.select((length > 0) & (length < math.inf), after, before)
+            else:
+                after = before._replace(rest=before.rest - 1)
+
+        @torch.no_grad()
+        def stiffness() -> Scalar:
+            """Short steps may be the perturbation's doing, with the state itself quite smooth."""
+            assert step.stiffness is not None
+            if not ops.any(after.rest <= 0):
+                return step.stiffness()
+            fastest, _ = _normalized(f, change)
+            decay = -ops.dot(fastest, change_of(fastest)) / (ops.dot(fastest, fastest) + 1e-300)
+            return ops.maximum(step.stiffness(), decay)
+
+        watched = step.stiffness and stiffness
+        return step._replace(error=error, memory=(step.memory, after), stiffness=watched)
 
 
-def _detached(x: Any) -> Any:
-    return x.detach() if isinstance(x, torch.Tensor) else x
+def _normalized(f: Field, vector: Vector) -> tuple[Vector, Scalar]:
+    length = f.ops.largest(vector)
+    return vector / f.ops.like_state(length), length

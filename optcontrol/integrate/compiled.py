@@ -30,7 +30,7 @@ def run_compiled(problem: Problem, show: Callable[[Any], None] | None) -> Run:
     return _Job(problem, show).run()
 
 
-def _address(array: np.ndarray) -> int:
+def _address(array: Any) -> int:
     """As `array.ctypes.data`, in a third of the time."""
     return ctypes.addressof(ctypes.c_char.from_buffer(array))
 
@@ -45,7 +45,7 @@ def _lanes(rows: int, size: int) -> int:
     return 2 * width if size <= 4 and rows > width else width
 
 
-def _cores() -> int:
+def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -58,7 +58,7 @@ class _Job:
         self.problem, self.show, self.equations = problem, show, model.equations
         self.rows, self.size = rows, size = model.layout.rows, len(model.equations.states)
         self.lanes = lanes = options.lanes or _lanes(rows, size)
-        self.threads = (options.threads or _cores()) if rows > lanes else 1
+        self.threads = (options.threads or available_cores()) if rows > lanes else 1
         blocks = 1 if self.threads == 1 else self.threads * _BLOCKS_PER_THREAD
         self.block = lanes * max(
             1, min(rows // blocks + lanes - 1, _LARGEST_BLOCK // size) // lanes
@@ -66,7 +66,12 @@ class _Job:
         self.pending = iter(range(0, rows, self.block))
         self.y0 = model.y0.reshape(rows, size)
         parameters = map(model.by_row, model.equations.parameters)
-        self.scalars = [1.0, *problem.initial_progress()[:-1], *problem.settings[:-1], *parameters]
+        self.scalars: list[Any] = [
+            1.0,
+            *problem.initial_progress()[:-1],
+            *problem.settings[:-1],
+            *parameters,
+        ]
         self.summary, self.y = np.empty((5, rows)), np.empty((rows, size))
         if show:
             self.summary[0] = problem.settings.t0
@@ -74,7 +79,8 @@ class _Job:
         self.names: dict[str, None] = {}
         self.others: list[Any] = []
         self.cancelled = False
-        self.directory, self.grid = [0] * (2 * len(_ENTRY)), None
+        self.directory = [0] * (2 * len(_ENTRY))
+        self.grid: Any = None
         if problem.segments or problem.plan.has_times:
             self._enter_tables()
 
@@ -104,7 +110,7 @@ class _Job:
             self.cancelled = True
         if self.show:
             self.show(self.summary[0])
-        t, status, steps, rejected, evaluations = self.summary
+        t, status, steps, rejected, evaluations = map(self.summary.__getitem__, range(5))
         logs = [Records.join(self.logs[name], np) if name in self.logs else None for name in LOGS]
         return Run(
             t,
@@ -156,7 +162,7 @@ class _Job:
         count, size, start = last - first, self.size, kernel.first_state
         state = np.zeros((kernel.slots, -(-count // self.lanes) * self.lanes))
         by_row = state.T[:count]
-        if all(type(x) is float for x in self.scalars):
+        if set(map(type, self.scalars)) == {float}:
             by_row[:, :start] = self.scalars
         else:
             for slot, x in enumerate(self.scalars):

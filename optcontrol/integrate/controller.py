@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from optcontrol.backends.operations import Mask, Operations, Scalar
+from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
 from optcontrol.integrate.field import Field
 from optcontrol.integrate.state import (
     NOT_FINITE_AT_START,
@@ -47,7 +48,9 @@ class FixedSteps:
     settings: Settings
     direction: Scalar
 
-    def start(self, progress: Progress, end: Scalar) -> Progress:
+    def start(
+        self, progress: Progress, end: Scalar, slope_at_start: Callable[[], Vector]
+    ) -> Progress:
         return progress
 
     def slack(self) -> Scalar:
@@ -91,10 +94,12 @@ class AdaptiveSteps:
     def _growth(self, error: Scalar) -> Scalar:
         return 1 / _root(self.f.ops, error, self.error_order + 1)
 
-    def start(self, progress: Progress, end: Scalar) -> Progress:
+    def start(
+        self, progress: Progress, end: Scalar, slope_at_start: Callable[[], Vector]
+    ) -> Progress:
         """The first step, from two slopes (Hairer, Nørsett and Wanner, section II.4)."""
         f, ops, t, y = self.f, self.f.ops, progress.t, progress.y
-        scale, slope = f.scale(y, y), f(t, y)
+        scale, slope = f.scale(y, y), slope_at_start()
         size, speed = ops.largest(y / scale), ops.largest(slope / scale)
         shortest = 16 * TIME_ROUNDING * abs(t) + 1e-290
         probe = ops.where((size > 1e-5) & (speed > 1e-5), 0.01 * size / (speed + 1e-300), 1e-6)
@@ -104,7 +109,7 @@ class AdaptiveSteps:
         pace = ops.clip(ops.maximum(speed, bend), 1e-15, 1e290)
         dt = ops.maximum(ops.minimum(100 * probe, self._growth(100 * pace)), shortest)
         status = ops.where(ops.finite(y) & ops.finite(slope), RUNNING, NOT_FINITE_AT_START)
-        return progress._replace(dt=dt, ideal=math.inf, status=status)
+        return progress._replace(dt=dt, ideal=0.0, status=status)
 
     def propose(self, progress: Progress, end: Scalar) -> Attempt:
         ops, t, longest = self.f.ops, progress.t, self.settings.dt
@@ -125,12 +130,14 @@ class AdaptiveSteps:
         accepted = sound & (error <= 1)
         growth = self._growth(ops.where(sound, ops.maximum(error, 1e-30), 1e30))
         ideal = length * growth
-        trend = ops.where(accepted & (ideal < progress.ideal), ideal / progress.ideal, 1.0)
+        trend = ops.where(
+            accepted & (ideal < progress.ideal), ideal / (progress.ideal + 1e-300), 1.0
+        )
         dt = length * ops.clip(_SAFETY * growth * trend, _MOST_SHRINKING, _MOST_GROWTH)
         # A step cut short by a breakpoint, or with next to no error, says little about the next.
         dt = ops.where(accepted & attempt.lands, ops.maximum(dt, progress.dt), dt)
         trusted = ops.minimum(ideal, length * 100 ** (1 / (self.error_order + 1)))
-        ideal = ops.where(accepted, ops.where(attempt.lands, math.inf, trusted), progress.ideal)
+        ideal = ops.where(accepted, ops.where(attempt.lands, 0.0, trusted), progress.ideal)
         stuck = dt <= TIME_ROUNDING * abs(progress.t) + 1e-300
         status = ops.where(stuck, ops.where(sound, STEP_TOO_SMALL, STEP_FAILED), RUNNING)
         return Verdict(accepted, status, dt, ideal)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol.integrate.compiled import run_compiled
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.problem import Problem, Run
 from optcontrol.integrate.symbolic import SymbolicModel
@@ -53,8 +54,6 @@ def run_on(backend: str, problem: Problem, show: Show) -> Run:
         return EagerDriver(problem).run(show)
     assert isinstance(model, SymbolicModel)
     if backend == "llvm":
-        from optcontrol.integrate.compiled import run_compiled
-
         run = run_compiled(
             problem if ops is FLOAT64 else problem._replace(model=model.on(FLOAT64)), show
         )

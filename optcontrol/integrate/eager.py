@@ -88,7 +88,7 @@ class EagerDriver:
 
     def initial_progress(self) -> Progress:
         scalars = map(self._scalar, self.problem.initial_progress()[:-1])
-        return Progress(*scalars, self.problem.model.y0)
+        return Progress._make([*scalars, self.problem.model.y0])
 
     def ports(self) -> Ports:
         ops, problem = self.ops, self.problem
@@ -99,9 +99,8 @@ class EagerDriver:
     def loop(self, stage: Stage, ports: Ports) -> Loop:
         ops, model = self.ops, self.problem.model
         *scalars, atol = self.problem.settings
-        settings = Settings(
-            *map(self._scalar, scalars), atol if isinstance(atol, float) else ops.array(atol)
-        )
+        atol = atol if isinstance(atol, float) else ops.array(atol)
+        settings = Settings._make([*map(self._scalar, scalars), atol])
         dynamics, functions = model.eager()
         events = [lambda *at, g=g: ops.measure(g(*at)) for g in functions]
         stepper = equip(stage.stepper, stage.plan)

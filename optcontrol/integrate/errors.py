@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.state import Status
 from optcontrol.steppers.registry import STEPPERS
 
@@ -23,33 +24,27 @@ class SolverError(RuntimeError):
 
 def first_failure(problem: Problem, run: Run) -> SolverError:
     failed, layout = np.flatnonzero(run.status < 0), problem.model.layout
-    index = failed[0]
-    t, status = float(run.t[index]), Status(int(run.status[index]))
-    state = layout.ops.to_numpy(
-        run.y[index] * 1.0 if layout.ops.epsilon < 1e-6 else run.y[index].float()
+    first = failed[0]
+    t, status = float(to_host(run.t)[first]), Status(int(run.status[first]))
+    cause = _cause(problem, run.methods[-1], status, to_host(run.y[first]))
+    if not layout.batch:
+        return SolverError(f"The solve failed at t = {t:.12g}: {cause}", t, None, status)
+    index = tuple(map(int, np.unravel_index(first, layout.batch)))
+    row = index[0] if len(index) == 1 else index
+    message = (
+        f"The solve failed at t = {t:.12g} in row {row}: {cause} {len(failed)} of {layout.rows} "
+        "rows failed; on_failure='status' keeps the others."
     )
-    row: Any = None
-    where = others = ""
-    if layout.batch:
-        row = tuple(map(int, np.unravel_index(index, layout.batch)))
-        row = row[0] if len(row) == 1 else row
-        where = f" in row {row}"
-        others = (
-            f" {len(failed)} of {layout.rows} rows failed; on_failure='status' keeps the others."
-        )
-    cause = _cause(problem, run.methods[-1], status, state)
-    return SolverError(f"The solve failed at t = {t:.12g}{where}: {cause}{others}", t, row, status)
+    return SolverError(message, t, row, status)
 
 
 def _cause(problem: Problem, name: str, status: Status, state: np.ndarray) -> str:
     method, suspicion = problem.options.method, problem.model.suspicion()
-    traits = (
-        (STEPPERS[name] if isinstance(method, str) else method).traits
-        if name in STEPPERS or not isinstance(method, str)
-        else None
-    )
+    stepper = STEPPERS.get(name) if isinstance(method, str) else method
     size = f"The largest component of the state is {abs(state).max():.3g}."
-    stiff = "" if traits and traits.stiff else " If the problem is stiff, use method='radau5'."
+    stiff = " If the problem is stiff, use method='radau5'."
+    if stepper and stepper.traits.stiff:
+        stiff = ""
     if status == Status.NOT_FINITE_AT_START:
         if not np.isfinite(state).all():
             return "y0 is not finite."
@@ -66,11 +61,12 @@ def _cause(problem: Problem, name: str, status: Status, state: np.ndarray) -> st
             "here, or the field is singular; if it jumps, name the time in breakpoints=, and if "
             f"rounding is the limit, loosen rtol= and atol=.{stiff}"
         )
-    newton = ", or Newton's iteration did not converge" if traits and traits.implicit else ""
+    newton = ", or Newton's iteration failed" if stepper and stepper.traits.implicit else ""
     if problem.plan.adaptive:
         return (
             f"however short the step, its result was not finite{newton}. {size} The solution "
-            f"blows up here or leaves the field's domain; a terminal event can stop it in time.{suspicion}"
+            "blows up here or leaves the field's domain; a terminal event can stop it in time."
+            f"{suspicion}"
         )
     return (
         f"the next step's result was not finite{newton}. {size} Either the solution blows up or "

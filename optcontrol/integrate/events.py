@@ -41,6 +41,10 @@ class Event:
         if self.terminal not in (False, True):
             raise ValueError(f"An event's terminal is True or False, not {self.terminal!r}.")
 
+    def kind(self) -> tuple[int, bool]:
+        """What a kernel needs to know about it, beside its condition."""
+        return self.direction, bool(self.terminal)
+
     @classmethod
     def of(cls, given: Any) -> Event:
         """Accept a bare condition, and the attributes that scipy reads from a callable."""

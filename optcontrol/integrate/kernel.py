@@ -81,7 +81,7 @@ class Kernel:
         self.lanes, self.size = lanes, len(equations.states)
         self.first_state = FIRST_PARAMETER + len(equations.parameters)
         self.slots = self.first_state + 2 * self.size
-        self.logs: dict[str, tuple[int, int, int]] = {}
+        self.logs: dict[str, tuple[int, ...]] = {}
         """For each log in use: the scalars and the vectors of a record, and the room it needs."""
         self._equations, self._stepper, self._plan = equations, equip(stepper, plan), plan
         emitter = Emitter(lanes)
@@ -127,8 +127,8 @@ class Kernel:
         equations, size = self._equations, self.size
         scalars = [slots[k] for k in range(self.first_state)]
         y, atol = (Vector.read(slots, size, self.first_state + k * size) for k in (0, 1))
-        progress = Progress(*scalars[1 : len(Progress._fields)], y)
-        settings = Settings(*scalars[len(Progress._fields) : FIRST_PARAMETER], atol.copy())
+        progress = Progress._make([*scalars[1 : len(Progress._fields)], y])
+        settings = Settings._make([*scalars[len(Progress._fields) : FIRST_PARAMETER], atol.copy()])
         dynamics = SymbolicDynamics(LLVMOperations(emitter), equations, scalars[FIRST_PARAMETER:])
         events = [partial(dynamics.scalar, program) for program in equations.event_programs]
         loop = Loop(dynamics, events, self._stepper, self._plan, settings, ports, y)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from optcontrol.backends.operations import Mask, Scalar, Vector
@@ -83,14 +84,15 @@ class Loop:
         ops, running = self.ops, progress.status == RUNNING
         segment = self._segment(progress.segment)
         self._enter(segment, 0.0)
-        started = self.controller.start(progress, segment.end)
+        memory = self.stepper.start(self.f, progress.t, progress.y)
+        slope = partial(self.stepper.slope, self.f, progress.t, progress.y, memory)
+        started = self.controller.start(progress, segment.end, slope)
         status = ops.where(progress.t == self.settings.t1, FINISHED, started.status)
         if self.plan.check:
             status = ops.where(ops.finite(progress.y), status, NOT_FINITE_AT_START)
         if self.plan.keep_steps:
             untouched = running & (progress.evaluations == 0)
             ops.when(untouched, lambda: self.recorder.record_start(untouched, progress), ())
-        memory = self.stepper.start(self.f, progress.t, progress.y)
         started = started._replace(
             status=status,
             output=self.recorder.record_state(running, progress.output, progress.t, progress.y),
@@ -133,7 +135,7 @@ class Loop:
 
         status = verdict.status
         if self.plan.watch_stiffness:  # not even one explicit step was possible
-            status = ops.where((status < 0) & (before.ideal > 1e300), STIFF, status)
+            status = ops.where((status < 0) & (before.ideal == 0), STIFF, status)
         exhausted = before.steps + before.rejected + 1 >= self.settings.max_steps
         judged = before._replace(
             status=ops.where(exhausted, TOO_MANY_STEPS, status),

@@ -24,7 +24,6 @@ from optcontrol.integrate.schedule import (
 )
 from optcontrol.integrate.state import Plan, Progress, Settings
 from optcontrol.integrate.symbolic import SymbolicModel
-from optcontrol.systems.layout import is_tensor
 from optcontrol.systems.ode import ODE
 
 _MOST_STEPS, _MOST_COMPILED_STEPS = 1e6, 1e7
@@ -47,7 +46,7 @@ class Problem(NamedTuple):
         t0, t1 = self.settings.t0, self.settings.t1
         return Progress(
             t0,
-            segment=self.segments.index(t0, t1 < t0) if self.segments else 0.0,
+            segment=self.segments.entered(t0, t1 < t0) if self.segments else 0.0,
             output=first_output(self.times, t0, t1)
             if self.times is not None and self.plan.has_times
             else 0.0,
@@ -147,39 +146,42 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
     plan = Plan(
         adaptive,
         keep_steps=times is None and not batch,
-        has_times=times is not None and not _only_the_end(times, t1, (*t_span, options.t_eval)),
+        has_times=times is not None
+        and (_moves(t_span, options, model) or not _only_the_end(times, t1)),
         dense=bool(options.dense),
         has_segments=segments is not None,
-        events=tuple((event.direction, bool(event.terminal)) for event in model.events),
+        events=tuple(map(Event.kind, model.events)),
         may_double=adaptive and not (options.rtol is None and options.atol is None),
         check=check,
     )
     return Problem(model, plan, settings, segments, times, options)
 
 
-def _only_the_end(times: np.ndarray, t1: Any, given: Sequence[Any]) -> bool:
+def _moves(t_span: Any, options: Options, model: Model) -> bool:
+    """Whether a gradient by the times is wanted, so that the end and an output there differ."""
+    times = (*t_span, options.t_eval) if model.layout.ops.recording else ()
+    return bool(times) and any(getattr(time, "requires_grad", False) for time in times)
+
+
+def _only_the_end(times: np.ndarray, t1: Any) -> bool:
     """Whether the final state is the whole output, so that the loop need not watch for times."""
-    if any(getattr(time, "requires_grad", False) for time in given):
-        return False
     return not len(times) or (len(times) == 1 and isinstance(t1, float) and bool(times[0] == t1))
 
 
 def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[Any]) -> Model:
     given, params = options.events, {} if options.params is None else options.params
-    if not isinstance(params, Mapping):
+    if not isinstance(params, dict | Mapping):
         raise TypeError(f"params must be a dict, not {type(params).__name__}.")
     if given is not None and (callable(given) or isinstance(given, Event | sp.Basic)):
         given = [given]
-    events = [Event.of(event) for event in given or ()]
+    events = list(map(Event.of, given or ()))
     if not isinstance(system, ODE):
         return CallableModel.of(
             system, y0, params, events, options.batch_dims or 0, options.jacobian
         )
     if options.jacobian is not None:
         raise ValueError("A symbolic system's Jacobian is derived; leave jacobian= out.")
-    times = [
-        x if is_tensor(x) and x.requires_grad else end for x, end in zip(t_span, ends, strict=True)
-    ]
+    times = [x if getattr(x, "requires_grad", False) else ends[k] for k, x in enumerate(t_span)]
     model = SymbolicModel.of(system, y0, params, events, times)
     if options.batch_dims not in (None, 0, len(model.layout.batch)):
         raise ValueError("A symbolic system's batch is every axis of y0 but the last.")

@@ -119,7 +119,7 @@ class Segments(NamedTuple):
             columns += [signal.times[piece], *pieces[:, piece, np.arange(pieces.shape[2])[:, None]]]
         return cls(np.stack(np.broadcast_arrays(*columns), axis=-1))
 
-    def index(self, t: Any, backward: Any) -> Any:
+    def entered(self, t: Any, backward: Any) -> Any:
         """For each row, the segment that it enters on leaving t."""
         ends = self.table[:, :-1, 1]
         if len(ends) == 1:

@@ -16,7 +16,7 @@ from optcontrol.integrate.state import Status
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_STATUSES = {float(status): status for status in Status}
+_STATUSES = {int(status): status for status in Status}
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,10 @@ def assemble(problem: Problem, run: Run, y0: Any) -> Solution:
     layout, ops, batch = model.layout, model.layout.ops, model.layout.batch
     y0 = y0.reshape(run.y.shape)
     t, y = _outputs(problem, run, y0)
-    if batch:
-        status, steps, rejected, evaluations = (x.astype(int).reshape(batch) for x in run[2:6])
-    else:
-        steps, rejected, evaluations = [int(x.item()) for x in run[3:6]]
-        status = _STATUSES[run.status.item()]
+    counts = (run.status, run.steps, run.rejected, run.evaluations)
+    status, steps, rejected, evaluations = [
+        x.astype(int).reshape(batch) if batch else int(x.item()) for x in counts
+    ]
     dense = None
     if problem.plan.dense:
         dense = DenseOutput.of(layout, run.pieces, y0, problem.settings.t0, to_host(run.t))
@@ -104,7 +103,7 @@ def assemble(problem: Problem, run: Run, y0: Any) -> Solution:
         layout.unpack(y, (len(t), *batch)),
         float(run.t[0]) if ops.xp is np and not batch else ops.precise(run.t).reshape(batch),
         layout.unpack(run.y),
-        status,
+        status if batch else _STATUSES[int(status)],
         Stats(steps, rejected, evaluations, run.methods, run.backend),
         *_events(model, run),
         model,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -72,8 +71,8 @@ class Progress(NamedTuple):
     """The index of the next output time."""
     dt: Scalar = 0.0
     """Adaptive: the length of the next step. Fixed: how many whole steps lie behind."""
-    ideal: Scalar = math.inf
-    """The length that the last accepted step should have had, if there was one in this segment."""
+    ideal: Scalar = 0.0
+    """The length that the last accepted step should have had, or 0 if this segment has none."""
     stiffness: Scalar = 0.0
     """Evidence that stability, and not accuracy, is limiting the step."""
     y: Vector = None

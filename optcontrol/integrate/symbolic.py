@@ -46,31 +46,19 @@ class SymbolicModel(Model):
         times: Sequence[Any],
     ) -> SymbolicModel:
         """`times` are the ends of the span as given, which can widen the batch or need autograd."""
-        conditions = [
-            system.in_symbols(e.condition) for e in events if isinstance(e.condition, sp.Basic)
-        ]
-        values = _parameter_values(system, params, conditions)
-        equations = system.equations
-        varying = tuple(
-            (x, _form(v)) for x, v in values.items() if isinstance(v, Signal | Feedback)
-        )
-        if varying or conditions:
-            equations = _specialised(equations, varying, tuple(conditions))
+        equations, values = _bound(system, params, events)
+        signals = [x for x in values.values() if isinstance(x, Signal)]
         for symbol in equations.parameters:
             _require(values, symbol)
-        y0 = _initial_state(system, y0, values | {system.time: times[0]})
-        arrays = [
-            x for x in (*values.values(), *times) if isinstance(x, np.ndarray) or is_tensor(x)
-        ]
-        signals = [x for x in values.values() if isinstance(x, Signal)]
-        batch = tuple(y0.shape[:-1])
+        y0 = _initial_state(system, y0, values, times[0])
+        arrays = [x for x in (*values.values(), *times) if hasattr(x, "shape")]
+        batch, precise = tuple(y0.shape[:-1]), [y0]
         if arrays or signals:
-            batch = _common_batch(
-                batch, [x.shape for x in arrays] + [x.values.shape[1:] for x in signals]
-            )
-        ops = operations_for(
-            [y0] if is_tensor(y0) and y0.is_floating_point() else [y0, *filter(is_tensor, arrays)]
-        )
+            shapes = [x.shape for x in arrays] + [x.values.shape[1:] for x in signals]
+            batch = _common_batch(batch, shapes)
+            if not (is_tensor(y0) and y0.is_floating_point()):
+                precise += filter(is_tensor, arrays)
+        ops = operations_for(precise)
         layout, y0 = Layout(ops, batch, (y0.shape[-1:],)), ops.array(y0)
         if batch:
             y0 = ops.xp.broadcast_to(y0, batch + y0.shape[-1:]).reshape(-1, y0.shape[-1])
@@ -212,6 +200,22 @@ def _require(values: Mapping[sp.Symbol, Any], symbol: sp.Symbol) -> Any:
     return values[symbol]
 
 
+def _bound(
+    system: ODE, params: Mapping[Any, Any], events: Sequence[Event]
+) -> tuple[Equations, dict[sp.Symbol, Any]]:
+    """The equations with these events and kinds of parameter, and the values by plain symbol."""
+    if not (params or events):
+        return system.equations, {}
+    conditions = [
+        system.in_symbols(e.condition) for e in events if isinstance(e.condition, sp.Basic)
+    ]
+    values = _parameter_values(system, params, conditions)
+    varying = [(x, _form(v)) for x, v in values.items() if isinstance(v, Signal | Feedback)]
+    if not (varying or conditions):
+        return system.equations, values
+    return _specialised(system.equations, tuple(varying), tuple(conditions)), values
+
+
 def _parameter_values(
     system: ODE, params: Mapping[Any, Any], conditions: Sequence[sp.Expr]
 ) -> dict[sp.Symbol, Any]:
@@ -289,9 +293,11 @@ def _specialised(
     )
 
 
-def _initial_state(system: ODE, y0: Any, values: Mapping[sp.Symbol, Any]) -> Any:
+def _initial_state(system: ODE, y0: Any, values: dict[sp.Symbol, Any], t0: Any) -> Any:
     size = len(system.states)
-    y0 = _from_dict(system, y0, values) if isinstance(y0, Mapping) else as_array(y0)
+    if hasattr(y0, "items"):
+        y0 = _from_dict(system, y0, values | {system.time: t0})
+    y0 = as_array(y0)
     if y0.ndim == 0 and size == 1:
         y0 = y0.reshape(1)
     if y0.shape[-1:] != (size,):

@@ -57,7 +57,7 @@ class Step(NamedTuple):
     stiffness: Callable[[], Scalar] | None = None
     """An estimate of dt times the fastest rate of decay."""
 
-    def local_error(self) -> Vector | None:
+    def local_error(self) -> Vector:
         return self.error() if callable(self.error) else self.error
 
 
@@ -87,6 +87,10 @@ class Stepper(ABC):
             raise TypeError(f"{type(self).__name__}.step must return the new state or an oc.Step.")
         return result if isinstance(result, Step) else Step(result)
 
+    def slope(self, f: Field, t: Scalar, y: Vector, memory: Any) -> Vector:
+        """f(t, y), from the memory if that has it."""
+        return f(t, y)
+
 
 class StepperWithMemory(Stepper):
     """A method that reuses work from its last step. It defines `start` and `resume`."""
@@ -113,3 +117,6 @@ class Wrapper(StepperWithMemory):
 
     def start(self, f: Field, t: Scalar, y: Vector) -> Any:
         return self.inner.start(f, t, y)
+
+    def slope(self, f: Field, t: Scalar, y: Vector, memory: Any) -> Vector:
+        return self.inner.slope(f, t, y, memory)

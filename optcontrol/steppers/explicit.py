@@ -35,7 +35,7 @@ class Interpolation:
         weights, basis = np.zeros((len(terms) + 1, len(stages))), Polynomial([1])
         for k, term in enumerate(terms):
             basis *= Polynomial([1, -1] if k % 2 else [0, 1])
-            weights[: k + 2] += np.outer(basis.coef, term)
+            weights[: k + 2] += np.outer(basis.coef.astype(float), term)
         return cls(as_block(weights[1:]), tuple(tuple(map(float, row)) for row in extra))
 
 
@@ -51,7 +51,7 @@ class ExplicitRungeKutta(StepperWithMemory):
         return self.tableau.traits
 
     @cached_property
-    def _rows(self) -> list[tuple[float, Sequence[float]]]:
+    def _rows(self) -> list[tuple[float, tuple[float, ...]]]:
         return [(self.tableau.c[i], row[:i]) for i, row in enumerate(self.tableau.a)][1:]
 
     @cached_property
@@ -61,8 +61,12 @@ class ExplicitRungeKutta(StepperWithMemory):
     def start(self, f: Field, t: Scalar, y: Vector) -> Any:
         return (f(t, y),) if self._first_same_as_last and f.context.adaptive else ()
 
+    def slope(self, f: Field, t: Scalar, y: Vector, memory: Any) -> Vector:
+        return memory[0] if memory else f(t, y)
+
     def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
-        combine, stages, slopes = f.ops.combine, [y], list(memory) or [f(t, y)]
+        combine, stages, slopes = f.ops.combine, [y], f.ops.terms(y, len(self.tableau.b))
+        slopes.append(self.slope(f, t, y, memory))
         spare = self._first_same_as_last and not memory  # a fixed step may not need its last slope
         for c, row in self._rows[:-1] if spare else self._rows:
             stages.append(combine(row, slopes, dt, y))
@@ -70,11 +74,11 @@ class ExplicitRungeKutta(StepperWithMemory):
         y_new = stages[-1] if memory else combine(self.tableau.b[: len(slopes)], slopes, dt, y)
 
         def all_slopes() -> list[Vector]:
-            return [*slopes, f(t + dt, y_new)] if spare else [*slopes]
+            return [*slopes, f(t + dt, y_new)] if spare else slopes
 
         def interpolant() -> list[Vector]:
             assert self.interpolation is not None
-            extended = all_slopes()
+            extended = [*all_slopes()]
             for row in self.interpolation.extra_stages:
                 extended.append(f(t + sum(row) * dt, combine(row, extended, dt, y)))
             return [combine(row, extended, dt) for row in self.interpolation.weights]

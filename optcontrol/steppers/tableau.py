@@ -70,7 +70,7 @@ class Tableau:
             l_stable=a_stable and numerator.degree() < denominator.degree(),
             symplectic=bool(abs(b[:, None] * a + a.T * b - np.outer(b, b)).max() < _ROUNDING),
             implicit=not self.explicit,
-            error_order=self.b_error and min(order, _order(a, b - self.b_error)),
+            error_order=min(order, _order(a, b - self.b_error)) if self.b_error else None,
         )
 
 
@@ -116,15 +116,16 @@ def is_a_stable(numerator: Polynomial, denominator: Polynomial) -> bool:
     """
     if numerator.degree() > denominator.degree():
         return False
-    if any(z.real <= 0 and abs(numerator(z)) > 1e-7 for z in denominator.roots()):
+    if any(z.real <= 0 and abs(numerator(z)) > 1e-7 for z in denominator.roots().tolist()):
         return False
 
     def on_axis(p: Polynomial) -> Polynomial:
-        even = (p * p(Polynomial([0, -1]))).coef[::2]
+        even = (p * p(Polynomial([0, -1]))).coef[::2].astype(float)
         return Polynomial(even * (-1) ** np.arange(len(even)))
 
     q, p = on_axis(denominator), on_axis(numerator)
-    turning = [x.real for x in (p.deriv() * q - p * q.deriv()).trim(1e-30).roots() if x.real > 0]
+    roots = (p.deriv() * q - p * q.deriv()).trim(1e-30).roots().tolist()
+    turning = [x.real for x in roots if x.real > 0]
     return all(p(x) <= q(x) * (1 + _ROUNDING) for x in [*turning, *np.logspace(-3, 12, 16)])
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol.backends.differences import differenced_jacobian
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.lowering import Program
 from optcontrol.backends.operations import Jacobian, Operations, Scalar, Vector
 from optcontrol.backends.sparse import SparseJacobian, is_sparse
-from optcontrol.backends.differences import differenced_jacobian
 from optcontrol.systems.callables import CallableHamiltonian, Semilinear
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.layout import Layout, as_array

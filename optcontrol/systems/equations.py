@@ -134,7 +134,7 @@ class Equations:
 
 
 def regular(slope: sp.Expr) -> sp.Expr:
-    """Take a slope as zero where its formula is singular, as that of v|v| written v√(v²) is at 0."""
+    """Take a slope as zero where its formula is singular, as that of v √(u² + v²) is at rest."""
     singular = slope.has(sp.log) or any(not p.exp.is_nonnegative for p in slope.atoms(sp.Pow))
     return FiniteOrZero(slope) if singular else slope
 

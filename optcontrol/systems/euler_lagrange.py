@@ -40,9 +40,14 @@ class Jet:
 
     def order(self, expression: sp.Expr, coordinate: sp.Expr) -> int:
         """The order of a coordinate's highest derivative among the symbols; 0 if there is none."""
-        return max(
-            (k for q, k in self.variables(expression).values() if q == coordinate), default=0
-        )
+        return self.orders(expression)[coordinate]
+
+    def orders(self, expression: sp.Expr) -> dict[sp.Expr, int]:
+        """The `order` of every coordinate."""
+        orders = dict.fromkeys(self.coordinates, 0)
+        for q, k in self.variables(expression).values():
+            orders[q] = max(orders[q], k)
+        return orders
 
     def total_derivative(self, expression: sp.Expr) -> sp.Expr:
         """d/dt of an expression in the jet's symbols."""
@@ -124,7 +129,7 @@ def boundary_terms(
 def _variation(jet: Jet, lagrangian: sp.Expr, kernel: sp.Expr | float) -> list[list[sp.Expr]]:
     """For each coordinate, [E, p₀, …, pₙ₋₁] in the jet's symbols."""
     lagrangian = jet.to_symbols(sp.sympify(lagrangian, strict=True))
-    growth = _growth_rate(jet, sp.sympify(kernel, strict=True))
+    growth = growth_rate(jet, sp.sympify(kernel, strict=True))
     _check_spelling(jet, lagrangian)
     rows = []
     for q in jet.coordinates:
@@ -136,8 +141,8 @@ def _variation(jet: Jet, lagrangian: sp.Expr, kernel: sp.Expr | float) -> list[l
     return rows
 
 
-def _growth_rate(jet: Jet, kernel: sp.Expr) -> sp.Expr:
-    """ḣ/h."""
+def growth_rate(jet: Jet, kernel: sp.Expr) -> sp.Expr:
+    """ḣ/h, for the kernel h."""
     if kernel.has(*jet.coordinates):
         raise ValueError(
             f"the kernel {kernel} depends on a coordinate; it may depend on {jet.time} and on "

@@ -42,6 +42,8 @@ def _holds_tensor(x: Any) -> bool:
 def operations_for(arrays: Iterable[Any]) -> EagerOperations:
     """The eager back end that holds these arrays without losing precision."""
     arrays = list(arrays)
+    if len(arrays) == 1 and arrays[0].dtype is FLOAT64.dtype:
+        return FLOAT64
     if tensors := [x for x in arrays if is_tensor(x)]:
         import torch
 
@@ -70,9 +72,11 @@ class Layout:
     """The shape of each part, without the batch."""
     complex: tuple[bool, ...] = (False,)
     is_tuple: bool = False
+    dtypes: tuple[Any, ...] = ()
+    """Those of tensors that differ in precision, which the solver holds at the highest."""
 
     @classmethod
-    def of(cls, y: Any, batch_dims: int, ops: EagerOperations | None = None) -> Layout:
+    def of(cls, y: Any, batch_dims: int) -> Layout:
         """A tuple that holds an array is a state of several parts; anything else is one array."""
         is_tuple = isinstance(y, tuple) and any(
             isinstance(x, np.ndarray) or is_tensor(x) for x in y
@@ -88,9 +92,12 @@ class Layout:
         if not sum(map(math.prod, shapes)):
             raise ValueError(f"y0 is empty: its shape is {shapes[0]}.")
         inner = tuple(shape[batch_dims:] for shape in shapes)
-        return cls(
-            ops or operations_for(parts), batch, inner, tuple(map(is_complex, parts)), is_tuple
-        )
+        inexact = [
+            x.dtype for x in parts if is_tensor(x) and (x.is_floating_point() or x.is_complex())
+        ]
+        mixed = len(inexact) == len(parts) and len({dtype.to_real() for dtype in inexact}) > 1
+        paired = tuple(map(is_complex, parts))
+        return cls(operations_for(parts), batch, inner, paired, is_tuple, tuple(inexact) * mixed)
 
     @property
     def rows(self) -> int:
@@ -141,6 +148,8 @@ class Layout:
                 part = part + 1j * flat[..., start + size : start + 2 * size]
             parts.append(part.reshape(leading + shape))
             start += size * (1 + paired)
+        if self.dtypes:
+            parts = [part.to(dtype) for part, dtype in zip(parts, self.dtypes, strict=True)]
         return self.join(parts)
 
     def time(self, t: Any) -> Any:

@@ -77,7 +77,7 @@ class Signal:
             (piece, *np.indices(self.values.shape[1:], sparse=True)),
             t - self.times[piece],
         )
-        return sum(c[place] * elapsed**j for j, c in enumerate(self.coefficients))
+        return np.sum([c[place] * elapsed**j for j, c in enumerate(self.coefficients)], axis=0)
 
 
 @dataclass(frozen=True)

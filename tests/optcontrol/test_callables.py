@@ -31,6 +31,14 @@ def test_complex_and_tuple_states(xp, method):
     assert np.asarray(matrix[0]) == pytest.approx(np.exp(-0.2))
 
 
+def test_the_parts_of_a_tuple_keep_their_precision():
+    layer = torch.nn.Linear(2, 2).requires_grad_(False)
+    y0 = (torch.ones(2), torch.ones(3, dtype=torch.float64))
+    _, decayed = end = oc.solve(lambda t, y: (layer(y[0]), -y[1]), (0, 1), y0, rtol=1e-6).y_final
+    assert [part.dtype for part in end] == [torch.float32, torch.float64]
+    assert decayed.numpy() == pytest.approx(np.exp(-1))
+
+
 @both
 def test_batch_dims_give_each_row_its_own_time(xp):
     speeds = xp.asarray(np.array([[1.0, 20.0]]).reshape(1, 2, 1, 1))

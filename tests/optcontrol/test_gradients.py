@@ -92,6 +92,13 @@ def test_the_gradient_at_an_equilibrium(options, route):
     assert float(y0.grad) == pytest.approx(np.exp(-10), rel=0.02)
 
 
+@pytest.mark.parametrize("method", ["auto", "dopri5", "radau5"])
+def test_a_fast_mode_at_rest_does_not_spoil_the_gradient(method):
+    y0, rates = leaf([0.0, 0.0, 1.0]), torch.tensor([300, 1, 0.01], dtype=torch.float64)
+    oc.solve(lambda t, y: -rates * y, (0, 3), y0, method=method, rtol=1e-5).y_final.sum().backward()
+    torch.testing.assert_close(y0.grad, torch.exp(-3 * rates), rtol=0.02, atol=1e-3)
+
+
 def test_the_gradient_at_an_equilibrium_in_float32():
     y0 = torch.zeros(3, requires_grad=True)
     oc.solve(lambda t, y: -y, (0, 10), y0).y_final.sum().backward()

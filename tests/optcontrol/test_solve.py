@@ -19,7 +19,8 @@ BLOW_UP = oc.ODE({x: x**2})
 
 
 def test_importing_is_light():
-    code = "import sys, optcontrol; print({'torch', 'scipy', 'numba', 'matplotlib'} & set(sys.modules))"
+    heavy = {"torch", "scipy", "numba", "matplotlib"}
+    code = f"import sys, optcontrol; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

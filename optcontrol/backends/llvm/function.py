@@ -16,6 +16,7 @@ from optcontrol.backends.llvm.operations import LLVMOperations
 from optcontrol.backends.llvm.values import Index
 from optcontrol.backends.lowering import Program
 
+_MOST_ZEROS = 50  # more than these are written by a loop, which is far quicker to compile
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 
@@ -53,8 +54,13 @@ class NativeFunction:
                 Array(emitter, emitter.offset(x, first), count) for x in (source, target)
             )
             values = program(LLVMOperations(emitter), [given[i] for i in range(self.inputs)])
+            zeros = {i for i, value in enumerate(values) if isinstance(value, float) and not value}
+            if len(zeros) > _MOST_ZEROS:
+                for row in emitter.loop(0, self.outputs):
+                    results[row] = 0.0
             for i, value in enumerate(values):
-                results[i] = value
+                if i not in zeros or len(zeros) <= _MOST_ZEROS:
+                    results[i] = value
             next_point.set(point + self.lanes)
         builder.ret_void()
 

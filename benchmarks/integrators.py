@@ -1,0 +1,188 @@
+"""`oc.solve` beside scipy, diffrax, heyoka, torchdiffeq and torchode, at matched error.
+
+Usage: python benchmarks/integrators.py [arenstorf stiff ensemble kepler scaling start]
+"""
+
+import subprocess
+import sys
+import time
+import tracemalloc
+from dataclasses import replace
+from pathlib import Path
+
+from harness import best_time, fastest, machine, matched, print_table  # isort: skip
+
+import numpy as np
+import solvers
+import sympy as sp
+from problems import ARENSTORF, ENSEMBLE, KEPLER, ROBERTSON, VAN_DER_POL
+
+import optcontrol as oc
+
+HEADER = ["Solver", "Best method", "Tolerance", "Error", "ms", "Over ours"]
+
+
+def best_of(problem, library, *methods, **options):
+    """A library's fastest method at the problem's target, judged by scipy at its tightest."""
+    if problem.name not in REFERENCES:
+        method = "Radau" if problem.jacobian else "DOP853"
+        REFERENCES[problem.name] = solvers.solve_ivp(problem, method)(
+            1e-12 if problem.jacobian else 3e-14
+        )
+    reference = REFERENCES[problem.name]
+
+    def error(end):
+        return float((abs(end - reference) / (abs(reference) if problem.relative else 1)).max())
+
+    runs = {str(method): library(problem, method, **options) for method in methods}
+    return fastest(matched(name, run, error, problem.target) for name, run in runs.items())
+
+
+REFERENCES = {}
+
+
+def report(problem, results):
+    print(f"{problem.name}, error {problem.target:g}\n")
+    ours = next(iter(results.values())).seconds
+    rows = [
+        (name, x.name, x.tolerance, x.error, 1e3 * x.seconds, x.seconds / ours)
+        for name, x in results.items()
+    ]
+    print_table(HEADER, rows)
+
+
+def arenstorf():
+    problem = ARENSTORF
+    results = {
+        "optcontrol": best_of(problem, solvers.ours, "dop853", "tsit5"),
+        "optcontrol, numpy callable": best_of(problem, solvers.ours_on_callable, "dop853"),
+        "solve_ivp": best_of(problem, solvers.solve_ivp, "DOP853", "RK45", "LSODA"),
+        "diffrax": best_of(problem, solvers.diffrax, "Dopri8", "Tsit5"),
+        "heyoka": best_of(problem, solvers.heyoka, 1),
+        "torchdiffeq": best_of(problem, solvers.torchdiffeq, "dopri8"),
+    }
+    report(problem, results)
+
+
+def stiff():
+    for problem in (ROBERTSON, VAN_DER_POL):
+        results = {
+            "optcontrol": best_of(problem, solvers.ours, "rodas4", "radau5"),
+            "optcontrol, default method": best_of(problem, solvers.ours, "auto"),
+            "solve_ivp": best_of(problem, solvers.solve_ivp, "LSODA", "Radau", "BDF"),
+            "diffrax": best_of(problem, solvers.diffrax, "Kvaerno5", "Kvaerno3"),
+        }
+        report(problem, results)
+
+
+def ensemble():
+    problem = ENSEMBLE
+    ours = best_of(problem, solvers.ours, "dop853", "tsit5")
+    results = {
+        "optcontrol": ours,
+        **{
+            f"optcontrol, lanes={lanes}": best_of(problem, solvers.ours, ours.name, lanes=lanes)
+            for lanes in (1, 4, 8)
+        },
+        "heyoka": best_of(problem, solvers.heyoka, 1, 2, 4),
+        "solve_ivp": best_of(problem, solvers.solve_ivp, "DOP853", "RK45"),
+        "diffrax": best_of(problem, solvers.diffrax, "Dopri8", "Tsit5"),
+        "torchode": best_of(problem, solvers.torchode, "Tsit5", "Dopri5"),
+        "torchdiffeq": best_of(problem, solvers.torchdiffeq, "dopri8", "dopri5"),
+    }
+    report(problem, results)
+    runs = [solvers.ours(problem, ours.name, threads=threads) for threads in (1, 2)]
+    one, two = (
+        best_time(lambda run=run: run(ours.tolerance), 2, time.perf_counter) for run in runs
+    )
+    print(f"Two threads are {one / two:.2f} times as fast as one, by the wall clock.\n")
+
+
+def kepler():
+    system, _ = solvers.symbolic(KEPLER)
+
+    def ours():
+        options = {"method": "verlet", "dt": 0.01, "t_eval": [KEPLER.end]}
+        return oc.solve(system, (0, KEPLER.end), KEPLER.y0, **options).y_final
+
+    theirs = solvers.diffrax_verlet(KEPLER, 0.01)
+    print(
+        f"Kepler, 10⁶ Verlet steps; the end states differ by {abs(ours() - theirs()).max():.0e}\n"
+    )
+    times = {"optcontrol": best_time(ours), "diffrax": best_time(theirs)}
+    print_table(
+        ["Solver", "ms", "Over ours"],
+        [(k, 1e3 * x, x / times["optcontrol"]) for k, x in times.items()],
+    )
+
+
+def scaling():
+    def rows(count):
+        y0, mu = np.resize(ENSEMBLE.y0, (count, 2)), np.resize(ENSEMBLE.parameter, count)
+        run = solvers.ours(replace(ENSEMBLE, y0=y0, parameter=mu), "dop853")
+        return lambda: run(1e-7)
+
+    def steps(count, **options):
+        system, _ = solvers.symbolic(KEPLER)
+        return lambda: oc.solve(
+            system, (0, count / 100), KEPLER.y0, method="verlet", dt=0.01, **options
+        )
+
+    def peak(run):
+        tracemalloc.start()
+        run()
+        return tracemalloc.get_traced_memory()[1] / 1e6, tracemalloc.stop()
+
+    cases = [
+        ("Rows", rows(40_960), rows(409_600), 409_600 * 2 * 8),
+        ("Steps, end state only", steps(10**6, t_eval=[]), steps(10**7, t_eval=[]), 4 * 8),
+        ("Steps, all kept", steps(10**5), steps(10**6), 10**6 * 5 * 8),
+    ]
+    table = [
+        (name, best_time(large) / best_time(small), peak(large)[0], size / 1e6)
+        for name, small, large, size in cases
+    ]
+    print_table(["Ten times the", "Time grows by", "Peak MB", "Output MB"], table)
+
+
+def start():
+    """From a fresh process to the first result."""
+    tolerances = "rtol=1e-10, atol=1e-10"
+    common = "from problems import ARENSTORF as p; "
+    scripts = {
+        "optcontrol": "import sympy as sp, optcontrol as oc; y = sp.symbols('y:4'); "
+        "system = oc.ODE(dict(zip(y, p.field(0, y, 0, sp)))); "
+        f"oc.solve(system, (0, p.end), p.y0, {tolerances})",
+        "solve_ivp": "import math; from scipy.integrate import solve_ivp; "
+        f"solve_ivp(lambda t, y: p.field(t, y, 0, math), (0, p.end), p.y0, 'DOP853', {tolerances})",
+    }
+
+    def seconds(script):
+        command, here = [sys.executable, "-c", common + script], Path(__file__).parent
+        return best_time(
+            lambda: subprocess.run(command, check=True, cwd=here), 4, time.perf_counter
+        )
+
+    times = {name: seconds(script) for name, script in scripts.items()}
+    print_table(
+        ["Fresh process", "Seconds", "Over scipy"],
+        [(k, x, x / times["solve_ivp"]) for k, x in times.items()],
+    )
+
+    s = sp.symbols("s:1000")
+    rows = []
+    for method in ("dop853", "rodas4"):
+        started = time.perf_counter()
+        system = oc.ODE(
+            {s[i]: (s[(i + 1) % 1000] - s[i - 2]) * s[i - 1] - s[i] + 8 for i in range(1000)}
+        )
+        oc.solve(system, (0, 0.01), np.linspace(7, 9, 1000), method=method)
+        rows.append((method, time.perf_counter() - started))
+    print_table(["Lorenz-96 with 1,000 states", "Seconds to the first result"], rows)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (arenstorf, stiff, ensemble, kepler, scaling, start)}
+    print(machine(), "\n")
+    for name in sys.argv[1:] or parts:
+        parts[name]()
