@@ -2,8 +2,8 @@
 
 The problem is ẋ = (−x₂, x₁, 0) + u with ‖u‖ ≤ 1, and the cost ‖x(T) − (0.5, 0, 0)‖ − 0.3 at
 T = 0.5, on [−2, 2]ⁿ. The error is the mean over ‖x‖ ≤ 1.5, from where no path can leave the grid.
-The peer's WENO5 on the stated grid sets the error. Every other solver takes the coarsest grid that
-meets it, and the ratio is to the faster of the peer's two schemes. Both sides use CFL 0.9.
+The peer's WENO5 sets the error, and `solve_hjb` takes the coarsest grid that meets it. (The peer's
+WENO3 has over twice the error in about the same time.) Both sides use CFL 0.9.
 """
 
 import harness  # isort: skip
@@ -66,12 +66,12 @@ class Rotation(hj.Dynamics):
         return jnp.abs(self(state, 0, None, time)) + 1
 
 
-def peer(accuracy, size, dtype, nodes):
+def peer(size, dtype, nodes):
     jax.config.update("jax_enable_x64", dtype == "float64")
     box = hj.sets.Box(np.full(size, -2.0), np.full(size, 2.0))
     grid = hj.Grid.from_lattice_parameters_and_boundary_conditions(box, (nodes,) * size)
     final = jnp.linalg.norm(grid.states - jnp.array([0.5, 0, 0][:size]), axis=-1) - 0.3
-    settings, dynamics = hj.SolverSettings.with_accuracy(accuracy, CFL_number=CFL), Rotation()
+    settings, dynamics = hj.SolverSettings.with_accuracy("very_high", CFL_number=CFL), Rotation()
     return lambda: np.asarray(
         hj.step(settings, dynamics, grid, END, final, 0.0, progress_bar=False)
     )
@@ -88,19 +88,17 @@ def measure(size, nodes, dtype):
     started = time.process_time()
     ours(size, dtype, nodes)()
     first_call = time.process_time() - started
-    reference = peer("very_high", size, dtype, nodes)
+    reference = peer(size, dtype, nodes)
     target, weno5 = error(reference()), harness.best_time(reference)
-    weno3_nodes, _, weno3 = coarsest(partial(peer, "high", size, dtype), target, nodes)
     our_nodes, reached, seconds = coarsest(partial(ours, size, dtype), target, nodes // 2)
     same_grid = harness.best_time(ours(size, dtype, nodes))
     return (
         f"{size}-D {dtype}",
         f"{target:.1e}",
         f"{1e3 * weno5:.0f} ({nodes})",
-        f"{1e3 * weno3:.0f} ({weno3_nodes})",
         f"{1e3 * seconds:.0f} ({our_nodes})",
         f"{reached:.1e}",
-        min(weno5, weno3) / seconds,
+        weno5 / seconds,
         weno5 / same_grid,
         first_call,
     )
@@ -108,6 +106,6 @@ def measure(size, nodes, dtype):
 
 if __name__ == "__main__":
     print(f"{harness.machine()}. One thread; warm CPU ms (nodes an axis).\n")
-    header = ["Grid", "Peer's error", "Peer, WENO5", "Peer, WENO3", "solve_hjb", "Our error"]
+    header = ["Grid", "Peer's error", "hj-reachability", "solve_hjb", "Our error"]
     header += ["Ratio at equal error", "Ratio on one grid", "Our first call, s"]
     harness.print_table(header, (measure(*case) for case in CASES))

@@ -89,7 +89,7 @@ def lqr(
     drift: Any = None,
     reference: Any = None,
     terminal: Any = None,
-    t_span: tuple[float, float] | None = None,
+    t_span: Any = None,
     rtol: float = 1e-10,
 ) -> Regulator:
     """Minimise ∫ eᵀQe + uᵀRu + 2eᵀNu dt + e(T)ᵀ terminal e(T) along ẏ = Ay + Bu + drift.
@@ -117,8 +117,8 @@ def lqr(
     given |= {"reference": reference, "terminal": terminal}
     model = _model(A, given)
     if t_span is None:
-        t_span = model.problem.t_span if model.problem else (0, math.inf)  # type: ignore[assignment]
-    if np.shape(t_span) == (2,) and t_span[1] == math.inf:  # type: ignore[index]
+        t_span = model.problem.t_span if model.problem else (0, math.inf)
+    if np.shape(t_span) == (2,) and t_span[1] == math.inf:
         if not model.constant or terminal is not None:
             raise ValueError("A terminal cost, or a term that varies, needs a finite t_span.")
         form = _algebraic(_convex(model.at(0.0), 0.0))

@@ -11,12 +11,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 from scipy.linalg import lapack
 
 from optcontrol.control.bvp.polynomials import Spline, times_within
 from optcontrol.control.bvp.problem import TwoPointProblem
-from optcontrol.control.bvp.stages import StageSolver, coupled_states
+from optcontrol.control.bvp.stages import stage_solver
 
 _MOST_ITERATIONS = 60
 _LEAST_DAMPING = 1e-4
@@ -63,41 +62,22 @@ class Linearization:
         band = np.zeros((intervals + 1, n, diagonal + self._lower + 1))
 
         def place(nodes: int | slice, block: np.ndarray, first_row: int) -> None:
-            row, column = np.indices(block.shape[-2:], sparse=True)
+            row, column = np.arange(block.shape[-2])[:, None], np.arange(n)
             band[nodes, column, diagonal + first_row + row - column] = block
 
         place(0, first, 0)
         place(-1, last, len(first))
         band[1:, :, diagonal + len(first) - n] = 1
 
-        # The stages respond to their node through (W ⊗ I − hJ) δY = W1 ⊗ δy.
-        basis, identity = self._basis, sparse.eye_array(n)
-        self._coupling = basis.slopes.sum(1)[:, None]
-        slopes, pushes, ends = (
-            sparse.kron(x, identity, "csr")
-            for x in (basis.slopes, self._coupling, basis.at_end[None])
-        )
+        basis = self._basis
         size = max(1, _CHUNK // (stages * n * n))
         self._chunks = [slice(i, min(i + size, intervals)) for i in range(0, intervals, size)]
         self._solvers = []
-        times, states, lengths = (
-            times_within(path.mesh, basis.points),
-            path.stages,
-            np.diff(path.mesh),
-        )
+        times, states = times_within(path.mesh, basis.points), path.stages
         for chunk in self._chunks:
-            count = chunk.stop - chunk.start
             jacobians = problem.jacobians(times[chunk].ravel(), states[chunk].reshape(-1, n))
-            scaled = sparse.diags_array(np.repeat(lengths[chunk], stages * n)) @ jacobians
-            each = sparse.eye_array(count)
-            coupled = np.tile(coupled_states(jacobians, n), count * stages)
-            solver = StageSolver(sparse.kron(each, slopes, "csr") - scaled, count, coupled)
-            carried = solver.between(
-                sparse.kron(each, ends, "csr"), sparse.kron(np.ones((count, 1)), pushes, "csr")
-            )
-            place(
-                chunk, (basis.at_end.sum() - 1) * np.eye(n) - carried.reshape(-1, n, n), len(first)
-            )
+            solver = stage_solver(basis, np.diff(path.mesh)[chunk], jacobians, n)
+            place(chunk, (basis.at_end.sum() - 1) * np.eye(n) - solver.transfer(), len(first))
             self._solvers.append(solver)
 
         self._band, self._pivots, singular = lapack.dgbtrf(
@@ -116,7 +96,7 @@ class Linearization:
         right = -np.concatenate([residuals.initial, gaps.ravel(), residuals.final])
         nodes, _ = lapack.dgbtrs(self._band, self._lower, self._upper, right, self._pivots)
         nodes = nodes.reshape(len(self._mesh), -1)
-        stages = self._stages(self._coupling * nodes[:-1, None] - residuals.collocation)
+        stages = self._stages(self._basis.coupling * nodes[:-1, None] - residuals.collocation)
         return Spline(self._mesh, nodes, stages - nodes[:-1, None])
 
 

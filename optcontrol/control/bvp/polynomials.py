@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -22,15 +22,23 @@ class GaussBasis:
         factors = np.where(own, 1.0, (x[..., None] - self.points) / np.where(own, 1.0, gaps))
         return factors.prod(-1) * x / self.points
 
-    @property
+    @cached_property
     def at_end(self) -> np.ndarray:
         return self(np.ones(()))
 
-    @property
+    @cached_property
+    def coupling(self) -> np.ndarray:
+        """A column: at each point, minus the slope of the polynomial that is 1 at 0."""
+        return self.slopes.sum(1)[:, None]
+
+    @cached_property
     def slopes(self) -> np.ndarray:
         """Entry [i, j] is the slope of polynomial j at point i: the Runge–Kutta matrix inverted."""
-        c, powers = self.points[:, None], np.arange(1, len(self.points) + 1)
-        return np.linalg.solve((c**powers).T, (powers * c ** (powers - 1)).T).T
+        return self.slopes_at(self.points)
+
+    def slopes_at(self, fractions: np.ndarray) -> np.ndarray:
+        powers = np.arange(1, len(self.points) + 1)[:, None]
+        return np.linalg.solve(self.points**powers, powers * fractions ** (powers - 1)).T
 
 
 @cache

@@ -34,14 +34,14 @@ class Conditions:
 
 @dataclass(frozen=True)
 class TwoPointProblem:
+    rtol: float
+    atol: np.ndarray
     rates: Callable[[np.ndarray, np.ndarray], np.ndarray]
     """From times (k,) and states (k, n) to (k, n)."""
     jacobians: Callable[[np.ndarray, np.ndarray], Any]
     """From the same to a COO matrix with k diagonal blocks."""
     initial: Conditions
     final: Conditions
-    rtol: float
-    atol: np.ndarray
 
     def tolerance(self, magnitude: np.ndarray) -> np.ndarray:
         return self.atol + self.rtol * magnitude
@@ -119,7 +119,9 @@ def callable_field(model: CallableModel) -> tuple[Any, Any]:
 
     def jacobians(t: np.ndarray, y: np.ndarray) -> Any:
         blocks = [_stored(dynamics.jacobian(s, x, (), ops.epsilon)) for s, x in points(t, y)]
-        return sparse.block_diag([sparse.coo_array(block) for block in blocks], "coo")
+        matrix = sparse.block_diag([sparse.coo_array(block) for block in blocks], "coo")
+        matrix.sum_duplicates()
+        return matrix
 
     return rates, jacobians
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from optcontrol.control.bvp import problem as posing
 from optcontrol.control.bvp.collocation import Residuals, collocate
+from optcontrol.control.bvp.estimate import errors
 from optcontrol.control.bvp.guess import Guess, as_function, first_state
 from optcontrol.control.bvp.mesh import parts_for, subdivided, with_breakpoints, with_layers
 from optcontrol.control.bvp.polynomials import Spline
@@ -27,7 +28,6 @@ _FIRST_INTERVALS = 10
 _FRESH_STARTS = 3  # on ever finer meshes, when Newton's method fails
 _MOST_REFINEMENTS = 60
 _MEMORY = 4e9  # bytes, which set the default of max_intervals
-_PROBES = np.linspace(0, 1, 2 * _STAGES + 1)
 
 
 def solve_bvp(
@@ -82,7 +82,7 @@ def solve_bvp(
     atol, size = model.flat_tolerance(rtol / 100 if atol is None else atol), len(model.y0)
     if not ((atol >= 0) & (atol < np.inf)).all():
         raise ValueError(f"atol must be finite and not negative, not {atol}.")
-    problem = TwoPointProblem(*parts, rtol=rtol, atol=np.maximum(atol, 1e-150))
+    problem = TwoPointProblem(rtol, np.maximum(atol, 1e-150), *parts)
     if max_intervals is None:
         max_intervals = int(min(50_000, _MEMORY / (100 * size**2)))
     mesh = _first_mesh(mesh, guess, start, end)
@@ -170,13 +170,9 @@ def _refine(
                     "solution of an easier problem, or loosen rtol= if rounding is the limit."
                 )
         else:
-            tolerance = problem.tolerance(path.largest())
-            gap = (path.within(_PROBES) - rough.within(_PROBES)) / tolerance
-            if (worst := abs(gap).max()) <= 1:
-                return path, abs(gap).max((0, 1)) * tolerance
-            # What an interval inherits from the others varies slowly across it.
-            inherited = gap[:, :1] + (gap[:, -1:] - gap[:, :1]) * _PROBES[:, None]
-            local = abs(gap - inherited).max((1, 2))
+            overall, local = errors(problem, path, rough)
+            if (worst := overall.max()) <= 1:
+                return path, overall * problem.tolerance(path.largest())
             latest, parts = path, parts_for(local, _STAGES)
             where = float(mesh[local.argmax()])
             unresolved = SolverError(

@@ -1,4 +1,7 @@
-"""The linear equations for the stages of many intervals, each apart from the others."""
+"""The linear equations for the stages of many intervals, each apart from the others.
+
+With W the slopes of the basis, the stages respond to their node through (W ⊗ I − hJ) δY = W1 ⊗ δy.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,23 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from optcontrol.control.bvp.polynomials import GaussBasis
+
 _SMALL_GROUP = 8  # states
 
 
-def coupled_states(jacobians: Any, n: int) -> np.ndarray:
+def stage_solver(
+    basis: GaussBasis, lengths: np.ndarray, jacobians: Any, n: int
+) -> DenseStages | SparseStages:
+    """For intervals of these lengths, from a COO matrix of the Jacobians at their stages."""
+    coupled = _coupled_states(jacobians, n)
+    jacobians.data = jacobians.data * lengths[jacobians.row // (len(basis.points) * n)]
+    if coupled.all():
+        return DenseStages(basis, jacobians, n)
+    return SparseStages(basis, jacobians, coupled)
+
+
+def _coupled_states(jacobians: Any, n: int) -> np.ndarray:
     """A mask of states without which the others fall into small independent groups.
 
     In a higher-order equation written as a first-order system, these are the highest derivatives.
@@ -29,23 +45,53 @@ def coupled_states(jacobians: Any, n: int) -> np.ndarray:
     return np.ones(n, bool)
 
 
-class StageSolver:
-    """The inverse of a sparse matrix with one diagonal block for each interval.
+def _diagonal_blocks(matrix: Any, size: int, count: int) -> np.ndarray:
+    blocks = np.zeros((count, size, size))
+    blocks[(*np.divmod(matrix.row, max(size, 1)), matrix.col % max(size, 1))] = matrix.data
+    return blocks
 
-    The unknowns that are not `coupled` are eliminated group by group. That leaves a dense Schur
-    complement for each interval, which is where the time goes.
+
+class DenseStages:
+    def __init__(self, basis: GaussBasis, scaled: Any, n: int) -> None:
+        self._basis, self._identity, size = basis, np.eye(n), len(basis.points) * n
+        blocks = _diagonal_blocks(scaled, size, scaled.shape[0] // size)
+        self._inverse = np.linalg.inv(np.kron(basis.slopes, self._identity) - blocks)
+
+    def solve(self, right: np.ndarray) -> np.ndarray:
+        return (self._inverse @ right.reshape(len(right), -1, 1)).reshape(right.shape)
+
+    def transfer(self) -> np.ndarray:
+        """How each interval's end moves with its node, by way of the stages: (intervals, n, n)."""
+        ends, pushes = (
+            np.kron(x, self._identity) for x in (self._basis.at_end, self._basis.coupling)
+        )
+        return ends @ self._inverse @ pushes
+
+
+class SparseStages:
+    """The same, with the states that are not `coupled` eliminated first, group by group.
+
+    That leaves a dense Schur complement for each interval, which is where the time goes.
     """
 
-    def __init__(self, matrix: Any, intervals: int, coupled: np.ndarray) -> None:
+    def __init__(self, basis: GaussBasis, scaled: Any, coupled: np.ndarray) -> None:
+        self._basis, self._n, stages = basis, len(coupled), len(basis.points)
+        intervals = scaled.shape[0] // (stages * self._n)
+        self._each = sparse.eye_array(intervals)
+        matrix = self._product(self._each, basis.slopes) - scaled
+        coupled = np.tile(coupled, intervals * stages)
         self._dense, self._sparse = np.flatnonzero(coupled), np.flatnonzero(~coupled)
         upper, lower = matrix[self._sparse], matrix[self._dense]
         self._inverse = _inverse_by_groups(upper[:, self._sparse])
         self._outward, self._inward = self._inverse @ upper[:, self._dense], lower[:, self._sparse]
         complement = (lower[:, self._dense] - self._inward @ self._outward).tocoo()
-        size = len(self._dense) // intervals
-        blocks = np.zeros((intervals, size, size))
-        blocks[(*np.divmod(complement.row, size), complement.col % size)] = complement.data
+        blocks = _diagonal_blocks(complement, len(self._dense) // intervals, intervals)
         self._blocks = np.linalg.inv(blocks)
+
+    def _product(self, by_interval: Any, by_stage: np.ndarray) -> Any:
+        return sparse.kron(
+            sparse.kron(by_interval, by_stage, "coo"), sparse.eye_array(self._n), "csr"
+        )
 
     def _parts(self, right: Any) -> tuple[Any, np.ndarray]:
         """The sparse unknowns if the dense ones were zero, and the dense ones."""
@@ -61,17 +107,18 @@ class StageSolver:
         result[self._dense], result[self._sparse] = dense, free - self._outward @ dense
         return result.reshape(right.shape)
 
-    def between(self, left: Any, right: Any) -> np.ndarray:
-        """left · inverse · right, for sparse matrices."""
-        free, dense = self._parts(right)
-        outer = left[:, self._sparse]
-        return (left[:, self._dense] - outer @ self._outward) @ dense + (outer @ free).toarray()
+    def transfer(self) -> np.ndarray:
+        ends = self._product(self._each, self._basis.at_end[None])
+        free, dense = self._parts(
+            self._product(np.ones((len(self._blocks), 1)), self._basis.coupling)
+        )
+        outer = ends[:, self._sparse]
+        total = (ends[:, self._dense] - outer @ self._outward) @ dense + (outer @ free).toarray()
+        return total.reshape(-1, self._n, self._n)
 
 
 def _inverse_by_groups(matrix: Any) -> Any:
     """Invert a matrix that a permutation would make block diagonal, with small blocks."""
-    if not matrix.shape[0]:
-        return matrix
     _, groups = connected_components(matrix)
     order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
     inverse = sparse.csr_array(matrix.shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -48,7 +48,7 @@ class Equation:
     def autonomous(self) -> bool:
         return not self._signals and self.problem.time not in self.hamiltonian.symbols
 
-    def known(self, t: Any, states: Sequence[np.ndarray]) -> list[Any]:
+    def known(self, t: Any, states: Iterable[np.ndarray]) -> list[Any]:
         """The first inputs of each program: the time, the states and the parameters."""
         parameters = (x(t) if isinstance(x, Signal) else x for x in self.values.values())
         return [np.asarray(x, float) for x in (t, *states, *parameters)]

@@ -49,14 +49,16 @@ class GridHamiltonian:
         self._problem, pontryagin = problem, problem.pontryagin()
         self._costates = pontryagin.costates
         self._centre, self._width = ([sp.Dummy() for _ in problem.states] for _ in range(2))
-        laws, self._balls, compass = dict(pontryagin.minimizer), [], {}
+        laws, compass = dict(pontryagin.minimizer), {}
+        self._balls: list[tuple[list[sp.Symbol], sp.Expr]] = []
         for constraint in problem.path_inequalities:
             group = [u for u in problem.controls if constraint.has(u)]
             self._balls.append((group, _radius(constraint, group)))
         for u in (u for u, kind in pontryagin.kinds.items() if kind == "angle"):
             # A heading is a point on the unit circle, which spares the stencil any trigonometry.
-            group = compass[sp.cos(u)], compass[sp.sin(u)] = sp.Dummy(), sp.Dummy()
-            self._balls.append((list(group), sp.S.One))
+            group = [sp.Dummy(), sp.Dummy()]
+            compass[sp.cos(u)], compass[sp.sin(u)] = group
+            self._balls.append((group, sp.S.One))
             del laws[u]
         self._control_hamiltonian = pontryagin.control_hamiltonian.xreplace(compass)
         self._rates = [rate.xreplace(compass) for rate in problem.rates]

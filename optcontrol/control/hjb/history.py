@@ -108,7 +108,7 @@ class History:
         capacity = max(CHECKPOINTS, _RECENT_BYTES // marcher.values.nbytes)
         with ThreadPoolExecutor(marcher.threads) as pool:
             for k in range(first + 1, step + 1):
-                marcher.attempt(*self.times[k - 1 : k + 1].tolist(), pool)
+                marcher.attempt(float(self.times[k - 1]), float(self.times[k]), pool)
                 marcher.accept()
                 if step - k < capacity:
                     if len(self._recent) >= capacity:

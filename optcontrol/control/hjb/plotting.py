@@ -18,7 +18,7 @@ def plot_value(value: ValueFunction, quantity: Any, s: float, at: Any, ax: Axes 
     shown = [axis for axis in axes if axis.state not in held][:2]
     if not shown:
         raise ValueError("at= holds every state, which leaves nothing to draw against.")
-    mesh = np.meshgrid(*(axis.nodes for axis in shown))
+    mesh = np.meshgrid(*(np.linspace(x.lower, x.upper, x.size + x.periodic) for x in shown))
     states = {axis.state: (axis.lower + axis.upper) / 2 for axis in axes} | held
     states |= {axis.state: nodes for axis, nodes in zip(shown, mesh, strict=True)}
     if quantity is None:

@@ -19,7 +19,7 @@ from optcontrol.control.hjb.scheme import SCHEMES, Marcher
 from optcontrol.control.hjb.value import ValueFunction
 from optcontrol.control.inputs import evaluate
 from optcontrol.control.problem import ControlProblem, Free, checked_span
-from optcontrol.integrate.compiled import _cores
+from optcontrol.integrate.compiled import available_cores
 from optcontrol.integrate.errors import SolverError
 from optcontrol.naming import unknown
 
@@ -82,7 +82,7 @@ def solve_hjb(
     equation = Equation(problem, values, Grid.of(problem, grid, periodic), (start, end))
     _require_memory(equation.grid, np.dtype(dtype))
     equation.require_periodic()
-    marcher = Marcher(equation, SCHEMES[method], np.dtype(dtype), threads or _cores())
+    marcher = Marcher(equation, SCHEMES[method], np.dtype(dtype), threads or available_cores())
     value = ValueFunction(equation, History(equation, marcher, cfl, max_steps))
     _require_path_inside(value, equation)
     return value

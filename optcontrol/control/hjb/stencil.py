@@ -67,7 +67,8 @@ def stage_kernel(
     plane, and `variation` says along which it varies. The kernel returns the bits of the greatest
     speed: they are ordered as the speeds are, and a maximum of integers runs in SIMD lanes.
     """
-    per_plane, per_node = [], []
+    per_plane: list[str] = []
+    per_node: list[str] = []
     for c, (by_first, by_second, in_plane) in enumerate(variation):
         place = f"{'i0' if by_first else 0}, {'i1' if by_second else 0}, {'j' if in_plane else 0}"
         (per_node if in_plane else per_plane).append(f"c{c} = table{c}[{place}]")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -59,12 +59,12 @@ class ValueFunction:
 
     def on_grid(self, s: float | None = None) -> np.ndarray:
         """The value at every node, by default at the first time."""
-        s, _ = self._checked(
+        time, _ = self._checked(
             self.t[0] if s is None else float(s), [x.lower for x in self.grid.axes]
         )
-        (steps,), (weights,) = self._history.weights(s[None])
+        (steps,), (weights,) = self._history.weights(time[None])
         pairs = zip(steps.tolist(), weights.tolist(), strict=True)
-        return sum(weight * self._history[k] for k, weight in pairs if weight)
+        return reduce(np.add, (weight * self._history[k] for k, weight in pairs if weight))
 
     def feedback(self) -> dict[Any, Any]:
         """The `params` with which `solve` runs `problem.system` under the policy."""

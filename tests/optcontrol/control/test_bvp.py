@@ -82,6 +82,12 @@ def test_jumps_in_a_signal_or_in_the_equations_are_nodes():
         np.testing.assert_allclose(sol(TIMES)[:, 0], exact, atol=1e-14)
 
 
+@pytest.mark.parametrize("when", [1 / np.pi, 0.301, 0.69999, 0.5])
+def test_a_callables_jump_is_found_even_beside_a_node(when):
+    sol = oc.solve_bvp(lambda t, y: [y[1], float(t > when)], (0, 1), {0: 0}, {0: 0}, guess=[0, 0])
+    assert sol(0)[1] == pytest.approx(-((1 - when) ** 2) / 2, abs=1e-8)
+
+
 def test_a_kink_in_the_state_is_resolved():
     """x″ = −|x| is a sine while x is positive, and then a hyperbolic sine."""
     sol = oc.solve_bvp(second_order(-abs(x)), (0, 4), {x: 0}, {x: -np.sinh(4 - np.pi)}, guess=1.0)

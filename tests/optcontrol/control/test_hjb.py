@@ -262,7 +262,7 @@ def test_plots_show_the_value_its_gradient_and_the_policy():
         value.plot(quantity, ax=Figure().subplots()).lines[0].get_ydata()
         for quantity in (None, x, u)
     )
-    np.testing.assert_allclose(height, value.on_grid(), atol=1e-12)
+    np.testing.assert_allclose(height[:-1], value.on_grid(), atol=1e-12)
     np.testing.assert_allclose(control, -slope)
     solid = oc.solve_hjb(reaching(3), dict.fromkeys(reaching(3).states, (-2, 2, 9)))
     ax = solid.plot("u2", at={"x0": 1}, ax=Figure().subplots())
