@@ -1,0 +1,96 @@
+"""A tour of the three packages. Usage: python demo.py [FOLDER FOR THE PICTURES]"""
+
+import sys
+import time
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import sympy as sp
+from tqdm import tqdm
+
+import learning_laws as ll
+import optcontrol as oc
+import optical_flow as of
+
+
+def derive_laws():
+    theta, alpha1, alpha2, gamma = sp.symbols("theta alpha1 alpha2 gamma", positive=True)
+    epsilon, rho, nu = sp.symbols("epsilon rho nu", positive=True)
+    growing = ll.growing_action(theta=theta, alpha1=alpha1, alpha2=alpha2, gamma=gamma).law()
+    decaying = ll.decaying_action(epsilon=epsilon, rho=rho, nu=nu).law()
+    for title, law in [
+        ("Kernel exp(θt)", growing),
+        ("Its limit as θ → ∞", growing.limit(theta, sp.oo)),
+        ("Kernel exp(−t/ε)", decaying),
+        ("Its limit as ε → 0", decaying.limit(epsilon, 0)),
+    ]:
+        print(f"{title}:\n{law}\n")
+
+
+def compare(methods, *arguments, **options):
+    """Solve with each method, and time it once it is compiled."""
+    for method in methods:
+        oc.solve(*arguments, method=method, **options)
+        started = time.perf_counter()
+        solution = oc.solve(*arguments, method=method, **options)
+        milliseconds = 1e3 * (time.perf_counter() - started)
+        steps, end = np.mean(solution.stats.steps), solution.y_final.flat[0]
+        print(f"  {method:8}{steps:6.0f} steps {milliseconds:7.2f} ms   first component {end:.8f}")
+    return solution
+
+
+def swap_integrators(path):
+    a, b, c, x, v, mu = sp.symbols("a b c x v mu")
+    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
+
+    print("Robertson's stiff reaction, to t = 10⁶")
+    slow, fast, back = 0.04 * a, 3e7 * b**2, 1e4 * b * c
+    reaction = oc.ODE({a: back - slow, b: slow - back - fast, c: fast})
+    solution = compare(["rodas4", "radau5", "auto"], reaction, (0, 1e6), [1, 0, 0])
+    solution.plot(a, 10_000 * b, c, ax=left).set(xscale="log", xlim=(1e-5, 1e6))
+    left.set_title("Robertson's reaction")
+
+    print("4,096 Van der Pol oscillators, to t = 20")
+    random = np.random.default_rng(0)
+    y0, damping = random.uniform(-2, 2, (4096, 2)), random.uniform(0.5, 5, 4096)
+    oscillator = oc.ODE({x: v, v: mu * (1 - x**2) * v - x})
+    solution = compare(["tsit5", "dop853", "rodas4"], oscillator, (0, 20), y0, params={mu: damping})
+    figure.colorbar(right.scatter(*solution.y_final.T, c=damping, s=4), label="μ")
+    right.set(title="4,096 Van der Pol oscillators at t = 20", xlabel="$x$", ylabel="$v$")
+    figure.savefig(path, dpi=90)
+
+
+def learn_flow(path, frames=200):
+    learner, untrained = of.FlowLearner(seed=0), of.FlowLearner(seed=0)
+    errors = []
+    for frame in tqdm(of.layered_stream(frames=frames), "Learning flow", frames, leave=False):
+        flows = learner.step(frame.image), untrained.step(frame.image, learn=False)
+        if flows[0] is not None:
+            errors.append([of.endpoint_error(flow, frame.flow, frame.valid) for flow in flows])
+    learning, fixed = np.mean(errors[frames // 2 :], axis=0)
+    print(f"\nOptical flow error: {learning:.3f} pixels learning online, {fixed:.3f} without")
+
+    figure, axes = plt.subplots(1, 4, figsize=(12, 3), layout="constrained")
+    speed = np.hypot(*np.moveaxis(frame.flow, -1, 0)).max()
+    pictures = {
+        "Last frame": frame.image,
+        "True flow": of.flow_to_color(frame.flow, speed),
+        "Learned flow": of.flow_to_color(flows[0], speed),
+    }
+    for ax, (title, picture) in zip(axes, pictures.items(), strict=False):
+        ax.imshow(picture, cmap="gray")
+        ax.set(title=title, xticks=[], yticks=[])
+    axes[3].plot(np.array(errors)[:, ::-1], label=["not learning", "learning"])
+    axes[3].set(title="Error in pixels", xlabel="frame", ylim=(0, None))
+    axes[3].legend()
+    figure.savefig(path, dpi=80)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1] if len(sys.argv) > 1 else "out/demo")
+    folder.mkdir(parents=True, exist_ok=True)
+    derive_laws()
+    swap_integrators(folder / "integrators.png")
+    learn_flow(folder / "flow.png")
+    print(f"The pictures are {folder / 'integrators.png'} and {folder / 'flow.png'}")
