@@ -57,6 +57,10 @@ def arenstorf():
         "optcontrol": best_of(problem, solvers.ours, "dop853", "tsit5"),
         "optcontrol, numpy callable": best_of(problem, solvers.ours_on_callable, "dop853"),
         "solve_ivp": best_of(problem, solvers.solve_ivp, "DOP853", "RK45", "LSODA"),
+        "solve_ivp, field on numpy scalars": best_of(
+            problem, solvers.solve_ivp, "DOP853", "LSODA", tuned=False
+        ),
+        "solve_ivp, same method": best_of(problem, solvers.solve_ivp, "DOP853"),
         "diffrax": best_of(problem, solvers.diffrax, "Dopri8", "Tsit5"),
         "heyoka": best_of(problem, solvers.heyoka, 1),
         "torchdiffeq": best_of(problem, solvers.torchdiffeq, "dopri8"),

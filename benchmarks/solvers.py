@@ -26,10 +26,13 @@ def ours(problem, method, **options):
     return lambda tol: oc.solve(system, span, y0, rtol=tol, atol=tol * ratio, **options).y_final
 
 
-def python_field(problem):
-    if problem.y0.ndim == 1:  # Python's floats are quicker than numpy's
+def python_field(problem, tuned=True):
+    """Tuned, it computes on Python's floats, which are quicker than the numpy scalars in y."""
+    if problem.y0.ndim > 1:
+        return lambda t, y: np.ravel(problem.field(t, y.reshape(2, -1), problem.parameter, np))
+    if tuned:
         return lambda t, y: problem.field(t, y.tolist(), problem.parameter, math)
-    return lambda t, y: np.concatenate(problem.field(t, y.reshape(2, -1), problem.parameter, np))
+    return lambda t, y: problem.field(t, y, problem.parameter, np)
 
 
 def ours_on_callable(problem, method):
@@ -37,10 +40,10 @@ def ours_on_callable(problem, method):
     return lambda tol: oc.solve(field, span, y0, method=method, rtol=tol, atol=tol).y_final
 
 
-def solve_ivp(problem, method):
+def solve_ivp(problem, method, tuned=True):
     from scipy.integrate import solve_ivp
 
-    field, y0 = python_field(problem), problem.y0.T
+    field, y0 = python_field(problem, tuned), problem.y0.T
     options = {"jac": problem.jacobian} if method in ("Radau", "BDF", "LSODA") else {}
 
     def run(tol):

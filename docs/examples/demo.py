@@ -47,8 +47,9 @@ def swap_integrators(path):
     print("Robertson's stiff reaction, to t = 10⁶")
     slow, fast, back = 0.04 * a, 3e7 * b**2, 1e4 * b * c
     reaction = oc.ODE({a: back - slow, b: slow - back - fast, c: fast})
-    solution = compare(["rodas4", "radau5", "auto"], reaction, (0, 1e6), [1, 0, 0])
-    solution.plot(a, 10_000 * b, c, ax=left).set(xscale="log", xlim=(1e-5, 1e6))
+    times = np.logspace(-5, 6, 200)
+    solution = compare(["rodas4", "radau5", "auto"], reaction, (0, 1e6), [1, 0, 0], t_eval=times)
+    solution.plot(a, 10_000 * b, c, ax=left).set(xscale="log")
     left.set_title("Robertson's reaction")
 
     print("4,096 Van der Pol oscillators, to t = 20")

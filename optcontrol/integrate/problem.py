@@ -170,7 +170,7 @@ def _only_the_end(times: np.ndarray, t1: Any) -> bool:
 
 def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[Any]) -> Model:
     given, params = options.events, {} if options.params is None else options.params
-    if not isinstance(params, dict | Mapping):
+    if not isinstance(params, (dict, Mapping)):
         raise TypeError(f"params must be a dict, not {type(params).__name__}.")
     if given is not None and (callable(given) or isinstance(given, Event | sp.Basic)):
         given = [given]
@@ -221,7 +221,7 @@ def _tolerances(model: Model, options: Options) -> tuple[float, Any]:
     rtol = max(float(rtol), ops.epsilon)
     if atol is None:
         atol = 0.01 * rtol if options.rtol != 0 else 1e-10
-    if isinstance(atol, float | int):
+    if isinstance(atol, (float, int)):
         valid, floored = 0 <= atol < math.inf, max(float(atol), ops.tiny)
     else:
         flat = model.flat_tolerance(atol)

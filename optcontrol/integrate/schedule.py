@@ -26,7 +26,7 @@ def span_ends(t_span: Any) -> tuple[Any, Any]:
         raise ValueError(
             f"t_span must be a pair (start, end), not {t_span!r}. Output times go in t_eval."
         ) from None
-    if isinstance(t0, float | int) and isinstance(t1, float | int):
+    if isinstance(t0, (float, int)) and isinstance(t1, (float, int)):
         t0, t1 = float(t0), float(t1)
         finite = math.isfinite(t1 - t0)
     else:

@@ -109,7 +109,7 @@ def step(
     The other arguments are those of `solve`. With `check=False` a result that is not finite is
     returned as it is, and an explicit step on a GPU does not wait for the device.
     """
-    length = dt if isinstance(dt, float | int) else float(abs(to_host(dt)).max())
+    length = dt if isinstance(dt, (float, int)) else float(abs(to_host(dt)).max())
     options = Options(
         method,
         abs(length) or 1.0,
@@ -120,7 +120,7 @@ def step(
         backend=backend,
     )
     options.check()
-    t_span = (t, t + (dt if isinstance(dt, float | int) else _widened(dt)))
+    t_span = (t, t + (dt if isinstance(dt, (float, int)) else _widened(dt)))
     problem = pose(system, t_span, y, options, check)
     return problem.model.layout.unpack(_run(problem, t_span).y)
 

@@ -237,7 +237,7 @@ def _parameter_values(
 
 
 def _parameter_value(system: ODE, key: Any, value: Any) -> Any:
-    if isinstance(value, float | int):
+    if isinstance(value, (float, int)):
         return float(value)
     if isinstance(value, Signal):
         return value

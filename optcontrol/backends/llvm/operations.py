@@ -128,6 +128,15 @@ class LLVMOperations(Operations):
     def dot(self, a: Vector, b: Vector) -> Scalar:
         return (a * b).reduce(operator.add)
 
+    def combine(
+        self, weights: Sequence[Any], vectors: Sequence[Vector], scale: Any = 1.0, base: Any = None
+    ) -> Vector:
+        """The last vector is the newest, so only one multiply-add is left to wait for it."""
+        if base is None or len(weights) < 2:
+            return super().combine(weights, vectors, scale, base)
+        earlier = super().combine(weights[:-1], vectors, scale, base)
+        return earlier + (scale * weights[-1]) * vectors[len(weights) - 1]
+
     def while_loop(
         self, condition: Callable[[Tree], Any], body: Callable[[Tree, Any], Tree], carry: Tree
     ) -> Tree:
