@@ -202,27 +202,31 @@ def _differential(
 ) -> Callable[[np.ndarray], np.ndarray]:
     survey = [_convex(model.at(t), t) for t in np.linspace(start, end, 1 if model.constant else 9)]
 
-    def rate(t: float, form: np.ndarray) -> np.ndarray:
-        return -_hamiltonian(survey[0] if model.constant else _convex(model.at(t), t), form)
+    def rate(to_go: float, form: np.ndarray) -> np.ndarray:
+        """In the time to go, which resolves the briefest transient at the end."""
+        t = max(start, end - to_go)
+        return _hamiltonian(survey[0] if model.constant else _convex(model.at(t), t), form)
 
     # P falls from the terminal weight or rises from zero, so either weight may set its size.
     running = max(abs(c.Q).max() for c in survey) * (end - start)
     weights = (running, abs(final[:-1, :-1]).max(), abs(survey[0].R).max())
     try:
-        return solve(
+        forms = solve(
             rate,
-            (end, start),
+            (0, end - start),
             final,
             rtol=rtol,
             atol=1e-4 * rtol * min(weight for weight in weights if weight > 0),
             max_step=None if model.constant else (end - start) / _FEWEST_STEPS,
-            breakpoints=model.breakpoints(start, end),
-            t_eval=[start],
+            breakpoints=end - model.breakpoints(start, end),
+            t_eval=[0],
             dense=True,
         )
     except SolverError as error:
+        t = end - (error.t or 0)
         raise SolverError(
-            f"Riccati's equation has no finite solution before t = {error.t:.6g}. From there the "
+            f"Riccati's equation has no finite solution before t = {t:.6g}. From there the "
             "cost is unbounded below, or too large for float64.",
-            error.t,
+            t,
         ) from error
+    return lambda s: forms(end - s)

@@ -10,6 +10,7 @@ import math
 from collections import OrderedDict
 from concurrent.futures import Executor, ThreadPoolExecutor
 from threading import Lock
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,12 @@ class History:
             self.times = np.array(self._march(cfl, max_steps, pool))
             """Of each step's end, from the final time back."""
         self._corners = np.searchsorted(-self.times, -equation.breakpoints[::-1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_recent": OrderedDict(), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=Lock())
 
     def _march(self, cfl: float, max_steps: int, pool: Executor) -> list[float]:
         equation, marcher = self._equation, self._marcher

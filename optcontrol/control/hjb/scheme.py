@@ -66,6 +66,9 @@ class Marcher:
             scheme.differences, scheme.reach, dtype, len(grid.axes), self._pass.body, variation
         )
 
+    def __reduce__(self) -> Any:
+        return Marcher, (self._equation, self._scheme, self._dtype, self.threads)
+
     @property
     def values(self) -> np.ndarray:
         return self._nodes(self._arrays[0])

@@ -1,5 +1,7 @@
 """Value functions on grids, against closed forms and the Hopf–Lax formula."""
 
+import pickle
+
 import numpy as np
 import pytest
 import sympy as sp
@@ -170,6 +172,11 @@ def test_names_never_reach_the_generated_code():
     problem = oc.ControlProblem(dynamics, [control], control**2 / 2, cost, t_span=(0, 0.5))
     value = oc.solve_hjb(problem, {"lambda": (*CIRCLE, 80)}, periodic="lambda", params={"c0": 1})
     assert value(0, 1 - 4 * np.pi) == pytest.approx(hopf_lax(np.ones(1), 0.5)[0], abs=1e-5)
+
+
+def test_a_value_function_survives_pickling():
+    value, times = oc.solve_hjb(burgers(1), {x: (1, 5, 201)}), np.linspace(0, 1, 30)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(value))(times, [2]), value(times, [2]))
 
 
 def test_outside_the_grid_or_the_span_is_an_error():

@@ -56,6 +56,18 @@ def test_a_long_horizon_reaches_the_algebraic_solution():
     np.testing.assert_allclose(np.diff(long(0, y)), np.diff(steady(0, y)), rtol=1e-6)
 
 
+def test_a_transient_too_brief_for_the_clock():
+    regulator = oc.lqr(0, 1, 1, 1e-10, terminal=1e6, t_span=(0, 100))
+    assert regulator.gain() == pytest.approx(1e5)
+
+
+def test_a_reference_that_jumps():
+    """Before a unit step at time 1, the feedforward is e^(t − 1), given a long horizon."""
+    step = oc.Signal([0, 1, 30], [0, 1, 1], kind="previous")
+    regulator = oc.lqr(0, 1, 1, 1, reference=step, t_span=(0, 30))
+    assert regulator.policy([0, 0.5, 2], [0])[:, 0] == pytest.approx(np.exp([-1, -0.5, 0]))
+
+
 def test_a_set_point_costs_nothing_once_reached():
     assert oc.lqr(0, 1, 1, 1, reference=3)(0, [[3], [5]]) == pytest.approx([0, 4])
 
