@@ -58,9 +58,8 @@ def _closed_form(
         return None
     parts = _quadratic_parts(hamiltonian, group)
     if parts is None:
-        return (
-            _angle(hamiltonian, *group, *bounds[0]) if len(group) == 1 > len(constraints) else None
-        )
+        alone = len(group) == 1 and not constraints
+        return _angle(hamiltonian, group[0], *bounds[0]) if alone else None
     curvature, slope = parts
     unbounded = all(pair == (-sp.oo, sp.oo) for pair in bounds)
     if constraints:
@@ -134,8 +133,9 @@ def _in_ball(
         return None
     if weight == 0:
         law = [sp.Piecewise((-radius * b / norm, norm > 0), (0, True)) for b in slope]
-        by_control = (dict(zip(group, x, strict=True)) for x in (law, slope))
-        return ClosedForm("affine", *by_control)
+        return ClosedForm(
+            "affine", dict(zip(group, law, strict=True)), dict(zip(group, slope, strict=True))
+        )
     divisor = sp.Max(weight, norm / radius, evaluate=False)
     return ClosedForm("quadratic", dict(zip(group, -slope / divisor, strict=True)))
 

@@ -10,7 +10,7 @@ import sympy as sp
 from optcontrol.backends.lowering import Program
 from optcontrol.control.evidence import end_names, path_names
 from optcontrol.control.instance import Instance
-from optcontrol.control.path import Outcome, Path
+from optcontrol.control.path import Outcome, Path, evenly
 from optcontrol.control.problem import ControlProblem, as_written
 from optcontrol.systems.layout import FLOAT64
 
@@ -47,7 +47,8 @@ def cause_of(
         )
     return (
         f"The nonlinear solver did not converge: {_worst_miss(problem, errors)}, at a cost of "
-        f"{cost:.6g}. The problem may be infeasible or unbounded, or need a guess.{_kinks(problem)}"
+        f"{cost:.6g}. The problem may be infeasible or unbounded, or need a guess or "
+        f"bounds that keep the search where the model holds.{_kinks(problem)}"
     )
 
 
@@ -55,8 +56,9 @@ def _worst_miss(problem: ControlProblem, errors: Assessment) -> str:
     rates = [f"the equation for the rate of {x}" for x in problem.states]
     names = [*end_names(problem), *path_names(problem), *rates]
     misses = np.concatenate([errors.misses, errors.violations, errors.defects])
-    worst = int(np.argmax(np.where(np.isfinite(misses), misses, 0)))
-    total = misses[np.isfinite(misses)].sum()
+    if not np.isfinite(total := misses.sum()):
+        return "the state blows up, or leaves the domain of the rates, under the last control tried"
+    worst = int(misses.argmax())
     return f"the nearest path found leaves a residual of {total:.3g}, most of it in {names[worst]}"
 
 
@@ -76,7 +78,7 @@ def not_finite(instance: Instance, guess: Path) -> ValueError:
     named["The running cost"] = problem.running_cost
     constraints = (*problem.path_equalities, *problem.path_inequalities)
     named |= {f"The constraint on {as_written(c)}": c for c in constraints}
-    times = np.linspace(guess.edges[0], guess.edges[-1], 101)[1:]
+    times = evenly(guess, 100)[1:]
     columns = instance.columns(times, guess(times)[: len(instance.lower)])
     inputs = (*problem.states, *problem.controls, problem.time, *problem.parameters)
     with np.errstate(all="ignore"):

@@ -11,7 +11,7 @@ import sympy as sp
 
 from optcontrol.backends.lowering import Program
 from optcontrol.control.instance import Instance
-from optcontrol.control.path import Path, magnitudes
+from optcontrol.control.path import Path, evenly, magnitudes
 from optcontrol.control.problem import as_written
 from optcontrol.integrate.solve import solve
 from optcontrol.systems.layout import FLOAT64
@@ -86,7 +86,7 @@ def _curve(instance: Instance, edges: np.ndarray, variable: sp.Symbol, value: An
             f"The guess for {variable} must be a finite number, a list of them, an expression in "
             f"the time or a function of it, not {value!r}."
         )
-    return _through(np.linspace(*edges, len(samples)), samples)
+    return _through(np.linspace(edges[0], edges[-1], len(samples)), samples)
 
 
 def _through(times: np.ndarray, samples: np.ndarray) -> Curve:
@@ -98,7 +98,7 @@ def shaken(instance: Instance, path: Path, size: float, seed: int, stretch: floa
 
     It lasts `stretch` times as long, as far as the final time is free.
     """
-    times, count = np.linspace(*path.edges[[0, -1]], _SAMPLES), len(instance.lower)
+    times, count = evenly(path, _SAMPLES - 1), len(instance.lower)
     rows = path(times)[:count]
     waves = np.sin(np.pi * np.outer([0.5, 1, 2, 3], np.linspace(0, 1, _SAMPLES)))
     noise = np.random.default_rng(seed).uniform(-1, 1, (count, len(waves))) @ waves
@@ -113,7 +113,7 @@ def shaken(instance: Instance, path: Path, size: float, seed: int, stretch: floa
 def simulated(instance: Instance, guess: Guess) -> Guess:
     """The guess with the states that its controls bring about, as far as those stay finite."""
     problem, n = instance.problem, guess.states
-    times = np.linspace(*guess.edges, _SAMPLES)
+    times = evenly(guess, _SAMPLES - 1)
     rows = guess(times)
     inputs = {as_written(u): Signal(times, rows[k]) for k, u in enumerate(problem.controls, n)}
     params = {u: signal for u, signal in inputs.items() if u in problem.system.parameters}

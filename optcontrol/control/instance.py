@@ -92,7 +92,7 @@ class Instance:
 
     @property
     def smooth_in_time(self) -> bool:
-        return not (self.signals or self.derived(_jumps, ()))
+        return not self.signals and not self.derived(_jumps, ())
 
     def breakpoints(self, end: float, *, interpolated: bool = True) -> np.ndarray:
         """The times between the start and `end` at which the problem jumps or has a kink.

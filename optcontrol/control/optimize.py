@@ -33,7 +33,7 @@ def optimize(
     t_span: Any = None,
     guess: Mapping[Any, Any] | Optimum | None = None,
     transcription: str = "auto",
-    method: str | Stepper = "tsit5",
+    method: str | Stepper = "auto",
     tolerance: float = 1e-7,
     max_iterations: int = 5000,
     on_failure: str = "raise",
@@ -69,10 +69,11 @@ def optimize(
     for name, value in (("transcription", transcription), ("on_failure", on_failure)):
         if value not in _CHOICES[name]:
             raise ValueError(unknown(name, value, _CHOICES[name]))
-    if method != "auto":
-        get_stepper(method)
     if not 1e-11 <= tolerance <= 0.1:
         raise ValueError(f"tolerance must be between 1e-11 and 0.1, not {tolerance}.")
+    if method == "auto":  # arcs are too short to be stiff
+        method = "dop853" if tolerance < 1e-5 else "tsit5"
+    get_stepper(method)
     if not (max_iterations >= 1 and max_iterations % 1 == 0):
         raise ValueError(f"max_iterations must be a positive whole number, not {max_iterations}.")
     instance = Instance.of(problem, params, initial, t_span)
@@ -119,6 +120,8 @@ class _Search:
     def __init__(self, collocation: Collocation, shooting: Shooting | None, insist: bool) -> None:
         self._collocation, self._shooting, self._insist = collocation, shooting, insist
         self._budget, self._reasons = collocation.budget, list[str]()
+        self._costly: Candidate | None = None
+        """A minimum that cost more than a collocation promised, perhaps on too coarse a mesh."""
 
     def run(self) -> Candidate:
         collocation, start = self._collocation, self._collocation.guess
@@ -149,6 +152,8 @@ class _Search:
         return self._shoot(solved.path, solved.cost + _WORSE * solved.scales.cost)
 
     def _shoot(self, path: Path, ceiling: float) -> Candidate | None:
+        if self._costly and self._costly.cost <= ceiling:
+            return self._costly
         given_up = len(self._reasons) >= _SHOTS and not self._insist
         if self._shooting is None or given_up or not self._budget.left:
             return None
@@ -158,6 +163,7 @@ class _Search:
             self._reasons.append(str(failure))
             return None
         if shot.outcome is Outcome.OPTIMAL and shot.cost > ceiling:
+            self._costly = shot
             self._reasons.append("it found an extremal of higher cost than collocation did")
             return None
         return shot

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from optcontrol.control.optimum import Optimum
 from optcontrol.control.problem import as_written
-from optcontrol.integrate.plotting import _label
+from optcontrol.integrate.plotting import math_label
 
 
 def plot_optimum(best: Optimum, expressions: Sequence[Any]) -> Figure:
@@ -30,7 +30,7 @@ def plot_optimum(best: Optimum, expressions: Sequence[Any]) -> Figure:
     for ax, (name, shown) in zip(axes[:, 0], panels.items(), strict=True):
         for expression in shown:
             values = best[expression]
-            label = _label(expression if isinstance(expression, str) else as_written(expression))
+            label = math_label(expression if isinstance(expression, str) else as_written(expression))
             (line,) = ax.plot(best.t, values, label=label)
             for bound in bounds.get(expression, ()):
                 if abs(values - bound).min() <= 0.25 * np.ptp(values):

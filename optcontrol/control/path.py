@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
@@ -65,7 +65,7 @@ class Budget:
     """The iterations that Newton's method and the nonlinear solver share."""
 
     limit: int
-    spent: int = field(default=0, init=False)
+    spent: int = 0
 
     @property
     def left(self) -> int:
@@ -76,6 +76,11 @@ def magnitudes(rows: np.ndarray) -> np.ndarray:
     """The size of each row. One that is all zero takes that of the largest, or else 1."""
     sizes = abs(rows).max(-1)
     return np.where(sizes > 0, sizes, min(sizes.max(), 1.0) or 1.0)
+
+
+def evenly(path: Path, intervals: int) -> np.ndarray:
+    """The edges of so many equal intervals over a path's span."""
+    return np.linspace(path.edges[0], path.edges[-1], intervals + 1)
 
 
 def subdivided(edges: np.ndarray, pieces: np.ndarray) -> np.ndarray:

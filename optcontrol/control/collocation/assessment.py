@@ -150,7 +150,7 @@ def _gaps(savings: np.ndarray, trials: int, riding: np.ndarray) -> tuple[np.ndar
     nearby[1:-1][(riding[:, :-2] & riding[:, 1:-1] & riding[:, 2:]).any(0)] = 0
     far = savings[len(_SHIFTS) : trials].max(0, initial=0)
     gap, loss = np.where(
-        riding.any(0)[:, None], nearby, [savings.max(0), np.maximum(nearby, far / 30)]
+        riding.max(0)[:, None], nearby, [savings.max(0), np.maximum(nearby, far / 30)]
     )
     return gap, loss
 

@@ -88,8 +88,8 @@ class NonlinearProgram:
         self.windows = np.arange(terms.width + free)[:, None] + self.stride * np.arange(count)
         self.windows[terms.width :] = total
         self.size = np.ones(total + free)
-        rows = np.arange(count * DEGREE * per_node).reshape(count, DEGREE, per_node).T
-        rows = rows.reshape(per_node, -1)
+        by_interval = np.arange(count * DEGREE * per_node).reshape(count, DEGREE, per_node)
+        rows = by_interval.T.reshape(per_node, -1)
         final = rows.size + np.arange(terms.end.count - 1)
         self.nodes = _Points(
             terms.node,

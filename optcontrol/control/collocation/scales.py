@@ -9,7 +9,7 @@ import numpy as np
 
 from optcontrol.backends.llvm.function import NativeFunction
 from optcontrol.control.instance import Instance
-from optcontrol.control.path import Path, magnitudes
+from optcontrol.control.path import Path, evenly, magnitudes
 from optcontrol.control.problem import ControlProblem
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.equations import regular
@@ -27,7 +27,7 @@ class Scales(NamedTuple):
     def judged(cls, instance: Instance, guess: Path) -> Scales:
         """From a guess, the values at both ends, the bounds and the dynamics."""
         n = len(instance.problem.states)
-        times = np.linspace(guess.edges[0], guess.edges[-1], 9)
+        times = evenly(guess, 8)
         points = guess(times)[:-n]
         if not np.isfinite(points).all():
             raise ValueError("The guess is not finite throughout the span.")

@@ -17,13 +17,14 @@ from optcontrol.control.collocation.scales import Scales, fenced
 from optcontrol.control.diagnosis import cause_of, infeasible_start, not_finite
 from optcontrol.control.guess import Moved, shaken, simulated
 from optcontrol.control.instance import Instance
-from optcontrol.control.path import Budget, Candidate, Outcome, Path
+from optcontrol.control.path import Budget, Candidate, Outcome, Path, evenly
 
 _FIRST_INTERVALS = 12
 _SKETCH_INTERVALS = 6
-_MOST_INTERVALS = 4000
+_MOST_INTERVALS = 10_000
 _MOST_MESHES = 25
 _LEEWAY = 100  # tolerances by which the initial state may break a constraint, as in a closed loop
+_MISLEADING = 0.2  # a solution with such errors is a worse start than the guess
 _ESCAPES = 2  # attempts to leave a saddle point
 _COLD = uno.Effort(barrier=0.1, tolerance=0.0, iterations=400)
 _WARM = _COLD._replace(barrier=1e-5)
@@ -58,7 +59,7 @@ class Collocation:
 
     def sketch(self) -> Solved | None:
         """A rough solution, quickly: enough to start shooting from."""
-        return self._solve(_uniform(self.guess, _SKETCH_INTERVALS), self.guess, _SKETCH)
+        return self._solve(evenly(self.guess, _SKETCH_INTERVALS), self.guess, _SKETCH)
 
     def rounds(self) -> Iterator[Solved | Candidate]:
         """The solution on each mesh that is too coarse, and then the result."""
@@ -107,33 +108,36 @@ class Collocation:
         instance, guess, intervals = self.instance, self.guess, _FIRST_INTERVALS
         if isinstance(guess, Moved):
             yield self._solve(mesh.inherited(guess, intervals), guess, _WARM)
-        yield self._solve(_uniform(guess, intervals), guess, _COLD)
+        yield self._solve(evenly(guess, intervals), guess, _COLD)
         other = simulated(instance, shaken(instance, guess, 0.1, seed=0))
-        yield self._solve(_uniform(other, 3 * intervals), other, _COLD)
-        yield self._by_way_of(fenced(instance, guess), _uniform(guess, 3 * intervals), guess)
+        yield self._solve(evenly(other, 3 * intervals), other, _COLD)
+        yield self._by_way_of(fenced(instance, guess), evenly(guess, 3 * intervals), guess)
         for stretch in (4, 20, 1e3, 1e5):
             if not other.edges[-1] < instance.end[1]:
                 break
             other = shaken(instance, guess, 0.1, seed=0, stretch=stretch)
             earliest = max(instance.end[0], float(other.edges @ [0.1, 0.9]))
             unhurried = replace(instance, end=(earliest, instance.end[1]))
-            yield self._by_way_of(unhurried, _uniform(other, 3 * intervals), other)
+            yield self._by_way_of(unhurried, evenly(other, 3 * intervals), other)
         other = shaken(instance, guess, 0.3, seed=1)
-        yield self._solve(_uniform(other, 8 * intervals), other, _COLD)
+        yield self._solve(evenly(other, 8 * intervals), other, _COLD)
 
     def _continue(self, last: Solved, edges: np.ndarray, error: float) -> Solved:
-        """From the last solution; failing that, with a fresh barrier, and then from the guess."""
+        """Solve on a new mesh. `error` is that of the last solution, relative to its size."""
 
         def attempts() -> Iterator[Solved | None]:
             effort = _COLD._replace(
                 barrier=float(np.clip(error, _WARM.barrier, _COLD.barrier)),
-                tolerance=1e-6 if error > 1e5 * self.tolerance else 0.0,
+                tolerance=10 * self.tolerance if error > 1e5 * self.tolerance else 0.0,
             )
+            span = np.interp(edges, edges[[0, -1]], self.guess.edges[[0, -1]])
+            if error > _MISLEADING:
+                yield self._solve(span, self.guess, effort)
             yield self._solve(edges, last.path, effort, last.scales)
             yield self._solve(edges, last.path, _COLD)
-            span = np.interp(edges, edges[[0, -1]], self.guess.edges[[0, -1]])
             yield self._by_way_of(fenced(self.instance, self.guess), span, self.guess)
-            yield self._solve(span, self.guess, _COLD)
+            if error <= _MISLEADING:
+                yield self._solve(span, self.guess, _COLD)
 
         tried = self._until_converged(attempts())
         if not tried:
@@ -184,7 +188,8 @@ class Collocation:
         shrunk = (scales.variables / shown.variables)[: program.n].max()
         well_scaled = max(shrunk, program.cost_unit / shown.cost) < 20
         held_back = len(settled) > 0 and path.edges[-1] < pivot + 0.01 * (end - pivot)
-        exact = effort.tolerance == finest and well_scaled and anchored and not held_back
+        tight = effort.tolerance == finest and not iterate.stalled
+        exact = tight and well_scaled and anchored and not held_back
         return Solved(program, iterate, path, cost, shown, exact)
 
     def _assess(self, solved: Solved) -> Assessment:
@@ -197,7 +202,3 @@ class Collocation:
         else:
             cause = cause_of(outcome, self.instance.problem, solved.cost, errors, solved.converged)
         return Candidate(solved.path, solved.cost, errors.residuals, outcome, "collocation", cause)
-
-
-def _uniform(path: Path, intervals: int) -> np.ndarray:
-    return np.linspace(path.edges[0], path.edges[-1], intervals + 1)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _DIVERGED = 1e10  # the unknowns are scaled to be near 1
 _STATIONARY = 1e-7
+_NEAR, _PATIENCE = 1e-5, 40  # residuals, and iterations without progress
 _RUNNING = threading.Lock()  # runs that overlap would leave Uno's handler of Ctrl-C installed
 _OUTCOMES = {
     unopy.SolutionStatus.FEASIBLE_KKT_POINT: Outcome.OPTIMAL,
@@ -43,14 +44,17 @@ class Iterate(NamedTuple):
     """(2, unknowns): of the lower bounds and of the upper ones, neither negative."""
     outcome: Outcome
     iterations: int
+    stalled: bool
+    """Whether it is only near a minimum, short of the tolerance."""
 
 
 class _Watch:
-    """Stops Uno when a callback has raised, which it would swallow, or when it is stranded."""
+    """Stops Uno when a callback has raised, which it would swallow, or when it is stuck."""
 
     def __init__(self) -> None:
         self.raised: BaseException | None = None
-        self.stranded = False
+        self.stranded = self.stalled = False
+        self._least, self._idle = np.inf, 0
 
     def guard(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(*arguments: Any) -> Any:
@@ -65,10 +69,15 @@ class _Watch:
         return guarded
 
     def should_stop(self, *state: Any) -> bool:
-        """Uno can go on for ever at a least violation that rounding keeps it from confirming."""
+        """Rounding can keep Uno at a minimum, or at a least violation, that it never confirms."""
         objective_weight, violation, *residuals = state[4:]
         self.stranded = objective_weight == 0 and max(residuals) < _STATIONARY < violation
-        return self.stranded or self.raised is not None
+        error = max(violation, *residuals) if objective_weight else np.inf
+        self._least, self._idle = (
+            (error, 0) if error < self._least / 2 else (self._least, self._idle + 1)
+        )
+        self.stalled = self._idle > _PATIENCE and error < min(_NEAR, 2 * self._least)
+        return self.stranded or self.stalled or self.raised is not None
 
 
 def minimize(program: NonlinearProgram, effort: Effort) -> Iterate:
@@ -109,6 +118,8 @@ def minimize(program: NonlinearProgram, effort: Effort) -> Iterate:
     outcome = _OUTCOMES.get(result.solution_status, Outcome.NOT_CONVERGED)
     if watch.stranded:
         outcome = Outcome.INFEASIBLE
+    elif watch.stalled:
+        outcome = Outcome.OPTIMAL
     elif outcome is Outcome.NOT_CONVERGED and result.number_iterations >= max_iterations:
         outcome = Outcome.ITERATION_LIMIT
     size, rows = len(program.start), len(program.floor)
@@ -119,6 +130,7 @@ def minimize(program: NonlinearProgram, effort: Effort) -> Iterate:
         abs(np.array([np.array(dual)[:size] for dual in duals])),
         outcome,
         result.number_iterations,
+        watch.stalled,
     )
 
 

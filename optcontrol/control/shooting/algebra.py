@@ -60,8 +60,11 @@ def has_no_conjugate_point(
     try:
         inverse = np.linalg.inv(transitions[:, n:, n:])
         reach = -transitions[:, :n, n:] @ inverse
-        margin = _TRANSITION_ERROR * abs(reach).max((1, 2), keepdims=True) + 1 / _RIGID
-        factor = np.linalg.cholesky((reach + reach.mT) / 2 + margin * np.eye(n))
+        reach, diagonal = (reach + reach.mT) / 2, np.arange(n)
+        own = abs(reach[:, diagonal, diagonal])
+        margin = _TRANSITION_ERROR * (own + 0.01 * own.max(1, keepdims=True)) + 1 / _RIGID
+        reach[:, diagonal, diagonal] += margin
+        factor = np.linalg.cholesky(reach)
     except np.linalg.LinAlgError:
         return False
     whitening = np.linalg.inv(factor)

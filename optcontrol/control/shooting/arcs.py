@@ -30,7 +30,7 @@ class Batch:
         posed = pose(system, span, self._start, options)
         self._posed = posed._replace(model=replace(posed.model, y0=self._start))  # type: ignore[type-var]
         self._length = (span[1] - span[0]).max()
-        self._order = 3 if method == "auto" else min(get_stepper(method).traits.order, 4)
+        self._order = min(get_stepper(method).traits.order, 4)
         self._stops = posed.segments.table.shape[1] if posed.segments else 0
 
     def __call__(self, start: np.ndarray, rtol: float, atol: np.ndarray) -> np.ndarray:

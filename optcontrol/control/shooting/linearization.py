@@ -30,6 +30,7 @@ class Linearization(NamedTuple):
     """The end's Hessian above the normals of its constraints, unscaled."""
 
     def residual(self, sizes: np.ndarray) -> float:
+        """In other units, so that two can be compared."""
         jumps = (self.jumps * (self.sizes / sizes)).ravel()
         return float(jumps @ jumps + self.end[:, 0] @ self.end[:, 0]) ** 0.5
 
@@ -40,13 +41,13 @@ class Linearization(NamedTuple):
         return step[:split].reshape(-1, len(self.sizes)), step[split:]
 
     def is_minimum(self) -> bool:
-        """In units where each costate is a cost over its state, so that arcs stay symplectic."""
+        """In units where each state and its costate have one size, and arcs stay symplectic."""
         n, sizes = len(self.arcs.sizes) // 2, self.sizes
         costs = sizes[:n] * sizes[n : 2 * n]
         cost = costs.max()
-        units = np.concatenate([np.ones(n), costs / cost])
-        transitions = self.transitions[:, : 2 * n, : 2 * n] * (units[:, None] / units)
-        ends = np.concatenate([sizes[:n], sizes[2 * n :]])
+        shares = np.sqrt(np.concatenate([costs, costs]) / cost)
+        transitions = self.transitions[:, : 2 * n, : 2 * n] * (shares[:, None] / shares)
+        ends = np.concatenate([sizes[:n] / shares[:n], sizes[2 * n :]])
         second = self.second_variation * ends
         hessian, normals = second[: len(ends)] * (ends[:, None] / cost), second[len(ends) :]
         if self.arcs.instance.problem.final_inequalities:

@@ -101,7 +101,8 @@ class Shooting:
     def _newton(self, arcs: Arcs) -> tuple[Arcs, Linearization, Candidate]:
         """Halve a step until the residual falls, and integrate only as finely as the next needs."""
         linearize, floor = Linearizer(self.method), 1e-3 * arcs.sizes
-        finest, rtol, length = self.tolerance / 100, max(LOOSE, self.tolerance / 100), 1.0
+        finest, length = self.tolerance / 100, 1.0
+        rtol = finest if finest > LOOSE / 1000 else LOOSE
         last = linearize(arcs, rtol)
         for _ in range(_MOST_ITERATIONS):
             self.budget.spent += 1
@@ -123,13 +124,17 @@ class Shooting:
                     return arcs, last, replace(candidate, outcome=Outcome.ITERATION_LIMIT)
                 if change < self.tolerance:  # the integrator is less exact than it was asked to be
                     rtol = finest = finest / 10
-            enough = max(last.residual(last.sizes), noise)
-            while not (trial := linearize(arcs, rtol)).residual(last.sizes) < enough:
+            while not _improves(trial := linearize(arcs, rtol), last, noise):
                 if (length := length / 2) < _SHORTEST_STEP:
                     raise ShootingFailed("Newton's iteration stalled")
                 arcs = _stepped(last, length * step, length * of_multipliers, floor)
             last, length = trial, min(1.0, 2 * length)
         raise ShootingFailed("Newton's iteration did not converge")
+
+
+def _improves(trial: Linearization, last: Linearization, noise: float) -> bool:
+    sizes = np.maximum(last.sizes, trial.sizes)
+    return trial.residual(sizes) < max(last.residual(sizes), noise)
 
 
 def _stepped(
