@@ -1,11 +1,15 @@
 """Actions: integrals over time whose stationary paths are laws of learning."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import sympy as sp
 
+from learning_laws.discrete import DiscreteAction
 from learning_laws.law import Law
+from learning_laws.minimizer.path import Path
+from learning_laws.minimizer.problem import Problem, forward_span, pose, with_numbers
 from learning_laws.terms import collect, terms
 from optcontrol.systems.euler_lagrange import Jet, boundary_terms, euler_lagrange
 
@@ -52,6 +56,71 @@ class Action:
             coordinates=self.coordinates,
             boundary_conditions=[condition for condition in conditions if condition != 0],
         )
+
+    def minimize(
+        self,
+        t_span: tuple[float, float],
+        q0: Any,
+        v0: Any = 0,
+        *,
+        loss: Callable[..., Any] | None = None,
+        params: Mapping[Any, Any] | None = None,
+        guess: Any = None,
+        breakpoints: Any = None,
+        rtol: float = 1e-8,
+    ) -> Path:
+        """The path that minimises the action over `t_span`, from a given start to a free end.
+
+        It solves the law with its natural boundary conditions by `optcontrol.solve_bvp`, and checks
+        the second variation. If the loss is not convex, the minimum is a local one.
+
+        Args:
+            q0: A number for each coordinate. An action in one coordinate takes an array or tensor
+                of up to 100 weights, and is summed over them.
+            v0: The starting velocity, if the Lagrangian holds an acceleration. Any higher
+                derivatives that can be fixed start at zero.
+            loss: A torch function `loss(t, weights)` that stands for `V`. It is given tensors in
+                float64, the weights in the shape of `q0`.
+            params: Numbers for the action's symbols, and an `oc.Signal` for any input z(t).
+            guess: Weights, or a function from the time to weights, such as an earlier path.
+            breakpoints: Times at which `loss` jumps. Those of a sympy potential are found unasked.
+            rtol: The error allowed, relative to the largest weight.
+
+        Raises:
+            SolverError: If no stationary path is found, or it is not a minimum.
+        """
+        return self._minimize(pose(self, t_span, q0, v0, loss, params, breakpoints), guess, rtol)
+
+    def discretize(
+        self, t_span: tuple[float, float], steps: int, params: Mapping[Any, Any] | None = None
+    ) -> DiscreteAction:
+        """The action as a sum over equal intervals, with numbers for its symbols in `params`."""
+        return DiscreteAction(with_numbers(self, params or {}), forward_span(t_span), steps)
+
+    def _minimize(self, problem: Problem, guess: Any, rtol: float) -> Path:
+        from learning_laws.minimizer.solve import minimize
+
+        return minimize(problem, guess, rtol)
+
+
+@dataclass(frozen=True)
+class CausalLimit(Action):
+    """An action with the kernel exp(−t/ε), in the limit of the symbol `epsilon` going to zero.
+
+    Its minimisers tend to a solution of the limiting law, which needs no condition at the end
+    (Liero and Stefanelli, "A new minimum principle for Lagrangian mechanics", 2013).
+    """
+
+    epsilon: sp.Symbol = field(kw_only=True)
+
+    def law(self) -> Law:
+        """The limit of the Euler–Lagrange equations."""
+        return super().law().limit(self.epsilon, 0)
+
+    def _minimize(self, problem: Problem, guess: Any, rtol: float) -> Path:
+        from learning_laws.minimizer.solve import integrate
+
+        return integrate(problem, rtol)
 
 
 def _leading_plus(equation: sp.Expr, jet: Jet) -> sp.Expr:

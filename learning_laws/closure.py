@@ -6,33 +6,37 @@ from functools import reduce
 import torch
 
 import optcontrol as oc
-from learning_laws.linear_law import LinearLaw
+from learning_laws.weight_law import WeightLaw
 
 State = Sequence[torch.Tensor]
 """One parameter and its time derivatives: q, q̇, …, q⁽ⁿ⁻¹⁾."""
 
 
 def step_with_closure(
-    law: LinearLaw,
+    law: WeightLaw,
     stepper: oc.Stepper,
     states: Sequence[State],
     lrs: Sequence[float],
-    closure: Callable[[], object],
+    closure: Callable[[], object] | None,
     t: float,
     dt: float,
 ) -> None:
     """Advance the states in place from t to t + dt, or leave them as they were if that fails.
 
-    The parameters come with their gradients at the start of the step, and keep them.
+    The parameters come with their gradients at the start of the step, and keep them. A
+    stepper that needs no others needs no closure.
     """
     weights = [state[0] for state in states]
     gradients = [weight.grad for weight in weights]
     start = torch.stack([_flatten(column) for column in zip(*states, strict=True)], dim=-1)
-    # Like the one-gradient methods, a semilinear stepper takes its linear part from the step's end.
+    # As in place, a semilinear stepper reads the law at the step's end.
     frozen = law.first_order(t + dt)
     order, implicit = law.order, stepper.traits.implicit
+    at_end = closure is None and stepper.traits.semilinear
 
     def evaluate(position: torch.Tensor) -> list[torch.Tensor | None]:
+        if closure is None:
+            return gradients
         # Comparing values waits for an accelerator, which an explicit step otherwise never does.
         if (position.is_cpu or implicit) and torch.equal(position, start[:, 0]):
             return gradients
@@ -50,9 +54,12 @@ def step_with_closure(
         )
 
     def remainder(time: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        *coefficients, gain, forcing = (law.first_order(float(time)) if law.varies else frozen)[-1]
-        rate = torch.zeros_like(y)
-        rate[:, -1] = gain * gradient(y[:, 0]) + forcing
+        now = float(time) if law.varies and not at_end else t + dt
+        *coefficients, gain, forcing = (law.first_order(now) if law.varies else frozen)[-1]
+        rate, slope = torch.zeros_like(y), gradient(y[:, 0])
+        rate[:, -1] = gain * slope + forcing
+        if not law.linear:
+            rate[:, -1] -= law.remainder_at(now, y, slope)
         for k, change in enumerate(coefficients - frozen[-1, :order]):
             if change:
                 rate[:, -1] += change * y[:, k]

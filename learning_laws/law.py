@@ -7,9 +7,10 @@ from typing import Any
 import sympy as sp
 
 import optcontrol as oc
+from learning_laws.normal_form import solve_for_highest
 from learning_laws.potential import V, loss_derivatives
+from learning_laws.stability import LawStability, stability
 from learning_laws.terms import collect, equation_text
-from optcontrol.systems.calculus import gradient
 from optcontrol.systems.euler_lagrange import Jet
 
 
@@ -101,16 +102,34 @@ class Law:
                 "law.subs(V, lambda t, q: q**2 / 2), or train a torch model with LawOptimizer"
             )
         jet = Jet(self.coordinates)
-        equations = [jet.to_symbols(equation) for equation in self.equations]
-        orders = {q: max(jet.order(e, q) for e in equations) for q in self.coordinates}
-        highest = _solve_for_highest(equations, orders, jet)
+        orders, highest = solve_for_highest(list(map(jet.to_symbols, self.equations)), jet)
         rates = {
-            q.diff(self.time, k): highest[q] if k + 1 == order else q.diff(self.time, k + 1)
+            q.diff(self.time, k): (
+                jet.to_functions(highest[q]) if k + 1 == order else q.diff(self.time, k + 1)
+            )
             for k in range(max(orders.values()))
             for q, order in orders.items()
             if k < order
         }
         return oc.ODE(rates, time=self.time)
+
+    def stability(
+        self,
+        curvature: sp.Expr | float | None = None,
+        method: str | oc.Stepper | None = None,
+        dt: float | None = None,
+        at: sp.Expr | float | Mapping[Any, Any] | None = None,
+    ) -> LawStability:
+        """Whether small motions about rest at a minimum of the loss die out, forward in time.
+
+        Args:
+            curvature: V_qq there, as a number or a symbol; by default any positive k. For
+                `LawOptimizer` it is `lr` times an eigenvalue of the loss's Hessian.
+            method, dt: Judge the steps of this integrator instead of the exact motion.
+            at: The time at which to freeze coefficients that vary, which may be `sp.oo`. For a
+                potential that is written out, a dict gives the point as well: {t: 0, q: 1}.
+        """
+        return stability(self, curvature, method, dt, at)
 
     def __str__(self) -> str:
         jet = Jet(self.coordinates)
@@ -182,29 +201,3 @@ def _is_infinite(expression: sp.Expr) -> bool:
     if isinstance(expression, sp.logic.boolalg.Boolean) and not expression.is_Symbol:
         return False
     return expression in (sp.oo, -sp.oo, sp.zoo, sp.nan) or any(map(_is_infinite, expression.args))
-
-
-def _solve_for_highest(
-    equations: list[sp.Expr], orders: dict[sp.Expr, int], jet: Jet
-) -> dict[sp.Expr, sp.Expr]:
-    """Each coordinate's highest derivative, in terms of the lower ones."""
-    if static := [str(q) for q, order in orders.items() if order == 0]:
-        raise ValueError(
-            f"the law is degenerate in {', '.join(static)}: no derivative of it appears, so it is "
-            "constrained rather than moved. Give it a kinetic term, or eliminate it"
-        )
-    unknowns = [jet.symbol(q, order) for q, order in orders.items()]
-    mass = sp.Matrix([gradient(equation, unknowns) for equation in equations])
-    if mass.has(*unknowns):
-        raise ValueError("the law is not linear in its highest derivatives")
-    mass = mass.applyfunc(sp.simplify)
-    if directions := mass.nullspace(simplify=True):
-        names = [str(q) for i, q in enumerate(orders) if any(d[i] != 0 for d in directions)]
-        raise ValueError(
-            f"the law is degenerate in {', '.join(names)}: its equations cannot be solved for "
-            "their highest derivatives, because the kinetic energy is singular there"
-        )
-    forces = -sp.Matrix(equations).xreplace(dict.fromkeys(unknowns, sp.S.Zero))
-    # The adjugate divides by the determinant alone, where a pivot could pass through zero.
-    rates = mass.adjugate() * forces / sp.simplify(mass.det())
-    return {q: collect(jet.to_functions(rate), jet) for q, rate in zip(orders, rates, strict=True)}

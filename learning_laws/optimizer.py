@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,22 @@ from torch.optim.optimizer import ParamsT
 import optcontrol as oc
 from learning_laws.closure import step_with_closure
 from learning_laws.law import Law
-from learning_laws.linear_law import LinearLaw
 from learning_laws.recurrence import Recurrence, transition
 from learning_laws.stability import forward_instability
+from learning_laws.weight_law import WeightLaw, stepper_for
 
 Group = dict[str, Any]
 
-_ONE_GRADIENT_METHODS = ("imex_euler", "exponential_euler")
+_ONE_GRADIENT_METHODS = ("imex_euler", "exponential_euler", "euler")
 _STATE_VERSION = 1
 
 
 class LawOptimizer(torch.optim.Optimizer):
-    """Move every weight q of a model along a linear law, from rest:
+    """Move every weight q of a model along a law, from rest. A linear law reads
 
-        q⁽ⁿ⁾ + aₙ₋₁(t) q⁽ⁿ⁻¹⁾ + … + a₀(t) q + lr · G(t) ∂loss/∂q + c(t) = 0.
+        q⁽ⁿ⁾ + aₙ₋₁(t) q⁽ⁿ⁻¹⁾ + … + a₀(t) q + lr · G(t) ∂loss/∂q + c(t) = 0,
+
+    and any other acts on each weight by itself, with lr · ∂loss/∂q for V_q.
 
     For q̈ + a q̇ + G V_q = 0, `imex_euler` is `SGD(momentum=μ, lr=lr·G·dt²·μ)` with μ = 1/(1 + a·dt).
 
@@ -35,9 +37,9 @@ class LawOptimizer(torch.optim.Optimizer):
         lr: A gain on the gradient. Schedulers change this, and never `dt`.
         dt: The time that one step advances. A group's clock is `group["time"]`.
         t0: The time at which the first step starts.
-        method: An `optcontrol` stepper or its name. `imex_euler` and `exponential_euler` take one
-            gradient a step, and read coefficients that vary in time at the step's end. Any other
-            method needs a closure, which it calls at each of its stages.
+        method: An `optcontrol` stepper or its name. `imex_euler`, `exponential_euler` and `euler`
+            take one gradient a step, and the first two read coefficients that vary in time at the
+            step's end. Any other method needs a closure, which it calls at each of its stages.
         allow_unstable: Run a law even though it diverges on every loss.
     """
 
@@ -53,13 +55,8 @@ class LawOptimizer(torch.optim.Optimizer):
         allow_unstable: bool = False,
     ) -> None:
         self.law = law
-        self.stepper = oc.get_stepper(method)
-        if self.stepper.traits.splitting:
-            raise ValueError(
-                f"the method {method} needs a Hamiltonian's positions and momenta, which a law "
-                "does not have. Use 'imex_euler', or 'implicit_midpoint' for a symplectic method"
-            )
-        self._linear = _lower(law, allow_unstable)
+        self.stepper = stepper_for(method)
+        self._weight_law = _lower(law, allow_unstable)
         self._recurrences: dict[float, Recurrence] = {}
         self._one_gradient = any(self.stepper == oc.get_stepper(m) for m in _ONE_GRADIENT_METHODS)
         super().__init__(params, {"lr": lr, "dt": dt, "t0": t0})
@@ -85,18 +82,42 @@ class LawOptimizer(torch.optim.Optimizer):
                 raise ValueError(
                     "this method evaluates gradients of its own, so it needs step(closure), "
                     "where the closure computes the loss, calls backward() and returns it. "
-                    f"Only {' and '.join(_ONE_GRADIENT_METHODS)} need no closure"
+                    f"Only {', '.join(_ONE_GRADIENT_METHODS)} need no closure"
                 )
             self.zero_grad()
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if closure is None or self._one_gradient:
+        if not self._one_gradient:
+            self._step_with(closure, self.param_groups)
+        elif self._weight_law.linear and self.stepper.traits.semilinear:
             self._step_in_place()
         else:
-            self._step_with(closure)
+            for group in self.param_groups:
+                self._step_with(None, [group])
         for group in self.param_groups:
             group["time"] += group["dt"]
         return loss
+
+    @torch.no_grad()
+    def reset_derivatives(
+        self, params: Iterable[torch.Tensor] | None = None, *, clock: bool = False
+    ) -> None:
+        """Bring all parameters, or the given ones, to rest where they are: q̇ = q̈ = … = 0.
+
+        At rest the natural boundary conditions of the paper's actions hold, so a reset ends one
+        horizon and starts the next. With `clock`, every group's time also returns to its `t0`,
+        which restarts a law whose friction fades, as that of the kernel t³ does.
+        """
+        own = {p for group in self.param_groups for p in group["params"]}
+        chosen = own if params is None else {params} if torch.is_tensor(params) else set(params)
+        if not chosen <= own:
+            raise ValueError("only parameters that this optimiser trains can be reset")
+        for parameter in chosen:
+            for derivative in self.state.get(parameter, {}).values():
+                derivative.zero_()
+        if clock:
+            for group in self.param_groups:
+                group["time"] = group["t0"]
 
     def _step_in_place(self) -> None:
         recurrences = [self._recurrence(group["time"], group["dt"]) for group in self.param_groups]
@@ -107,30 +128,30 @@ class LawOptimizer(torch.optim.Optimizer):
             )
 
     def _recurrence(self, t: float, dt: float) -> Recurrence:
-        if self._linear.varies or dt not in self._recurrences:
+        if self._weight_law.varies or dt not in self._recurrences:
             if len(self._recurrences) > len(self.param_groups):
                 self._recurrences.clear()
-            matrix = transition(self._linear.first_order(t + dt), self.stepper, dt)
+            matrix = transition(self._weight_law.first_order(t + dt), self.stepper, dt)
             self._recurrences[dt] = Recurrence.from_matrix(matrix, dt)
         return self._recurrences[dt]
 
-    def _step_with(self, closure: Callable[[], Any]) -> None:
-        (t, dt), *others = {(group["time"], group["dt"]) for group in self.param_groups}
+    def _step_with(self, closure: Callable[[], Any] | None, groups: list[Group]) -> None:
+        (t, dt), *others = {(group["time"], group["dt"]) for group in groups}
         if others:
             raise ValueError(
                 "this method steps all parameter groups as one system, so they must share "
                 "dt and t0. Use lr to give a group its own pace"
             )
-        moving = [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]
+        moving = [(p, g) for g in groups for p in g["params"] if p.grad is not None]
         if moving:
             states = [self._state(p) for p, _ in moving]
             lrs = [float(group["lr"]) for _, group in moving]
-            step_with_closure(self._linear, self.stepper, states, lrs, closure, t, dt)
+            step_with_closure(self._weight_law, self.stepper, states, lrs, closure, t, dt)
 
     def _state(self, parameter: torch.Tensor) -> list[torch.Tensor]:
         """The parameter and its time derivatives."""
         state = self.state[parameter]
-        names = [f"derivative_{k}" for k in range(1, self._linear.order)]
+        names = [f"derivative_{k}" for k in range(1, self._weight_law.order)]
         if not state:
             state.update({name: torch.zeros_like(parameter) for name in names})
         return [parameter, *(state[name] for name in names)]
@@ -142,7 +163,8 @@ class LawOptimizer(torch.optim.Optimizer):
             "version": _STATE_VERSION,
             "equation": str(self.law),
             "time": t,
-            "factors": self._linear.first_order(t)[-1].tolist(),
+            "factors": self._weight_law.first_order(t)[-1].tolist(),
+            "linear": self._weight_law.linear,
         }
         return super().state_dict() | {"law": record}
 
@@ -156,28 +178,32 @@ class LawOptimizer(torch.optim.Optimizer):
                 f"this state has version {record['version']}, and this release reads version "
                 f"{_STATE_VERSION}"
             )
-        saved, own = record["factors"], self._linear.first_order(record["time"])[-1]
-        if len(saved) != len(own) or not np.allclose(saved, own, rtol=1e-12, atol=0):
+        saved, own = record["factors"], self._weight_law.first_order(record["time"])[-1]
+        if record["linear"] and self._weight_law.linear:
+            same = len(saved) == len(own) and np.allclose(saved, own, rtol=1e-12, atol=0)
+        else:
+            same = record["equation"] == str(self.law)
+        if not same:
             raise ValueError(f"this state belongs to the law {record['equation']}, not {self.law}")
         super().load_state_dict(copy.deepcopy(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("law", "stepper", "_linear", "_recurrences", "_one_gradient")
+        own = ("law", "stepper", "_weight_law", "_recurrences", "_one_gradient")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
 
-def _lower(law: Law, allow_unstable: bool) -> LinearLaw:
+def _lower(law: Law, allow_unstable: bool) -> WeightLaw:
     if not isinstance(law, Law):
         raise TypeError(f"law must be a Law, as action.law() returns, not {type(law).__name__}")
-    linear = LinearLaw.from_law(law)
-    if unknowns := linear.unknowns():
+    lowered = WeightLaw.from_law(law)
+    if unknowns := lowered.unknowns():
         raise ValueError(f"the law has no value for {unknowns}; give one with law.subs")
-    if not allow_unstable and (reason := forward_instability(linear)):
+    if not allow_unstable and (reason := forward_instability(law)):
         raise ValueError(
             f"the law {law} is unstable forward in time: {reason}. "
             "To run it anyway, pass allow_unstable=True"
         )
-    return linear
+    return lowered
 
 
 def _check_group(group: Group) -> None:

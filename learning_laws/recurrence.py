@@ -1,7 +1,8 @@
 """One gradient a step: a stepper reduced to y ← Φy + Γg, and run in place on the weights.
 
 Every weight obeys the same small linear system, so one step of that system on its unit vectors
-gives Φ and Γ. What is left to do on the weights is a short list of scalings and additions.
+gives Φ and Γ. What is left to do on the weights is a short list of scalings and additions, or for
+a large model on the CPU one native loop.
 """
 
 from collections import defaultdict
@@ -18,6 +19,8 @@ Registers = Sequence[torch.Tensor]
 
 # Elements per CPU thread that stay in cache through all the operations of a step.
 _BLOCK = 262_144
+# With fewer weights, the native loop would not repay the second that it takes to compile.
+_WORTH_COMPILING = 2**20
 _ROUNDING = 1e-14
 
 
@@ -30,7 +33,7 @@ def transition(system: np.ndarray, stepper: oc.Stepper, dt: float) -> np.ndarray
     return np.asarray(oc.step(field, 0.0, np.eye(width, order), dt, method=stepper)).T
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Recurrence:
     """y ← M (y, g, 1), as assignments that can be carried out in place.
 
@@ -39,7 +42,7 @@ class Recurrence:
     copies of the `saved` state registers, for values that are read after being overwritten.
     """
 
-    order: int
+    matrix: np.ndarray
     assignments: tuple[tuple[int, dict[int, float]], ...]
     saved: tuple[int, ...] = ()
 
@@ -52,18 +55,32 @@ class Recurrence:
         cascade = np.eye(order - 1, width) + dt * matrix[1:]
         if np.all(abs(matrix[:-1] - cascade) <= _ROUNDING * abs(matrix).max(axis=0)):
             lower = [(i, {i: 1.0, i + 1: dt}) for i in reversed(range(order - 1))]
-            return cls(order, ((order - 1, rows[-1]), *lower))
+            return cls(matrix, ((order - 1, rows[-1]), *lower))
         saved = tuple(j for j in range(order) if matrix[j + 1 :, j].any())
         copies = {j: width + k for k, j in enumerate(saved)}
         assignments = tuple(
             (i, {copies[j] if j < i else j: c for j, c in row.items()})
             for i, row in enumerate(rows)
         )
-        return cls(order, assignments, saved)
+        return cls(matrix, assignments, saved)
 
     def apply(self, parameters: Iterable[Registers], lr: float) -> None:
         """Advance every parameter by one step, with the gradient multiplied by `lr`."""
-        gradient, constant = self.order, self.order + 1
+        plain: list[Registers] = []
+        others: list[Registers] = []
+        for registers in parameters:
+            ordered = _in_memory_order(registers)
+            (plain if all(map(_is_plain, ordered)) else others).append(ordered)
+        if sum(registers[0].numel() for registers in plain) < _WORTH_COMPILING:
+            self._assign(plain + others, lr)
+            return
+        from learning_laws.fused import advance
+
+        advance(self.matrix * [*[1] * len(self.matrix), lr, 1], plain)
+        self._assign(others, lr)
+
+    def _assign(self, parameters: Iterable[Registers], lr: float) -> None:
+        gradient, constant = len(self.matrix), len(self.matrix) + 1
         for block in _blocks(parameters):
             registers = [*map(list, zip(*block, strict=True)), []]
             registers += [[x.clone() for x in registers[j]] for j in self.saved]
@@ -76,6 +93,25 @@ class Recurrence:
                     elif j != i:
                         alpha = c * lr if j == gradient else c
                         torch._foreach_add_(registers[i], registers[j], alpha=alpha)
+
+
+def _in_memory_order(registers: Registers) -> Registers:
+    """Views whose axes are ordered as the weight lies in memory, as under `channels_last`."""
+    weight = registers[0]
+    if weight.is_contiguous():
+        return registers
+    axes = sorted(range(weight.ndim), key=weight.stride, reverse=True)
+    return [x.permute(axes) for x in registers]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary run of floats in the CPU's memory."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.dtype in (torch.float32, torch.float64)
+        and tensor.is_contiguous()
+    )
 
 
 def _blocks(parameters: Iterable[Registers]) -> Iterator[list[Registers]]:
@@ -101,10 +137,10 @@ def _blocks(parameters: Iterable[Registers]) -> Iterator[list[Registers]]:
 
 
 def _pieces(registers: Registers, limit: int) -> Iterable[Registers]:
-    """Cut a large parameter across its outermost axis in memory, into views of about `limit`."""
+    """Cut a large parameter across its outermost axis, into views of about `limit`."""
     weight = registers[0]
     if weight.numel() <= limit:
         return [registers]
-    axis = max((a for a in range(weight.ndim) if weight.shape[a] > 1), key=weight.stride)
+    axis = next(a for a in range(weight.ndim) if weight.shape[a] > 1)
     rows = max(1, limit * weight.shape[axis] // weight.numel())
     return zip(*(x.split(rows, axis) for x in registers), strict=True)

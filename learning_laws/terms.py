@@ -53,6 +53,24 @@ def equation_text(expression: sp.Expr, jet: Jet, *, latex: bool = False) -> str:
     return text or "0"
 
 
+def exact(expression: sp.Expr) -> sp.Expr:
+    """Read each float as the fraction it was written for, so that 0.1 cancels exactly."""
+    return expression.xreplace({x: sp.Rational(repr(float(x))) for x in expression.atoms(sp.Float)})
+
+
+def real_number(name: str, value: object, hint: str = "") -> sp.Expr:
+    """A finite real number or a symbolic expression, made `exact`."""
+    try:
+        number = sp.sympify(value, strict=True)
+    except sp.SympifyError:
+        number = None
+    if not isinstance(number, sp.Expr):
+        raise TypeError(f"{name} must be a number or a sympy expression, not {value!r}")
+    if number.is_number and not number.is_real:
+        raise ValueError(f"{name} must be real and finite, not {value}{hint}")
+    return exact(number)
+
+
 def _products(expression: sp.Expr, variables: set[sp.Symbol]) -> list[sp.Expr]:
     """Multiply out the sums that hold variables, leaving powers and denominators whole."""
     if not expression.free_symbols & variables:

@@ -73,10 +73,22 @@ def test_gradient_flow_is_plain_sgd(method):
 
 
 @pytest.mark.parametrize("method", ONE_GRADIENT)
-@pytest.mark.parametrize("layout", ["small", "large", "channels_last"])
-def test_the_in_place_step_is_the_method_applied_to_the_law(method, layout, monkeypatch):
-    # With one thread, the large layouts are cut into blocks.
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+@pytest.mark.parametrize(
+    ("shape", "layout", "threads"),
+    [
+        ((2, 3, 4, 5), torch.contiguous_format, 1),
+        # These are cut into blocks.
+        ((1, 7, 211, 199), torch.contiguous_format, 1),
+        ((1, 7, 211, 199), torch.channels_last, 1),
+        # These run in the native loop.
+        ((1, 25, 211, 199), torch.contiguous_format, 1),
+        ((1, 25, 211, 199), torch.channels_last, 3),
+    ],
+)
+def test_the_in_place_step_is_the_method_applied_to_the_law(
+    method, shape, layout, threads, monkeypatch
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     anchored = ll.growing_action(potential=lambda t, q: ll.V(t, q) + (q - 2) ** 2 / 32).law()
     system = np.zeros((6, 6))
     system[:3, 1:4] = np.eye(3)
@@ -85,14 +97,12 @@ def test_the_in_place_step_is_the_method_applied_to_the_law(method, layout, monk
     step = implicit if method == "imex_euler" else expm(0.3 * system)
 
     torch.manual_seed(0)
-    weight = torch.randn((2, 3, 4, 5) if layout == "small" else (1, 7, 211, 199)).double()
-    if layout == "channels_last":
-        weight = weight.contiguous(memory_format=torch.channels_last)
+    weight = torch.randn(shape).double().contiguous(memory_format=layout)
     expected = np.zeros((6, weight.numel()))
     expected[0], expected[5] = weight.flatten().numpy(), 1
     optimizer = ll.LawOptimizer([weight], anchored, lr=0.7, dt=0.3, method=method)
     for _ in range(3):
-        weight.grad = torch.randn(weight.shape).double()
+        weight.grad = torch.randn(shape).double().contiguous(memory_format=layout)
         expected[4] = weight.grad.flatten().numpy()
         optimizer.step()
         np.testing.assert_array_equal(weight.grad.flatten().numpy(), expected[4])
@@ -100,12 +110,66 @@ def test_the_in_place_step_is_the_method_applied_to_the_law(method, layout, monk
     np.testing.assert_allclose(weight.flatten().numpy(), expected[0], atol=1e-13, rtol=0)
 
 
-@pytest.mark.parametrize(("method", "limit"), [("exponential_euler", 0.869), ("imex_euler", 2.398)])
-def test_the_largest_stable_curvature_of_equation_18(method, limit):
-    curvature = limit * torch.tensor([0.97, 1.03], dtype=torch.float64)
-    end = descend(GROWING, lambda w: curvature * bowl(w), [1.0, 1.0], 1200, dt=1, method=method)
-    assert abs(end[0]) < 0.1
-    assert abs(end[1]) > 10
+def test_a_large_model_is_momentum_sgd_whatever_its_tensors():
+    torch.manual_seed(0)
+    ours = [torch.randn(2**20 + 3), torch.randn(9, 4)[::2], torch.randn(()), torch.randn(0)]
+    ours.append(torch.randn(5).half())
+    theirs = [weight.clone() for weight in ours]
+    for a, b in zip(ours, theirs, strict=True):
+        a.grad = b.grad = torch.randn_like(a)
+    stale = ours[0].requires_grad_().square().sum()
+    optimizers = ll.LawOptimizer(ours, DAMPED, dt=0.4), torch.optim.SGD(theirs, 0.05, 1 / 1.6)
+    for optimizer in optimizers * 3:
+        optimizer.step()
+    torch.testing.assert_close(ours[:-1], theirs[:-1])
+    torch.testing.assert_close(ours[-1], theirs[-1], atol=5e-3, rtol=0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+def test_the_fourth_order_law_is_sgd_on_three_moving_averages():
+    theta, r, dt = 4, 1, 0.3
+    position, averages = 1.0, [0.0, 0.0, 0.0]
+    for _ in range(30):
+        signal = np.sinh(position)
+        for i, pole in enumerate((theta, r, theta - r)):
+            signal = averages[i] = (averages[i] + dt * pole * signal) / (1 + dt * pole)
+        position -= dt * theta / (r * (theta - r)) * signal
+    assert descend(GROWING, torch.cosh, 1.0, 30, dt=dt) == pytest.approx(position, abs=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("method", "order"),
+    [("imex_euler", 1), ("exponential_euler", 1), ("euler", 1), ("heun", 2), ("rk4", 4)],
+)
+def test_each_method_shows_its_order_on_a_nonlinear_law(method, order):
+    law = ll.Action(sp.sqrt(1 + q.diff(t) ** 2) - ll.V(t, q), [q], kernel=t**3).law()
+
+    def field(t, y):
+        stretch = 1 + y[1] ** 2
+        return [y[1], -3 / t * y[1] * stretch - 0.8 * np.sinh(y[0]) * stretch**1.5]
+
+    exact = solve_ivp(field, (1, 3), [1, 0], method="DOP853", rtol=1e-13, atol=1e-14).y[0, -1]
+    coarse, fine = (
+        abs(descend(law, torch.cosh, 1.0, n, lr=0.8, dt=2 / n, t0=1, method=method) - exact)
+        for n in (20, 40)
+    )
+    assert np.log2(coarse / fine) > order - 0.25
+
+
+@pytest.mark.parametrize("method", ["imex_euler", "euler"])
+def test_a_nonlinear_law_trains_with_one_gradient_and_no_closure(method):
+    torch.manual_seed(0)
+    law = ll.Action(sp.sqrt(1 + q.diff(t) ** 2) - ll.V(t, q), [q], kernel=sp.exp(2 * t)).law()
+    model, inputs = torch.nn.Linear(3, 1), torch.randn(64, 3)
+    groups = [{"params": [model.weight]}, {"params": [model.bias], "dt": 0.2}]
+    optimizer = ll.LawOptimizer(groups, law, lr=0.5, method=method)
+    for _ in range(150):
+        optimizer.zero_grad()
+        (model(inputs) - inputs[:, :1] + 0.5).square().mean().backward()
+        optimizer.step()
+    torch.testing.assert_close(model.weight, torch.eye(1, 3), atol=1e-3, rtol=0)
+    assert model.bias.item() == pytest.approx(-0.5, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -197,12 +261,14 @@ def action(lagrangian, kernel):
 @pytest.mark.parametrize(
     ("unstable", "reason"),
     [
-        (ll.decaying_action(epsilon=0.1), r"every curvature.*limit\(epsilon, 0\)"),
+        (ll.decaying_action(epsilon=0.1), r"every curvature.*limit\(epsilon, 0\).*minimize"),
         (ll.decaying_action(epsilon=1e-6), "every curvature"),
         (ll.growing_action(theta=1, alpha1=2), "every curvature"),
         (ll.growing_action(theta=1, alpha1=1), "every curvature"),
         (ll.damped_action(friction=-0.01), "every curvature"),
         (action(q.diff(t) ** 2 / 2 - ll.V(t, q), t * sp.exp(-t)), "every curvature"),
+        (action(sp.sqrt(1 + q.diff(t) ** 2) - ll.V(t, q), sp.exp(-t)), "every curvature"),
+        (action(sp.sqrt(1 + q.diff(t) ** 2) + ll.V(t, q), sp.exp(t)), "wrong sign"),
         (ll.growing_action(gamma=-1), "wrong sign"),
         (action(q.diff(t) ** 2 / 2 + ll.V(t, q), sp.exp(t)), "wrong sign"),
         (action(q.diff(t) ** 2 / 2 + ll.V(t, q), t**3), "wrong sign"),
@@ -225,6 +291,9 @@ def test_an_unstable_law_runs_when_asked_to():
         ll.growing_action(theta=1e5),
         # Undamped, and bounded for curvatures below 1/4 only.
         action(q.diff(t, 2) ** 2 / 2 - q.diff(t) ** 2 / 2 + ll.V(t, q), 1),
+        # The pull of the loss fades away.
+        action(q.diff(t) ** 2 / 2 - ll.V(t, q) / (1 + t), (1 + t) ** 3),
+        ll.decaying_action(epsilon=0),
         # Stable for curvatures above 1/10 only.
         ll.damped_action(potential=lambda t, q: ll.V(t, q) - q**2 / 20),
     ],
@@ -239,7 +308,8 @@ def test_a_law_that_suits_some_loss_is_accepted(bounded):
         (ll.damped_action(), TypeError, r"action\.law\(\)"),
         (ll.damped_action(friction=sp.Symbol("c")).law(), ValueError, r"no value for \[c\]"),
         (ll.damped_action(potential=lambda t, q: q**2).law(), ValueError, "abstract loss"),
-        (action(q.diff(t) ** 4 - ll.V(t, q), 1).law(), ValueError, "must be linear"),
+        (action(q.diff(t) ** 4 - ll.V(t, q), 1).law(), ValueError, "singular at rest"),
+        (action(q.diff(t) ** 2 * ll.V(t, q), 1).law(), ValueError, "nothing else of V"),
         (action(ll.V(t, q), 1).law(), ValueError, "moves nothing"),
         (ll.Action(q.diff(t) * w.diff(t) - ll.V(t, q), [q, w]).law(), ValueError, "one coordinate"),
     ],

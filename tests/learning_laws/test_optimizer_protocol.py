@@ -15,6 +15,7 @@ q = sp.Function("q")(t)
 DAMPED = ll.damped_action().law()
 GROWING = ll.growing_action().law()
 CUBIC = ll.Action(q.diff(t) ** 2 / 2 - ll.V(t, q), [q], kernel=t**3).law()
+ARC = ll.Action(sp.sqrt(1 + q.diff(t) ** 2) - ll.V(t, q), [q], kernel=sp.exp(2 * t)).law()
 both_paths = pytest.mark.parametrize("method", ["imex_euler", "rk4"])
 
 
@@ -110,6 +111,30 @@ def test_the_closure_runs_once_a_stage_and_its_first_loss_is_returned(method, ca
     assert torch.equal(weight, alone(2, method=method))
 
 
+@pytest.mark.parametrize(("law", "clock"), [(GROWING, False), (CUBIC, True)])
+def test_a_reset_starts_again_from_rest(law, clock):
+    weight = ones()
+    optimizer = ll.LawOptimizer([weight], law)
+    train(optimizer, [weight], 5)
+    fresh = weight.detach().clone().requires_grad_()
+    optimizer.reset_derivatives(clock=clock)
+    train(optimizer, [weight], 5)
+    train(ll.LawOptimizer([fresh], law), [fresh], 5)
+    assert torch.equal(weight, fresh)
+    assert optimizer.param_groups[0]["time"] == pytest.approx(0.5 if clock else 1)
+
+
+def test_a_reset_can_choose_its_parameters():
+    a, b = ones(), ones()
+    optimizer = ll.LawOptimizer([a, b], DAMPED)
+    train(optimizer, [a, b], 3)
+    optimizer.reset_derivatives([a])
+    assert not optimizer.state[a]["derivative_1"].any()
+    assert optimizer.state[b]["derivative_1"].all()
+    with pytest.raises(ValueError, match="only parameters that this optimiser trains"):
+        optimizer.reset_derivatives([ones()])
+
+
 def test_a_method_with_stages_asks_for_a_closure():
     with pytest.raises(ValueError, match=r"needs step\(closure\)"):
         ll.LawOptimizer([ones()], DAMPED, method="backward_euler").step()
@@ -133,7 +158,7 @@ def test_a_failed_step_changes_nothing():
 
 
 @both_paths
-@pytest.mark.parametrize("law", [GROWING, CUBIC], ids=["growing", "cubic"])
+@pytest.mark.parametrize("law", [GROWING, CUBIC, ARC], ids=["growing", "cubic", "nonlinear"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_resuming_from_a_file_is_exact(method, law, dtype):
     weight, file = ones(dtype), io.BytesIO()
@@ -161,13 +186,14 @@ def test_a_loaded_state_shares_nothing_with_its_source():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_carries_on(duplicate):
+@pytest.mark.parametrize("law", [CUBIC, ARC], ids=["cubic", "nonlinear"])
+def test_a_copy_carries_on(duplicate, law):
     weight = ones()
-    optimizer = ll.LawOptimizer([weight], CUBIC)
+    optimizer = ll.LawOptimizer([weight], law)
     train(optimizer, [weight], 3)
     weight, optimizer = duplicate((weight, optimizer))
     train(optimizer, [weight], 3)
-    assert torch.equal(weight, alone(6, CUBIC))
+    assert torch.equal(weight, alone(6, law))
 
 
 def test_foreign_states_are_refused():
@@ -179,6 +205,7 @@ def test_foreign_states_are_refused():
         "not saved by a LawOptimizer": torch.optim.SGD([ones()]).state_dict(),
         "belongs to the law 1/16": ll.LawOptimizer([ones()], GROWING).state_dict(),
         r"belongs to the law q'' \+ 3/t": ll.LawOptimizer([ones()], CUBIC).state_dict(),
+        r"belongs to the law .*q'\*\*2": ll.LawOptimizer([ones()], ARC).state_dict(),
     }
     for message, state in states.items():
         with pytest.raises(ValueError, match=message):
@@ -199,13 +226,19 @@ def test_dtypes_mix(method):
         )
 
 
-@pytest.mark.parametrize("method", ["imex_euler", "exponential_euler", "rk4"])
-def test_a_step_stays_on_the_device(method):
+@pytest.mark.parametrize(
+    ("method", "law", "derivatives"),
+    [
+        *((method, GROWING, 3) for method in ("imex_euler", "exponential_euler", "rk4")),
+        *((method, ARC, 1) for method in ("imex_euler", "euler", "rk4")),
+    ],
+)
+def test_a_step_stays_on_the_device(method, law, derivatives):
     # The meta device raises on any value read by the host, and on any tensor from elsewhere.
     weight = ones(torch.float32, "meta")
-    optimizer = ll.LawOptimizer([weight], GROWING, method=method)
+    optimizer = ll.LawOptimizer([weight], law, method=method)
     train(optimizer, [weight], 2)
-    assert [x.device.type for x in optimizer.state[weight].values()] == ["meta"] * 3
+    assert [x.device.type for x in optimizer.state[weight].values()] == ["meta"] * derivatives
 
 
 @both_paths

@@ -1,0 +1,47 @@
+"""The time of one `LawOptimizer` step on 10⁷ float32 weights, beside SGD with momentum."""
+
+from harness import best_time, machine, print_table  # isort: skip
+
+from functools import partial
+
+import torch
+
+import learning_laws as ll
+
+ROUNDS = 5
+MODELS = {
+    "1 tensor": [(10_000_000,)],
+    "20 tensors": [(1000, 999), (1000,)] * 10,
+    "200 tensors": [(250, 399), (250,)] * 100,
+}
+SECOND, FOURTH = ll.damped_action().law(), ll.growing_action().law()
+OPTIMIZERS = {
+    "SGD(momentum, foreach)": partial(torch.optim.SGD, lr=1e-2, momentum=0.9, foreach=True),
+    "SGD(momentum, fused)": partial(torch.optim.SGD, lr=1e-2, momentum=0.9, fused=True),
+    "Adam(foreach)": partial(torch.optim.Adam, foreach=True),
+    **{
+        f"{order} order, {method}": partial(ll.LawOptimizer, law=law, method=method)
+        for order, law in (("Second", SECOND), ("Fourth", FOURTH))
+        for method in ("imex_euler", "exponential_euler")
+    },
+}
+
+
+def step_times(shapes):
+    """The optimisers take turns, so that a busy moment does not fall on one of them alone."""
+    weights = [torch.randn(shape) for shape in shapes]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    steps = [build(weights).step for build in OPTIMIZERS.values()]
+    rounds = [[best_time(step, seconds=0.05) for step in steps] for _ in range(ROUNDS)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    print(f"{machine()}, torch {torch.__version__}. Time over the first row's, and ms.\n")
+    columns = [
+        [f"{seconds / times[0]:.2f} ({1e3 * seconds:.1f})" for seconds in times]
+        for times in map(step_times, MODELS.values())
+    ]
+    print_table(["Optimiser", *MODELS], zip(OPTIMIZERS, *columns, strict=True))

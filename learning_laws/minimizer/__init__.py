@@ -1,0 +1,1 @@
+"""The path that truly minimises an action, as a boundary-value problem."""

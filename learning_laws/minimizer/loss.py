@@ -1,0 +1,130 @@
+"""A law in one coordinate, obeyed by every weight of a torch loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import sympy as sp
+import torch
+from scipy import sparse
+
+import optcontrol as oc
+from learning_laws.minimizer.motion import Motion
+from learning_laws.potential import V
+from learning_laws.weight_law import WeightLaw
+from optcontrol.backends.lowering import Program
+from optcontrol.control.inputs import evaluate
+from optcontrol.integrate.schedule import to_host
+from optcontrol.systems.calculus import gradient
+from optcontrol.systems.euler_lagrange import Jet
+from optcontrol.systems.ode import name_of
+
+if TYPE_CHECKING:
+    from learning_laws.law import Law
+
+
+class Loss:
+    """The gradient and Hessian of `function(t, weights)`, on flat numpy vectors."""
+
+    def __init__(self, function: Callable[..., torch.Tensor], like: Any, start: float) -> None:
+        if not callable(function) or isinstance(function, sp.Basic):
+            raise TypeError(f"loss must be a torch function of (t, weights), not {function!r}")
+        self._function, self._like = function, torch.as_tensor(like)
+        self.size = self._like.numel()
+        try:
+            self.gradient(start, to_host(like).ravel())
+        except (RuntimeError, TypeError) as error:
+            error.add_note("The loss is called as loss(t, weights), with tensors in float64.")
+            raise
+
+    def gradient(self, t: float, q: np.ndarray) -> np.ndarray:
+        with torch.inference_mode(False), torch.enable_grad():
+            weights = self._like.new_tensor(q).requires_grad_()
+            value = self._value(t, weights)
+            if not value.requires_grad:  # a gap in the stream
+                return np.zeros_like(q)
+            return to_host(torch.autograd.grad(value, weights, materialize_grads=True)[0])
+
+    def hessian(self, t: float, q: np.ndarray) -> np.ndarray:
+        with torch.inference_mode(False), torch.enable_grad():
+            return to_host(
+                torch.autograd.functional.hessian(
+                    lambda weights: self._value(t, weights),
+                    self._like.new_tensor(q),
+                    vectorize=True,
+                )
+            )
+
+    def _value(self, t: float, weights: torch.Tensor) -> torch.Tensor:
+        value = self._function(self._like.new_tensor(t), weights.reshape(self._like.shape))
+        if not isinstance(value, torch.Tensor) or value.numel() != 1:
+            found = f"shape {tuple(value.shape)}" if torch.is_tensor(value) else repr(value)
+            raise TypeError(f"the loss must return a tensor with one number, not {found}")
+        return value.reshape(())
+
+
+class LossMotion(Motion):
+    """The state is all the weights, then their velocities, and so on."""
+
+    def __init__(self, law: Law, loss: Loss, inputs: Mapping[Any, Any], breakpoints: Any) -> None:
+        lowered, named = WeightLaw.from_law(law), {name_of(x): v for x, v in inputs.items()}
+        self._unknowns = lowered.unknowns()
+        if missing := [x for x in self._unknowns if name_of(x) not in named]:
+            raise ValueError(f"the action has no value for {missing[0]}; give one in params")
+        self._values = [named[name_of(x)] for x in self._unknowns]
+        self._loss, self._jet = loss, Jet(law.coordinates)
+        self._symbols = [self._jet.symbol(*law.coordinates, k) for k in range(lowered.order)]
+        arguments = [law.time, *self._unknowns, *lowered.variables]
+        self._highest = Program([lowered.highest], arguments)
+        self._slopes = Program(gradient(lowered.highest, lowered.variables), arguments)
+        self.places = np.arange(lowered.order * loss.size).reshape(-1, loss.size)
+        self.system = self._rate
+        knots = [x.times for x in self._values if isinstance(x, oc.Signal)]
+        knots.append(np.ravel([] if breakpoints is None else to_host(breakpoints)))
+        self.options = {"jacobian": self._jacobian, "breakpoints": np.concatenate(knots)}
+
+    def _known(self, t: float) -> list[Any]:
+        return [t, *(x(t) if isinstance(x, oc.Signal) else x for x in self._values)]
+
+    def _inputs(self, t: float, y: np.ndarray) -> list[Any]:
+        derivatives = y.reshape(self.places.shape)
+        return [*self._known(t), *derivatives, self._loss.gradient(t, derivatives[0])]
+
+    def _rate(self, t: float, y: np.ndarray) -> np.ndarray:
+        highest = evaluate(self._highest, self._inputs(t, y))[:, 0]
+        return np.concatenate([y[len(highest) :], highest])
+
+    def _jacobian(self, t: float, y: np.ndarray) -> Any:
+        *slopes, gain = evaluate(self._slopes, self._inputs(t, y)).T
+        count = len(gain)
+        matrix = np.eye(len(y), k=count)
+        matrix[-count:, :count] = gain[:, None] * self._loss.hessian(t, y[:count])
+        matrix[self.places[-1], self.places] += slopes
+        return sparse.coo_array(matrix)
+
+    def fixed(self, values: Mapping[int, float]) -> Any:
+        return dict(values)
+
+    def vanishing(self, conditions: Sequence[sp.Expr], t: float) -> Any:
+        program = self._program(list(map(self._jet.to_symbols, conditions)))
+        known = self._known(t)
+        return lambda y: evaluate(program, [*known, *y.reshape(self.places.shape)]).T.ravel()
+
+    def hessians(
+        self, lagrangian: sp.Expr, order: int, times: np.ndarray, states: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        loss, variables = sp.Dummy(), self._symbols[: order + 1]
+        plain = self._jet.to_symbols(lagrangian).replace(V, lambda *_: loss)
+        entries = [x for first in gradient(plain, variables) for x in gradient(first, variables)]
+        program, each = self._program([plain.diff(loss), *entries]), self.places[0]
+        for t, derivatives in zip(times.tolist(), states[:, self.places], strict=True):
+            values = evaluate(program, [*self._known(t), *derivatives])
+            hessian = np.zeros((order + 1, len(each)) * 2)
+            hessian[:, each, :, each] = values[:, 1:].reshape(-1, order + 1, order + 1)
+            hessian[0, :, 0] += values[:, :1] * self._loss.hessian(t, derivatives[0])
+            yield hessian
+
+    def _program(self, expressions: Sequence[sp.Expr]) -> Program:
+        return Program(expressions, [self._jet.time, *self._unknowns, *self._symbols])

@@ -1,0 +1,103 @@
+"""A law as a first-order system in numbers, here with a potential that is written in sympy."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.control.inputs import Inputs, evaluate
+from optcontrol.systems.equations import regular
+from optcontrol.systems.euler_lagrange import Jet
+from optcontrol.systems.ode import name_of
+
+if TYPE_CHECKING:
+    from learning_laws.law import Law
+
+
+class Motion(ABC):
+    """What `optcontrol`'s solvers need to know of a law."""
+
+    system: Any
+    options: dict[str, Any]
+    """For `solve` and `solve_bvp`."""
+    places: np.ndarray
+    """Where in the state each weight's derivatives lie, (order, weights); −1 past its own order."""
+
+    @property
+    def size(self) -> int:
+        """The number of states."""
+        return int(self.places.max()) + 1
+
+    @property
+    def columns(self) -> list[np.ndarray]:
+        """The rows of `places` that every weight has."""
+        return [row for row in self.places if row.min() >= 0]
+
+    def state(self, derivatives: np.ndarray) -> np.ndarray:
+        """From (…, order, weights) to states. Derivatives that are not given are zero."""
+        places = self.places[: derivatives.shape[-2]]
+        state = np.zeros((*derivatives.shape[:-2], self.size))
+        state[..., places[places >= 0]] = derivatives[..., : len(places), :][..., places >= 0]
+        return state
+
+    def derivatives(self, states: np.ndarray) -> np.ndarray:
+        """The inverse of `state`."""
+        return np.where(self.places >= 0, states[..., self.places], 0.0)
+
+    @abstractmethod
+    def fixed(self, values: Mapping[int, float]) -> Any:
+        """Conditions for `solve_bvp` that fix these entries of the state."""
+
+    @abstractmethod
+    def vanishing(self, conditions: Sequence[sp.Expr], t: float) -> Any:
+        """Conditions for `solve_bvp` that make these expressions zero at time t."""
+
+    @abstractmethod
+    def hessians(
+        self, lagrangian: sp.Expr, order: int, times: np.ndarray, states: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """∂²L/∂qₐ⁽ʲ⁾∂q_b⁽ᵏ⁾ at each point, indexed [j, a, k, b] for j and k up to `order`."""
+
+
+class SymbolicMotion(Motion):
+    """`inputs` may hold more than this law reads."""
+
+    def __init__(self, law: Law, inputs: Mapping[Any, Any], breakpoints: Any) -> None:
+        self.system = law.to_ode()
+        names = set(map(name_of, self.system.parameters))
+        read = {x: value for x, value in inputs.items() if name_of(x) in names}
+        self.options = {"params": read, "breakpoints": breakpoints}
+        jet = Jet(law.coordinates)
+        keys = [next(iter(jet.variables(jet.to_symbols(x)).values())) for x in self.system.states]
+        self.places = np.full((1 + max(k for _, k in keys), len(law.coordinates)), -1)
+        self._keys = [(k, law.coordinates.index(q)) for q, k in keys]
+        self.places[tuple(np.transpose(self._keys))] = np.arange(len(keys))
+
+    def fixed(self, values: Mapping[int, float]) -> Any:
+        return {self.system.states[i]: value for i, value in values.items()}
+
+    def vanishing(self, conditions: Sequence[sp.Expr], t: float) -> Any:
+        return list(conditions)
+
+    def hessians(
+        self, lagrangian: sp.Expr, order: int, times: np.ndarray, states: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        equations = self.system.equations
+        if ("hessian", lagrangian) not in equations.cache:
+            first = equations.partials([self.system.in_symbols(lagrangian)], equations.states)
+            second = equations.partials(list(first.values()), equations.states)
+            rows = [self._keys[i] for _, i in first]
+            equations.cache["hessian", lagrangian] = (
+                equations.lower([regular(entry) for entry in second.values()]),
+                tuple(np.transpose([(*rows[i], *self._keys[j]) for i, j in second])),
+            )
+        program, where = equations.cache["hessian", lagrangian]
+        inputs = Inputs.of(self.system, self.options["params"]).at(times, equations.parameters)
+        for values in evaluate(program, [*states.T, times, *inputs]):
+            hessian = np.zeros((order + 1, self.places.shape[1]) * 2)
+            hessian[where] = values
+            yield hessian

@@ -1,0 +1,160 @@
+"""The arguments of `Action.minimize`, checked, with the action in numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import sympy as sp
+
+import optcontrol as oc
+from learning_laws.minimizer.motion import Motion, SymbolicMotion
+from learning_laws.potential import V
+from learning_laws.terms import real_number
+from optcontrol.backends.lowering import Program
+from optcontrol.control.inputs import evaluate
+from optcontrol.integrate.schedule import span_ends, to_host
+from optcontrol.systems.euler_lagrange import Jet, growth_rate
+from optcontrol.systems.layout import as_array, is_complex, is_tensor
+
+if TYPE_CHECKING:
+    from learning_laws.action import Action
+    from learning_laws.law import Law
+    from learning_laws.minimizer.loss import Loss
+
+MOST_WEIGHTS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    action: Action
+    law: Law
+    span: tuple[float, float]
+    start: np.ndarray
+    """q0 and v0, as (2, weights)."""
+    like: Any
+    """q0 in float64, with its own shape and kind."""
+    loss: Loss | None
+    inputs: Mapping[Any, oc.Signal | float]
+    """By symbol or by name."""
+    breakpoints: Any
+
+    def motion(self, law: Law) -> Motion:
+        """Bind a law in the action's coordinates to the loss and the inputs."""
+        if self.loss is None:
+            return SymbolicMotion(law, self.inputs, self.breakpoints)
+        from learning_laws.minimizer.loss import LossMotion
+
+        return LossMotion(law, self.loss, self.inputs, self.breakpoints)
+
+    @cached_property
+    def own_motion(self) -> Motion:
+        """That of the action's law."""
+        return self.motion(self.law)
+
+    @cached_property
+    def orders(self) -> np.ndarray:
+        """The highest derivative of each weight in the Lagrangian."""
+        jet = Jet(self.action.coordinates)
+        orders = jet.orders(jet.to_symbols(self.action.lagrangian))
+        return np.broadcast_to(list(orders.values()), self.start.shape[1])
+
+    @cached_property
+    def growth(self) -> sp.Expr:
+        """ḣ/h."""
+        return growth_rate(Jet(self.action.coordinates), self.action.kernel)
+
+    @cached_property
+    def growth_samples(self) -> np.ndarray:
+        """ḣ/h across the inside of the span."""
+        if missing := self.growth.free_symbols - {self.action.time}:
+            raise ValueError(f"the action has no value for {missing.pop()}; give one in params")
+        times = np.linspace(*self.span, 201)[1::2]
+        return evaluate(Program([self.growth], [self.action.time]), [times])[:, 0]
+
+
+def pose(
+    action: Action,
+    t_span: Any,
+    q0: Any,
+    v0: Any,
+    loss: Callable[..., Any] | None,
+    params: Mapping[Any, Any] | None,
+    breakpoints: Any,
+) -> Problem:
+    span, like = forward_span(t_span), as_array(q0)
+    start = np.stack([weights_of("q0", q0, like.shape), weights_of("v0", v0, like.shape)])
+    like = like.detach().double() if is_tensor(like) else like.astype(float)
+    count = start.shape[1]
+    if not 1 <= count <= MOST_WEIGHTS:
+        raise ValueError(
+            f"minimize takes from 1 to {MOST_WEIGHTS} weights, not {count}: its time grows as "
+            "their cube. Train a larger model with LawOptimizer"
+        )
+    signals = {x: value for x, value in (params or {}).items() if isinstance(value, oc.Signal)}
+    action = with_numbers(action, {x: v for x, v in (params or {}).items() if x not in signals})
+    if action.lagrangian.has(V) != (loss is not None):
+        raise ValueError(
+            "the action holds the abstract loss V. Pass a torch function as loss=, or build the "
+            "action with a potential such as lambda t, q: q**2 / 2"
+            if loss is None
+            else "loss= stands for V, which this action does not hold. Leave its potential as V"
+        )
+    if loss is None:
+        bound = None
+        if len(action.coordinates) == 1 < count:
+            action = _copies(action, count)
+        if len(action.coordinates) != count:
+            raise ValueError(f"q0 has {count} numbers, for {len(action.coordinates)} coordinates")
+    else:
+        from learning_laws.minimizer.loss import Loss
+
+        bound = Loss(loss, like, span[0])
+    return Problem(action, action.law(), span, start, like, bound, signals, breakpoints)
+
+
+def forward_span(t_span: Any) -> tuple[float, float]:
+    start, end = span_ends(t_span)
+    if not (isinstance(start, float) and isinstance(end, float) and start < end):
+        raise ValueError(f"t_span must be two numbers, the smaller first, not {t_span}")
+    return start, end
+
+
+def weights_of(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Finite real numbers, broadcast to the shape and flattened."""
+    if is_complex(as_array(given)) or not np.isfinite(values := to_host(given)).all():
+        raise ValueError(f"{name} must be real and finite")
+    if values.ndim and values.size != math.prod(shape):
+        raise ValueError(f"{name} has shape {values.shape}, where {tuple(shape)} is needed")
+    return np.broadcast_to(values.ravel(), math.prod(shape))
+
+
+def with_numbers(action: Action, numbers: Mapping[Any, Any]) -> Action:
+    """The action with its parameters, given by symbol or by name, replaced."""
+    symbols = sp.Tuple(action.lagrangian, action.kernel).free_symbols - {action.time}
+    known = {key: symbol for symbol in symbols for key in (symbol, symbol.name)}
+    if strangers := [x for x in numbers if x not in known]:
+        raise ValueError(
+            f"{strangers[0]} is not a parameter of this action, whose parameters are "
+            f"{sorted(symbols, key=str)}"
+        )
+    values = {known[x]: real_number(str(x), value) for x, value in numbers.items()}
+    lagrangian, kernel = action.lagrangian.xreplace(values), action.kernel.xreplace(values)
+    if sp.Tuple(lagrangian, kernel).has(sp.zoo, sp.nan):
+        raise ValueError(
+            f"the action is singular at {values}. For ε = 0, use decaying_action(epsilon=0), or "
+            "integrate action.law().limit(epsilon, 0).to_ode()"
+        )
+    return replace(action, lagrangian=lagrangian, kernel=kernel)
+
+
+def _copies(action: Action, count: int) -> Action:
+    """The sum of an action in one coordinate over weights that do not interact."""
+    (q,) = action.coordinates
+    copies = [sp.Function(f"{q.name}[{i}]")(action.time) for i in range(count)]
+    lagrangian = sp.Add(*(action.lagrangian.xreplace({q: copy}) for copy in copies))
+    return replace(action, lagrangian=lagrangian, coordinates=copies)

@@ -1,0 +1,76 @@
+"""From a checked problem to its minimiser."""
+
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+import optcontrol as oc
+from learning_laws.minimizer import guesses
+from learning_laws.minimizer.path import Path
+from learning_laws.minimizer.problem import Problem
+from learning_laws.minimizer.proximal import convex_guesses
+from learning_laws.minimizer.second_variation import SecondVariation
+from learning_laws.minimizer.stationary import stationary
+
+_ATTEMPTS = 4
+_NO_MINIMUM = (
+    "No minimum of the action was found: some variation still lowers it. An action whose kinetic "
+    "energy and potential have opposite signs, as in mechanics, has none over a long span; "
+    "integrate its law instead. If the loss is not convex, give a guess= nearer to a minimum."
+)
+
+
+def minimize(problem: Problem, guess: Any, rtol: float) -> Path:
+    """Solve for a stationary path where the action is convex, and check that it still is there."""
+    _check_kernel(problem)
+    motion = problem.own_motion
+    if ((motion.places >= 0).sum(0) != 2 * problem.orders).any():
+        raise ValueError(
+            f"the law {problem.law} is not of twice the order of its Lagrangian, whose kinetic "
+            "energy is therefore degenerate. Make it strictly convex in each highest derivative"
+        )
+    _check_velocity(problem, problem.orders)
+    first = guesses.automatic(problem) if guess is None else guesses.given(problem, guess)
+    failure = oc.SolverError(_NO_MINIMUM)
+    for path in islice(convex_guesses(problem, first), _ATTEMPTS):
+        try:
+            solution = stationary(problem, path, rtol)
+        except oc.SolverError as error:
+            if error.t is not None:  # no mesh resolves it, and no guess would help
+                raise
+            failure = error
+            continue
+        found = guesses.Guess.of(solution, motion, solution.mesh)
+        if SecondVariation.along(problem, found).is_positive():
+            return Path(solution, motion.columns, problem.like)
+    raise failure
+
+
+def integrate(problem: Problem, rtol: float) -> Path:
+    """The path of a law that needs no condition at the end."""
+    motion = problem.own_motion
+    _check_velocity(problem, (motion.places >= 0).sum(0))
+    start = motion.state(problem.start)
+    # The tolerance of a step is tighter than that of the path, since errors add up.
+    local = max(rtol / 100, 1e-14)
+    options = {"rtol": local, "atol": local * min(1, abs(start).max() or 1), **motion.options}
+    solution = oc.solve(motion.system, problem.span, start, dense=True, **options)
+    return Path(solution, motion.columns, problem.like)
+
+
+def _check_velocity(problem: Problem, fixed: np.ndarray) -> None:
+    """`fixed` counts the derivatives of each weight that can be chosen at the start."""
+    if problem.start[1, fixed < 2].any():
+        raise ValueError(
+            "v0 cannot be chosen where the Lagrangian holds no acceleration: the minimiser has a "
+            "starting velocity of its own. Leave v0 out"
+        )
+
+
+def _check_kernel(problem: Problem) -> None:
+    """Its sign alone is evaluated, in arbitrary precision, since it may be far beyond a float."""
+    kernel, time = problem.action.kernel, problem.action.time
+    values = (kernel.subs(time, t).evalf() for t in np.linspace(*problem.span, 9)[1:].tolist())
+    if not (np.isfinite(problem.growth_samples).all() and all(x.is_positive for x in values)):
+        raise ValueError(f"the kernel {kernel} must be positive throughout {problem.span}")
