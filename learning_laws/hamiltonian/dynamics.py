@@ -1,15 +1,16 @@
-"""A torch model read as the state equation ẏ = f(y, w, z), and stepped by optcontrol."""
+"""A torch model and a loss, read as the state equation ẏ = f(y, w, z) and the running cost ℓ."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import optcontrol as oc
+from learning_laws.hamiltonian.loss import RunningLoss
+from learning_laws.hamiltonian.stepping import Linear, Parts, advance, apply
 
 State = Tensor | tuple[Tensor, ...]
-Parts = tuple[Tensor, ...]
-"""A state as a tuple, whatever form the model gives it."""
 
 _GROWTH_TOLERANCE = 1e-6
 
@@ -21,12 +22,33 @@ def as_parts(state: State) -> Parts:
     return parts
 
 
+def shaped_like(y: Parts, result: State, what: str) -> Parts:
+    parts = as_parts(result)
+    if [part.shape for part in parts] != [part.shape for part in y]:
+        expected, found = ([tuple(part.shape) for part in state] for state in (y, parts))
+        raise ValueError(f"{what} has shapes {found}, but the state has {expected}.")
+    return parts
+
+
+def trainable(module: nn.Module, what: str) -> Parts:
+    if parameters := tuple(p for p in module.parameters() if p.requires_grad):
+        return parameters
+    raise ValueError(f"{what} has no trainable parameters, so nothing can be learned.")
+
+
 class Dynamics:
     """The model's `forward`, `linear`, `transport` and `readout`, on states given as parts."""
 
-    def __init__(self, model: nn.Module, method: str | oc.Stepper, state: State) -> None:
-        self.model = model
-        self.stepper = oc.get_stepper(method)
+    def __init__(
+        self, model: nn.Module, loss: Callable[..., Tensor], method: str | oc.Stepper, state: State
+    ) -> None:
+        self.model, self.loss, self.method = model, RunningLoss(loss), method
+        self.parameters = trainable(model, "The model")
+        self._always_stable = oc.get_stepper(method).traits.a_stable
+        self._transport = getattr(model, "transport", None)
+        self._readout = getattr(model, "readout", None)
+        # A layer may happen to have this name.
+        self.declares_linear = not isinstance(getattr(model, "linear", None), nn.Module | None)
         self._is_tuple = not isinstance(state, Tensor)
         self._stable_dt: float | None = None
 
@@ -34,70 +56,47 @@ class Dynamics:
         return parts if self._is_tuple else parts[0]
 
     def rate(self, y: Parts, z: Any) -> Parts:
-        return _shaped_like(y, self.model(self.as_state(y), z), "The model's rate")
+        return shaped_like(y, self.model(self.as_state(y), z), "The model's rate")
 
     def transport(self, y: Parts, z: Any) -> Parts:
-        transport = getattr(self.model, "transport", None)
-        if transport is None:
+        if self._transport is None:
             return y
-        return _shaped_like(y, transport(self.as_state(y), z), "The transported state")
+        return shaped_like(y, self._transport(self.as_state(y), z), "The transported state")
 
-    def readout(self, y: Parts) -> Any:
-        readout = getattr(self.model, "readout", None)
-        return self.as_state(y) if readout is None else readout(self.as_state(y))
-
-    def linear(self, y: Parts, *, transposed: bool = False) -> tuple[Any, ...] | None:
-        """L for each part of y, or None if the model declares none."""
-        declared = getattr(self.model, "linear", None)
-        if declared is None or isinstance(declared, nn.Module):  # a layer that has this name
-            return None
+    def linear(self, y: Parts) -> Linear:
+        """L for each part of y, which is zero if the model declares none."""
+        declared = self.model.linear if self.declares_linear else 0.0
         blocks = declared if isinstance(declared, tuple) else (declared,) * len(y)
         if len(blocks) != len(y):
             raise ValueError(f"The state has {len(y)} parts, but model.linear has {len(blocks)}.")
+        return tuple(map(_prepared, blocks, y))
 
-        def prepared(block: Any, part: Tensor) -> Any:
-            if isinstance(block, int | float):
-                return block
-            given = block.values if isinstance(block, oc.Diagonal) else block
-            values = torch.as_tensor(given, dtype=part.dtype, device=part.device).detach()
-            if isinstance(block, oc.Diagonal) or values.ndim == 0:
-                return oc.Diagonal(values)
-            if values.shape != part.shape[-1:] * 2:
-                raise ValueError(
-                    f"model.linear has shape {tuple(values.shape)} for a state of shape "
-                    f"{tuple(part.shape)}. Give a number, a square matrix, or optcontrol.Diagonal."
-                )
-            return values.T if transposed else values
+    def advance(self, y: Parts, z: Any, dt: float, rate: Parts | None = None) -> Parts:
+        """The state after dt. Given `rate`, f(y, z), a one-stage method calls the model no more."""
+        return advance(lambda x: self.rate(x, z), self.linear(y), y, dt, self.method, rate)
 
-        return tuple(map(prepared, blocks, y))
+    def score(
+        self, start: Parts, end: Parts, rate: Parts, z: Any, target: Any
+    ) -> tuple[Any, Tensor | None]:
+        """The prediction and the loss of a step. `rate` is f at its start."""
+        state = self.as_state(end)
+        prediction = state if self._readout is None else self._readout(state)
+        if self.loss.sees_rate and self.declares_linear:
+            settled = map(apply, self.linear(end), map(torch.sub, end, start))
+            rate = tuple(map(torch.add, rate, settled))
+        return prediction, self.loss(prediction, target, z, self.as_state(rate))
 
     @torch.no_grad()
-    def advance(self, y: Parts, z: Any, dt: float, rate: Parts) -> Parts:
-        """The state after dt. `rate` is f(y, z), so a one-stage method calls the model no more."""
-        linear = self.linear(y)
-        if linear is not None:
-            self._require_stable(linear, dt)
-        unused = [] if self.stepper.traits.implicit else [rate]
-
-        def remainder(t: Any, stage: Parts) -> Parts:
-            whole = unused.pop() if unused else self.rate(stage, z)
-            if linear is None:
-                return whole
-            return tuple(map(torch.sub, whole, map(_apply, linear, stage)))
-
-        system = oc.Semilinear(linear or 0.0, remainder)
-        return oc.step(system, 0.0, y, dt, method=self.stepper, check=False)
-
-    def _require_stable(self, linear: tuple[Any, ...], dt: float) -> None:
+    def require_stable(self, y: Parts, dt: float) -> None:
         """Refuse a step that amplifies a mode which the linear part itself does not."""
-        if self.stepper.traits.a_stable or dt == self._stable_dt:
+        if self._always_stable or dt == self._stable_dt or not self.declares_linear:
             return
-        rates = torch.cat([_spectrum(block) for block in linear])
+        rates = torch.cat([_spectrum(block) for block in self.linear(y)])
         rates = rates[rates.real <= _GROWTH_TOLERANCE * rates.abs()]
         if len(rates):
             modes = oc.Semilinear(oc.Diagonal(rates), lambda t, y: torch.zeros_like(y))
             ones = torch.ones_like(rates)
-            stepped = oc.step(modes, 0.0, ones, dt, method=self.stepper, check=False)
+            stepped = oc.step(modes, 0.0, ones, dt, method=self.method, check=False)
             growth = float(stepped.abs().max())
             if not growth <= 1 + _GROWTH_TOLERANCE:
                 raise ValueError(
@@ -108,21 +107,22 @@ class Dynamics:
         self._stable_dt = dt
 
 
-def _apply(block: Any, y: Tensor) -> Tensor:
-    if isinstance(block, Tensor):
-        return y @ block.T
-    return y * (block.values if isinstance(block, oc.Diagonal) else block)
+def _prepared(block: Any, part: Tensor) -> Any:
+    if isinstance(block, int | float):
+        return block
+    given = block.values if isinstance(block, oc.Diagonal) else block
+    values = torch.as_tensor(given, dtype=part.dtype, device=part.device)
+    if isinstance(block, oc.Diagonal) or values.ndim == 0:
+        return oc.Diagonal(values)
+    if values.shape != part.shape[-1:] * 2:
+        raise ValueError(
+            f"model.linear has shape {tuple(values.shape)} for a state of shape "
+            f"{tuple(part.shape)}. Give a number, a square matrix, or optcontrol.Diagonal."
+        )
+    return values
 
 
 def _spectrum(block: Any) -> Tensor:
     values = block.values if isinstance(block, oc.Diagonal) else block
     values = torch.as_tensor(values, dtype=torch.complex128, device="cpu")
     return torch.linalg.eigvals(values) if isinstance(block, Tensor) else values.flatten()
-
-
-def _shaped_like(y: Parts, result: State, what: str) -> Parts:
-    parts = as_parts(result)
-    expected, found = ([tuple(part.shape) for part in state] for state in (y, parts))
-    if found != expected:
-        raise ValueError(f"{what} has shapes {found}, but the state has {expected}.")
-    return parts

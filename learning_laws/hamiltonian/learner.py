@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import optcontrol as oc
-from learning_laws.hamiltonian.costates import CostatePolicy, QuasiSteady
-from learning_laws.hamiltonian.dynamics import Dynamics, Parts, State, as_parts
-from learning_laws.hamiltonian.guard import Guard
-from learning_laws.hamiltonian.loss import RunningLoss
-from learning_laws.hamiltonian.transition import Memory, Transition, gradient, pairing
+from learning_laws.hamiltonian.costates import CostatePolicy, Window, backward_from_rest
+from learning_laws.hamiltonian.dynamics import Dynamics, State, as_parts, shaped_like, trainable
+from learning_laws.hamiltonian.guard import Guard, Proposal
+from learning_laws.hamiltonian.horizon import RecedingHorizon
+from learning_laws.hamiltonian.modification import InputModification
+from learning_laws.hamiltonian.steered import Steered
+from learning_laws.hamiltonian.stepping import Parts
+from learning_laws.hamiltonian.transition import Memory, Transition, as_leaves, copied, gradient
+from learning_laws.hamiltonian.trees import snapshot
 from learning_laws.hamiltonian.weights import WeightControl, WeightVelocity
 
 
@@ -23,30 +28,18 @@ class LearnerOutput:
 
     prediction: Any
     loss: Tensor | None
-
-
-@dataclass(frozen=True)
-class _Proposal:
-    """What a step would change: new tensors by name of quantity, and the ones they replace."""
-
-    quantities: dict[str, list[Tensor]] = field(default_factory=dict)
-    writes: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-
-    def add(self, name: str, new: Parts, old: Parts | None = None) -> None:
-        self.quantities.setdefault(name, []).extend(new)
-        if old is not None:
-            self.writes.extend(zip(old, new, strict=True))
-
-    def add_memory(self, name: str, new: Memory, old: Memory) -> None:
-        self.add(name, tuple(new[key] for key in old), tuple(old.values()))
+    input: Any
+    """The input that the model saw, after any modification."""
+    costate: State | None
+    """The p in H = ℓ + p·f, or None if the step is frozen or the policy gives a `Window`."""
 
 
 class HamiltonianLearner:
     """Lowers the sequential risk (1/T) ∫ ℓ dt of ẏ = f(y, w, z), one sample at a time.
 
     Each step advances the state y with `method`, takes a costate p from the `costate` policy, and
-    lets the `weights` control lower H = ℓ + p·f. The defaults are `QuasiSteady()` and
-    `WeightVelocity(adaptive=True)`.
+    lets the `weights` control lower H = ℓ + p·f. The defaults are `RecedingHorizon()`, and the
+    policy's `default_weights` or else `WeightVelocity(adaptive=True)`.
 
     `model(y, z)` is ẏ, and its trainable parameters are w. The state is a tensor or a tuple of
     them. The model may also have:
@@ -68,27 +61,34 @@ class HamiltonianLearner:
         method: str | oc.Stepper = "imex_euler",
         costate: CostatePolicy | None = None,
         weights: WeightControl | None = None,
+        *,
+        modification: InputModification | None = None,
     ) -> None:
-        self.model = model
-        self.costate = costate or QuasiSteady()
-        self.weights = weights or WeightVelocity(adaptive=True)
-        self._parameters: Parts = tuple(p for p in model.parameters() if p.requires_grad)
-        if not self._parameters:
-            raise ValueError("The model has no trainable parameters, so nothing can be learned.")
-        self._dynamics = Dynamics(model, method, state)
-        self._loss = RunningLoss(loss)
-        self._weight_memory = _copied(self.weights.init(_flatten(self._parameters)))
-        device = self._parameters[0].device
-        self._guard = Guard(device)
-        precise = torch.float32 if device.type == "mps" else torch.float64
-        self._cost = torch.zeros((), dtype=precise, device=device)
+        self.model, self.modification = model, modification
+        self.costate = costate or RecedingHorizon()
+        self.weights: WeightControl = weights or getattr(
+            self.costate, "default_weights", WeightVelocity(adaptive=True)
+        )
+        self.dynamics = Dynamics(model, loss, method, state)
+        self.steered = Steered("weights", self.dynamics.parameters, self.weights)
+        self._modules = {"model": model}
+        if modification is not None:
+            self._modules["modifier"] = modification.network
+            parameters = trainable(modification.network, "The input modification")
+            self._modifier = Steered("input modification", parameters, modification.weights)
+        layers = (layer for module in self._modules.values() for layer in module.modules())
+        self._buffered = [layer for layer in layers if list(layer.buffers(recurse=False))]
+        self._device = self.dynamics.parameters[0].device
+        precise = torch.float32 if self._device.type == "mps" else torch.float64
+        self._guard = Guard(self._device, precise)
+        self._cost = torch.zeros((), dtype=precise, device=self._device)
         self._duration = torch.zeros_like(self._cost)
         self.reset_state(state)
 
     @property
     def state(self) -> State:
         """A copy of y."""
-        return self._dynamics.as_state(tuple(part.clone() for part in self._state))
+        return self.dynamics.as_state(tuple(part.clone() for part in self._state))
 
     @property
     def risk(self) -> float:
@@ -103,7 +103,7 @@ class HamiltonianLearner:
         if state is not None:
             self._initial: Parts = tuple(part.detach().clone() for part in as_parts(state))
         self._state = tuple(part.clone() for part in self._initial)
-        self._costate_memory = _copied(self.costate.init(self._state))
+        self._costate_memory = copied(self.costate.init(self._state))
 
     def step(
         self, z: Any, target: Any = None, dt: float = 1.0, learn: bool = True, *, check: bool = True
@@ -111,143 +111,156 @@ class HamiltonianLearner:
         """Hold the input `z` for a time `dt`, predict, and then learn from the loss.
 
         A step that is not finite changes nothing, and raises `DivergenceError`. With
-        `check=False` the error waits for `check()`, so that the step never reads the device.
+        `check=False` the error waits for `check()`, so that the step need not read the device.
         """
         dt = float(dt)
         if not 0 < dt < math.inf:
             raise ValueError(f"dt must be positive and finite, not {dt}.")
-        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
-        with torch.set_grad_enabled(learn):
-            output, proposal = self._propose(z, target, dt, learn)
+        self.dynamics.require_stable(self._state, dt)
+        buffers = [x for module in self._buffered for x in module.buffers(recurse=False)]
+        before, proposal = [x.clone() for x in buffers], Proposal(self._device)
+        graph = learn and getattr(self.costate, "needs_graph", True)
         with torch.no_grad():
-            finite = self._guard.admit(proposal.quantities)
-            # A new memory may be an old tensor, so everything is read before anything is written.
-            kept = [torch.where(finite, new, old) for old, new in proposal.writes]
-            for (old, _), value in zip(proposal.writes, kept, strict=True):
-                old.copy_(value)
-            for buffer, before in buffers:
-                buffer.copy_(torch.where(finite, buffer, before))
+            try:
+                prediction, transition = self._predict(z, target, dt, graph, proposal)
+                # Only the prediction counts toward buffers, however often learning calls the model.
+                proposal.write(buffers, [x.clone() for x in buffers])
+                costate = self._learn(z, transition, proposal) if learn else None
+                if not learn and hasattr(self.costate, "observe"):
+                    memory = self.costate.observe(self._costate_memory, transition)
+                    proposal.remember("costate", self._costate_memory, memory)
+            finally:
+                for buffer, value in zip(buffers, before, strict=True):
+                    buffer.copy_(value)
+            # These may be views of tensors that the commit overwrites.
+            prediction, loss, costate = snapshot((prediction, transition.loss, costate))
+            self._guard.commit(proposal, wait=check)
         if check:
             self.check()
-        return output
+        return LearnerOutput(prediction, loss, transition.z, costate)
 
     def check(self) -> None:
         """Raise `DivergenceError` if a step has been discarded since the last check."""
         self._guard.check()
 
-    def _propose(
-        self, z: Any, target: Any, dt: float, learn: bool
-    ) -> tuple[LearnerOutput, _Proposal]:
-        dynamics, proposal = self._dynamics, _Proposal()
-        with torch.no_grad():
-            start = _leaves(dynamics.transport(self._state, z))
-        rate = dynamics.rate(start, z)
-        end = _leaves(dynamics.advance(start, z, dt, rate))
-        prediction = dynamics.readout(end)
-        loss = self._loss(prediction, target, z, dynamics.as_state(rate))
-
-        proposal.add("state", end, self._state)
+    def _predict(
+        self, z: Any, target: Any, dt: float, graph: bool, proposal: Proposal
+    ) -> tuple[Any, Transition]:
+        dynamics = self.dynamics
+        z = z if self.modification is None else self.modification.network(z)
+        start = as_leaves(dynamics.transport(self._state, z))
+        with torch.set_grad_enabled(graph):
+            rate = dynamics.rate(start, z)
+        end = as_leaves(dynamics.advance(start, z, dt, rate))
+        with torch.set_grad_enabled(graph):
+            prediction, loss = dynamics.score(start, end, rate, z, target)
+        proposal.require("state", end)
+        proposal.write(self._state, end)
         if loss is not None:
-            totals = self._cost + dt * loss.detach(), self._duration + dt
-            proposal.add("loss", totals, (self._cost, self._duration))
-        if learn:
-            # ℓ sees the state at the end of the step, and at its start through ẏ.
-            slopes = gradient(loss, start + end)
-            slope = tuple(map(torch.add, slopes[: len(start)], slopes[len(start) :]))
-            self._learn(
-                Transition(dynamics, z, target, dt, start, end, rate, slope), loss, proposal
-            )
-        return LearnerOutput(_detached(prediction), _detached(loss)), proposal
+            cost = torch.add(self._cost, loss, alpha=dt)
+            proposal.require("loss", (cost,))
+            proposal.write((self._cost, self._duration), (cost, self._duration + dt))
+        return prediction, Transition(dynamics, z, target, dt, start, end, rate, loss)
 
-    @torch.no_grad()
-    def _learn(self, transition: Transition, loss: Tensor | None, proposal: _Proposal) -> None:
-        costate, memory = self.costate.update(self._costate_memory, transition)
-        proposal.add("costate", costate)
-        proposal.add_memory("costate", memory, self._costate_memory)
-        if loss is None:
-            return
-        weights = _flatten(self._parameters)
-        force = self._hamiltonian_gradient(loss, costate, transition.rate)
+    def _learn(self, z: Any, transition: Transition, proposal: Proposal) -> State | None:
+        given, memory = self.costate.update(self._costate_memory, transition)
+        if isinstance(given, Window):
+            costate, moved = None, self._lower_window(given, proposal)
+        else:
+            costate = shaped_like(transition.end, given, "The costate")
+            proposal.require("costate", costate)
+            moved = self._lower_hamiltonian(transition, costate, proposal)
+        if self.modification is not None or hasattr(self.costate, "conclude"):
+            with nullcontext() if moved is None else self.steered.holding(moved):
+                memory = self._conclude(z, transition, costate, memory, proposal)
+        proposal.remember("costate", self._costate_memory, memory)
+        return None if costate is None else self.dynamics.as_state(costate)
 
-        def gradient_at(trial: Tensor) -> Tensor:
-            if trial is weights:
-                return force
-            try:
-                self._load(trial)
-                return self._reevaluate(transition, costate)
-            finally:
-                self._load(weights)
+    def _lower_hamiltonian(
+        self, transition: Transition, costate: Parts, proposal: Proposal
+    ) -> Tensor | None:
+        def force(step: Transition) -> Parts:
+            return gradient(step.loss, self.steered.parameters, step.reaction(costate))
 
-        moved, memory = self.weights.update(
-            self._weight_memory, weights, gradient_at, transition.dt
+        if transition.loss is None:
+            return None
+        return self.steered.propose(
+            force(transition),
+            lambda: force(transition.again(transition.z)),
+            transition.dt,
+            proposal,
         )
-        proposal.add("weights", (moved,))
-        proposal.writes.extend(zip(self._parameters, self._split(moved), strict=True))
-        proposal.add_memory("weights", memory, self._weight_memory)
 
-    @torch.enable_grad()
-    def _hamiltonian_gradient(self, loss: Tensor | None, costate: Parts, rate: Parts) -> Tensor:
-        reaction = pairing(_detached(costate), rate)
-        return _flatten(gradient(reaction if loss is None else loss + reaction, self._parameters))
+    def _lower_window(self, window: Window, proposal: Proposal) -> Tensor | None:
+        if (cost := window.cost) is None:
+            return None
 
-    @torch.enable_grad()
-    def _reevaluate(self, transition: Transition, costate: Parts) -> Tensor:
-        """∂H/∂w at the weights now in the model, with the state and costate held."""
-        dynamics, z = self._dynamics, transition.z
-        rate = dynamics.rate(transition.start, z)
-        prediction = dynamics.readout(transition.end)
-        loss = self._loss(prediction, transition.target, z, dynamics.as_state(rate))
-        return self._hamiltonian_gradient(loss, costate, rate)
+        def force() -> Parts:
+            with torch.enable_grad():
+                return gradient(cost(), self.steered.parameters)
 
-    def _split(self, weights: Tensor) -> Parts:
-        pieces = weights.split([parameter.numel() for parameter in self._parameters])
-        return tuple(map(Tensor.view_as, pieces, self._parameters))
+        return self.steered.propose(force(), force, window.duration, proposal)
 
-    def _load(self, weights: Tensor) -> None:
-        for parameter, value in zip(self._parameters, self._split(weights), strict=True):
-            parameter.copy_(value)
+    def _conclude(
+        self,
+        z: Any,
+        transition: Transition,
+        costate: Parts | None,
+        memory: Memory,
+        proposal: Proposal,
+    ) -> Memory:
+        """Step 5 of Algorithm 1: the costate's step and the input's, at the new weights."""
+        modification = self.modification
+
+        @torch.enable_grad()
+        def again() -> Transition:
+            return transition.again(z if modification is None else modification.network(z))
+
+        final = again()
+        held = costate or backward_from_rest(final, final.dt)
+        if hasattr(self.costate, "conclude"):
+            memory = self.costate.conclude(memory, final)
+        if modification is not None and final.loss is not None:
+
+            def force(step: Transition) -> Parts:
+                return gradient(modification.index_of(z, step, held), self._modifier.parameters)
+
+            self._modifier.propose(force(final), lambda: force(again()), transition.dt, proposal)
+        return memory
+
+    def _memories(self) -> dict[str, Memory]:
+        memories = {"costate": self._costate_memory, "weights": self.steered.memory}
+        return memories | ({"modifier_weights": self._modifier.memory} if self.modification else {})
 
     def _tensors(self) -> dict[str, Tensor]:
         groups: dict[str, Mapping[str, Tensor]] = {
-            "model": self.model.state_dict(),
+            **{name: module.state_dict() for name, module in self._modules.items()},
             "state": {str(index): part for index, part in enumerate(self._state)},
-            "costate": self._costate_memory,
-            "weights": self._weight_memory,
+            **self._memories(),
             "totals": {"cost": self._cost, "duration": self._duration, "steps": self._guard.steps},
         }
         return {f"{g}.{name}": x for g, group in groups.items() for name, x in group.items()}
 
     def state_dict(self) -> dict[str, Tensor]:
         """A flat copy, tensors only, of everything that the next step depends on."""
-        return _copied(self._tensors())
+        return copied(self._tensors())
 
     @torch.no_grad()
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         """Resume from `state_dict()`. If that does not fit this learner, nothing is changed."""
-        tensors = self._tensors()
-        if misfits := sorted(tensors.keys() ^ saved.keys()) or [
-            name for name, tensor in tensors.items() if tensor.shape != saved[name].shape
+        memories = self._memories()
+        roots = tuple(f"{group}.{key}/" for group, memory in memories.items() for key in memory)
+        fixed = {name: x for name, x in self._tensors().items() if not name.startswith(roots)}
+        grown = [name for name in saved if name.startswith(roots)]
+        if misfits := sorted(fixed.keys() ^ (saved.keys() - grown)) or [
+            name for name, tensor in fixed.items() if tensor.shape != saved[name].shape
         ]:
             raise ValueError(f"The saved learner differs from this one in {', '.join(misfits)}.")
-        for name, tensor in tensors.items():
+        for name, tensor in fixed.items():
             tensor.copy_(saved[name])
-
-
-def _flatten(tensors: Parts) -> Tensor:
-    return torch.cat([tensor.detach().flatten() for tensor in tensors])
-
-
-def _leaves(state: Parts) -> Parts:
-    return tuple(part.detach().requires_grad_() for part in state)
-
-
-def _copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
-
-
-def _detached(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_detached, value))
-    if type(value) is dict:
-        return {key: _detached(item) for key, item in value.items()}
-    return value.detach() if isinstance(value, Tensor) else value
+        for memory in memories.values():
+            for key in [key for key in memory if "/" in key]:
+                del memory[key]
+        for name in grown:
+            group, _, key = name.partition(".")
+            memories[group][key] = saved[name].to(self._device, copy=True)

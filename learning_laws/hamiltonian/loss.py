@@ -23,6 +23,7 @@ class RunningLoss:
         )
         _, *others = signature.parameters.values()
         self._extras = [parameter.name for parameter in others if parameter.name in _EXTRAS]
+        self.sees_rate = "rate" in self._extras
         self._target = next((p for p in others if p.name not in _EXTRAS), None)
         self._target_is_next = bool(others) and others[0] is self._target
 

@@ -8,8 +8,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-import optcontrol as oc
+from learning_laws.hamiltonian.checks import require_count, require_positive
+from learning_laws.hamiltonian.stepping import gain
 from learning_laws.hamiltonian.transition import Memory
+from optcontrol.naming import unknown
+
+_INNER_METHODS = ("adam", "gradient", "newton")
+_MOST_NEWTON_WEIGHTS = 1000
 
 
 class WeightControl(Protocol):
@@ -46,9 +51,7 @@ class WeightVelocity:
     epsilon: float = 1e-8
 
     def __post_init__(self) -> None:
-        for name in ("mass", "friction", "forgetting", "epsilon"):
-            if not 0 < getattr(self, name) < math.inf:
-                raise ValueError(f"{name} must be positive and finite, not {getattr(self, name)}.")
+        require_positive(self, "mass", "friction", "forgetting", "epsilon")
 
     def init(self, weights: Tensor) -> Memory:
         memory = {"costate": torch.zeros_like(weights)}
@@ -59,22 +62,92 @@ class WeightVelocity:
     def update(
         self, memory: Memory, weights: Tensor, gradient: Callable[[Tensor], Tensor], dt: float
     ) -> tuple[Tensor, Memory]:
-        force = gradient(weights)
+        return self.answer(memory, weights, gradient(weights), dt)
+
+    def answer(
+        self, memory: Memory, weights: Tensor, force: Tensor, dt: float
+    ) -> tuple[Tensor, Memory]:
+        """`update`, given H_w."""
         costate = _relax(memory["costate"], force, self.friction, dt)
-        velocity = costate / -self.mass
-        updated = {"costate": costate}
-        if self.adaptive:
-            power = _relax(memory["power"], force.square(), self.forgetting, dt)
-            age = memory["age"] + dt
-            # Both averages start from zero, and are divided by how far they have filled.
-            spread = (power / -torch.expm1(-self.forgetting * age)).sqrt() + self.epsilon
-            velocity = velocity / (spread * -torch.expm1(-self.friction * age))
-            updated |= {"power": power, "age": age}
-        moved = oc.step(lambda t, w: velocity, 0.0, weights, dt, method="euler", check=False)
-        return moved, updated
+        if not self.adaptive:
+            return torch.sub(weights, costate, alpha=dt / self.mass), {"costate": costate}
+        power = _relax(memory["power"], force.square(), self.forgetting, dt)
+        age = memory["age"] + dt
+        # Both averages start from zero, and are divided by how far they have filled.
+        spread = (power / (-self.forgetting * age).expm1_().neg_()).sqrt_().add_(self.epsilon)
+        inertia = spread.mul_((-self.friction * age).expm1_())
+        moved = torch.addcdiv(weights, costate, inertia, value=dt / self.mass)
+        return moved, {"costate": costate, "power": power, "age": age}
+
+
+@dataclass(frozen=True)
+class InnerMinimization:
+    """The weights are the control, and descend H at each step, with the state and costate held.
+
+    This is steps 3 and 4 of Algorithm 1 in "Continual Learning through Hamilton Equations", whose
+    footnote 5 has these defaults but for `rate=1e-5`. The descent stops after `max_steps`, or after
+    `min_steps` once the mean square of H_w is within `tolerance`; if those counts are equal, it
+    never waits for the device. After `slow_after` steps the rate falls to a tenth.
+
+    `method` is "adam", begun afresh at each sample, plain "gradient" descent, or "newton". Newton's
+    method needs no rate, takes one gradient for each weight, and needs H to be convex in them.
+    """
+
+    rate: float = 1e-3
+    method: str = "adam"
+    min_steps: int = 5
+    max_steps: int = 60
+    tolerance: float = 3e-5
+    slow_after: int = 30
+
+    def __post_init__(self) -> None:
+        require_positive(self, "rate")
+        require_positive(self, "tolerance", or_zero=True)
+        require_count(self, "min_steps", "max_steps", "slow_after")
+        if self.method not in _INNER_METHODS:
+            raise ValueError(unknown("method", self.method, _INNER_METHODS))
+
+    def init(self, weights: Tensor) -> Memory:
+        """The number of steps that the last sample took."""
+        if self.method == "newton" and len(weights) > _MOST_NEWTON_WEIGHTS:
+            raise ValueError(
+                f"Newton's method takes up to {_MOST_NEWTON_WEIGHTS} weights, not {len(weights)}."
+            )
+        return {"steps": weights.new_zeros((), dtype=torch.int64)}
+
+    def update(
+        self, memory: Memory, weights: Tensor, gradient: Callable[[Tensor], Tensor], dt: float
+    ) -> tuple[Tensor, Memory]:
+        moments = _adam(self.rate).init(weights) if self.method == "adam" else {}
+        for count in range(1, self.max_steps + 1):
+            force = gradient(weights)
+            rate = self.rate if count <= self.slow_after else self.rate / 10
+            if self.method == "adam":
+                weights, moments = _adam(rate).answer(moments, weights, force, 1.0)
+            elif self.method == "gradient":
+                weights = torch.sub(weights, force, alpha=rate)
+            else:
+                weights = weights - _newton_step(weights, force, gradient)
+            # A gradient that is not finite stops the descent too.
+            if self.min_steps <= count < self.max_steps and not (
+                force.square().mean() > self.tolerance
+            ):
+                break
+        return weights, {"steps": torch.full_like(memory["steps"], count)}
+
+
+def _adam(rate: float) -> WeightVelocity:
+    return WeightVelocity(1 / rate, -math.log(0.9), adaptive=True, forgetting=-math.log(0.999))
+
+
+def _newton_step(weights: Tensor, force: Tensor, gradient: Callable[[Tensor], Tensor]) -> Tensor:
+    """H_ww⁻¹ H_w, with H_ww from differences, or NaN if that is not positive definite."""
+    sizes = torch.finfo(weights.dtype).eps ** 0.25 * (1 + weights.abs())
+    rows = torch.stack([gradient(weights + shift) - force for shift in sizes.diag()])
+    factor, failure = torch.linalg.cholesky_ex(rows / sizes[:, None])
+    return torch.where(failure == 0, torch.cholesky_solve(force[:, None], factor)[:, 0], math.nan)
 
 
 def _relax(value: Tensor, goal: Tensor, rate: float, dt: float) -> Tensor:
     """The exact step of ẋ = rate (goal − x)."""
-    system = oc.Semilinear(-rate, lambda t, x: rate * goal)
-    return oc.step(system, 0.0, value, dt, method="exponential_euler", check=False)
+    return torch.lerp(value, goal, rate * gain("exponential_euler", -rate, dt))

@@ -8,7 +8,13 @@ import torch
 from torch import nn
 
 import optcontrol as oc
-from learning_laws.hamiltonian import HamiltonianLearner, QuasiSteady, WeightVelocity
+from learning_laws.hamiltonian import (
+    DivergenceError,
+    HamiltonianLearner,
+    InnerMinimization,
+    QuasiSteady,
+    WeightVelocity,
+)
 
 
 class Probe:
@@ -59,7 +65,8 @@ def test_quasi_steady_gives_the_gradient_at_a_nonlinear_equilibrium(batch, size,
     z, target = torch.randn(*batch, 2, dtype=dtype), torch.randn(*batch, size, dtype=dtype)
     equilibrium = model.equilibrium(z)
     expected = flat_gradient(nn.functional.mse_loss(equilibrium, target), model)
-    HamiltonianLearner(model, nn.MSELoss(), equilibrium, weights=probe).step(z, target)
+    learner = HamiltonianLearner(model, nn.MSELoss(), equilibrium, "euler", QuasiSteady(), probe)
+    learner.step(z, target)
     assert (probe.gradient - expected).norm() < 1e-3 * expected.norm()
 
 
@@ -93,7 +100,11 @@ def test_a_loss_on_the_rate_cancels_at_an_equilibrium():
     """ẏ is zero at equilibrium whatever the weights, so a term linear in it has no gradient."""
     model, probe, z = Recurrent(3), Probe(), torch.ones(2, dtype=torch.float64)
     learner = HamiltonianLearner(
-        model, lambda y, rate: rate.sum(), model.equilibrium(z), weights=probe
+        model,
+        lambda y, rate: rate.sum(),
+        model.equilibrium(z),
+        costate=QuasiSteady(),
+        weights=probe,
     )
     learner.step(z)
     assert probe.gradient.abs().max() < 1e-4
@@ -166,31 +177,49 @@ def test_an_adaptive_mass_is_adam(dt):
     torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-9)
 
 
-def test_a_weight_control_can_minimise_the_hamiltonian_by_iteration():
-    class Descent:
-        def init(self, weights):
-            return {}
+class Steered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.u = nn.Parameter(torch.zeros(1, dtype=torch.float64))
 
-        def update(self, memory, weights, gradient, dt):
-            for _ in range(40):
-                weights = weights - 0.5 * gradient(weights)
-            return weights, memory
+    def forward(self, y, z):
+        return self.u - 2 * y
 
-    class Steered(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.u = nn.Parameter(torch.zeros(1))
 
-        def forward(self, y, z):
-            return self.u - 2 * y
+def steered(control, curvature=1.0):
+    """H = 3y + curvature u²/2 + p (u − 2y) has p = 3/2 at rest, and H_u = curvature u + p."""
+    model, state = Steered(), torch.zeros(1, dtype=torch.float64)
 
-    # H = 3y + u²/2 + p (u − 2y) has p = 3/2 at rest, and is least at u = −p.
-    model = Steered()
-    learner = HamiltonianLearner(
-        model, lambda y: 3 * y + model.u**2 / 2, torch.zeros(1), weights=Descent()
-    )
+    def loss(y):
+        return 3 * y + curvature * model.u**2 / 2
+
+    learner = HamiltonianLearner(model, loss, state, costate=QuasiSteady(1e12), weights=control)
     learner.step(None)
-    assert model.u.item() == pytest.approx(-1.5, rel=1e-4)
+    return model.u.item(), int(learner.state_dict()["weights.steps"])
+
+
+@pytest.mark.parametrize(
+    "control",
+    [
+        InnerMinimization(0.5, "gradient", tolerance=1e-18, slow_after=60),
+        InnerMinimization(method="newton", max_steps=1),
+    ],
+)
+def test_the_inner_loop_minimises_the_hamiltonian(control):
+    assert steered(control)[0] == pytest.approx(-1.5, rel=1e-8)
+
+
+def test_the_inner_loop_stops_and_slows_as_it_is_told():
+    assert steered(InnerMinimization(1.0, "gradient"))[1] == 5
+    # H_u is 1.5 / 2ᵏ⁻¹ at step k, and its square is first below 3e-5 at k = 10.
+    assert steered(InnerMinimization(0.5, "gradient"))[1] == 10
+    # Under a constant gradient each of Adam's steps is the rate.
+    assert steered(InnerMinimization(1e-3), 0.0) == pytest.approx((-0.033, 60))
+
+
+def test_newton_s_method_does_not_return_a_maximum():
+    with pytest.raises(DivergenceError, match="convex"):
+        steered(InnerMinimization(method="newton"), -1.0)
 
 
 def test_a_costate_policy_keeps_its_memory_until_a_reset():

@@ -1,0 +1,102 @@
+"""The price of causality: a learner's path against the best one for a recorded stream."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from learning_laws.hamiltonian.dynamics import as_parts
+from learning_laws.hamiltonian.learner import HamiltonianLearner
+from learning_laws.hamiltonian.trees import snapshot
+
+_MOST_CONTROLS = 5_000_000  # the descent keeps some seventy float64 copies of them
+
+
+@dataclass(frozen=True, eq=False)
+class Regret:
+    """The cost (1/T) ∫ ℓ + m‖ẇ‖²/2 dt of a learner's path, and of the best path found from it."""
+
+    online: float
+    offline: float
+    converged: bool
+    """If not, a lower `offline` exists, and `gap` is too small."""
+    weights: Tensor = field(repr=False)
+    """The offline weights: one row for each sample."""
+
+    @property
+    def gap(self) -> float:
+        return self.online - self.offline
+
+
+def regret(
+    learner: HamiltonianLearner,
+    samples: Iterable[Any],
+    *,
+    mass: float | None = None,
+    rtol: float | None = None,
+    max_iterations: int = 200,
+) -> Regret:
+    """Compare the learner, from where it stands, with the offline optimum, which has p(T) = 0.
+
+    Both sides share the first state and weights, the steps, any modified input, and the cost of the
+    weights' velocity. The offline solve descends from the online path, to a local optimum. The
+    learner is left as it was.
+
+    Args:
+        samples: Tuples (z, target) or (z, target, dt). A target may be None.
+        mass: The m of the velocity's cost. By default it is the weight control's own `mass`, or
+            zero if it has none, and the loss itself must then put a cost on the weights.
+        rtol, max_iterations: As in `optcontrol.SampledProblem.optimize`.
+    """
+    from learning_laws.hamiltonian.recorded import RecordedProblem  # it imports scipy.optimize
+
+    mass = getattr(learner.weights, "mass", 0.0) if mass is None else mass
+    if not 0 <= mass < math.inf:
+        raise ValueError(f"mass must be zero or positive, and finite, not {mass}.")
+    learner.check()
+    saved, initial = learner.state_dict(), (learner.steered.vector(), *as_parts(learner.state))
+    try:
+        seen, path = _run(learner, samples)
+        times = [0.0, *accumulate(sample.dt for sample in seen)]
+        # Step k is taken at the weights that the control of step k − 1 led to.
+        controls = torch.stack([*path[1:], path[-1]])
+        if mass:
+            lengths = controls.new_tensor([sample.dt for sample in seen])
+            controls = (controls - torch.stack(path)) / lengths[:, None]
+        problem = RecordedProblem((learner, mass), None, initial, times, inputs=seen)
+        best = problem.optimize(
+            controls, rtol=rtol, max_iterations=max_iterations, on_failure="status"
+        )
+    finally:
+        learner.load_state_dict(saved)
+    weights = best.states[0][:-1]
+    return Regret(best.initial_cost / times[-1], best.cost / times[-1], best.converged, weights)
+
+
+class _Sample(NamedTuple):
+    z: Any
+    target: Any = None
+    dt: float = 1.0
+
+
+def _run(learner: HamiltonianLearner, samples: Iterable[Any]) -> tuple[list[_Sample], list[Tensor]]:
+    """Each sample as the model saw it, and the weights that it met."""
+    seen, path = [], []
+    for given in samples:
+        if not (isinstance(given, tuple | list) and 1 <= len(given) <= 3):
+            raise TypeError("Each sample must be a tuple (z, target) or (z, target, dt).")
+        z, target, dt = _Sample(*given)
+        path.append(learner.steered.vector())
+        if len(path) * len(path[0]) > _MOST_CONTROLS:
+            raise ValueError(
+                f"regret takes up to {_MOST_CONTROLS:,} weights times samples, which is "
+                f"{len(path) - 1:,} samples for this model."
+            )
+        seen.append(_Sample(*snapshot((learner.step(z, target, dt).input, target)), float(dt)))
+    if not seen:
+        raise ValueError("regret needs at least one sample.")
+    return seen, path

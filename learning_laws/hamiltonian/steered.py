@@ -1,0 +1,58 @@
+"""A module's trainable parameters, as the one vector that a weight control moves."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from learning_laws.hamiltonian.guard import Proposal
+from learning_laws.hamiltonian.stepping import Parts
+from learning_laws.hamiltonian.transition import copied, flatten, unflatten
+from learning_laws.hamiltonian.weights import WeightControl
+
+
+class Steered:
+    """Parameters, with their control and its memory. `name` is what an error calls them."""
+
+    def __init__(self, name: str, parameters: Parts, control: WeightControl) -> None:
+        self.name, self.parameters, self.control = name, parameters, control
+        self.memory = copied(control.init(self.vector()))
+
+    def vector(self) -> Tensor:
+        with torch.no_grad():
+            return flatten(self.parameters)
+
+    def load(self, weights: Tensor) -> None:
+        with torch.no_grad():
+            values = unflatten(weights, self.parameters)
+            for parameter, value in zip(self.parameters, values, strict=True):
+                parameter.copy_(value)
+
+    @contextmanager
+    def holding(self, weights: Tensor) -> Iterator[None]:
+        """Put other weights in the module for a while."""
+        own = self.vector()
+        try:
+            self.load(weights)
+            yield
+        finally:
+            self.load(own)
+
+    def propose(
+        self, force: Parts, reevaluate: Callable[[], Parts], dt: float, proposal: Proposal
+    ) -> Tensor:
+        """The control's move. `force` is the gradient here, and `reevaluate` gives it elsewhere."""
+        weights = flatten(self.parameters)
+
+        def gradient_at(trial: Tensor) -> Tensor:
+            if trial is weights:
+                return flatten(force)
+            with self.holding(trial):
+                return flatten(reevaluate())
+
+        moved, memory = self.control.update(self.memory, weights, gradient_at, dt)
+        proposal.require(self.name, (moved,))
+        proposal.write(self.parameters, unflatten(moved, self.parameters))
+        proposal.remember(self.name, self.memory, memory)
+        return moved

@@ -1,0 +1,38 @@
+"""Samples and predictions, which may nest tensors in tuples, lists, dicts and dataclasses."""
+
+import dataclasses
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+from torch import Tensor
+
+
+def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
+    """The same structure, with `function(path, leaf)` for each leaf."""
+    if isinstance(tree, Tensor):
+        return function(path, tree)
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, item, f"{path}/{key}") for key, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [map_leaves(function, item, f"{path}/{k}") for k, item in enumerate(tree)]
+        return getattr(tree, "_make", type(tree))(items)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        result = copy(tree)
+        for name in (field.name for field in dataclasses.fields(tree)):
+            item = map_leaves(function, getattr(tree, name), f"{path}/{name}")
+            object.__setattr__(result, name, item)
+        return result
+    return function(path, tree)
+
+
+def leaves(tree: Any, path: str = "") -> dict[str, Any]:
+    """Each leaf by its path."""
+    found: dict[str, Any] = {}
+    map_leaves(found.setdefault, tree, path)
+    return found
+
+
+def snapshot(tree: Any) -> Any:
+    """The same structure, with copies of its tensors that carry no graph."""
+    return map_leaves(lambda _, x: x.detach().clone() if isinstance(x, Tensor) else x, tree)

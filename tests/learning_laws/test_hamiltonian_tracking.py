@@ -1,0 +1,190 @@
+"""Riccati's costate and the offline optimum, on linear-quadratic problems with known answers."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.integrate import quad
+from scipy.linalg import solveh_banded
+from torch import nn
+
+import learning_laws as ll
+import optcontrol as oc
+
+DOUBLE = torch.float64
+
+
+class Plant(nn.Module):
+    """ẏ = Ay + Bu + z."""
+
+    def __init__(self, A=((0.0,),), B=((1.0,),)):
+        super().__init__()
+        self.linear, self.B = torch.tensor(A, dtype=DOUBLE), torch.tensor(B, dtype=DOUBLE)
+        self.u = nn.Parameter(torch.zeros(len(B[0]), dtype=DOUBLE))
+
+    def forward(self, y, z):
+        return self.linear @ y + self.B @ self.u + z
+
+
+class Integrator(nn.Module):
+    """ẏ = u."""
+
+    def __init__(self):
+        super().__init__()
+        self.u = nn.Parameter(torch.zeros(1, dtype=DOUBLE))
+
+    def forward(self, y, z):
+        return self.u
+
+
+def tracker(model, policy, weights=None, effort=1.0, size=1):
+    def loss(y, target):
+        return (y[0] - target) ** 2 + effort * model.u.square().sum()
+
+    state = torch.zeros(size, dtype=DOUBLE)
+    return ll.HamiltonianLearner(model, loss, state, costate=policy, weights=weights)
+
+
+def losses(policy, targets, dt):
+    learner = tracker(Integrator(), policy, ll.InnerMinimization(0.5, "gradient", max_steps=1))
+    return np.array([learner.step(None, target, dt).loss.item() for target in targets.tolist()])
+
+
+def offline_losses(targets, dt):
+    """Of the path from y = 0 with the least Σ (y − z)² + (Δy/dt)²."""
+    bands = np.outer([-1 / dt**2, 1 + 2 / dt**2], np.ones(len(targets)))
+    bands[1, -1] -= 1 / dt**2
+    y = solveh_banded(bands, targets)
+    return (y - targets) ** 2 + (np.diff(y, prepend=0) / dt) ** 2
+
+
+def test_on_sines_the_forecast_is_nearly_optimal_and_the_flipped_costate_costs_double():
+    t = 0.2 * np.arange(1, 1001)
+    targets, settled = np.sin(0.5 * t) + 0.7 * np.sin(1.3 * t + 1), slice(500, -30)
+    best = offline_losses(targets, 0.2)[settled].sum()
+    assert losses(ll.Riccati(), targets, 0.2)[settled].sum() / best == pytest.approx(1, abs=0.01)
+    assert 1.6 < losses(ll.Flipped(10, 10), targets, 0.2)[settled].sum() / best < 2.6
+
+
+@pytest.mark.parametrize("rate", [0.5, 3.0])
+def test_the_price_of_causality_for_an_ornstein_uhlenbeck_target(rate):
+    """The best causal cost is the noise's share of the regulator's value; the offline one is
+    the target's spectrum, weighted by the cost of following each frequency."""
+    regulator = oc.lqr([[0, 0], [0, -rate]], [1, 0], [[1, -1], [-1, 1]], 1)
+    causal = 2 * rate * regulator.riccati()[1, 1]
+    offline, _ = quad(lambda w: 2 * rate / np.pi / (rate**2 + w**2) * w**2 / (1 + w**2), 0, np.inf)
+    assert causal / offline == pytest.approx(1 + 1 / (1 + rate))
+
+
+def test_on_an_ornstein_uhlenbeck_target_the_forecast_nears_the_known_model():
+    rate, dt, targets, known, y = 0.5, 0.3, [0.0], [], 0.0
+    decay = math.exp(-rate * dt)
+    for noise in np.random.default_rng(0).normal(0, math.sqrt(1 - decay**2), 1500):
+        u = (targets[-1] / (1 + rate) - y) / (1 + dt)
+        y += dt * u
+        targets.append(decay * targets[-1] + noise)
+        known.append((y - targets[-1]) ** 2 + u**2)
+    targets = np.array(targets[1:])
+    assert sum(known) / offline_losses(targets, dt).sum() == pytest.approx(1.70, abs=0.15)
+    assert 1 < losses(ll.Riccati(), targets, dt)[500:].sum() / sum(known[500:]) < 1.05
+
+
+@pytest.mark.parametrize(
+    ("A", "B", "effort"),
+    [
+        (((0.0,),), ((1.0,),), 1e-4),  # the continuous gain, held for a step, would overshoot
+        (((-1000.0,),), ((1000.0,),), 1.0),
+        (((-0.1, 1.0), (-1.0, -0.2)), ((0.0, 0.3), (1.0, 0.0)), 0.5),
+    ],
+)
+def test_riccati_finds_the_best_rest_point_through_irregular_steps_and_gaps(A, B, effort):
+    model, push = Plant(A, B), torch.full((len(A),), 0.3, dtype=DOUBLE)
+    learner = tracker(model, ll.Riccati(), effort=effort, size=len(A))
+    for k in range(120):
+        learner.step(push, None if k % 9 == 4 else 2.0, dt=0.4 + 0.05 * (k % 3))
+    # The least (y₀ − 2)² + effort ‖u‖² with Ay + Bu + push = 0, by Lagrange's multipliers.
+    constraint = np.hstack([A, B])
+    n, size = constraint.shape
+    hessian = np.diag([1.0] + [0] * (n - 1) + [effort] * (size - n))
+    system = np.block([[hessian, constraint.T], [constraint, np.zeros((n, n))]])
+    expected = np.linalg.solve(system, np.append(2 * np.eye(size)[0], -push.numpy()))[:size]
+    assert learner.state.tolist() + model.u.tolist() == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda y, target, rate: (y - target) ** 4 + rate**2, "not quadratic"),
+        (lambda y, target: (y - target) ** 2, "cost on every weight"),
+    ],
+)
+def test_riccati_refuses_other_problems(loss, message):
+    state = torch.zeros(1, dtype=DOUBLE)
+    learner = ll.HamiltonianLearner(Integrator(), loss, state, costate=ll.Riccati())
+    with pytest.raises(ValueError, match=message):
+        [learner.step(None, 1.0) for _ in range(3)]
+
+
+def test_regret_finds_the_tracking_optimum_and_leaves_the_learner_alone():
+    targets = np.sin(0.3 * np.arange(25))
+    learner = tracker(Integrator(), ll.Riccati())
+    before = learner.state_dict()
+    result = ll.regret(learner, ((None, target, 0.5) for target in targets))
+    torch.testing.assert_close(learner.state_dict(), before, rtol=0, atol=0)
+    for target in targets:
+        learner.step(None, target, 0.5)
+    assert result.converged
+    assert result.online == pytest.approx(learner.risk, rel=1e-12)
+    # The first step is taken at the first weights, u = 0, and its target is 0.
+    assert result.offline == pytest.approx(offline_losses(targets[1:], 0.5).sum() / 25, rel=1e-8)
+    assert result.gap > 0
+
+
+def test_regret_charges_both_sides_for_the_weights_velocity():
+    """ℓ = (w − z)², so the best weights solve a linear system, here with gaps and uneven steps."""
+    model, mass = Integrator(), 3.0
+    learner = ll.HamiltonianLearner(
+        model,
+        lambda y, target: (model.u - target) ** 2,
+        torch.zeros(1, dtype=DOUBLE),
+        weights=ll.WeightVelocity(mass),
+    )
+    dt, targets = 0.5 + np.arange(12) % 3 / 4, np.cos(np.arange(12))
+    weight = dt * (np.arange(12) != 5)
+    samples = [(None, z if w else None, h) for z, w, h in zip(targets, weight, dt, strict=True)]
+    result = ll.regret(learner, samples)
+
+    def cost(w):
+        return (weight @ (w - targets) ** 2 + mass / 2 * np.sum(np.diff(w) ** 2 / dt[:-1])) / sum(
+            dt
+        )
+
+    online = []
+    for sample in samples:
+        online.append(model.u.item())
+        learner.step(*sample)
+    slopes = np.diff(np.eye(12), axis=0)
+    system = np.diag(weight) + mass / 2 * slopes.T @ (slopes / dt[:-1, None])
+    best = np.append(0, np.linalg.solve(system[1:, 1:], (weight * targets)[1:]))
+    assert (result.online, result.offline) == pytest.approx((cost(np.array(online)), cost(best)))
+    assert result.weights.flatten().tolist() == pytest.approx(best, abs=1e-4)
+
+
+def test_regret_on_a_recurrent_network_says_when_it_has_not_converged():
+    torch.manual_seed(0)
+    model = ll.from_cell(nn.LSTMCell(1, 3), nn.Linear(3, 1))
+    learner = ll.HamiltonianLearner(model, nn.MSELoss(), (torch.zeros(3), torch.zeros(3)))
+    samples = [tuple(pair) for pair in torch.randn(15, 2, 1)]
+    rough, best = ll.regret(learner, samples, max_iterations=1), ll.regret(learner, samples)
+    assert (rough.converged, best.converged) == (False, True)
+    assert best.offline < rough.offline < rough.online == best.online
+
+
+@pytest.mark.parametrize(
+    ("samples", "error", "message"),
+    [([], ValueError, "at least one"), ([1.0], TypeError, r"\(z, target\)")],
+)
+def test_regret_names_bad_samples(samples, error, message):
+    with pytest.raises(error, match=message):
+        ll.regret(tracker(Integrator(), None), samples)
