@@ -75,7 +75,7 @@ class LossMotion(Motion):
             raise ValueError(f"the action has no value for {missing[0]}; give one in params")
         self._values = [named[name_of(x)] for x in self._unknowns]
         self._loss, self._jet = loss, Jet(law.coordinates)
-        self._symbols = [self._jet.symbol(*law.coordinates, k) for k in range(lowered.order)]
+        self._symbols = [self._jet.symbol(law.coordinates[0], k) for k in range(lowered.order)]
         arguments = [law.time, *self._unknowns, *lowered.variables]
         self._highest = Program([lowered.highest], arguments)
         self._slopes = Program(gradient(lowered.highest, lowered.variables), arguments)

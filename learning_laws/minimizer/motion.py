@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sympy as sp
 
 from optcontrol.control.inputs import Inputs, evaluate
-from optcontrol.systems.equations import regular
 from optcontrol.systems.euler_lagrange import Jet
 from optcontrol.systems.ode import name_of
 
@@ -89,12 +89,10 @@ class SymbolicMotion(Motion):
         equations = self.system.equations
         if ("hessian", lagrangian) not in equations.cache:
             first = equations.partials([self.system.in_symbols(lagrangian)], equations.states)
-            second = equations.partials(list(first.values()), equations.states)
+            program, pattern = replace(equations, rates=tuple(first.values())).jacobian
             rows = [self._keys[i] for _, i in first]
-            equations.cache["hessian", lagrangian] = (
-                equations.lower([regular(entry) for entry in second.values()]),
-                tuple(np.transpose([(*rows[i], *self._keys[j]) for i, j in second])),
-            )
+            where = tuple(np.transpose([(*rows[i], *self._keys[j]) for i, j in pattern]))
+            equations.cache["hessian", lagrangian] = program, where
         program, where = equations.cache["hessian", lagrangian]
         inputs = Inputs.of(self.system, self.options["params"]).at(times, equations.parameters)
         for values in evaluate(program, [*states.T, times, *inputs]):

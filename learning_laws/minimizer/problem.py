@@ -39,8 +39,8 @@ class Problem:
     like: Any
     """q0 in float64, with its own shape and kind."""
     loss: Loss | None
-    inputs: Mapping[Any, oc.Signal | float]
-    """By symbol or by name."""
+    inputs: Mapping[Any, Any]
+    """Signals and numbers, by symbol or by name."""
     breakpoints: Any
 
     def motion(self, law: Law) -> Motion:
