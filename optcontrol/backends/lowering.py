@@ -34,7 +34,7 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 def _steps(x: sp.Expr, below: Any, at: Any, above: Any) -> sp.Expr:
-    return sp.Piecewise((below, x < 0), (above, x > 0), (at, True), evaluate=False)
+    return sp.Piecewise((below, x < 0), (above, x > 0), (at, sp.Eq(x, 0)), evaluate=False)
 
 
 _DEFINITIONS: dict[type, Callable[..., sp.Basic]] = {
@@ -62,6 +62,9 @@ _LONGEST_PRODUCT = 64  # higher integer powers go to pow()
 
 class FiniteOrZero(sp.Function):
     """Its argument where that is finite, and zero elsewhere."""
+
+    def fdiff(self, argindex: int = 1) -> sp.Expr:
+        return sp.S.One
 
 
 class Program:

@@ -46,6 +46,8 @@ class TorchOperations(EagerOperations):
             return float(getattr(torch, name)(*tensors))
         if name == "sqrt":  # so that |x| x has slope 0 at the origin, and not ∞ · 0
             tensors = [self.gate(tensors[0] != 0, tensors[0])]
+        if name == "exp" and tensors[0].requires_grad:  # and a steep sigmoid where it overflows
+            tensors = [self.gate(tensors[0].detach().exp().isfinite(), tensors[0])]
         return getattr(torch, name)(*tensors)
 
     def gate(self, mask: Mask, x: Any) -> Any:

@@ -10,6 +10,8 @@ import numpy as np
 from optcontrol.integrate.compiled import run_compiled
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.schedule import to_host
+from optcontrol.integrate.state import STEP_FAILED
 from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.systems.layout import FLOAT64, operations_for
 
@@ -62,4 +64,9 @@ def run_on(backend: str, problem: Problem, show: Show) -> Run:
 
         y0 = torch.from_numpy(model.y0.copy()) if backend == "torch" else ops.to_numpy(model.y0)
         run = EagerDriver(problem._replace(model=model.on(operations_for([y0])))).run(show)
-    return run if ops is FLOAT64 and backend == "llvm" else run.map_states(ops.array)
+    if ops is FLOAT64 and backend == "llvm":
+        return run
+    with np.errstate(over="ignore"):
+        run = run.map_states(ops.array)
+    overflowed = (run.status >= 0) & ~np.isfinite(to_host(run.y)).all(-1)
+    return run._replace(status=np.where(overflowed, STEP_FAILED, run.status))

@@ -16,7 +16,7 @@ from optcontrol.systems.dynamics import SignalTerms
 
 EventFunction: TypeAlias = Callable[[Scalar, Vector, SignalTerms], Scalar]
 
-_WIDEST, _NARROWEST = 2.0**-2, 2.0**-10  # windows of the scan, as fractions of the step
+_WIDEST, _FIRST, _NARROWEST = 2.0**-2, 2.0**-8, 2.0**-12  # windows, as fractions of the step
 _PROBE = (3 - math.sqrt(5)) / 2  # off centre, so that no symmetry hides a wiggle
 _RESOLUTION = 2.0**-50
 MOST_ROOTS_IN_A_STEP = int(1 / _NARROWEST) + 1
@@ -69,9 +69,13 @@ def find_events(
     kinds: Sequence[tuple[int, bool]],
     step: AcceptedStep,
     t0: Scalar,
+    last_terms: SignalTerms,
     sink: Sink,
 ) -> tuple[Mask, Scalar, Vector]:
-    """Record the events in a step. Return where one was terminal, and the (t, y) it ends at."""
+    """Record the events in a step. Return where one was terminal, and the (t, y) it ends at.
+
+    Signs at the start are taken with the signals of the last step, so none changes unseen.
+    """
     ops = f.ops
 
     def point(fraction: Scalar) -> tuple[Scalar, Vector]:
@@ -86,7 +90,8 @@ def find_events(
 
         rounding = 1e-12 + 16 * 2.0**-52 * abs(t0) / (abs(step.h) + 1e-300)
         earliest = ops.where(step.t == t0, rounding, -1.0)
-        return _Scan(ops, g, kinds[index][0], earliest, limit).run(step.rows, found)
+        first = functions[index](step.t, step.y, last_terms)
+        return _Scan(ops, g, kinds[index][0], earliest, limit).run(step.rows, first, found)
 
     def record(index: int, rows: Mask, fraction: Scalar) -> None:
         def write() -> tuple[()]:
@@ -130,7 +135,8 @@ class _Bracket(NamedTuple):
 class _Scan:
     """The zeros of g in (earliest, limit], in windows narrowed until g is nearly straight in each.
 
-    So crossings that are close together, and a bare graze through zero, are found too.
+    So crossings that are close together, and a bare graze through zero, are found too. Windows
+    start narrow and widen only while g stays straight, so that they do not alias an oscillation.
     """
 
     ops: Operations
@@ -139,8 +145,10 @@ class _Scan:
     earliest: Scalar
     limit: Scalar
 
-    def run(self, rows: Mask, found: Callable[[Mask, Scalar], None] | None) -> Scalar:
-        """Pass each zero to `found`, or without one stop at the first. Return that, or ∞."""
+    def run(
+        self, rows: Mask, value: Scalar, found: Callable[[Mask, Scalar], None] | None
+    ) -> Scalar:
+        """From g(0) = value, pass each zero to `found`, or else stop at the first (∞ if none)."""
         ops = self.ops
 
         def look(window: _Window, active: Mask) -> _Window:
@@ -159,14 +167,15 @@ class _Scan:
             if found:
                 found(counts, root)
             first_root = ops.where(counts, ops.minimum(first_root, root), first_root)
-            onward = _Window(end, b, ops.minimum(2 * width, _WIDEST), first_root)
-            narrower = window._replace(width=0.5 * width)
+            growth = ops.where(bend > room / 64, ops.where(bend > room / 16, 1.0, 1.5), 3.0)
+            onward = _Window(end, b, ops.minimum(growth * width, _WIDEST), first_root)
+            narrower = window._replace(width=ops.maximum(0.5 * width, _NARROWEST))
             return ops.select(active, ops.select(resolved, onward, narrower), window)
 
         def unfinished(window: _Window) -> Mask:
             return rows & (window.start < self.limit) & (bool(found) | (window.first_root > 1))
 
-        first = _Window(0.0, self.g(0.0), _WIDEST, math.inf)
+        first = _Window(0.0, value, _FIRST, math.inf)
         return ops.while_loop(unfinished, look, first).first_root
 
     def _refine(self, bracket: _Bracket, rows: Mask) -> Scalar:

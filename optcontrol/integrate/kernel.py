@@ -7,6 +7,7 @@ import threading
 from collections.abc import Hashable
 from dataclasses import fields, is_dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -57,16 +58,28 @@ def _identity(stepper: Stepper) -> Any:
     return _snapshot(stepper)
 
 
-def _snapshot(value: Any) -> Any:
-    """A hashable copy of a value, through containers, arrays and the attributes of steppers."""
-    if isinstance(value, Stepper):
-        names = [field.name for field in fields(value)] if is_dataclass(value) else vars(value)
-        return type(value), _snapshot([getattr(value, name) for name in names])
+def _snapshot(value: Any, depth: int = 8) -> Any:
+    """A hashable copy of a value, through containers, arrays and the attributes of objects."""
     if isinstance(value, np.ndarray):
-        return _snapshot(value.tolist())
-    if isinstance(value, dict | list | tuple):
-        return tuple(map(_snapshot, value.items() if isinstance(value, dict) else value))
+        value = value.tolist()
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return tuple(_snapshot(item, depth) for item in value)
+    if depth and (isinstance(value, Stepper) or _is_data(value)) and hasattr(value, "__dict__"):
+        names = [field.name for field in fields(value)] if is_dataclass(value) else vars(value)
+        shared = [
+            name for kind in type(value).__mro__ for name, x in vars(kind).items() if _is_data(x)
+        ]
+        attributes = [
+            (name, getattr(value, name)) for name in (*names, *shared) if name[:2] != "__"
+        ]
+        return type(value), _snapshot(attributes, depth - 1)
     return value if isinstance(value, Hashable) else repr(value)
+
+
+def _is_data(value: Any) -> bool:
+    return not (callable(value) or hasattr(value, "__get__") or isinstance(value, ModuleType))
 
 
 class Kernel:

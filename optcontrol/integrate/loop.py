@@ -167,9 +167,8 @@ class Loop:
         if plan.dense or plan.events:
             taken = taken.with_polynomial()
         if plan.events:
-            stopped, t, y = find_events(
-                self.f, self.events, plan.events, taken, self.settings.t0, self.ports.events
-            )
+            before, t0, sink = self._last_terms(progress), self.settings.t0, self.ports.events
+            stopped, t, y = find_events(self.f, self.events, plan.events, taken, t0, before, sink)
             status = ops.where(stopped, EVENT, status)
         output = self.recorder.record_step(taken, progress.output, t, y)
         progress = progress._replace(
@@ -180,6 +179,16 @@ class Loop:
             return carry
         crossing = accepted & attempt.lands & (t != self.settings.t1) & (status != EVENT)
         return ops.when(crossing, lambda: self._cross(progress, crossing, attempt.h), carry)
+
+    def _last_terms(self, progress: Progress) -> SignalTerms:
+        """The pieces of the signals in the step that ended here."""
+        if not self.context.terms:
+            return ()
+        ops, index, t = self.ops, progress.segment, progress.t
+        segment = self._segment(index)
+        entering = ((t == segment.low) | (t == segment.high)) & (t != segment.end)
+        earlier = ops.where(entering & (t != self.settings.t0), index - self.direction, index)
+        return self._segment(earlier).terms
 
     def _cross(self, progress: Progress, crossing: Mask, h: Scalar) -> Carry:
         """Move on to the next segment, where what the stepper remembers no longer holds."""

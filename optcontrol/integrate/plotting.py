@@ -25,7 +25,7 @@ def plot_solution(
     t, rows = to_host(solution.t), model.layout.rows
     if isinstance(model, SymbolicModel) or expressions:
         shown = expressions or model.system.states[:_MOST_CURVES]  # type: ignore[attr-defined]
-        curves = [(_label(expression), solution[expression]) for expression in shown]
+        curves = [(math_label(expression), solution[expression]) for expression in shown]
     else:
         parts = [x.real.reshape(len(t), rows, -1) for x in model.layout.parts(solution.y)]
         columns = [part[..., i] for part in parts for i in range(part.shape[-1])[:_MOST_CURVES]]
@@ -42,7 +42,7 @@ def plot_solution(
     return ax
 
 
-def _label(expression: Any) -> str:
+def math_label(expression: Any) -> str:
     """LaTeX where matplotlib can set it, and plain text where it cannot."""
     from matplotlib.mathtext import MathTextParser
 

@@ -182,6 +182,8 @@ def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[A
     if options.jacobian is not None:
         raise ValueError("A symbolic system's Jacobian is derived; leave jacobian= out.")
     times = [x if getattr(x, "requires_grad", False) else ends[k] for k, x in enumerate(t_span)]
+    if getattr(options.t_eval, "requires_grad", False):
+        times.append(options.t_eval.new_zeros(()))  # it makes the result a tensor, not a batch
     model = SymbolicModel.of(system, y0, params, events, times)
     if options.batch_dims not in (None, 0, len(model.layout.batch)):
         raise ValueError("A symbolic system's batch is every axis of y0 but the last.")

@@ -106,6 +106,8 @@ class Segments(NamedTuple):
         common = common[(low < common) & (common < high)]
         rows = len(own[0]) if own else 1
         inner = np.sort(np.hstack([np.broadcast_to(common, (rows, len(common))), *own]))
+        inner[:, 1:][inner[:, 1:] == inner[:, :-1]] = np.inf  # no segment is empty
+        inner.sort()
         edge = np.full((rows, 1), np.inf)
         columns = [np.hstack([-edge, inner]), np.hstack([inner, edge])]
         for signal in signals:

@@ -40,10 +40,13 @@ def run_with_sensitivities(problem: Problem, parameters: Sequence[sp.Symbol], sh
         layout=replace(layout, ops=FLOAT64, shapes=(start.shape[-1:],)),
         y0=start,
     )
-    atol = problem.settings.atol
-    settings = problem.settings._replace(
-        atol=atol if isinstance(atol, float) else np.tile(atol, 1 + count)
-    )
+    # A derivative by a large parameter is small, and so must its tolerance be.
+    magnitudes = np.ones(1 + count)
+    magnitudes[1 + size * by_state :] = np.nanmax(abs(FLOAT64.array(inputs)), 0, initial=1)[
+        size * by_state :
+    ]
+    atol = np.broadcast_to(problem.settings.atol, size) / magnitudes[:, None]
+    settings = problem.settings._replace(atol=np.maximum(atol.ravel(), FLOAT64.tiny))
     run = run_compiled(problem._replace(model=widened, settings=settings), show)
 
     def attach(states: np.ndarray, rows: np.ndarray) -> Tensor:
@@ -78,15 +81,16 @@ def _with_sensitivities(
     key = "sensitivities", by_state, parameters
     if key in equations.cache:
         return equations.cache[key]
-    own = equations.states
-    jacobian = equations.partials(equations.rates, own)
+    own, constants = equations.states, set(equations.parameters)
+    slopes = equations.partials(equations.rates, own)
+    jacobian = {place: regular(slope, constants) for place, slope in slopes.items()}
     forcing = equations.partials(equations.rates, parameters)
     states, rates, positions = list(own), list(equations.rates), set(equations.partition or ())
     for k in range(-len(own) * by_state, len(parameters)):
         tangent = [sp.Dummy(real=True) for _ in own]
-        terms = [[regular(forcing.get((i, k), sp.S.Zero))] for i in range(len(own))]
+        terms = [[regular(forcing.get((i, k), sp.S.Zero), constants)] for i in range(len(own))]
         for (i, j), slope in jacobian.items():
-            terms[i].append(regular(slope) * tangent[j])
+            terms[i].append(slope * tangent[j])
         states += tangent
         rates += [sp.Add(*row) for row in terms]
         positions |= {s for s, x in zip(tangent, own, strict=True) if x in positions}

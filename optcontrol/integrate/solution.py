@@ -12,6 +12,7 @@ from optcontrol.integrate.models import Model
 from optcontrol.integrate.problem import Problem, Records, Run
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.state import Status
+from optcontrol.systems.layout import is_tensor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -85,12 +86,14 @@ class Solution:
         return plot_solution(self, self._model, expressions, ax)
 
 
-def assemble(problem: Problem, run: Run, y0: Any) -> Solution:
+def assemble(problem: Problem, run: Run, t_span: Any) -> Solution:
     """Give a run the user's shapes. Its states are already arrays of the user's kind."""
     model = problem.model
     layout, ops, batch = model.layout, model.layout.ops, model.layout.batch
-    y0 = y0.reshape(run.y.shape)
+    y0 = model.y0.reshape(run.y.shape)
     t, y = _outputs(problem, run, y0)
+    if ops.recording:
+        t = _with_gradient(problem, t, t_span)
     counts = (run.status, run.steps, run.rejected, run.evaluations)
     status, steps, rejected, evaluations = [
         x.astype(int).reshape(batch) if batch else int(x.item()) for x in counts
@@ -117,10 +120,11 @@ def _outputs(problem: Problem, run: Run, y0: Any) -> tuple[Any, Any]:
     ops, join = layout.ops, layout.ops.xp.concatenate
     if run.path is not None:
         t, y = ops.precise(run.path.scalars[:, 0]), run.path.vectors
-        if not (ops.recording and len(t) > 1):
+        if not ops.recording:
             return t, y
         # The two ends carry the derivatives by the span.
-        return join([t[:-1], ops.precise(run.t)]), join([y0[None], y[1:-1], run.y[None]])
+        before_the_end = join([y0[None], y[1:]])[:-1]
+        return join([t[:-1], ops.precise(run.t)]), join([before_the_end, run.y[None]])
     if problem.times is not None and run.grid is not None:
         return ops.precise(problem.times), run.grid
     end = run.y
@@ -133,6 +137,24 @@ def _outputs(problem: Problem, run: Run, y0: Any) -> tuple[Any, Any]:
     return ops.precise(ends.reshape(2, *layout.batch) if ends.ndim > 1 else ends), join(
         [y0[None], end[None]]
     )
+
+
+def _with_gradient(problem: Problem, t: Any, t_span: Any) -> Any:
+    """Tie the output times to the tensors that they came from."""
+    ops = problem.model.layout.ops
+
+    def shift(given: Any) -> Any:
+        moves = is_tensor(given) and given.requires_grad
+        return ops.precise(given - given.detach()) if moves else 0.0
+
+    if problem.times is not None:
+        return t + shift(problem.options.t_eval)
+    start, end = map(shift, t_span)
+    if not (is_tensor(start) or is_tensor(end)):
+        return t
+    if problem.plan.keep_steps:  # the end is the run's, which an event may have moved
+        return ops.xp.concatenate([t[:1] + start, t[1:]]) if len(t) > 1 else t
+    return ops.xp.stack([t[0] + start, t[1] + end])
 
 
 def _events(model: Model, run: Run) -> tuple[list[Any], list[Any], list[np.ndarray]]:

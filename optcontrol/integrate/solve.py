@@ -88,7 +88,7 @@ def solve(
     # fmt: on
     options.check()
     problem = pose(system, t_span, y0, options)
-    return assemble(problem, _run(problem, t_span), problem.model.y0)
+    return assemble(problem, _run(problem, t_span), t_span)
 
 
 def step(
@@ -120,14 +120,19 @@ def step(
         backend=backend,
     )
     options.check()
-    t_span = (t, t + (dt if isinstance(dt, (float, int)) else _widened(dt)))
+    t_span = (t, _widened(t) + _widened(dt))
     problem = pose(system, t_span, y, options, check)
     return problem.model.layout.unpack(_run(problem, t_span).y)
 
 
-def _widened(dt: Any) -> Any:
-    """As a float64 array, so that adding it to the time loses nothing."""
-    return dt.double() if is_tensor(dt) else to_host(dt)
+def _widened(time: Any) -> Any:
+    """In float64, so that a sum of times loses nothing."""
+    if isinstance(time, (float, int)):
+        return float(time)
+    if is_tensor(time):
+        return time.double()
+    array = to_host(time)
+    return array if array.ndim else float(array)
 
 
 def _run(problem: Problem, t_span: Any) -> Run:

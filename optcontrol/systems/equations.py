@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -133,10 +133,26 @@ class Equations:
         return True
 
 
-def regular(slope: sp.Expr) -> sp.Expr:
-    """Take a slope as zero where its formula is singular, as that of v √(u² + v²) is at rest."""
-    singular = slope.has(sp.log) or any(not p.exp.is_nonnegative for p in slope.atoms(sp.Pow))
-    return FiniteOrZero(slope) if singular else slope
+def regular(slope: sp.Expr, constants: Collection[sp.Symbol] = ()) -> sp.Expr:
+    """Take each product in a slope as zero where its formula is 0/0 or ∞/∞.
+
+    That is its limit in the slope of v √(u² + v²) at rest, and in that of a steep sigmoid.
+    Dividing by the `constants` is left as it is.
+    """
+    if isinstance(slope, sp.Piecewise):
+        return sp.Piecewise(*((regular(value, constants), holds) for value, holds in slope.args))
+    if slope.is_Add:
+        return sp.Add(*(regular(term, constants) for term in slope.args))
+    if not slope.has(sp.Pow, sp.log):
+        return slope
+    factors = sp.Mul.make_args(slope)
+    product = sp.Mul(*(regular(x, constants) if x.is_Add or x.is_Piecewise else x for x in factors))
+    singular = any(
+        (isinstance(x, sp.log) or (x.is_Pow and not x.exp.is_nonnegative))
+        and x.args[0].free_symbols.difference(constants)
+        for x in factors
+    )
+    return FiniteOrZero(product) if singular else product
 
 
 def _terms(expression: sp.Expr, varying: set[sp.Symbol]) -> list[sp.Expr]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -17,6 +18,7 @@ from optcontrol.systems.layout import FLOAT64
 
 MOST_JUMPS = 1_000_000
 _SAMPLES = 2048
+_NO_SIGNALS = np.array([[-np.inf, np.inf]])
 
 
 @dataclass(frozen=True)
@@ -45,26 +47,26 @@ def _switches(node: sp.Basic) -> Iterator[_Switch]:
 
 
 class Jumps:
-    """The switches of a system that depend only on the time and on constant parameters."""
+    """The switches of a system that depend only on the time, signals and constant parameters."""
 
     def __init__(self, equations: Equations, constants: frozenset[sp.Symbol]) -> None:
-        time = equations.time
+        time, terms = equations.time, equations.signal_terms
         switches = [
             switch
             for switch in dict.fromkeys(s for rate in equations.rates for s in _switches(rate))
-            if time in switch.argument.free_symbols <= {time, *constants}
+            if time in switch.argument.free_symbols <= {time, *constants, *terms}
+            and not (switch.continuous and switch.argument.has(*terms))  # it is not stepped over
         ]
-        self.parameters = sorted(
-            {x for switch in switches for x in switch.argument.free_symbols} - {time},
-            key=equations.parameters.index,
-        )
+        symbols = {x for switch in switches for x in switch.argument.free_symbols}
+        self.parameters = [x for x in equations.parameters if x in symbols]
+        self.follow_signals = not symbols.isdisjoint(terms)
         self.moved_by = {x for s in switches if not s.continuous for x in s.argument.free_symbols}
         """The parameters on which the time of a jump, and not just of a kink, depends."""
         self._linear, self._others = [], []
         for switch in switches:
             slope = derivative(switch.argument, time)
-            if slope.has(time) or any(_switches(switch.argument)):
-                program = Program([switch.argument, slope], [time, *self.parameters])
+            if slope.has(time) or switch.argument.has(*terms) or any(_switches(switch.argument)):
+                program = Program([switch.argument, slope], [time, *self.parameters, *terms])
                 self._others.append((program, switch.periodic))
             else:
                 at_zero = switch.argument.xreplace({time: sp.S.Zero})
@@ -73,19 +75,30 @@ class Jumps:
     def __bool__(self) -> bool:
         return bool(self._linear or self._others)
 
-    def times(self, values: Sequence[Any], low: float, high: float) -> np.ndarray:
-        """Those in [low, high], with a row for each value of the parameters, padded with ∞."""
-        columns = np.column_stack(np.broadcast_arrays(np.zeros(1), *values))
+    def times(
+        self, values: Sequence[Any], low: float, high: float, pieces: np.ndarray | None
+    ) -> np.ndarray:
+        """Those in [low, high], in one row or in one for each of the batch, padded with ∞.
+
+        `pieces` is the table of the signals' segments, if the jumps follow them.
+        """
+        tables = np.arange(1 if pieces is None else len(pieces))
+        columns = np.column_stack(np.broadcast_arrays(tables, *values))
         distinct, rows = np.unique(columns, axis=0, return_inverse=True)
         with np.errstate(all="ignore"):
-            found = [self._times(list(row[1:]), low, high) for row in distinct]
+            found = [
+                self._times(list(row), low, high, _NO_SIGNALS if pieces is None else pieces[int(k)])
+                for k, *row in distinct
+            ]
         table = np.full((len(found), max(map(len, found))), np.inf)
         for row, times in zip(table, found, strict=True):
             row[: len(times)] = times
         return table if len(found) == 1 else table[rows.ravel()]
 
-    def _times(self, values: list[float], low: float, high: float) -> np.ndarray:
-        found = np.empty(0)
+    def _times(
+        self, values: list[float], low: float, high: float, pieces: np.ndarray
+    ) -> np.ndarray:
+        found = knots = pieces[1:, 0]
         for program, periodic in self._linear:
             at_zero, slope = np.array(program(FLOAT64, values))
             levels = np.zeros(1)
@@ -95,18 +108,16 @@ class Jumps:
                 levels = np.arange(np.floor(first), np.ceil(last) + 1)
             found = np.union1d(found, (levels - at_zero) / slope)
         found = found[(low <= found) & (found <= high)]
-        for program, periodic in self._others:
 
-            def level(
-                t: np.ndarray,
-                output: int = 0,
-                program: Program = program,
-                periodic: bool = periodic,
-            ) -> np.ndarray:
-                value = np.nan_to_num(program(FLOAT64, [t, *values])[output] + 0 * t)
-                return np.floor(value) if periodic and output == 0 else np.sign(value)
+        def level(program: Program, periodic: bool, t: np.ndarray, output: int = 0) -> np.ndarray:
+            """The side that the argument (output 0) or its slope (output 1) is on."""
+            terms = pieces[np.searchsorted(knots, t, "right"), 2:].T
+            value = np.nan_to_num(program(FLOAT64, [t, *values, *terms])[output] + 0 * t)
+            return np.floor(value) if periodic and output == 0 else np.sign(value)
 
-            found = np.union1d(found, _level_changes(level, found, low, high))
+        for switch in self._others:
+            changes = _level_changes(partial(level, *switch), found, low, high)
+            found = np.union1d(found, changes)
         return found
 
 

@@ -79,3 +79,21 @@ def test_faulty_events_are_named():
         oc.solve(SPRING, (0, 1), [1, 0], events=lambda t, y: y)
     with pytest.raises(ValueError, match="direction"):
         oc.Event(x, direction=2)
+
+
+def test_a_sign_change_at_the_knot_of_a_signal_is_an_event(backend):
+    system, options = oc.ODE({x: a}), {"backend": backend}
+    held = {a: oc.Signal([0, 1, 2, 3], [-1, 1, -1, 1], "previous")}
+    for span, expected in (((0, 3), [1, 2]), ((3, 0), [2, 1])):
+        found = oc.solve(system, span, [0], params=held, events=[a], **options).t_events[0]
+        assert found == pytest.approx(expected)
+    times = np.cumsum(np.random.default_rng(0).uniform(0.1, 1, 21))
+    zigzag = {a: oc.Signal(times, np.resize([1, 0, -1, 0], 21))}
+    solution = oc.solve(system, times[[0, -1]], [0], params=zigzag, events=[a], **options)
+    assert solution.t_events[0] == pytest.approx(times[1::2])
+
+
+@pytest.mark.parametrize("frequency", [1, 2 * np.pi, 10, 30])
+def test_an_oscillating_event_is_not_aliased_by_long_steps(frequency):
+    solution = oc.solve(oc.ODE({x: 1}, time=t), (0, 100.1), [0], events=[sp.sin(frequency * t)])
+    assert len(solution.t_events[0]) == int(100.1 * frequency / np.pi)

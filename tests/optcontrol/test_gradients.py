@@ -199,3 +199,50 @@ def test_the_compiled_route_refuses_what_it_would_get_wrong():
         torch.autograd.grad(solution.y_final.sum(), y0, create_graph=True)
     with pytest.raises(ValueError, match="time of a jump"):
         oc.solve(oc.ODE({x: sp.Heaviside(t - a)}, time=t), (0, 1), [0], params={a: leaf(0.5)})
+
+
+@pytest.mark.parametrize("method", ["radau5", "rodas4", "imex_euler"])
+def test_compiled_gradients_with_a_parameter_in_a_denominator(method):
+    def loss(mass):
+        system = oc.ODE({x: v / a, v: -x / (1 + x**2)})
+        return oc.solve(
+            system, (0, 1), [1, 0.3], params={a: mass}, method=method, dt=0.01
+        ).y_final.sum()
+
+    assert_gradient_matches_differences(loss, leaf(1.3))
+
+
+@pytest.mark.parametrize("backend", ["llvm", "torch"])
+@pytest.mark.parametrize(
+    ("rate", "start"),
+    [
+        (-x + 1 / (1 + sp.exp(-1000 * (x - 2))), 1.0),
+        (-x * (1 + sp.sqrt(x**2 + v**2)), 0.0),
+        (-x * sp.sinc(x), 0.0),
+    ],
+)
+def test_a_singular_term_does_not_take_the_rest_of_a_slope_with_it(rate, start, backend):
+    y0 = leaf([start, 0.0])
+    oc.solve(oc.ODE({x: rate, v: 0}), (0, 1), y0, backend=backend).y_final[0].backward()
+    assert float(y0.grad[0]) == pytest.approx(np.exp(-1), rel=1e-4)
+
+
+def test_the_gradient_by_a_large_parameter_is_controlled():
+    level = leaf(1e14)
+    oc.solve(
+        oc.ODE({x: -5 * (x - 1e-14 * a)}), (0, 10), [1.0], params={a: level}
+    ).y_final.backward()
+    assert 1e14 * float(level.grad) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("y0", [[1.0], [[1.0], [1.0]]])
+def test_output_times_carry_their_gradients(y0):
+    system, start, end, times = oc.ODE({x: -x}, time=t), leaf(0.2), leaf(1.5), leaf([0.5, 1.0])
+
+    def ends(start, end):
+        return oc.solve(system, (start, end), y0)[x * t][[0, -1]].sum()
+
+    assert_gradient_matches_differences(ends, start, end)
+    assert_gradient_matches_differences(
+        lambda s: oc.solve(system, (0, 2), y0, t_eval=s)[x * t].sum(), times
+    )

@@ -125,3 +125,10 @@ def test_feedback_closes_the_loop(policy, backend, y0, method):
     assert solution.stats.backend == backend
     assert solution.y_final == pytest.approx(np.exp(-2) * np.array(y0))
     assert solution[u] == pytest.approx(-3 * solution[x])
+
+
+def test_a_jump_that_follows_a_signal_is_found():
+    system = oc.ODE({x: sp.Piecewise((1, (u > 0.5) & (u < 0.501)), (0, True))})
+    ramps = oc.Signal([0, 1, 2], [[0, 0, 0], [1, 2, 0], [0, 2, 0]])
+    end = oc.solve(system, (0, 2), [0], params={u: ramps}).y_final
+    assert end[:, 0] == pytest.approx([0.002, 0.0005, 0])

@@ -153,6 +153,8 @@ def test_a_stepper_that_is_changed_is_traced_again():
     assert oc.step(OSCILLATOR, 0, [1, 0], 0.5, method=stepper)[1] == -0.5
     stepper.gain = 2.0
     assert oc.step(OSCILLATOR, 0, [1, 0], 0.5, method=stepper)[1] == -1
+    Scaled.gain = 4.0
+    assert oc.step(OSCILLATOR, 0, [1, 0], 0.5, method=Scaled())[1] == -2
 
 
 def test_the_loop_shrinks_a_step_that_reports_failure(backend):

@@ -293,3 +293,23 @@ def test_a_solution_plots_its_states():
     assert lines[1].get_ydata() == pytest.approx(solution[v])
     assert len(oc.solve(lambda t, y: -y, (0, 1), np.ones((3, 2)), batch_dims=1).plot().lines) == 6
     plt.close("all")
+
+
+def test_a_step_adds_times_in_float64():
+    for start in (torch.tensor(1e5), np.float32(1e5)):
+        y = oc.step(lambda t, y: 1 + 0 * y, start, torch.zeros(1), 1e-3)
+        assert float(y) == pytest.approx(1e-3)
+
+
+def test_nan_and_overflow_are_not_hidden():
+    with pytest.raises(oc.SolverError):
+        oc.solve(oc.ODE({x: sp.Heaviside(a)}), (0, 1), [0], params={a: np.nan})
+    with pytest.raises(oc.SolverError):
+        oc.solve(DECAY, (0, 1), np.ones(1, np.float32), params={a: -100})
+
+
+def test_a_solution_keeps_the_parameters_that_it_was_solved_with():
+    rates = np.array([1.0, 2.0])
+    solution = oc.solve(DECAY, (0, 1), [1], params={a: rates})
+    rates *= 10
+    assert solution[a][0].tolist() == [1, 2]

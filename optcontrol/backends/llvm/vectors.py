@@ -77,13 +77,13 @@ class Vector(Traced, ABC):
     __sub__, __rsub__ = _elementwise(operator.sub), _elementwise(operator.sub, True)
     __truediv__, __rtruediv__ = _elementwise(operator.truediv), _elementwise(operator.truediv, True)
     __neg__, __abs__ = _elementwise(operator.neg), _elementwise(operator.abs)
-    __pow__ = _elementwise(operator.pow)
+    __pow__, __rpow__ = _elementwise(operator.pow), _elementwise(operator.pow, True)
     __lt__, __le__ = _elementwise(operator.lt), _elementwise(operator.le)
     __gt__, __ge__ = _elementwise(operator.gt), _elementwise(operator.ge)
     __eq__, __ne__ = _elementwise(operator.eq), _elementwise(operator.ne)
     __and__ = __rand__ = _elementwise(operator.and_)
     __or__ = __ror__ = _elementwise(operator.or_)
-    __xor__ = _elementwise(operator.xor)
+    __xor__, __invert__ = _elementwise(operator.xor), _elementwise(lambda mask: mask ^ True)
 
 
 def components(vectors: Sequence[Vector]) -> Iterator[tuple[Any, list[Any]]]:

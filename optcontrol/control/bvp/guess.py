@@ -14,7 +14,7 @@ from optcontrol.control.bvp.solution import BoundaryValueSolution
 from optcontrol.control.inputs import evaluate
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.solution import Solution
-from optcontrol.integrate.symbolic import _resolve
+from optcontrol.integrate.binding import resolve
 from optcontrol.systems.layout import as_array
 from optcontrol.systems.ode import ODE
 
@@ -78,7 +78,7 @@ def _by_state(
     first, last = (_fixed_values(end, size) for end in (problem.initial, problem.final))
     known = [np.where(np.isnan(a), b, a) for a, b in ((first, last), (last, first))]
     straight = _lines(ends, np.nan_to_num(known))
-    columns = [system.states.index(_resolve(key, system.states, "state")) for key in given]
+    columns = [system.states.index(resolve(key, system.states, "state")) for key in given]
     program = Program([system.in_symbols(x) for x in given.values()], [system.time])
 
     def function(t: np.ndarray) -> np.ndarray:

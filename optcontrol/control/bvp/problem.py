@@ -18,7 +18,7 @@ from optcontrol.backends.sparse import SparseJacobian
 from optcontrol.control.inputs import Inputs, evaluate
 from optcontrol.integrate.models import CallableModel
 from optcontrol.integrate.schedule import to_host
-from optcontrol.integrate.symbolic import _resolve
+from optcontrol.integrate.binding import resolve
 from optcontrol.systems.equations import Equations, regular
 from optcontrol.systems.layout import as_array
 from optcontrol.systems.ode import ODE, as_expression, plain_symbol
@@ -51,7 +51,7 @@ def written_conditions(system: ODE, given: Any) -> tuple[sp.Expr, ...]:
     """Expressions that are zero, from {state or expression: value}, equations or expressions."""
     if isinstance(given, Mapping):
         sides = [
-            (key if isinstance(key, sp.Expr) else _resolve(key, system.states, "state"), value)
+            (key if isinstance(key, sp.Expr) else resolve(key, system.states, "state"), value)
             for key, value in given.items()
         ]
         given = [left - as_expression(right) for left, right in sides]

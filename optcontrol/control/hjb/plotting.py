@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from optcontrol.control.hjb.value import ValueFunction
 from optcontrol.control.problem import as_written
-from optcontrol.integrate.plotting import _label
+from optcontrol.integrate.plotting import math_label
 
 
 def plot_value(value: ValueFunction, quantity: Any, s: float, at: Any, ax: Axes | None) -> Axes:
@@ -25,7 +25,7 @@ def plot_value(value: ValueFunction, quantity: Any, s: float, at: Any, ax: Axes 
         heights, title = value(s, states), "$V$"
     else:
         symbol = problem.resolve(quantity, (*problem.states, *problem.controls), "state or control")
-        title = _label(as_written(symbol))
+        title = math_label(as_written(symbol))
         if symbol in problem.controls:
             heights = value.policy(s, states)[..., problem.controls.index(symbol)]
         else:
@@ -37,6 +37,6 @@ def plot_value(value: ValueFunction, quantity: Any, s: float, at: Any, ax: Axes 
     else:
         colours = "viridis" if quantity is None else "coolwarm"
         ax.figure.colorbar(ax.contourf(*mesh, heights, levels=20, cmap=colours), ax=ax)
-        ax.set_ylabel(_label(as_written(shown[1].state)))
-    ax.set(xlabel=_label(as_written(shown[0].state)), title=f"{title} at $t$ = {s:g}")
+        ax.set_ylabel(math_label(as_written(shown[1].state)))
+    ax.set(xlabel=math_label(as_written(shown[0].state)), title=f"{title} at $t$ = {s:g}")
     return ax
