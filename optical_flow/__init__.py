@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from optical_flow.fields import endpoint_error, flow_to_color
+from optical_flow.fields import angular_error, endpoint_error, flow_to_color
 from optical_flow.frames import Frame
 from optical_flow.io import (
     VideoError,
@@ -14,23 +14,43 @@ from optical_flow.io import (
     video_info,
     write_flo,
 )
+from optical_flow.paper.tile import TileScene, tile_stream
 from optical_flow.streams import layered_stream, translation_stream
 
 if TYPE_CHECKING:
+    from optical_flow.baselines import horn_schunck
     from optical_flow.learner import FlowConfig, FlowLearner
+    from optical_flow.paper.config import PaperConfig
+    from optical_flow.paper.learner import CostateOverflow, PaperLearner
+
+_LAZY = {
+    "CostateOverflow": "paper.learner",
+    "FlowConfig": "learner",
+    "FlowLearner": "learner",
+    "PaperConfig": "paper.config",
+    "PaperLearner": "paper.learner",
+    "horn_schunck": "baselines",
+}
 
 __all__ = [
+    "CostateOverflow",
     "FlowConfig",
     "FlowLearner",
     "Frame",
+    "PaperConfig",
+    "PaperLearner",
+    "TileScene",
     "VideoError",
     "VideoInfo",
     "VideoWriter",
+    "angular_error",
     "endpoint_error",
     "flow_to_color",
+    "horn_schunck",
     "layered_stream",
     "read_flo",
     "read_video",
+    "tile_stream",
     "translation_stream",
     "video_info",
     "write_flo",
@@ -38,7 +58,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Load the learner, and torch with it, on first use. Files and streams need neither."""
-    if name in ("FlowConfig", "FlowLearner"):
-        return getattr(import_module("optical_flow.learner"), name)
+    """Load the learners, and torch with them, on first use. Files and streams need neither."""
+    if name in _LAZY:
+        return getattr(import_module(f"optical_flow.{_LAZY[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

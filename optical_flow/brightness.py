@@ -39,6 +39,21 @@ def brightness(image: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return grey[None, None]
 
 
+def require_fit(frame: Tensor, last: Tensor | None, max_pixels: int) -> None:
+    """Refuse a frame that is too large, or whose size is not that of the last one."""
+    height, width = frame.shape[-2:]
+    if last is not None and last.shape[-2:] != (height, width):
+        raise ValueError(
+            f"This frame is {width}x{height}, but the last was {last.shape[-1]}x{last.shape[-2]}. "
+            "Resize the frames to one size, or reset the learner between them."
+        )
+    if height * width > max_pixels:
+        raise ValueError(
+            f"A {width}x{height} frame is too large: the limit is {max_pixels:,} pixels. "
+            "Resize the video."
+        )
+
+
 def _check_range(pixels: Tensor) -> None:
     low, high = (float(bound) for bound in torch.aminmax(pixels))
     if not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:

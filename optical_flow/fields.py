@@ -32,6 +32,24 @@ def speed(flow: np.ndarray) -> np.ndarray:
 
 def endpoint_error(flow: np.ndarray, truth: np.ndarray, valid: np.ndarray | None = None) -> float:
     """The mean of ‖flow − truth‖ in pixels, where `valid` is set and the truth is finite."""
+    flow, truth = _scored(flow, truth, valid)
+    return float(speed(flow - truth).mean(dtype=np.float64))
+
+
+def angular_error(flow: np.ndarray, truth: np.ndarray, valid: np.ndarray | None = None) -> float:
+    """The mean angle in degrees, in the image plane, at the pixels that `endpoint_error` scores.
+
+    A zero vector has no direction, and counts as 90°, which is what a random one scores.
+    """
+    found, true = (field.astype(float) @ (1, 1j) for field in _scored(flow, truth, valid))
+    turn = found * true.conj()
+    return float(np.where(turn == 0, 90, np.abs(np.angle(turn, deg=True))).mean())
+
+
+def _scored(
+    flow: np.ndarray, truth: np.ndarray, valid: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Both fields at the pixels that count, as (1, N, 2)."""
     flow, truth = as_flow(flow), as_flow(truth)
     if flow.shape != truth.shape:
         raise ValueError(f"The flow is {flow.shape} but the truth is {truth.shape}.")
@@ -42,7 +60,7 @@ def endpoint_error(flow: np.ndarray, truth: np.ndarray, valid: np.ndarray | None
         scored &= np.asarray(valid, dtype=bool)
     if not scored.any():
         raise ValueError("No pixel has a valid truth to score against.")
-    return float(speed(flow - truth)[scored].mean(dtype=np.float64))
+    return flow[scored][None], truth[scored][None]
 
 
 def flow_to_color(flow: np.ndarray, max_speed: float | None = None) -> np.ndarray:

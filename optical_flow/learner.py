@@ -12,7 +12,8 @@ from torch import Tensor
 import optcontrol as oc
 from learning_laws.hamiltonian import HamiltonianLearner, QuasiSteady, WeightVelocity
 from optical_flow import imaging
-from optical_flow.brightness import brightness
+from optical_flow.brightness import brightness, require_fit
+from optical_flow.devices import usable
 from optical_flow.io.checkpoint import read_checkpoint, write_checkpoint
 from optical_flow.losses import pyramid_loss
 from optical_flow.model import FlowModel, Flows
@@ -59,7 +60,7 @@ class FlowLearner:
         config: FlowConfig | None = None,
         method: str | oc.Stepper = "exponential_euler",
     ) -> None:
-        self.device = _usable(device)
+        self.device = usable(device)
         self.config = config or FlowConfig()
         network = SelectionNetwork(self.config.channels, seed)
         self.model = FlowModel(network, self.config.relaxation).to(self.device)
@@ -99,16 +100,11 @@ class FlowLearner:
         A step that is not finite is discarded, and `hamiltonian.check()` reports it.
         """
         frame = brightness(image, self.device)
+        require_fit(frame, self._last_frame, self.config.max_pixels)
         height, width = frame.shape[-2:]
         if self._last_frame is None:
             self._start(frame)
             return None
-        if frame.shape != self._last_frame.shape:
-            last_height, last_width = self._last_frame.shape[-2:]
-            raise ValueError(
-                f"This frame is {width}x{height}, but the last was {last_width}x{last_height}. "
-                "Resize the frames to one size, or reset the learner between them."
-            )
         output = self.hamiltonian.step(
             build_pyramid(self._last_frame, frame), learn=learn, check=False
         )
@@ -147,13 +143,7 @@ class FlowLearner:
         return learner
 
     def _start(self, frame: Tensor) -> None:
-        height, width = frame.shape[-2:]
-        if height * width > self.config.max_pixels:
-            raise ValueError(
-                f"A {width}x{height} frame is too large: the limit is "
-                f"{self.config.max_pixels:,} pixels. Resize the video."
-            )
-        self.hamiltonian.reset_state(self._at_rest(height, width))
+        self.hamiltonian.reset_state(self._at_rest(*frame.shape[-2:]))
         self._last_frame = frame
 
     def _at_rest(self, height: int, width: int) -> Flows:
@@ -164,13 +154,3 @@ class FlowLearner:
 
     def _running_loss(self, flows: Flows, z: Pyramid) -> Tensor:
         return pyramid_loss(flows, z, smoothness=self.config.smoothness)
-
-
-def _usable(device: str | torch.device) -> torch.device:
-    if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=device).device
-    except (AssertionError, ImportError, RuntimeError) as error:  # torch raises each of these
-        reason = str(error).splitlines()[0].split(". ")[0]
-        raise ValueError(f"The device '{device}' cannot be used: {reason}") from error

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from optical_flow import imaging
 from optical_flow.candidates import CANDIDATES, FEATURES, Candidates
+from optical_flow.devices import seeded
 
 _GAIN = 2.0
 _COST_PRIOR = 12.0
@@ -23,8 +24,7 @@ class SelectionNetwork(nn.Module):
     def __init__(self, channels: int, seed: int) -> None:
         super().__init__()
         self._outputs = [CANDIDATES] + [len(imaging.AXES)] * len(_SMOOTHING_DISTANCES)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             self.body = nn.Sequential(
                 nn.Conv2d(FEATURES, channels, 1),
                 nn.ReLU(inplace=True),

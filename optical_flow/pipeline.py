@@ -64,7 +64,7 @@ class Recording:
         """Process a stream. The folder is not touched until the first flow is ready."""
         with ExitStack() as outputs:
             for frame in frames:
-                with _deferred_interrupt():
+                with deferred_interrupt():
                     started = time.perf_counter()
                     flow = self._learner.step(frame.image)
                     seconds = time.perf_counter() - started
@@ -101,7 +101,7 @@ class Recording:
 
 
 @contextmanager
-def _deferred_interrupt() -> Iterator[None]:
+def deferred_interrupt() -> Iterator[None]:
     """Hold Ctrl-C back until the block ends, so that all the outputs stop at the same pair."""
     if threading.current_thread() is not threading.main_thread():
         yield

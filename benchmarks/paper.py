@@ -1,0 +1,92 @@
+"""Algorithm 1 at 256², as it runs by default, beside its plain form: float32, channels first.
+
+    python benchmarks/paper.py                 # one CPU thread; the target needs native bfloat16
+    python benchmarks/paper.py --device cuda   # all 1,200 frames, by the wall clock
+
+The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import sys
+import time
+from dataclasses import replace
+from itertools import islice
+
+from harness import machine, print_table
+
+# isort: split
+
+import numpy as np
+import torch
+
+import optical_flow as of
+from optical_flow.devices import has_bfloat16
+
+SPEED_UP, H100_SECONDS = 2.0, 30.0
+WARM_UP, TIMED = 2, 6
+DEFAULT = of.PaperConfig()
+FLOAT32 = replace(DEFAULT, precision="float32")
+FORMS = {
+    "plain float32": {"config": FLOAT32, "channels_last": False},
+    "float32, channels last": {"config": FLOAT32},
+    "default": {"config": DEFAULT},
+}
+
+
+def on_cpu() -> bool:
+    """The forms take each frame in turn, so that they meet the same load."""
+    learners = {name: of.PaperLearner(device="cpu", **form) for name, form in FORMS.items()}
+    seconds, flows = {name: [] for name in FORMS}, {}
+    for frame in islice(of.tile_stream(), WARM_UP + TIMED):
+        for name, learner in learners.items():
+            started = time.process_time()
+            flows[name] = learner.step(frame.image)
+            seconds[name].append(time.process_time() - started)
+    best = {name: min(times[WARM_UP:]) for name, times in seconds.items()}
+    plain, size = flows["plain float32"], np.linalg.norm
+    print(f"{machine()}, torch {torch.__version__}\n")
+    print_table(
+        ["Form", "ms a frame", "inner steps", "speed-up", "relative difference in the last flow"],
+        [
+            [
+                name,
+                1e3 * best[name],
+                learners[name].quantities.steps,
+                best["plain float32"] / best[name],
+                float(size(flows[name] - plain) / size(plain)),
+            ]
+            for name in FORMS
+        ],
+    )
+    if not has_bfloat16(torch.device("cpu")):
+        print("This CPU has no native bfloat16, so the target does not apply.")
+        return True
+    return best["plain float32"] >= SPEED_UP * best["default"]
+
+
+def on_gpu(device: str) -> bool:
+    """Each form starts cold, and takes its frames from the host as the command does."""
+    fixed = replace(DEFAULT, max_steps=DEFAULT.min_steps)
+    forms = FORMS | {"five inner steps, CUDA graph": {"config": fixed, "cuda_graph": True}}
+    images, seconds = [frame.image for frame in of.tile_stream()], {}
+    name = torch.cuda.get_device_name(device)
+    print(f"{name}, torch {torch.__version__}\n")
+
+    def rows():
+        for label, form in forms.items():
+            learner, started = of.PaperLearner(device=device, **form), time.perf_counter()
+            for image in images:
+                learner.step_on_device(image)
+            learner.check()
+            seconds[label] = time.perf_counter() - started
+            yield label, seconds[label], seconds["plain float32"] / seconds[label], learner.risk
+
+    print_table(["Form", f"seconds for {len(images)} frames", "speed-up", "mean loss"], rows())
+    return "H100" not in name or min(seconds.values()) <= H100_SECONDS
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
+    sys.exit(0 if (on_cpu() if device == "cpu" else on_gpu(device)) else 1)

@@ -1,0 +1,1 @@
+"""The optical-flow case study of "Continual Learning through Hamilton Equations", section 4."""

@@ -1,0 +1,87 @@
+"""The settings of the case study."""
+
+import math
+from dataclasses import dataclass
+
+from optcontrol.naming import unknown
+
+PIXELS = 256 * 256
+"""The P of equations 16 and 19. It is kept at every frame size, so each pixel behaves alike."""
+
+_CHOICES = {
+    "reading": ("averaged", "printed"),
+    "input_method": ("gradient", "adam"),
+    "precision": ("auto", "float32", "bfloat16"),
+}
+_POSITIVE = ("c", "dt", "rate", "input_rate", "init_scale")
+_NOT_NEGATIVE = ("lambda_der", "lambda_p", "smoothness", "tolerance")
+_COUNTS = ("min_steps", "max_steps", "slow_after", "max_pixels")
+
+
+@dataclass(frozen=True)
+class PaperConfig:
+    """The settings of a `PaperLearner`. The defaults are the paper's, most from its footnote 5."""
+
+    c: float = 1e3
+    """The rate, a second, at which the flow follows the network F."""
+    lambda_der: float = 1e-2
+    """The weight of the second-order term in the loss."""
+    lambda_p: float = 1e9
+    """λ_ṗ, the weight of the costate's rate in the index of the network G."""
+    smoothness: float = 1.0
+    """The weight of |Dv| in the loss."""
+    dt: float = 1 / 20
+    """The seconds that a frame lasts."""
+    reading: str = "averaged"
+    """Whether the forward costate's p·f is "averaged" over pixels or, as "printed", summed."""
+    method: str = "imex_euler"
+    """The state's integrator. The default is equation 20."""
+    costate: str = "forward"
+    """The costate policy: forward, flipped, quasi_steady, receding_horizon or zero."""
+    weights: str = "inner"
+    """The weight control: the "inner" loop of Algorithm 1, or the weights' "velocity"."""
+    rate: float = 1e-5
+    """The learning rate of F."""
+    min_steps: int = 5
+    max_steps: int = 60
+    slow_after: int = 30
+    tolerance: float = 3e-5
+    """The mean square of H_w at which the inner loop stops, for a frame of 256² pixels."""
+    modify_input: bool = True
+    """Whether G replaces the frames."""
+    input_rate: float = 1e-2
+    """The learning rate of G."""
+    input_method: str = "gradient"
+    """G's one step a frame: plain "gradient" descent, or "adam"."""
+    init_scale: float = 1.0
+    """F's first weights, as a multiple of torch's default ones."""
+    seed: int = 0
+    precision: str = "auto"
+    """Of F's convolutions. "auto" is bfloat16 on hardware that has it, and otherwise float32."""
+    max_pixels: int = 1920 * 1080
+    """Larger frames are refused, since memory grows with the frame."""
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(unknown(name, getattr(self, name), choices))
+        for name in _POSITIVE + _NOT_NEGATIVE:
+            value, may_vanish = getattr(self, name), name in _NOT_NEGATIVE
+            if not (0 < value < math.inf or (may_vanish and value == 0)):
+                kind = "zero or positive," if may_vanish else "positive"
+                raise ValueError(f"{name} must be {kind} and finite, not {value}.")
+        for name in _COUNTS:
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+        if self.min_steps > self.max_steps:
+            raise ValueError(
+                f"min_steps = {self.min_steps} must not be more than max_steps = {self.max_steps}."
+            )
+        if self.reading == "printed" and self.costate != "forward":
+            raise ValueError(f"The printed reading needs the forward costate, not {self.costate}.")
+
+    @property
+    def average(self) -> int:
+        """What the forward costate's p·f is divided by."""
+        return PIXELS if self.reading == "averaged" else 1

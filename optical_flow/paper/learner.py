@@ -1,0 +1,211 @@
+"""Algorithm 1 of "Continual Learning through Hamilton Equations"."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import optcontrol as oc
+from learning_laws.hamiltonian import (
+    DivergenceError,
+    Forward,
+    HamiltonianLearner,
+    InnerMinimization,
+    RecedingHorizon,
+)
+from learning_laws.hamiltonian.dynamics import State
+from optical_flow.brightness import brightness, require_fit
+from optical_flow.devices import Replay, has_bfloat16, seeded, usable
+from optical_flow.paper import networks, parts
+from optical_flow.paper.config import PIXELS, PaperConfig
+from optical_flow.paper.loss import Signal, differentiate, flow_loss
+
+_HISTORY = "history"
+
+
+@dataclass(frozen=True)
+class Quantities:
+    """What the paper's Figure 2 follows, for one frame."""
+
+    modulus: float
+    """The mean of ‖v‖ over the frame."""
+    loss: float
+    """Equation 16, as a mean over the frame's pixels, before the frame was learned from."""
+    intensity: float
+    """The largest value of the modified frame."""
+    costate: float
+    """The mean of ‖p‖ over the frame, or NaN if the policy forms none."""
+    steps: float
+    """How many steps the weights took."""
+
+
+class CostateOverflow(oc.SolverError):
+    """The forward costate grew until a step was no longer finite."""
+
+
+class PaperLearner(HamiltonianLearner):
+    """The `HamiltonianLearner` of the paper's case study, which takes one image at each step.
+
+    `flow_network` maps (β, β̇) to the flow, both (1, 2, H, W), and `input_network` maps a frame to
+    β, both (1, 1, H, W). They default to the paper's F and G. With `cuda_graph`, each frame is
+    replayed as one CUDA graph, which needs a fixed number of inner steps.
+    """
+
+    def __init__(
+        self,
+        flow_network: nn.Module | None = None,
+        input_network: nn.Module | None = None,
+        config: PaperConfig | None = None,
+        device: str | torch.device = "auto",
+        *,
+        channels_last: bool = True,
+        cuda_graph: bool = False,
+    ) -> None:
+        self.config = config = config or PaperConfig()
+        self.device, self._cuda_graph = usable(device), cuda_graph
+        with seeded(config.seed):
+            if flow_network is None:
+                flow_network = networks.flow_network(config.init_scale)
+            if input_network is None:
+                input_network = networks.input_network()
+        self.bfloat16 = config.precision == "bfloat16" or (
+            config.precision == "auto" and has_bfloat16(self.device)
+        )
+        model = networks.Relaxation(flow_network, config.c, self.bfloat16, channels_last)
+        self._g = networks.Modifier(input_network).to(self.device)
+        modification = networks.FrameModification(
+            self._g, config.lambda_p, parts.input_control(config)
+        )
+        super().__init__(
+            model.to(self.device),
+            self._running_loss,
+            torch.zeros(1, 2, 1, 1, device=self.device),
+            parts.integrator(config),
+            parts.costate_policy(config),
+            parts.weight_control(config, PIXELS),
+            modification=modification if config.modify_input else None,
+        )
+        if cuda_graph:
+            self._require_capturable()
+
+    @property
+    def modified_frame(self) -> np.ndarray | None:
+        """The last β, as (H, W) float32."""
+        return None if self._history is None else self._history[0, 0].cpu().numpy().copy()
+
+    @property
+    def quantities(self) -> Quantities:
+        """The figures of the last step. They are NaN before there has been one."""
+        return Quantities(*self._quantities.tolist())
+
+    def step(  # type: ignore[override]
+        self, image: np.ndarray | Tensor, *, learn: bool = True
+    ) -> np.ndarray | None:
+        """The (H, W, 2) flow from the last image to this one, or None for the first.
+
+        The image is grey, RGB or RGBA, and uint8, uint16 or float in [0, 1].
+        """
+        flow = self.step_on_device(image, learn=learn)
+        self.check()
+        return None if flow is None else flow.cpu().numpy()
+
+    def step_on_device(self, image: np.ndarray | Tensor, *, learn: bool = True) -> Tensor | None:
+        """`step`, leaving the flow on the device, and a step that is not finite to `check`.
+
+        Only the stopping rule waits for the device, and not if `min_steps` equals `max_steps`.
+        """
+        frame = brightness(image, self.device)
+        require_fit(frame, self._history, self.config.max_pixels)
+        if self._history is None:
+            with torch.no_grad():
+                first = self._g.modify(frame) if self.config.modify_input else frame
+            self._start(torch.cat([first, first]))
+            return None
+        flow = self._learn_from(frame) if learn else self._advance(frame, learn=False)
+        return flow[0].permute(1, 2, 0).clone(memory_format=torch.contiguous_format)
+
+    def check(self) -> None:
+        """Raise if a step has been discarded, with a diagnosis if the costate is to blame."""
+        try:
+            super().check()
+        except DivergenceError as error:
+            size = self.quantities.costate
+            if not (isinstance(self.costate, Forward) and size > self.costate.average):
+                raise
+            growth = 1 + self.config.c * self.config.dt / self.costate.average
+            printed = self.config.reading == "printed"
+            remedy = "the averaged reading" if printed else "a smaller c"
+            raise CostateOverflow(
+                f"The costate overflowed at frame {error.step + 1}, from a mean norm of "
+                f"{size:.1e}. Its equation is stable only backward in time: run forward, it grows "
+                f"by a factor of {growth:.6g} a frame. Use {remedy}, or another costate policy."
+            ) from error
+
+    def reset_state(self, state: State | None = None) -> None:
+        """Start a new video, of any size, and keep what has been learned."""
+        super().reset_state(state)
+        self._history: Tensor | None = None
+        self._quantities = torch.full((5,), math.nan, device=self.device)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Everything that the next step depends on, the last two modified frames included."""
+        history = {} if self._history is None else {_HISTORY: self._history.clone()}
+        return super().state_dict() | history
+
+    def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
+        """Continue from the `state_dict()` of a learner with the same networks and settings."""
+        if _HISTORY in saved:
+            self._start(saved[_HISTORY].to(self.device, copy=True))
+        else:
+            self.reset_state(saved["state.0"].to(self.device))
+        super().load_state_dict({name: x for name, x in saved.items() if name != _HISTORY})
+
+    def _start(self, history: Tensor) -> None:
+        _, _, height, width = history.shape
+        self.reset_state(history.new_zeros(1, 2, height, width))
+        if self.config.weights == "inner":
+            self.weights = self.steered.control = parts.weight_control(self.config, height * width)
+        self._history = history
+        self._learn_from: Callable[[Tensor], Tensor] = partial(self._advance, learn=True)
+        if self._cuda_graph:
+            self._learn_from = Replay(self._learn_from, history[:1])
+
+    def _advance(self, frame: Tensor, learn: bool) -> Tensor:
+        history = self._history
+        assert history is not None
+        z = (frame, history) if self.config.modify_input else differentiate(frame, history)
+        elapsed = self._duration.clone()
+        output = super().step(z, dt=self.config.dt, learn=learn, check=False)
+        assert output.loss is not None
+        flow, modified = output.prediction, output.input.b
+        costate = torch.full_like(output.loss, math.nan)
+        if isinstance(output.costate, Tensor):
+            costate = _mean_norm(output.costate) * getattr(self.costate, "average", 1)
+        steps = self.steered.memory.get("steps", torch.ones_like(output.loss)) * learn
+        loss = output.loss * (PIXELS / frame.numel())
+        kept = self._duration > elapsed
+        quantities = torch.stack([_mean_norm(flow), loss, modified.max(), costate, steps])
+        self._quantities.copy_(torch.where(kept, quantities, self._quantities))
+        history.copy_(torch.where(kept, torch.cat([modified, history[:1]]), history))
+        return flow
+
+    def _running_loss(self, v: Tensor, z: Signal, rate: Tensor) -> Tensor:
+        config = self.config
+        return flow_loss(v, z, rate, lambda_der=config.lambda_der, smoothness=config.smoothness)
+
+    def _require_capturable(self) -> None:
+        inner = self.weights
+        if isinstance(inner, InnerMinimization) and inner.min_steps < inner.max_steps:
+            raise ValueError("A CUDA graph cannot stop early: make max_steps equal to min_steps.")
+        if isinstance(self.costate, RecedingHorizon):
+            raise ValueError("A CUDA graph cannot hold the window of a receding horizon.")
+        if self.device.type != "cuda":
+            raise ValueError(f"A CUDA graph needs a CUDA device, not {self.device}.")
+
+
+def _mean_norm(field: Tensor) -> Tensor:
+    return torch.hypot(field[0, 0], field[0, 1]).mean()

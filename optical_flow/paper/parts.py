@@ -1,0 +1,117 @@
+"""The parts of Algorithm 1 that can be swapped, from their names."""
+
+import math
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import optcontrol as oc
+from learning_laws import hamiltonian
+from learning_laws.hamiltonian import CostatePolicy, Transition, WeightControl
+from optcontrol.naming import unknown
+from optical_flow.devices import seeded
+from optical_flow.paper.config import PIXELS, PaperConfig
+
+Memory = dict[str, Tensor]
+
+# At the paper's cΔt the state keeps 1/51 of itself a frame, so a longer window adds nothing.
+_WINDOW = 2
+
+
+class Zero:
+    """p = 0, so that the weights answer the loss alone. It shows what a costate adds."""
+
+    def init(self, state: tuple[Tensor, ...]) -> Memory:
+        return {}
+
+    def update(self, memory: Memory, transition: Transition) -> tuple[tuple[Tensor, ...], Memory]:
+        return tuple(map(torch.zeros_like, transition.end)), memory
+
+
+def _made_by(name: str, kind: type = object) -> Any:
+    """The result of calling `module:factory`."""
+    try:
+        factory = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"Cannot find '{name}' as module:factory: {error}.") from error
+    try:
+        part = factory()
+    except TypeError as error:
+        raise ValueError(f"Cannot call '{name}' without arguments: {error}.") from error
+    if not isinstance(part, kind):
+        raise ValueError(f"'{name}' must make a {kind.__name__}, not a {type(part).__name__}.")
+    return part
+
+
+def network(name: str, seed: int) -> nn.Module:
+    with seeded(seed):
+        return _made_by(name, nn.Module)
+
+
+def costate_policy(config: PaperConfig) -> CostatePolicy:
+    policies: dict[str, Callable[[], Any]] = {
+        "forward": lambda: hamiltonian.Forward(config.average),
+        "flipped": hamiltonian.Flipped,
+        "quasi_steady": lambda: hamiltonian.QuasiSteady(linear_only=True),
+        "receding_horizon": lambda: hamiltonian.RecedingHorizon(_WINDOW),
+        "zero": Zero,
+    }
+    return _chosen("costate policy", config.costate, policies)
+
+
+def weight_control(config: PaperConfig, pixels: int) -> WeightControl:
+    """H_w is a sum over the frame's `pixels`, so the tolerance on its square follows them."""
+    controls: dict[str, Callable[[], Any]] = {
+        "inner": lambda: hamiltonian.InnerMinimization(
+            config.rate,
+            min_steps=config.min_steps,
+            max_steps=config.max_steps,
+            tolerance=config.tolerance * (pixels / PIXELS) ** 2,
+            slow_after=config.slow_after,
+        ),
+        "velocity": lambda: _adam(config.rate, config.dt),
+    }
+    return _chosen("weight control", config.weights, controls)
+
+
+def input_control(config: PaperConfig) -> WeightControl:
+    if config.input_method == "adam":
+        return _adam(config.input_rate, config.dt)
+    return hamiltonian.InnerMinimization(config.input_rate, "gradient", min_steps=1, max_steps=1)
+
+
+def integrator(config: PaperConfig) -> str | oc.Stepper:
+    """The state's method, unless it would amplify the state, which decays at the rate c."""
+    method = _made_by(config.method, oc.Stepper) if ":" in config.method else config.method
+    traits = oc.get_stepper(method).traits
+    if traits.splitting:
+        raise ValueError(f"{config.method} needs positions and momenta, and the flow has neither.")
+    limit = math.inf if traits.a_stable else oc.stability(method).max_step(-config.c)
+    if config.dt > limit:
+        raise ValueError(
+            f"{config.method} is unstable at c·dt = {config.c * config.dt:g}: its largest stable "
+            f"step is {limit:.4g} s, and a frame lasts {config.dt:g} s. Use imex_euler or "
+            f"exponential_euler, or c below {limit * config.c / config.dt:.4g}."
+        )
+    return method
+
+
+def _adam(rate: float, dt: float) -> WeightControl:
+    """The weights' velocity with the mass and friction that make each frame a step of Adam."""
+    return hamiltonian.WeightVelocity(
+        dt / rate, -math.log(0.9) / dt, adaptive=True, forgetting=-math.log(0.999) / dt
+    )
+
+
+def _chosen(kind: str, name: str, known: Mapping[str, Callable[[], Any]]) -> Any:
+    if name in known:
+        return known[name]()
+    if ":" not in name:
+        raise ValueError(unknown(kind, name, known))
+    part = _made_by(name)
+    if not (hasattr(part, "init") and hasattr(part, "update")):
+        raise ValueError(f"'{name}' made no {kind}: that has the methods init and update.")
+    return part

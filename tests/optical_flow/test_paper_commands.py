@@ -1,0 +1,191 @@
+import csv
+import os
+import signal
+import subprocess
+import sys
+
+import matplotlib.image
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import optical_flow as of
+from optical_flow.cli import app
+from optical_flow.io.checkpoint import read_checkpoint
+from optical_flow.paper import figures
+from optical_flow.paper.study import Results, Source, Study
+
+# A small network with dropout, which sends its own process a signal at a chosen call.
+NETWORKS = """
+import os
+from torch import nn
+
+class Small(nn.Sequential):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls == 27 and "SIGNAL" in os.environ:
+            os.kill(os.getpid(), int(os.environ["SIGNAL"]))
+        return super().forward(x)
+
+def small():
+    return Small(nn.Conv2d(2, 4, 3, padding=1), nn.Dropout(0.1), nn.Conv2d(4, 2, 1))
+
+def narrow():
+    return nn.Conv2d(2, 1, 1)
+"""
+SHORT = ["--preset", "small", "--frames", "8", "--network", "paper_networks:small"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "paper_networks.py").write_text(NETWORKS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    return tmp_path
+
+
+@pytest.fixture
+def no_drawing(monkeypatch):
+    monkeypatch.setattr(figures, "figure1", lambda results: None)
+    monkeypatch.setattr(figures, "figure2", lambda columns: None)
+    monkeypatch.setattr(figures, "save", lambda figure, path: None)
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, [*arguments, "--device", "cpu"], catch_exceptions=False)
+
+
+def rows(folder):
+    return list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
+
+
+def assert_fails(result, message, code=1):
+    assert result.exit_code == code
+    assert result.stderr.count("\n") == 1
+    assert message in result.stderr.split("\r")[-1]
+
+
+def assert_same_results(first, second):
+    one, two = (read_checkpoint(x / "checkpoint.safetensors")[0] for x in (first, second))
+    np.testing.assert_equal(*({k: x.numpy() for k, x in d.items()} for d in (one, two)))
+    assert rows(first) == rows(second)
+
+
+def test_paper_writes_both_figures_and_the_quantities(folder):
+    assert invoke("paper", "--preset", "small", "--frames", "3").exit_code == 0
+    out = folder / "out/paper"
+    for name in ("figure1.png", "figure2.png"):
+        assert matplotlib.image.imread(out / name).std() > 0.05
+    first, second = rows(out)
+    assert (first["frame"], first["modulus"], first["endpoint_error"]) == ("1", "0", "1")
+    assert second["steps"] == "5"
+    assert 0 < float(second["intensity"]) < 0.1
+    assert_fails(invoke("paper", "--preset", "small"), "--resume or --overwrite")
+
+
+def test_paper_runs_on_a_video(folder, make_video):
+    video = make_video([frame.image for frame in of.translation_stream(frames=3, size=(48, 36))])
+    assert invoke("paper", str(video), "--resize", "24x18", "--out", "v").exit_code == 0
+    assert [row["angle"] for row in rows(folder / "v")] == ["nan", "nan"]
+    assert read_checkpoint(folder / "v/checkpoint.safetensors")[0]["picture.2.modified"].shape == (
+        18,
+        24,
+    )
+    assert_fails(invoke("paper", str(video), "--out", "v", "--resume"), "resize = [24, 18]")
+
+
+@pytest.mark.usefixtures("no_drawing")
+def test_resuming_after_ctrl_c_gives_the_unbroken_run(folder, monkeypatch):
+    invoke("paper", *SHORT, "--out", "whole")
+    with monkeypatch.context() as patch:
+        patch.setenv("SIGNAL", str(int(signal.SIGINT)))
+        assert_fails(invoke("paper", *SHORT, "--out", "broken"), "with --resume", code=130)
+    assert len(rows(folder / "broken")) == 5
+    changed = invoke("paper", *SHORT, "--out", "broken", "--resume", "--set", "c=500")
+    assert_fails(changed, "c = 1000.0, not 500.0")
+    for _ in range(2):
+        assert invoke("paper", *SHORT, "--out", "broken", "--resume").exit_code == 0
+        assert_same_results(folder / "whole", folder / "broken")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.usefixtures("no_drawing")
+def test_resuming_after_a_kill_gives_the_unbroken_run(folder):
+    script = (
+        "import torch; torch.set_num_threads(1);"
+        "from optical_flow.paper import study; study._CHECKPOINT_SECONDS = 0;"
+        "from optical_flow.cli import app; app()"
+    )
+    command = [sys.executable, "-c", script, "paper", *SHORT, "--out", "broken", "--device", "cpu"]
+    environment = os.environ | {"SIGNAL": str(int(signal.SIGKILL))}
+    assert subprocess.run(command, env=environment, capture_output=True).returncode == -9
+    assert len(rows(folder / "broken")) == 4
+    invoke("paper", *SHORT, "--out", "broken", "--resume")
+    invoke("paper", *SHORT, "--out", "whole")
+    assert_same_results(folder / "whole", folder / "broken")
+
+
+def test_the_printed_reading_stops_with_a_diagnosis(folder):
+    options = ["--frames", "40", "--reading", "printed", "--set", "max_steps=5"]
+    assert_fails(invoke("paper", *SHORT, *options), "grows by a factor of 51 a frame")
+    assert 5 < len(rows(folder / "out/paper")) < 25
+
+
+def test_sweep_runs_each_setting_once(folder, monkeypatch):
+    monkeypatch.setattr(figures, "figure1", lambda results: figures.Figure((1, 1)))
+    result = invoke("sweep", *SHORT, "--frames", "4")
+    assert result.exit_code == 0
+    out = folder / "out/sweep"
+    losses = {run.name: rows(run)[-1]["loss"] for run in out.iterdir() if run.is_dir()}
+    assert len(losses) == len(set(losses.values())) == 7
+    assert float(losses["lambda_der=1e-1"]) > float(losses["base"])
+    assert (out / "figure2.png").exists()
+
+
+@pytest.mark.usefixtures("no_drawing")
+def test_sweep_goes_on_past_a_run_that_overflows():
+    options = ["--frames", "22", "--set", "min_steps=1", "--set", "max_steps=1"]
+    result = invoke("sweep", *SHORT, *options, "--vary", "reading=printed,averaged")
+    assert result.exit_code == 0
+    assert "reading=printed: The costate overflowed" in result.stdout
+    assert "base: At the last frame" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["paper", "--method", "rk4"], "largest stable step is 0.002785 s"),
+        (["paper", "--preset", "smal"], "Did you mean 'small'"),
+        (["paper", "--set", "lambda=1"], "Unknown setting 'lambda'"),
+        (["paper", "--set", "c"], "NAME=VALUE"),
+        (["paper", "--set", "modify_input=2"], "true or false"),
+        (["paper", "--resize", "64x64"], "--preset small"),
+        (["paper", "--resume", "--overwrite"], "not both"),
+        (["paper", "--network", "paper_networks:absent"], "Cannot find"),
+        (["paper", "--network", "torch.nn:Conv2d"], "without arguments"),
+        (["paper", "--network", "builtins:dict"], "must make a Module"),
+        (["paper", "--network", "paper_networks:narrow"], "not (1, 1, 256, 256)"),
+        (["paper", "absent.mp4"], "absent.mp4"),
+        (["sweep", "--vary", "method=imex_euler,euler"], "largest stable step"),
+    ],
+)
+def test_bad_options_fail_in_one_line_and_write_nothing(arguments, message, folder):
+    assert_fails(invoke(*arguments), message)
+    assert not list(folder.rglob("*.safetensors"))
+
+
+def test_legs_are_scored_from_20_frames_after_each_turn():
+    frames = np.arange(1, 1200)
+    results = Results({"frame": frames, "angle": frames}, {}, of.TileScene())
+    assert results.by_leg("angle") == [460.5, 560.5, 660.5, 760.5]
+
+
+def test_figure_1_shows_the_second_lap():
+    scene = of.TileScene(size=8, tile=4, leg=4, laps=2, grain=1)
+    config = of.PaperConfig(weights="velocity", precision="float32")
+    results = Study(of.PaperLearner(config=config), Source.of(scene)).run()
+    assert sorted(results.pictures) == list(range(17, 32, 2))
+    truths = [results.pictures[frame]["truth"].sum(axis=(0, 1)) / 16 for frame in (17, 21, 25, 29)]
+    np.testing.assert_array_equal(truths, [(0, 1), (1, 0), (0, -1), (-1, 0)])
