@@ -13,7 +13,6 @@ import sympy as sp
 from optcontrol.backends.lowering import Program
 from optcontrol.control.closed_forms import FULL_TURN
 from optcontrol.control.problem import ControlProblem, Free, Values, as_written, checked_span
-from optcontrol.systems.equations import Equations
 from optcontrol.systems.jumps import Jumps
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE, plain_symbol
@@ -160,5 +159,4 @@ def _angles(problem: ControlProblem) -> list[int]:
 
 
 def _jumps(problem: ControlProblem, signals: tuple[sp.Symbol, ...]) -> Jumps:
-    equations = Equations(problem.states, problem.along_path, problem.time, problem.parameters)
-    return Jumps(equations, frozenset(problem.parameters) - set(signals))
+    return Jumps(problem.equations, frozenset(problem.parameters) - set(signals))

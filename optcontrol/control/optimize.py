@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from optcontrol.control.collocation.solver import Collocation, Solved
+from optcontrol.control.crossings import crossed_jump
 from optcontrol.control.guess import Guess, Moved
 from optcontrol.control.instance import Instance
 from optcontrol.control.optimum import Optimum
@@ -86,6 +87,8 @@ def optimize(
             raise ValueError(f"Shooting does not suit this problem: {reason}. Use collocation.")
     collocation = Collocation(instance, start, tolerance, budget)
     found = _Search(collocation, shooting, insist=transcription == "shooting").run()
+    if found.outcome is Outcome.OPTIMAL and (jump := crossed_jump(instance, found.path)):
+        found = replace(found, outcome=Outcome.NOT_CONVERGED, cause=jump)
     message = found.cause or "A local minimum, checked to second order."
     if found.outcome is Outcome.ITERATION_LIMIT:
         message = (
@@ -111,6 +114,8 @@ def _start(instance: Instance, guess: Mapping[Any, Any] | Optimum | None) -> Pat
             f"The guess has the states {theirs.states} and the controls {theirs.controls}, but the "
             f"problem has {ours.states} and {ours.controls}."
         )
+    if not math.isfinite(guess.cost):  # an iterate that blew up
+        return Guess.of(instance, {})
     return Moved.into(instance, guess.path)
 
 

@@ -30,7 +30,9 @@ def plot_optimum(best: Optimum, expressions: Sequence[Any]) -> Figure:
     for ax, (name, shown) in zip(axes[:, 0], panels.items(), strict=True):
         for expression in shown:
             values = best[expression]
-            label = math_label(expression if isinstance(expression, str) else as_written(expression))
+            label = math_label(
+                expression if isinstance(expression, str) else as_written(expression)
+            )
             (line,) = ax.plot(best.t, values, label=label)
             for bound in bounds.get(expression, ()):
                 if abs(values - bound).min() <= 0.25 * np.ptp(values):

@@ -13,6 +13,7 @@ import sympy as sp
 
 from optcontrol.backends.lowering import Program
 from optcontrol.naming import unknown
+from optcontrol.systems.equations import Equations
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE, as_expression, name_of, plain_symbol
 from optcontrol.systems.signals import Signal
@@ -129,6 +130,11 @@ class ControlProblem:
     def along_path(self) -> tuple[sp.Expr, ...]:
         """The rates, the running cost and the path constraints."""
         return (*self.rates, self.running_cost, *self.path_equalities, *self.path_inequalities)
+
+    @cached_property
+    def equations(self) -> Equations:
+        """Those of `along_path`, in which the controls do not count as parameters."""
+        return Equations(self.states, self.along_path, self.time, self.parameters)
 
     @cached_property
     def state_constrained(self) -> bool:

@@ -26,6 +26,8 @@ FROM_NODES, FROM_EDGE_AND_NODES, FROM_ENDS = map(basis, (NODES, np.append(0, NOD
 WEIGHTS = 1 / np.arange(1, DEGREE + 2) @ FROM_NODES
 SLOPES = polynomial.polyval(NODES, polynomial.polyder(FROM_EDGE_AND_NODES)).T
 """The derivative at each node, from the values at the left edge and at the nodes."""
+TO_LINE = np.linalg.pinv(np.column_stack([1 - NODES, NODES]))
+"""The ends of the line that best fits values at the nodes."""
 
 
 @dataclass(frozen=True, eq=False)

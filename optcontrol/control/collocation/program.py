@@ -157,7 +157,7 @@ class NonlinearProgram:
         x[:n], x[unknowns[:n]], row = guess(edges[:1])[:n, 0], points[:n], n
         for control, linear in zip(points[n:], self.terms.linear, strict=True):
             if linear:
-                ends = _LINE_FIT @ control.reshape(DEGREE, -1)
+                ends = radau.TO_LINE @ control.reshape(DEGREE, -1)
                 x[unknowns[row : row + 2, : self.intervals]] = ends
             else:
                 x[unknowns[row]] = control
@@ -180,7 +180,10 @@ class NonlinearProgram:
         fixed = instance.initial[0] == instance.initial[1]
         bounds[:, :n] = np.where(fixed, instance.initial, np.clip(bounds[:, :n], *instance.initial))
         # A bound on which a final value lies would leave the barrier no interior.
-        bounds[:, self.end.unknowns[list(instance.targets), 0]] = [[-np.inf], [np.inf]]
+        inside = [
+            k for k, x in instance.targets.items() if instance.lower[k] <= x <= instance.upper[k]
+        ]
+        bounds[:, self.end.unknowns[inside, 0]] = [[-np.inf], [np.inf]]
         if instance.free_time:
             bounds[:, -1] = max(instance.end[0], pivot + 1e-6 * (end - pivot)), instance.end[1]
         return bounds
@@ -284,8 +287,3 @@ class NonlinearProgram:
             multipliers[self.end.rows[1:, 0] - 1],
             limits,
         )
-
-
-_LINE_FIT = np.linalg.pinv(
-    np.sqrt(WEIGHTS)[:, None] * np.column_stack([1 - NODES, NODES])
-) * np.sqrt(WEIGHTS)

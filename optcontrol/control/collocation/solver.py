@@ -15,7 +15,7 @@ from optcontrol.control.collocation.polynomials import Polynomials
 from optcontrol.control.collocation.program import NonlinearProgram
 from optcontrol.control.collocation.scales import Scales, fenced
 from optcontrol.control.diagnosis import cause_of, infeasible_start, not_finite
-from optcontrol.control.guess import Moved, shaken, simulated
+from optcontrol.control.guess import Guess, Moved, shaken, simulated
 from optcontrol.control.instance import Instance
 from optcontrol.control.path import Budget, Candidate, Outcome, Path, evenly
 
@@ -108,6 +108,8 @@ class Collocation:
         instance, guess, intervals = self.instance, self.guess, _FIRST_INTERVALS
         if isinstance(guess, Moved):
             yield self._solve(mesh.inherited(guess, intervals), guess, _WARM)
+            yield self._solve(evenly(guess, intervals), guess, _COLD)
+            guess = Guess.of(instance, {instance.problem.time: guess.end})
         yield self._solve(evenly(guess, intervals), guess, _COLD)
         other = simulated(instance, shaken(instance, guess, 0.1, seed=0))
         yield self._solve(evenly(other, 3 * intervals), other, _COLD)
@@ -199,6 +201,8 @@ class Collocation:
         errors = self._assess(solved)
         if errors.at_start.max() > _LEEWAY * self.tolerance:
             outcome, cause = Outcome.INFEASIBLE, infeasible_start(self.instance.problem, errors)
+        elif np.ptp(solved.path.edges) < 1e-9 * np.ptp(self.guess.edges):
+            cause = "The final time shrinks to the start. Give oc.Free a later lower bound."
         else:
             cause = cause_of(outcome, self.instance.problem, solved.cost, errors, solved.converged)
         return Candidate(solved.path, solved.cost, errors.residuals, outcome, "collocation", cause)

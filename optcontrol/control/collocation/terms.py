@@ -30,7 +30,7 @@ class Differentiated:
         lanes: int | None = None,
     ) -> None:
         self.count, self.variables = len(expressions), len(variables)
-        partials = problem.system.equations.partials
+        partials = problem.equations.partials
         multipliers = [sp.Dummy() for _ in expressions]
         jacobian = partials(expressions, variables)
         slopes = [sp.S.Zero] * len(variables)

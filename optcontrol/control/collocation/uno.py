@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _DIVERGED = 1e10  # the unknowns are scaled to be near 1
 _STATIONARY = 1e-7
-_NEAR, _PATIENCE = 1e-5, 40  # residuals, and iterations without progress
+_NEAR, _PATIENCE = 1e-4, 40  # residuals, and iterations without progress
 _RUNNING = threading.Lock()  # runs that overlap would leave Uno's handler of Ctrl-C installed
 _OUTCOMES = {
     unopy.SolutionStatus.FEASIBLE_KKT_POINT: Outcome.OPTIMAL,
@@ -76,7 +76,9 @@ class _Watch:
         self._least, self._idle = (
             (error, 0) if error < self._least / 2 else (self._least, self._idle + 1)
         )
-        self.stalled = self._idle > _PATIENCE and error < min(_NEAR, 2 * self._least)
+        self.stalled = (
+            objective_weight > 0 and self._idle > _PATIENCE and max(violation, residuals[1]) < _NEAR
+        )
         return self.stranded or self.stalled or self.raised is not None
 
 

@@ -30,7 +30,7 @@ class Extremals:
 
         def along(expressions: Sequence[sp.Expr], variables: Any, changes: Any) -> list[sp.Expr]:
             sums = [sp.S.Zero] * len(expressions)
-            for (i, j), slope in problem.system.equations.partials(expressions, variables).items():
+            for (i, j), slope in problem.equations.partials(expressions, variables).items():
                 sums[i] += regular(slope) * changes[j]
             return sums
 

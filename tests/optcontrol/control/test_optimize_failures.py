@@ -36,6 +36,16 @@ def test_too_little_time_is_infeasible():
         oc.optimize(problem)
 
 
+def test_a_target_outside_the_bounds_is_infeasible():
+    with pytest.raises(oc.SolverError, match=r"infeasible.*residual of 1,"):
+        oc.optimize(scalar(u, u**2, final={x: 2}, bounds={x: (None, 1)}))
+
+
+def test_a_span_that_vanishes_is_named():
+    with pytest.raises(oc.SolverError, match="shrinks to the start"):
+        oc.optimize(scalar(u, 1, final={x: 0}, bounds={u: (-1, 1)}, t_span=(0, oc.Free())))
+
+
 @pytest.mark.parametrize("start", [1.001, 3])
 def test_a_start_outside_the_bounds_is_named(start):
     with pytest.raises(oc.SolverError, match="initial state already breaks the bounds of x"):
@@ -87,6 +97,24 @@ def test_a_weight_of_the_wrong_sign_does_not_give_the_maximum():
 def test_an_impulse_is_no_optimum():
     with pytest.raises(oc.SolverError, match="impulse"):
         oc.optimize(scalar(u, x**2, initial=[1]))
+
+
+def test_a_jump_in_the_state_is_refused_only_where_the_path_crosses_it():
+    toll = sp.Piecewise((1, x > r), (0, True))
+    problem = scalar(u, u**2 + toll, final={x: 1})
+    assert oc.optimize(problem, params={r: 2}).cost == pytest.approx(1)
+    with pytest.raises(oc.SolverError, match="crosses a jump"):
+        oc.optimize(problem, params={r: 0.4})
+
+
+def test_pieces_that_join_are_no_jump():
+    problem = scalar(u, u**2 + sp.sign(x) * x**3, initial=[-1], final={x: 1})
+    assert oc.optimize(problem).state(0.5) == pytest.approx([0], abs=1e-6)
+
+
+def test_a_failed_result_is_a_harmless_guess():
+    failed = oc.optimize(SPRING, t_span=(0, 2), on_failure="status")
+    assert oc.optimize(SPRING, guess=failed).cost == pytest.approx(-np.tan(1))
 
 
 def test_a_spent_budget_raises():

@@ -1,0 +1,64 @@
+"""Whether a path crosses a place where the dynamics or the running cost jump with the state.
+
+The costate jumps there too, by an amount that no derivative shows, so a path that meets the smooth
+conditions across such a place need not be a minimum.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.backends.lowering import Program
+from optcontrol.control.instance import Instance
+from optcontrol.control.path import Path, subdivided
+from optcontrol.control.problem import ControlProblem, as_written
+from optcontrol.systems.jumps import _switches
+from optcontrol.systems.layout import FLOAT64
+
+_SAMPLES = 8  # in each interval of the mesh
+_BISECTIONS = 30
+_JUMP = 1e-6  # of the expression's size
+
+
+def crossed_jump(instance: Instance, path: Path) -> str | None:
+    """The explanation, if the path crosses one. Kinks are no trouble."""
+    terms, levels = instance.derived(_levels)
+    if not levels:
+        return None
+    times = subdivided(path.edges, np.full(len(path.edges) - 1, _SAMPLES))
+    columns = instance.columns(times, path(times)[: len(instance.lower)])
+    with np.errstate(all="ignore"):
+        sizes = abs(_evaluate(terms, columns)).max(1, keepdims=True)
+        for argument, level in levels.items():
+            changes = np.flatnonzero(np.diff(_evaluate(level, columns)[0]))
+            before, after = columns[:, changes], columns[:, changes + 1]
+            side = _evaluate(level, before)
+            for _ in range(_BISECTIONS if len(changes) else 0):
+                middle = (before + after) / 2
+                short = _evaluate(level, middle) == side
+                before, after = np.where(short, middle, before), np.where(short, after, middle)
+            jumps = (abs(_evaluate(terms, after) - _evaluate(terms, before)) > _JUMP * sizes).any(0)
+            if jumps.any():
+                return (
+                    f"At t = {times[changes[jumps.argmax()]]:.4g} the path crosses a jump of the "
+                    f"dynamics or the cost in {as_written(argument)}, which derivatives cannot "
+                    "judge. Round the jump off, for example with tanh."
+                )
+    return None
+
+
+def _levels(problem: ControlProblem) -> tuple[Program, dict[sp.Expr, Program]]:
+    """The rates and the cost; and for each switch on the state, the side that a point is on."""
+    inputs = (*problem.states, *problem.controls, problem.time, *problem.parameters)
+    terms = (*problem.rates, problem.running_cost)
+    return Program(terms, inputs), {
+        x.argument: Program([sp.floor(x.argument) if x.periodic else sp.sign(x.argument)], inputs)
+        for term in terms
+        for x in _switches(term)
+        if not x.continuous and x.argument.has(*problem.states)
+    }
+
+
+def _evaluate(program: Program, columns: np.ndarray) -> np.ndarray:
+    return np.array(np.broadcast_arrays(columns[0], *program(FLOAT64, [*columns]))[1:])
