@@ -26,6 +26,18 @@ def hurwitz_minors(coefficients: Sequence[sp.Expr]) -> list[sp.Expr]:
     return [sp.factor(minor) for minor in (*minors, coefficients[-1])]
 
 
+def positivity(expression: sp.Expr, subject: sp.Expr) -> sp.Basic:
+    """expression > 0 without its positive factors, and where possible as a bound on a symbol."""
+    factors = sp.Mul.make_args(sp.factor(expression))
+    expression = sp.Mul(*(x for x in factors if not x.is_positive))
+    if subject.is_Symbol and (expression > 0) not in (sp.true, sp.false):
+        slope = sp.factor(expression.diff(subject))
+        if not slope.has(subject) and (slope.is_positive or slope.is_negative):
+            bound = sp.factor(-expression.subs(subject, 0) / slope)
+            return subject > bound if slope.is_positive else subject < bound
+    return expression > 0
+
+
 def rational(polynomial: sp.Expr, *others: sp.Symbol) -> sp.Poly:
     """A polynomial in s and other symbols, with any irrational coefficient taken to 50 digits."""
     variables = (s, *others)

@@ -70,7 +70,7 @@ class Recurrence:
         others: list[Registers] = []
         for registers in parameters:
             ordered = _in_memory_order(registers)
-            (plain if all(map(_is_plain, ordered)) else others).append(ordered)
+            (plain if _are_plain(ordered) else others).append(ordered)
         if sum(registers[0].numel() for registers in plain) < _WORTH_COMPILING:
             self._assign(plain + others, lr)
             return
@@ -104,13 +104,15 @@ def _in_memory_order(registers: Registers) -> Registers:
     return [x.permute(axes) for x in registers]
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether it is an ordinary run of floats in the CPU's memory."""
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
-        and tensor.dtype in (torch.float32, torch.float64)
-        and tensor.is_contiguous()
+def _are_plain(registers: Registers) -> bool:
+    """Whether they are ordinary runs of one kind of float in the CPU's memory."""
+    dtype = registers[0].dtype
+    return dtype in (torch.float32, torch.float64) and all(
+        type(x) in (torch.Tensor, torch.nn.Parameter)
+        and x.is_cpu
+        and x.dtype == dtype
+        and x.is_contiguous()
+        for x in registers
     )
 
 

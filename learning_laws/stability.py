@@ -18,7 +18,15 @@ from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
 from learning_laws.amplification import Amplification
-from learning_laws.hurwitz import Verdict, classify, hurwitz_minors, rational, regimes, s
+from learning_laws.hurwitz import (
+    Verdict,
+    classify,
+    hurwitz_minors,
+    positivity,
+    rational,
+    regimes,
+    s,
+)
 from learning_laws.linearization import characteristic_matrix, frozen, minimal_polynomial, monic
 from learning_laws.potential import V
 from learning_laws.terms import real_number
@@ -63,7 +71,9 @@ class LawStability:
 
         They say nothing about a law whose coefficients vary in time.
         """
-        conditions = (sp.factor(x.xreplace({_k: self.curvature})) > 0 for x in self._minors)
+        conditions = (
+            positivity(x.xreplace({_k: self.curvature}), self.curvature) for x in self._minors
+        )
         return list(dict.fromkeys(x for x in conditions if x is not sp.true))
 
     @cached_property
@@ -175,17 +185,17 @@ class LawStability:
         return Amplification.of(self._coefficients, _k, self.stepper, self.dt)
 
     def _symbolic_limit(self) -> sp.Expr | None:
-        """Roots first cross the axis where Δₙ₋₁ vanishes, if a₀ rises with the curvature."""
+        """The least upper bound that the conditions set, if each is linear in the curvature."""
         if self.verdict == "unstable":
             return sp.S.Zero
-        *minors, _ = self._minors
-        moving = [sp.Poly(sp.numer(minor), _k) for minor in minors if minor.has(_k)]
-        if not moving:
-            return sp.oo if all(minors) else None
-        if len(moving) > 1 or moving[0].degree() > 1:
+        minors = [sp.Poly(sp.expand(minor), _k) for minor in self._minors]
+        if any(minor.degree() not in (0, 1) for minor in minors):
             return None
-        slope, offset = moving[0].all_coeffs()
-        return sp.factor(-offset / slope)
+        # Where its sign is not known, the pull of the loss in a₀ is taken to restore.
+        *inner, last = minors
+        falling = [x for x in inner if x.degree() and not x.LC().is_positive]
+        falling += [last] if last.degree() and last.LC().is_negative else []
+        return sp.Min(*(sp.factor(-minor.TC() / minor.LC()) for minor in falling))
 
     def _require_numbers(self, expression: sp.Expr, purpose: str) -> None:
         if unknowns := _unknowns(expression) - {_k}:

@@ -26,8 +26,8 @@ def steps(amplification: Amplification, curvature: float | None, ax: Axes | None
     ax = ax or plt.subplots(layout="constrained")[1]
     limit = amplification.max_curvature()
     middle = limit if 0 < limit < math.inf else curvature or amplification.scales().min()
-    lengths = amplification.dt * np.geomspace(1 / 30, 10, 60)
-    curvatures = middle * np.geomspace(1e-3, 1e3, _PIXELS)
+    lengths = amplification.dt * np.geomspace(1 / 30, 10, 150)
+    curvatures = middle * np.geomspace(1e-2, 1e2, 150)
     radii = np.stack([amplification.radius(curvatures, dt) for dt in lengths], -1)
     margin = np.clip(1 + 1e-12 - np.nan_to_num(radii, nan=2), -1, 1)
     color = _shade(ax, lengths, curvatures, margin, label(amplification.stepper))
@@ -50,7 +50,8 @@ def parameters(stability: LawStability, ranges: Mapping[Any, Any], ax: Axes | No
             "Give the others numbers with law.subs, and name only these in ranges"
         )
     ax = ax or plt.subplots(layout="constrained")[1]
-    axes = [np.linspace(*spans.get(x.name, _DEFAULT_RANGE), _PIXELS) for x in symbols]
+    limits = [spans.get(x.name, _DEFAULT_RANGE) for x in symbols]
+    axes = [np.linspace(low, high, _PIXELS) for low, high in limits]
     x, y = np.meshgrid(axes[0], axes[1] if len(axes) == 2 else [0.0, 1.0])
     margin = np.ones_like(x)
     with np.errstate(all="ignore"):
@@ -59,8 +60,9 @@ def parameters(stability: LawStability, ranges: Mapping[Any, Any], ax: Axes | No
             values = sp.lambdify(symbols, side, "numpy", dummify=True)(*(x, y)[: len(symbols)])
             margin = np.minimum(margin, np.nan_to_num(values, nan=-1).clip(-1, 1))
     _shade(ax, x, y, margin, "stable")
-    names = [f"${sp.latex(symbol)}$" for symbol in symbols]
-    ax.set(xlabel=names[0], **({"ylabel": names[1]} if names[1:] else {"yticks": []}))
+    for axis, symbol in zip((ax.xaxis, ax.yaxis), symbols, strict=False):
+        axis.set_label_text(f"${sp.latex(symbol)}$")
+    ax.yaxis.set_visible(len(symbols) == 2)
     return ax
 
 

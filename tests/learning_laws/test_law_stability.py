@@ -95,6 +95,14 @@ def test_a_verdict_on_every_curvature(law, verdict, limit):
     assert float(stability.max_curvature) == limit
 
 
+def test_conditions_are_written_as_bounds():
+    assert GROWING.stability(k).conditions == [k < sp.Rational(105, 64)]
+    free = sp.Symbol("c")
+    assert GROWING.stability(free).conditions == [free < sp.Rational(105, 64), free > 0]
+    climbing = ll.damped_action(potential=lambda t, q: r * q**2 / 2 - ll.V(t, q)).law()
+    assert climbing.stability().max_curvature == r
+
+
 def test_the_polynomial_of_equation_23():
     stability = ll.decaying_action(eps, rho, nu).law().stability(k)
     u = stability.s * (eps * stability.s - 1)

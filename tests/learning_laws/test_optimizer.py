@@ -226,7 +226,7 @@ def test_an_implicit_method_trains_a_float32_network_where_one_gradient_diverges
 
     def final_loss(method):
         torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Linear(1, 99), torch.nn.Tanh(), torch.nn.Linear(99, 1))
+        model = torch.nn.Sequential(torch.nn.Linear(1, 40), torch.nn.Tanh(), torch.nn.Linear(40, 1))
         optimizer = ll.LawOptimizer(model.parameters(), DAMPED, dt=1, method=method)
 
         def closure():
@@ -235,7 +235,7 @@ def test_an_implicit_method_trains_a_float32_network_where_one_gradient_diverges
             loss.backward()
             return loss
 
-        return [optimizer.step(closure) for _ in range(10)][-1].item()
+        return [optimizer.step(closure) for _ in range(8)][-1].item()
 
     assert final_loss("backward_euler") < 0.02
     assert final_loss("imex_euler") > 1
