@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from optcontrol.backends.differences import differenced_jacobian
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
-from optcontrol.backends.krylov import DENSE_LIMIT, MatrixFreeJacobian, gmres, linear_tolerance
+from optcontrol.backends.krylov import DENSE_LIMIT, Inverse, MatrixFreeJacobian, linear_tolerance
 from optcontrol.backends.operations import Jacobian
 
 Function = Callable[[Tensor], Tensor]
@@ -86,37 +85,31 @@ def through_solution(ops: EagerOperations, residual: Function, x: Tensor) -> Ten
         matrix = DenseMatrix(ops, linearized.matrix())
         solve = matrix.solver()
     else:
-        solve = _Inverse(ops, linearized.product, linearized.transposed_product)
+        products = linearized.product, linearized.transposed_product
+        inverse, transposed = (Inverse(ops, f, ops.epsilon ** (2 / 3)) for f in products)
+
+        def solve(b: Tensor) -> Tensor:
+            return _Solve.apply(b, inverse, transposed)
+
     x = x - solve(value - value.detach())
     value = residual(x)
     return x - solve(value - value.detach())
 
 
-@dataclass(frozen=True)
-class _Inverse:
+class _Solve(torch.autograd.Function):
     """The inverse of a constant linear map, differentiable in its argument."""
 
-    ops: EagerOperations
-    product: Function
-    transposed_product: Function
-
-    def __call__(self, b: Tensor) -> Tensor:
-        return _Solve.apply(b, self)
-
-
-class _Solve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, b: Tensor, inverse: _Inverse) -> Tensor:
-        ctx.inverse = inverse
-        return gmres(inverse.ops, inverse.product, b, inverse.ops.epsilon ** (2 / 3))
+    def forward(ctx: Any, b: Tensor, inverse: Inverse, transposed: Inverse) -> Tensor:
+        ctx.inverses = transposed, inverse
+        return inverse(b)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        inverse = ctx.inverse
-        x = _Inverse(inverse.ops, inverse.transposed_product, inverse.product)(gradient)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        x = _Solve.apply(gradient, *ctx.inverses)
         if gradient.isfinite().all() and not x.isfinite().all():
             raise RuntimeError(
                 "The linear system for the gradient of an implicit step did not converge. "
                 "Take shorter steps, with dt= or max_step=."
             )
-        return x, None
+        return x, None, None

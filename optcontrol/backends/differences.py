@@ -25,9 +25,9 @@ def differenced_jacobian(
         return MatrixFreeJacobian(ops, product, linear_tolerance(rtol, 10 * root**2))
 
     # Two steps away from zero give second order without crossing the edge of a domain such as
-    # y ≥ 0. Each suits its own component, unless that is negligible beside the largest.
+    # y ≥ 0. Each suits its own component, unless that is next to zero.
     away = ops.like_state(ops.where(y < 0, -1.0, 1.0))
-    steps = (y + away * root * ops.maximum(abs(y), 1e-3 * magnitude)) - y
+    steps = (y + away * root * ops.maximum(abs(y), 1e-3 * ops.minimum(magnitude, 10.0))) - y
     value, columns = function(y), []
     for j, unit in enumerate(ops.array(np.eye(size))):
         near, far = function(y + unit * steps), function(y + 2 * unit * steps)

@@ -1,19 +1,21 @@
 """Linear solves that need only products with the matrix."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from optcontrol.backends.eager import EagerOperations
+from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Block, BlockSolver, Scalar, Vector
 
 DENSE_LIMIT = 600
-"""A callable with more unknowns than this never has its Jacobian formed."""
+"""A callable with more unknowns than this is first tried without forming its Jacobian."""
 
 _RESTART = 40
-_CYCLES = 50
+_CYCLES = 200
+_MOST_STORED = 6000**2  # entries of a matrix that stands in for a slow GMRES
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,38 @@ class MatrixFreeJacobian:
                 ops.combine(row, products, -h, part) for row, part in zip(block, x, strict=True)
             ]
 
+        count = len(block)
+        inverse = Inverse(ops, lambda x: ops.stack(apply(ops.unstack(x, count))), self.tolerance)
+
         def solve(b: Sequence[Vector]) -> Sequence[Vector]:
-            def find() -> list[Vector]:
-                def system(x: Any) -> Any:
-                    return ops.stack(apply(ops.unstack(x, len(b))))
-
-                return ops.unstack(gmres(ops, system, ops.stack(b), self.tolerance), len(b))
-
-            return ops.root(find, lambda x: [u - v for u, v in zip(apply(x), b, strict=True)])
+            return ops.root(
+                lambda: ops.unstack(inverse(ops.stack(b)), count),
+                lambda x: [u - v for u, v in zip(apply(x), b, strict=True)],
+            )
 
         return solve
+
+
+class Inverse:
+    """Solves with a linear map by GMRES, or by its matrix if GMRES is slow and that is small."""
+
+    def __init__(
+        self, ops: EagerOperations, system: Callable[[Any], Any], tolerance: float
+    ) -> None:
+        self._ops, self._system, self._tolerance = ops, system, tolerance
+        self._direct: Callable[[Vector], Vector] | None = None
+
+    def __call__(self, b: Vector) -> Vector:
+        ops, size = self._ops, b.shape[-1]
+        storable = math.prod(b.shape) * size <= _MOST_STORED
+        if self._direct is None:
+            x = gmres(ops, self._system, b, self._tolerance, 3 if storable else _CYCLES)
+            if not storable or not ops.any(ops.finite(b) & ops.invert(ops.finite(x))):
+                return x
+            index = ops.array(np.arange(size), ops.xp.int64)
+            columns = [self._system(ops.zeros_like(b) + (index == j)) for j in range(size)]
+            self._direct = DenseMatrix(ops, ops.xp.stack(columns, -1)).solver()
+        return self._direct(b)
 
 
 def linear_tolerance(rtol: float, attainable: float) -> float:
@@ -50,7 +74,9 @@ def linear_tolerance(rtol: float, attainable: float) -> float:
     return max(min(0.1 * rtol, 1e-4), attainable)
 
 
-def gmres(ops: EagerOperations, system: Callable[[Any], Any], b: Any, tolerance: float) -> Any:
+def gmres(
+    ops: EagerOperations, system: Callable[[Any], Any], b: Any, tolerance: float, cycles: int
+) -> Any:
     """Solve system(x) = b in each row by restarted GMRES (Saad and Schultz, 1986).
 
     A row whose residual does not fall to `tolerance` times |b| is NaN.
@@ -64,11 +90,11 @@ def gmres(ops: EagerOperations, system: Callable[[Any], Any], b: Any, tolerance:
     x, residual = ops.zeros_like(target), target
     remaining = _length(ops, residual)
     goal = tolerance * remaining
-    for _ in range(_CYCLES):
+    for _ in range(cycles):
         before = remaining
         correction, remaining = _cycle(ops, product, residual, goal)
         x = x + correction
-        if not np.any((remaining > goal) & (remaining < 0.9 * before)):
+        if not np.any((remaining > goal) & (remaining < 0.99 * before)):
             break
         residual = target - product(x)
     return (x + ops.array(np.where(remaining <= goal, 0, np.nan)[:, None])).reshape(b.shape) * scale

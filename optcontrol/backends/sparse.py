@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Block, BlockSolver, Scalar, Vector
 
 
@@ -15,6 +16,7 @@ def is_sparse(matrix: Any) -> bool:
 
 @dataclass(frozen=True)
 class SparseJacobian:
+    ops: EagerOperations
     matrix: Any
 
     def shifted(self, h: Scalar, block: Block) -> BlockSolver:
@@ -28,7 +30,7 @@ class SparseJacobian:
             return lambda vectors: [vector * np.nan for vector in vectors]
 
         def solve(vectors: Sequence[Vector]) -> list[Vector]:
-            x = factors.solve(np.concatenate(vectors, dtype=float))
-            return np.split(x.astype(vectors[0].dtype), len(block))
+            b = self.ops.to_numpy(self.ops.stack(vectors)).astype(float)
+            return self.ops.unstack(self.ops.array(factors.solve(b)), len(block))
 
         return solve

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol.backends.krylov import DENSE_LIMIT
 from optcontrol.integrate.events import Event, EventFunction
 from optcontrol.integrate.schedule import to_host
 from optcontrol.systems.callables import CallableHamiltonian, Semilinear
@@ -64,7 +65,7 @@ class Model(ABC):
         return np.concatenate(pieces)
 
     def suspicion(self) -> str:
-        """What in the system could make its field not finite, if anything is known to."""
+        """What in the system could make a step fail, if anything is known to."""
         return ""
 
 
@@ -107,6 +108,14 @@ class CallableModel(Model):
         signals = [value for value in params.values() if isinstance(value, Signal)]
         return cls(system, layout, layout.pack(y0, "y0"), params, events, signals, jacobian)
 
+    def suspicion(self) -> str:
+        if self.y0.shape[-1] <= DENSE_LIMIT or callable(self.jacobian):
+            return ""
+        return (
+            " An implicit step of this size relies on GMRES, which can stall if it is very stiff: "
+            "a sparse jacobian= avoids that."
+        )
+
     def _bind(self, function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
         if not self.params:
             return function
@@ -134,4 +143,4 @@ def _is(value: Any, word: str) -> bool:
 
 def per_row(layout: Layout, function: Callable[[Any, Any], Any], what: str) -> Callable[..., Any]:
     """A user's function of (t, y), as a function from the solver's values to a scalar."""
-    return lambda t, y, *_: layout.per_row(function(layout.time(t), layout.unpack(y)), what)
+    return lambda t, y, *_: layout.per_row(function(layout.time(t), layout.lend(y)), what)

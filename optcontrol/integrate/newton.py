@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _ITERATIONS = 8.0  # with one Jacobian
 _JACOBIANS = 80.0  # on a fixed step; an adaptive one shrinks instead of taking a second
+_PATIENCE = 60.0  # Jacobians after which a small correction that does not shrink is accepted
 _SLOW = 0.5  # the rate of contraction at which a Jacobian is given up
 
 
@@ -32,8 +33,6 @@ class _Iterate(NamedTuple):
 class _Search(NamedTuple):
     offsets: tuple[Vector, ...]
     converged: Mask
-    left: Scalar = math.inf
-    """The last correction, in units of the tolerance."""
     damping: Scalar = 1.0
     count: Scalar = 0.0
 
@@ -75,7 +74,8 @@ class StageEquations:
         if f.context.adaptive:
             return f.scale(self.base, y)
         size = ops.maximum(abs(self.base), abs(y))
-        return size + ops.like_state(ops.epsilon**0.25 * ops.largest(size) + ops.tiny)
+        negligible = ops.like_state(ops.epsilon**0.25 * ops.largest(size) + ops.tiny)
+        return size + ops.minimum(negligible, f.context.atol / f.context.rtol)
 
     def _targets(self) -> tuple[Scalar, Scalar]:
         """The error to aim for, and the correction below which slow progress is only rounding."""
@@ -135,17 +135,17 @@ class StageEquations:
             linearization = f.linearize(sum(self.times) / stages, middle)
             end = self._iterate(linearization, last.offsets, active, last.damping)
             closer = end.converged | (end.rate < 1) | ((end.count > 2) & (end.rate < math.inf))
+            # Rounding inside the field can keep the corrections from ever reaching the target.
+            tolerated = ops.largest(end.scale / f.scale(self.base, middle)) * end.correction <= 1e-3
+            stalled = (last.count >= _PATIENCE) & (tolerated | (end.correction <= 1e-4))
             result = _Search(
                 ops.select(closer, end.offsets, last.offsets),
-                end.converged,
-                end.correction * ops.largest(end.scale / f.scale(self.base, middle)),
+                end.converged | (stalled & ops.invert(end.rate < _SLOW)),
                 ops.where(closer, ops.minimum(2 * last.damping, 1.0), 0.5 * last.damping),
                 last.count + 1,
             )
             return ops.select(active, result, last)
 
-        end = ops.while_loop(
+        return ops.while_loop(
             lambda x: ops.invert(x.converged) & (x.count < _JACOBIANS), again, start
         )
-        # Near zero, rounding inside the field can be large beside the state but not beside atol.
-        return end._replace(converged=end.converged | (end.left <= 1e-3))

@@ -99,7 +99,8 @@ class SymbolicModel(Model):
         value, layout = self.values[symbol], self.layout
         if isinstance(value, Feedback):
             return per_row(layout, value.policy, f"The feedback for {symbol}")
-        value = layout.ops.array(value)
+        # What may be compared with the time needs the time's precision.
+        value = layout.ops.array(value) if self.equations.autonomous else layout.ops.precise(value)
         return (
             layout.ops.xp.broadcast_to(value, layout.batch).reshape(-1, 1) if value.ndim else value
         )
@@ -175,7 +176,7 @@ class SymbolicModel(Model):
                 for s, state in zip(times, y, strict=True)
             ]
             return ops.array(ops.xp.stack(columns)).reshape(y.shape[:-1])
-        return ops.array(value)
+        return ops.precise(value)
 
     def suspicion(self) -> str:
         pieces = {piece for rate in self.equations.rates for piece in rate.atoms(sp.Piecewise)}

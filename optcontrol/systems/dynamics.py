@@ -126,7 +126,7 @@ class CallableDynamics(Dynamics):
     def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
         layout = self.layout
         if not self._plain:
-            state = layout.unpack(y.copy() if self.ops.xp is np else y.clone())  # it may be changed
+            state = layout.lend(y)
             return layout.pack(self.function(layout.time(t), state))
         value = self.function(t, y.copy())  # the call that small problems spend their time on
         if type(value) in (list, np.ndarray):
@@ -141,8 +141,8 @@ class CallableDynamics(Dynamics):
             return super().jacobian(t, y, terms, rtol)
         if isinstance(self.given_jacobian, str):
             return differenced_jacobian(ops, lambda x: self.rate(t, x, terms), y, rtol)
-        matrix = self.given_jacobian(layout.time(t), layout.unpack(y))
-        sparse = is_sparse(matrix) and y.ndim == 1 and ops.xp is np
+        matrix = self.given_jacobian(layout.time(t), layout.lend(y))
+        sparse = is_sparse(matrix) and y.ndim == 1 and not self._differentiated(t, y)
         matrix = matrix if sparse else as_array(matrix.toarray() if is_sparse(matrix) else matrix)
         size = y.shape[-1] // 2 if all(layout.complex) else y.shape[-1]
         if tuple(matrix.shape) not in ((size, size), (*layout.batch, size, size)):
@@ -153,8 +153,11 @@ class CallableDynamics(Dynamics):
         if any(layout.complex):
             return self._complex_jacobian(matrix.toarray() if sparse else matrix)
         if sparse:
-            return SparseJacobian(matrix)
+            return SparseJacobian(ops, matrix)
         return DenseMatrix(ops, self._by_row(matrix))
+
+    def _differentiated(self, t: Scalar, y: Vector) -> bool:
+        return self.ops.recording and (y.requires_grad or self.rate(t, y, ()).requires_grad)
 
     def _by_row(self, matrix: Any) -> Any:
         matrix = self.ops.array(matrix)

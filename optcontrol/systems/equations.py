@@ -54,6 +54,10 @@ class Equations:
         return self.lower(self.rates)
 
     @cached_property
+    def autonomous(self) -> bool:
+        return not any(x.has(self.time) for x in (*self.rates, *self.events))
+
+    @cached_property
     def event_programs(self) -> list[Program]:
         return [self.lower([event]) for event in self.events]
 

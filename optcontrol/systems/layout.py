@@ -152,6 +152,10 @@ class Layout:
             parts = [part.to(dtype) for part, dtype in zip(parts, self.dtypes, strict=True)]
         return self.join(parts)
 
+    def lend(self, flat: Any) -> Any:
+        """The state for a user's function, which is free to overwrite it."""
+        return self.unpack(flat.copy() if self.ops.xp is np else flat.clone())
+
     def time(self, t: Any) -> Any:
         """The time as a callable gets it: float64, and in a batch shaped to broadcast with y."""
         ops = self.ops

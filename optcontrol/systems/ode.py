@@ -64,6 +64,9 @@ class ODE:
         if not expression.has(AppliedUndef, sp.Derivative):
             return expression
         pending = expression.atoms(sp.Derivative) - self._symbols.keys()
+        for term in pending:
+            if self.time in term.variables and term.expr.free_symbols & self._symbols.keys():
+                raise ValueError(f"{term} would be 0, as its state is a symbol. Write its rate.")
         expression = expression.xreplace({term: term.doit() for term in pending})
         for term in expression.atoms(sp.Derivative) - self._symbols.keys():
             raise ValueError(f"{term} is not a state. Make it one, or write out what it equals.")

@@ -195,3 +195,29 @@ def test_the_gpu_agrees_with_the_cpu(method):
         return torch.autograd.grad(solution.y.sum() + solution(0.5).sum(), y0)[0].cpu()
 
     torch.testing.assert_close(solve("cuda"), solve("cpu"))
+
+
+@pytest.mark.parametrize("method", ["backward_euler", "rodas4"])
+@pytest.mark.parametrize("given", [False, True])
+def test_diffusion_too_stiff_for_gmres(method, given):
+    n = 700
+    laplacian = scipy.sparse.diags_array([1.0, -2, 1], offsets=[-1, 0, 1], shape=(n, n)) * n**2
+    y0 = torch.linspace(0, 1, n, dtype=torch.float64)
+
+    def field(t, y):
+        padded = torch.nn.functional.pad(y, (1, 1))
+        return (padded[2:] - 2 * y + padded[:-2]) * n**2
+
+    options = {"method": method, "jacobian": lambda t, y: laplacian}
+    expected = oc.step(lambda t, y: laplacian @ y, 0, y0.numpy(), 0.05, **options)
+    y = oc.step(field, 0, y0, 0.05, **(options if given else {"method": method}))
+    assert y.numpy() == pytest.approx(expected, abs=1e-8)
+
+
+def test_an_event_may_overwrite_its_argument():
+    def half(t, y):
+        y -= 0.5
+        return y[0]
+
+    solution = oc.solve(lambda t, y: -y, (0, 1), [1], events=half)
+    assert (solution.t_events[0][0], solution.y_final[0]) == pytest.approx((np.log(2), np.exp(-1)))

@@ -299,3 +299,13 @@ def test_declared_linear_parts(xp, kind):
 def test_semilinear_methods_need_a_linear_part():
     with pytest.raises(ValueError, match="Semilinear"):
         oc.step(lambda t, y: -y, 0, [1.0], 0.1, method="imex_euler")
+
+
+@pytest.mark.parametrize("method", ["backward_euler", "gauss4"])
+def test_newton_is_not_misled_by_a_huge_unrelated_component(method):
+    def field(t, y):
+        return [-y[0], -10 * (y[1] ** 3 - 1)]
+
+    for system in (oc.ODE({p: -p, q: -10 * (q**3 - 1)}), field):
+        alone, beside = (oc.step(system, 0, [x, 3], 0.1, method=method)[1] for x in (0, 1e13))
+        assert beside == pytest.approx(alone, rel=1e-10)

@@ -313,3 +313,9 @@ def test_a_solution_keeps_the_parameters_that_it_was_solved_with():
     solution = oc.solve(DECAY, (0, 1), [1], params={a: rates})
     rates *= 10
     assert solution[a][0].tolist() == [1, 2]
+
+
+def test_a_parameter_that_is_a_time_keeps_its_precision(backend):
+    system, y0 = oc.ODE({x: sp.cos(t - a)}, time=t), torch.zeros(2, 1)
+    solution = oc.solve(system, (1e8 + 3, 1e8 + 4), y0, params={a: 1e8 + 3}, backend=backend)
+    assert solution.y_final.numpy() == pytest.approx(np.sin(1), rel=1e-4)
