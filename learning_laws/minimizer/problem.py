@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sympy as sp
+from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
 from learning_laws.minimizer.motion import Motion, SymbolicMotion
@@ -20,6 +21,7 @@ from optcontrol.control.inputs import evaluate
 from optcontrol.integrate.schedule import span_ends, to_host
 from optcontrol.systems.euler_lagrange import Jet, growth_rate
 from optcontrol.systems.layout import as_array, is_complex, is_tensor
+from optcontrol.systems.ode import name_of
 
 if TYPE_CHECKING:
     from learning_laws.action import Action
@@ -97,6 +99,9 @@ def pose(
         )
     signals = {x: value for x, value in (params or {}).items() if isinstance(value, oc.Signal)}
     action = with_numbers(action, {x: v for x, v in (params or {}).items() if x not in signals})
+    read = action.lagrangian.free_symbols | action.lagrangian.atoms(AppliedUndef)
+    if unread := set(map(name_of, signals)) - set(map(name_of, read)):
+        raise ValueError(f"{unread.pop()} is not an input of this action")
     if action.lagrangian.has(V) != (loss is not None):
         raise ValueError(
             "the action holds the abstract loss V. Pass a torch function as loss=, or build the "

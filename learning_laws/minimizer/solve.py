@@ -71,6 +71,6 @@ def _check_velocity(problem: Problem, fixed: np.ndarray) -> None:
 def _check_kernel(problem: Problem) -> None:
     """Its sign alone is evaluated, in arbitrary precision, since it may be far beyond a float."""
     kernel, time = problem.action.kernel, problem.action.time
-    values = (kernel.subs(time, t).evalf() for t in np.linspace(*problem.span, 9)[1:].tolist())
+    values = (kernel.subs(time, t).evalf() for t in np.linspace(*problem.span, 9).tolist())
     if not (np.isfinite(problem.growth_samples).all() and all(x.is_positive for x in values)):
         raise ValueError(f"the kernel {kernel} must be positive throughout {problem.span}")

@@ -215,6 +215,8 @@ c = sp.Symbol("c")
         (BOWL, {"q0": [1, 2], "v0": [1, 2, 3]}, "v0 has shape"),
         (BOWL, {"loss": bowl}, "does not hold"),
         (BOWL, {"params": {c: 1}}, "c is not a parameter"),
+        (BOWL, {"params": {z: oc.Signal([0, 5], [0, 1])}}, "z is not an input"),
+        (ll.Action(q.diff(t) ** 2 + q**2, [q], kernel=t**3), {}, "must be positive"),
         (BOWL, {"rtol": 0}, "rtol must be"),
         (ABSTRACT, {}, "holds the abstract loss"),
         (ABSTRACT, {"q0": [1, 2], "loss": bowl}, "tensor with one number"),
