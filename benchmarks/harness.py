@@ -51,7 +51,7 @@ def matched(
     for tolerance in TOLERANCES:
         try:
             reached = error(run(tolerance))
-        except RuntimeError:
+        except (RuntimeError, AssertionError):  # how the libraries report a failed solve
             continue
         if reached <= target:
             return Matched(name, best_time(lambda: run(tolerance)), tolerance, reached)  # noqa: B023

@@ -123,8 +123,8 @@ def kepler():
 def scaling():
     def rows(count):
         y0, mu = np.resize(ENSEMBLE.y0, (count, 2)), np.resize(ENSEMBLE.parameter, count)
-        run = solvers.ours(replace(ENSEMBLE, y0=y0, parameter=mu), "dop853")
-        return lambda: run(1e-7)
+        system, params = solvers.symbolic(replace(ENSEMBLE, parameter=mu))
+        return lambda: oc.solve(system, (0, 20), y0, params=params, method="dop853", threads=1)
 
     def steps(count, **options):
         system, _ = solvers.symbolic(KEPLER)
@@ -132,21 +132,24 @@ def scaling():
             system, (0, count / 100), KEPLER.y0, method="verlet", dt=0.01, **options
         )
 
-    def peak(run):
+    def megabytes(run):
+        """What the solution holds, and the most that was ever allocated."""
         tracemalloc.start()
-        run()
-        return tracemalloc.get_traced_memory()[1] / 1e6, tracemalloc.stop()
+        solution = run()
+        held, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        del solution
+        return held / 1e6, peak / 1e6
 
     cases = [
-        ("Rows", rows(40_960), rows(409_600), 409_600 * 2 * 8),
-        ("Steps, end state only", steps(10**6, t_eval=[]), steps(10**7, t_eval=[]), 4 * 8),
-        ("Steps, all kept", steps(10**5), steps(10**6), 10**6 * 5 * 8),
+        ("Rows, to 409,600", rows(40_960), rows(409_600)),
+        ("Steps, to 10⁷, end state only", steps(10**6, t_eval=[]), steps(10**7, t_eval=[])),
+        ("Steps, to 10⁶, all kept", steps(10**5), steps(10**6)),
     ]
     table = [
-        (name, best_time(large) / best_time(small), peak(large)[0], size / 1e6)
-        for name, small, large, size in cases
+        (name, best_time(big) / best_time(small), *megabytes(big)) for name, small, big in cases
     ]
-    print_table(["Ten times the", "Time grows by", "Peak MB", "Output MB"], table)
+    print_table(["Ten times the", "Time grows by", "Solution, MB", "Peak, MB"], table)
 
 
 def start():
