@@ -101,7 +101,8 @@ class Instance:
         signals = [x for x in self.signals.values() if interpolated or x.kind == "previous"]
         found = [np.empty(0), *(signal.times for signal in signals)]
         if jumps := self.derived(_jumps, tuple(self.signals)):
-            found += [*jumps.times([self.values[x] for x in jumps.parameters], self.start, end)]
+            values = [self.values[x] for x in jumps.parameters]
+            found += [*jumps.times(values, self.start, end, None)]
         times = np.unique(np.concatenate(found))
         return times[(self.start < times) & (times < end)]
 

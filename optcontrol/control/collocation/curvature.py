@@ -9,7 +9,8 @@ from optcontrol.control.collocation.program import NonlinearProgram
 from optcontrol.control.collocation.uno import Iterate
 
 _FLAT = 1e-6  # curvature that is less negative than this, in scaled units, counts as none
-_TINY = 1e-12
+_TINY = 1e-12  # the least slack or multiplier that is divided by
+_GIVE = 1e-18  # of an equality, so that redundant ones leave the matrix regular
 
 
 def is_minimum(program: NonlinearProgram, iterate: Iterate) -> bool:
@@ -60,9 +61,9 @@ def _kkt(program: NonlinearProgram, iterate: Iterate) -> tuple[np.ndarray, np.nd
     """Rows, columns and entries, with repeats to be summed."""
     x, multipliers, (lower, upper) = iterate.x, iterate.multipliers, program.bounds
     room = np.maximum([x - lower, upper - x], _TINY)
-    stiffness = np.where(lower == upper, 1 / _TINY, (iterate.bound_multipliers / room).sum(0))
+    stiffness = np.where(lower == upper, 1 / _GIVE, (iterate.bound_multipliers / room).sum(0))
     slack = np.where(program.floor < 0, -program.constraints(x), 0)
-    softness = np.maximum(slack, 0) / np.maximum(abs(multipliers), _TINY) + _TINY
+    softness = np.maximum(slack, 0) / np.maximum(abs(multipliers), _TINY) + _GIVE
     hessian, pattern = program.hessian(x, 1.0, multipliers), program.hessian_pattern
     below = np.hstack([pattern, program.jacobian_pattern + np.array([[len(x)], [0]])])
     halved = np.where(pattern[0] == pattern[1], hessian / 2, hessian)

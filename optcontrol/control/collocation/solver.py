@@ -25,6 +25,7 @@ _MOST_INTERVALS = 10_000
 _MOST_MESHES = 25
 _LEEWAY = 100  # tolerances by which the initial state may break a constraint, as in a closed loop
 _MISLEADING = 0.2  # a solution with such errors is a worse start than the guess
+_STALLS = 5  # meshes on which the solver may stop short of its tolerance
 _ESCAPES = 2  # attempts to leave a saddle point
 _COLD = uno.Effort(barrier=0.1, tolerance=0.0, iterations=400)
 _WARM = _COLD._replace(barrier=1e-5)
@@ -63,9 +64,10 @@ class Collocation:
 
     def rounds(self) -> Iterator[Solved | Candidate]:
         """The solution on each mesh that is too coarse, and then the result."""
-        solved, escapes = self._first(), 0
+        solved, escapes, stalls = self._first(), 0, 0
         for _ in range(_MOST_MESHES):
-            if not solved.converged:
+            stalls += solved.iterate.stalled
+            if not solved.converged or stalls > _STALLS:
                 break
             errors, edges = self._assess(solved), solved.path.edges
             if errors.at_start.max() > _LEEWAY * self.tolerance:
@@ -204,5 +206,6 @@ class Collocation:
         elif np.ptp(solved.path.edges) < 1e-9 * np.ptp(self.guess.edges):
             cause = "The final time shrinks to the start. Give oc.Free a later lower bound."
         else:
-            cause = cause_of(outcome, self.instance.problem, solved.cost, errors, solved.converged)
+            settled = solved.converged and not solved.iterate.stalled
+            cause = cause_of(outcome, self.instance.problem, solved.cost, errors, settled)
         return Candidate(solved.path, solved.cost, errors.residuals, outcome, "collocation", cause)

@@ -71,8 +71,7 @@ def has_no_conjugate_point(
     root = np.concatenate([-whitening @ inverse.mT, whitening], axis=2)
     forms = root.mT @ root
     forms[:, :n, :n] -= inverse @ transitions[:, n:, :n]
-    normals = normals / np.maximum(abs(normals).max(1, keepdims=True), 1e-300)
-    final = hessian + _RIGID * normals.T @ normals
+    final = hessian + normals.T * (_RIGID / (np.vecdot(normals, normals) + 1e-200)) @ normals
     places, total = _lower_band(count, n, len(final))
     band = np.bincount(places, np.concatenate([forms, final], axis=None), 2 * n * total + 1)
     factor, failed = dpbtrf(band[:-1].reshape(total, 2 * n)[n:].T, lower=True)

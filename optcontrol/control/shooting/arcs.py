@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from optcontrol.control.instance import Instance
 from optcontrol.control.shooting.extremals import Extremals
 from optcontrol.integrate.dispatch import dispatch
 from optcontrol.integrate.options import Options
-from optcontrol.integrate.problem import pose
+from optcontrol.integrate.problem import Problem, pose
+from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import get_stepper
 from optcontrol.systems.ode import ODE
@@ -20,15 +22,26 @@ from optcontrol.systems.ode import ODE
 _KINK = 1e-2  # a step across a kink errs by about the square of its length
 
 
+@lru_cache(maxsize=8)
+def _posed(system: ODE, params: tuple[Any, ...], span: bytes) -> Problem:
+    """A closed loop often comes back to the same parameters and the same window."""
+    starts, ends = np.frombuffer(span).reshape(2, -1)
+    options = Options(rtol=1e-6, params=dict(params), threads=1, lanes=register_width())
+    return pose(system, (starts, ends), np.zeros((len(starts), len(system.states))), options)
+
+
 class Batch:
     """`solve` with a row for each arc, posed once and then run from any starts."""
 
     def __init__(self, instance: Instance, system: ODE, span: Any, method: str | Stepper) -> None:
-        params = instance.params_for(system)
-        options = Options(method, rtol=1e-6, params=params, threads=1, lanes=register_width())
-        self._span, self._start = span, np.zeros((len(span[0]), len(system.states)))
-        posed = pose(system, span, self._start, options)
-        self._posed = posed._replace(model=replace(posed.model, y0=self._start))  # type: ignore[type-var]
+        params = tuple(instance.params_for(system).items())
+        posed = _posed(system, params, np.concatenate(span).tobytes())
+        assert isinstance(posed.model, SymbolicModel)
+        self._span, self._start = span, np.zeros(posed.model.y0.shape)
+        self._posed = posed._replace(
+            model=replace(posed.model, y0=self._start),
+            options=posed.options._replace(method=method),
+        )
         self._length = (span[1] - span[0]).max()
         self._order = min(get_stepper(method).traits.order, 4)
         self._stops = posed.segments.table.shape[1] if posed.segments else 0

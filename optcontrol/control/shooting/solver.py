@@ -8,7 +8,7 @@ import numpy as np
 
 from optcontrol.control.guess import Moved
 from optcontrol.control.instance import Instance
-from optcontrol.control.path import Budget, Candidate, Outcome, Path, magnitudes, subdivided
+from optcontrol.control.path import Budget, Candidate, Outcome, Path, subdivided
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.shooting.arcs import Arcs
 from optcontrol.control.shooting.linearization import LOOSE, Linearization, Linearizer, phases
@@ -91,8 +91,9 @@ class Shooting:
         else:
             z = guess(edges)[np.r_[:n, -n:0]]
         z[:n, 0] = self.instance.initial[0]
-        sizes = np.array([magnitudes(z[:n]), magnitudes(z[n:])])
-        sizes = np.maximum(sizes, 1e-3 * sizes.max(1, keepdims=True)).ravel()
+        sizes = abs(z).max(1).reshape(2, n)
+        largest = sizes.max(1, keepdims=True)
+        sizes = np.maximum(sizes, 1e-3 * np.where(largest > 0, largest, 1e3)).ravel()
         count = len(problem.final_equalities) + len(problem.final_inequalities)
         multipliers = guess.multipliers if len(guess.multipliers) == count else np.zeros(count)
         other = "dopri5" if self.method == "tsit5" else "tsit5"

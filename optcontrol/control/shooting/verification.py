@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from optcontrol.control.evidence import check_ends, check_points, of_state_alone, path_names
+from optcontrol.control.instance import Instance
 from optcontrol.control.path import Candidate, Outcome, Residuals
 from optcontrol.control.shooting.arcs import Arcs
 from optcontrol.control.shooting.linearization import end_conditions
@@ -32,21 +33,23 @@ def verify(arcs: Arcs, sizes: np.ndarray, tolerance: float) -> Candidate:
     residuals = Residuals(*map(float, (defects[:n].max(), misses.max(), max(worst.max(), 0), gap)))
 
     outcome, cause = Outcome.NOT_A_MINIMUM, ""
-    broken = constrained & of_state_alone(instance)
-    if constrained:
-        broken &= worst > tolerance * abs(violations).max(1)
     errors = np.append(defects / arcs.sizes, end_conditions(arcs, sizes)[0][:, 0])
     if not abs(errors).max() <= tolerance:
         outcome = Outcome.NOT_CONVERGED
     elif not (convexity > 0).all():
         cause = "the Hamiltonian is not convex in the control"
-    elif broken.any():
+    elif constrained and (broken := _broken(instance, violations, tolerance)).any():
         cause = f"the extremal breaks {path_names(instance.problem)[broken.argmax()]}"
     elif not instance.end[0] <= edges[-1] <= instance.end[1]:
         cause = "the extremal's final time is outside its bounds"
     else:
         outcome = Outcome.OPTIMAL
     return Candidate(arcs, float(cost), residuals, outcome, "shooting", cause)
+
+
+def _broken(instance: Instance, violations: np.ndarray, tolerance: float) -> np.ndarray:
+    """The constraints on the state that are exceeded by more than a small part of their range."""
+    return of_state_alone(instance) & (_peaks(violations) > tolerance * abs(violations).max(1))
 
 
 def _peaks(rows: np.ndarray) -> np.ndarray:

@@ -212,6 +212,11 @@ def test_units_do_not_matter(size):
     assert best.cost == pytest.approx(125 / 18 * size**2, rel=1e-6)
 
 
+def test_a_small_move_far_from_the_origin():
+    stated = {"initial": [1e6, 0], "final": {x: 1e6 + 1, v: 0}, "bounds": {u: (-1, 2)}}
+    assert oc.optimize(cart(1, oc.Free(), **stated)).cost == pytest.approx(np.sqrt(3), rel=1e-6)
+
+
 def test_constant_costs_add_up_on_any_mesh():
     problem = oc.ControlProblem({x: u}, [u], 1, 2, initial=[0], t_span=(0, 1))
     costs = [oc.optimize(problem, tolerance=tolerance).cost for tolerance in (1e-2, 1e-9)]
