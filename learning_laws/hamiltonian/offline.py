@@ -96,7 +96,7 @@ def _run(learner: HamiltonianLearner, samples: Iterable[Any]) -> tuple[list[_Sam
                 f"regret takes up to {_MOST_CONTROLS:,} weights times samples, which is "
                 f"{len(path) - 1:,} samples for this model."
             )
-        seen.append(_Sample(*snapshot((learner.step(z, target, dt).input, target)), float(dt)))
+        seen.append(snapshot(_Sample(learner.step(z, target, dt).input, target, float(dt))))
     if not seen:
         raise ValueError("regret needs at least one sample.")
     return seen, path

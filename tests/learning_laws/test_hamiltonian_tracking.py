@@ -77,17 +77,22 @@ def test_the_price_of_causality_for_an_ornstein_uhlenbeck_target(rate):
     assert causal / offline == pytest.approx(1 + 1 / (1 + rate))
 
 
-def test_on_an_ornstein_uhlenbeck_target_the_forecast_nears_the_known_model():
-    rate, dt, targets, known, y = 0.5, 0.3, [0.0], [], 0.0
-    decay = math.exp(-rate * dt)
-    for noise in np.random.default_rng(0).normal(0, math.sqrt(1 - decay**2), 1500):
+def ornstein_uhlenbeck(steps, dt, rate=0.5):
+    """A target, and the losses of the controller that knows its model."""
+    decay, y, targets, known = math.exp(-rate * dt), 0.0, [0.0], []
+    for noise in np.random.default_rng(0).normal(0, math.sqrt(1 - decay**2), steps).tolist():
         u = (targets[-1] / (1 + rate) - y) / (1 + dt)
         y += dt * u
         targets.append(decay * targets[-1] + noise)
         known.append((y - targets[-1]) ** 2 + u**2)
-    targets = np.array(targets[1:])
-    assert sum(known) / offline_losses(targets, dt).sum() == pytest.approx(1.70, abs=0.15)
-    assert 1 < losses(ll.Riccati(), targets, dt)[500:].sum() / sum(known[500:]) < 1.05
+    return np.array(targets[1:]), np.array(known)
+
+
+def test_on_an_ornstein_uhlenbeck_target_the_forecast_nears_the_known_model():
+    targets, known = ornstein_uhlenbeck(200_000, 0.05)
+    assert known.sum() / offline_losses(targets, 0.05).sum() == pytest.approx(1.70, abs=0.04)
+    targets, known = ornstein_uhlenbeck(1500, 0.3)
+    assert 1 < losses(ll.Riccati(), targets, 0.3)[500:].sum() / known[500:].sum() < 1.05
 
 
 @pytest.mark.parametrize(
