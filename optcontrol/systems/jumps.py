@@ -76,7 +76,7 @@ class Jumps:
         return bool(self._linear or self._others)
 
     def times(
-        self, values: Sequence[Any], low: float, high: float, pieces: np.ndarray | None
+        self, values: Sequence[Any], low: float, high: float, pieces: np.ndarray | None = None
     ) -> np.ndarray:
         """Those in [low, high], in one row or in one for each of the batch, padded with ∞.
 
