@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from optcontrol.backends.operations import leaves, map_tree
 from optcontrol.integrate.dispatch import Show
 from optcontrol.integrate.eager import EagerDriver, advance
+from optcontrol.integrate.loop import Loop
 from optcontrol.integrate.problem import Run
 from optcontrol.integrate.stages import Stage
 from optcontrol.integrate.state import RUNNING, Carry, Progress
@@ -71,18 +72,14 @@ class _Stretch(NamedTuple):
     """A bare `Progress` starts a stage."""
     steps: int
     random_states: tuple[Tensor, ...]
-    attempts: Any
-    """How many steps each row had tried by the end."""
+    end: Tensor
+    """The state that it reached."""
     writes: list[int]
     """How many vectors each log held at the start."""
 
 
 def _vectors(ports: Any) -> list[list[Tensor]]:
     return [[x for *_, vectors in log.writes for x in vectors] for log in ports[2:]]
-
-
-def _attempts(carry: Carry) -> list[float]:
-    return torch.as_tensor(carry.progress.steps + carry.progress.rejected).flatten().tolist()
 
 
 @dataclass(frozen=True)
@@ -98,18 +95,19 @@ class _Recording(EagerDriver):
             *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else []),
         )
 
+    def _take(self, loop: Loop, before: Progress | Carry, steps: int) -> Carry:
+        return advance(
+            loop, before if isinstance(before, Carry) else self.start(loop, before), steps
+        )
+
     def run_stage(self, stage: Stage, ports: Any, progress: Progress, show: Show) -> Progress:
         loop = self.loop(stage, ports)
         before: Progress | Carry = progress
         for steps in itertools.count(1):
-            random_states = self._generators()
-            counts = [log.vector_count for log in ports[2:]]
-            carry = advance(
-                loop, before if isinstance(before, Carry) else self.start(loop, before), steps
-            )
-            self.stretches.append(
-                _Stretch(stage, before, steps, random_states, _attempts(carry), counts)
-            )
+            random_states, counts = self._generators(), [log.vector_count for log in ports[2:]]
+            carry = self._take(loop, before, steps)
+            end = carry.progress.y
+            self.stretches.append(_Stretch(stage, before, steps, random_states, end, counts))
             self.report(carry.progress, show)
             if not self.ops.any(carry.progress.status == RUNNING):
                 break
@@ -122,13 +120,9 @@ class _Recording(EagerDriver):
             torch.set_rng_state(stretch.random_states[0])
             for state in stretch.random_states[1:]:
                 torch.cuda.set_rng_state(state, device)
-            loop = self.loop(stretch.stage, ports)
-            carry = advance(
-                loop,
-                before if isinstance(before, Carry) else self.start(loop, before),
-                stretch.steps,
-            )
-        if _attempts(carry) != stretch.attempts:
+            carry = self._take(self.loop(stretch.stage, ports), before, stretch.steps)
+        ops, apart = self.ops, carry.progress.y - stretch.end
+        if ops.any(ops.largest(apart) > ops.epsilon**0.5 * ops.largest(stretch.end)):
             raise RuntimeError(
                 "The field gave other values when its steps were recomputed for the gradient. "
                 "It must not change between the solve and backward()."
@@ -174,6 +168,7 @@ class _Replayed(torch.autograd.Function):
         ctx.saved_tensors  # noqa: B018 (raises if a source has been changed in place)
         stand_ins = _StandIns(ctx.sources)
         sources = list(stand_ins.by_id.values())
+        replaced = [x for x in ctx.sources if not x.is_leaf]
         totals: list[Tensor | None] = [None] * len(sources)
         offsets = list(itertools.accumulate(ctx.counts, initial=0))
         # Gradients by the leaves of a carry. Those of a bare Progress are the first of them.
@@ -190,7 +185,13 @@ class _Replayed(torch.autograd.Function):
             for vectors, offset, start in zip(written, offsets, stretch.writes, strict=False):
                 pairs += zip(vectors, logged[offset + start :], strict=False)
             starts = leaves(before) if number else []
-            found = _pull_back(pairs, [*sources, *starts])
+            found = _pull_back(pairs, [*replaced, *sources, *starts])
+            if any(gradient is not None for gradient in found[: len(replaced)]):
+                raise RuntimeError(
+                    "gradient='checkpoint' cannot follow a computed tensor from a closure straight "
+                    "into a custom autograd.Function. Compute it inside the field."
+                )
+            del found[: len(replaced)]
             later = found[len(sources) :]
             totals = [
                 b if a is None else a if b is None else a + b

@@ -246,3 +246,28 @@ def test_output_times_carry_their_gradients(y0):
     assert_gradient_matches_differences(
         lambda s: oc.solve(system, (0, 2), y0, t_eval=s)[x * t].sum(), times
     )
+
+
+def test_checkpoints_never_lose_a_gradient_silently():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, factor, y):
+            ctx.save_for_backward(factor, y)
+            return factor * y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            factor, y = ctx.saved_tensors
+            return gradient * y, gradient * factor
+
+    y0, rate, options = (
+        torch.ones(1).double(),
+        2 * leaf([1.0]),
+        {"gradient": "checkpoint", "dt": 0.1},
+    )
+    with pytest.raises(RuntimeError, match="custom autograd"):
+        oc.solve(lambda t, y: Scale.apply(rate, y), (0, 1), y0, **options).y_final.backward()
+    solution = oc.solve(lambda t, y: rate * y, (0, 1), y0, **options)
+    rate = leaf([3.0])
+    with pytest.raises(RuntimeError, match="must not change"):
+        solution.y_final.backward()
