@@ -63,7 +63,7 @@ def _closed_form(
     curvature, slope = parts
     unbounded = all(pair == (-sp.oo, sp.oo) for pair in bounds)
     if constraints:
-        radius = _radius(constraints[0], group) if unbounded and len(constraints) == 1 else None
+        radius = ball_radius(constraints[0], group) if unbounded and len(constraints) == 1 else None
         return None if radius is None else _in_ball(group, curvature, slope, radius)
     if curvature.is_zero_matrix:
         return _bang_bang(group[0], slope[0], *bounds[0])
@@ -113,7 +113,7 @@ def _bang_bang(u: sp.Symbol, slope: sp.Expr, lower: sp.Expr, upper: sp.Expr) -> 
     return ClosedForm("affine", {u: law}, {u: slope})
 
 
-def _radius(constraint: sp.Expr, group: Sequence[sp.Symbol]) -> sp.Expr | None:
+def ball_radius(constraint: sp.Expr, group: Sequence[sp.Symbol]) -> sp.Expr | None:
     """r, if the constraint says ‖u‖ ≤ r or c‖u‖² ≤ cr²."""
     rest, dependent = constraint.as_independent(*group, as_Add=True)
     square = sp.Add(*(u**2 for u in group))

@@ -13,7 +13,7 @@ from optcontrol.backends.lowering import Program
 from optcontrol.control.instance import Instance
 from optcontrol.control.path import Path, subdivided
 from optcontrol.control.problem import ControlProblem, as_written
-from optcontrol.systems.jumps import _switches
+from optcontrol.systems.jumps import switches_in
 from optcontrol.systems.layout import FLOAT64
 
 _SAMPLES = 8  # in each interval of the mesh
@@ -55,7 +55,7 @@ def _levels(problem: ControlProblem) -> tuple[Program, dict[sp.Expr, Program]]:
     return Program(terms, inputs), {
         x.argument: Program([sp.floor(x.argument) if x.periodic else sp.sign(x.argument)], inputs)
         for term in terms
-        for x in _switches(term)
+        for x in switches_in(term)
         if not x.continuous and x.argument.has(*problem.states)
     }
 

@@ -22,7 +22,7 @@ _NO_SIGNALS = np.array([[-np.inf, np.inf]])
 
 
 @dataclass(frozen=True)
-class _Switch:
+class Switch:
     """Something changes where `argument` crosses zero or, if `periodic`, any integer."""
 
     argument: sp.Expr
@@ -30,20 +30,20 @@ class _Switch:
     continuous: bool = False
 
 
-def _switches(node: sp.Basic) -> Iterator[_Switch]:
+def switches_in(node: sp.Basic) -> Iterator[Switch]:
     """Inner ones first, since an outer argument is smooth only between their times."""
     for argument in node.args:
-        yield from _switches(argument)
+        yield from switches_in(argument)
     if isinstance(node, sp.Rel):
-        yield _Switch(node.lhs - node.rhs)
+        yield Switch(node.lhs - node.rhs)
     elif isinstance(node, sp.Heaviside | sp.sign | sp.Abs):
-        yield _Switch(node.args[0], continuous=isinstance(node, sp.Abs))
+        yield Switch(node.args[0], continuous=isinstance(node, sp.Abs))
     elif isinstance(node, sp.Max | sp.Min):
-        yield from (_Switch(a - b, continuous=True) for a, b in combinations(node.args, 2))
+        yield from (Switch(a - b, continuous=True) for a, b in combinations(node.args, 2))
     elif isinstance(node, sp.floor | sp.ceiling | sp.frac):
-        yield _Switch(node.args[0], periodic=True)
+        yield Switch(node.args[0], periodic=True)
     elif isinstance(node, sp.Mod):
-        yield _Switch(node.args[0] / node.args[1], periodic=True)
+        yield Switch(node.args[0] / node.args[1], periodic=True)
 
 
 class Jumps:
@@ -53,7 +53,7 @@ class Jumps:
         time, terms = equations.time, equations.signal_terms
         switches = [
             switch
-            for switch in dict.fromkeys(s for rate in equations.rates for s in _switches(rate))
+            for switch in dict.fromkeys(s for rate in equations.rates for s in switches_in(rate))
             if time in switch.argument.free_symbols <= {time, *constants, *terms}
             and not (switch.continuous and switch.argument.has(*terms))  # it is not stepped over
         ]
@@ -65,7 +65,7 @@ class Jumps:
         self._linear, self._others = [], []
         for switch in switches:
             slope = derivative(switch.argument, time)
-            if slope.has(time) or switch.argument.has(*terms) or any(_switches(switch.argument)):
+            if slope.has(time) or switch.argument.has(*terms) or any(switches_in(switch.argument)):
                 program = Program([switch.argument, slope], [time, *self.parameters, *terms])
                 self._others.append((program, switch.periodic))
             else:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import sympy as sp
 
 from optcontrol.backends.lowering import Program
-from optcontrol.control.closed_forms import _radius
+from optcontrol.control.closed_forms import ball_radius
 from optcontrol.control.problem import ControlProblem
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.equations import Equations
@@ -53,7 +53,7 @@ class GridHamiltonian:
         self._balls: list[tuple[list[sp.Symbol], sp.Expr]] = []
         for constraint in problem.path_inequalities:
             group = [u for u in problem.controls if constraint.has(u)]
-            self._balls.append((group, _radius(constraint, group)))
+            self._balls.append((group, ball_radius(constraint, group)))
         for u in (u for u, kind in pontryagin.kinds.items() if kind == "angle"):
             # A heading is a point on the unit circle, which spares the stencil any trigonometry.
             group = [sp.Dummy(), sp.Dummy()]
