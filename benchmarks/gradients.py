@@ -10,23 +10,21 @@ from problems import lotka_volterra
 import optcontrol as oc
 
 
-def compare(title, gradients, reference, target):
+def compare(title, gradients, reference, targets):
     """`gradients` has, for each library, a function of the tolerance for each of its methods."""
 
     def error(gradient):
         return float((gradient - reference).norm() / reference.norm())
 
-    results = {
-        library: fastest(matched(name, run, error, target) for name, run in methods.items())
-        for library, methods in gradients.items()
-    }
-    print(f"{title}, relative error {target:g}\n")
-    ours = results["optcontrol"].seconds
-    rows = [
-        (k, x.name, x.tolerance, x.error, 1e3 * x.seconds, x.seconds / ours)
-        for k, x in results.items()
-    ]
-    print_table(["Solver", "Best method", "Tolerance", "Error", "ms", "Over ours"], rows)
+    def row(target):
+        ours, *others = (
+            fastest(matched(name, run, error, target) for name, run in methods.items()).seconds
+            for methods in gradients.values()
+        )
+        return [target, 1e3 * ours, *(seconds / ours for seconds in others)]
+
+    print(f"{title}: our time, and the others' over it\n")
+    print_table(["Relative error", "optcontrol, ms", *list(gradients)[1:]], map(row, targets))
 
 
 class Network(torch.nn.Module):
@@ -76,8 +74,8 @@ def neural_ode():
         "torchdiffeq": {m: theirs(torchdiffeq.odeint, m) for m in ("dopri5", "dopri8")},
         "torchdiffeq, adjoint": {"dopri5": theirs(torchdiffeq.odeint_adjoint, "dopri5")},
     }
-    for target in (1e-3, 1e-4, 1e-5):
-        compare("Neural ODE (batch 256, 64 wide, float32)", gradients, reference, target)
+    targets = (1e-3, 3e-4, 1e-4, 3e-5, 1e-5)
+    compare("Neural ODE (batch 256, 64 wide, float32)", gradients, reference, targets)
 
 
 def parameter_fit():
@@ -116,7 +114,7 @@ def parameter_fit():
         "optcontrol": {m: ours(m) for m in ("tsit5", "dop853")},
         "torchdiffeq": {m: theirs(m) for m in ("dopri5", "dopri8")},
     }
-    compare("Lotka–Volterra fit, four parameters", gradients, theirs("dopri5")(1e-12), 1e-6)
+    compare("Lotka–Volterra fit, four parameters", gradients, theirs("dopri5")(1e-12), (1e-4, 1e-6))
 
 
 if __name__ == "__main__":

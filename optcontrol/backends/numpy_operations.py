@@ -11,7 +11,7 @@ from optcontrol.backends.differences import differenced_jacobian
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Jacobian, Scalar, Vector
 
-_as_row = lru_cache(maxsize=1024)(np.array)
+_as_array = lru_cache(maxsize=1024)(np.array)
 
 
 class _Terms(list[Vector]):
@@ -22,7 +22,7 @@ class _Terms(list[Vector]):
 
     def append(self, vector: Vector) -> None:
         self.matrix[len(self)] = vector
-        super().append(vector)
+        list.append(self, vector)
 
 
 class NumpyOperations(EagerOperations):
@@ -52,7 +52,8 @@ class NumpyOperations(EagerOperations):
 
     def largest(self, y: Vector) -> Scalar:
         if y.ndim == 1:
-            return float(np.maximum.reduce(abs(y)))
+            sizes = abs(y)
+            return sizes.item(sizes.argmax())  # quicker than max(), and it too finds a NaN
         return abs(y).max(-1, keepdims=True).astype(np.float64)
 
     def dot(self, a: Vector, b: Vector) -> Scalar:
@@ -73,12 +74,12 @@ class NumpyOperations(EagerOperations):
     ) -> Vector:
         """A small state costs by the call, so one product takes the whole sum."""
         if type(vectors) is _Terms:
-            total = _as_row(weights, self.dtype).dot(vectors.matrix[: len(weights)])
+            total = _as_array(weights, self.dtype).dot(vectors.matrix[: len(weights)])
         elif len(weights) > 1 and vectors[0].ndim == 1 and vectors[0].size < 1000:
             total = np.array(weights, self.dtype).dot(np.array(vectors[: len(weights)]))
         else:
             return super().combine(weights, vectors, scale, base)
-        total *= scale
+        total *= _as_array(scale, self.dtype)  # numpy is slow to take a Python float
         if base is not None:
             total += base
         return total

@@ -112,27 +112,24 @@ class CallableDynamics(Dynamics):
     function: Callable[[Any, Any], Any]
     given_jacobian: Any = None
     ops: EagerOperations = field(init=False)
-    _plain: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        layout = self.layout
-        flat = (
-            not (layout.batch or layout.is_tuple or layout.complex[0])
-            and len(layout.shapes[0]) == 1
-        )
-        object.__setattr__(self, "ops", layout.ops)
-        object.__setattr__(self, "_plain", flat and layout.ops.xp is np)
+        object.__setattr__(self, "ops", self.layout.ops)
 
     def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
+        """Small problems spend their time here, so the usual results skip the checks of `pack`."""
         layout = self.layout
-        if not self._plain:
-            state = layout.lend(y)
-            return layout.pack(self.function(layout.time(t), state))
-        value = self.function(t, y.copy())  # the call that small problems spend their time on
-        if type(value) in (list, np.ndarray):
-            result = np.array(value)
-            if result.shape == y.shape and result.dtype == y.dtype:
-                return result
+        if type(y) is np.ndarray and y.shape == layout.plain_shape and not layout.batch:
+            value = self.function(t, y.copy())
+            if type(value) is list or type(value) is np.ndarray:
+                result = np.array(value)
+                if result.shape == y.shape and result.dtype is y.dtype:
+                    return result
+            return layout.pack(value)
+        value = self.function(layout.time(t), layout.lend(y))
+        recorded = getattr(value, "grad_fn", None) is not None
+        if recorded and value.shape == layout.plain_shape and value.dtype is y.dtype:
+            return value.reshape(y.shape)
         return layout.pack(value)
 
     def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> Jacobian:

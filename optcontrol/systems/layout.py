@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -102,6 +102,11 @@ class Layout:
     @property
     def rows(self) -> int:
         return math.prod(self.batch)
+
+    @cached_property
+    def plain_shape(self) -> tuple[int, ...] | None:
+        """The shape of a state that is one real array."""
+        return None if self.is_tuple or self.complex[0] else self.batch + self.shapes[0]
 
     def parts(self, y: Any) -> Any:
         return y if self.is_tuple else (y,)
