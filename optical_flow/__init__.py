@@ -14,7 +14,6 @@ from optical_flow.io import (
     video_info,
     write_flo,
 )
-from optical_flow.paper.tile import TileScene, tile_stream
 from optical_flow.streams import layered_stream, translation_stream
 
 if TYPE_CHECKING:
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from optical_flow.learner import FlowConfig, FlowLearner
     from optical_flow.paper.config import PaperConfig
     from optical_flow.paper.learner import CostateOverflow, PaperLearner
+    from optical_flow.paper.tile import TileScene, tile_stream
 
 _LAZY = {
     "CostateOverflow": "paper.learner",
@@ -29,7 +29,9 @@ _LAZY = {
     "FlowLearner": "learner",
     "PaperConfig": "paper.config",
     "PaperLearner": "paper.learner",
+    "TileScene": "paper.tile",
     "horn_schunck": "baselines",
+    "tile_stream": "paper.tile",
 }
 
 __all__ = [
@@ -58,7 +60,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Load the learners, and torch with them, on first use. Files and streams need neither."""
+    """Load on first use what needs torch or optcontrol. Files and fields need neither."""
     if name in _LAZY:
         return getattr(import_module(f"optical_flow.{_LAZY[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -133,17 +133,9 @@ class PaperLearner(HamiltonianLearner):
         try:
             super().check()
         except DivergenceError as error:
-            size = self.quantities.costate
-            if not (isinstance(self.costate, Forward) and size > self.costate.average):
-                raise
-            growth = 1 + self.config.c * self.config.dt / self.costate.average
-            printed = self.config.reading == "printed"
-            remedy = "the averaged reading" if printed else "a smaller c"
-            raise CostateOverflow(
-                f"The costate overflowed at frame {error.step + 1}, from a mean norm of "
-                f"{size:.1e}. Its equation is stable only backward in time: run forward, it grows "
-                f"by a factor of {growth:.6g} a frame. Use {remedy}, or another costate policy."
-            ) from error
+            if diagnosis := self._diagnosis():
+                raise CostateOverflow(diagnosis) from error
+            raise
 
     def reset_state(self, state: State | None = None) -> None:
         """Start a new video, of any size, and keep what has been learned."""
@@ -196,6 +188,22 @@ class PaperLearner(HamiltonianLearner):
     def _running_loss(self, v: Tensor, z: Signal, rate: Tensor) -> Tensor:
         config = self.config
         return flow_loss(v, z, rate, lambda_der=config.lambda_der, smoothness=config.smoothness)
+
+    def _diagnosis(self) -> str | None:
+        """Blame a forward costate whose share of ∂H/∂v is more than the loss's can be."""
+        if not isinstance(self.costate, Forward):
+            return None
+        config, size = self.config, float(_mean_norm(self._costate_memory["0"]))
+        rate = config.c / self.costate.average
+        if rate * size * PIXELS <= 1 + config.smoothness + config.lambda_der * config.c:
+            return None
+        frame = round(float(self._duration) / config.dt) + 1
+        remedy = "the averaged reading" if config.reading == "printed" else "a smaller c"
+        return (
+            f"The costate reached a mean norm of {size:.1e}, and the step overflowed at frame "
+            f"{frame}. Its equation is stable only backward in time: run forward, it grows by a "
+            f"factor of {1 + rate * config.dt:.6g} a frame. Use {remedy}, or another policy."
+        )
 
     def _require_capturable(self) -> None:
         inner = self.weights

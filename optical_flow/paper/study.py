@@ -18,7 +18,7 @@ from optical_flow.baselines import horn_schunck
 from optical_flow.devices import seeded
 from optical_flow.fields import angular_error, endpoint_error
 from optical_flow.frames import Frame
-from optical_flow.io import read_video, video_info
+from optical_flow.io import read_video
 from optical_flow.io.atomic import write_atomically
 from optical_flow.io.checkpoint import read_checkpoint, write_checkpoint
 from optical_flow.paper.learner import PaperLearner, Quantities
@@ -53,9 +53,9 @@ class Source:
     ) -> "Source":
         if isinstance(origin, TileScene):
             frames = origin.frames
-        else:
+        else:  # A header's count may be missing or wrong, and damage is best found now.
             with closing(read_video(origin, size=(16, 16))) as video:
-                frames = video_info(origin).frames or sum(1 for _ in islice(video, limit))
+                frames = sum(1 for _ in islice(video, limit))
         if frames < 2:
             raise ValueError("Flow needs at least two frames, and the input has fewer.")
         return cls(origin, min(frames, limit or frames), size)

@@ -130,7 +130,9 @@ def test_resuming_after_a_kill_gives_the_unbroken_run(folder):
 def test_the_printed_reading_stops_with_a_diagnosis(folder):
     options = ["--frames", "40", "--reading", "printed", "--set", "max_steps=5"]
     assert_fails(invoke("paper", *SHORT, *options), "grows by a factor of 51 a frame")
-    assert 5 < len(rows(folder / "out/paper")) < 25
+    kept = len(rows(folder / "out/paper"))
+    assert 5 < kept < 25
+    assert_fails(invoke("paper", *SHORT, *options, "--resume"), f"overflowed at frame {kept + 1}")
 
 
 def test_sweep_runs_each_setting_once(folder, monkeypatch):
@@ -149,7 +151,7 @@ def test_sweep_goes_on_past_a_run_that_overflows():
     options = ["--frames", "22", "--set", "min_steps=1", "--set", "max_steps=1"]
     result = invoke("sweep", *SHORT, *options, "--vary", "reading=printed,averaged")
     assert result.exit_code == 0
-    assert "reading=printed: The costate overflowed" in result.stdout
+    assert "reading=printed: The costate reached" in result.stdout
     assert "base: At the last frame" in result.stdout
 
 
