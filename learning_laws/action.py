@@ -83,12 +83,14 @@ class Action:
                 float64, the weights in the shape of `q0`.
             params: Numbers for the action's symbols, and an `oc.Signal` for any input z(t).
             guess: Weights, or a function from the time to weights, such as an earlier path.
-            breakpoints: Times at which `loss` jumps. Those of a sympy potential are found unasked.
+            breakpoints: Times at which `loss` jumps. By default it is scanned for them.
             rtol: The error allowed, relative to the largest weight.
 
         Raises:
             SolverError: If no stationary path is found, or it is not a minimum.
         """
+        if not 1e-14 <= rtol < 1:
+            raise ValueError(f"rtol must be at least 1e-14 and below 1, not {rtol}")
         return self._minimize(pose(self, t_span, q0, v0, loss, params, breakpoints), guess, rtol)
 
     def discretize(

@@ -12,6 +12,7 @@ from scipy import sparse
 
 import optcontrol as oc
 from learning_laws.minimizer.motion import Motion
+from learning_laws.minimizer.scan import jump_times
 from learning_laws.potential import V
 from learning_laws.weight_law import WeightLaw
 from optcontrol.backends.lowering import Program
@@ -43,7 +44,12 @@ class Loss:
         with torch.inference_mode(False), torch.enable_grad():
             weights = self._like.new_tensor(q).requires_grad_()
             value = self._value(t, weights)
-            if not value.requires_grad:  # a gap in the stream
+            if not value.requires_grad:  # a gap in the stream, unless the graph was cut
+                if abs(self._value(t, _nudged(weights)) - value) > 0:
+                    raise ValueError(
+                        "the loss changes with the weights but has no gradient. Compute it in "
+                        "torch, without detach(), item(), numpy or no_grad()"
+                    )
                 return np.zeros_like(q)
             return to_host(torch.autograd.grad(value, weights, materialize_grads=True)[0])
 
@@ -57,12 +63,23 @@ class Loss:
                 )
             )
 
+    def jumps(self, start: float, end: float) -> np.ndarray:
+        """The times at which the loss jumps, as seen from near the first weights."""
+        weights = _nudged(self._like.flatten())
+        return jump_times(lambda t: self._value(t, weights).item(), start, end)
+
     def _value(self, t: float, weights: torch.Tensor) -> torch.Tensor:
         value = self._function(self._like.new_tensor(t), weights.reshape(self._like.shape))
         if not isinstance(value, torch.Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if torch.is_tensor(value) else repr(value)
             raise TypeError(f"the loss must return a tensor with one number, not {found}")
         return value.reshape(())
+
+
+def _nudged(weights: torch.Tensor) -> torch.Tensor:
+    """Nearby weights that share no symmetry of the loss, as zeros would."""
+    direction = weights.new_tensor(np.random.default_rng(0).uniform(0.5, 1, len(weights)))
+    return weights + direction * (weights.abs().max() or 1.0) / 10
 
 
 class LossMotion(Motion):

@@ -99,7 +99,7 @@ def pose(
         )
     signals = {x: value for x, value in (params or {}).items() if isinstance(value, oc.Signal)}
     action = with_numbers(action, {x: v for x, v in (params or {}).items() if x not in signals})
-    read = action.lagrangian.free_symbols | action.lagrangian.atoms(AppliedUndef)
+    read = sp.Tuple(action.lagrangian, action.kernel).atoms(sp.Symbol, AppliedUndef)
     if unread := set(map(name_of, signals)) - set(map(name_of, read)):
         raise ValueError(f"{unread.pop()} is not an input of this action")
     if action.lagrangian.has(V) != (loss is not None):
@@ -119,6 +119,7 @@ def pose(
         from learning_laws.minimizer.loss import Loss
 
         bound = Loss(loss, like, span[0])
+        breakpoints = bound.jumps(*span) if breakpoints is None else breakpoints
     return Problem(action, action.law(), span, start, like, bound, signals, breakpoints)
 
 
@@ -133,7 +134,8 @@ def weights_of(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Finite real numbers, broadcast to the shape and flattened."""
     if is_complex(as_array(given)) or not np.isfinite(values := to_host(given)).all():
         raise ValueError(f"{name} must be real and finite")
-    if values.ndim and values.size != math.prod(shape):
+    fits = values.squeeze().shape in (tuple(n for n in shape if n != 1), (math.prod(shape),))
+    if values.ndim and not fits:
         raise ValueError(f"{name} has shape {values.shape}, where {tuple(shape)} is needed")
     return np.broadcast_to(values.ravel(), math.prod(shape))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 import optcontrol as oc
 from learning_laws.minimizer import guesses
+from learning_laws.minimizer.corners import require_continuous_momenta, require_no_crossing
 from learning_laws.minimizer.path import Path
 from learning_laws.minimizer.problem import Problem
 from learning_laws.minimizer.proximal import convex_guesses
@@ -23,6 +24,7 @@ _NO_MINIMUM = (
 
 def minimize(problem: Problem, guess: Any, rtol: float) -> Path:
     """Solve for a stationary path where the action is convex, and check that it still is there."""
+    require_continuous_momenta(problem)
     _check_kernel(problem)
     motion = problem.own_motion
     if ((motion.places >= 0).sum(0) != 2 * problem.orders).any():
@@ -43,7 +45,7 @@ def minimize(problem: Problem, guess: Any, rtol: float) -> Path:
             continue
         found = guesses.Guess.of(solution, motion, solution.mesh)
         if SecondVariation.along(problem, found).is_positive():
-            return Path(solution, motion.columns, problem.like)
+            return _path(problem, solution)
     raise failure
 
 
@@ -56,7 +58,13 @@ def integrate(problem: Problem, rtol: float) -> Path:
     local = max(rtol / 100, 1e-14)
     options = {"rtol": local, "atol": local * min(1, abs(start).max() or 1), **motion.options}
     solution = oc.solve(motion.system, problem.span, start, dense=True, **options)
-    return Path(solution, motion.columns, problem.like)
+    return _path(problem, solution)
+
+
+def _path(problem: Problem, solution: oc.BoundaryValueSolution | oc.Solution) -> Path:
+    path = Path(solution, problem.own_motion.columns, problem.like)
+    require_no_crossing(problem, path)
+    return path
 
 
 def _check_velocity(problem: Problem, fixed: np.ndarray) -> None:

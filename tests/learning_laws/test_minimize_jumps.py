@@ -1,0 +1,98 @@
+"""`Action.minimize` where something jumps, or a loss hides its gradient."""
+
+import math
+
+import numpy as np
+import pytest
+import sympy as sp
+import torch
+
+import learning_laws as ll
+import optcontrol as oc
+from learning_laws.minimizer.scan import jump_times
+
+t = sp.Symbol("t")
+q, z = sp.Function("q")(t), sp.Function("z")(t)
+speed = q.diff(t)
+STEP, RAMP = sp.Piecewise((1, t < 1), (5, True)), sp.Piecewise((1, t < 1), (t, True))
+
+
+@pytest.mark.parametrize(
+    ("lagrangian", "kernel"),
+    [
+        (speed**2 + q**2, STEP),
+        (STEP * speed**2 + q**2, 1),
+        (speed**2 + speed * sp.Heaviside(t - 1), 1),
+        (q.diff(t, 2) ** 2 + q**2, RAMP),
+    ],
+)
+def test_a_momentum_that_jumps_in_time_is_refused(lagrangian, kernel):
+    with pytest.raises(ValueError, match="momentum jumps at t = 1,"):
+        ll.Action(lagrangian, [q], kernel).minimize((0, 2), 1)
+
+
+def test_a_momentum_may_have_a_kink_or_jump_outside_the_span():
+    kinked = ll.Action(speed**2 / 2 + speed * sp.Abs(t - 1), [q])
+    assert kinked.minimize((0, 2), 0)(2) == pytest.approx(-1)
+    early = ll.Action(speed**2 + q**2, [q], STEP).minimize((0, 1), 1)
+    assert early(1) == pytest.approx(1 / math.cosh(1))
+
+
+def test_a_signal_in_the_kinetic_energy_is_named():
+    with pytest.raises(ValueError, match=r"input z\(t\) is in the kernel or the kinetic"):
+        ll.Action((speed - z) ** 2, [q]).minimize((0, 1), 0, params={z: oc.Signal([0, 1], [0, 1])})
+
+
+@pytest.mark.parametrize("epsilon", [0.1, 0])
+def test_a_path_across_a_jump_of_the_potential_is_refused(epsilon):
+    cliff = ll.decaying_action(epsilon, potential=lambda t, q: q**2 / 2 + sp.Heaviside(0.5 - q))
+    with pytest.raises(oc.SolverError, match="crosses a jump"):
+        cliff.minimize((0, 5), 1)
+
+
+def test_a_piecewise_potential_that_is_continuous_in_the_weights_is_minimised():
+    def potential(t, q):
+        return sp.Piecewise((q**2 / 2, q > 0), (q**2 / 2 - q**5 / 1e9, True)) + z
+
+    stream = oc.Signal([0, 2, 5], [0, 1, 1], kind="previous")
+    path = ll.decaying_action(0.1, potential=potential).minimize((0, 5), 1, params={z: stream})
+    assert path(1) == pytest.approx(0.69795550506137, abs=1e-7)
+
+
+def test_jumps_are_told_from_kinks_and_fast_waves():
+    found = jump_times(
+        lambda s: math.sin(30 * s) + abs(s - 1) + (s > 2) / 100 - (s > math.pi), 0, 5
+    )
+    assert found == pytest.approx([2, math.pi], abs=1e-12)
+    samples = np.random.default_rng(0).normal(size=300)
+    found = jump_times(lambda s: samples[int(30 * s)], 0, 10)
+    assert found == pytest.approx(np.arange(1, 300) / 30, abs=1e-12)
+
+
+def test_the_jumps_of_a_torch_loss_are_found_unasked():
+    def loss(t, weights):
+        return (weights - (1.0 if t > 0.7 else -1.0)).square().sum() / 2
+
+    written = ll.Action(speed**2 / 2 + (q - sp.sign(t - 0.7)) ** 2 / 2, [q]).minimize((0, 2), 0)
+    path = ll.Action(speed**2 / 2 + ll.V(t, q), [q]).minimize((0, 2), 0, loss=loss)
+    assert 0.7 in path.t
+    assert path([0.5, 2]) == pytest.approx(written([0.5, 2]), abs=1e-7)
+
+
+def test_a_random_loss_is_refused():
+    noise = np.random.default_rng(0)
+    with pytest.raises(ValueError, match="random numbers"):
+        ll.decaying_action().minimize((0, 1), 1, loss=lambda t, w: noise.random() * w)
+
+
+def test_a_loss_without_a_gradient_is_refused():
+    with pytest.raises(ValueError, match="has no gradient"):
+        ll.decaying_action().minimize((0, 1), 1, loss=lambda t, w: w.detach() ** 2)
+
+
+def test_a_transposed_velocity_and_a_negative_tolerance_are_refused():
+    action = ll.decaying_action(0)
+    with pytest.raises(ValueError, match="v0 has shape"):
+        action.minimize((0, 1), torch.ones(2, 3), torch.ones(3, 2), loss=lambda t, w: w.sum())
+    with pytest.raises(ValueError, match="rtol"):
+        action.minimize((0, 1), 1, loss=lambda t, w: w**2, rtol=-1)
