@@ -37,7 +37,7 @@ def characteristic_matrix(law: Law, curvature: sp.Symbol, point: Mapping[Any, An
         for (q, order), slope in slopes:
             bowl = {x: _of_a_bowl(x, positions, curvature) for x in loss_derivatives(slope)}
             entry = slope.xreplace(bowl).subs(rest).subs(where)
-            if entry.has(V, sp.zoo, sp.nan):
+            if entry.has(V, sp.Subs, sp.zoo, sp.nan):
                 raise ValueError(f"the law {law} has no linearisation about rest in {q}")
             matrix[i, law.coordinates.index(q)] += jet.to_functions(exact(entry)) * s**order
     return matrix
@@ -66,11 +66,20 @@ def minimal_polynomial(matrix: sp.Matrix) -> sp.Expr:
 
 def frozen(coefficient: sp.Expr, time: sp.Symbol, instant: sp.Expr) -> sp.Expr:
     """A coefficient's limit at one time; the coefficient itself if that is not real and finite."""
-    if not coefficient.has(time):
-        return coefficient
-    try:
-        value = sp.limit(coefficient, time, instant)
-    except (NotImplementedError, TypeError, ValueError, sp.PoleError):
-        return coefficient
+    value = _limit(coefficient, time, instant)
     failed = value.has(sp.oo, -sp.oo, sp.zoo, sp.nan, sp.AccumBounds, sp.Limit, sp.I)
     return coefficient if failed else value
+
+
+def ends_negative(coefficient: sp.Expr, time: sp.Symbol) -> bool:
+    """Whether a coefficient is known to stay below some negative number as t → ∞."""
+    value = _limit(coefficient, time, sp.oo)
+    return bool((value.max if isinstance(value, sp.AccumBounds) else value).is_extended_negative)
+
+
+def _limit(coefficient: sp.Expr, time: sp.Symbol, instant: sp.Expr) -> sp.Expr:
+    """NaN if sympy cannot find it."""
+    try:
+        return sp.limit(coefficient, time, instant) if coefficient.has(time) else coefficient
+    except (NotImplementedError, TypeError, ValueError, sp.PoleError):
+        return sp.nan

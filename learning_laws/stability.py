@@ -27,7 +27,13 @@ from learning_laws.hurwitz import (
     regimes,
     s,
 )
-from learning_laws.linearization import characteristic_matrix, frozen, minimal_polynomial, monic
+from learning_laws.linearization import (
+    characteristic_matrix,
+    ends_negative,
+    frozen,
+    minimal_polynomial,
+    monic,
+)
 from learning_laws.potential import V
 from learning_laws.terms import real_number
 from learning_laws.weight_law import stepper_for
@@ -243,22 +249,30 @@ def forward_instability(law: Law) -> str | None:
     """Why a law runs away from the minimum of every loss, and a remedy; None if it need not.
 
     Coefficients that vary in time are judged by their limits as t → ∞, and given the benefit of
-    the doubt where they have none, or where the pull of the loss fades away.
+    the doubt where they have none, or where the pull of the loss fades away. Volumes of states grow
+    as exp(−∫ aₙ₋₁ dt) whatever the loss (Liouville), so aₙ₋₁ must not end below −c/t.
     """
-    gain = law.stability()._coefficients[-1].diff(_k)
-    if gain.subs(law.time, sp.Dummy(positive=True)).is_negative:
+    coefficients = law.stability()._coefficients
+    gain, friction = coefficients[-1].diff(_k), coefficients[1]
+    if gain.subs(law.time, sp.Dummy(positive=True)).is_negative or ends_negative(gain, law.time):
         return (
             "the potential has the wrong sign, so the weights climb the loss. The right sign flips "
             "with the order: q̇²/2 − V, but q̈²/2 + V. Reverse the sign of V in the action"
         )
     eventual = law.stability(at=sp.oo)
-    if eventual.verdict != "unstable" or eventual.max_curvature is None:
+    if eventual.verdict == "unstable" and eventual.max_curvature is not None:
+        cause = (
+            "its characteristic polynomial has a root with a positive real part at every curvature "
+            "of the loss, so the weights grow exponentially"
+        )
+    elif not friction.has(_k) and ends_negative(law.time * friction, law.time):
+        cause = f"its friction {friction} stays negative, so motions grow without bound"
+    else:
         return None
     return (
-        "its characteristic polynomial has a root with a positive real part at every curvature of "
-        "the loss, so the weights grow exponentially. Train with a limit that damps the motion, "
-        "such as law.limit(epsilon, 0) for a decaying kernel, or find the action's true minimiser "
-        "with action.minimize. law.stability().conditions shows which parameters would be stable"
+        f"{cause}. Train with a limit that damps the motion, such as law.limit(epsilon, 0) for a "
+        "decaying kernel, or find the action's true minimiser with action.minimize. "
+        "law.stability().conditions shows which parameters would be stable"
     )
 
 

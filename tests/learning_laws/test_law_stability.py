@@ -250,3 +250,9 @@ def test_each_kind_of_region_is_drawn():
 def test_bad_questions_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_loss_of_transformed_coordinates_gets_no_verdict():
+    law = ll.damped_action(potential=lambda t, q: ll.V(t, 2 * q)).law()
+    with pytest.raises(ValueError, match="no linearisation"):
+        law.stability(1, at={law.coordinates[0]: 0})

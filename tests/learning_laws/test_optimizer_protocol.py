@@ -271,3 +271,17 @@ def test_bad_options_are_refused_in_groups_too(options, message):
     with pytest.raises(ValueError, match=message):
         optimizer.add_param_group({"params": [ones()], **options})
     assert len(optimizer.param_groups) == 1
+
+
+def test_laws_that_vary_in_time_and_always_diverge_are_refused():
+    t = sp.Symbol("t")
+    q = sp.Function("q")(t)
+    for gain, kernel, reason in [
+        (1, t**-3, "friction"),
+        (1, sp.exp(-(t**2)), "friction"),
+        (t, sp.exp(-t), "friction"),
+        (-2 - sp.sin(t), sp.exp(t), "wrong sign"),
+    ]:
+        law = ll.Action(q.diff(t) ** 2 / 2 - gain * ll.V(t, q), [q], kernel).law()
+        with pytest.raises(ValueError, match=reason):
+            ll.LawOptimizer([torch.zeros(1, requires_grad=True)], law, t0=1.0)
