@@ -13,6 +13,13 @@ def require_positive(settings: Any, *names: str, or_zero: bool = False) -> None:
             raise ValueError(f"{name} must be {kind} and finite, not {value}.")
 
 
+def require_rule(name: str, rule: Any, example: str) -> None:
+    if isinstance(rule, type) or not (hasattr(rule, "init") and hasattr(rule, "update")):
+        raise TypeError(
+            f"{name} must be an object with init and update, such as {example}, not {rule!r}."
+        )
+
+
 def require_count(settings: Any, *names: str, least: int = 1) -> None:
     for name in names:
         value = getattr(settings, name)

@@ -19,7 +19,8 @@ _REMEDIES = {
     ),
     "weights": (
         "Check that the model has finite gradients, and raise the mass or lower the rate. Newton's "
-        "method needs H to be convex in the weights, and a forward costate may have grown too far."
+        "method needs H to be convex in the weights, and a forward costate may have grown too far. "
+        "So may the state, if a stiff part of the model is not declared as `linear`."
     ),
     "input modification": "Lower its penalty, or the rate at which it learns.",
 }

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import optcontrol as oc
+from learning_laws.hamiltonian.checks import require_rule
 from learning_laws.hamiltonian.costates import CostatePolicy, Window, backward_from_rest
 from learning_laws.hamiltonian.dynamics import Dynamics, State, as_parts, shaped_like, trainable
 from learning_laws.hamiltonian.guard import Guard, Proposal
@@ -19,7 +20,7 @@ from learning_laws.hamiltonian.steered import Steered
 from learning_laws.hamiltonian.stepping import Parts
 from learning_laws.hamiltonian.transition import Memory, Transition, as_leaves, copied, gradient
 from learning_laws.hamiltonian.trees import snapshot
-from learning_laws.hamiltonian.weights import WeightControl, WeightVelocity
+from learning_laws.hamiltonian.weights import DEFAULT_WEIGHTS, WeightControl
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class HamiltonianLearner:
 
     Each step advances the state y with `method`, takes a costate p from the `costate` policy, and
     lets the `weights` control lower H = ℓ + p·f. The defaults are `RecedingHorizon()`, and the
-    policy's `default_weights` or else `WeightVelocity(adaptive=True)`.
+    policy's `default_weights` or else `WeightVelocity(adaptive=True, max_rate=0.03)`.
 
     `model(y, z)` is ẏ, and its trainable parameters are w. The state is a tensor or a tuple of
     them. The model may also have:
@@ -66,8 +67,9 @@ class HamiltonianLearner:
     ) -> None:
         self.model, self.modification = model, modification
         self.costate = costate or RecedingHorizon()
+        require_rule("costate", self.costate, "RecedingHorizon()")
         self.weights: WeightControl = weights or getattr(
-            self.costate, "default_weights", WeightVelocity(adaptive=True)
+            self.costate, "default_weights", DEFAULT_WEIGHTS
         )
         self.dynamics = Dynamics(model, loss, method, state)
         self.steered = Steered("weights", self.dynamics.parameters, self.weights)
@@ -113,6 +115,14 @@ class HamiltonianLearner:
         A step that is not finite changes nothing, and raises `DivergenceError`. With
         `check=False` the error waits for `check()`, so that the step need not read the device.
         """
+        if torch.is_inference_mode_enabled():  # which enable_grad does not undo
+            with torch.inference_mode(False):
+                return self.step(snapshot(z), snapshot(target), dt, learn, check=check)
+        if learn and not all(p.requires_grad for p in self.dynamics.parameters):
+            raise ValueError(
+                "A parameter was frozen after the learner was made. Make a new learner, or use "
+                "learn=False to freeze them all."
+            )
         dt = float(dt)
         if not 0 < dt < math.inf:
             raise ValueError(f"dt must be positive and finite, not {dt}.")

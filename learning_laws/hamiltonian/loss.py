@@ -4,7 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from learning_laws.hamiltonian.trees import leaves
 
 _EXTRAS = ("z", "rate")
 
@@ -18,10 +21,7 @@ class RunningLoss:
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self._function = function
-        signature = inspect.signature(
-            function.forward if isinstance(function, nn.Module) else function
-        )
-        _, *others = signature.parameters.values()
+        others = _after_prediction(function)
         self._extras = [parameter.name for parameter in others if parameter.name in _EXTRAS]
         self.sees_rate = "rate" in self._extras
         self._target = next((p for p in others if p.name not in _EXTRAS), None)
@@ -45,4 +45,26 @@ class RunningLoss:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
             raise ValueError(f"The loss must return a tensor with one element, not {found}.")
+        if torch.is_grad_enabled() and not loss.requires_grad and _has_graph(prediction) and loss:
+            raise ValueError(
+                "The loss has no gradient, so nothing would be learned. Compute it in torch, "
+                "without detach(), item(), numpy or no_grad()."
+            )
         return loss.reshape(())
+
+
+def _after_prediction(function: Callable[..., Tensor]) -> list[inspect.Parameter]:
+    """The loss's other parameters. One that does not name them is taken to want a target."""
+    target = [inspect.Parameter("target", inspect.Parameter.POSITIONAL_ONLY)]
+    try:
+        signature = inspect.signature(
+            function.forward if isinstance(function, nn.Module) else function
+        )
+    except ValueError:  # as for torch's built-in functions
+        return target
+    first, *others = signature.parameters.values()
+    return target if first.kind is first.VAR_POSITIONAL else others
+
+
+def _has_graph(tree: Any) -> bool:
+    return any(isinstance(x, Tensor) and x.requires_grad for x in leaves(tree).values())

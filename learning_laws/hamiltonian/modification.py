@@ -1,6 +1,6 @@
 """Changing the input so that the costate stays at rest."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from learning_laws.hamiltonian.checks import require_positive
 from learning_laws.hamiltonian.stepping import Parts
 from learning_laws.hamiltonian.transition import Transition
 from learning_laws.hamiltonian.trees import leaves
-from learning_laws.hamiltonian.weights import WeightControl, WeightVelocity
+from learning_laws.hamiltonian.weights import DEFAULT_WEIGHTS, WeightControl
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class InputModification:
 
     network: nn.Module
     penalty: float = 1.0
-    weights: WeightControl = field(default_factory=lambda: WeightVelocity(adaptive=True))
+    weights: WeightControl = DEFAULT_WEIGHTS
 
     def __post_init__(self) -> None:
         require_positive(self, "penalty", or_zero=True)

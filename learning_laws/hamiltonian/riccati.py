@@ -39,7 +39,8 @@ class Riccati:
     loop's slowest rate.
 
     y is taken one implicit step ahead along the closed loop, so that long steps and stiff models
-    stay stable. The weights must minimise H exactly, as they do by default.
+    stay stable. A mode of A that grows at the rate a is held only if a dt < 1. The weights must
+    minimise H exactly, as they do by default.
     """
 
     filters: int = 8

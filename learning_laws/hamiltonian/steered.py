@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from learning_laws.hamiltonian.checks import require_rule
 from learning_laws.hamiltonian.guard import Proposal
 from learning_laws.hamiltonian.stepping import Parts
 from learning_laws.hamiltonian.transition import copied, flatten, unflatten
@@ -16,12 +17,13 @@ class Steered:
     """Parameters, with their control and its memory. `name` is what an error calls them."""
 
     def __init__(self, name: str, parameters: Parts, control: WeightControl) -> None:
+        require_rule("weights", control, "WeightVelocity()")
         self.name, self.parameters, self.control = name, parameters, control
         self.memory = copied(control.init(self.vector()))
 
     def vector(self) -> Tensor:
         with torch.no_grad():
-            return flatten(self.parameters)
+            return _wide(self.parameters)
 
     def load(self, weights: Tensor) -> None:
         with torch.no_grad():
@@ -43,16 +45,22 @@ class Steered:
         self, force: Parts, reevaluate: Callable[[], Parts], dt: float, proposal: Proposal
     ) -> Tensor:
         """The control's move. `force` is the gradient here, and `reevaluate` gives it elsewhere."""
-        weights = flatten(self.parameters)
+        weights = _wide(self.parameters)
 
         def gradient_at(trial: Tensor) -> Tensor:
             if trial is weights:
-                return flatten(force)
+                return _wide(force)
             with self.holding(trial):
-                return flatten(reevaluate())
+                return _wide(reevaluate())
 
         moved, memory = self.control.update(self.memory, weights, gradient_at, dt)
-        proposal.require(self.name, (moved,))
+        proposal.require(self.name, (moved.to(self.parameters[0].dtype),))
         proposal.write(self.parameters, unflatten(moved, self.parameters))
         proposal.remember(self.name, self.memory, memory)
         return moved
+
+
+def _wide(parts: Parts) -> Tensor:
+    """One vector in float32 or wider: in half precision a control's averages stall or underflow."""
+    vector = flatten(part.to_dense() for part in parts)
+    return vector.float() if vector.itemsize < 4 else vector

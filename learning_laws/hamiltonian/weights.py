@@ -42,6 +42,9 @@ class WeightVelocity:
     A fixed mass makes this SGD with momentum exp(−θ dt) and rate dt/m on the averaged gradient.
     An `adaptive` mass is `mass` times the root mean square of H_w, remembered at the rate
     `forgetting`, plus `epsilon`. That is Adam (Kingma and Ba, 2015), for steps of any length.
+
+    One gradient acts for the whole of dt, so a long gap in a stream throws the weights far.
+    `max_rate` bounds dt/m, which with an adaptive mass is about the most that a weight moves.
     """
 
     mass: float = 100.0
@@ -49,9 +52,12 @@ class WeightVelocity:
     adaptive: bool = False
     forgetting: float = 1e-3
     epsilon: float = 1e-8
+    max_rate: float = math.inf
 
     def __post_init__(self) -> None:
         require_positive(self, "mass", "friction", "forgetting", "epsilon")
+        if not self.max_rate > 0:
+            raise ValueError(f"max_rate must be positive, not {self.max_rate}.")
 
     def init(self, weights: Tensor) -> Memory:
         memory = {"costate": torch.zeros_like(weights)}
@@ -69,15 +75,19 @@ class WeightVelocity:
     ) -> tuple[Tensor, Memory]:
         """`update`, given H_w."""
         costate = _relax(memory["costate"], force, self.friction, dt)
+        rate = min(dt / self.mass, self.max_rate)
         if not self.adaptive:
-            return torch.sub(weights, costate, alpha=dt / self.mass), {"costate": costate}
+            return torch.sub(weights, costate, alpha=rate), {"costate": costate}
         power = _relax(memory["power"], force.square(), self.forgetting, dt)
         age = memory["age"] + dt
         # Both averages start from zero, and are divided by how far they have filled.
         spread = (power / (-self.forgetting * age).expm1_().neg_()).sqrt_().add_(self.epsilon)
         inertia = spread.mul_((-self.friction * age).expm1_())
-        moved = torch.addcdiv(weights, costate, inertia, value=dt / self.mass)
+        moved = torch.addcdiv(weights, costate, inertia, value=rate)
         return moved, {"costate": costate, "power": power, "age": age}
+
+
+DEFAULT_WEIGHTS = WeightVelocity(adaptive=True, max_rate=0.03)
 
 
 @dataclass(frozen=True)

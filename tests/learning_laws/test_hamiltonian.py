@@ -151,7 +151,7 @@ def test_risk_is_the_time_average_over_labelled_samples():
 def test_the_loss_gets_the_input_and_the_rate_if_it_names_them():
     output = follower(lambda y, rate, z: rate.sum() + 100 * z).step(3.0)
     assert float(output.loss) == pytest.approx(300 + float(output.prediction))  # ẏ = Δy / dt
-    output = follower(lambda y, z, target: (z * target).sum()).step(3.0, scalar(5.0))
+    output = follower(lambda y, z, target: (0 * y + z * target).sum()).step(3.0, scalar(5.0))
     assert float(output.loss) == 15
 
 
