@@ -104,9 +104,10 @@ class Descent:
         except SolverError:
             sweep = None
         # A trial that blows up is reported as a parabola that sends the search well back.
-        promised = abs(self._slope(best) @ (x - self._x))
-        if sweep is None or sweep.cost > best.cost + 1e3 * (promised + abs(best.cost)):
-            return best.cost + 4 * promised, -9 * self._slope(best)
+        with np.errstate(over="ignore", invalid="ignore"):
+            promised = abs(self._slope(best) @ (x - self._x))
+            if sweep is None or sweep.cost > best.cost + 1e3 * (promised + abs(best.cost)):
+                return best.cost + 4 * promised, -9 * self._slope(best)
         if sweep.cost < best.cost:
             self._x, self._best = x.copy(), sweep
         return sweep.cost, self._slope(sweep)

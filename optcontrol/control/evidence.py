@@ -81,6 +81,18 @@ def check_ends(
     return float(results[0]), np.maximum(misses, 0)
 
 
+def peaks(samples: np.ndarray) -> np.ndarray:
+    """The maximum along the last axis, allowing for a parabola's top between even samples."""
+    left, middle, right = samples[..., :-2], samples[..., 1:-1], samples[..., 2:]
+    with np.errstate(all="ignore"):
+        slope, bend = (right - left) / 2, 2 * middle - left - right
+        near = 2 * abs(slope) <= bend
+        near[..., 0] |= (slope[..., 0] < 0) & (-slope[..., 0] < bend[..., 0])
+        near[..., -1] |= (slope[..., -1] > 0) & (slope[..., -1] < bend[..., -1])
+        tops = np.where(near, middle + slope**2 / (2 * bend), -np.inf)
+    return np.fmax(np.fmax.reduce(samples, -1), np.fmax.reduce(tops, -1))
+
+
 def of_state_alone(instance: Instance) -> np.ndarray:
     """Which rows of `Pointwise.violations` no control enters."""
     return instance.derived(_Checks).of_state

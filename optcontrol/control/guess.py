@@ -110,6 +110,14 @@ def shaken(instance: Instance, path: Path, size: float, seed: int, stretch: floa
     return Guess(times[[0, -1]], curves, len(instance.problem.states))
 
 
+def nudged(instance: Instance, path: Path, shifts: np.ndarray) -> Guess:
+    """The path with a constant added to each control, and the states that then follow."""
+    times, n = evenly(path, _SAMPLES - 1), len(instance.problem.states)
+    rows = path(times)[:-n]
+    rows[n:] = np.clip(rows[n:].T + shifts, instance.lower[n:], instance.upper[n:]).T
+    return simulated(instance, Guess(times[[0, -1]], tuple(_through(times, x) for x in rows), n))
+
+
 def simulated(instance: Instance, guess: Guess) -> Guess:
     """The guess with the states that its controls bring about, as far as those stay finite."""
     problem, n = instance.problem, guess.states

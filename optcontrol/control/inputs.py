@@ -11,14 +11,12 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.lowering import Program
-from optcontrol.control.problem import ControlProblem, Values
+from optcontrol.control.problem import ControlProblem, Values, as_written
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.symbolic import SymbolicModel
-from optcontrol.systems.equations import Equations
-from optcontrol.systems.jumps import Jumps
 from optcontrol.systems.layout import FLOAT64
-from optcontrol.systems.ode import ODE
+from optcontrol.systems.ode import ODE, plain_symbol
 from optcontrol.systems.signals import Feedback, Signal
 
 
@@ -59,13 +57,17 @@ def breakpoints_within(
     return np.concatenate([[start], times[np.diff(times, prepend=start) > hair], [end]])
 
 
-def jump_times(terms: Equations, values: Values, start: float, end: float) -> np.ndarray:
-    """The times at which the expressions that are the rates of `terms` jump or turn."""
-    constants = frozenset(x for x, value in values.items() if not isinstance(value, Signal))
-    if constants not in terms.cache:
-        terms.cache[constants] = Jumps(terms, constants)
-    jumps = terms.cache[constants]
-    return jumps.times([values[x] for x in jumps.parameters], start, end)
+def jump_times(
+    problem: ControlProblem, values: Values, start: float, end: float
+) -> np.ndarray | None:
+    """When a rate, the running cost or a constraint jumps or turns, whatever the path does."""
+    if jump_times not in problem.cache:
+        held = dict.fromkeys(map(as_written, (*problem.states, *problem.controls)), sp.S.Zero)
+        terms = {sp.Dummy(): as_written(term) for term in problem.along_path}
+        problem.cache[jump_times] = ODE(held | terms, problem.time)
+    system = problem.cache[jump_times]
+    params = {x: values[plain_symbol(x)] for x in system.parameters}
+    return Inputs.of(system, params).model.jumps(start, end)
 
 
 def evaluate(program: Program, inputs: Sequence[Any]) -> np.ndarray:

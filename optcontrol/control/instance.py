@@ -37,6 +37,8 @@ class Instance:
     """Bounds on the states, and then on the controls."""
     turns: Mapping[int, tuple[float, float]]
     """The bounds of angles that may go all the way round. They are solved for without them."""
+    landmarks: tuple[float, ...] = ()
+    """Times that a mesh should have edges at, although the problem is smooth there."""
 
     @classmethod
     def of(
@@ -96,10 +98,13 @@ class Instance:
     def breakpoints(self, end: float, *, interpolated: bool = True) -> np.ndarray:
         """The times between the start and `end` at which the problem jumps or has a kink.
 
-        Without `interpolated`, the knots of continuous signals are left out.
+        Without `interpolated`, the knots of continuous signals and the landmarks are left out.
         """
         signals = [x for x in self.signals.values() if interpolated or x.kind == "previous"]
-        found = [np.empty(0), *(signal.times for signal in signals)]
+        found = [
+            np.array(self.landmarks if interpolated else ()),
+            *(signal.times for signal in signals),
+        ]
         if jumps := self.derived(_jumps, tuple(self.signals)):
             values = [self.values[x] for x in jumps.parameters]
             found += [*jumps.times(values, self.start, end, None)]

@@ -14,7 +14,6 @@ from optcontrol.control.inputs import breakpoints_within, evaluate, jump_times
 from optcontrol.control.problem import ControlProblem
 from optcontrol.integrate.schedule import to_host
 from optcontrol.systems.calculus import gradient
-from optcontrol.systems.equations import Equations
 from optcontrol.systems.signals import Signal
 
 
@@ -178,9 +177,7 @@ def linearize(
     varies = signals or expansion.timed or any(map(callable, (state, control, costate)))
 
     def breakpoints(start: float, end: float) -> np.ndarray:
-        return breakpoints_within(
-            start, end, signals, jump_times(expansion.terms, values, start, end)
-        )
+        return breakpoints_within(start, end, signals, jump_times(problem, values, start, end))
 
     return LinearQuadratic(at, terminal, breakpoints, not varies, problem)
 
@@ -220,7 +217,6 @@ class _Expansion:
         y, u, costates = problem.states, problem.controls, [sp.Dummy() for _ in problem.states]
         inputs = (problem.time, *y, *u, *costates, *problem.parameters)
         terms = (*problem.rates, problem.running_cost)
-        self.terms = Equations(y, terms, problem.time, problem.parameters)
         self.timed = any(term.has(problem.time) for term in terms)
         rows = [x for f in problem.rates for x in (*gradient(f, y), f, *gradient(f, u))]
         work = sp.Add(*(p * f for p, f in zip(costates, problem.rates, strict=True)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from optcontrol.control.collocation.solver import Collocation, Solved
@@ -14,6 +15,7 @@ from optcontrol.control.instance import Instance
 from optcontrol.control.optimum import Optimum
 from optcontrol.control.path import Budget, Candidate, Outcome, Path
 from optcontrol.control.problem import ControlProblem
+from optcontrol.control.restarts import clear_of_obstacles, off_the_guess
 from optcontrol.control.shooting.solver import Shooting, ShootingFailed, obstacle
 from optcontrol.integrate.errors import SolverError
 from optcontrol.naming import unknown
@@ -79,14 +81,19 @@ def optimize(
         raise ValueError(f"max_iterations must be a positive whole number, not {max_iterations}.")
     instance = Instance.of(problem, params, initial, t_span)
     start, budget = _start(instance, guess), Budget(int(max_iterations))
-    shooting = None
-    if transcription != "collocation":
-        if (reason := obstacle(instance)) is None:
+    shoots = transcription != "collocation" and (reason := obstacle(instance)) is None
+    if transcription == "shooting" and not shoots:
+        raise ValueError(f"Shooting does not suit this problem: {reason}. Use collocation.")
+
+    def search(instance: Instance, start: Path) -> Candidate:
+        shooting = None
+        if shoots and (transcription == "shooting" or not instance.landmarks):
             shooting = Shooting(instance, method, tolerance, budget, _MOST_ARCS[transcription])
-        elif transcription == "shooting":
-            raise ValueError(f"Shooting does not suit this problem: {reason}. Use collocation.")
-    collocation = Collocation(instance, start, tolerance, budget)
-    found = _Search(collocation, shooting, insist=transcription == "shooting").run()
+        collocation = Collocation(instance, start, tolerance, budget)
+        return _Search(collocation, shooting, insist=transcription == "shooting").run()
+
+    admissible = partial(clear_of_obstacles, search, tolerance=tolerance, budget=budget)
+    found = off_the_guess(admissible, instance, start, tolerance, budget)
     if found.outcome is Outcome.OPTIMAL and (jump := crossed_jump(instance, found.path)):
         found = replace(found, outcome=Outcome.NOT_CONVERGED, cause=jump)
     message = found.cause or "A local minimum, checked to second order."

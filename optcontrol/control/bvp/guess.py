@@ -12,9 +12,9 @@ from optcontrol.backends.lowering import Program
 from optcontrol.control.bvp.problem import Conditions, TwoPointProblem
 from optcontrol.control.bvp.solution import BoundaryValueSolution
 from optcontrol.control.inputs import evaluate
+from optcontrol.integrate.binding import resolve
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.solution import Solution
-from optcontrol.integrate.binding import resolve
 from optcontrol.systems.layout import as_array
 from optcontrol.systems.ode import ODE
 

@@ -16,9 +16,9 @@ from optcontrol.backends.krylov import DENSE_LIMIT
 from optcontrol.backends.lowering import Program
 from optcontrol.backends.sparse import SparseJacobian
 from optcontrol.control.inputs import Inputs, evaluate
+from optcontrol.integrate.binding import resolve
 from optcontrol.integrate.models import CallableModel
 from optcontrol.integrate.schedule import to_host
-from optcontrol.integrate.binding import resolve
 from optcontrol.systems.equations import Equations, regular
 from optcontrol.systems.layout import as_array
 from optcontrol.systems.ode import ODE, as_expression, plain_symbol

@@ -12,7 +12,7 @@ from optcontrol.control.closed_forms import clip
 from optcontrol.control.collocation.polynomials import DEGREE, Polynomials
 from optcontrol.control.collocation.program import NonlinearProgram
 from optcontrol.control.collocation.scales import Scales
-from optcontrol.control.evidence import check_ends, check_points, of_state_alone
+from optcontrol.control.evidence import check_ends, check_points, of_state_alone, peaks
 from optcontrol.control.instance import Instance
 from optcontrol.control.path import Residuals
 from optcontrol.control.problem import ControlProblem, as_written
@@ -95,14 +95,15 @@ def assess(
     weights = program.weight[program.nodes.rows[1 + n :, 0]][: len(violations) - len(sizes)]
     weights, of_state = np.append(1 / sizes, weights), of_state_alone(instance)
     at_start = np.where(of_state, np.maximum(violations[:, 0, 0], 0) * weights, 0)
-    nearness = np.fmax.reduce(violations, 2) * weights[:, None] - at_start[:, None]
+    highest = np.where(of_state[:, None], peaks(violations), np.fmax.reduce(violations, 2))
+    nearness = highest * weights[:, None] - at_start[:, None]
     # No polynomial keeps a constraint across a jump of the control: ask only that it be brief.
     nearness[~of_state] *= np.minimum(lengths.T / (_BRIEF * (edges[-1] - edges[0])), 1)
     riding = nearness[of_state] > -_ACTIVE
     gap, loss = (np.trapezoid(x * lengths, _FRACTIONS) for x in _gaps(savings, len(trials), riding))
 
     _, misses = check_ends(instance, points[:n, 0, 0], edges[-1], points[:n, -1, -1])
-    defects, worst = errors[:n, :, -1].sum(1), np.maximum(violations.max((1, 2)), 0)
+    defects, worst = errors[:n, :, -1].sum(1), np.maximum(highest.max(1), 0)
     residuals = Residuals(*map(float, (defects.max(), misses.max(), worst.max(), gap.sum())))
     steps = _costate_steps(points[-n:] * sizes[:n, None, None], cost, riding.any(0))
     pointwise = np.max([relative.max(1), nearness.max(0), steps / _COSTATE], axis=0)

@@ -127,7 +127,7 @@ class Equation:
 
     @cached_property
     def breakpoints(self) -> np.ndarray:
-        times = jump_times(self.hamiltonian.equations, self.values, *self.t_span)
+        times = jump_times(self.problem, self.values, *self.t_span)
         return breakpoints_within(*self.t_span, self._signals, times)
 
     def resolving_times(self, longest: float) -> np.ndarray:

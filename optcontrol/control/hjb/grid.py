@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -82,6 +82,19 @@ class Grid:
     def points(self) -> np.ndarray:
         """Every node: (*shape, n)."""
         return np.stack(np.broadcast_arrays(*self.open_mesh()), -1)
+
+    def widened(self, cells: Sequence[int]) -> Grid:
+        """With this many more cells at both ends of each axis."""
+        axes = []
+        for axis, count in zip(self.axes, cells, strict=True):
+            lower, upper = axis.lower - count * axis.spacing, axis.upper + count * axis.spacing
+            axes.append(replace(axis, lower=lower, upper=upper, size=axis.size + 2 * count))
+        return Grid(tuple(axes))
+
+    def place_in(self, wider: Grid) -> tuple[slice, ...]:
+        """Where these nodes are among those of a grid that was widened from this one."""
+        pairs = zip(self.shape, wider.shape, strict=True)
+        return tuple(slice((whole - own) // 2, (whole + own) // 2) for own, whole in pairs)
 
     def open_mesh(self, padding: int = 0) -> list[np.ndarray]:
         """Coordinates that broadcast together. The last axis repeats its ends `padding` times."""

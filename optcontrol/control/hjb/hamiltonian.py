@@ -10,7 +10,6 @@ from optcontrol.backends.lowering import Program
 from optcontrol.control.closed_forms import ball_radius
 from optcontrol.control.problem import ControlProblem
 from optcontrol.systems.calculus import gradient
-from optcontrol.systems.equations import Equations
 
 
 def refuse_unrepresentable(problem: ControlProblem) -> None:
@@ -85,7 +84,6 @@ class GridHamiltonian:
         """The weights and radii that the closed form takes to be positive."""
         terms = (*problem.rates, problem.running_cost, *(r for _, r in self._balls))
         self.terms = Program(terms, (*known, *problem.controls))
-        self.equations = Equations(problem.states, terms, problem.time, problem.parameters)
         self.symbols = set().union(*(term.free_symbols for term in terms))
 
     def _quadratic_ranges(self) -> dict[sp.Symbol, tuple[sp.Expr, sp.Expr]]:

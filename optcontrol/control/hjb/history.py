@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import reduce
 from threading import Lock
 from typing import Any
 
@@ -121,6 +122,12 @@ class History:
                     if len(self._recent) >= capacity:
                         self._recent.popitem(last=False)
                     self._recent[k] = marcher.values.copy()
+
+    def at(self, time: float) -> np.ndarray:
+        """The value at every node."""
+        (steps,), (weights,) = self.weights(np.array([time]))
+        pairs = zip(steps.tolist(), weights.tolist(), strict=True)
+        return reduce(np.add, (weight * self[k] for k, weight in pairs if weight))
 
     def weights(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Three steps about each time (k, 3), between the same breakpoints, and their weights."""

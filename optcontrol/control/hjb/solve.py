@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.hamiltonian import refuse_unrepresentable
 from optcontrol.control.hjb.history import CHECKPOINTS, History
+from optcontrol.control.hjb.margins import margins
 from optcontrol.control.hjb.scheme import SCHEMES, Marcher
 from optcontrol.control.hjb.value import ValueFunction
 from optcontrol.control.inputs import evaluate
@@ -39,12 +41,13 @@ def solve_hjb(
     dtype: Any = np.float64,
     threads: int | None = None,
     max_steps: int = 1_000_000,
+    widen: bool = True,
 ) -> ValueFunction:
     """The viscosity solution of ∂V/∂t + H(y, ∇V, t) = 0 with V(T, y) = g(y), on a grid.
 
-    These are equations 6, 7 and 9 of "Continual Learning through Hamilton Equations". The grid
-    should hold the optimal paths of interest from start to end: past its edges the value is
-    extrapolated. If the problem has an initial state on the grid, its path is checked.
+    These are equations 6, 7 and 9 of "Continual Learning through Hamilton Equations". Coarse
+    solves on wider grids look for optimal paths past the edges, and the solve adds the margins that
+    those need. If the problem has an initial state on the grid, its path is checked.
 
     Args:
         problem: With one to four states, a fixed final time and a free final state. Each control
@@ -58,10 +61,11 @@ def solve_hjb(
         dtype: float32 takes half the time and memory, and leaves about five digits.
         threads: By default, all cores that the grid is large enough to occupy.
         max_steps: Fail if the CFL condition asks for more.
+        widen: False looks at nothing past the grid, and so trusts it to hold the optimal paths.
 
     Raises:
         ValueError: If the problem cannot be represented, or the grid will not fit in memory.
-        SolverError: If the value is not finite, or the path from `initial` leaves the grid.
+        SolverError: If the value is not finite, or optimal paths go too far past the grid.
     """
     if not isinstance(problem, ControlProblem):
         raise TypeError(f"solve_hjb takes an oc.ControlProblem, not {type(problem).__name__}.")
@@ -82,21 +86,26 @@ def solve_hjb(
     equation = Equation(problem, values, Grid.of(problem, grid, periodic), (start, end))
     _require_memory(equation.grid, np.dtype(dtype))
     equation.require_periodic()
-    marcher = Marcher(equation, SCHEMES[method], np.dtype(dtype), threads or available_cores())
-    value = ValueFunction(equation, History(equation, marcher, cfl, max_steps))
+    given, threads = equation.grid, threads or available_cores()
+    if widen and any(cells := margins(equation, np.dtype(dtype), threads, max_steps)):
+        equation = replace(equation, grid=given.widened(cells))
+        _require_memory(equation.grid, np.dtype(dtype), ", with the margins that its paths need,")
+    marcher = Marcher(equation, SCHEMES[method], np.dtype(dtype), threads)
+    value = ValueFunction(given, equation, History(equation, marcher, cfl, max_steps))
     _require_path_inside(value, equation)
     return value
 
 
-def _require_memory(grid: Grid, dtype: np.dtype) -> None:
+def _require_memory(grid: Grid, dtype: np.dtype, remark: str = "") -> None:
     needed = 3 * math.prod(grid.padded_shape) * dtype.itemsize
     needed += math.prod(grid.shape) * (2 * CHECKPOINTS * dtype.itemsize + 8 * _TEMPORARIES)
     limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
     memory = min([psutil.virtual_memory().available, *map(int, filter(str.isdigit, limits))])
     if needed > memory:
         raise ValueError(
-            f"A grid of {' × '.join(map(str, grid.shape))} nodes needs about {needed / 1e9:,.1f} "
-            f"GB of memory, and there is {memory / 1e9:,.1f} GB. Use fewer nodes, or float32."
+            f"A grid of {' × '.join(map(str, grid.shape))} nodes{remark} needs about "
+            f"{needed / 1e9:,.1f} GB of memory, and there is {memory / 1e9:,.1f} GB. Use fewer "
+            "nodes, or float32."
         )
 
 
@@ -107,7 +116,7 @@ def _require_path_inside(value: ValueFunction, equation: Equation) -> None:
         return
     program = Program(initial, (problem.time, *problem.parameters))
     state = evaluate(program, equation.known(start, []))
-    if equation.grid.holds(state) and not value.stays_inside(start, state, margin=-1):
+    if value.grid.holds(state) and not value.stays_inside(start, state, margin=-1):
         raise SolverError(
             f"The optimal path from the initial state {state.tolist()} leaves the grid, so the "
             "value there is not known. Widen the grid. If no grid is wide enough, the cost is "

@@ -34,7 +34,9 @@ class Traced:
     __sub__, __rsub__ = _operator("{} - {}"), _operator("{1} - {0}")
     __truediv__, __rtruediv__ = _operator("{} / {}"), _operator("{1} / {0}")
     __and__ = __rand__ = _operator("{} & {}")
-    __xor__ = _operator("{} ^ {}")
+    __or__ = __ror__ = _operator("{} | {}")
+    __xor__ = __rxor__ = _operator("{} ^ {}")
+    __eq__, __ne__ = _operator("{} == {}"), _operator("{} != {}")  # type: ignore[assignment]
     __lt__, __gt__ = _operator("{} < {}"), _operator("{} > {}")
     __le__, __ge__ = _operator("{} <= {}"), _operator("{} >= {}")
     __abs__ = _operator("abs({})")

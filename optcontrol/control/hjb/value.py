@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,8 @@ class ValueFunction:
     Between nodes it is cubic, and outside the grid or the span it raises `ValueError`.
     """
 
+    grid: Grid
+    """Its `axes`, its `shape` and its `points`."""
     _equation: Equation = field(repr=False)
     _history: History = field(repr=False)
 
@@ -37,8 +39,8 @@ class ValueFunction:
         return self._equation.problem
 
     @property
-    def grid(self) -> Grid:
-        """Its `axes`, its `shape` and its `points`."""
+    def solved_grid(self) -> Grid:
+        """`grid` with the margins that its optimal paths needed."""
         return self._equation.grid
 
     @property
@@ -62,9 +64,7 @@ class ValueFunction:
         time, _ = self._checked(
             self.t[0] if s is None else float(s), [x.lower for x in self.grid.axes]
         )
-        (steps,), (weights,) = self._history.weights(time[None])
-        pairs = zip(steps.tolist(), weights.tolist(), strict=True)
-        return reduce(np.add, (weight * self._history[k] for k, weight in pairs if weight))
+        return self._history.at(float(time))[self.grid.place_in(self.solved_grid)]
 
     def feedback(self) -> dict[Any, Any]:
         """The `params` with which `solve` runs `problem.system` under the policy."""
@@ -80,7 +80,7 @@ class ValueFunction:
     def stays_inside(self, s: float, y: Any, margin: float = 2) -> np.ndarray:
         """Whether the optimal path from each state never heads for an edge within `margin` cells.
 
-        If it does, the value at that state rests on extrapolation past the edge.
+        The edges are those of `solved_grid`. If it does, the value rests on extrapolation.
         """
         _, states = self._checked(float(s), y)
         equation, times = self._equation, [float(s), *self.t[self.t > s].tolist()]
@@ -97,7 +97,7 @@ class ValueFunction:
             if inside.any():
                 before = points[inside]
                 points[inside] = after = step(rate, t, before, following - t, method="euler")
-                inside[inside] = ~self.grid.approached(before, after, margin)
+                inside[inside] = ~self.solved_grid.approached(before, after, margin)
         return inside.reshape(states.shape[:-1])[()]
 
     def plot(
@@ -142,6 +142,6 @@ class ValueFunction:
         result = np.zeros((len(points), 1 + y.shape[-1]))
         for k, first, last in zip(needed.tolist(), starts, [*starts[1:], None], strict=False):
             own = rows[first:last]
-            values = self.grid.interpolate(self._history[k], points[own])
+            values = self.solved_grid.interpolate(self._history[k], points[own])
             result[own] += weights[own, columns[first:last], None] * values
         return result.reshape(*s.shape, 1 + y.shape[-1])

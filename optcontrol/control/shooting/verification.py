@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from optcontrol.control.evidence import check_ends, check_points, of_state_alone, path_names
+from optcontrol.control.evidence import check_ends, check_points, of_state_alone, path_names, peaks
 from optcontrol.control.instance import Instance
 from optcontrol.control.path import Candidate, Outcome, Residuals
 from optcontrol.control.shooting.arcs import Arcs
@@ -25,7 +25,7 @@ def verify(arcs: Arcs, sizes: np.ndarray, tolerance: float) -> Candidate:
     jumps = ends[:-1] - nodes[1:].T
     points, convexity = arcs.with_controls(times, reached[:-1])
     violations, savings = check_points(instance, times, points)
-    worst = _peaks(violations) if constrained else violations.max(1)
+    worst = peaks(violations) if constrained else violations.max(1)
     terminal, misses = check_ends(instance, nodes[0, :n], edges[-1], nodes[-1, :n])
     # The costates price what is left of the jumps, so the cost is right to second order.
     cost = terminal + ends[-1].sum() + np.vdot(nodes[1:, n:].T, jumps[:n])
@@ -49,12 +49,4 @@ def verify(arcs: Arcs, sizes: np.ndarray, tolerance: float) -> Candidate:
 
 def _broken(instance: Instance, violations: np.ndarray, tolerance: float) -> np.ndarray:
     """The constraints on the state that are exceeded by more than a small part of their range."""
-    return of_state_alone(instance) & (_peaks(violations) > tolerance * abs(violations).max(1))
-
-
-def _peaks(rows: np.ndarray) -> np.ndarray:
-    """The maximum of each row, allowing for a parabola through each local one."""
-    left, middle, right = rows[:, :-2], rows[:, 1:-1], rows[:, 2:]
-    rise = (right - left) ** 2 / (8 * (2 * middle - left - right))
-    peaks = np.where((middle > left) & (middle >= right), middle + rise, -np.inf)
-    return np.maximum(rows.max(1), peaks.max(1))
+    return of_state_alone(instance) & (peaks(violations) > tolerance * abs(violations).max(1))

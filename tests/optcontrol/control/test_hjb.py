@@ -204,12 +204,45 @@ def test_the_edges_invent_no_cheap_way_out():
     )
 
 
+@pytest.mark.parametrize("final", [-3 * sp.exp(-4 * (x - 3.5) ** 2) - sp.exp(-(x**2)), -x / 9])
+def test_a_cheaper_path_beyond_the_edge_is_found(final):
+    problem = oc.ControlProblem({x: u}, [u], u**2 / 2, final, t_span=(0, 4))
+    value, nodes = oc.solve_hjb(problem, {x: (-2, 2, 201)}), np.linspace(-2, 2, 201)
+    ends = np.linspace(-9, 9, 9001)
+    exact = (sp.lambdify(x, final)(ends) + (nodes[:, None] - ends) ** 2 / 8).min(1)
+    np.testing.assert_allclose(value.on_grid(), exact, atol=3e-3)
+    np.testing.assert_allclose(value(0, nodes[:, None]), exact, atol=3e-3)
+    with pytest.raises(ValueError, match="outside the grid"):
+        value(0, [2.1])
+
+
+def test_only_the_axis_that_needs_a_margin_gets_one():
+    cost = u**2 + w**2 - x**2 + v**2
+    problem = oc.ControlProblem({x: u, v: w}, [u, w], cost, t_span=(0, 1))
+    value = oc.solve_hjb(problem, {x: (-2, 2, 41), v: (-2, 2, 31)})
+    assert value.solved_grid.shape[1] == 31
+    exact = value.grid.points**2 @ [-np.tan(1), np.tanh(1)]
+    np.testing.assert_allclose(value.on_grid(), exact, atol=0.02)
+
+
+def test_a_value_that_is_unbounded_below_is_refused():
+    problem = oc.ControlProblem({x: u}, [u], u**2 - x**2, t_span=(0, 2))
+    with pytest.raises(oc.SolverError, match="unbounded below"):
+        oc.solve_hjb(problem, {x: (-2, 2, 101)})
+
+
+def test_the_problem_need_not_be_defined_past_the_grid():
+    problem = oc.ControlProblem({x: x * u}, [u], u**2 + sp.log(x) ** 2, t_span=(0, 2))
+    value = oc.solve_hjb(problem, {x: (0.2, 4, 201)})
+    assert value(0, [np.e]) == pytest.approx(np.tanh(2), abs=1e-4)
+
+
 def test_paths_that_leave_the_grid_are_known():
-    value = oc.solve_hjb(burgers(1), {x: (-2, 4, 121)})
+    value = oc.solve_hjb(burgers(1), {x: (-2, 4, 121)}, widen=False)
     assert value.stays_inside(0, {x: [-1.5, 1, 3.9]}).tolist() == [False, True, True]
     unbounded = oc.ControlProblem({x: u}, [u], u**2 - x**2, t_span=(0, 2), initial={x: 1})
     with pytest.raises(oc.SolverError, match="leaves the grid"):
-        oc.solve_hjb(unbounded, {x: (-5, 5, 101)})
+        oc.solve_hjb(unbounded, {x: (-5, 5, 101)}, widen=False)
 
 
 @pytest.mark.parametrize(

@@ -75,3 +75,18 @@ def test_linearizing_about_the_optimum_gives_the_curvature_of_the_value(pendulum
     nudges, start = 0.05 * np.eye(2), np.array([1.5, 0.5])
     curvature = (value.gradient(0, start + nudges) - value.gradient(0, start - nudges)) / 0.1
     np.testing.assert_allclose(2 * oc.lqr(model, rtol=1e-6).riccati(), curvature, atol=1e-2)
+
+
+def test_every_route_meets_a_brief_pulse_that_a_signal_sets_off():
+    """The costate is 0.3 before the pulse and 0 after it, and the cost is −∫ p²/4."""
+    t, x, u = sp.symbols("t x u")
+    z = sp.Function("z")(t)
+    cost = u**2 + x * sp.Piecewise((300, (z > 0.5) & (z < 0.501)), (0, True))
+    problem = oc.ControlProblem({x: u}, [u], cost, t_span=(0, 1), initial=[0], time=t)
+    params = {z: oc.Signal([0, 1], [0, 1])}
+    costs = [
+        oc.lqr(oc.linearize(problem, params=params))(0, [0]),
+        oc.optimize(problem, params=params).cost,
+        oc.solve_hjb(problem, {x: (-2, 2, 41)}, params=params)(0, [0]),
+    ]
+    assert costs == pytest.approx([-0.09 / 4 * (0.5 + 0.001 / 3)] * 3, rel=1e-5)

@@ -1,0 +1,51 @@
+"""Paths that pass every local test and are still wrong."""
+
+import numpy as np
+import pytest
+import sympy as sp
+
+import optcontrol as oc
+
+t, x, y, u, w = sp.symbols("t x y u w")
+
+
+@pytest.mark.parametrize(
+    ("running", "terminal", "least"),
+    [
+        (u**2 - 2 * abs(u), 0, -1),
+        (u**2 - 2 * abs(x), 0, -1 / 3),
+        (u**2, -2 * abs(x), -1),
+        (0, x**3, -8),
+        (u**2 + x**2, 0, 0),
+    ],
+)
+def test_a_kink_or_an_inflection_at_the_guess_is_no_minimum(running, terminal, least):
+    problem = oc.ControlProblem(
+        {x: u}, [u], running, terminal, initial=[0], t_span=(0, 1), bounds={u: (-2, 2)}
+    )
+    assert oc.optimize(problem).cost == pytest.approx(least, abs=1e-6)
+
+
+def test_an_inflection_with_a_way_down_is_not_optimal():
+    problem = oc.ControlProblem({x: u}, [u], u**3, initial=[0], t_span=(0, 1))
+    assert not oc.optimize(problem, on_failure="status").success
+
+
+def test_one_control_on_a_kink_is_moved_off_it():
+    cost = u**2 - 2 * abs(u) + w**2
+    problem = oc.ControlProblem(
+        {x: u, y: w}, [u, w], cost, initial=[0, 0], final={y: 2}, t_span=(0, 1)
+    )
+    assert oc.optimize(problem).cost == pytest.approx(3, abs=1e-6)
+
+
+@pytest.mark.parametrize("width", [0.003, 0.01])
+def test_a_brief_obstacle_is_not_stepped_over(width):
+    """The path runs straight to the peak of 1, but for its rounded top, and stays there."""
+    floor = 2 * sp.exp(-(((t - 3.33) / width) ** 2)) - 1
+    problem = oc.ControlProblem(
+        {x: u}, [u], u**2, initial=[0], t_span=(0, 10), constraints=[x >= floor], time=t
+    )
+    best = oc.optimize(problem)
+    assert best.cost == pytest.approx(1 / 3.33, rel=1e-4)
+    assert best.evaluate(x - floor, np.linspace(3.3, 3.36, 999)).min() > -1e-5
