@@ -185,6 +185,15 @@ class LawOptimizer(torch.optim.Optimizer):
             same = record["equation"] == str(self.law)
         if not same:
             raise ValueError(f"this state belongs to the law {record['equation']}, not {self.law}")
+        indices = (index for group in state_dict["param_groups"] for index in group["params"])
+        parameters = (p for group in self.param_groups for p in group["params"])
+        for index, parameter in zip(indices, parameters, strict=False):  # torch checks the counts
+            for derivative in state_dict["state"].get(index, {}).values():
+                if derivative.shape != parameter.shape:
+                    raise ValueError(
+                        f"parameter {index} has shape {tuple(parameter.shape)}, but was saved "
+                        f"with {tuple(derivative.shape)}"
+                    )
         super().load_state_dict(copy.deepcopy(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:

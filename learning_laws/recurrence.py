@@ -105,12 +105,13 @@ def _in_memory_order(registers: Registers) -> Registers:
 
 
 def _are_plain(registers: Registers) -> bool:
-    """Whether they are ordinary runs of one kind of float in the CPU's memory."""
-    dtype = registers[0].dtype
+    """Whether they are ordinary runs of one length and one kind of float, in the CPU's memory."""
+    dtype, shape = registers[0].dtype, registers[0].shape
     return dtype in (torch.float32, torch.float64) and all(
         type(x) in (torch.Tensor, torch.nn.Parameter)
         and x.is_cpu
         and x.dtype == dtype
+        and x.shape == shape
         and x.is_contiguous()
         for x in registers
     )

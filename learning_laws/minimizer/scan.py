@@ -7,7 +7,7 @@ import numpy as np
 
 _CELLS = 509  # a prime, so that the samples do not keep step with a stream
 _MOST_SPLITS = 50_000
-_NOISE = 1e-6  # of the largest value, which allows for data in float32
+_NOISE = 2e-5  # of the largest value, which allows for data in float32
 
 
 def jump_times(function: Callable[[float], float], start: float, end: float) -> np.ndarray:

@@ -285,3 +285,16 @@ def test_laws_that_vary_in_time_and_always_diverge_are_refused():
         law = ll.Action(q.diff(t) ** 2 / 2 - gain * ll.V(t, q), [q], kernel).law()
         with pytest.raises(ValueError, match=reason):
             ll.LawOptimizer([torch.zeros(1, requires_grad=True)], law, t0=1.0)
+
+
+def test_derivatives_of_another_shape_never_reach_the_native_loop():
+    law, weight = ll.damped_action().law(), torch.ones(2, requires_grad=True)
+    optimizer = ll.LawOptimizer([weight], law)
+    weight.grad = torch.ones(2)
+    optimizer.step()
+    weight.data = torch.ones(2**20)
+    weight.grad = torch.ones(2**20)
+    with pytest.raises(ValueError, match="was saved with"):
+        ll.LawOptimizer([weight], law).load_state_dict(optimizer.state_dict())
+    with pytest.raises((RuntimeError, ValueError)):
+        optimizer.step()
