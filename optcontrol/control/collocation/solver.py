@@ -136,6 +136,7 @@ class Collocation:
             )
             span = np.interp(edges, edges[[0, -1]], self.guess.edges[[0, -1]])
             if error > _MISLEADING:
+                yield self._by_way_of(self.instance, span, self.guess)
                 yield self._solve(span, self.guess, effort)
             yield self._solve(edges, last.path, effort, last.scales)
             yield self._solve(edges, last.path, _COLD)

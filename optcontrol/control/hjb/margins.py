@@ -67,9 +67,11 @@ class _Survey:
                 share, reference = self._farther(share, reference)
         shares = [0 if axis.periodic else share for axis in self._grid.axes]
         for k in np.flatnonzero(shares):
-            fewer = [*shares[:k], 0, *shares[k + 1 :]]
-            if any(fewer) and self._agree(self._values(fewer), reference):
-                shares = fewer
+            for less in (x for x in (0, *reversed(_SHARES)) if x < share):
+                fewer = [*shares[:k], less, *shares[k + 1 :]]
+                if sum(map(bool, shares)) > 1 and self._agree(self._values(fewer), reference):
+                    shares = fewer
+                    break
         return shares
 
     def _farther(self, share: float, values: np.ndarray) -> tuple[float, np.ndarray]:

@@ -89,3 +89,12 @@ def test_the_cost_and_its_evidence(dynamics, running_cost, stated, guess, cost, 
         slack = 0 if variable in problem.controls else 1e-6 * size
         assert float(lower) - slack <= best[variable].min()
         assert best[variable].max() <= float(upper) + slack
+
+
+def test_the_chain_needs_no_fine_mesh():
+    """A coarse mesh rewards a spike in the control, which refinement alone would chase."""
+    length = sqrt(1 + u**2)
+    chain = oc.ControlProblem(
+        {x: u, y: length}, [u], x * length, initial=[1, 0], final={x: 3, y: 4}, t_span=(0, 1)
+    )
+    assert len(oc.optimize(chain).mesh) < 200
