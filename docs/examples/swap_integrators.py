@@ -11,6 +11,5 @@ kepler = oc.Hamiltonian((px**2 + py**2) / 2 - 1 / sp.sqrt(x**2 + y**2), q=[x, y]
 for method in ("rk4", "yoshida4", "gauss4"):
     orbit = oc.solve(kepler, (0, 2000 * np.pi), [0.4, 0, 0, 2], method=method, dt=0.05)
     error = abs(kepler.energy(orbit) + 0.5)
-    print(
-        f"{method:9} worst energy error {error[:1257].max():.1e} in 10 orbits, {error.max():.1e} in 1000"
-    )
+    early = error[orbit.t < 20 * np.pi]
+    print(f"{method:9} energy error {early.max():.1e} in 10 orbits, {error.max():.1e} in 1000")
