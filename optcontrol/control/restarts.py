@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +22,7 @@ _SURVEY = 4096  # times at which a path is tested for obstacles
 _DETOURS = 4
 _LEEWAY = 1000  # tolerances by which a path may exceed a constraint or a cost, and not count
 _STILL = 1e-6  # of a control's size
-_NUDGE = 0.1  # likewise
+_NUDGE = 0.5  # likewise
 
 
 def clear_of_obstacles(
@@ -84,11 +85,11 @@ def off_the_guess(
         sizes = Scales.judged(instance, start).variables[n:]
         moves = abs(found.path(evenly(found.path, 7)[1:-1])[n:-n] - guessed).max(1)
         nudge = np.where(moves <= _STILL * sizes, _NUDGE * sizes, 0)
-        others = [
-            search(instance, nudged(instance, found.path, sign * nudge))
-            for sign in (1, -1)
-            if nudge.any() and budget.left
-        ]
+        others = []
+        for sign in (1, -1):
+            if nudge.any() and budget.left:
+                with suppress(ValueError):  # the problem is not finite that way
+                    others.append(search(instance, nudged(instance, found.path, sign * nudge)))
         slack = _LEEWAY * tolerance * abs(found.cost)
         cheaper = [x for x in others if x.cost < found.cost - slack]
         better = [x for x in cheaper if x.outcome is Outcome.OPTIMAL]
