@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import reduce
+from itertools import groupby
 from typing import Any
 
 import sympy as sp
@@ -67,6 +68,29 @@ class FiniteOrZero(sp.Function):
         return sp.S.One
 
 
+def _exchanges(expressions: Sequence[sp.Basic]) -> list[list[list[sp.Basic]]]:
+    """Each expression's terms, grouped by the set of expressions that they occur in.
+
+    The net flux of a reversible reaction is then rounded alike wherever it occurs. So the rates
+    keep their conservation laws, whose rounding errors a long stiff step would magnify.
+    """
+
+    def shape(term: sp.Basic) -> sp.Basic:
+        return term.as_coeff_Mul()[1] if term.is_Mul else term
+
+    sums = [x.args if x.is_Add else (x,) for x in map(sp.sympify, expressions)]
+    users: dict[sp.Basic, list[int]] = {}
+    for k, terms in enumerate(sums):
+        for term in terms:
+            users.setdefault(shape(term), []).append(k)
+    kinds: dict[tuple[int, ...], int] = {}
+    order = {
+        x: (kinds.setdefault(tuple(k), len(kinds)), n) for n, (x, k) in enumerate(users.items())
+    }
+    ordered = (sorted(terms, key=lambda term: order[shape(term)]) for terms in sums)
+    return [[list(g) for _, g in groupby(x, lambda term: order[shape(term)][0])] for x in ordered]
+
+
 class Program:
     """Computes expressions from the values of symbols, each shared subexpression once.
 
@@ -80,7 +104,7 @@ class Program:
         self._inputs = {symbol: slot for slot, symbol in enumerate(inputs)}
         self._known = dict(self._inputs)
         self._branch: int | None = None
-        self._outputs = [self._lower(sp.sympify(expression)) for expression in expressions]
+        self._outputs = [self._sum(groups) for groups in _exchanges(expressions)]
 
     def __len__(self) -> int:
         """The number of operations."""
@@ -139,6 +163,10 @@ class Program:
 
     def _fold(self, function: Callable[..., Any] | str, terms: Sequence[sp.Basic]) -> int:
         return reduce(lambda a, b: self._emit(function, a, b), map(self._lower, terms))
+
+    def _sum(self, groups: Sequence[Sequence[sp.Basic]]) -> int:
+        sums = [self._fold(operator.add, terms) for terms in groups]
+        return reduce(lambda a, b: self._emit(operator.add, a, b), sums)
 
     def _lower(self, node: sp.Basic) -> int:
         if node not in self._known:

@@ -125,5 +125,7 @@ def test_auto_stays_explicit_on_orbits(problem):
     assert solution.stats.methods == ("dop853",)
 
 
-def test_a_tolerance_near_rounding_does_not_stall_newton():
-    assert digits(robertson, rtol=1e-10, atol=1e-22)[0] > 8
+def test_rounding_in_the_rates_does_not_stall_a_tight_stiff_solve():
+    correct, solution = digits(robertson, rtol=1e-12, atol=1e-22)
+    assert correct > 11
+    assert solution.stats.steps < 50_000
