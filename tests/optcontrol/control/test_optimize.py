@@ -58,7 +58,7 @@ def test_a_saturated_control_does_what_the_result_says(transcription):
         push = np.interp(time, s, control)
         return [(1 - y[1] ** 2) * y[0] - y[1] + push, y[0], y[0] ** 2 + y[1] ** 2 + push**2]
 
-    end = solve_ivp(field, (0, 10), [0, 1, 0], rtol=1e-9, atol=1e-11).y[:, -1]
+    end = solve_ivp(field, (0, 10), [0, 1, 0], rtol=1e-12, atol=1e-13, max_step=0.01).y[:, -1]
     assert_allclose(end[:2], best.state(10), atol=2e-5)
     assert end[2] == pytest.approx(best.cost, rel=1e-6)
     assert control.min() == pytest.approx(-0.3)
