@@ -43,9 +43,9 @@ HEADER = ["down", "right", "up", "left", "mean ‖v‖", "error, pixels"]
 
 
 def run(out: Path, scene: of.TileScene, settings: dict) -> Results:
-    """Two laps of a scene. `grain` is the texture's, and `seed` is the texture's too."""
+    """Two laps of a scene. The settings are those of `PaperConfig`, and the scene's `grain`."""
     config = of.PaperConfig(**{name: x for name, x in settings.items() if name != "grain"})
-    scene = replace(scene, grain=settings.get("grain", scene.grain), seed=config.seed)
+    scene = replace(scene, grain=settings.get("grain", scene.grain))
     changes = [f"{k}={x}" for k, x in settings.items() if x != getattr(of.PaperConfig, k, None)]
     folder = out / ",".join([f"size={scene.size}", *changes])
     source = Source.of(scene, 2 * scene.lap + 1)

@@ -25,7 +25,7 @@ GRID = ("lambda_p=1e8,1e9,1e10", "c=1e2,1e3,1e4", "lambda_der=1e-3,1e-2,1e-1")
 _TYPES = {field.name: field.type for field in fields(PaperConfig)}
 
 Video = Annotated[
-    Path | None, typer.Argument(metavar="[VIDEO]", help="A video file, in place of the tile.")
+    Path | None, typer.Argument(metavar="VIDEO", help="A video file, in place of the tile.")
 ]
 Preset = Annotated[str, typer.Option(help="The tile stream: paper (256²) or small (80²).")]
 Network = Annotated[
