@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import numpy as np
 import typer
 
 import optcontrol as oc
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 FIGURE_1, FIGURE_2 = "figure1.png", "figure2.png"
 GRID = ("lambda_p=1e8,1e9,1e10", "c=1e2,1e3,1e4", "lambda_der=1e-3,1e-2,1e-1")
 
+_DIVERGED = 100.0
 _TYPES = {field.name: field.type for field in fields(PaperConfig)}
 
 Video = Annotated[
@@ -118,6 +120,11 @@ def sweep(
         }
         source = _source(video, preset, frames, resize, base)
         runner = _Runner(source, network, device, cuda_graph, resume, overwrite)
+        if existing_results(out) or ((out / FIGURE_2).exists() and not (resume or overwrite)):
+            raise FileExistsError(
+                f"{out} already holds results. Pass another folder, or --resume or --overwrite if "
+                "they are a sweep's."
+            )
         # Every run is checked before the first begins.
         studies = {config: runner.prepare(config, folder) for config, folder in folders.items()}
         results = {}
@@ -160,6 +167,10 @@ class _Runner:
             raise FileExistsError(
                 f"{folder} already holds results. Pass --resume or --overwrite, or another folder."
             )
+        if self.resume and existing_results(folder) and not (folder / CHECKPOINT).exists():
+            raise FileNotFoundError(
+                f"{folder} holds results but no checkpoint to resume from. Pass --overwrite."
+            )
         if "" not in sys.path:
             sys.path.append("")  # so that MODULE may be a file in the working folder
         network = None if self.network is None else parts.network(self.network, config.seed)
@@ -169,10 +180,12 @@ class _Runner:
     def run(self, study: "Study", folder: Path) -> "Results":
         from optical_flow.paper import figures
 
-        if self.overwrite:
-            for name in (CHECKPOINT, FIGURE_1, FIGURE_2):
-                (folder / name).unlink(missing_ok=True)
-        results = study.run(progress=True)
+        try:
+            results = study.run(progress=True)
+        finally:  # the old pictures go only once the run has replaced the data behind them
+            if self.overwrite and len(study.results.table["frame"]):
+                for name in (FIGURE_1, FIGURE_2):
+                    (folder / name).unlink(missing_ok=True)
         if results.pictures:
             figures.save(figures.figure1(results), folder / FIGURE_1)
         return results
@@ -193,6 +206,9 @@ def _source(
 
 def _config(settings: Iterable[str] | None, **options: Any) -> PaperConfig:
     changes = {name: _value(name, text) for name, text in _pairs(settings or ()).items()}
+    for name in changes.keys() & options.keys():
+        if options[name] not in (changes[name], getattr(PaperConfig, name)):
+            raise ValueError(f"--{name} and --set {name} disagree. Give one of them.")
     return PaperConfig(**options | changes)
 
 
@@ -204,6 +220,8 @@ def _pairs(assignments: Iterable[str]) -> Mapping[str, str]:
             raise ValueError(f"A setting is written NAME=VALUE, not '{assignment}'.")
         if name not in _TYPES:
             raise ValueError(unknown("setting", name, _TYPES))
+        if name in pairs:
+            raise ValueError(f"The setting {name} is given twice.")
         pairs[name] = text
     return pairs
 
@@ -220,6 +238,8 @@ def _value(name: str, text: str) -> Any:
 def _summary(results: "Results") -> str:
     last = {name: column[-1] for name, column in results.table.items()}
     text = f"At the last frame the loss is {last['loss']:.3g}, and mean ‖v‖ {last['modulus']:.3g}."
+    if last["loss"] > _DIVERGED * np.median(results.table["loss"]):
+        text = f"The run is diverging: its loss is far above its median. {text}"
     if results.scene and all(map(math.isfinite, angles := results.by_leg("angle"))):
         text += f" Second-lap errors in direction: {', '.join(f'{x:.0f}°' for x in angles)}."
     return text

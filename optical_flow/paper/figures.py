@@ -74,6 +74,8 @@ def figure2(columns: Mapping[str, Mapping[str, Results]]) -> Figure:
             column[0].legend(fontsize="small")
     for axes, name in zip(grid[:, 0], names, strict=True):
         axes.set_ylabel(_CURVES[name], fontsize="small")
+        if scene and name in ("modulus", "loss") and axes.get_ylim()[1] > 3:  # a run has diverged
+            axes.set_yscale("log", nonpositive="mask")
     return figure
 
 

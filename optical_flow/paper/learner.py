@@ -67,6 +67,8 @@ class PaperLearner(HamiltonianLearner):
     ) -> None:
         self.config = config = config or PaperConfig()
         self.device, self._cuda_graph = usable(device), cuda_graph
+        if flow_network is not None and config.init_scale != PaperConfig.init_scale:
+            raise ValueError("init_scale is for the paper's F. Initialise your own network itself.")
         with seeded(config.seed):
             if flow_network is None:
                 flow_network = networks.flow_network(config.init_scale)
@@ -135,6 +137,7 @@ class PaperLearner(HamiltonianLearner):
         except DivergenceError as error:
             if diagnosis := self._diagnosis():
                 raise CostateOverflow(diagnosis) from error
+            error.args = (f"{error} Try a lower rate for F, or input_rate or lambda_p for G.",)
             raise
 
     def reset_state(self, state: State | None = None) -> None:
@@ -190,14 +193,15 @@ class PaperLearner(HamiltonianLearner):
         return flow_loss(v, z, rate, lambda_der=config.lambda_der, smoothness=config.smoothness)
 
     def _diagnosis(self) -> str | None:
-        """Blame a forward costate whose share of ∂H/∂v is more than the loss's can be."""
+        """Blame a forward costate that has had time to grow by itself, and now dominates ∂H/∂v."""
         if not isinstance(self.costate, Forward):
             return None
         config, size = self.config, float(_mean_norm(self._costate_memory["0"]))
         rate = config.c / self.costate.average
-        if rate * size * PIXELS <= 1 + config.smoothness + config.lambda_der * config.c:
-            return None
         frame = round(float(self._duration) / config.dt) + 1
+        dominant = rate * size * PIXELS > 1 + config.smoothness + config.lambda_der * config.c
+        if not dominant or frame * math.log1p(rate * config.dt) < 1:
+            return None
         remedy = "the averaged reading" if config.reading == "printed" else "a smaller c"
         return (
             f"The costate reached a mean norm of {size:.1e}, and the step overflowed at frame "

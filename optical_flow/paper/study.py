@@ -119,6 +119,7 @@ class Study:
     ) -> None:
         self.learner, self.source, self._folder = learner, source, folder
         self._settings = {**asdict(learner.config), "network": network, **source.settings()}
+        self._settings["precision"] = "bfloat16" if learner.bfloat16 else "float32"
         self._rows: list[list[float]] = []
         self._pictures: dict[int, dict[str, np.ndarray]] = {}
         self._saved = 0
@@ -129,11 +130,11 @@ class Study:
         """Go on to the end of the source. A checkpoint is written on Ctrl-C too."""
         done = len(self._rows)
         shown, due = self.source.shown(), time.monotonic() + _CHECKPOINT_SECONDS
+        if self._folder is not None:
+            self._folder.mkdir(parents=True, exist_ok=True)
         bar = tqdm(
             total=self.source.frames, initial=done, unit="frame", leave=False, disable=not progress
         )
-        if self._folder is not None:
-            self._folder.mkdir(parents=True, exist_ok=True)
         try:
             with bar, closing(self.source.read()) as stream:
                 frames = enumerate(islice(stream, done, None), start=done)

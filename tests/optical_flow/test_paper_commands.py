@@ -191,3 +191,31 @@ def test_figure_1_shows_the_second_lap():
     assert sorted(results.pictures) == list(range(17, 32, 2))
     truths = [results.pictures[frame]["truth"].sum(axis=(0, 1)) / 16 for frame in (17, 21, 25, 29)]
     np.testing.assert_array_equal(truths, [(0, 1), (1, 0), (0, -1), (-1, 0)])
+
+
+def test_results_are_never_lost_unasked(folder):
+    assert invoke("paper", *SHORT, "--out", "kept").exit_code == 0
+    before = {path: path.read_bytes() for path in (folder / "kept").iterdir()}
+    assert_fails(invoke("sweep", *SHORT, "--vary", "c=1e2,1e3", "--out", "kept"), "already holds")
+    broken = [*SHORT[:-1], "paper_networks:narrow", "--out", "kept", "--overwrite"]
+    assert invoke("paper", *broken).exit_code == 1
+    assert {path: path.read_bytes() for path in (folder / "kept").iterdir()} == before
+    (folder / "kept" / "checkpoint.safetensors").unlink()
+    assert_fails(invoke("paper", *SHORT, "--out", "kept", "--resume"), "no checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--set", "c=10", "--set", "c=20"], "given twice"),
+        (["--costate", "flipped", "--set", "costate=zero"], "disagree"),
+        (["--set", "init_scale=2"], "own network"),
+    ],
+)
+def test_no_option_is_dropped_silently(options, message):
+    assert_fails(invoke("paper", *SHORT, *options), message)
+
+
+def test_a_diverging_input_network_is_not_blamed_on_the_costate():
+    options = ["--preset", "small", "--set", "input_rate=10", "--set", "max_steps=5"]
+    assert_fails(invoke("paper", *options, "--frames", "14"), "input_rate")
