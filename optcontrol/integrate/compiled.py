@@ -19,7 +19,7 @@ from optcontrol.integrate.symbolic import SymbolicModel
 
 _CALL_SECONDS = 0.02  # kernel calls grow until they last this long; Ctrl-C acts between them
 _THREAD_SECONDS = 5e-4  # less work than this does not repay starting threads
-_BLOCKS_PER_THREAD = 8
+_BLOCKS_PER_THREAD = 4
 _LARGEST_BLOCK = 2**14  # components of state, which bounds the memory beyond the output
 _ENTRY = {name: 2 * k for k, name in enumerate(Ports._fields)}
 _Directory = ctypes.c_int64 * (2 * len(_ENTRY))
