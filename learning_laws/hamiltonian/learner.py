@@ -22,6 +22,8 @@ from learning_laws.hamiltonian.transition import Memory, Transition, as_leaves, 
 from learning_laws.hamiltonian.trees import snapshot
 from learning_laws.hamiltonian.weights import DEFAULT_WEIGHTS, WeightControl
 
+_STATE_VERSION = 1
+
 
 @dataclass(frozen=True)
 class LearnerOutput:
@@ -253,11 +255,16 @@ class HamiltonianLearner:
 
     def state_dict(self) -> dict[str, Tensor]:
         """A flat copy, tensors only, of everything that the next step depends on."""
-        return copied(self._tensors())
+        return {"version": torch.tensor(_STATE_VERSION), **copied(self._tensors())}
 
     @torch.no_grad()
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         """Resume from `state_dict()`. If that does not fit this learner, nothing is changed."""
+        saved = dict(saved)
+        if (version := int(saved.pop("version", 0))) != _STATE_VERSION:
+            raise ValueError(
+                f"The saved learner has format version {version}, not {_STATE_VERSION}."
+            )
         memories = self._memories()
         roots = tuple(f"{group}.{key}/" for group, memory in memories.items() for key in memory)
         fixed = {name: x for name, x in self._tensors().items() if not name.startswith(roots)}

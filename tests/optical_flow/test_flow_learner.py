@@ -228,3 +228,11 @@ def test_the_frame_step_never_waits_for_cuda():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert error(flows[-1].cpu().numpy()) < 0.1
+
+
+def test_a_state_of_another_version_is_refused():
+    learner = of.FlowLearner(device="cpu")
+    learner.step(np.zeros((16, 16), np.uint8))
+    saved = learner.hamiltonian.state_dict() | {"version": torch.tensor(2)}
+    with pytest.raises(ValueError, match="version 2"):
+        learner.hamiltonian.load_state_dict(saved)

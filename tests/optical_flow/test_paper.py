@@ -333,7 +333,7 @@ def test_a_frame_stays_on_its_device(settings):
     flows = [learner.step_on_device(image) for image in images(3)]
     assert flows[-1].is_meta
     assert flows[-1].shape == (20, 20, 2)
-    assert all(x.is_meta for x in learner.state_dict().values())
+    assert [name for name, x in learner.state_dict().items() if not x.is_meta] == ["version"]
 
 
 @needs_cuda
