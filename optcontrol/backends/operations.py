@@ -39,6 +39,11 @@ def leaves(tree: Any) -> list[Any]:
     return [leaf for item in tree for leaf in leaves(item)] if isinstance(tree, tuple) else [tree]
 
 
+def is_zero(weight: Scalar) -> bool:
+    """Whether a weight is the constant 0, so that its term can be left out."""
+    return isinstance(weight, float) and weight == 0
+
+
 class Jacobian(Protocol):
     """A linear map J that need not be stored."""
 
@@ -185,7 +190,7 @@ class Operations(ABC):
         """Return base + scale · Σ weightᵢ vectorᵢ, over as many terms as there are weights."""
         total = None
         for weight, vector in zip(weights, vectors, strict=False):
-            if not (isinstance(weight, float) and weight == 0):
+            if not is_zero(weight):
                 total = weight * vector if total is None else total + weight * vector
         if total is None:
             return self.zeros_like(vectors[0]) if base is None else base

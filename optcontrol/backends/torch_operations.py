@@ -8,7 +8,7 @@ import torch
 
 from optcontrol.backends.autograd import autograd_jacobian, through_solution
 from optcontrol.backends.eager import EagerOperations
-from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector
+from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector, is_zero
 
 
 class TorchOperations(EagerOperations):
@@ -70,7 +70,7 @@ class TorchOperations(EagerOperations):
         base: Vector | None = None,
     ) -> Vector:
         """Take one fused kernel a term, and add the base last so that it is rounded once."""
-        terms = [(w, v) for w, v in zip(weights, vectors, strict=False) if not _is_zero(w)]
+        terms = [(w, v) for w, v in zip(weights, vectors, strict=False) if not is_zero(w)]
         if not terms or not all(isinstance(weight, float) for weight, _ in terms):
             return super().combine(weights, vectors, scale, base)
         first, total = terms.pop(max(range(len(terms)), key=lambda k: abs(terms[k][0])))
@@ -103,7 +103,3 @@ class TorchOperations(EagerOperations):
     def factor(self, matrix: Any) -> Callable[[Any], Any]:
         factors, pivots, _ = torch.linalg.lu_factor_ex(matrix)
         return lambda columns: torch.linalg.lu_solve(factors, pivots, columns)
-
-
-def _is_zero(weight: Scalar) -> bool:
-    return isinstance(weight, float) and weight == 0

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from optcontrol.integrate.problem import Records
-from optcontrol.integrate.schedule import extent, to_host
-from optcontrol.systems.layout import Layout, as_array, is_tensor
+from optcontrol.integrate.schedule import extent, rounding_slack, to_host
+from optcontrol.systems.layout import Layout, is_tensor
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class DenseOutput:
         """States with shape (*times.shape, *y0.shape), NaN outside a row's own span."""
         layout, ops, pieces = self.layout, self.layout.ops, self.pieces
         host, (low, high) = to_host(times), extent(self.t0, self.t_final)
-        slack = (2.0**-50 if as_array(times).itemsize == 8 else 2.0**-22) * max(abs(low), abs(high))
+        slack = rounding_slack(times, low, high)
         s = host.reshape(-1, 1)
         inside = (s >= np.minimum(self.t0, self.t_final) - slack) & (
             s <= np.maximum(self.t0, self.t_final) + slack

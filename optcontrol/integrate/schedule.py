@@ -57,6 +57,11 @@ def extent(t0: Any, t1: Any) -> tuple[float, float]:
     return float(np.minimum(t0, t1).min()), float(np.maximum(t0, t1).max())
 
 
+def rounding_slack(times: Any, low: float, high: float) -> float:
+    """How far outside [low, high] the precision of these times alone could have put one."""
+    return (2.0**-50 if as_array(times).itemsize == 8 else 2.0**-22) * max(abs(low), abs(high))
+
+
 def output_times(t_eval: Any, t0: Any, t1: Any) -> np.ndarray:
     """Check `t_eval`, and pull in any times that only rounding has put outside the span."""
     given = as_array(t_eval)
@@ -65,7 +70,7 @@ def output_times(t_eval: Any, t0: Any, t1: Any) -> np.ndarray:
     times, (low, high) = to_host(given), extent(t0, t1)
     if times.ndim != 1:
         raise ValueError(f"t_eval must be a list of times, but it has shape {times.shape}.")
-    slack = (2.0**-50 if given.itemsize == 8 else 2.0**-22) * max(abs(low), abs(high))
+    slack = rounding_slack(given, low, high)
     inside = (low - slack <= times) & (times <= high + slack)
     if not inside.all():
         raise ValueError(f"t_eval has {times[~inside][0]}, outside the span [{low}, {high}].")
