@@ -10,9 +10,11 @@ from optical_flow.io import (
     VideoInfo,
     VideoWriter,
     read_flo,
+    read_kitti,
     read_video,
     video_info,
     write_flo,
+    write_kitti,
 )
 from optical_flow.streams import layered_stream, translation_stream
 
@@ -51,11 +53,13 @@ __all__ = [
     "horn_schunck",
     "layered_stream",
     "read_flo",
+    "read_kitti",
     "read_video",
     "tile_stream",
     "translation_stream",
     "video_info",
     "write_flo",
+    "write_kitti",
 ]
 
 

@@ -1,6 +1,7 @@
 """Video and flow files."""
 
 from optical_flow.io.flo import read_flo, write_flo
+from optical_flow.io.kitti import read_kitti, write_kitti
 from optical_flow.io.video import VideoError, VideoInfo, VideoWriter, read_video, video_info
 
 __all__ = [
@@ -8,7 +9,9 @@ __all__ = [
     "VideoInfo",
     "VideoWriter",
     "read_flo",
+    "read_kitti",
     "read_video",
     "video_info",
     "write_flo",
+    "write_kitti",
 ]

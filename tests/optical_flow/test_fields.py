@@ -1,5 +1,6 @@
 import struct
 
+import cv2
 import numpy as np
 import pytest
 
@@ -56,3 +57,30 @@ def test_a_damaged_flo_file_is_refused(tmp_path, data):
     (tmp_path / "bad.flo").write_bytes(data)
     with pytest.raises(ValueError, match=r"bad\.flo"):
         of.read_flo(tmp_path / "bad.flo")
+
+
+def test_a_kitti_file_has_the_published_layout(tmp_path):
+    path = tmp_path / "流れ.png"
+    flow = np.array([[(1, -2.5), (-512, 511.98), (np.nan, 0)]])
+    assert of.write_kitti(path, flow) == 0
+    stored = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)[..., ::-1]
+    assert stored.tolist() == [[[32832, 32608, 1], [0, 65535, 1], [32768, 32768, 0]]]
+    found = of.read_kitti(path)
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, [[(1, -2.5), (-512, 511.98), (np.nan, np.nan)]], atol=1 / 128)
+
+
+def test_flow_beyond_kitti_s_range_is_invalid_and_counted(tmp_path):
+    flow = np.array([[(512, 0), (0, -3e38), (np.inf, 0), (3, 4)]])
+    assert of.write_kitti(tmp_path / "a.png", flow) == 2
+    assert np.isnan(of.read_kitti(tmp_path / "a.png")[0, :, 1]).tolist() == [1, 1, 1, 0]
+
+
+def test_other_files_are_not_taken_for_kitti_flow(tmp_path):
+    path = tmp_path / "bad.png"
+    of.write_kitti(path, np.random.default_rng(0).normal(size=(20, 20, 2)))
+    eight_bits = cv2.imencode(".png", np.zeros((4, 4, 3), np.uint8))[1].tobytes()
+    for data in (b"", b"text", path.read_bytes()[:600], eight_bits):
+        path.write_bytes(data)
+        with pytest.raises(ValueError, match=r"bad\.png"):
+            of.read_kitti(path)
