@@ -10,10 +10,12 @@ class Frame:
     """An image, its time in seconds and, where it is known, the true motion that led to it.
 
     `flow` is (H, W, 2) and runs from the previous frame to this one, on the previous frame's grid.
-    `valid` is (H, W) and marks the pixels at which to score it.
+    `valid` is (H, W) and marks the pixels at which to score it. `occluded` is (H, W) and marks the
+    pixels of the previous frame that this one hides or leaves out.
     """
 
     image: np.ndarray
     time: float
     flow: np.ndarray | None = None
     valid: np.ndarray | None = None
+    occluded: np.ndarray | None = None

@@ -1,0 +1,27 @@
+"""The named generated streams. The shipped weights have seen none of them."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from optical_flow.frames import Frame
+from optical_flow.streams import layered_stream
+
+_grey = partial(layered_stream, frames=40)
+_color = partial(_grey, color=True)
+_large = partial(_color, frames=8, size=(384, 320))
+
+STREAMS: dict[str, partial[Iterator[Frame]]] = {
+    "slow": partial(_grey, speed=1.5, seed=1),
+    "default": partial(_grey, seed=2),
+    "fast": partial(_grey, speed=7.0, seed=3),
+    "noisy": partial(_grey, speed=2.0, noise=0.03, seed=4),
+    "shaky": partial(_grey, speed=2.0, shake=1.0, seed=5),
+    "color": partial(_color, seed=6),
+    "cells": partial(_color, texture="cells", seed=7),
+    "dots": partial(_color, texture="dots", speed=3.0, seed=8),
+    "lighting": partial(_color, exposure=0.08, shadows=0.4, seed=9),
+    "large": partial(_large, speed=62.0, seed=10),
+    "jolts": partial(_large, shake=40.0, seed=11),
+    "new-noise": partial(_color, texture="weave", speed=2.0, noise=0.05, seed=12),
+}
+"""Each is `layered_stream` with some settings, which a call may replace: `frames=`, `seed=`, …"""
