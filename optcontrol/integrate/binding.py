@@ -118,7 +118,8 @@ def _specialised(
     time, terms, signals = equations.time, [], {}
     for symbol, form in varying:
         if isinstance(form, int):
-            knot, *coefficients = own = [sp.Dummy(real=True) for _ in range(form + 1)]
+            # Named, or a forked worker, which numbers its dummies alike, could make equal ones.
+            knot, *coefficients = own = [sp.Dummy("piece", real=True) for _ in range(form + 1)]
             signals[symbol] = sum(c * (time - knot) ** j for j, c in enumerate(coefficients))
             terms += own
     laws = {symbol: form for symbol, form in varying if isinstance(form, sp.Basic)}

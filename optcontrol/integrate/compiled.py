@@ -35,7 +35,7 @@ def _address(array: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(array))
 
 
-def _lanes(rows: int, size: int) -> int:
+def default_lanes(rows: int, size: int) -> int:
     """Two registers' worth hides the latency of a small system; a large one would only spill."""
     if rows < 3:
         return 1
@@ -57,7 +57,7 @@ class _Job:
         assert isinstance(model, SymbolicModel)
         self.problem, self.show, self.equations = problem, show, model.equations
         self.rows, self.size = rows, size = model.layout.rows, len(model.equations.states)
-        self.lanes = lanes = options.lanes or _lanes(rows, size)
+        self.lanes = lanes = options.lanes or default_lanes(rows, size)
         self.threads = (options.threads or available_cores()) if rows > lanes else 1
         blocks = 1 if self.threads == 1 else self.threads * _BLOCKS_PER_THREAD
         self.block = lanes * max(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from optcontrol.naming import unknown
@@ -38,6 +39,8 @@ class Options(NamedTuple):
     progress: bool = False
     threads: int | None = None
     lanes: int | None = None
+    executor: Any = None
+    chunks: int | None = None
 
     def check(self) -> None:
         for name, choices in _CHOICES.items():
@@ -50,6 +53,11 @@ class Options(NamedTuple):
                 raise ValueError(f"{name} must be positive, not {value}.{hint}")
         if self.lanes not in (None, 1, 2, 4, 8, 16, 32):
             raise ValueError(f"lanes must be a power of two up to 32, not {self.lanes}.")
+        if self.chunks is not None:
+            if self.executor is None:
+                raise ValueError("chunks= divides a batch for an executor, so it needs executor=.")
+            if not isinstance(self.chunks, Integral) or self.chunks < 1:
+                raise ValueError(f"chunks must be a whole number, 1 or more, not {self.chunks!r}.")
         if self.rtol is not None and not 0 <= self.rtol < 1:
             raise ValueError(f"rtol must be at least 0 and below 1, not {self.rtol}.")
         if self.dt is not None and not (self.dt < math.inf and self.max_step is None):

@@ -105,6 +105,24 @@ class Run(NamedTuple):
     event_times: Any = None
     """The times of `events` as a tensor, if they carry a gradient."""
 
+    @classmethod
+    def join(cls, runs: Sequence[Run], xp: Any) -> Run:
+        """The run of a batch, from those of its consecutive parts."""
+        joined: dict[str, Any] = {
+            name: np.concatenate([getattr(run, name) for run in runs])
+            for name in ("t", "status", "steps", "rejected", "evaluations")
+        }
+        joined["y"] = xp.concatenate([run.y for run in runs])
+        joined["methods"] = tuple(dict.fromkeys(name for run in runs for name in run.methods))
+        if runs[0].grid is not None:
+            joined["grid"] = xp.concatenate([run.grid for run in runs], axis=1)
+        firsts = np.cumsum([0, *(len(run.y) for run in runs[:-1])])
+        for name in ("path", "events", "pieces"):
+            logs = zip(firsts, (getattr(run, name) for run in runs), strict=True)
+            parts = [log._replace(rows=log.rows + first) for first, log in logs if log]
+            joined[name] = Records.join(parts, xp) if parts else None
+        return runs[0]._replace(**joined)
+
     def map_states(self, function: Callable[..., Any], *, with_rows: bool = False) -> Run:
         """Transform every array of states. `with_rows` also passes the row of each state."""
 

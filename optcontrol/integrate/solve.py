@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optcontrol.integrate.dispatch import dispatch
 from optcontrol.integrate.errors import first_failure
@@ -14,6 +14,9 @@ from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.solution import Solution, assemble
 from optcontrol.steppers.base import Stepper
 from optcontrol.systems.layout import is_tensor
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 
 def solve(
@@ -40,6 +43,8 @@ def solve(
     progress: bool = False,
     threads: int | None = None,
     lanes: int | None = None,
+    executor: Executor | None = None,
+    chunks: int | None = None,
     **unknown: Any,
 ) -> Solution:
     """Integrate y′ = f(t, y) over `t_span` from `y0`.
@@ -70,7 +75,12 @@ def solve(
         gradient: "checkpoint" recomputes steps on the way back instead of storing them.
         on_failure: "status" marks failed rows in `sol.status` instead of raising.
         progress: Show a progress bar.
-        threads, lanes: The threads and SIMD lanes of a compiled batch; by default all there are.
+        threads, lanes: The threads and SIMD lanes of a compiled batch; by default all there are,
+            but one thread for each chunk on an executor.
+        executor: Solves the batch in chunks, on its threads, processes or cluster. The results
+            are the same, but carry no gradients.
+        chunks: The most tasks that the executor gets. By default 64 for a compiled batch, and
+            otherwise one for each core of this machine.
 
     Raises:
         SolverError: With the time, the row and the likely cause.
@@ -84,6 +94,7 @@ def solve(
     options = Options(
         method, dt, rtol, atol, max_step, max_steps, t_eval, dense, events, breakpoints, params,
         jacobian, batch_dims, backend, gradient, on_failure, progress, threads, lanes,
+        executor, chunks,
     )
     # fmt: on
     options.check()
@@ -136,11 +147,14 @@ def _widened(time: Any) -> Any:
 
 
 def _run(problem: Problem, t_span: Any) -> Run:
+    drive = dispatch
+    if problem.options.executor is not None:
+        from optcontrol.integrate.executor import run_on_executor as drive
     if problem.options.progress:
         with progress_bar(problem.settings) as show:
-            run = dispatch(problem, t_span, show)
+            run = drive(problem, t_span, show)
     else:
-        run = dispatch(problem, t_span, None)
+        run = drive(problem, t_span, None)
     if problem.options.on_failure == "raise" and min(run.status.tolist(), default=0) < 0:
         raise first_failure(problem, run)
     return run

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import sympy as sp
@@ -31,8 +31,9 @@ class Equations:
     cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
     """What others derive from these equations, such as kernels."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__} | {"cache": {}}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process that is sent the same equations again finds its kernels for them."""
+        return shared_equations, tuple(getattr(self, x.name) for x in fields(self) if x.init)
 
     def lower(self, expressions: Sequence[sp.Basic]) -> Program:
         inputs = (*self.states, self.time, *self.parameters, *self.signal_terms)
@@ -135,6 +136,12 @@ class Equations:
             if rate.free_symbols & own and sp.expand(rate).free_symbols & own:
                 return False
         return True
+
+
+@lru_cache(maxsize=128)
+def shared_equations(*arguments: Any) -> Equations:
+    """Systems that are written alike share their equations, and so their compiled kernels."""
+    return Equations(*arguments)
 
 
 def regular(slope: sp.Expr, constants: Collection[sp.Symbol] = ()) -> sp.Expr:

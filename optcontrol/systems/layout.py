@@ -19,8 +19,8 @@ FLOAT64 = _numpy_operations(np.dtype(np.float64))
 
 
 def is_tensor(x: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(x, torch.Tensor)
+    torch = sys.modules.get("torch")  # another thread may be halfway through importing it
+    return torch is not None and isinstance(x, getattr(torch, "Tensor", ()))
 
 
 def as_array(x: Any) -> Any:

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from typing import Any
 
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
-from optcontrol.systems.equations import Equations
+from optcontrol.systems.equations import shared_equations
 
-_UNNAMED_TIME = sp.Dummy("t")
-
-# Systems that are written alike share their equations, and so their compiled kernels.
-_shared_equations = lru_cache(maxsize=128)(Equations)
+_UNNAMED_TIME = sp.Dummy("t", dummy_index=0)  # the same in every process
 
 
 def name_of(variable: sp.Basic) -> str:
@@ -50,12 +46,14 @@ class ODE:
         self.rates: tuple[sp.Expr, ...] = tuple(map(as_expression, rates.values()))
         plain = [self.in_symbols(rate) for rate in self.rates]
         self.parameters: tuple[sp.Expr, ...] = self.parameters_in(plain)
-        self.equations = _shared_equations(
+        self.equations = shared_equations(
             tuple(self._symbols[state] for state in self.states),
             tuple(plain),
             self.time,
             tuple(map(plain_symbol, self.parameters)),
             None if positions is None else frozenset(map(plain_symbol, positions)),
+            (),
+            (),
         )
 
     def in_symbols(self, expression: Any) -> sp.Expr:

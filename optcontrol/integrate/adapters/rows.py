@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from optcontrol.backends.eager import DenseMatrix
 from optcontrol.backends.operations import Jacobian, Scalar, Vector
 from optcontrol.integrate.events import EventFunction
 from optcontrol.integrate.models import Model
-from optcontrol.integrate.problem import Problem, Records, Run
+from optcontrol.integrate.problem import Problem
 from optcontrol.integrate.schedule import Segments, to_host
 from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
@@ -105,18 +105,3 @@ def split(problem: Problem) -> Iterator[Problem]:
             settings=settings._replace(t0=float(t0[row]), t1=float(t1[row])),
             segments=segments and Segments(segments.table[row % len(segments.table), None]),
         )
-
-
-def join(runs: Sequence[Run]) -> Run:
-    """The run of a batch, from those of its rows."""
-    joined: dict[str, Any] = {
-        name: np.concatenate([getattr(run, name) for run in runs])
-        for name in ("t", "y", "status", "steps", "rejected", "evaluations")
-    }
-    if runs[0].grid is not None:
-        joined["grid"] = np.concatenate([run.grid for run in runs], axis=1)
-    for name in ("path", "events", "pieces"):
-        logs = [(row, getattr(run, name)) for row, run in enumerate(runs)]
-        parts = [log._replace(rows=log.rows + row) for row, log in logs if log]
-        joined[name] = Records.join(parts, np) if parts else None
-    return runs[0]._replace(**joined)

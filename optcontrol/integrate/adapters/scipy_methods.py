@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ from scipy import integrate
 from optcontrol.backends.eager import DenseMatrix
 from optcontrol.backends.krylov import DENSE_LIMIT
 from optcontrol.backends.operations import Mask
-from optcontrol.integrate.adapters.rows import join, refuse_gradient, split
+from optcontrol.integrate.adapters.filters import filtered
+from optcontrol.integrate.adapters.rows import refuse_gradient, split
 from optcontrol.integrate.controller import TIME_ROUNDING, Attempt
 from optcontrol.integrate.dispatch import Show
 from optcontrol.integrate.eager import EagerDriver
@@ -153,10 +154,10 @@ def run(name: str, problem: Problem, t_span: Any, show: Show) -> Run:
             reached[len(runs)] = t[0]
             show(reached)
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "lsoda: ")  # its failures become a status
+    # LSODA's failures become a status. It keeps global state too, so threads must take turns.
+    with filtered("ignore", "lsoda: ") if name == "LSODA" else nullcontext():
         for row in split(problem):
             # Euler's stepper has no memory and takes no step: it only fills the loop's slot.
             row = row._replace(options=options._replace(method="euler"))
             runs.append(_ScipyDriver(row, method=method).run(report))
-    return join(runs).map_states(model.layout.ops.array)
+    return Run.join(runs, np).map_states(model.layout.ops.array)

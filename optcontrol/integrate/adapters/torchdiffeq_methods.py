@@ -6,7 +6,6 @@ it integrates dy/ds = dt f(t + s dt, y) from s = 0 to 1, so that each row has it
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from torchdiffeq._impl.odeint import SOLVERS
 from torchdiffeq._impl.rk_common import _runge_kutta_step
 
 from optcontrol.backends.operations import Scalar, Vector
+from optcontrol.integrate.adapters.filters import filtered
 from optcontrol.integrate.dispatch import Show, dispatch
 from optcontrol.integrate.field import Field
 from optcontrol.integrate.problem import Problem, Run
@@ -120,8 +120,7 @@ class Adams(StepperWithMemory):
             max_iters=self.max_iters,
         )
         solver.prev_f.extend(earlier)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", _UNCONVERGED)
+        with filtered("error", _UNCONVERGED):
             try:
                 return Step(unit.take(solver), memory=(dt, tuple(solver.prev_f)))
             except UserWarning as warning:
