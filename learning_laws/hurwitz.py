@@ -12,7 +12,7 @@ import sympy as sp
 
 Verdict = Literal["stable", "marginal", "unstable", "undetermined"]
 
-s = sp.Dummy("s")
+s = sp.Dummy("s", dummy_index=0)  # the same in every process
 """The variable of characteristic polynomials."""
 
 

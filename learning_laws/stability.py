@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
     from learning_laws.law import Law
 
-_k = sp.Dummy("k", positive=True)
+_k = sp.Dummy("k", positive=True, dummy_index=0)  # the same in every process
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -155,6 +155,10 @@ class LawStability:
             return stability_plot.parameters(self, ranges or {}, ax)
         roots = None if _unknowns(self.polynomial) else self.roots
         return stability_plot.locus(self._coefficients, _k, self.max_curvature, roots, ax)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what has been derived, some of which is generated code."""
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
     def __repr__(self) -> str:
         steps = "" if self.stepper is None else f" in steps of {self.dt:g}"

@@ -126,6 +126,10 @@ class Stability(ABC):
             points = dt * eigenvalues(spectrum)
         return plot_region(self, points, ax)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The trace is made again, since sympy's fields of fractions do not pickle."""
+        return stability, (self.stepper,)
+
     def __repr__(self) -> str:
         kind = ", L-stable" if self.l_stable else ", A-stable" if self.a_stable else ""
         return f"<Stability of {label(self.stepper)}: R(z) = {self.function}{kind}>"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,12 @@ class LinearQuadratic:
     breakpoints: Callable[[float, float], np.ndarray]
     """For a span, the times at which the coefficients may jump."""
     constant: bool
+    _recipe: tuple[Callable[..., LinearQuadratic], tuple[Any, ...]] = field(repr=False)
+    """The call that made it. That pickles, which its closures do not."""
     problem: ControlProblem | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> LinearQuadratic:
@@ -89,7 +95,8 @@ class LinearQuadratic:
 
         signals = [x for x in given.values() if isinstance(x, Signal)]
         constant = not any(map(callable, given.values()))
-        return cls(at, terminal, lambda a, b: breakpoints_within(a, b, signals), constant)
+        recipe = cls.of, (given,)
+        return cls(at, terminal, lambda a, b: breakpoints_within(a, b, signals), constant, recipe)
 
 
 def _array(name: str, given: Any, shape: tuple[int, ...] | None) -> np.ndarray:
@@ -179,7 +186,8 @@ def linearize(
     def breakpoints(start: float, end: float) -> np.ndarray:
         return breakpoints_within(start, end, signals, jump_times(problem, values, start, end))
 
-    return LinearQuadratic(at, terminal, breakpoints, not varies, problem)
+    recipe = partial(linearize, costate=costate, params=values), (problem, state, control)
+    return LinearQuadratic(at, terminal, breakpoints, not varies, recipe, problem)
 
 
 def is_linear_quadratic(problem: ControlProblem) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -122,9 +123,7 @@ def lqr(
         if not model.constant or terminal is not None:
             raise ValueError("A terminal cost, or a term that varies, needs a finite t_span.")
         form = _algebraic(_convex(model.at(0.0), 0.0))
-        return Regulator(
-            model, _ALWAYS, lambda s: np.broadcast_to(form, s.shape + form.shape), len(form) - 1
-        )
+        return Regulator(model, _ALWAYS, partial(_at_all_times, form), len(form) - 1)
     start, end = checked_span(t_span)
     if isinstance(end, Free):
         raise ValueError("Riccati's equation needs a fixed final time.")
@@ -229,4 +228,12 @@ def _differential(
             "cost is unbounded below, or too large for float64.",
             t,
         ) from error
-    return lambda s: forms(end - s)
+    return partial(_by_time_to_go, forms, end)
+
+
+def _at_all_times(form: np.ndarray, s: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(form, s.shape + form.shape)
+
+
+def _by_time_to_go(forms: Callable[[Any], np.ndarray], end: float, s: np.ndarray) -> np.ndarray:
+    return forms(end - s)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,10 @@ class Model(ABC):
             "Only the solution of a symbolic system can be indexed; use sol.y, whose first axis "
             "is time."
         )
+
+    def for_reading(self) -> Model:
+        """Without the Python functions that only solving needs, and which may not pickle."""
+        return self
 
     def flat_tolerance(self, atol: Any) -> np.ndarray:
         """A tolerance for each component, (n,), from one that broadcasts against a row's state."""
@@ -115,6 +119,9 @@ class CallableModel(Model):
             " An implicit step of this size relies on GMRES, which can stall if it is very stiff: "
             "a sparse jacobian= avoids that."
         )
+
+    def for_reading(self) -> CallableModel:
+        return replace(self, system=None, params={}, events=(), jacobian=None)
 
     def _bind(self, function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
         if not self.params:

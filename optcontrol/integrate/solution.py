@@ -67,6 +67,9 @@ class Solution:
             raise ValueError("Solve with dense=True to evaluate the solution at any time.")
         return self._dense(times)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": self._model.for_reading()}
+
     def __repr__(self) -> str:
         shape = (
             tuple(tuple(x.shape) for x in self.y)

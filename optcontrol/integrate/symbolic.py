@@ -85,6 +85,9 @@ class SymbolicModel(Model):
         """The same model on another eager back end."""
         return replace(self, layout=replace(self.layout, ops=ops), y0=ops.array(self.y0))
 
+    def for_reading(self) -> SymbolicModel:
+        return replace(self, events=())
+
     def by_row(self, symbol: sp.Symbol) -> Any:
         """A constant parameter on the host: a float, or one value for each row."""
         value = self.values[symbol]

@@ -28,12 +28,21 @@ class Equations:
     events: tuple[sp.Expr, ...] = ()
     signal_terms: tuple[sp.Symbol, ...] = ()
     """Inputs that are constant between breakpoints: the polynomial pieces of signals."""
+    tangents: int = 0
+    """How many of the states, at the end, are derivatives of the others."""
     cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
     """What others derive from these equations, such as kernels."""
 
+    def shared(self) -> Equations:
+        """Systems that are written alike share their equations, and so their compiled kernels."""
+        return _shared(*self._definition())
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A process that is sent the same equations again finds its kernels for them."""
-        return shared_equations, tuple(getattr(self, x.name) for x in fields(self) if x.init)
+        return _shared, self._definition()
+
+    def _definition(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, x.name) for x in fields(self) if x.init)
 
     def lower(self, expressions: Sequence[sp.Basic]) -> Program:
         inputs = (*self.states, self.time, *self.parameters, *self.signal_terms)
@@ -139,9 +148,8 @@ class Equations:
 
 
 @lru_cache(maxsize=128)
-def shared_equations(*arguments: Any) -> Equations:
-    """Systems that are written alike share their equations, and so their compiled kernels."""
-    return Equations(*arguments)
+def _shared(*definition: Any) -> Equations:
+    return Equations(*definition)
 
 
 def regular(slope: sp.Expr, constants: Collection[sp.Symbol] = ()) -> sp.Expr:

@@ -8,7 +8,7 @@ from typing import Any
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
-from optcontrol.systems.equations import shared_equations
+from optcontrol.systems.equations import Equations
 
 _UNNAMED_TIME = sp.Dummy("t", dummy_index=0)  # the same in every process
 
@@ -46,15 +46,13 @@ class ODE:
         self.rates: tuple[sp.Expr, ...] = tuple(map(as_expression, rates.values()))
         plain = [self.in_symbols(rate) for rate in self.rates]
         self.parameters: tuple[sp.Expr, ...] = self.parameters_in(plain)
-        self.equations = shared_equations(
+        self.equations = Equations(
             tuple(self._symbols[state] for state in self.states),
             tuple(plain),
             self.time,
             tuple(map(plain_symbol, self.parameters)),
             None if positions is None else frozenset(map(plain_symbol, positions)),
-            (),
-            (),
-        )
+        ).shared()
 
     def in_symbols(self, expression: Any) -> sp.Expr:
         """Write an expression with a plain symbol for each function of time."""

@@ -50,6 +50,9 @@ class BoundaryValueSolution:
     def __getitem__(self, expression: Any) -> Any:
         return self._model.evaluate(expression, self.t, self.y)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": self._model.for_reading()}
+
     def __repr__(self) -> str:
         return (
             f"<BoundaryValueSolution of {len(self.error)} states on {len(self.mesh) - 1} "

@@ -69,13 +69,12 @@ class ValueFunction:
     def feedback(self) -> dict[Any, Any]:
         """The `params` with which `solve` runs `problem.system` under the policy."""
         problem = self.problem
-
-        def law(k: int, t: Any, y: Any) -> np.ndarray:
-            return self.policy(np.reshape(t, y.shape[:-1]) if np.ndim(t) else t, y)[..., k]
-
-        laws = {u: Feedback(partial(law, k)) for k, u in enumerate(problem.controls)}
+        laws = {u: Feedback(partial(self._control, k)) for k, u in enumerate(problem.controls)}
         given = {as_written(x): value for x, value in (self._equation.values | laws).items()}
         return {x: given[x] for x in problem.system.parameters}
+
+    def _control(self, k: int, t: Any, y: Any) -> np.ndarray:
+        return self.policy(np.reshape(t, y.shape[:-1]) if np.ndim(t) else t, y)[..., k]
 
     def stays_inside(self, s: float, y: Any, margin: float = 2) -> np.ndarray:
         """Whether the optimal path from each state never heads for an edge within `margin` cells.
