@@ -99,6 +99,16 @@ class HamiltonianLearner:
         """The mean over time of every loss so far, or NaN if there has been none."""
         return float(self._cost / self._duration)
 
+    @property
+    def duration(self) -> Tensor:
+        """The time over which `risk` is a mean, on the device. A discarded step adds none."""
+        return self._duration.clone()
+
+    @property
+    def costate_memory(self) -> Memory:
+        """A copy of what the costate policy keeps between steps."""
+        return copied(self._costate_memory)
+
     def reset_state(self, state: State | None = None) -> None:
         """Start a new stream, keeping the weights and the risk.
 

@@ -173,7 +173,7 @@ class PaperLearner(HamiltonianLearner):
         history = self._history
         assert history is not None
         z = (frame, history) if self.config.modify_input else differentiate(frame, history)
-        elapsed = self._duration.clone()
+        elapsed = self.duration
         output = super().step(z, dt=self.config.dt, learn=learn, check=False)
         assert output.loss is not None
         flow, modified = output.prediction, output.input.b
@@ -182,7 +182,7 @@ class PaperLearner(HamiltonianLearner):
             costate = _mean_norm(output.costate) * getattr(self.costate, "average", 1)
         steps = self.steered.memory.get("steps", torch.ones_like(output.loss)) * learn
         loss = output.loss * (PIXELS / frame.numel())
-        kept = self._duration > elapsed
+        kept = self.duration > elapsed
         quantities = torch.stack([_mean_norm(flow), loss, modified.max(), costate, steps])
         self._quantities.copy_(torch.where(kept, quantities, self._quantities))
         history.copy_(torch.where(kept, torch.cat([modified, history[:1]]), history))
@@ -196,9 +196,9 @@ class PaperLearner(HamiltonianLearner):
         """Blame a forward costate that has had time to grow by itself, and now dominates ∂H/∂v."""
         if not isinstance(self.costate, Forward):
             return None
-        config, size = self.config, float(_mean_norm(self._costate_memory["0"]))
+        config, size = self.config, float(_mean_norm(self.costate_memory["0"]))
         rate = config.c / self.costate.average
-        frame = round(float(self._duration) / config.dt) + 1
+        frame = round(float(self.duration) / config.dt) + 1
         dominant = rate * size * PIXELS > 1 + config.smoothness + config.lambda_der * config.c
         if not dominant or frame * math.log1p(rate * config.dt) < 1:
             return None
