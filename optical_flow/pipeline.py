@@ -1,115 +1,115 @@
-"""From a video file to a folder of results."""
+"""From frames to a folder of results: the learner steps while other threads read and write."""
 
-import csv
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from fractions import Fraction
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from optical_flow.fields import flow_to_color, speed
 from optical_flow.frames import Frame
-from optical_flow.io import VideoWriter, write_flo
+from optical_flow.io.atomic import partial_name
+from optical_flow.recording.folder import CHECKPOINT, METRICS, existing_results
+from optical_flow.recording.journal import checksum
+from optical_flow.recording.results import Pair, Results
+from optical_flow.recording.threads import DEPTH, Behind, ahead
 
 if TYPE_CHECKING:
     from optical_flow.learner import FlowLearner
 
-FLOW_FOLDER = "flow"
-VIDEO = "flow.mp4"
-METRICS = "metrics.csv"
-CHECKPOINT = "checkpoint.safetensors"
+__all__ = ["CHECKPOINT", "METRICS", "deferred_interrupt", "existing_results", "record"]
 
-_COLUMNS = ("pair", "time", "loss", "mean_speed", "max_speed", "scene_cut", "seconds")
-_CHECKPOINT_EVERY = 100  # pairs
-# Unless told otherwise, colours saturate at this share of the frame's diagonal a frame.
-_FULL_COLOR = 0.015
+CHECKPOINT_SECONDS = 20.0
 
 
-def existing_results(folder: Path) -> list[Path]:
-    """The files in `folder` that a run writes."""
-    flows = [path for path in (folder / FLOW_FOLDER).glob("*.flo") if path.stem.isdigit()]
-    others = [folder / name for name in (VIDEO, METRICS, CHECKPOINT)]
-    return [path for path in others if path.exists()] + sorted(flows)
+def record(
+    learner: "FlowLearner",
+    frames: Iterator[Frame],
+    results: Results,
+    progress: Callable[[], object] = lambda: None,
+) -> None:
+    """Write the flow of `frames`. If `results` has pairs, the learner has seen the first frame.
+
+    However this ends, the checkpoint is never ahead of the other files, so a run can go on from it.
+    """
+    first, learn = next(frames), not results.settings.frozen
+    if results.pairs:
+        results.open()
+    else:
+        learner.step(first.image, learn=learn)
+    checked = ((frame, checksum(frame)) for frame in chain([first], frames))
+    checkpoint = results.folder / CHECKPOINT
+    staged, saved, due, mid_step = partial_name(checkpoint), time.monotonic(), False, False
+
+    with deferred_interrupt() as interrupts:
+        try:
+            with (
+                closing(ahead(checked)) as reader,
+                ThreadPoolExecutor(DEPTH, "painter") as painters,
+                Behind() as writer,
+            ):
+                for (earlier, earlier_sum), (later, later_sum) in pairwise(reader):
+                    if due := learner.pairs > 0 and time.monotonic() - saved >= CHECKPOINT_SECONDS:
+                        learner.save(staged)
+                    mid_step = True
+                    pair = _step(learner, earlier, later, (earlier_sum, later_sum), learn)
+                    mid_step = False
+                    results.open()
+                    picture = painters.submit(results.paint, pair.flow)
+                    writer.submit(partial(_write, results, pair, picture, flush=due))
+                    if due:  # Only the frame after them puts the saved pairs into the video file.
+                        writer.wait()
+                        staged.replace(checkpoint)
+                        saved = time.monotonic()
+                    progress()
+                    if interrupts:
+                        break
+        finally:
+            if due:
+                staged.unlink(missing_ok=True)
+            if results.close() and results.pairs:
+                if learner.pairs == results.pairs and not mid_step:
+                    learner.save(checkpoint)
+                results.plot()
+    if results.pairs == 0:
+        start = results.settings.start
+        raise ValueError(f"Flow needs at least two frames, and the input ends at frame {start}.")
 
 
-class Recording:
-    """Learns from frames and writes each pair's results at once, so a failure loses none."""
+def _step(
+    learner: "FlowLearner", earlier: Frame, later: Frame, checksums: tuple[int, int], learn: bool
+) -> Pair:
+    flow = learner.step(later.image, learn=learn)
+    occlusion, loss = learner.occlusion, learner.loss
+    assert flow is not None
+    assert occlusion is not None
+    assert loss is not None
+    return Pair(flow, occlusion, loss, learner.scene_cut, (earlier.time, later.time), checksums)
 
-    def __init__(
-        self,
-        learner: "FlowLearner",
-        folder: Path,
-        rate: Fraction,
-        *,
-        max_speed: float | None = None,
-        overwrite: bool = False,
-    ) -> None:
-        if not overwrite and existing_results(folder):
-            raise FileExistsError(
-                f"{folder} already holds results. Choose another folder, or pass --overwrite."
-            )
-        self.pairs = 0
-        """How many pairs have been written."""
-        self.cuts = 0
-        """How many of them were scene cuts."""
-        self._learner, self._folder, self._rate = learner, folder, rate
-        self._max_speed = max_speed
 
-    def record(self, frames: Iterable[Frame]) -> None:
-        """Process a stream. The folder is not touched until the first flow is ready."""
-        with ExitStack() as outputs:
-            for frame in frames:
-                with deferred_interrupt():
-                    started = time.perf_counter()
-                    flow = self._learner.step(frame.image)
-                    seconds = time.perf_counter() - started
-                    if flow is not None:
-                        if self.pairs == 0:
-                            self._open(outputs)
-                        self._write(flow, frame.time, seconds)
-        if self.pairs == 0:
-            raise ValueError("Flow needs at least two frames, and the input has fewer.")
-
-    def _open(self, outputs: ExitStack) -> None:
-        for path in existing_results(self._folder):
-            path.unlink()
-        (self._folder / FLOW_FOLDER).mkdir(parents=True, exist_ok=True)
-        table = outputs.enter_context((self._folder / METRICS).open("w", buffering=1, newline=""))
-        self._metrics = csv.writer(table, lineterminator="\n")
-        self._metrics.writerow(_COLUMNS)
-        self._video = outputs.enter_context(closing(VideoWriter(self._folder / VIDEO, self._rate)))
-        outputs.callback(self._learner.save, self._folder / CHECKPOINT)
-
-    def _write(self, flow: np.ndarray, stamp: float, seconds: float) -> None:
-        write_flo(self._folder / FLOW_FOLDER / f"{self.pairs:06d}.flo", flow)
-        self.pairs += 1
-        self.cuts += self._learner.scene_cut
-        speeds, learner = speed(flow), self._learner
-        figures = (f"{value:.6g}" for value in (learner.loss, speeds.mean(), speeds.max()))
-        self._metrics.writerow(
-            [self.pairs - 1, f"{stamp:.6f}", *figures, int(learner.scene_cut), f"{seconds:.4f}"]
-        )
-        max_speed = self._max_speed or _FULL_COLOR * float(np.hypot(*speeds.shape))
-        self._video.write(flow_to_color(flow, max_speed))
-        if self.pairs % _CHECKPOINT_EVERY == 0:
-            learner.save(self._folder / CHECKPOINT)
+def _write(results: Results, pair: Pair, picture: Future[np.ndarray], *, flush: bool) -> None:
+    results.write(pair, picture.result(), flush=flush)
 
 
 @contextmanager
-def deferred_interrupt() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends, so that all the outputs stop at the same pair."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
+def deferred_interrupt() -> Iterator[list[int]]:
+    """Hold Ctrl-C back until the block ends, so that all the outputs stop at the same pair.
+
+    The block may watch the list that it is given, which is empty until Ctrl-C is pressed.
+    """
     received: list[int] = []
+    ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+    if ignored or threading.current_thread() is not threading.main_thread():
+        yield received
+        return
     previous = signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
     try:
-        yield
+        yield received
     finally:
         signal.signal(signal.SIGINT, previous)
     if received:

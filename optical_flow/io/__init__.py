@@ -2,7 +2,9 @@
 
 from optical_flow.io.flo import read_flo, write_flo
 from optical_flow.io.kitti import read_kitti, write_kitti
-from optical_flow.io.video import VideoError, VideoInfo, VideoWriter, read_video, video_info
+from optical_flow.io.source import VideoError, VideoInfo
+from optical_flow.io.video import read_video, video_info
+from optical_flow.io.video_writer import VideoWriter
 
 __all__ = [
     "VideoError",

@@ -1,12 +1,11 @@
 """KITTI flow files: 16-bit RGB PNGs of (u, v, valid), with flow = (value − 2¹⁵) / 64."""
 
 import os
-from pathlib import Path
 
 import numpy as np
 
 from optical_flow.fields import as_flow
-from optical_flow.io.png import write_png
+from optical_flow.io.png import decode_image, write_png
 
 _ZERO, _STEPS_PER_PIXEL = 2**15, 64
 KITTI_RANGE = _ZERO // _STEPS_PER_PIXEL
@@ -15,12 +14,7 @@ KITTI_RANGE = _ZERO // _STEPS_PER_PIXEL
 
 def read_kitti(path: str | os.PathLike[str]) -> np.ndarray:
     """The (H, W, 2) float32 flow in a KITTI PNG, with NaN where the file marks it invalid."""
-    import av
-
-    try:
-        (frame,) = av.CodecContext.create("png", "r").decode(av.Packet(Path(path).read_bytes()))
-    except (av.FFmpegError, ValueError) as error:
-        raise ValueError(f"{path} is damaged or is not a PNG file.") from error
+    frame = decode_image(path)
     if frame.format.name != "rgb48be":
         raise ValueError(f"{path} is not KITTI flow, which has three channels of 16 bits.")
     values = frame.to_ndarray()

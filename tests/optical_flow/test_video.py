@@ -1,7 +1,9 @@
+import socket
 from contextlib import closing
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import optical_flow as of
 
@@ -97,3 +99,145 @@ def test_the_writer_reports_a_failure_to_write_the_tail(tmp_path):
             writer.close()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def encode(path, codec, pixels, images, layout, prepare=lambda stream: None, **options):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=25, options=options)
+        stream.height, stream.width = images[0].shape[:2]
+        stream.pix_fmt = pixels
+        prepare(stream)
+        for image in images:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(image, layout)))
+        container.mux(stream.encode(None))
+    return path
+
+
+@pytest.mark.parametrize("turn", [0, 90, -90, 180])
+def test_a_mirror_in_the_rotation_tag_is_applied(tmp_path, turn):
+    images = noise(2)
+
+    def mirror(stream):
+        stream.set_display_rotation(turn, hflip=True)
+
+    path = encode(tmp_path / "a.mov", "png", "rgb24", images, "rgb24", mirror)
+    _, frame = of.read_video(path)
+    assert np.array_equal(frame.image, np.fliplr(np.rot90(images[1], turn // 90)))
+
+
+def test_twelve_bits_in_sixteen_fill_the_range(make_video):
+    images = noise(2, (8, 8), np.uint16) >> 4
+    frames = [f.image[..., 0] for f in of.read_video(make_video(images, pixels="gray16le"))]
+    np.testing.assert_allclose(np.array(frames) / 65535, images / 4095, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "pixels"),
+    [
+        ("a.mov", "qtrle", "argb"),
+        ("a.mov", "prores_ks", "yuva444p10le"),
+        ("a.webm", "libvpx-vp9", "yuva420p"),
+        ("a.apng", "apng", "rgba"),
+    ],
+)
+def test_colour_under_transparent_pixels_is_hidden(tmp_path, name, codec, pixels):
+    images = noise(3, (32, 32, 4))
+    images[..., 3] = 0
+    images[:, :, :16] = (200, 200, 200, 255)
+    path = encode(tmp_path / name, codec, pixels, images, "rgba")
+    frames = list(of.read_video(path, size=(16, 16)))
+    assert [frame.time for frame in frames] == pytest.approx([0, 0.04, 0.08])
+    for frame in frames:
+        shades = frame.image / np.iinfo(frame.image.dtype).max
+        np.testing.assert_allclose(shades[:, 9:], 128 / 255, atol=0.01)
+        np.testing.assert_allclose(shades[:, :5], 200 / 255, atol=0.05)
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.png"])
+def test_an_animation_has_its_own_delays_and_transparency(tmp_path, name):
+    images = np.zeros((3, 8, 8, 4), np.uint8)
+    for index, image in enumerate(images):
+        image[:, index] = (255, 0, 0, 255)
+    first, *rest = map(Image.fromarray, images)
+    disposal = 2 if name == "a.gif" else 1  # to the background
+    first.save(
+        tmp_path / name,
+        save_all=True,
+        append_images=rest,
+        duration=[50, 200, 50],
+        disposal=disposal,
+    )
+    frames = list(of.read_video(tmp_path / name))
+    assert [frame.time for frame in frames] == pytest.approx([0, 0.05, 0.25])
+    assert frames[2].image[0, :4, 1].tolist() == [128, 128, 0, 128]
+
+
+def test_an_interlaced_frame_shows_one_instant(tmp_path):
+    image = np.full((32, 32), 50, np.uint8)
+    image[1::2] = 200
+    path = encode(tmp_path / "a.mkv", "libx264", "yuv420p", [image], "gray", x264opts="tff=1")
+    for size in (None, (16, 16)):
+        np.testing.assert_allclose(next(of.read_video(path, size=size)).image, 50, atol=5)
+
+
+def test_start_keeps_the_input_s_times(make_video):
+    images = noise(4)
+    frames = list(of.read_video(make_video(images, stamps=[0, 1, 5, 6]), start=2))
+    assert np.array_equal([frame.image for frame in frames], images[2:])
+    assert [frame.time for frame in frames] == pytest.approx([0.2, 0.24])
+
+
+def test_a_change_of_size_within_a_stream(make_video):
+    first, second = (
+        make_video(noise(2, (side, side, 3)), f"{side}.h264", "libx264", "yuv420p")
+        for side in (16, 32)
+    )
+    first.write_bytes(first.read_bytes() + second.read_bytes())
+    with pytest.raises(of.VideoError, match="frame 2 is 32x32"):
+        list(of.read_video(first))
+    with pytest.raises(of.VideoError, match="32x32 frame is too large"):
+        list(of.read_video(first, max_pixels=500))
+    assert len(list(of.read_video(first, size=(8, 8), max_pixels=500))) == 4
+
+
+@pytest.mark.parametrize("side", [200, 12000])
+def test_a_large_frame_is_refused_by_the_header(tmp_path, side):
+    (tmp_path / "a.y4m").write_text(f"YUV4MPEG2 W{side} H{side} F25:1 Ip C420jpeg\n")
+    with pytest.raises(of.VideoError, match="too large"):
+        next(of.read_video(tmp_path / "a.y4m", max_pixels=100 * 100))
+
+
+def test_nothing_is_fetched(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+        for name in (f"http://{address}/a.mp4?b=1", f"tcp://{address}", f"concat:{tmp_path}|b"):
+            with pytest.raises(of.VideoError, match="only local files"):
+                next(of.read_video(name))
+        (tmp_path / "a.m3u8").write_text(
+            f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nhttp://{address}/a.ts\n#EXT-X-ENDLIST\n"
+        )
+        with pytest.raises(of.VideoError, match="cannot be read"):
+            next(of.read_video(tmp_path / "a.m3u8"))
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_a_writer_goes_on_from_an_unclosed_file_without_encoding_it_again(tmp_path):
+    path, images = tmp_path / "a.mp4", noise(8)
+    with closing(of.VideoWriter(path)) as killed:
+        for index, image in enumerate(images[:6]):
+            killed.write(image, key=index == 4)
+        data = path.read_bytes()
+    path.write_bytes(data)
+    before = [frame.image for frame in of.read_video(path)]
+    assert len(before) == 4
+    with pytest.raises(of.VideoError, match="only 4 of its 5"):
+        of.VideoWriter(path, keep=5)
+    with closing(of.VideoWriter(path, keep=3)) as writer:
+        assert path.read_bytes() == data
+        for image in images[3:]:
+            writer.write(image)
+    frames = list(of.read_video(path))
+    assert np.array_equal([frame.image for frame in frames[:3]], before[:3])
+    assert [frame.time for frame in frames] == pytest.approx(np.arange(8) / 25)

@@ -1,0 +1,1 @@
+"""`optical-flow run`: its folder of results, and how a run is continued."""
