@@ -20,7 +20,9 @@ from PIL import Image
 import optical_flow as of
 from optical_flow.cli import app
 from optical_flow.paper import figures
-from optical_flow.paper.study import Results, Source, Study
+from optical_flow.paper.results import Results
+from optical_flow.paper.source import Source
+from optical_flow.paper.study import Study
 from optical_flow.paper.tile import PRESETS
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"

@@ -1,33 +1,35 @@
 """`optical-flow paper` and `optical-flow sweep`. torch is imported only once they run."""
 
-import math
+import csv
+import io
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-import numpy as np
 import typer
+from tqdm import tqdm
 
 import optcontrol as oc
-from optcontrol.naming import unknown
 from optical_flow import terminal
+from optical_flow.io.atomic import write_atomically
 from optical_flow.paper import tile
 from optical_flow.paper.config import PaperConfig
-from optical_flow.pipeline import CHECKPOINT, existing_results
+from optical_flow.paper.settings import TYPES, configured, varied
+from optical_flow.paper.source import Source
+from optical_flow.recording.folder import CHECKPOINT, existing_results
 
 if TYPE_CHECKING:
-    from optical_flow.paper.study import Results, Source, Study
+    from optical_flow.paper.study import Study
 
-FIGURE_1, FIGURE_2 = "figure1.png", "figure2.png"
 GRID = ("lambda_p=1e8,1e9,1e10", "c=1e2,1e3,1e4", "lambda_der=1e-3,1e-2,1e-1")
-
-_DIVERGED = 100.0
-_TYPES = {field.name: field.type for field in fields(PaperConfig)}
+RUNS = "runs.csv"
 
 Video = Annotated[
-    Path | None, typer.Argument(metavar="VIDEO", help="A video file, in place of the tile.")
+    Path | None,
+    typer.Argument(metavar="VIDEO", help="A video or a folder of images, in place of the tile."),
 ]
 Preset = Annotated[str, typer.Option(help="The tile stream: paper (256²) or small (80²).")]
 Network = Annotated[
@@ -42,7 +44,7 @@ Weights = Annotated[str, typer.Option(help="inner, velocity or MODULE:FACTORY.")
 Reading = Annotated[str, typer.Option(help="p·f is averaged over pixels, or summed as printed.")]
 Settings = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="NAME=VALUE", help=f"Any of: {', '.join(_TYPES)}."),
+    typer.Option("--set", metavar="NAME=VALUE", help=f"Any of: {', '.join(TYPES)}."),
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint in DIR.")]
 CudaGraph = Annotated[
@@ -70,14 +72,24 @@ def paper(
     """Run the case study of "Continual Learning through Hamilton Equations", with its figures."""
     with terminal.reported(out, lambda error: _kept(error, out)):
         from optical_flow.paper import figures
+        from optical_flow.paper.study import FIGURE_1, FIGURE_2
 
-        config = _config(settings, reading=reading, method=method, costate=costate, weights=weights)
+        if resume and overwrite:
+            raise ValueError("Pass either --resume or --overwrite, not both.")
+        if not (resume or overwrite) and existing_results(out):
+            raise FileExistsError(
+                f"{out} already holds results. Pass --resume or --overwrite, or another folder."
+            )
+        config = configured(
+            settings or (), reading=reading, method=method, costate=costate, weights=weights
+        )
         source = _source(video, preset, frames, resize, config)
-        runner = _Runner(source, network, device, cuda_graph, resume, overwrite)
-        study = runner.prepare(config, out)
-        results = runner.run(study, out)
+        results = _study(config, source, out, network, resume, device, cuda_graph).run(
+            progress=True
+        )
+        figures.save(figures.figure1(results), out / FIGURE_1)
         figures.save(figures.figure2({"": {"": results}}), out / FIGURE_2)
-    typer.echo(_summary(results))
+    typer.echo(results.summary())
     typer.echo(f"Wrote the figures and metrics of {source.frames} frames to {out}.")
 
 
@@ -101,152 +113,131 @@ def sweep(
     settings: Settings = None,
     device: terminal.Device = "auto",
     cuda_graph: CudaGraph = False,
-    resume: Resume = False,
-    overwrite: terminal.Overwrite = False,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="A Dask scheduler, in place of local processes."),
+    ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="The most runs at once.", show_default="one a GPU, or a core"
+        ),
+    ] = None,
+    resume: Annotated[
+        bool,
+        typer.Option("--resume/--overwrite", help="Keep or replace the runs that DIR holds."),
+    ] = True,
 ) -> None:
     """Run the case study with one setting varied at a time, and draw the paper's Figure 2."""
     with terminal.reported(out, lambda error: _kept(error, out)):
         from optical_flow.paper import figures
+        from optical_flow.paper.study import FIGURE_1, FIGURE_2
+        from optical_flow.paper.sweep import run_studies
+        from optical_flow.paper.workers import dask_workers, local_workers
 
-        base = _config(settings, reading=reading, method=method, costate=costate, weights=weights)
-        columns = {
-            name: {text: replace(base, **{name: _value(name, text)}) for text in values.split(",")}
-            for name, values in _pairs(vary or GRID).items()
-        }
-        folders = {
-            config: out / ("base" if config == base else f"{name}={text}".replace(":", "."))
+        base = configured(
+            settings or (), reading=reading, method=method, costate=costate, weights=weights
+        )
+        columns = varied(base, vary or GRID)
+        names = {
+            config: "base" if config == base else f"{name}={text}".replace(":", ".")
             for name, column in columns.items()
             for text, config in column.items()
         }
+        foreign = any((out / name).exists() for name in (FIGURE_2, RUNS)) and not _has_runs(out)
+        if existing_results(out) or (foreign and resume):
+            raise FileExistsError(f"{out} already holds results, not a sweep's. Choose another.")
         source = _source(video, preset, frames, resize, base)
-        runner = _Runner(source, network, device, cuda_graph, resume, overwrite)
-        if existing_results(out) or ((out / FIGURE_2).exists() and not (resume or overwrite)):
-            raise FileExistsError(
-                f"{out} already holds results. Pass another folder, or --resume or --overwrite if "
-                "they are a sweep's."
-            )
-        # Every run is checked before the first begins.
-        studies = {config: runner.prepare(config, folder) for config, folder in folders.items()}
-        results = {}
-        for config, folder in folders.items():
-            study = studies.pop(config)
-            try:
-                outcome = _summary(runner.run(study, folder))
-            except oc.SolverError as error:
-                outcome = str(error)
-            results[config] = study.results
-            typer.echo(f"{folder.name}: {outcome}")
+        with (
+            local_workers(device, workers)
+            if scheduler is None
+            else dask_workers(scheduler, device, workers, _own_modules(names, network))
+        ) as pool:
+            # Every run is checked before the first begins. Here its learner only holds the state.
+            precision = "bfloat16" if all(x.device.bfloat16 for x in pool) else "float32"
+            studies = {
+                config: _study(_resolved(config, precision), source, out / name, network, resume)
+                for config, name in names.items()
+            }
+            with closing(run_studies([*studies.values()], pool, cuda_graph=cuda_graph)) as ended:
+                for study in ended:
+                    assert study.folder is not None
+                    if study.results.pictures and not (study.folder / FIGURE_1).exists():
+                        figures.save(figures.figure1(study.results), study.folder / FIGURE_1)
+                    tqdm.write(f"{study.folder.name}: {study.failure or study.results.summary()}")
         lines = {
-            name: {text: results[config] for text, config in column.items()}
+            name: {text: studies[config].results for text, config in column.items()}
             for name, column in columns.items()
         }
         figures.save(figures.figure2(lines), out / FIGURE_2)
-    typer.echo(f"Wrote {out / FIGURE_2}, and a folder for each of the {len(results)} runs.")
+        _write_runs(out / RUNS, {names[config]: study for config, study in studies.items()})
+    typer.echo(f"Wrote {out / FIGURE_2}, {RUNS} and a folder for each of the {len(studies)} runs.")
 
 
-@dataclass(frozen=True)
-class _Runner:
-    """The options that all the runs of one command share."""
+def _study(
+    config: PaperConfig,
+    source: Source,
+    folder: Path,
+    network: str | None,
+    resume: bool,
+    device: str = "cpu",
+    cuda_graph: bool = False,
+) -> "Study":
+    """Check everything that can be checked, and leave the folder alone."""
+    from optical_flow.paper import parts
+    from optical_flow.paper.learner import PaperLearner
+    from optical_flow.paper.study import Study
 
-    source: "Source"
-    network: str | None
-    device: str
-    cuda_graph: bool
-    resume: bool
-    overwrite: bool
-
-    def prepare(self, config: PaperConfig, folder: Path) -> "Study":
-        """Check everything that can be checked, and leave the folder alone."""
-        from optical_flow.paper import parts
-        from optical_flow.paper.learner import PaperLearner
-        from optical_flow.paper.study import Study
-
-        if self.resume and self.overwrite:
-            raise ValueError("Pass either --resume or --overwrite, not both.")
-        if not (self.resume or self.overwrite) and existing_results(folder):
-            raise FileExistsError(
-                f"{folder} already holds results. Pass --resume or --overwrite, or another folder."
-            )
-        if self.resume and existing_results(folder) and not (folder / CHECKPOINT).exists():
-            raise FileNotFoundError(
-                f"{folder} holds results but no checkpoint to resume from. Pass --overwrite."
-            )
-        if "" not in sys.path:
-            sys.path.append("")  # so that MODULE may be a file in the working folder
-        network = None if self.network is None else parts.network(self.network, config.seed)
-        learner = PaperLearner(network, None, config, self.device, cuda_graph=self.cuda_graph)
-        return Study(learner, self.source, folder, resume=self.resume, network=self.network)
-
-    def run(self, study: "Study", folder: Path) -> "Results":
-        from optical_flow.paper import figures
-
-        try:
-            results = study.run(progress=True)
-        finally:  # the old pictures go only once the run has replaced the data behind them
-            if self.overwrite and len(study.results.table["frame"]):
-                for name in (FIGURE_1, FIGURE_2):
-                    (folder / name).unlink(missing_ok=True)
-        if results.pictures:
-            figures.save(figures.figure1(results), folder / FIGURE_1)
-        return results
+    if resume and existing_results(folder) and not (folder / CHECKPOINT).exists():
+        raise FileNotFoundError(
+            f"{folder} holds results but no checkpoint to resume from. Pass --overwrite."
+        )
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)  # so that MODULE may be a file in the working folder
+    flow_network = parts.network(network, config.seed)
+    learner = PaperLearner(flow_network, None, config, device, cuda_graph=cuda_graph)
+    return Study(learner, source, folder, resume=resume, network=network)
 
 
 def _source(
     video: Path | None, preset: str, frames: int | None, resize: str | None, config: PaperConfig
-) -> "Source":
-    from optical_flow.paper.study import Source
-
+) -> Source:
     scene = tile.preset(preset)
     if video is None and resize is not None:
         raise ValueError("--resize is for a video. For a smaller tile, pass --preset small.")
     if video is not None and preset != "paper":
         raise ValueError("--preset is for the tile. For a smaller video, pass --resize.")
-    return Source.of(video or scene, frames, terminal.parse_size(resize, config.max_pixels))
+    size = terminal.parse_size(resize, config.max_pixels)
+    return Source.of(video or scene, frames, size, config.max_pixels)
 
 
-def _config(settings: Iterable[str] | None, **options: Any) -> PaperConfig:
-    changes = {name: _value(name, text) for name, text in _pairs(settings or ()).items()}
-    for name in changes.keys() & options.keys():
-        if options[name] not in (changes[name], getattr(PaperConfig, name)):
-            raise ValueError(f"--{name} and --set {name} disagree. Give one of them.")
-    return PaperConfig(**options | changes)
+def _resolved(config: PaperConfig, precision: str) -> PaperConfig:
+    return replace(config, precision=precision) if config.precision == "auto" else config
 
 
-def _pairs(assignments: Iterable[str]) -> Mapping[str, str]:
-    pairs = {}
-    for assignment in assignments:
-        name, equals, text = assignment.partition("=")
-        if not equals:
-            raise ValueError(f"A setting is written NAME=VALUE, not '{assignment}'.")
-        if name not in _TYPES:
-            raise ValueError(unknown("setting", name, _TYPES))
-        if name in pairs:
-            raise ValueError(f"The setting {name} is given twice.")
-        pairs[name] = text
-    return pairs
+def _own_modules(configs: Iterable[PaperConfig], network: str | None) -> set[Path]:
+    """The files in the working folder that a MODULE:FACTORY names."""
+    names = [network or "", *(name for x in configs for name in (x.method, x.costate, x.weights))]
+    paths = (Path(name.partition(":")[0] + ".py") for name in names if ":" in name)
+    return {path for path in paths if path.is_file()}
 
 
-def _value(name: str, text: str) -> Any:
-    kind: Any = _TYPES[name]
-    try:
-        return {"true": True, "false": False}[text.lower()] if kind is bool else kind(text)
-    except (KeyError, ValueError):
-        expected = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
-        raise ValueError(f"{name} takes {expected}, not '{text}'.") from None
+def _write_runs(path: Path, studies: dict[str, "Study"]) -> None:
+    table = io.StringIO()
+    rows = csv.writer(table, lineterminator="\n")
+    rows.writerow(["run", "status", "frames", "cause"])
+    for name, study in studies.items():
+        status = "diverged" if study.failure else "finished"
+        rows.writerow([name, status, 1 + len(study.results.table["frame"]), study.failure])
+    write_atomically(path, table.getvalue().encode())
 
 
-def _summary(results: "Results") -> str:
-    last = {name: column[-1] for name, column in results.table.items()}
-    text = f"At the last frame the loss is {last['loss']:.3g}, and mean ‖v‖ {last['modulus']:.3g}."
-    if last["loss"] > _DIVERGED * np.median(results.table["loss"]):
-        text = f"The run is diverging: its loss is far above its median. {text}"
-    if results.scene and all(map(math.isfinite, angles := results.by_leg("angle"))):
-        text += f" Second-lap errors in direction: {', '.join(f'{x:.0f}°' for x in angles)}."
-    return text
+def _has_runs(out: Path) -> bool:
+    return any(out.glob(f"*/{CHECKPOINT}"))
 
 
 def _kept(error: BaseException, out: Path) -> str:
-    if not any(any(out.glob(pattern)) for pattern in (CHECKPOINT, f"*/{CHECKPOINT}")):
+    if not ((out / CHECKPOINT).exists() or _has_runs(out)):
         return ""
     if isinstance(error, KeyboardInterrupt):
         return "To go on, repeat the command with --resume."

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from optical_flow.fields import flow_to_color
 from optical_flow.io.atomic import write_atomically
-from optical_flow.paper.study import Results
+from optical_flow.paper.results import Results
 
 _PICTURES = {
     "modified": "modified frame",

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 import optcontrol as oc
 from learning_laws import hamiltonian
 from learning_laws.hamiltonian import CostatePolicy, Transition, WeightControl
+from learning_laws.hamiltonian.transition import Memory
 from optcontrol.naming import unknown
 from optical_flow.devices import seeded
 from optical_flow.paper.config import PIXELS, PaperConfig
-
-Memory = dict[str, Tensor]
 
 # At the paper's cΔt the state keeps 1/51 of itself a frame, so a longer window adds nothing.
 _WINDOW = 2
@@ -46,9 +45,9 @@ def _made_by(name: str, kind: type = object) -> Any:
     return part
 
 
-def network(name: str, seed: int) -> nn.Module:
+def network(name: str | None, seed: int) -> nn.Module | None:
     with seeded(seed):
-        return _made_by(name, nn.Module)
+        return None if name is None else _made_by(name, nn.Module)
 
 
 def costate_policy(config: PaperConfig) -> CostatePolicy:

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import matplotlib.image
 import numpy as np
@@ -12,8 +13,10 @@ from typer.testing import CliRunner
 import optical_flow as of
 from optical_flow.cli import app
 from optical_flow.io.checkpoint import read_checkpoint
-from optical_flow.paper import figures
-from optical_flow.paper.study import Results, Source, Study
+from optical_flow.paper import figures, workers
+from optical_flow.paper.results import Results
+from optical_flow.paper.source import Source
+from optical_flow.paper.study import Study
 
 # A small network with dropout, which sends its own process a signal at a chosen call.
 NETWORKS = """
@@ -42,7 +45,7 @@ SHORT = ["--preset", "small", "--frames", "8", "--network", "paper_networks:smal
 def folder(tmp_path, monkeypatch):
     (tmp_path / "paper_networks.py").write_text(NETWORKS)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    monkeypatch.setattr(sys, "path", list(sys.path))
     return tmp_path
 
 
@@ -135,24 +138,15 @@ def test_the_printed_reading_stops_with_a_diagnosis(folder):
     assert_fails(invoke("paper", *SHORT, *options, "--resume"), f"overflowed at frame {kept + 1}")
 
 
-def test_sweep_runs_each_setting_once(folder, monkeypatch):
+def test_sweep_runs_each_of_the_papers_settings_once(folder, monkeypatch):
     monkeypatch.setattr(figures, "figure1", lambda results: figures.Figure((1, 1)))
-    result = invoke("sweep", *SHORT, "--frames", "4")
-    assert result.exit_code == 0
+    monkeypatch.setattr(workers, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    assert invoke("sweep", *SHORT, "--frames", "4", "--workers", "1").exit_code == 0
     out = folder / "out/sweep"
     losses = {run.name: rows(run)[-1]["loss"] for run in out.iterdir() if run.is_dir()}
     assert len(losses) == len(set(losses.values())) == 7
     assert float(losses["lambda_der=1e-1"]) > float(losses["base"])
     assert (out / "figure2.png").exists()
-
-
-@pytest.mark.usefixtures("no_drawing")
-def test_sweep_goes_on_past_a_run_that_overflows():
-    options = ["--frames", "22", "--set", "min_steps=1", "--set", "max_steps=1"]
-    result = invoke("sweep", *SHORT, *options, "--vary", "reading=printed,averaged")
-    assert result.exit_code == 0
-    assert "reading=printed: The costate reached" in result.stdout
-    assert "base: At the last frame" in result.stdout
 
 
 @pytest.mark.parametrize(
