@@ -1,197 +1,173 @@
-"""FlowLearner beside OpenCV's DIS: end-point error, the gain from learning, and time.
+"""FlowLearner beside the classical methods, and where each of its targets stands.
 
-    python benchmarks/flow.py DATA
+    python benchmarks/flow.py [PART ...] [--data DIR]
 
-DATA may hold any of these, and what is missing is left out:
-
-    middlebury/<scene>/frameNN.png, with flow10.flo
-    sintel/final/<scene>/frame_NNNN.png, with sintel/flow/<scene>/frame_NNNN.flo
-    video/bikes.mp4
-
-Every estimator gets the same 8-bit grey frames, on one thread, and each pair is scored before it
-is learned from. The exit status is 1 if a target is missed.
+The parts are real, generated, online and speed; the first needs the data. Every method runs on one
+thread with its defaults, each scene gets a fresh learner, and each pair is scored before it is
+learned from. The exit status is 1 if a required ratio is missed.
 """
 
-import argparse
+import harness  # isort: skip
+
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from statistics import geometric_mean
 
 import cv2
-import numpy as np
 import torch
 
-import optical_flow as of
-from optical_flow.cli import app
+from optical_flow.evaluation import (
+    METHODS,
+    STREAMS,
+    Evaluation,
+    Scene,
+    Score,
+    find_scenes,
+    generated_scene,
+    pooled,
+)
 
-Estimator = Callable[[np.ndarray], np.ndarray | None]
+SEEDS = 2
+ONLINE_FRAMES, ONLINE_SCORED, SETTLING = 5000, 500, 20
+TIMED_FRAMES, WARM_UP = 45, 5
+DIS = ("dis-medium", "dis-full", "dis-tuned")
 
-FRAMES, SCORED = 300, 150
-SEEDS = (0, 1, 2)
-STREAMS = {
-    "slow": {"speed": 1.5},
-    "default": {},
-    "fast": {"speed": 7.0},
-    "noisy": {"speed": 2.0, "noise": 0.03},
-    "shaky": {"speed": 2.0, "shake": 1.0},
-}
-
-
-class Dis:
-    """DIS (Kroeger et al., ECCV 2016): the medium preset, with some settings changed."""
-
-    def __init__(self, *, warm: bool = False, **settings: float) -> None:
-        self._dis = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
-        for name, value in settings.items():
-            getattr(self._dis, f"set{name}")(value)
-        self._warm = warm
-        self._image = self._flow = None
-
-    def __call__(self, image: np.ndarray) -> np.ndarray | None:
-        if self._image is not None:
-            self._flow = self._dis.calc(self._image, image, self._flow if self._warm else None)
-        self._image = image
-        return self._flow
+Scores = dict[str, Score]
 
 
-TUNED = {
-    "FinestScale": 0,
-    "PatchSize": 4,
-    "PatchStride": 3,
-    "VariationalRefinementIterations": 25,
-    "VariationalRefinementAlpha": 60,
-    "UseMeanNormalization": False,
-}
-ESTIMATORS: dict[str, Callable[[], Estimator]] = {
-    "DIS medium": Dis,
-    "DIS full": partial(Dis, FinestScale=0),
-    "DIS tuned": partial(Dis, **TUNED),
-    "DIS tuned, warm": partial(Dis, warm=True, **TUNED),
-    "not learning": lambda: partial(of.FlowLearner("cpu").step, learn=False),
-    "learning": lambda: of.FlowLearner("cpu").step,
-}
+@dataclass(frozen=True)
+class Target:
+    """Our figure over a peer's, and the most that it may be."""
+
+    subject: str
+    peer: str
+    ratio: float
+    limit: float
+    required: bool = True
+
+    @property
+    def met(self) -> bool:
+        return self.ratio <= self.limit
 
 
-def errors(frames: Sequence[of.Frame]) -> dict[str, float]:
-    """Each estimator's mean error, starting afresh, on the frames that come with a truth."""
-    means = {}
-    for name, make in ESTIMATORS.items():
-        estimate, scores = make(), []
-        for frame in frames:
-            flow = estimate(frame.image)
-            if frame.flow is not None:
-                scores.append(of.endpoint_error(flow, frame.flow, frame.valid))
-        means[name] = float(np.mean(scores))
-    return means
+def goal(subject: str, peer: str, ratio: float, limit: float) -> Target:
+    return Target(subject, peer, ratio, limit, required=False)
 
 
-def load(image: Path, truth: Path | None = None) -> of.Frame:
-    grey = cv2.cvtColor(cv2.imread(str(image)), cv2.COLOR_BGR2GRAY)
-    return of.Frame(grey, 0.0, of.read_flo(truth) if truth and truth.exists() else None)
+def score(scene: Scene, methods: Iterable[str] = METHODS, skip: int = 0) -> Scores:
+    return Evaluation(methods, device="cpu", clock=time.process_time).score(scene, skip=skip)
 
 
-def real_cases(data: Path) -> Iterator[tuple[str, list[of.Frame]]]:
-    for truth in sorted(data.glob("middlebury/*/flow10.flo")):
-        scene = truth.parent
-        before = [load(path) for path in sorted(scene.glob("frame0?.png"))]
-        pair = [load(scene / "frame10.png"), load(scene / "frame11.png", truth)]
-        yield scene.name, pair
-        if before:
-            yield f"{scene.name}, from frame {10 - len(before):02d}", before + pair
-    for scene in sorted(data.glob("sintel/final/*")):
-        images = sorted(scene.glob("*.png"))
-        truths = [data / "sintel/flow" / scene.name / f"{path.stem}.flo" for path in images]
-        yield f"Sintel {scene.name}", list(map(load, images, [None, *truths]))
+def together(rows: Iterable[Scores]) -> Scores:
+    rows = list(rows)
+    return {method: pooled(row[method] for row in rows) for method in rows[0]}
 
 
-def generated_errors(settings: dict[str, float]) -> list[dict[str, float]]:
-    results = []
-    for seed in SEEDS:
-        frames = list(of.layered_stream(frames=FRAMES, seed=seed, **settings))
-        results.append(errors([replace(f, flow=None) for f in frames[:-SCORED]] + frames[-SCORED:]))
-    return results
+def ratio(scores: Scores, *peers: str) -> float:
+    """The learner's error over that of the best of some peers."""
+    return scores["learning"].endpoint_error / min(scores[peer].endpoint_error for peer in peers)
 
 
-def milliseconds(size: tuple[int, int]) -> dict[str, float]:
-    """The median CPU time of a frame."""
-    images = [frame.image for frame in of.layered_stream(frames=25, size=size)]
-    medians = {}
-    for name, make in ESTIMATORS.items():
-        estimate, stamps = make(), []
-        for image in images:
-            estimate(image)
-            stamps.append(time.process_time())
-        medians[name] = 1e3 * float(np.median(np.diff(stamps)))
-    return medians
-
-
-def command_completes(video: Path) -> bool:
-    with tempfile.TemporaryDirectory() as folder:
-        started = time.process_time()
-        code = app(["run", str(video), "--out", folder, "--device", "cpu"], standalone_mode=False)
-        print(f"optical-flow run {video.name}: {time.process_time() - started:.0f} s of CPU time")
-        pairs = len(list(Path(folder).glob("flow/*.flo")))
-    return not code and pairs + 1 == of.video_info(video).frames
-
-
-def heading(title: str, *extra: str) -> None:
-    columns = [title, *ESTIMATORS, *extra]
-    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-
-
-def row(title: str, values: dict[str, float], *extra: str, digits: int = 3) -> None:
-    cells = [title, *(f"{value:.{digits}f}" for value in values.values()), *extra]
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+def print_errors(title: str, rows: dict[str, Scores], peer: str) -> None:
+    methods = next(iter(rows.values()))
+    harness.print_table(
+        [title, *methods, f"learning ÷ {peer}"],
+        (
+            [name, *(f"{x.endpoint_error:.3f}" for x in row.values()), f"{ratio(row, peer):.2f}"]
+            for name, row in rows.items()
+        ),
     )
-    parser.add_argument("data", type=Path, help="the folder of test data")
-    data = parser.parse_args().data
-    if not data.is_dir():
-        parser.error(f"{data} is not a folder")
+
+
+def real(data: Path | None) -> Iterator[Target]:
+    if data is None:
+        print("The real scenes are left out, since there is no --data.\n")
+        return
+    rows = {scene.label: score(scene) for scene in find_scenes(data)}
+    if pairs := [row for label, row in rows.items() if label.startswith("middlebury/")]:
+        mean = rows["Middlebury, mean"] = together(pairs)
+        yield Target("Middlebury, mean error", "dis-full", ratio(mean, "dis-full"), 1)
+        yield goal("Middlebury, mean error", "dis-tuned", ratio(mean, "dis-tuned"), 0.9)
+    for label, row in rows.items():
+        if label.startswith("sintel-"):
+            yield Target(label, "dis-medium", ratio(row, "dis-medium"), 1)
+            yield goal(label, "the best DIS", ratio(row, *DIS), 1)
+    print_errors("Error in pixels", rows, "dis-tuned")
+
+
+def generated() -> Iterator[Target]:
+    rows = {}
+    for name, stream in STREAMS.items():
+        seeds = (stream.keywords["seed"] + 100 * k for k in range(SEEDS))
+        rows[name] = together(score(generated_scene(name, seed=seed)) for seed in seeds)
+    print_errors(f"Error in pixels, {SEEDS} seeds", rows, "dis-tuned")
+    ratios = {name: ratio(row, "dis-tuned") for name, row in rows.items()}
+    worst = max(ratios, key=ratios.get)
+    summaries = {
+        "geometric mean": geometric_mean(ratios.values()),
+        f"worst ({worst})": ratios[worst],
+    }
+    for summary, value in summaries.items():
+        yield Target(f"Generated streams, {summary}", "dis-tuned", value, 1)
+        yield goal(f"Generated streams, {summary}", "dis-tuned", value, 0.8)
+
+
+def online() -> Iterator[Target]:
+    rows = {}
+    for name in ("color", "new-noise"):
+        scene, unscored = generated_scene(name, frames=ONLINE_FRAMES), ONLINE_FRAMES - ONLINE_SCORED
+        # What does not learn needs only enough earlier frames to settle its state.
+        rows[name] = score(tail(scene, unscored - SETTLING), ["dis-tuned", "frozen"], SETTLING - 1)
+        rows[name] |= score(scene, ["learning"], unscored - 1)
+        subject, value = f"After {ONLINE_FRAMES:,} frames of {name}", ratio(rows[name], "frozen")
+        yield Target(subject, "frozen", value, 1)
+        if name == "new-noise":
+            yield goal(subject, "frozen", value, 0.85)
+    print_errors(f"Error in the last {ONLINE_SCORED} of {ONLINE_FRAMES:,} frames", rows, "frozen")
+
+
+def tail(scene: Scene, start: int) -> Scene:
+    return replace(scene, frames=lambda: islice(scene.frames(), start, None))
+
+
+def speed() -> Iterator[Target]:
+    """The median CPU time of a colour frame. The methods take each frame in turn."""
+    methods, rows = (*DIS, "frozen", "learning"), {}
+    for width, height in ((256, 256), (640, 272)):
+        scene = generated_scene("color", frames=TIMED_FRAMES, size=(width, height))
+        scores = score(scene, methods, WARM_UP)
+        rows[f"{width}×{height}"] = {name: 1e3 * x.seconds for name, x in scores.items()}
+    harness.print_table(["ms a frame", *methods], ([k, *row.values()] for k, row in rows.items()))
+    share = {name: ms / rows["256×256"]["dis-tuned"] for name, ms in rows["256×256"].items()}
+    yield Target("Time at 256², learning", "dis-tuned", share["learning"], 2)
+    yield goal("Time at 256², learning", "dis-tuned", share["learning"], 1)
+    yield goal("Time at 256², frozen", "dis-tuned", share["frozen"], 0.5)
+
+
+def print_targets(targets: Iterable[Target]) -> None:
+    rows: dict[str, list[str]] = {}
+    for target in targets:
+        verdict = "met" if target.met else "**missed**"
+        cell = f"{target.ratio:.2f} × {target.peer}, for at most {target.limit:g}: {verdict}"
+        rows.setdefault(target.subject, ["", ""])[0 if target.required else 1] = cell
+    harness.print_table(["Target", "Required", "Goal"], ([k, *row] for k, row in rows.items()))
+
+
+def main() -> bool:
+    parts = {part.__name__: part for part in (real, generated, online, speed)}
+    arguments = harness.command_line(__doc__, parts, data=harness.DATA)
+    parts["real"] = lambda: real(arguments.data)
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
-    targets = {}
-
-    heading("Error in pixels", "learning / DIS medium")
-    for name, frames in real_cases(data):
-        result = errors(frames)
-        ratio = result["learning"] / result["DIS medium"]
-        row(name, result, f"{ratio:.2f}")
-        if name.startswith("RubberWhale"):
-            targets[f"{name}: below DIS medium"] = ratio < 1
-
-    heading("Generated stream", "gain from learning, by seed")
-    gains = []
-    for name, settings in STREAMS.items():
-        results = generated_errors(settings)
-        by_seed = [1 - result["learning"] / result["not learning"] for result in results]
-        means = {key: float(np.mean([result[key] for result in results])) for key in ESTIMATORS}
-        row(name, means, ", ".join(f"{gain:.0%}" for gain in by_seed))
-        gains += by_seed
-    targets[f"Learning gains {np.mean(gains):.0%} on average: at least 10%"] = np.mean(gains) >= 0.1
-
-    heading("ms a frame", "learning / DIS tuned")
-    for width, height in ((256, 256), (640, 272)):
-        result = milliseconds((width, height))
-        row(
-            f"{width}×{height}", result, f"{result['learning'] / result['DIS tuned']:.2f}", digits=0
-        )
-
-    print()
-    if (video := data / "video/bikes.mp4").exists():
-        targets[f"optical-flow run {video.name} completes"] = command_completes(video)
-    for target, met in targets.items():
-        print(f"{'met   ' if met else 'MISSED'}  {target}")
-    return 0 if all(targets.values()) else 1
+    print(f"{harness.machine()}, torch {torch.__version__}, OpenCV {cv2.__version__}\n")
+    targets = [target for name in arguments.parts for target in parts[name]()]
+    print_targets(targets)
+    return all(target.met for target in targets if target.required)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(0 if main() else 1)

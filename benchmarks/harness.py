@@ -1,10 +1,12 @@
 """Timing and reporting for the benchmarks. Import it first: it pins libraries to one thread."""
 
+import argparse
 import os
 import platform
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 for _variable in ("OMP", "MKL", "OPENBLAS", "NUMBA"):
@@ -14,6 +16,46 @@ os.environ.setdefault(
 )
 
 TOLERANCES = [10 ** (-k / 2) for k in range(4, 28)]
+
+
+def command_line(
+    description: str, parts: Iterable[str] = (), **options: tuple[Callable, object, str]
+) -> argparse.Namespace:
+    """Parse `[PART ...] [--option VALUE ...]`. An option is (type, default, help).
+
+    With no part named, `.parts` has them all.
+    """
+    parts = list(parts)
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    if parts:
+        parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
+    for name, (kind, default, purpose) in options.items():
+        parser.add_argument(
+            f"--{name}", type=partial(_converted, kind), default=default, help=purpose
+        )
+    arguments = parser.parse_args()
+    arguments.parts = getattr(arguments, "parts", None) or parts
+    if unknown := [name for name in arguments.parts if name not in parts]:
+        parser.error(f"the parts are {', '.join(parts)}; not {unknown[0]}")
+    return arguments
+
+
+def _converted(kind: Callable[[str], object], text: str) -> object:
+    try:
+        return kind(text)
+    except ValueError as error:  # argparse would hide its message
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def folder(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise ValueError(f"{text} is not a folder")
+    return Path(text)
+
+
+DATA = (folder, None, "the folder of public data, laid out as docs/benchmarks.md says")
 
 
 def best_time(

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
+from optical_flow.evaluation.scenes import Scene
 from optical_flow.frames import Frame
 from optical_flow.streams import layered_stream
 
@@ -20,8 +22,15 @@ STREAMS: dict[str, partial[Iterator[Frame]]] = {
     "cells": partial(_color, texture="cells", seed=7),
     "dots": partial(_color, texture="dots", speed=3.0, seed=8),
     "lighting": partial(_color, exposure=0.08, shadows=0.4, seed=9),
-    "large": partial(_large, speed=62.0, seed=10),
-    "jolts": partial(_large, shake=40.0, seed=11),
+    "large": partial(_large, speed=70.0, seed=10),
+    "jolts": partial(_large, shake=40.0, seed=13),
     "new-noise": partial(_color, texture="weave", speed=2.0, noise=0.05, seed=12),
 }
 """Each is `layered_stream` with some settings, which a call may replace: `frames=`, `seed=`, …"""
+
+
+def generated_scene(name: str, **settings: Any) -> Scene:
+    """One of `STREAMS` as a scene. `settings` are those of `layered_stream`."""
+    if name not in STREAMS:
+        raise ValueError(f"The generated streams are {', '.join(STREAMS)}; not {name!r}.")
+    return Scene("generated", name, partial(STREAMS[name], **settings))

@@ -1,0 +1,86 @@
+"""The methods that are compared, behind one interface."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+_PairFlow = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+_TUNED = {
+    "FinestScale": 0,
+    "PatchSize": 4,
+    "PatchStride": 3,
+    "VariationalRefinementIterations": 25,
+    "VariationalRefinementAlpha": 60,
+    "UseMeanNormalization": False,
+}
+
+METHODS = (
+    "zero",
+    "horn-schunck",
+    "farneback",
+    "dis-medium",
+    "dis-full",
+    "dis-tuned",
+    "untrained",
+    "frozen",
+    "learning",
+)
+
+
+class Estimator(Protocol):
+    def step(self, image: np.ndarray) -> np.ndarray | None:
+        """The flow from the last image to this one, or None for the first."""
+
+    def reset_state(self) -> None:
+        """Start another video."""
+
+
+def estimators(method: str, device: str) -> list[Estimator]:
+    """A method's variants, of which the best on each scene counts."""
+    from optical_flow.baselines import Dis, farneback, horn_schunck
+
+    if method in ("untrained", "frozen", "learning"):
+        return [_Learner(device, pretrained=method != "untrained", learn=method == "learning")]
+    classical: dict[str, list[Callable[[], _PairFlow]]] = {
+        "zero": [lambda: _zero],
+        "horn-schunck": [lambda: horn_schunck],
+        "farneback": [lambda: farneback],
+        "dis-medium": [Dis],
+        "dis-full": [partial(Dis, FinestScale=0)],
+        "dis-tuned": [partial(Dis, warm=warm, **_TUNED) for warm in (False, True)],
+    }
+    return [_Pairwise(make) for make in classical[method]]
+
+
+class _Learner:
+    def __init__(self, device: str, *, pretrained: bool, learn: bool) -> None:
+        from optical_flow.learner import FlowLearner
+
+        self._learner, self._learn = FlowLearner(device, pretrained=pretrained), learn
+
+    def step(self, image: np.ndarray) -> np.ndarray | None:
+        return self._learner.step(image, learn=self._learn)
+
+    def reset_state(self) -> None:
+        self._learner.reset_state()
+
+
+class _Pairwise:
+    def __init__(self, make: Callable[[], _PairFlow]) -> None:
+        self._make = make
+        self.reset_state()
+
+    def step(self, image: np.ndarray) -> np.ndarray | None:
+        last, self._last = self._last, image
+        return None if last is None else self._flow(last, image)
+
+    def reset_state(self) -> None:
+        self._flow = self._make()
+        self._last: np.ndarray | None = None
+
+
+def _zero(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.zeros((*first.shape[:2], 2), np.float32)

@@ -1,0 +1,74 @@
+"""The error measures of the Middlebury, Sintel and KITTI benchmarks."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from operator import attrgetter
+
+import numpy as np
+
+from optical_flow.fields import as_flow, endpoint_error, speed
+
+_OUTLIER_PIXELS, _OUTLIER_SHARE = 3.0, 0.05
+
+
+@dataclass(frozen=True)
+class Score:
+    """How one method did on one or more pairs of frames."""
+
+    endpoint_error: float
+    """The mean of ‖flow − truth‖, in pixels."""
+    angular_error: float
+    """The mean angle between the two vectors (u, v, 1), in degrees (Barron et al., IJCV 1994)."""
+    outliers: float
+    """The percentage of pixels whose error is above both 3 pixels and 5% of the true speed."""
+    seconds: float
+    """The time that a pair takes."""
+    pairs: int
+    pixels: int
+
+
+def score_flow(
+    flow: np.ndarray, truth: np.ndarray, valid: np.ndarray | None = None, *, seconds: float = 0.0
+) -> Score:
+    """The score of one field, where `valid` is set and the truth is finite."""
+    mean_error = endpoint_error(flow, truth, valid)
+    scored = scored_pixels(truth, valid)
+    found, true = (as_flow(field)[scored][None] for field in (flow, truth))
+    error = speed(found - true)
+    inliers = error <= np.maximum(_OUTLIER_PIXELS, _OUTLIER_SHARE * speed(true))
+    # The angle is taken from ‖a × b‖ and a·b, since the arc cosine loses small ones.
+    (u, v), (true_u, true_v) = found[0].T, true[0].T
+    angle = np.arctan2(np.hypot(error[0], u * true_v - v * true_u), 1 + u * true_u + v * true_v)
+    return Score(
+        endpoint_error=mean_error,
+        angular_error=float(np.degrees(angle.mean(dtype=np.float64))),
+        outliers=float(100 * (1 - inliers.mean())),
+        seconds=seconds,
+        pairs=1,
+        pixels=inliers.size,
+    )
+
+
+def scored_pixels(truth: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
+    known = np.isfinite(speed(truth))
+    return known if valid is None else known & np.asarray(valid, dtype=bool)
+
+
+def pooled(scores: Iterable[Score]) -> Score:
+    """Several scores as one: errors by pair, outliers by pixel as KITTI does, the median time."""
+    scores = list(scores)
+    if not scores:
+        raise ValueError("There are no scores to pool.")
+
+    def column(name: str) -> np.ndarray:
+        return np.array(list(map(attrgetter(name), scores)))
+
+    pairs, pixels = column("pairs"), column("pixels")
+    return Score(
+        endpoint_error=float(np.average(column("endpoint_error"), weights=pairs)),
+        angular_error=float(np.average(column("angular_error"), weights=pairs)),
+        outliers=float(np.average(column("outliers"), weights=pixels)),
+        seconds=float(np.median(column("seconds").repeat(pairs))),
+        pairs=int(pairs.sum()),
+        pixels=int(pixels.sum()),
+    )
