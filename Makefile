@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint
+.PHONY: demo test lint figures check-wheel
 
 demo: $(READY)
 	$(BIN)/python docs/examples/demo.py out/demo
@@ -15,6 +15,17 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-wheel: $(READY)
+	$(BIN)/python .ci/check_install.py
+
+# make figures DATA=folder [PARTS="flow pictures"]; docs/benchmarks.md describes it.
+figures: .venv/.benchmarks
+	$(BIN)/python benchmarks/figures.py $(PARTS) $(if $(DATA),--data "$(DATA)")
+
+.venv/.benchmarks: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[benchmarks]"
+	touch $@
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,46 @@
+"""pyproject.toml declares the libraries that the packages import, and no others."""
+
+import ast
+import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = {"optcontrol", "learning_laws", "optical_flow"}
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+# The only places that may import an extra.
+EXTRAS = {"optcontrol/testing/": "testing", "optical_flow/paper/workers.py": "dask"}
+INDIRECT = {"imagecodecs"}  # tifffile decodes compressed pages with it
+
+
+def names(requirements):
+    return {re.match(r"[\w.-]+", line)[0].lower().replace("_", "-") for line in requirements}
+
+
+def imported(path):
+    modules = set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            modules |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            modules.add(node.module)
+    return {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - PACKAGES
+
+
+def test_the_dependencies_are_what_is_imported():
+    providers, used = packages_distributions(), set()
+    for path in (path for package in PACKAGES for path in (ROOT / package).rglob("*.py")):
+        libraries = names(providers[module][0] for module in imported(path))
+        for place, extra in EXTRAS.items():
+            if path.relative_to(ROOT).as_posix().startswith(place):
+                libraries -= names(PROJECT["optional-dependencies"][extra])
+        used |= libraries
+    assert used | INDIRECT == names(PROJECT["dependencies"])
+
+
+def test_every_dependency_is_pinned_for_development():
+    extras = [x for extra in EXTRAS.values() for x in PROJECT["optional-dependencies"][extra]]
+    pinned = names((ROOT / "constraints.txt").read_text(encoding="utf-8").split())
+    assert names([*PROJECT["dependencies"], *extras]) <= pinned
