@@ -2,6 +2,7 @@
 
 import typer
 
+from optical_flow.evaluation.command import evaluate
 from optical_flow.paper import commands
 from optical_flow.recording.command import run
 
@@ -14,5 +15,6 @@ def main() -> None:
 
 
 app.command()(run)
+app.command()(evaluate)
 app.command()(commands.paper)
 app.command()(commands.sweep)

@@ -14,15 +14,13 @@ import numpy as np
 
 from optical_flow.frames import Frame
 from optical_flow.io.atomic import partial_name
-from optical_flow.recording.folder import CHECKPOINT, METRICS, existing_results
+from optical_flow.recording.folder import CHECKPOINT
 from optical_flow.recording.journal import checksum
 from optical_flow.recording.results import Pair, Results
 from optical_flow.recording.threads import DEPTH, Behind, ahead
 
 if TYPE_CHECKING:
     from optical_flow.learner import FlowLearner
-
-__all__ = ["CHECKPOINT", "METRICS", "deferred_interrupt", "existing_results", "record"]
 
 CHECKPOINT_SECONDS = 20.0
 

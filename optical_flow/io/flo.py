@@ -32,5 +32,7 @@ def write_flo(path: str | os.PathLike[str], flow: np.ndarray) -> None:
     """Write (H, W, 2) flow atomically. Values that are not finite are marked unknown."""
     flow = as_flow(flow)
     height, width, _ = flow.shape
-    values = np.where(np.isfinite(flow), flow, _UNKNOWN).astype("<f4", copy=False)
-    write_atomically(path, _HEADER.pack(_MAGIC, width, height) + values.tobytes())
+    if not (finite := np.isfinite(flow)).all():
+        flow = np.where(finite, flow, _UNKNOWN)
+    values = np.ascontiguousarray(flow, "<f4")
+    write_atomically(path, _HEADER.pack(_MAGIC, width, height) + values.data)

@@ -37,9 +37,11 @@ from optical_flow.io.source import (
 
 # How far, in seconds, the data may stop short of the duration that a whole file declares.
 _DURATION_SLACK = 0.25
+_MATROSKA_SEGMENT = bytes.fromhex("18538067")
+_UNKNOWN_RIFF_SIZE = 2**32
 # FFmpeg's own decoders for WebM ignore its alpha.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-# A playlist may name local files only, and a hostile header cannot claim all the memory.
+# A playlist may name local files only, and opening a file decodes no oversized frame.
 _OPTIONS = {"protocol_whitelist": "file", "max_pixels": str(MAX_DECODED)}
 
 
@@ -109,6 +111,7 @@ class Movie:
     def _decode(self, container: InputContainer, stream: VideoStream) -> Iterator[VideoFrame]:
         """The frames. FFmpeg ends a cut-off file quietly, so its length is checked here."""
         path, decoder = self.path, _decoder(stream)
+        cut_off, size = _is_cut_off(path, container.format.name), path.stat().st_size
         frames, packets, end = 0, 0, 0.0
         try:
             for packet in container.demux():
@@ -118,6 +121,8 @@ class Movie:
                     continue
                 if packet.is_corrupt:
                     raise VideoError(f"{path} is truncated or damaged after {frames} frames.")
+                if cut_off and (packet.size == 0 or (packet.pos or 0) + packet.size >= size):
+                    break  # what is left is part of a frame, or frames with gaps between them
                 packets += packet.size > 0
                 for frame in decoder.decode(packet):
                     frames += 1
@@ -126,8 +131,8 @@ class Movie:
             raise VideoError(
                 f"{path} is truncated or damaged after {frames} frames ({error.strerror})."
             ) from error
-        if container.format.name == "gif" and not _has_gif_trailer(path):
-            raise VideoError(f"{path} is truncated after {frames} frames: it has no end marker.")
+        if cut_off:
+            raise VideoError(f"{path} is truncated after {frames} frames.")
         declared = (container.duration or 0) / av.time_base
         slack = max(_DURATION_SLACK, float(2 / _rate(stream)))
         if packets != stream.frames and 0 < end < declared - slack:
@@ -170,8 +175,22 @@ def _orientation(frame: VideoFrame) -> Orientation:
     return Orientation.from_matrix(a, b, c, d)
 
 
-def _has_gif_trailer(path: Path) -> bool:
-    """A GIF declares no length, but closes with an empty block and a semicolon."""
+def _is_cut_off(path: Path, form: str) -> bool:
+    """Whether a file is shorter than its own structure says, for the formats that say."""
+    size = path.stat().st_size
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 16))
-        return b"\0;" in file.read()
+        head = file.read(128)
+        file.seek(max(0, size - 16))
+        tail = file.read()
+    if form == "gif":  # it closes with an empty block and a semicolon
+        return b"\0;" not in tail
+    if form == "avi":
+        return size < 8 + int.from_bytes(head[4:8], "little") < _UNKNOWN_RIFF_SIZE
+    before, _, after = head.partition(_MATROSKA_SEGMENT)
+    if form.startswith("matroska") and after:
+        # The segment's length has as many bytes as the place of its first set bit.
+        width = 9 - after[0].bit_length()
+        unknown = 2 ** (7 * width) - 1
+        length = int.from_bytes(after[:width], "big") & unknown
+        return length != unknown and size < len(before + _MATROSKA_SEGMENT) + width + length
+    return False

@@ -24,6 +24,8 @@ def input_files(path: str | os.PathLike[str]) -> list[Path]:
     A name that exists is never taken for a pattern.
     """
     path = Path(path)
+    if path.parts[:1] == ("~",) and not path.exists():  # a shell leaves it in a quoted pattern
+        path = path.expanduser()
     if path.is_file():
         return [path]
     if path.is_dir():

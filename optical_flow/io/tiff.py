@@ -77,8 +77,8 @@ def _pixels(name: str, page: TiffPage, sizing: Sizing, untagged: int = 0) -> np.
         )
     else:
         stored = page.asarray(maxworkers=1)
-    pixels = stored.reshape(planes, height, width, samples).transpose(1, 2, 0, 3)
-    pixels = pixels.reshape(height, width, -1)
+    by_pixel = stored.reshape(planes, height, width, samples).transpose(1, 2, 0, 3)
+    pixels = by_pixel.reshape(height, width, -1)
     if pixels.dtype == bool and page.photometric != PHOTOMETRIC.PALETTE:
         pixels = pixels * np.uint8(255)
 

@@ -110,7 +110,7 @@ def run(
         read = partial(of.read_video, video, size=size)
         rows = _rows_to_resume(out, settings, read, frames) if resume else None
         if rows is not None and (out / CHECKPOINT).exists():
-            learner = of.FlowLearner.load(out / CHECKPOINT, device)
+            learner = _load(out / CHECKPOINT, device)
             resuming.require_whole(out, settings, rows, learner.pairs)
         else:
             learner = _new_learner(device, weights, from_scratch)
@@ -141,10 +141,17 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _load(path: Path, device: str) -> "FlowLearner":
+    try:
+        return of.FlowLearner.load(path, device)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not a checkpoint of optical-flow run.") from error
+
+
 def _new_learner(device: str, weights: Path | None, from_scratch: bool) -> "FlowLearner":
     if weights is None:
         return of.FlowLearner(device, pretrained=not from_scratch)
-    learner = of.FlowLearner.load(weights, device)
+    learner = _load(weights, device)
     learner.reset_state()
     return learner
 

@@ -15,7 +15,7 @@ _FORMATS = {
 }
 HEADER = f"{','.join(_FORMATS)}\n".encode()
 
-_PANELS = {
+_PANELS: dict[str, dict[str, str | None]] = {
     "loss": {"loss": None},
     "speed (pixels a frame)": {"max_speed": "largest", "mean_speed": "mean"},
     "occluded share": {"occluded": None},

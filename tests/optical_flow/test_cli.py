@@ -23,6 +23,7 @@ from typer.testing import CliRunner
 import optical_flow as of
 from optical_flow import pipeline
 from optical_flow.cli import app
+from optical_flow.io.checkpoint import write_checkpoint
 from optical_flow.recording import metrics, threads
 from optical_flow.recording.results import Results
 
@@ -152,6 +153,8 @@ def test_the_real_learner_finds_the_flow_and_resumes_exactly(real, make_video, t
     flow = of.read_flo(out / "flow/000003.flo")
     assert of.endpoint_error(flow, np.broadcast_to((2, 0), (33, 49, 2))) < 0.5
     assert of.FlowLearner.load(out / "checkpoint.safetensors").pairs == 4
+    write_checkpoint(other := tmp_path / "other.safetensors", {}, {"lambda_p": 1})
+    assert_fails(run(video, out, "--overwrite", "--weights", other), "other.safetensors")
     for device in ("gpu", "cuda:99"):
         assert_fails(run(video, out, "--overwrite", "--device", device), f"'{device}'")
 

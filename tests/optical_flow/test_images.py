@@ -54,6 +54,9 @@ def test_natural_order_in_any_case_without_strays(folder, pattern, shades):
 def test_wildcards_in_folders_and_relative_names(folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
     assert images("*/*.png")[:, 0, 0, 0].tolist() == [1, 10]
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(folder))
+    assert images("~/*.png")[:, 0, 0, 0].tolist() == [1, 10]
 
 
 def test_start_skips_without_decoding_and_keeps_the_times(folder):

@@ -54,6 +54,7 @@ def test_a_rotation_tag_is_applied_before_resizing(make_video, turn):
     ("name", "codec", "pixels", "options"),
     [
         ("clip.mkv", "ffv1", "bgr0", {}),
+        ("clip.mkv", "libx264", "yuv420p", {}),
         ("clip.gif", "gif", "rgb8", {}),
         ("clip.avi", "mpeg4", "yuv420p", {}),
         ("clip.mp4", "libx264", "yuv420p", {"movflags": "faststart"}),
@@ -63,12 +64,15 @@ def test_a_truncated_file_yields_its_frames_and_then_raises(
     make_video, name, codec, pixels, options
 ):
     path = make_video(noise(50, (48, 64, 3)), name, codec, pixels, **options)
-    assert len(list(of.read_video(path))) == 50
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    frames = []
-    with pytest.raises(of.VideoError, match="truncated"):
-        frames.extend(of.read_video(path))
-    assert 5 < len(frames) < 45
+    whole, data = [frame.image for frame in of.read_video(path)], path.read_bytes()
+    assert len(whole) == 50
+    for share in (0.5, 0.95):
+        path.write_bytes(data[: int(share * len(data))])
+        frames = []
+        with pytest.raises(of.VideoError, match="truncated"):
+            frames.extend(frame.image for frame in of.read_video(path))
+        assert 5 < len(frames) < 50
+        assert np.array_equal(frames, whole[: len(frames)])
 
 
 @pytest.mark.parametrize("shape", [(33, 47), (1, 1)])
@@ -178,6 +182,10 @@ def test_an_interlaced_frame_shows_one_instant(tmp_path):
     path = encode(tmp_path / "a.mkv", "libx264", "yuv420p", [image], "gray", x264opts="tff=1")
     for size in (None, (16, 16)):
         np.testing.assert_allclose(next(of.read_video(path, size=size)).image, 50, atol=5)
+
+
+def test_a_live_recording_that_states_no_length_is_whole(make_video):
+    assert len(list(of.read_video(make_video(noise(3), live="1")))) == 3
 
 
 def test_start_keeps_the_input_s_times(make_video):
