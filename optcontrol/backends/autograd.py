@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from optcontrol.backends.differences import differenced_jacobian
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
@@ -15,6 +16,22 @@ from optcontrol.backends.krylov import DENSE_LIMIT, Inverse, MatrixFreeJacobian,
 from optcontrol.backends.operations import Jacobian
 
 Function = Callable[[Tensor], Tensor]
+
+
+def differentiated(x: Tensor) -> bool:
+    """Whether it carries a derivative, in reverse or in forward mode."""
+    return x.requires_grad or unpack_dual(x).tangent is not None
+
+
+def require_reverse_mode(x: Tensor) -> None:
+    """For a value that is about to leave torch, and whose derivative only autograd can restore."""
+    detached = x.detach()
+    if unpack_dual(x).tangent is not None or torch.func.debug_unwrap(detached) is not detached:
+        raise RuntimeError(
+            "Forward-mode derivatives and torch.func transforms do not pass through compiled code, "
+            "times or events. Use backward(), or torch.autograd.functional.jacobian(f, x, "
+            "vectorize=True), which solves only once."
+        )
 
 
 class _Linearized:
@@ -78,7 +95,7 @@ def through_solution(ops: EagerOperations, residual: Function, x: Tensor) -> Ten
     derivatives exact; two are taken.
     """
     value = residual(x)
-    if not value.requires_grad:
+    if not differentiated(value):
         return x
     linearized = _Linearized(residual, x)
     if x.shape[-1] <= DENSE_LIMIT:

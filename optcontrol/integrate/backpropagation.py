@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from optcontrol.backends.autograd import differentiated
 from optcontrol.backends.operations import Scalar, Vector, leaves
 from optcontrol.backends.torch_operations import TorchOperations
 from optcontrol.integrate.field import Field
@@ -25,12 +26,12 @@ def differentiable_stepper(problem: Problem) -> Callable[[Stepper], Stepper] | N
     model, plan = problem.model, problem.plan
     if not (plan.check and (plan.adaptive or model.layout.batch)):
         return None
-    if not (model.y0.requires_grad or MovingTimes(problem).slope_at_start().requires_grad):
+    if not (differentiated(model.y0) or differentiated(MovingTimes(problem).slope_at_start())):
         return None
 
     def wrap(stepper: Stepper) -> Stepper:
         stepper = _Quarantined(stepper) if model.layout.batch else stepper
-        return _Shadowed(stepper) if plan.adaptive else stepper
+        return _Shadowed(stepper, plan.scale_atol) if plan.adaptive else stepper
 
     return wrap
 
@@ -73,6 +74,8 @@ class _Shadowed(Wrapper):
     then anyway, the step is repeated from the perturbed state and the difference is controlled.
     """
 
+    scale_atol: bool
+
     def start(self, f: Field, t: Scalar, y: Vector) -> Any:
         uneven = 0.5 + torch.arange(1, y.shape[-1] + 1, device=y.device) * math.pi % 0.5
         direction = f.ops.like_state(f.ops.where(y < 0, -1.0, 1.0) * uneven)
@@ -90,8 +93,11 @@ class _Shadowed(Wrapper):
         power = self.traits.order + 1
         little = min((tolerance * math.factorial(power)) ** (1 / power), 1.5)
         with torch.no_grad():
-            size = ops.epsilon ** (1 / 3) * ops.largest(abs(y) + f.context.atol / rtol)
-            size, slope = ops.like_state(size), self.inner.slope(f, t, y, own)
+            size = ops.largest(abs(y) + f.context.atol / rtol)
+            if self.scale_atol:  # at rest it is so small that rounding would hide the perturbation
+                size = ops.where(ops.largest(y) > 0, size, 0.01)
+            size = ops.like_state(ops.epsilon ** (1 / 3) * size)
+            slope = self.inner.slope(f, t, y, own)
 
             def change_of(direction: Vector) -> Vector:
                 return (f(t, y + size * direction) - slope) * (dt / size)

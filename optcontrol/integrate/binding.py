@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -152,9 +152,13 @@ def initial_state(system: ODE, y0: Any, values: dict[sp.Symbol, Any], t0: Any) -
             f"y0 has shape {tuple(y0.shape)}, but its last axis must hold the {size} states "
             f"{', '.join(map(str, system.states[:10]))}."
         )
-    if is_complex(y0):
-        raise TypeError("y0 is complex, but symbolic systems are real. Use a callable.")
+    _require_real([y0])
     return y0
+
+
+def _require_real(parts: Iterable[Any]) -> None:
+    if any(map(is_complex, parts)):
+        raise TypeError("y0 is complex, but symbolic systems are real. Use a callable.")
 
 
 def _from_dict(system: ODE, y0: Mapping[Any, Any], values: Mapping[sp.Symbol, Any]) -> Any:
@@ -164,8 +168,7 @@ def _from_dict(system: ODE, y0: Mapping[Any, Any], values: Mapping[sp.Symbol, An
         resolve(key, [*system.states, *velocities], "state"): as_array(x) for key, x in y0.items()
     }
     ops = operations_for([*given.values(), *filter(is_tensor, values.values())])
-    if any(map(is_complex, given.values())):
-        raise TypeError("y0 is complex, but symbolic systems are real. Use a callable.")
+    _require_real(given.values())
     given = {state: ops.array(x) for state, x in given.items()}
     if given.keys() & velocities:
         momenta = system.momenta  # type: ignore[attr-defined]
@@ -184,7 +187,9 @@ def _from_dict(system: ODE, y0: Mapping[Any, Any], values: Mapping[sp.Symbol, An
             strict=True,
         )
     if missing := [state for state in system.states if state not in given]:
-        raise ValueError(f"y0 has no value for {missing[0]}.")
+        stand_in = dict(zip(system.states[len(velocities) :], velocities, strict=False))
+        other = f", or for its velocity {stand_in[missing[0]]}" if missing[0] in stand_in else ""
+        raise ValueError(f"y0 has no value for {missing[0]}{other}.")
     columns = [ops.array(given[state]) for state in system.states]
     shape = common_batch((), [column.shape for column in columns])
     return ops.xp.stack([ops.xp.broadcast_to(column, shape) for column in columns], -1)

@@ -23,6 +23,9 @@ TIME_ROUNDING = 4 * 2.0**-52
 
 _SAFETY, _MOST_SHRINKING, _MOST_GROWTH = 0.9, 0.2, 10.0
 _EXPONENT_BITS = 5
+# Steps too short to move the time follow a transient smoothly, and each adds 1 to the strain. At a
+# singularity they are rejected, or longer ones relapse to them, and that adds much more.
+_MOST_STRAIN, _REJECTION, _RELAPSE = 10_000.0, 100.0, 3000.0
 
 
 class Attempt(NamedTuple):
@@ -37,7 +40,9 @@ class Verdict(NamedTuple):
     accepted: Mask
     status: Scalar
     dt: Scalar
-    ideal: Scalar
+    ideal: Scalar = 0.0
+    unit: Scalar = 0.0
+    strain: Scalar = 0.0
 
 
 @dataclass(frozen=True)
@@ -72,21 +77,33 @@ class FixedSteps:
         ops = self.f.ops
         reached = self.direction * (self._next_on_grid(progress) - attempt.t_new) <= self.slack()
         count = ops.where(reached, progress.dt + 1, progress.dt)
-        return Verdict(sound, ops.where(sound, RUNNING, STEP_FAILED), count, progress.ideal)
+        return Verdict(sound, ops.where(sound, RUNNING, STEP_FAILED), count)
 
 
-@dataclass(frozen=True)
 class AdaptiveSteps:
     """Keeps the worst component's local error within atol + rtol |y|.
 
     The next step is the one that would have been ideal, and shorter still if the ideal step is
     shrinking: Gustafsson's predictive controller (ACM TOMS 20, 1994).
+
+    A step shorter than the rounding of the time moves only the state, so that a stiff transient
+    can pass however late it comes.
     """
 
-    f: Field
-    settings: Settings
-    direction: Scalar
-    error_order: int
+    def __init__(
+        self, f: Field, settings: Settings, direction: Scalar, error_order: int, scale_atol: bool
+    ) -> None:
+        self.f, self.settings, self.direction = f, settings, direction
+        self.error_order, self.scale_atol = error_order, scale_atol
+        self._primal = scale_atol and f.dynamics.primal(f.context.y0)
+
+    def _size(self, y: Vector) -> Scalar:
+        ops = self.f.ops
+        return ops.minimum(ops.largest(ops.where(self._primal, y, 0.0)), 1.0)
+
+    def _use_unit(self, unit: Scalar) -> None:
+        ops, atol = self.f.ops, self.settings.atol
+        self.f.context.atol = ops.where(self._primal, atol * ops.like_state(unit) + ops.tiny, atol)
 
     def slack(self) -> Scalar:
         return 0.0
@@ -99,6 +116,12 @@ class AdaptiveSteps:
     ) -> Progress:
         """The first step, from two slopes (Hairer, Nørsett and Wanner, section II.4)."""
         f, ops, t, y = self.f, self.f.ops, progress.t, progress.y
+        if self.scale_atol:
+            unit = ops.maximum(progress.unit, self._size(y))
+            # A state of zero shows no scale, so its atol starts at the rounding unit.
+            at_rest = ops.minimum(100 * ops.epsilon / self.settings.rtol, 1.0)
+            progress = progress._replace(unit=ops.where(unit > 0, unit, at_rest))
+            self._use_unit(progress.unit)
         scale, slope = f.scale(y, y), slope_at_start()
         size, speed = ops.largest(y / scale), ops.largest(slope / scale)
         shortest = 16 * TIME_ROUNDING * abs(t) + 1e-290
@@ -109,14 +132,21 @@ class AdaptiveSteps:
         pace = ops.clip(ops.maximum(speed, bend), 1e-15, 1e290)
         dt = ops.maximum(ops.minimum(100 * probe, self._growth(100 * pace)), shortest)
         status = ops.where(ops.finite(y) & ops.finite(slope), RUNNING, NOT_FINITE_AT_START)
-        return progress._replace(dt=dt, ideal=0.0, status=status)
+        return progress._replace(dt=dt, ideal=0.0, strain=0.0, status=status)
 
     def propose(self, progress: Progress, end: Scalar) -> Attempt:
         ops, t, longest = self.f.ops, progress.t, self.settings.dt
+        if self.scale_atol:
+            self._use_unit(progress.unit)
         reach = ops.minimum(1.01 * progress.dt, longest + 1e-9 * longest)
         lands = abs(end - t) <= reach
         t_new = ops.where(lands, end, t + self.direction * ops.minimum(progress.dt, longest))
-        return Attempt(t_new - t, t_new, lands)
+
+        def instant() -> tuple[Scalar, Scalar]:
+            return ops.select(lands, (end - t, end), (self.direction * progress.dt, t))
+
+        brief = progress.dt <= TIME_ROUNDING * abs(t)
+        return Attempt(*ops.when(brief, instant, (t_new - t, t_new)), lands)
 
     def judge(self, progress: Progress, attempt: Attempt, step: Step, sound: Mask) -> Verdict:
         ops, length = self.f.ops, abs(attempt.h)
@@ -138,14 +168,35 @@ class AdaptiveSteps:
         dt = ops.where(accepted & attempt.lands, ops.maximum(dt, progress.dt), dt)
         trusted = ops.minimum(ideal, length * 100 ** (1 / (self.error_order + 1)))
         ideal = ops.where(accepted, ops.where(attempt.lands, 0.0, trusted), progress.ideal)
-        stuck = dt <= TIME_ROUNDING * abs(progress.t) + 1e-300
+        unit = progress.unit
+        if self.scale_atol:
+            unit = ops.when(
+                accepted & (unit < 1), lambda: ops.maximum(self._size(step.y), progress.unit), unit
+            )
+        verdict = Verdict(accepted, RUNNING, dt, ideal, unit)
+        strained = (dt <= TIME_ROUNDING * abs(progress.t) + 1e-300) | (progress.strain > 0)
+        return ops.when(strained, lambda: self._strain(progress, verdict, error, sound), verdict)
+
+    def _strain(self, progress: Progress, verdict: Verdict, error: Scalar, sound: Mask) -> Verdict:
+        """Tell a transient from a singularity, where steps are too short to move the time."""
+        ops, dt, rounding = self.f.ops, verdict.dt, TIME_ROUNDING * abs(progress.t) + 1e-300
+        rejection = ops.where(progress.dt > rounding, _RELAPSE, _REJECTION)
+        added = progress.strain + ops.where(verdict.accepted, 1.0, rejection)
+        kept = ops.where(dt > 1000 * rounding, 0.0, progress.strain)
+        strain = ops.where(dt <= rounding, added, kept)
+        stuck = (strain > _MOST_STRAIN) | (dt <= TIME_ROUNDING * rounding + 1e-300)
         status = ops.where(stuck, ops.where(sound, STEP_TOO_SMALL, STEP_FAILED), RUNNING)
-        return Verdict(accepted, status, dt, ideal)
+        # If only moving the time makes an error, the field jumps by more than a small state's
+        # atol can absorb.
+        unit = ops.where((strain >= 2 * _RELAPSE) & (error < 1e-6), 1.0, verdict.unit)
+        return verdict._replace(status=status, unit=unit, strain=strain)
 
 
 def _root(ops: Operations, x: Scalar, degree: int) -> Scalar:
     """Nearly x^(1/degree), by square roots: unlike pow, they run in SIMD lanes."""
     result, remainder = 1.0, max(2**_EXPONENT_BITS // degree, 1) / 2**_EXPONENT_BITS
+    if isinstance(x, float):
+        return x**remainder
     while remainder:
         x, remainder = ops.sqrt(x), 2 * remainder
         if remainder >= 1:

@@ -26,7 +26,7 @@ def first_failure(problem: Problem, run: Run) -> SolverError:
     failed, layout = np.flatnonzero(run.status < 0), problem.model.layout
     first = failed[0]
     t, status = float(to_host(run.t)[first]), Status(int(run.status[first]))
-    cause = _cause(problem, run.methods[-1], status, to_host(run.y[first]))
+    cause = _cause(problem, run.methods[-1], status, np.array(run.y[first].tolist()))
     if not layout.batch:
         return SolverError(f"The solve failed at t = {t:.12g}: {cause}", t, None, status)
     index = tuple(map(int, np.unravel_index(first, layout.batch)))

@@ -24,6 +24,10 @@ from optcontrol.systems.dynamics import Dynamics, SignalTerms
 from optcontrol.systems.linear import LinearPart
 
 _ONE_STAGE = Coupling.of(UNIT_BLOCK)
+_NOT_SEPARABLE = (
+    "A splitting method needs a separable H = T(p) + V(q), and this one is not. Use "
+    "method='gauss4' or 'implicit_midpoint', which are symplectic for any H."
+)
 
 
 @dataclass
@@ -108,10 +112,7 @@ class Field:
     def _separated(self) -> list[Field]:
         halves = self._halves
         if not self.dynamics.separable(self.context.earliest, self.context.y0):
-            raise ValueError(
-                "A splitting method needs a separable H = T(p) + V(q), and this one is not. Use "
-                "method='gauss4' or 'implicit_midpoint', which are symplectic for any H."
-            )
+            raise ValueError(_NOT_SEPARABLE)
         return halves
 
     def kick(self, t: Scalar, y: Vector, h: Scalar, force: Vector | None = None) -> Vector:
@@ -119,8 +120,12 @@ class Field:
         return y + h * (self._separated[1](t, y) if force is None else force)
 
     def drift(self, t: Scalar, y: Vector, h: Scalar) -> Vector:
-        """Move the positions from t to t + h."""
-        return y + h * self._separated[0](t + 0.5 * h, y)
+        """Move the positions from t to t + h, with their velocity at the middle of that time."""
+        middle = t + 0.5 * h
+        moved = y + h * self._separated[0](middle, y)
+        if not self.dynamics.separable_along(self.confine(middle), y, moved):
+            raise ValueError(_NOT_SEPARABLE)
+        return moved
 
     # y′ = Ly + N(t, y)
 

@@ -15,6 +15,8 @@ from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.moving_times import MovingTimes
 from optcontrol.integrate.problem import Problem, Run
 from optcontrol.integrate.sensitivities import MOST_EQUATIONS, run_with_sensitivities
+from optcontrol.integrate.stand_ins import with_stand_ins
+from optcontrol.integrate.state_jumps import refuse_state_jumps
 from optcontrol.integrate.symbolic import SymbolicModel
 
 
@@ -27,11 +29,15 @@ def run_with_gradients(problem: Problem, t_span: Any, show: Show) -> Run:
     t_eval = problem.options.t_eval if _needs_gradient(problem.options.t_eval) else None
     if t0 is None and t1 is None and t_eval is None and not problem.plan.events:
         return _run(problem, show)
-    times = MovingTimes(problem)
-    if t0 is not None:
-        problem = problem._replace(model=replace(problem.model, y0=times.start(t0)))  # type: ignore[type-var]
-    with np.errstate(all="ignore"):
-        return times.finish(_run(problem, show), t1, t_eval)
+
+    def drive(problem: Problem) -> Run:
+        times = MovingTimes(problem)
+        if t0 is not None:
+            problem = problem._replace(model=replace(problem.model, y0=times.start(t0)))  # type: ignore[type-var]
+        with np.errstate(all="ignore"):
+            return times.finish(_run(problem, show), t1, t_eval)
+
+    return with_stand_ins(problem, drive)
 
 
 def _run(problem: Problem, show: Show) -> Run:
@@ -47,9 +53,22 @@ def _run(problem: Problem, show: Show) -> Run:
             )
         if backend == "numpy":
             raise ValueError("backend='numpy' cannot give gradients; use 'llvm' or 'torch'.")
+        if not _single_step(problem):
+            refuse_state_jumps(problem, backend)
         size = model.y0.shape[-1]
         equations = size * (len(parameters) + size * model.y0.requires_grad)
         if backend == "llvm" and (options.backend == "llvm" or equations <= MOST_EQUATIONS):
             return run_with_sensitivities(problem, parameters, show)
-    driver = EagerDriver(problem, differentiable_stepper(problem))
-    return run_checkpointed(driver, show) if options.gradient == "checkpoint" else driver.run(show)
+
+    def drive(problem: Problem) -> Run:
+        driver = EagerDriver(problem, differentiable_stepper(problem))
+        checkpointed = options.gradient == "checkpoint"
+        return run_checkpointed(driver, show) if checkpointed else driver.run(show)
+
+    return with_stand_ins(problem, drive)
+
+
+def _single_step(problem: Problem) -> bool:
+    """One fixed step is a map in its own right, and is differentiated as it is written."""
+    t0, t1, dt, *_ = problem.settings
+    return not problem.plan.adaptive and bool(np.all(abs(t1 - t0) < 1.5 * dt))

@@ -72,8 +72,9 @@ class Loop:
             settings.rtol, settings.atol, plan.adaptive, ops.tally(), y0, *self.span[:2]
         )
         self.f = Field(dynamics, self.context, traits.semilinear)
+        order = traits.error_order or traits.order
         self.controller = (
-            AdaptiveSteps(self.f, settings, self.direction, traits.error_order or traits.order)
+            AdaptiveSteps(self.f, settings, self.direction, order, plan.scale_atol)
             if plan.adaptive
             else FixedSteps(self.f, settings, self.direction)
         )
@@ -126,7 +127,7 @@ class Loop:
         segment = self._segment(before.segment)
         attempt = self.controller.propose(before, segment.end)
         self._enter(segment, attempt.h)
-        if not self.plan.has_segments:  # Yoshida's methods need the field beyond their step
+        if not self.plan.has_segments:  # a tableau may have nodes outside its step
             self.context.reach = 0.01 * abs(attempt.h) + 2 * TIME_ROUNDING * abs(attempt.t_new)
         h = ops.like_state(ops.where(active, attempt.h, 0.0))
         step = self.stepper.resume(self.f, before.t, before.y, h, memory)
@@ -135,13 +136,15 @@ class Loop:
 
         status = verdict.status
         if self.plan.watch_stiffness:  # not even one explicit step was possible
-            status = ops.where((status < 0) & (before.ideal == 0), STIFF, status)
+            status = ops.where((verdict.strain > 0) & (before.ideal == 0), STIFF, status)
         exhausted = before.steps + before.rejected + 1 >= self.settings.max_steps
         judged = before._replace(
             status=ops.where(exhausted, TOO_MANY_STEPS, status),
             rejected=ops.where(verdict.accepted, before.rejected, before.rejected + 1),
             dt=verdict.dt,
             ideal=verdict.ideal,
+            unit=verdict.unit,
+            strain=verdict.strain,
         )
         carry = Carry(ops.select(active, judged, before), memory)
         accepted = active & verdict.accepted

@@ -12,9 +12,15 @@ import numpy as np
 from optcontrol.backends.krylov import DENSE_LIMIT
 from optcontrol.integrate.events import Event, EventFunction
 from optcontrol.integrate.schedule import to_host
+from optcontrol.systems.callable_dynamics import (
+    CallableDynamics,
+    HamiltonianDynamics,
+    SemilinearDynamics,
+)
 from optcontrol.systems.callables import CallableHamiltonian, Semilinear
-from optcontrol.systems.dynamics import Dynamics, callable_dynamics
+from optcontrol.systems.dynamics import Dynamics
 from optcontrol.systems.layout import Layout
+from optcontrol.systems.linear import DeclaredPart
 from optcontrol.systems.signals import Feedback, Signal
 
 
@@ -37,6 +43,10 @@ class Model(ABC):
 
     def jumps(self, low: float, high: float) -> np.ndarray | None:
         """The times at which the field is seen to jump: one row, or one for each of the batch."""
+        return None
+
+    def pulses(self) -> np.ndarray | None:
+        """The middles of the field's smooth pulses: one row, or one for each of the batch."""
         return None
 
     @abstractmethod
@@ -137,11 +147,21 @@ class CallableModel(Model):
 
         return lambda t, y: function(t, y, **{k: value(x, t, y) for k, x in self.params.items()})
 
+    def _dynamics(self) -> Dynamics:
+        system, layout = self.system, self.layout
+        jacobian = self._bind(self.jacobian) if callable(self.jacobian) else self.jacobian
+        if isinstance(system, Semilinear):
+            linear = DeclaredPart(layout, system.linear)
+            return SemilinearDynamics(layout, self._bind(system.nonlinear), jacobian, linear)
+        if isinstance(system, CallableHamiltonian):
+            driven = any(isinstance(x, Signal | Feedback) for x in self.params.values())
+            autonomous = not (system.time or driven)
+            return HamiltonianDynamics(layout, self._bind(system), jacobian, autonomous)
+        return CallableDynamics(layout, self._bind(system), jacobian)
+
     def eager(self) -> tuple[Dynamics, list[EventFunction]]:
-        dynamics = callable_dynamics(self.system, self.layout, self._bind, self.jacobian)
-        return dynamics, [
-            per_row(self.layout, event.condition, "An event") for event in self.events
-        ]
+        events = [per_row(self.layout, event.condition, "An event") for event in self.events]
+        return self._dynamics(), events
 
 
 def _is(value: Any, word: str) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optcontrol.backends.autograd import require_reverse_mode
 from optcontrol.integrate.problem import Problem, Run
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.state import EVENT, FINISHED
@@ -84,6 +85,7 @@ class MovingTimes:
     def _moved_events(self, run: Run) -> Run:
         """An event moves by δt = −δg / (dg/dt). One of each row is taken at a time."""
         assert run.events is not None
+        require_reverse_mode(run.y)
         ops, problem, (rows, scalars, vectors) = self._layout.ops, self._problem, run.events
         times, states = ops.precise(scalars[:, 1]), vectors[:, 0].clone()
         t_final, y_final, start = run.t.clone(), run.y.clone(), problem.model.y0.detach()

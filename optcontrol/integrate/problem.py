@@ -146,7 +146,7 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
     model = _model(system, y0, options, t_span, (t0, t1))
     batch = model.layout.batch
     t0, t1 = by_row(t0, batch, "The start of t_span"), by_row(t1, batch, "The end of t_span")
-    segments = _segments(model, options.breakpoints, t0, t1)
+    segments = _segments(model, options, t0, t1)
     times = None if options.t_eval is None else output_times(options.t_eval, t0, t1)
     adaptive = options.dt is None
     if adaptive:
@@ -170,6 +170,7 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
         has_segments=segments is not None,
         events=tuple(map(Event.kind, model.events)),
         may_double=adaptive and not (options.rtol is None and options.atol is None),
+        scale_atol=adaptive and options.atol is None,
         check=check,
     )
     return Problem(model, plan, settings, segments, times, options)
@@ -208,12 +209,13 @@ def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[A
     return model
 
 
-def _segments(model: Model, breakpoints: Any, t0: Any, t1: Any) -> Segments | None:
-    if breakpoints is None and not model.has_breakpoints:
+def _segments(model: Model, options: Options, t0: Any, t1: Any) -> Segments | None:
+    """Adaptive steps also stop in the middle of each pulse, where they cannot overlook it."""
+    breakpoints, pulses = options.breakpoints, model.pulses() if options.dt is None else None
+    if breakpoints is None and pulses is None and not model.has_breakpoints:
         return None
     low, high = extent(t0, t1)
-    jumps = model.jumps(low, high)
-    found = [] if jumps is None else [jumps]
+    found = [times for times in (model.jumps(low, high), pulses) if times is not None]
     for signal in model.signals:
         signal.check_covers(np.array([low, high]))
         found.append(signal.times[None])

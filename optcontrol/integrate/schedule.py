@@ -15,7 +15,12 @@ from optcontrol.systems.signals import Signal
 def to_host(x: Any) -> np.ndarray:
     """A float64 numpy array of the values, without their gradient."""
     x = as_array(x)
-    return np.asarray(x.detach().cpu().double() if is_tensor(x) else x, float)
+    if is_tensor(x):
+        from optcontrol.backends.autograd import require_reverse_mode
+
+        require_reverse_mode(x)
+        x = x.detach().cpu().double()
+    return np.asarray(x, float)
 
 
 def span_ends(t_span: Any) -> tuple[Any, Any]:

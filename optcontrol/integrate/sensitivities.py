@@ -14,6 +14,7 @@ from torch import Tensor
 from optcontrol.integrate.compiled import run_compiled
 from optcontrol.integrate.dispatch import Show
 from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.systems.equations import Equations, regular
 from optcontrol.systems.layout import FLOAT64
@@ -33,7 +34,7 @@ def run_with_sensitivities(problem: Problem, parameters: Sequence[sp.Symbol], sh
     count = inputs.shape[-1]
 
     seeds = np.eye(count, size) * by_state
-    start = np.hstack([FLOAT64.array(y0), np.broadcast_to(seeds.ravel(), (len(y0), seeds.size))])
+    start = np.hstack([to_host(y0), np.broadcast_to(seeds.ravel(), (len(y0), seeds.size))])
     widened = replace(
         model,
         equations=_with_sensitivities(model.equations, by_state, tuple(parameters)),
@@ -42,9 +43,8 @@ def run_with_sensitivities(problem: Problem, parameters: Sequence[sp.Symbol], sh
     )
     # A derivative by a large parameter is small, and so must its tolerance be.
     magnitudes = np.ones(1 + count)
-    magnitudes[1 + size * by_state :] = np.nanmax(abs(FLOAT64.array(inputs)), 0, initial=1)[
-        size * by_state :
-    ]
+    values = to_host(inputs[:, size * by_state :])
+    magnitudes[1 + size * by_state :] = np.nanmax(abs(values), 0, initial=1)
     atol = np.broadcast_to(problem.settings.atol, size) / magnitudes[:, None]
     settings = problem.settings._replace(atol=np.maximum(atol.ravel(), FLOAT64.tiny))
     run = run_compiled(problem._replace(model=widened, settings=settings), show)
@@ -95,5 +95,11 @@ def _with_sensitivities(
         rates += [sp.Add(*row) for row in terms]
         positions |= {s for s, x in zip(tangent, own, strict=True) if x in positions}
     partition = None if equations.partition is None else frozenset(positions)
-    widened = replace(equations, states=tuple(states), rates=tuple(rates), positions=partition)
+    widened = replace(
+        equations,
+        states=tuple(states),
+        rates=tuple(rates),
+        positions=partition,
+        tangents=len(states) - len(own),
+    )
     return equations.cache.setdefault(key, widened)

@@ -60,6 +60,8 @@ class Solution:
         return bool(np.all(self.status >= 0))
 
     def __getitem__(self, expression: Any) -> Any:
+        if isinstance(expression, tuple | list):
+            return tuple(self[item] for item in expression)
         return self._model.evaluate(expression, self.t, self.y)
 
     def __call__(self, times: Any) -> Any:

@@ -40,6 +40,8 @@ class Plan(NamedTuple):
     """The direction of each event, and whether it is terminal."""
     may_double: bool = False
     """A stepper without an error estimate gets one by step doubling."""
+    scale_atol: bool = False
+    """atol is the default, which a state smaller than 1 scales down."""
     watch_stiffness: bool = False
     check: bool = True
     """A state that is not finite is a failure. Checking makes a GPU synchronise."""
@@ -75,6 +77,10 @@ class Progress(NamedTuple):
     """The length that the last accepted step should have had, or 0 if this segment has none."""
     stiffness: Scalar = 0.0
     """Evidence that stability, and not accuracy, is limiting the step."""
+    unit: Scalar = 0.0
+    """What atol is scaled by: the largest that the state has been, up to 1. 0 before the start."""
+    strain: Scalar = 0.0
+    """The work spent here on steps too short to move the time."""
     y: Vector = None
 
 

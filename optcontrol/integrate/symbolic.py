@@ -25,8 +25,9 @@ from optcontrol.integrate.schedule import Segments, to_host
 from optcontrol.systems.dynamics import Dynamics, SymbolicDynamics
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.jumps import Jumps
-from optcontrol.systems.layout import Layout, is_tensor, operations_for
+from optcontrol.systems.layout import FLOAT64, Layout, is_tensor, operations_for
 from optcontrol.systems.ode import ODE
+from optcontrol.systems.pulses import pulse_centres
 from optcontrol.systems.signals import Feedback, Signal
 
 
@@ -83,7 +84,8 @@ class SymbolicModel(Model):
 
     def on(self, ops: EagerOperations) -> SymbolicModel:
         """The same model on another eager back end."""
-        return replace(self, layout=replace(self.layout, ops=ops), y0=ops.array(self.y0))
+        y0 = to_host(self.y0) if ops is FLOAT64 else self.y0
+        return replace(self, layout=replace(self.layout, ops=ops), y0=ops.array(y0))
 
     def for_reading(self) -> SymbolicModel:
         return replace(self, events=())
@@ -120,14 +122,15 @@ class SymbolicModel(Model):
             for event in self.events
         ]
 
+    def _constants(self) -> frozenset[sp.Symbol]:
+        parameters = self.equations.parameters
+        return frozenset(x for x in parameters if not isinstance(self.values[x], Feedback))
+
     @property
     def switches(self) -> Jumps:
         cache = self.equations.cache
         if Jumps not in cache:
-            constant = [
-                x for x in self.equations.parameters if not isinstance(self.values[x], Feedback)
-            ]
-            cache[Jumps] = Jumps(self.equations, frozenset(constant))
+            cache[Jumps] = Jumps(self.equations, self._constants())
         return cache[Jumps]
 
     @property
@@ -143,6 +146,23 @@ class SymbolicModel(Model):
             pieces = Segments.of(knots, self.signals, self.layout.batch, low, high).table
         return switches.times([self.by_row(x) for x in switches.parameters], low, high, pieces)
 
+    def pulses(self) -> np.ndarray | None:
+        if self.equations.autonomous:
+            return None
+        cache = self.equations.cache
+        if pulse_centres not in cache:
+            centres = pulse_centres(self.equations, self._constants())
+            symbols = list({x for centre in centres for x in centre.free_symbols})
+            cache[pulse_centres] = centres and (Program(centres, symbols), symbols)
+        if not cache[pulse_centres]:
+            return None
+        program, symbols = cache[pulse_centres]
+        with np.errstate(all="ignore"):
+            times = program(FLOAT64, [np.asarray(self.by_row(x)) for x in symbols])
+        return np.nan_to_num(
+            np.column_stack(np.broadcast_arrays(*times)), nan=np.inf, posinf=np.inf
+        )
+
     def evaluate(self, expression: Any, t: Any, y: Any) -> Any:
         ops, equations = self.layout.ops, self.equations
         if isinstance(expression, str):
@@ -157,7 +177,10 @@ class SymbolicModel(Model):
         t = t.reshape(t.shape + (1,) * (y.ndim - 1 - t.ndim))
         inputs = {equations.time: t} | {x: y[..., i] for i, x in enumerate(equations.states)}
         for symbol in expression.free_symbols & self.values.keys():
-            inputs[symbol] = self._along(self.values[symbol], t, y)
+            # The NaN of a row that has ended must not reach the gradient of a shared parameter.
+            inputs[symbol] = ops.gate(
+                y[..., 0] == y[..., 0], self._along(self.values[symbol], t, y)
+            )
         with np.errstate(all="ignore"):
             (value,) = Program([expression], list(inputs))(ops, list(inputs.values()))
         return (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from optcontrol.backends.operations import Scalar, Vector
@@ -40,8 +39,27 @@ class Variational(Stepper):
 
 
 @dataclass(frozen=True)
-class Composition(StepperWithMemory):
-    """Velocity Verlet steps over the given fractions of dt, with one force evaluation each."""
+class Verlet(StepperWithMemory):
+    """Half a kick, a drift and half a kick. The last force is the next step's first."""
+
+    traits = Traits(order=2, symplectic=True, splitting=True)
+
+    def start(self, f: Field, t: Scalar, y: Vector) -> Any:
+        return f.force(t, y)
+
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+        y = f.drift(t, f.kick(t, y, 0.5 * dt, memory), dt)
+        force = f.force(t + dt, y)
+        return Step(f.kick(t + dt, y, 0.5 * dt, force), memory=force)
+
+
+@dataclass(frozen=True)
+class Composition(Stepper):
+    """Half a drift, a kick and half a drift, over each of the given fractions of dt.
+
+    Some fractions are negative, and their ends lie outside the step. Their middles do not, so
+    each takes the whole field at its middle.
+    """
 
     fractions: tuple[float, ...]
     order: int
@@ -50,16 +68,19 @@ class Composition(StepperWithMemory):
     def traits(self) -> Traits:
         return Traits(self.order, symplectic=True, splitting=True)
 
-    def start(self, f: Field, t: Scalar, y: Vector) -> Any:
-        return f.force(t, y)
+    def step(self, f: Field, t: Scalar, y: Vector, dt: Scalar) -> Vector:
+        def drift(middle: Scalar, y: Vector, fraction: float) -> Vector:
+            return f.drift(middle - fraction / 2 * dt, y, fraction * dt)
 
-    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
-        force = memory
-        for before, fraction in pairwise((0.0, *self.fractions)):
-            y = f.drift(t, f.kick(t, y, (before + fraction) / 2 * dt, force), fraction * dt)
-            t = t + fraction * dt
-            force = f.force(t, y)
-        return Step(f.kick(t, y, self.fractions[-1] / 2 * dt, force), memory=force)
+        owed = 0.0  # where time does not matter, two half drifts in a row are one
+        for k, fraction in enumerate(self.fractions):
+            middle = t + (sum(self.fractions[:k]) + fraction / 2) * dt
+            y = f.kick(middle, drift(middle, y, owed + fraction / 2), fraction * dt)
+            if f.dynamics.autonomous:
+                owed = fraction / 2
+            else:
+                y = drift(middle, y, fraction / 2)
+        return drift(middle, y, owed) if owed else y
 
 
 def _palindrome(*outer: float) -> tuple[float, ...]:
@@ -68,7 +89,7 @@ def _palindrome(*outer: float) -> tuple[float, ...]:
 
 SYMPLECTIC_EULER = SymplecticEuler()
 VARIATIONAL = Variational()
-VERLET = Composition((1.0,), order=2)
+VERLET = Verlet()
 # Yoshida, Physics Letters A 150 (1990): the triple jump, and solution A.
 YOSHIDA4 = Composition(_palindrome(1 / (2 - 2 ** (1 / 3))), order=4)
 YOSHIDA6 = Composition(

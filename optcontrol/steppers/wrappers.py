@@ -49,16 +49,21 @@ class Interpolating(Wrapper):
             return step
         degree = min(self.traits.order + 1, _HIGHEST_DEGREE)
         nodes, to_powers = chebyshev_fit(degree)
-        inside = [self.inner.resume(f, t, y, node * dt, memory) for node in nodes[:-1]]
-        changes = [part.y - y for part in (*inside, step)]
-        powers = [f.ops.combine(row, changes) for row in to_powers]
+
+        def sample(carry: Any, _: Any) -> Any:
+            """A loop of the back end's, so that the step is compiled once for all the nodes."""
+            (node, *later), changes, success = carry
+            part = self.inner.resume(f, t, y, node * dt, memory)
+            return (*later, 1.0), (*changes[1:], part.y - y), success & part.success
+
+        start = tuple(nodes), (y,) * (degree - 1), step.success
+        _, changes, success = f.ops.while_loop(lambda carry: carry[0][0] < 1, sample, start)
+        powers = [f.ops.combine(row, (*changes, step.y - y)) for row in to_powers]
 
         def error() -> Vector:
             return abs(step.local_error()) + abs(powers[-1]) * 2.0 ** (1 - 2 * degree)
 
-        success = step.success & f.ops.finite(powers[-1])
-        for part in inside:
-            success = success & part.success
+        success = success & f.ops.finite(powers[-1])
         estimate = None if step.error is None else error
         return step._replace(error=estimate, interpolant=lambda: powers, success=success)
 

@@ -185,6 +185,20 @@ def test_splitting_refuses_a_non_separable_callable():
         oc.step(system, 0, torch.zeros(4), 0.1, method="verlet")
 
 
+@pytest.mark.parametrize("method", ["symplectic_euler", "verlet", "yoshida4"])
+def test_splitting_refuses_a_callable_that_stops_being_separable(method):
+    def H(t, q, p):
+        return (p**2 * (1 + (q - 2).relu() ** 2 + q * (t - 3).relu()) / 2).sum(-1)
+
+    system, options = oc.Hamiltonian(H, time=True), {"method": method, "dt": 0.25}
+    assert oc.solve(system, (0, 1), torch.tensor([0.0, 1]), **options).y_final[0] == pytest.approx(
+        1
+    )
+    for speed, end in ((1.0, 2.75), (0.1, 4)):
+        with pytest.raises(ValueError, match="gauss4"):
+            oc.solve(system, (0, end), torch.tensor([0, speed]), **options)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("method", ["auto", "rodas4", "radau5"])
 def test_the_gpu_agrees_with_the_cpu(method):

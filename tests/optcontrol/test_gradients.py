@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import sympy as sp
 import torch
+from torch.autograd import forward_ad
 
 import optcontrol as oc
 
-t, x, v, a = sp.symbols("t x v a")
+t, x, v, a, u = sp.symbols("t x v a u")
 PENDULUM = oc.Hamiltonian(v**2 / 2 - a * sp.cos(x) + x * sp.sin(t), [x], [v], t)
 ROUTES = {
     "compiled": {"backend": "llvm"},
@@ -271,3 +272,82 @@ def test_checkpoints_never_lose_a_gradient_silently():
     rate = leaf([3.0])
     with pytest.raises(RuntimeError, match="must not change"):
         solution.y_final.backward()
+
+
+@pytest.mark.parametrize("start", [np.nan, -1.0])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"gradient": "checkpoint"},
+        {"method": "backward_euler", "dt": 0.25},
+        {"events": lambda t, y: y - 3},
+    ],
+)
+def test_a_row_that_cannot_start_leaves_the_gradient_alone(start, options):
+    def solve(y0):
+        rate, y0 = leaf(1.0), torch.tensor(y0, dtype=torch.float64)[:, None]
+        more = {"batch_dims": 1, "on_failure": "status", "t_eval": [0, 1], "rtol": 1e-5}
+        solution = oc.solve(lambda t, y: -rate * y.sqrt(), (0, 1), y0, **options, **more)
+        return solution, torch.autograd.grad(solution.y_final[-1].sum(), rate)
+
+    (solution, gradient), (_, alone) = solve([start, 4.0]), solve([4.0])
+    torch.testing.assert_close(gradient, alone)
+    assert solution.status.tolist() == [oc.Status.NOT_FINITE_AT_START, oc.Status.FINISHED]
+    assert solution.t_final.tolist() == [0, 1]
+    assert solution.y[:, 0, 0].tolist() == pytest.approx([start, np.nan], nan_ok=True)
+
+
+@every_route
+def test_a_row_with_a_bad_parameter_leaves_the_gradient_alone(route):
+    rate, system = leaf(1.0), oc.ODE({x: -a * sp.sqrt(v) * x})
+    params = {a: rate, v: [-1.0, 4.0]}
+    solution = oc.solve(system, (0, 1), [1.0], params=params, on_failure="status", **route)
+    solution[a * x][-1, 1].backward()
+    assert float(rate.grad) == pytest.approx(-np.exp(-2), rel=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["llvm", "torch"])
+@pytest.mark.parametrize(
+    "rate", [-a - sp.Heaviside(x), sp.Piecewise((-a, x > 0), (0, True)), -a - sp.ceiling(x / 3)]
+)
+def test_a_gradient_across_a_jump_in_the_state_is_refused(rate, backend):
+    options = {"params": {a: leaf(1.0)}, "rtol": 1e-3, "backend": backend}
+    oc.solve(oc.ODE({x: rate}), (0, 0.25), [1.0], **options).y_final.backward()
+    assert float(options["params"][a].grad) == pytest.approx(-0.25)
+    with pytest.raises(ValueError, match="the field jumps at"):
+        oc.solve(oc.ODE({x: rate}), (0, 2), [1.0], **options)
+
+
+def test_a_gradient_across_a_kink_is_right():
+    system = oc.ODE({x: v, v: -a * x - sp.sign(v) * v**2 + u})
+    push = oc.Signal([0, 1, 6], [0, 0.2, 0])
+
+    def loss(stiffness):
+        params = {a: stiffness, u: push}
+        return oc.solve(system, (0, 6), [[1, 0], [0, 2]], params=params, rtol=1e-11).y_final.sum()
+
+    assert_gradient_matches_differences(loss, leaf(2.0), tolerance=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_forward_mode_is_right_or_refused():
+    def tangent(function):
+        with forward_ad.dual_level():
+            one = torch.ones((), dtype=torch.float64)
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(one, one))).tangent
+
+    def implicit(rate):
+        return oc.step(lambda t, y: -rate * y, 0, 1 + 0 * rate, 1.0, method="backward_euler")
+
+    def compiled(rate):
+        return oc.solve(oc.ODE({x: -a * x}), (0, 1), [1.0], params={a: rate}).y_final
+
+    assert tangent(implicit) == pytest.approx(-0.25)
+    at_rest = tangent(lambda y0: oc.solve(lambda t, y: -y, (0, 10), y0 - 1).y_final)
+    assert at_rest == pytest.approx(np.exp(-10), rel=0.02)
+    for function in (compiled, lambda end: oc.solve(lambda t, y: -y, (0, end), 1 + 0 * end).y):
+        with pytest.raises(RuntimeError, match="Forward-mode"):
+            tangent(function)
+    with pytest.raises(RuntimeError, match=r"torch\.autograd\.functional"):
+        torch.func.jacrev(compiled)(torch.tensor(1.0))

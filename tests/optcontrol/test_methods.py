@@ -173,12 +173,15 @@ def test_the_loop_shrinks_a_step_that_reports_failure(backend):
 
 
 @pytest.mark.parametrize("name", ["yoshida4", "yoshida6"])
-def test_substeps_beyond_the_span_keep_their_order(name):
+def test_substeps_stay_in_the_span_and_keep_their_order_at_breakpoints(name):
     def error(h):
-        y = oc.step(FORCED, 0.5, TRUTH(0.5), h, method=name, params=PARAMS)
-        return abs(y - TRUTH(0.5 + h)).max()
+        return abs(run(name, dt=h, breakpoints=np.arange(0, 2, h)).y_final - TRUTH(2))
 
-    assert np.log2(error(0.1) / error(0.05)) > ALL[name].traits.order + 0.7
+    assert np.log2(error(0.05).max() / error(0.025).max()) > ALL[name].traits.order - 0.3
+    seen = []
+    system = oc.Hamiltonian(lambda t, q, p: seen.append(t) or q + p**2, time=True)
+    oc.solve(system, (0, 1), torch.ones(2), method=name, dt=0.5)
+    assert 0 <= min(seen) < max(seen) <= 1
 
 
 def test_symplectic_euler_preserves_area():

@@ -31,6 +31,7 @@ def test_one_trajectory_keeps_every_step(backend):
     assert (solution.t[0], solution.t[-1], solution.t_final) == (0, 3, 3)
     assert solution[x] == pytest.approx(np.cos(2 * solution.t), abs=1e-7)
     assert solution[v**2 + a**2 * x**2] == pytest.approx(4, abs=1e-6)
+    assert np.array_equal(solution[x, v], solution.y.T)
     assert solution.status is oc.Status.FINISHED
     assert solution.stats.backend == backend
 

@@ -64,7 +64,9 @@ class _ScipyLoop(Loop):
 
     def _solver(self, progress: Progress, end: float) -> Any:
         method, settings = self.method, self.settings
-        atol = np.where(settings.atol > FLOAT64.tiny, settings.atol, _NO_ATOL)
+        # scipy's atol cannot grow with the state, so one at rest does not scale it down.
+        atol = self.context.atol if self.context.y0.any() else settings.atol
+        atol = np.where(atol > FLOAT64.tiny, atol, _NO_ATOL)
         return getattr(integrate, method.name)(
             lambda t, y: self.f(float(t), y),
             progress.t,

@@ -1,0 +1,159 @@
+"""Python callables bound to the layout of their state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from optcontrol.backends.differences import differenced_jacobian
+from optcontrol.backends.eager import DenseMatrix, EagerOperations
+from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector
+from optcontrol.backends.sparse import SparseJacobian, is_sparse
+from optcontrol.systems.callables import CallableHamiltonian
+from optcontrol.systems.dynamics import Dynamics, SignalTerms
+from optcontrol.systems.layout import Layout, as_array
+from optcontrol.systems.linear import LinearPart
+
+
+@dataclass(frozen=True)
+class CallableDynamics(Dynamics):
+    """`function(t, y)` on the user's own state, with a `jacobian` as `solve` takes it."""
+
+    layout: Layout
+    function: Callable[[Any, Any], Any]
+    given_jacobian: Any = None
+    ops: EagerOperations = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ops", self.layout.ops)
+
+    def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
+        """Small problems spend their time here, so the usual results skip the checks of `pack`."""
+        layout = self.layout
+        if type(y) is np.ndarray and y.shape == layout.plain_shape and not layout.batch:
+            value = self.function(t, y.copy())
+            if type(value) is list or type(value) is np.ndarray:
+                result = np.array(value)
+                if result.shape == y.shape and result.dtype is y.dtype:
+                    return result
+            return layout.pack(value)
+        value = self.function(layout.time(t), layout.lend(y))
+        recorded = getattr(value, "grad_fn", None) is not None
+        if recorded and value.shape == layout.plain_shape and value.dtype is y.dtype:
+            return value.reshape(y.shape)
+        return layout.pack(value)
+
+    def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> Jacobian:
+        ops, layout = self.ops, self.layout
+        if self.given_jacobian is None:
+            return super().jacobian(t, y, terms, rtol)
+        if isinstance(self.given_jacobian, str):
+            return differenced_jacobian(ops, lambda x: self.rate(t, x, terms), y, rtol)
+        matrix = self.given_jacobian(layout.time(t), layout.lend(y))
+        sparse = is_sparse(matrix) and y.ndim == 1 and not self._differentiated(t, y)
+        matrix = matrix if sparse else as_array(matrix.toarray() if is_sparse(matrix) else matrix)
+        size = y.shape[-1] // 2 if all(layout.complex) else y.shape[-1]
+        if tuple(matrix.shape) not in ((size, size), (*layout.batch, size, size)):
+            raise ValueError(
+                f"The Jacobian has shape {tuple(matrix.shape)}, but the flattened state needs "
+                f"{(*layout.batch, size, size)}."
+            )
+        if any(layout.complex):
+            return self._complex_jacobian(matrix.toarray() if sparse else matrix)
+        if sparse:
+            return SparseJacobian(ops, matrix)
+        return DenseMatrix(ops, self._by_row(matrix))
+
+    def _differentiated(self, t: Scalar, y: Vector) -> bool:
+        return self.ops.recording and (y.requires_grad or self.rate(t, y, ()).requires_grad)
+
+    def _by_row(self, matrix: Any) -> Any:
+        matrix = self.ops.array(matrix)
+        return matrix.reshape(-1, *matrix.shape[-2:]) if matrix.ndim > 2 else matrix
+
+    def _complex_jacobian(self, matrix: Any) -> Jacobian:
+        if self.layout.is_tuple:
+            raise ValueError("jacobian= cannot describe a tuple with complex parts; leave it out.")
+        real, imaginary = self._by_row((matrix + 0j).real), self._by_row((matrix + 0j).imag)
+        join = self.ops.xp.concatenate
+        rows = [join([real, -imaginary], axis=-1), join([imaginary, real], axis=-1)]
+        return DenseMatrix(self.ops, join(rows, axis=-2))
+
+
+@dataclass(frozen=True)
+class SemilinearDynamics(CallableDynamics):
+    """Here `function` is N alone."""
+
+    linear: Any = None
+
+    def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
+        return self.linear(y) + super().rate(t, y, terms)
+
+    def semilinear(self, y: Vector) -> tuple[LinearPart, Dynamics]:
+        return self.linear, CallableDynamics(self.layout, self.function)
+
+
+@dataclass(frozen=True)
+class HamiltonianDynamics(CallableDynamics):
+    """Autograd gives both halves of the field at once, so the last evaluation is kept."""
+
+    autonomous: bool = False
+    _last: list[Any] = field(default_factory=lambda: [None] * 4, init=False)
+
+    @cached_property
+    def _masks(self) -> tuple[Mask, Mask]:
+        """Which components of a row are positions, and which are momenta."""
+        row = replace(self.layout, batch=())
+        with self.ops.xp.inference_mode(False):
+            marks = row.join(self.ops.array(np.zeros(shape)) for shape in row.shapes)
+            CallableHamiltonian.halves(marks)[0].fill_(1)
+            return row.pack(marks) == 1, row.pack(marks) == 0
+
+    def _recall(self, t: Scalar, y: Vector) -> Vector:
+        last_t, last_y, recorded, rate = self._last
+        same_time = self.autonomous or t is last_t
+        if not (y is last_y and same_time and recorded == self.ops.recording):
+            rate = self.rate(t, y, ())
+            self._last[:] = t, y, self.ops.recording, rate
+        return rate
+
+    def halves(self) -> tuple[Dynamics, Dynamics]:
+        positions, momenta = self._masks
+        return _Half(self.ops, self._recall, positions), _Half(self.ops, self._recall, momenta)
+
+    def separable(self, t: Scalar, y: Vector) -> bool:
+        """Near y, at a point in general position, the velocity must not feel the positions."""
+        import torch
+
+        with torch.inference_mode(False), torch.enable_grad():
+            jitter = self.ops.array(np.random.default_rng(0).uniform(0.01, 0.1, (3, *y.shape)))
+            point = (y.detach() * (1 + jitter[0]) + jitter[1]).requires_grad_()
+            rate = self.rate(t, point, ())
+            if not rate.requires_grad:
+                return True
+            weights = jitter[2] * self._masks[0]
+            (slopes,) = torch.autograd.grad(rate, point, weights, materialize_grads=True)
+        return not (slopes.nan_to_num(0) * self._masks[0]).any()
+
+    def separable_along(self, t: Scalar, before: Vector, after: Vector) -> bool:
+        ops, first, last = self.ops, self._recall(t, before), self._recall(t, after)
+        if not ops.any(changed := (first != last) & self._masks[0]):
+            return True
+        rounding = 100 * ops.epsilon * (abs(first) + ops.largest(after))
+        return not ops.any(changed & (abs(last - first) > rounding))
+
+
+@dataclass(frozen=True)
+class _Half(Dynamics):
+    """A field with only some of its components moving."""
+
+    ops: EagerOperations
+    whole: Callable[[Scalar, Vector], Vector]
+    moving: Mask
+
+    def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
+        return self.ops.where(self.moving, self.whole(t, y), 0.0)
