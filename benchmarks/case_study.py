@@ -5,12 +5,12 @@
 Each run is kept in DIR and resumed, so the script may be stopped at any time.
 """
 
-import argparse
 import io
+import sys
 from dataclasses import replace
 from pathlib import Path
 
-from harness import print_table
+from harness import command_line, print_table
 
 # isort: split
 
@@ -24,6 +24,7 @@ from optical_flow.paper.results import Results
 from optical_flow.paper.source import Source
 from optical_flow.paper.study import Study
 from optical_flow.paper.tile import PRESETS
+from optical_flow.recording.folder import METRICS
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 PAPER, SMALL = PRESETS["paper"], PRESETS["small"]
@@ -41,6 +42,7 @@ VARIATIONS = (
     STEADY,
     {"precision": "float32"},
 )
+QUANTITIES = ("modulus", "loss", "intensity", "costate", "steps")
 HEADER = ["down", "right", "up", "left", "mean ‖v‖", "error, pixels"]
 
 
@@ -77,16 +79,52 @@ def publish_figure1(results: Results, name: str) -> None:
     publish(picture, name)
 
 
+def command(*arguments: object) -> None:
+    if app([*map(str, arguments), "--resume"], standalone_mode=False):
+        sys.exit(1)
+
+
+def recorded(folder: Path, scene: of.TileScene) -> Results:
+    table = np.genfromtxt(folder / METRICS, delimiter=",", names=True)
+    return Results({name: table[name] for name in table.dtype.names}, {}, scene)
+
+
 def paper(out: Path) -> None:
-    app(["paper", "--out", str(out / "paper"), "--resume"], standalone_mode=False)
+    command("paper", "--out", out / "paper")
+    results = recorded(out / "paper", PAPER)
+    print_table(
+        ["Quantity", "Second lap's mean", "Last frame", "Largest"],
+        (
+            [x, np.mean(results.by_leg(x)), results.table[x][-1], results.table[x].max()]
+            for x in QUANTITIES
+        ),
+    )
+    print(f"The first leg is learned to {results.by_leg('angle', lap=1)[0]:.0f}°.\n")
     publish(out / "paper" / "figure1.png", "case-study-frames.png")
     publish(out / "paper" / "figure2.png", "case-study-quantities.png")
 
 
 def sweep(out: Path) -> None:
-    options = ["--preset", "small", "--frames", str(2 * SMALL.lap + 1), "--resume"]
-    app(["sweep", "--out", str(out / "sweep"), *options], standalone_mode=False)
+    command("sweep", "--out", out / "sweep", "--preset", "small", "--frames", 2 * SMALL.lap + 1)
+    runs = {
+        x.parent.name: recorded(x.parent, SMALL) for x in sorted(out.glob(f"sweep/*/{METRICS}"))
+    }
+    print_table(
+        ["Second lap's mean", *QUANTITIES],
+        ([name, *(np.mean(run.by_leg(x)) for x in QUANTITIES)] for name, run in runs.items()),
+    )
     publish(out / "sweep" / "figure2.png", "case-study-sweep.png")
+
+
+def divergence(out: Path) -> None:
+    """Three laps at c = 10⁴, and equation 17 as printed."""
+    for name, settings in {"c=1e4": {"c": 1e4}, "printed": {"reading": "printed"}}.items():
+        learner = of.PaperLearner(config=of.PaperConfig(**settings))
+        study = Study(learner, Source.of(SMALL, 3 * SMALL.lap + 1), out / name, resume=True)
+        try:
+            print(f"{label(settings)}: {study.run(progress=True).summary()}\n")
+        except of.CostateOverflow as error:
+            print(f"{label(settings)}: {error}\n")
 
 
 def policies(out: Path) -> None:
@@ -111,12 +149,9 @@ def reproduction(out: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (paper, sweep, policies, variations, reproduction)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
-    parser.add_argument("--out", type=Path, default=Path("out/case-study"))
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
-        parser.error(f"unknown parts: {', '.join(unknown)}")
-    for name in arguments.parts or parts:
+    parts = {x.__name__: x for x in (paper, sweep, divergence, policies, variations, reproduction)}
+    arguments = command_line(
+        __doc__, parts, out=(Path, "out/case-study", "the folder for the runs")
+    )
+    for name in arguments.parts:
         parts[name](arguments.out)

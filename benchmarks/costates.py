@@ -1,4 +1,6 @@
-"""The costate policies beside what they approximate: python benchmarks/costates.py
+"""The costate policies beside what they approximate.
+
+    python benchmarks/costates.py [PART ...]
 
 Delayed recall. The network h ← h + (tanh(W[h, u, 1]) − h)/2, with a linear readout, predicts white
 noise from 3 and then 2 steps earlier, over 4,000 samples. The peer is real-time recurrent learning
@@ -170,6 +172,8 @@ def tracking():
 
 
 if __name__ == "__main__":
+    parts = {part.__name__: part for part in (delayed_recall, tracking)}
+    chosen = harness.command_line(__doc__, parts).parts
     print(harness.machine(), end="\n\n")
-    delayed_recall()
-    tracking()
+    for name in chosen:
+        parts[name]()

@@ -2,17 +2,22 @@
 
     python benchmarks/flow.py [PART ...] [--data DIR]
 
-The parts are real, generated, online and speed; the first needs the data. Every method runs on one
-thread with its defaults, each scene gets a fresh learner, and each pair is scored before it is
-learned from. The exit status is 1 if a required ratio is missed.
+The parts "real" and "video" need the data. Every method runs on one thread with its defaults, each
+scene gets a fresh learner, and each pair is scored before it is learned from. The exit status is 1
+if a required ratio is missed.
 """
 
 import harness  # isort: skip
 
+import multiprocessing
+import resource
 import sys
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import geometric_mean
@@ -20,6 +25,8 @@ from statistics import geometric_mean
 import cv2
 import torch
 
+import optical_flow as of
+from optical_flow.cli import app
 from optical_flow.evaluation import (
     METHODS,
     STREAMS,
@@ -34,6 +41,7 @@ from optical_flow.evaluation import (
 SEEDS = 2
 ONLINE_FRAMES, ONLINE_SCORED, SETTLING = 5000, 500, 20
 TIMED_FRAMES, WARM_UP = 45, 5
+LARGE_SIZES = ((1920, 1080), (3840, 2160))
 DIS = ("dis-medium", "dis-full", "dis-tuned")
 
 Scores = dict[str, Score]
@@ -148,6 +156,37 @@ def speed() -> Iterator[Target]:
     yield goal("Time at 256², frozen", "dis-tuned", share["frozen"], 0.5)
 
 
+def video(data: Path | None) -> Iterable[Target]:
+    """The whole command, with its decoding and writing."""
+    if data is None or not (clip := data / "video" / "bikes.mp4").exists():
+        print("The command is left out, since there is no video/bikes.mp4.\n")
+        return ()
+    with tempfile.TemporaryDirectory() as out:
+        started = time.process_time()
+        if app(["run", str(clip), "--out", out, "--device", "cpu"], standalone_mode=False):
+            sys.exit(1)
+        print(f"optical-flow run {clip.name}: {time.process_time() - started:.0f} s of CPU time\n")
+    return ()
+
+
+def memory() -> Iterable[Target]:
+    rows = []
+    for width, height in LARGE_SIZES:
+        # A child of the fork server does not inherit this process's peak.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+            rows.append([f"{width}×{height}", pool.submit(peak_gigabytes, width, height).result()])
+    harness.print_table(["Learning", "Peak memory of the process, GB"], rows)
+    return ()
+
+
+def peak_gigabytes(width: int, height: int) -> float:
+    learner = of.FlowLearner("cpu")
+    for frame in STREAMS["color"](frames=3):
+        learner.step(cv2.resize(frame.image, (width, height)))
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
 def print_targets(targets: Iterable[Target]) -> None:
     rows: dict[str, list[str]] = {}
     for target in targets:
@@ -158,14 +197,15 @@ def print_targets(targets: Iterable[Target]) -> None:
 
 
 def main() -> bool:
-    parts = {part.__name__: part for part in (real, generated, online, speed)}
+    parts = {part.__name__: part for part in (real, generated, online, speed, video, memory)}
     arguments = harness.command_line(__doc__, parts, data=harness.DATA)
-    parts["real"] = lambda: real(arguments.data)
+    parts |= {part.__name__: partial(part, arguments.data) for part in (real, video)}
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     print(f"{harness.machine()}, torch {torch.__version__}, OpenCV {cv2.__version__}\n")
     targets = [target for name in arguments.parts for target in parts[name]()]
-    print_targets(targets)
+    if targets:
+        print_targets(targets)
     return all(target.met for target in targets if target.required)
 
 

@@ -3,9 +3,10 @@
     python benchmarks/flow_gpu.py [PART ...]
     python benchmarks/flow_gpu.py --device cpu --size 96x64 --frames 10
 
-"step" takes RGB frames from the host and returns their flow to it. "command" is `optical-flow run`
-on an H.264 file, with decoding and writing; it needs PyAV. Both leave out the start, in which
-kernels are chosen and the graph is captured. The exit status is 1 if an H100 misses the target.
+"step" takes RGB frames from the host and returns their flow to it, once its kernels are chosen and
+its graph is captured. "command" is a whole `optical-flow run` on an H.264 file, with its start, its
+decoding and its writing; it needs PyAV, and 17 MB of temporary space a frame. The exit status is 1
+if an H100 misses the target.
 """
 
 import harness  # isort: skip
@@ -60,8 +61,9 @@ def command(images: list[np.ndarray], device: str) -> Iterator[tuple[str, float]
                 writer.write(image)
         for options in ([], ["--format", "none"], ["--format", "none", "--frozen"]):
             arguments = [str(video), "--device", device, *options]
-            _, start, whole = (run(arguments, n) for n in (WARM_UP, WARM_UP, len(images)))
-            yield f"`{' '.join(['optical-flow run', *options])}`", whole - start
+            run(arguments, WARM_UP)
+            label = " ".join(["optical-flow run", *options])
+            yield f"`{label}`", run(arguments, len(images) - WARM_UP + 1)
 
 
 def run(arguments: list[str], frames: int) -> float:
@@ -84,7 +86,7 @@ def main() -> bool:
         parts,
         device=(usable, "cuda", "the learner's device"),
         size=(lambda text: parse_size(text, 4096**2), FULL_HD, "the frames' size, as WxH"),
-        frames=(int, 200, "how many frames are timed"),
+        frames=(int, 400, "how many frames are timed"),
     )
     device, size, frames = arguments.device, arguments.size, arguments.frames
     on_gpu = device.type == "cuda"

@@ -1,6 +1,9 @@
-"""Gradients through `oc.solve` beside torchdiffeq, at matched error in the gradient."""
+"""Gradients through `oc.solve` beside torchdiffeq, at matched error in the gradient.
 
-from harness import fastest, machine, matched, print_table  # isort: skip
+python benchmarks/gradients.py [PART ...]
+"""
+
+from harness import command_line, fastest, machine, matched, print_table  # isort: skip
 
 import sympy as sp
 import torch
@@ -118,6 +121,8 @@ def parameter_fit():
 
 
 if __name__ == "__main__":
-    print(machine(), "\n")
-    neural_ode()
-    parameter_fit()
+    parts = {part.__name__: part for part in (neural_ode, parameter_fit)}
+    chosen = command_line(__doc__, parts).parts
+    print(machine(), end="\n\n")
+    for name in chosen:
+        parts[name]()

@@ -1,4 +1,6 @@
-"""`solve_hjb` beside hj-reachability, at equal error: python benchmarks/hjb.py
+"""`solve_hjb` beside hj-reachability, at equal error.
+
+    python benchmarks/hjb.py
 
 The problem is ẋ = (−x₂, x₁, 0) + u with ‖u‖ ≤ 1, and the cost ‖x(T) − (0.5, 0, 0)‖ − 0.3 at
 T = 0.5, on [−2, 2]ⁿ. The error is the mean over ‖x‖ ≤ 1.5, from where no path can leave the grid.
@@ -105,6 +107,7 @@ def measure(size, nodes, dtype):
 
 
 if __name__ == "__main__":
+    harness.command_line(__doc__)
     print(f"{harness.machine()}. One thread; warm CPU ms (nodes an axis).\n")
     header = ["Grid", "Peer's error", "hj-reachability", "solve_hjb", "Our error"]
     header += ["Ratio at equal error", "Ratio on one grid", "Our first call, s"]

@@ -1,6 +1,6 @@
 """`oc.solve` beside scipy, diffrax, heyoka, torchdiffeq and torchode, at matched error.
 
-Usage: python benchmarks/integrators.py [arenstorf stiff ensemble kepler scaling start]
+python benchmarks/integrators.py [PART ...]
 """
 
 import subprocess
@@ -10,7 +10,7 @@ import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
-from harness import best_time, fastest, machine, matched, print_table  # isort: skip
+from harness import best_time, command_line, fastest, machine, matched, print_table  # isort: skip
 
 import numpy as np
 import solvers
@@ -176,20 +176,19 @@ def start():
         [(k, x, x / times["solve_ivp"]) for k, x in times.items()],
     )
 
-    s = sp.symbols("s:1000")
-    rows = []
-    for method in ("dop853", "rodas4"):
-        started = time.perf_counter()
-        system = oc.ODE(
-            {s[i]: (s[(i + 1) % 1000] - s[i - 2]) * s[i - 1] - s[i] + 8 for i in range(1000)}
-        )
-        oc.solve(system, (0, 0.01), np.linspace(7, 9, 1000), method=method)
-        rows.append((method, time.perf_counter() - started))
-    print_table(["Lorenz-96 with 1,000 states", "Seconds to the first result"], rows)
+    def lorenz96(n, method):
+        started, s = time.perf_counter(), sp.symbols(f"s:{n}")
+        system = oc.ODE({s[i]: (s[(i + 1) % n] - s[i - 2]) * s[i - 1] - s[i] + 8 for i in range(n)})
+        oc.solve(system, (0, 0.01), np.linspace(7, 9, n), method=method)
+        return time.perf_counter() - started
+
+    rows = [(n, method, lorenz96(n, method)) for n in (1000, 4) for method in ("dop853", "rodas4")]
+    print_table(["States of Lorenz-96", "Method", "Seconds to the first result"], rows)
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (arenstorf, stiff, ensemble, kepler, scaling, start)}
-    print(machine(), "\n")
-    for name in sys.argv[1:] or parts:
+    chosen = command_line(__doc__, parts).parts
+    print(machine(), end="\n\n")
+    for name in chosen:
         parts[name]()

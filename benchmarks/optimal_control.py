@@ -1,6 +1,6 @@
 """`optimize` beside CasADi with IPOPT, at the same error in the cost.
 
-    python benchmarks/optimal_control.py
+    python benchmarks/optimal_control.py [PART ...]
 
 A cold solve starts from the plain guess: states on a line between their end values, controls zero.
 A warm one starts from the last solution, after the initial state has been disturbed. Both sides
@@ -8,12 +8,17 @@ take the loosest tolerance that meets the error, on average for the same initial
 gets the fastest of many meshes, which `optimize` has to find for itself, and computes no evidence.
 """
 
+import runpy
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice, product
+from pathlib import Path
+from unittest.mock import patch
 
 import harness  # isort: skip
 import casadi as ca
@@ -202,8 +207,8 @@ def casadi_settings(case: Case, mesh: tuple[str, int, int]) -> Iterator[Casadi]:
     return (Casadi(case, mesh, tolerance) for tolerance in harness.TOLERANCES[2:18:2])
 
 
-def main() -> None:
-    print(f"{harness.machine()}, CasADi {ca.__version__}; cost to {ERROR:g}, one thread\n")
+def casadi() -> None:
+    print(f"CasADi {ca.__version__}; cost to {ERROR:g}, one thread\n")
     tables = {"Cold": [], "Warm": [], "First": []}
     for case in CASES:
         started = time.process_time()
@@ -228,5 +233,20 @@ def main() -> None:
     harness.print_table(["Build and first solve", "optcontrol, s", "CasADi, s"], tables["First"])
 
 
+def goddard() -> None:
+    """The manual's example, which needs collocation."""
+    script = str(Path(__file__).parents[1] / "docs" / "examples" / "goddard.py")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.object(sys, "argv", [script, f"{folder}/goddard.png"]),
+    ):
+        rocket = runpy.run_path(script)["rocket"]
+    print(f"Goddard's rocket takes {1e3 * harness.best_time(lambda: oc.optimize(rocket)):.0f} ms.")
+
+
 if __name__ == "__main__":
-    main()
+    parts = {part.__name__: part for part in (casadi, goddard)}
+    chosen = harness.command_line(__doc__, parts).parts
+    print(harness.machine(), end="\n\n")
+    for name in chosen:
+        parts[name]()

@@ -1,7 +1,11 @@
-"""The time of one `LawOptimizer` step on 10⁷ float32 weights, beside SGD with momentum."""
+"""The time of one `LawOptimizer` step on 10⁷ float32 weights, beside SGD with momentum.
 
-from harness import best_time, machine, print_table  # isort: skip
+python benchmarks/optimizer_step.py
+"""
 
+from harness import best_time, command_line, machine, print_table  # isort: skip
+
+import time
 from functools import partial
 
 import torch
@@ -37,9 +41,20 @@ def step_times(shapes):
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
+def first_step():
+    """The seconds of a law's first step, which compiles its loop."""
+    weight = torch.zeros(MODELS["1 tensor"][0])
+    weight.grad = torch.ones_like(weight)
+    optimizer, started = ll.LawOptimizer([weight], SECOND), time.process_time()
+    optimizer.step()
+    return time.process_time() - started
+
+
 if __name__ == "__main__":
+    command_line(__doc__)
     torch.manual_seed(0)
     print(f"{machine()}, torch {torch.__version__}. Time over the first row's, and ms.\n")
+    print(f"A law's first step takes {first_step():.1f} s.\n")
     columns = [
         [f"{seconds / times[0]:.2f} ({1e3 * seconds:.1f})" for seconds in times]
         for times in map(step_times, MODELS.values())

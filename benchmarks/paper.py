@@ -6,13 +6,12 @@
 The exit status is 1 if a target is missed.
 """
 
-import argparse
 import sys
 import time
 from dataclasses import replace
 from itertools import islice
 
-from harness import machine, print_table
+from harness import command_line, machine, print_table
 
 # isort: split
 
@@ -86,7 +85,5 @@ def on_gpu(device: str) -> bool:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", default="cpu")
-    device = parser.parse_args().device
+    device = command_line(__doc__, device=(str, "cpu", "the learner's device")).device
     sys.exit(0 if (on_cpu() if device == "cpu" else on_gpu(device)) else 1)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from optical_flow.brightness import brightness
 
-_COARSEST_SIDE = 12
+_COARSEST_SIDE, _ALL_LEVELS = 12, 16
 _DERIVATIVE = np.array([[1, -8, 0, 8, -1]], np.float32) / 12
 # Below this side OpenCV's DIS changes its own settings, raises, or reads outside its buffers.
 _DIS_SIDE = 48
@@ -26,18 +26,21 @@ def horn_schunck(
     second: np.ndarray | Tensor,
     *,
     alpha: float = 0.05,
+    levels: int = _ALL_LEVELS,
     warps: int = 5,
     iterations: int = 30,
 ) -> np.ndarray:
     """The (H, W, 2) flow of Horn and Schunck (Artificial Intelligence 17, 1981).
 
-    It lowers Σ (b₂(x + v) − b₁(x))² + α² ‖Dv‖², with white at 1, from coarse to fine. At each level
-    the first term is linearised `warps` times. Each solve takes `iterations` of conjugate
-    gradients and ends with a median filter (Sun, Roth and Black, CVPR 2010).
+    It lowers Σ (b₂(x + v) − b₁(x))² + α² ‖Dv‖², with white at 1, from coarse to fine over at most
+    `levels` sizes. At each, the first term is linearised `warps` times. Each solve takes
+    `iterations` of conjugate gradients and ends with a median filter (Sun, Roth and Black, CVPR
+    2010). One level and one warp give the original method, for motion of about a pixel.
     """
-    if not 0 < alpha < math.inf or min(warps, iterations) < 1:
+    if not 0 < alpha < math.inf or min(levels, warps, iterations) < 1:
         raise ValueError(
-            f"alpha, warps and iterations must be positive, not {alpha}, {warps} and {iterations}."
+            "alpha, levels, warps and iterations must be positive, "
+            f"not {alpha}, {levels}, {warps} and {iterations}."
         )
     before, after = (brightness(x, torch.device("cpu"))[0, 0].numpy() for x in (first, second))
     if before.shape != after.shape:
@@ -50,15 +53,17 @@ def horn_schunck(
             flow = np.stack([cv2.medianBlur(component, 5) for component in flow])
         return np.dstack(list(flow))
 
-    return _coarse_to_fine(before, after, refine)
+    return _coarse_to_fine(before, after, refine, levels)
 
 
-def _coarse_to_fine(before: np.ndarray, after: np.ndarray, refine: _Refinement) -> np.ndarray:
+def _coarse_to_fine(
+    before: np.ndarray, after: np.ndarray, refine: _Refinement, levels: int = _ALL_LEVELS
+) -> np.ndarray:
     """`refine` the flow that it finds at half the size, down to a dozen pixels."""
     height, width = before.shape
-    if min(height, width) < 2 * _COARSEST_SIDE:
+    if levels == 1 or min(height, width) < 2 * _COARSEST_SIDE:
         return refine(before, after, np.zeros((height, width, 2), np.float32))
-    coarse = _coarse_to_fine(_halved(before), _halved(after), refine)
+    coarse = _coarse_to_fine(_halved(before), _halved(after), refine, levels - 1)
     stretch = np.divide((width, height), coarse.shape[1::-1], dtype=np.float32)
     return refine(before, after, cv2.resize(coarse * stretch, (width, height)))
 

@@ -240,7 +240,7 @@ def _refined(coefficients: np.ndarray) -> np.ndarray:
     import cv2
 
     margin = 3
-    texture = np.atleast_3d(coefficients).astype(np.float32)
+    texture: np.ndarray = np.atleast_3d(coefficients).astype(np.float32)
     texture = np.pad(texture, ((margin, margin), (margin, margin), (0, 0)), mode="wrap")
     for _ in range(_DOUBLINGS):
         texture = cv2.pyrUp(texture)

@@ -70,16 +70,15 @@ class _Learner:
 
 class _Pairwise:
     def __init__(self, make: Callable[[], _PairFlow]) -> None:
-        self._make = make
-        self.reset_state()
+        self._make, self._flow = make, make()
+        self._last: np.ndarray | None = None
 
     def step(self, image: np.ndarray) -> np.ndarray | None:
         last, self._last = self._last, image
         return None if last is None else self._flow(last, image)
 
     def reset_state(self) -> None:
-        self._flow = self._make()
-        self._last: np.ndarray | None = None
+        self._flow, self._last = self._make(), None
 
 
 def _zero(first: np.ndarray, second: np.ndarray) -> np.ndarray:
