@@ -17,10 +17,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from optcontrol.backends.operations import leaves, map_tree
-from optcontrol.integrate.dispatch import Show
 from optcontrol.integrate.eager import EagerDriver, advance
 from optcontrol.integrate.loop import Loop
-from optcontrol.integrate.problem import Run
+from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.stages import Stage
 from optcontrol.integrate.state import RUNNING, Carry, Progress
 

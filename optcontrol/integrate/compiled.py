@@ -12,7 +12,8 @@ import numpy as np
 
 from optcontrol.backends.llvm.host import register_width
 from optcontrol.integrate.kernel import FRESH, LOGS, PROGRESS, Kernel, kernel_for
-from optcontrol.integrate.problem import Problem, Records, Run
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Records, Run, Show
 from optcontrol.integrate.stages import stages
 from optcontrol.integrate.state import FINISHED, RUNNING, STIFF, Ports
 from optcontrol.integrate.symbolic import SymbolicModel
@@ -26,7 +27,7 @@ _Directory = ctypes.c_int64 * (2 * len(_ENTRY))
 _SUMMARY = slice(PROGRESS.t, PROGRESS.evaluations + 1)
 
 
-def run_compiled(problem: Problem, show: Callable[[Any], None] | None) -> Run:
+def run_compiled(problem: Problem, show: Show) -> Run:
     return _Job(problem, show).run()
 
 
@@ -52,7 +53,7 @@ def available_cores() -> int:
 class _Job:
     """One solve. The calling thread works through the blocks, and calls in others if it pays."""
 
-    def __init__(self, problem: Problem, show: Callable[[Any], None] | None) -> None:
+    def __init__(self, problem: Problem, show: Show) -> None:
         model, options = problem.model, problem.options
         assert isinstance(model, SymbolicModel)
         self.problem, self.show, self.equations = problem, show, model.equations

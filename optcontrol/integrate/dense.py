@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from optcontrol.integrate.problem import Records
+from optcontrol.integrate.run import Records
 from optcontrol.integrate.schedule import extent, rounding_slack, to_host
 from optcontrol.systems.layout import Layout, is_tensor
 

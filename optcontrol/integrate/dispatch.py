@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from optcontrol.integrate.compiled import run_compiled
 from optcontrol.integrate.eager import EagerDriver
-from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.state import STEP_FAILED
 from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.systems.layout import FLOAT64, operations_for
-
-Show = Callable[[Any], None] | None
 
 
 def dispatch(problem: Problem, t_span: Any, show: Show) -> Run:

@@ -12,7 +12,8 @@ import numpy as np
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Mask, Scalar, Vector
 from optcontrol.integrate.loop import Loop, equip
-from optcontrol.integrate.problem import Problem, Records, Run
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Records, Run, Show
 from optcontrol.integrate.stages import Stage, stages
 from optcontrol.integrate.state import RUNNING, STIFF, Carry, Ports, Progress, Settings
 from optcontrol.steppers.base import Stepper
@@ -107,12 +108,10 @@ class EagerDriver:
         stepper = self.wrap(stepper) if self.wrap else stepper
         return Loop(dynamics, events, stepper, stage.plan, settings, ports, model.y0)
 
-    def run(self, show: Callable[[Any], None] | None) -> Run:
+    def run(self, show: Show) -> Run:
         return self.collect(*self.integrate(show))
 
-    def integrate(
-        self, show: Callable[[Any], None] | None
-    ) -> tuple[Progress, Any, tuple[str, ...]]:
+    def integrate(self, show: Show) -> tuple[Progress, Any, tuple[str, ...]]:
         ops, ports, progress, names = self.ops, self.ports(), self.initial_progress(), []
         with np.errstate(all="ignore"):  # a trial step may overflow; the loop sees to that
             for stage in stages(self.problem):
@@ -122,9 +121,7 @@ class EagerDriver:
                     break
         return progress, ports, tuple(names)
 
-    def run_stage(
-        self, stage: Stage, ports: Ports, progress: Progress, show: Callable[[Any], None] | None
-    ) -> Progress:
+    def run_stage(self, stage: Stage, ports: Ports, progress: Progress, show: Show) -> Progress:
         loop = self.loop(stage, ports)
         carry = self.start(loop, progress)
         while self.ops.any(carry.progress.status == RUNNING):
@@ -136,7 +133,7 @@ class EagerDriver:
         status = self.ops.where(progress.status == STIFF, RUNNING, progress.status)
         return loop.start(progress._replace(status=status))
 
-    def report(self, progress: Progress, show: Callable[[Any], None] | None) -> None:
+    def report(self, progress: Progress, show: Show) -> None:
         if show:
             show(self.ops.to_numpy(progress.t).ravel())
 

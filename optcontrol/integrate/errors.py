@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Run
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.state import Status
 from optcontrol.steppers.registry import STEPPERS

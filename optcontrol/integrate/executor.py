@@ -12,9 +12,10 @@ import numpy as np
 
 from optcontrol.integrate.chunks import calls_python, split
 from optcontrol.integrate.compiled import available_cores, default_lanes
-from optcontrol.integrate.dispatch import Show, choose_backend, dispatch
+from optcontrol.integrate.dispatch import choose_backend, dispatch
 from optcontrol.integrate.eager import EagerDriver
-from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.symbolic import SymbolicModel
 

@@ -10,10 +10,11 @@ import torch
 
 from optcontrol.integrate.backpropagation import differentiable_stepper
 from optcontrol.integrate.checkpoints import run_checkpointed
-from optcontrol.integrate.dispatch import Show, choose_backend, run_on
+from optcontrol.integrate.dispatch import choose_backend, run_on
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.moving_times import MovingTimes
-from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.sensitivities import MOST_EQUATIONS, run_with_sensitivities
 from optcontrol.integrate.stand_ins import with_stand_ins
 from optcontrol.integrate.state_jumps import refuse_state_jumps

@@ -4,13 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Hashable
-from dataclasses import fields, is_dataclass
 from functools import partial
-from types import ModuleType
 from typing import Any
-
-import numpy as np
 
 from optcontrol.backends.llvm import buffers
 from optcontrol.backends.llvm.emitter import INTEGER, POINTER, Array, Counter, Emitter
@@ -19,18 +14,17 @@ from optcontrol.backends.llvm.operations import LLVMOperations, Variable
 from optcontrol.backends.llvm.values import Index, Mask
 from optcontrol.backends.llvm.vectors import UNROLL_LIMIT, Vector
 from optcontrol.integrate.events import MOST_ROOTS_IN_A_STEP
+from optcontrol.integrate.identity import identity
 from optcontrol.integrate.loop import Loop, equip
 from optcontrol.integrate.stages import Stage
 from optcontrol.integrate.state import RUNNING, Carry, Plan, Ports, Progress, Settings
 from optcontrol.steppers.base import Stepper
-from optcontrol.steppers.registry import STEPPERS
 from optcontrol.systems.dynamics import SymbolicDynamics
 from optcontrol.systems.equations import Equations
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4)
 _LOG_CHUNK = 4096  # numbers in a log before the kernel pauses to have it grown
 _WORKSPACE_LIMIT = 4 * 2**30  # bytes
-_BUILT_IN = frozenset(map(id, STEPPERS.values()))
 _COMPILING = threading.Lock()
 
 # The state of a run is an array (slots, rows). Its slots are: whether the row is yet to start,
@@ -43,43 +37,12 @@ LOGS = ("steps", "events", "pieces")
 
 def kernel_for(equations: Equations, stage: Stage, lanes: int) -> Kernel:
     """Kernels are kept with their equations. Everything else is data when they run."""
-    key = _identity(stage.stepper), stage.plan, lanes
+    key = identity(stage.stepper), stage.plan, lanes
     if key not in equations.cache:
         with _COMPILING:
             if key not in equations.cache:
                 equations.cache[key] = Kernel(equations, stage.stepper, stage.plan, lanes)
     return equations.cache[key]
-
-
-def _identity(stepper: Stepper) -> Any:
-    """What a kernel depends on: the stepper's class, and its attributes as they are now."""
-    if id(stepper) in _BUILT_IN:
-        return id(stepper)
-    return _snapshot(stepper)
-
-
-def _snapshot(value: Any, depth: int = 8) -> Any:
-    """A hashable copy of a value, through containers, arrays and the attributes of objects."""
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    if isinstance(value, dict):
-        value = list(value.items())
-    if isinstance(value, list | tuple):
-        return tuple(_snapshot(item, depth) for item in value)
-    if depth and (isinstance(value, Stepper) or _is_data(value)) and hasattr(value, "__dict__"):
-        names = [field.name for field in fields(value)] if is_dataclass(value) else vars(value)
-        shared = [
-            name for kind in type(value).__mro__ for name, x in vars(kind).items() if _is_data(x)
-        ]
-        attributes = [
-            (name, getattr(value, name)) for name in (*names, *shared) if name[:2] != "__"
-        ]
-        return type(value), _snapshot(attributes, depth - 1)
-    return value if isinstance(value, Hashable) else repr(value)
-
-
-def _is_data(value: Any) -> bool:
-    return not (callable(value) or hasattr(value, "__get__") or isinstance(value, ModuleType))
 
 
 class Kernel:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from optcontrol.backends.autograd import require_reverse_mode
-from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Run
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.state import EVENT, FINISHED
 

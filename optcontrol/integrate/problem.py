@@ -1,9 +1,9 @@
-"""From the arguments of `solve` to what a driver runs, and the form of what comes back."""
+"""From the arguments of `solve` to what a driver runs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,90 +54,6 @@ class Problem(NamedTuple):
 
     def time_table(self) -> np.ndarray:
         return np.append(self.times if self.times is not None else [], np.nan)[None, :, None]
-
-
-class Records(NamedTuple):
-    """What was written to a sink. Each row's records are in the order of integration."""
-
-    rows: np.ndarray
-    scalars: np.ndarray
-    """(records, scalars)"""
-    vectors: Any
-    """(records, vectors, n)"""
-
-    @classmethod
-    def join(cls, parts: Sequence[Records], xp: Any) -> Records:
-        """Interpolants of lower degree than the others are padded with zeros."""
-        if len(parts) == 1:
-            return parts[0]
-        width = max(part.vectors.shape[1] for part in parts)
-        vectors = [
-            xp.concatenate([x] + [xp.zeros_like(x[:, :1])] * (width - x.shape[1]), axis=1)
-            if x.shape[1] < width
-            else x
-            for *_, x in parts
-        ]
-        rows, scalars = (np.concatenate([part[k] for part in parts]) for k in (0, 1))
-        return cls(rows, scalars, xp.concatenate(vectors))
-
-    def sorted_by_row(self) -> Records:
-        order = np.argsort(self.rows, kind="stable")
-        return Records(self.rows[order], self.scalars[order], self.vectors[order])
-
-
-class Run(NamedTuple):
-    """What a driver returns. Times and counts are numpy arrays (rows,)."""
-
-    t: Any
-    y: Any
-    """(rows, n)"""
-    status: np.ndarray
-    steps: np.ndarray
-    rejected: np.ndarray
-    evaluations: np.ndarray
-    methods: tuple[str, ...]
-    backend: str
-    grid: Any = None
-    """(times, rows, n), NaN where a row did not get to."""
-    path: Records | None = None
-    events: Records | None = None
-    pieces: Records | None = None
-    event_times: Any = None
-    """The times of `events` as a tensor, if they carry a gradient."""
-
-    @classmethod
-    def join(cls, runs: Sequence[Run], xp: Any) -> Run:
-        """The run of a batch, from those of its consecutive parts."""
-        joined: dict[str, Any] = {
-            name: np.concatenate([getattr(run, name) for run in runs])
-            for name in ("t", "status", "steps", "rejected", "evaluations")
-        }
-        joined["y"] = xp.concatenate([run.y for run in runs])
-        joined["methods"] = tuple(dict.fromkeys(name for run in runs for name in run.methods))
-        if runs[0].grid is not None:
-            joined["grid"] = xp.concatenate([run.grid for run in runs], axis=1)
-        firsts = np.cumsum([0, *(len(run.y) for run in runs[:-1])])
-        for name in ("path", "events", "pieces"):
-            logs = zip(firsts, (getattr(run, name) for run in runs), strict=True)
-            parts = [log._replace(rows=log.rows + first) for first, log in logs if log]
-            joined[name] = Records.join(parts, xp) if parts else None
-        return runs[0]._replace(**joined)
-
-    def map_states(self, function: Callable[..., Any], *, with_rows: bool = False) -> Run:
-        """Transform every array of states. `with_rows` also passes the row of each state."""
-
-        def transform(states: Any, rows: np.ndarray) -> Any:
-            return function(states, rows) if with_rows else function(states)
-
-        every = np.arange(len(self.y))
-        changes = {"y": transform(self.y, every)}
-        if self.grid is not None:
-            changes["grid"] = transform(self.grid, every)
-        for name in ("path", "events", "pieces"):
-            if records := getattr(self, name):
-                vectors = transform(records.vectors, records.rows[:, None])
-                changes[name] = records._replace(vectors=vectors)
-        return self._replace(**changes)
 
 
 def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True) -> Problem:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from optcontrol.integrate.compiled import run_compiled
-from optcontrol.integrate.dispatch import Show
-from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.systems.equations import Equations, regular

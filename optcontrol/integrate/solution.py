@@ -9,7 +9,8 @@ import numpy as np
 
 from optcontrol.integrate.dense import DenseOutput
 from optcontrol.integrate.models import Model
-from optcontrol.integrate.problem import Problem, Records, Run
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Records, Run
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.state import Status
 from optcontrol.systems.layout import is_tensor
@@ -37,9 +38,10 @@ class Stats:
 class Solution:
     """`y[k]` is the state at `t[k]`, and NaN in a row that ended before then.
 
-    `sol[x]` is any sympy expression along the way, and with `dense=True`, `sol(s)` is the state at
-    any times s. `t_final`, `y_final` and `status` are per row. Each list has an entry per event:
-    the times, the states and the (flattened) rows at which it happened.
+    `sol[x]` is any sympy expression along the way, and `sol[x, v]` a tuple of them. With
+    `dense=True`, `sol(s)` is the state at any times s. `t_final`, `y_final` and `status` are per
+    row. Each list has an entry per event: the times, the states and the (flattened) rows at which
+    it happened.
     """
 
     t: Any

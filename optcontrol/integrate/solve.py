@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from optcontrol.integrate.dispatch import dispatch
 from optcontrol.integrate.errors import first_failure
 from optcontrol.integrate.options import Options, refuse_unknown
-from optcontrol.integrate.problem import Problem, Run, pose
+from optcontrol.integrate.problem import Problem, pose
 from optcontrol.integrate.progress import progress_bar
+from optcontrol.integrate.run import Run
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.solution import Solution, assemble
 from optcontrol.steppers.base import Stepper
@@ -58,7 +59,8 @@ def solve(
             is explicit until a row turns out stiff, and then implicit.
         dt: Take fixed steps of this length.
         rtol, atol: Keep each component's local error within atol + rtol |y|. rtol defaults to
-            1e-8 (1e-5 in float32), and atol, which may be given by component, to rtol/100.
+            1e-8 (1e-5 in float32), and atol, which may be given by component, to rtol/100, and
+            less in proportion while the whole state has been smaller than 1.
         max_step: The longest adaptive step.
         max_steps: Fail after this many attempts; by default 10⁶ adaptive ones, 10⁷ if compiled.
         t_eval: The times to report. They do not change the steps. By default one trajectory

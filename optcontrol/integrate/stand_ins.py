@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from optcontrol.integrate.moving_times import MovingTimes
-from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Run
 from optcontrol.integrate.state import NOT_FINITE_AT_START
 from optcontrol.integrate.symbolic import SymbolicModel
 

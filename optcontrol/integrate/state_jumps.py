@@ -14,7 +14,8 @@ import torch
 
 from optcontrol.integrate.dispatch import run_on
 from optcontrol.integrate.events import Event
-from optcontrol.integrate.problem import Problem, Records
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Records
 from optcontrol.integrate.schedule import Segments, to_host
 from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.systems.calculus import gradient

@@ -103,9 +103,9 @@ def euler_lagrange(
         if not jet.variables(expanded):
             outcome = "every path" if expanded.is_zero else "no choice of path"
             raise ValueError(
-                f"the Lagrangian is degenerate in {q}: its Euler–Lagrange equation is "
+                f"The Lagrangian is degenerate in {q}: its Euler–Lagrange equation is "
                 f"{expanded} = 0, which {outcome} satisfies. Give {q} a kinetic term, or leave "
-                "it out of the coordinates"
+                "it out of the coordinates."
             )
         equations.append(jet.to_functions(equation))
     return equations
@@ -145,11 +145,11 @@ def growth_rate(jet: Jet, kernel: sp.Expr) -> sp.Expr:
     """ḣ/h, for the kernel h."""
     if kernel.has(*jet.coordinates):
         raise ValueError(
-            f"the kernel {kernel} depends on a coordinate; it may depend on {jet.time} and on "
-            "parameters only. Move that factor into the Lagrangian"
+            f"The kernel {kernel} depends on a coordinate; it may depend on {jet.time} and on "
+            "parameters only. Move that factor into the Lagrangian."
         )
     if kernel.is_zero:
-        raise ValueError("the kernel is zero, so every path is stationary")
+        raise ValueError("The kernel is zero, so every path is stationary.")
     _check_spelling(jet, kernel)
     return sp.factor_terms(sp.together(derivative(kernel, jet.time) / kernel))
 
@@ -162,23 +162,23 @@ def _check_spelling(jet: Jet, expression: sp.Expr) -> None:
         if atom != meant and not isinstance(atom, sp.Dummy):
             raise ValueError(
                 f"{sp.srepr(atom)} has the name of {meant} but is a different object, "
-                f"not {sp.srepr(meant)}. Use the same one throughout"
+                f"not {sp.srepr(meant)}. Use the same one throughout."
             )
 
 
 def _checked(coordinates: Sequence[sp.Expr]) -> tuple[sp.Expr, ...]:
     if isinstance(coordinates, sp.Expr):
-        raise TypeError(f"coordinates must be a list, such as [{coordinates}]")
+        raise TypeError(f"coordinates must be a list, such as [{coordinates}].")
     coordinates = tuple(coordinates)
     if not coordinates:
-        raise ValueError("at least one coordinate is needed")
+        raise ValueError("Give at least one coordinate.")
     for q in coordinates:
         if not (isinstance(q, AppliedUndef) and len(q.args) == 1 and q.args[0].is_Symbol):
             raise TypeError(
-                f"the coordinate {q} must be a function of time alone, as sp.Function('q')(t) is"
+                f"The coordinate {q} must be a function of time alone, as sp.Function('q')(t) is."
             )
         if q.args != coordinates[0].args:
-            raise ValueError(f"the coordinates {coordinates[0]} and {q} have different times")
+            raise ValueError(f"The coordinates {coordinates[0]} and {q} have different times.")
         if coordinates.count(q) > 1:
-            raise ValueError(f"the coordinate {q} is listed twice")
+            raise ValueError(f"The coordinate {q} is listed twice.")
     return coordinates

@@ -157,6 +157,22 @@ def test_a_stepper_that_is_changed_is_traced_again():
     assert oc.step(OSCILLATOR, 0, [1, 0], 0.5, method=Scaled())[1] == -2
 
 
+def test_a_stepper_is_traced_again_when_a_number_that_it_reads_changes(monkeypatch):
+    traces = []
+
+    class Scaled(oc.Stepper):
+        traits = oc.Traits(order=1)
+
+        def step(self, f, t, y, dt):
+            traces.append(None)
+            return y + gain * GAMMA * dt * f(t, y)
+
+    for gain, gamma in (1.0, 1.0), (2.0, 1.0), (2.0, 3.0), (1.0, 1.0):
+        monkeypatch.setitem(globals(), "GAMMA", gamma)
+        assert oc.step(OSCILLATOR, 0, [1, 0], 1.0, method=Scaled())[1] == -gain * gamma
+    assert len(traces) == 3
+
+
 def test_the_loop_shrinks_a_step_that_reports_failure(backend):
     class Timid(oc.Stepper):
         traits = oc.Traits(order=1)

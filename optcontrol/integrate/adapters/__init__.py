@@ -5,8 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-from optcontrol.integrate.dispatch import Show
-from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Run, Show
 from optcontrol.naming import unknown
 
 _LIBRARIES = ("scipy", "torchdiffeq")

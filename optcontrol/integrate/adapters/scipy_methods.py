@@ -16,10 +16,10 @@ from optcontrol.backends.operations import Mask
 from optcontrol.integrate.adapters.filters import filtered
 from optcontrol.integrate.adapters.rows import refuse_gradient, split
 from optcontrol.integrate.controller import TIME_ROUNDING, Attempt
-from optcontrol.integrate.dispatch import Show
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.loop import Loop
-from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.stages import Stage
 from optcontrol.integrate.state import (
     RUNNING,

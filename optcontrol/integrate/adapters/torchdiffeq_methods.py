@@ -15,9 +15,10 @@ from torchdiffeq._impl.rk_common import _runge_kutta_step
 
 from optcontrol.backends.operations import Scalar, Vector
 from optcontrol.integrate.adapters.filters import filtered
-from optcontrol.integrate.dispatch import Show, dispatch
+from optcontrol.integrate.dispatch import dispatch
 from optcontrol.integrate.field import Field
-from optcontrol.integrate.problem import Problem, Run
+from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.run import Run, Show
 from optcontrol.steppers.base import Step, Stepper, StepperWithMemory, Traits
 
 _UNCONVERGED = "Functional iteration did not converge"
