@@ -17,9 +17,8 @@ for method in ("rk4", "gauss4"):  # gauss4 is symplectic for any H
     swing = oc.solve(pendulum, (0, 2000), start, params={g: 9.81}, method=method, dt=0.01)
     energy = pendulum.energy(swing)
     error = abs(energy - energy[0])
-    print(
-        f"{method:6} energy error {error[swing.t < 20].max():.1e} by t = 20, {error.max():.1e} in all"
-    )
+    early = error[swing.t < 20]
+    print(f"{method:6} energy error {early.max():.1e} by t = 20, {error.max():.1e} by t = 2000")
 
 x, y = swing[x2, y2]
 print(f"the tip swings out to x = {abs(x).max():.3f}, and rises to y = {y.max():.3f}")
