@@ -1,5 +1,6 @@
 """A torch model and a loss, read as the state equation ẏ = f(y, w, z) and the running cost ℓ."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -44,13 +45,14 @@ class Dynamics:
     ) -> None:
         self.model, self.loss, self.method = model, RunningLoss(loss), method
         self.parameters = trainable(model, "The model")
-        self._always_stable = oc.get_stepper(method).traits.a_stable
+        self._traits = oc.get_stepper(method).traits
         self._transport = getattr(model, "transport", None)
         self._readout = getattr(model, "readout", None)
         # A layer may happen to have this name.
         self.declares_linear = not isinstance(getattr(model, "linear", None), nn.Module | None)
         self._is_tuple = not isinstance(state, Tensor)
         self._stable_dt: float | None = None
+        self._fastest_growth: float | None = None
 
     def as_state(self, parts: Parts) -> State:
         return parts if self._is_tuple else parts[0]
@@ -88,23 +90,43 @@ class Dynamics:
 
     @torch.no_grad()
     def require_stable(self, y: Parts, dt: float) -> None:
-        """Refuse a step that amplifies a mode which the linear part itself does not."""
-        if self._always_stable or dt == self._stable_dt or not self.declares_linear:
+        """Refuse a step that grows where the linear part decays, or the other way round."""
+        if dt == self._stable_dt or not self.declares_linear:
             return
+        if self._traits.a_stable:
+            self._require_growth(y, dt)
+        else:
+            self._require_decay(y, dt)
+        self._stable_dt = dt
+
+    def _require_growth(self, y: Parts, dt: float) -> None:
+        """An implicit step has a pole, past which it flips a growing mode. L is read only once."""
+        if self._fastest_growth is None:
+            blocks = () if y[0].is_meta else self.linear(y)
+            self._fastest_growth = max([0.0, *(float(_spectrum(x).real.max()) for x in blocks)])
+        rate = self._fastest_growth
+        if rate * dt >= 1 and not 1 < self._factors(_spectrum(rate), dt).real < math.inf:
+            raise ValueError(
+                f"The model's linear part grows at the rate {rate:g}, which this method cannot "
+                f"follow at dt = {dt:g}. Use method='exponential_euler', or a smaller dt."
+            )
+
+    def _require_decay(self, y: Parts, dt: float) -> None:
         rates = torch.cat([_spectrum(block) for block in self.linear(y)])
         rates = rates[rates.real <= _GROWTH_TOLERANCE * rates.abs()]
         if len(rates):
-            modes = oc.Semilinear(oc.Diagonal(rates), lambda t, y: torch.zeros_like(y))
-            ones = torch.ones_like(rates)
-            stepped = oc.step(modes, 0.0, ones, dt, method=self.method, check=False)
-            growth = float(stepped.abs().max())
+            growth = float(self._factors(rates, dt).abs().max())
             if not growth <= 1 + _GROWTH_TOLERANCE:
                 raise ValueError(
                     f"This method is unstable for the model's linear part at dt = {dt:g}: each "
                     f"step would multiply the state by {growth:.4g}. Use method='imex_euler' or "
                     "'exponential_euler', or a smaller dt."
                 )
-        self._stable_dt = dt
+
+    def _factors(self, rates: Tensor, dt: float) -> Tensor:
+        """What one step multiplies each mode by."""
+        modes = oc.Semilinear(oc.Diagonal(rates), lambda t, y: torch.zeros_like(y))
+        return oc.step(modes, 0.0, torch.ones_like(rates), dt, method=self.method, check=False)
 
 
 def _prepared(block: Any, part: Tensor) -> Any:

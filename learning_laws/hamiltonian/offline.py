@@ -1,7 +1,8 @@
 """The price of causality: a learner's path against the best one for a recorded stream."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -58,8 +59,9 @@ def regret(
     if not 0 <= mass < math.inf:
         raise ValueError(f"mass must be zero or positive, and finite, not {mass}.")
     learner.check()
-    saved, initial = learner.state_dict(), (learner.steered.vector(), *as_parts(learner.state))
-    try:
+    initial = (learner.steered.vector(), *as_parts(learner.state))
+    # A copy would not do: a loss that refers to the model would go on reading the original.
+    with _restored(learner):
         seen, path = _run(learner, samples)
         times = [0.0, *accumulate(sample.dt for sample in seen)]
         # Step k is taken at the weights that the control of step k − 1 led to.
@@ -71,10 +73,22 @@ def regret(
         best = problem.optimize(
             controls, rtol=rtol, max_iterations=max_iterations, on_failure="status"
         )
-    finally:
-        learner.load_state_dict(saved)
     weights = best.states[0][:-1]
     return Regret(best.initial_cost / times[-1], best.cost / times[-1], best.converged, weights)
+
+
+@contextmanager
+def _restored(learner: HamiltonianLearner) -> Iterator[None]:
+    """Undo what happens meanwhile, also to buffers that a `state_dict` leaves out."""
+    saved = learner.state_dict()
+    modules = [learner.model, *([learner.modification.network] if learner.modification else [])]
+    buffers = [(x, x.clone()) for module in modules for x in module.buffers()]
+    try:
+        yield
+    finally:
+        learner.load_state_dict(saved)
+        for buffer, value in buffers:
+            buffer.copy_(value)
 
 
 class _Sample(NamedTuple):

@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from scipy.linalg import solve_discrete_are
 from torch import Tensor
 
 import optcontrol as oc
 from learning_laws.hamiltonian.checks import require_count, require_positive
 from learning_laws.hamiltonian.forecast import Forecast
-from learning_laws.hamiltonian.stepping import Parts
+from learning_laws.hamiltonian.stepping import Parts, apply
 from learning_laws.hamiltonian.transition import (
     Memory,
     Transition,
@@ -22,6 +23,7 @@ from learning_laws.hamiltonian.transition import (
 from learning_laws.hamiltonian.weights import InnerMinimization, WeightControl
 
 _MOST_STATES, _MOST_WEIGHTS = 32, 256
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,10 @@ class Riccati:
     is forecast from `filters` averages of s. Old evidence fades at `forgetting` times the closed
     loop's slowest rate.
 
-    y is taken one implicit step ahead along the closed loop, so that long steps and stiff models
-    stay stable. A mode of A that grows at the rate a is held only if a dt < 1. The weights must
-    minimise H exactly, as they do by default.
+    The weights are held for a whole step, so y is taken where the learner's next step will leave
+    it. That keeps long steps, stiff models and growing modes stable; where it would not, the
+    feedback is that of the discrete regulator for such steps. The weights must minimise H exactly,
+    as they do by default.
     """
 
     filters: int = 8
@@ -72,6 +75,10 @@ class Riccati:
         kept |= found
         if int(count).bit_count() == 1:  # at ever longer intervals, since it is costly
             _require_unchanged(resting, kept)
+        if kept.get("dt") != (dt := transition.dt):
+            response = _response(transition, kept["jacobian"][:, : len(y)])
+            found |= {"dt": np.array(dt), "lead": np.ascontiguousarray(_lead(kept, response, dt))}
+            kept |= found
 
         P, K, closed = kept["P"], kept["K"], kept["closed"]
         terms = resting.reaction(_like(2 * P @ y, resting.end))
@@ -79,7 +86,7 @@ class Riccati:
         signal = slopes[: len(y)] - K.T @ slopes[len(y) :] + 2 * P @ _host(flatten(resting.rate))
         if count:
             forecast = Forecast(*(kept[field.name] for field in fields(Forecast)))
-            forecast = forecast.seen(signal, idle + transition.dt, self.forgetting)
+            forecast = forecast.seen(signal, idle + dt, self.forgetting)
         else:
             forecast = Forecast.start(closed.T, self.filters, signal)
         q = forecast.value()
@@ -87,12 +94,39 @@ class Riccati:
         # The rate under the weights that minimise H at p = 2Py + q, all else being as it is now.
         push = slopes[len(y) :] + kept["B"].T @ q
         rate = _host(flatten(resting.rate)) - kept["B"] @ np.linalg.solve(2 * kept["R"], push)
-        loop = oc.Semilinear(closed, lambda t, change: rate)
-        change = oc.step(loop, 0.0, 0 * y, transition.dt, method="imex_euler", check=False)
-        costate = _like(2 * P @ (y + change) + q, transition.end)
+        costate = _like(2 * P @ y + q + 2 * kept["lead"] @ rate, transition.end)
 
         entries = {f"tracker/{k}": torch.from_numpy(x) for k, x in (found | vars(forecast)).items()}
         return costate, memory | entries | {"tracker": memory["tracker"].new_tensor([count + 1, 0])}
+
+
+def _response(transition: Transition, A: np.ndarray) -> np.ndarray:
+    """The Γ with which the learner's step of ẏ = Ay + b is y ← y + Γẏ."""
+    units, blocks = np.eye(len(A)), transition.linear
+    columns = (flatten(map(apply, blocks, _like(unit, transition.end))) for unit in units)
+    linear = np.stack([_host(column) for column in columns], axis=1)
+    system = oc.Semilinear(linear, lambda t, y: y @ (A - linear).T + units)
+    method = transition.dynamics.method
+    return oc.step(system, 0.0, 0 * units, transition.dt, method=method, check=False).T
+
+
+def _lead(kept: dict[str, np.ndarray], response: np.ndarray, dt: float) -> np.ndarray:
+    """The M for which adding 2Mẏ to the costate makes a step of the closed loop contract."""
+    P, B, R, closed = kept["P"], kept["B"], kept["R"], kept["closed"]
+    identity, reach = np.eye(len(P)), response @ B @ np.linalg.solve(R, B.T)
+    try:
+        change = np.linalg.solve(identity + reach @ P, response)
+        if abs(np.linalg.eigvals(identity + change @ closed)).max() <= 1 + _ROUNDING:
+            return P @ change
+        # The distance e from rest is closed⁻¹ ẏ. Spend the least Σ eᵀPe + dt δwᵀRδw on it.
+        free = identity + response @ closed
+        value = response.T @ solve_discrete_are(free, response @ B, P, dt * R) / dt
+        return value @ np.linalg.solve(identity + reach @ value, free) @ np.linalg.inv(closed)
+    except np.linalg.LinAlgError as error:
+        raise ValueError(
+            f"No weights can hold this model in steps of dt = {dt:g}. Use a smaller dt, or declare "
+            "its matrix as `linear` and use method='exponential_euler'."
+        ) from error
 
 
 def _variables(transition: Transition) -> Parts:

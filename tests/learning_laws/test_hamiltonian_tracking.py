@@ -18,13 +18,14 @@ DOUBLE = torch.float64
 class Plant(nn.Module):
     """ẏ = Ay + Bu + z."""
 
-    def __init__(self, A=((0.0,),), B=((1.0,),)):
+    def __init__(self, A=((0.0,),), B=((1.0,),), declared=True):
         super().__init__()
-        self.linear, self.B = torch.tensor(A, dtype=DOUBLE), torch.tensor(B, dtype=DOUBLE)
+        self.A, self.B = torch.tensor(A, dtype=DOUBLE), torch.tensor(B, dtype=DOUBLE)
+        self.linear = self.A if declared else None
         self.u = nn.Parameter(torch.zeros(len(B[0]), dtype=DOUBLE))
 
     def forward(self, y, z):
-        return self.linear @ y + self.B @ self.u + z
+        return self.A @ y + self.B @ self.u + z
 
 
 class Integrator(nn.Module):
@@ -38,12 +39,12 @@ class Integrator(nn.Module):
         return self.u
 
 
-def tracker(model, policy, weights=None, effort=1.0, size=1):
+def tracker(model, policy, weights=None, effort=1.0, size=1, method="imex_euler"):
     def loss(y, target):
         return (y[0] - target) ** 2 + effort * model.u.square().sum()
 
     state = torch.zeros(size, dtype=DOUBLE)
-    return ll.HamiltonianLearner(model, loss, state, costate=policy, weights=weights)
+    return ll.HamiltonianLearner(model, loss, state, method, costate=policy, weights=weights)
 
 
 def losses(policy, targets, dt):
@@ -108,13 +109,50 @@ def test_riccati_finds_the_best_rest_point_through_irregular_steps_and_gaps(A, B
     learner = tracker(model, ll.Riccati(), effort=effort, size=len(A))
     for k in range(120):
         learner.step(push, None if k % 9 == 4 else 2.0, dt=0.4 + 0.05 * (k % 3))
-    # The least (y₀ − 2)² + effort ‖u‖² with Ay + Bu + push = 0, by Lagrange's multipliers.
+    expected = best_rest(A, B, effort, push)
+    assert learner.state.tolist() + model.u.tolist() == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("method", ["imex_euler", "exponential_euler", "rk4"])
+@pytest.mark.parametrize(
+    ("A", "B", "effort"),
+    [
+        (((2.5,),), ((1.0,),), 1.0),
+        (((0.0, 1.0), (4.0, 0.0)), ((0.0,), (1.0,)), 0.1),  # a pendulum, upside down
+        (((0.0, 1.0), (0.0, 0.0)), ((0.0,), (1.0,)), 1e-4),
+    ],
+)
+def test_riccati_holds_modes_that_grow_within_one_step(A, B, effort, method):
+    model = Plant(A, B, declared=method == "exponential_euler")
+    push = torch.full((len(A),), 0.3, dtype=DOUBLE)
+    learner = tracker(model, ll.Riccati(), effort=effort, size=len(A), method=method)
+    for _ in range(40):
+        learner.step(push, 2.0, dt=1.0)
+    expected = best_rest(A, B, effort, push)
+    assert learner.state.tolist() + model.u.tolist() == pytest.approx(expected, abs=1e-3)
+
+
+def test_steps_that_no_weights_can_hold_are_refused():
+    model = Plant(((0.0, 0.0), (0.0, -5.0)), ((1.0,), (0.0,)), declared=False)
+    with pytest.raises(ValueError, match="No weights can hold"):
+        tracker(model, ll.Riccati(), size=2).step(torch.ones(2), 2.0)
+
+
+@pytest.mark.parametrize("dt", [0.5, 1.0])
+def test_an_implicit_step_that_would_flip_a_growing_mode_is_refused(dt):
+    learner = tracker(Plant(((2.0,),)), None)
+    assert learner.step(1.0, dt=0.25).prediction.item() == pytest.approx(0.5)
+    with pytest.raises(ValueError, match=r"grows at the rate 2.*exponential_euler"):
+        learner.step(1.0, dt=dt)
+
+
+def best_rest(A, B, effort, push):
+    """The least (y₀ − 2)² + effort ‖u‖² with Ay + Bu + push = 0, by Lagrange's multipliers."""
     constraint = np.hstack([A, B])
     n, size = constraint.shape
     hessian = np.diag([1.0] + [0] * (n - 1) + [effort] * (size - n))
     system = np.block([[hessian, constraint.T], [constraint, np.zeros((n, n))]])
-    expected = np.linalg.solve(system, np.append(2 * np.eye(size)[0], -push.numpy()))[:size]
-    assert learner.state.tolist() + model.u.tolist() == pytest.approx(expected, abs=1e-3)
+    return np.linalg.solve(system, np.append(2 * np.eye(size)[0], -push.numpy()))[:size]
 
 
 @pytest.mark.parametrize(
@@ -144,6 +182,18 @@ def test_regret_finds_the_tracking_optimum_and_leaves_the_learner_alone():
     # The first step is taken at the first weights, u = 0, and its target is 0.
     assert result.offline == pytest.approx(offline_losses(targets[1:], 0.5).sum() / 25, rel=1e-8)
     assert result.gap > 0
+
+
+def test_regret_restores_buffers_that_a_checkpoint_leaves_out():
+    class Counting(Integrator):
+        def forward(self, y, z):
+            self.calls += 1
+            return self.u
+
+    model = Counting()
+    model.register_buffer("calls", torch.zeros(()), persistent=False)
+    ll.regret(tracker(model, None), [(None, 1.0)] * 3)
+    assert model.calls == 0
 
 
 def test_regret_charges_both_sides_for_the_weights_velocity():
