@@ -6,10 +6,12 @@ from typing import Any
 
 import sympy as sp
 
+from learning_laws.arguments import forward_span, with_numbers
 from learning_laws.discrete import DiscreteAction
+from learning_laws.impulses import require_continuous
 from learning_laws.law import Law
 from learning_laws.minimizer.path import Path
-from learning_laws.minimizer.problem import Problem, forward_span, pose, with_numbers
+from learning_laws.minimizer.problem import Problem, pose
 from learning_laws.terms import collect, terms
 from optcontrol.systems.euler_lagrange import Jet, boundary_terms, euler_lagrange
 
@@ -33,7 +35,7 @@ class Action:
             value = getattr(self, name)
             if not isinstance(value, sp.Expr | int | float):
                 raise TypeError(
-                    f"{name} must be a sympy expression or a number, not {type(value).__name__}"
+                    f"{name} must be a sympy expression or a number, not {type(value).__name__}."
                 )
             object.__setattr__(self, name, sp.sympify(value))
 
@@ -42,15 +44,19 @@ class Action:
         """The symbol that the coordinates are functions of."""
         return self.coordinates[0].args[0]
 
-    def law(self) -> Law:
+    def law(self, t_span: tuple[float, float] | None = None) -> Law:
         """Derive the Euler–Lagrange equations and the natural boundary conditions.
 
-        Each equation is signed so that its highest derivative has no leading minus.
+        Each equation is signed so that its highest derivative has no leading minus. An action whose
+        kernel or kinetic energy jumps in time, after t = 0 or within `t_span`, is refused.
         """
         equations = euler_lagrange(self.lagrangian, self.coordinates, self.kernel)
         momenta = boundary_terms(self.lagrangian, self.coordinates, self.kernel)
         jet = Jet(self.coordinates)
         conditions = [collect(momentum, jet) for row in momenta for momentum in row]
+        span = None if t_span is None else forward_span(t_span)
+        for condition in conditions:
+            require_continuous(self.kernel * jet.to_symbols(condition), self.time, span)
         return Law(
             equations=[collect(_leading_plus(equation, jet), jet) for equation in equations],
             coordinates=self.coordinates,
@@ -90,7 +96,7 @@ class Action:
             SolverError: If no stationary path is found, or it is not a minimum.
         """
         if not 1e-14 <= rtol < 1:
-            raise ValueError(f"rtol must be at least 1e-14 and below 1, not {rtol}")
+            raise ValueError(f"rtol must be at least 1e-14 and below 1, not {rtol}.")
         return self._minimize(pose(self, t_span, q0, v0, loss, params, breakpoints), guess, rtol)
 
     def discretize(
@@ -115,9 +121,9 @@ class CausalLimit(Action):
 
     epsilon: sp.Symbol = field(kw_only=True)
 
-    def law(self) -> Law:
+    def law(self, t_span: tuple[float, float] | None = None) -> Law:
         """The limit of the Euler–Lagrange equations."""
-        return super().law().limit(self.epsilon, 0)
+        return super().law(t_span).limit(self.epsilon, 0)
 
     def _minimize(self, problem: Problem, guess: Any, rtol: float) -> Path:
         from learning_laws.minimizer.solve import integrate

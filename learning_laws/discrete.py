@@ -11,7 +11,7 @@ import numpy as np
 import sympy as sp
 
 import optcontrol as oc
-from learning_laws.minimizer.problem import weights_of
+from learning_laws.arguments import weights_of
 from learning_laws.potential import V
 from optcontrol.backends.lowering import Program
 from optcontrol.control.inputs import evaluate
@@ -39,11 +39,11 @@ class DiscreteAction:
 
     def __post_init__(self) -> None:
         if not isinstance(self.steps, int | np.integer) or self.steps < 2:
-            raise ValueError(f"steps must be an integer of at least 2, not {self.steps!r}")
+            raise ValueError(f"steps must be an integer of at least 2, not {self.steps!r}.")
         if max(self._jet.orders(self._lagrangian).values()) > 1:
             raise ValueError(
-                "the discrete action takes a Lagrangian in q and its first derivative only. "
-                "For one with an acceleration, use action.minimize"
+                "The discrete action takes a Lagrangian in q and its first derivative only. "
+                "For one with an acceleration, use action.minimize."
             )
 
     @property
@@ -99,7 +99,7 @@ class DiscreteAction:
         ):
             raise ValueError(
                 "rate must be positive and iterations a positive integer, "
-                f"not {rate} and {iterations}"
+                f"not {rate} and {iterations}."
             )
         moving = np.ones((self.steps + 1, 1))
         moving[0], moving[-1] = 0, free_end
@@ -122,7 +122,7 @@ class DiscreteAction:
     def _rows(self, path: Any) -> np.ndarray:
         rows, shape = to_host(path), (self.steps + 1, len(self.action.coordinates))
         if rows.shape != shape and (*rows.shape, 1) != shape:
-            raise ValueError(f"a path has shape {shape}, a row for each time, not {rows.shape}")
+            raise ValueError(f"A path has shape {shape}, a row for each time, not {rows.shape}.")
         return weights_of("the path", rows, shape).reshape(shape)
 
     def _gradient(self, rows: np.ndarray) -> np.ndarray:
@@ -150,14 +150,14 @@ class DiscreteAction:
     def _program(self) -> Program:
         if self._lagrangian.has(V):
             raise ValueError(
-                "the action holds the abstract loss V. Build it with a potential, such as "
-                "lambda t, q: q**2 / 2"
+                "The action holds the abstract loss V. Build it with a potential, such as "
+                "lambda t, q: q**2 / 2."
             )
         kernel = evaluate(Program([self.action.kernel], [self.action.time]), [self.times[:-1]])
         if not (np.isfinite(kernel) & (kernel > 0)).all():
             raise ValueError(
-                f"the discrete action forms the kernel {self.action.kernel}, which is not a "
-                f"positive float64 throughout {self.t_span}. Change the span, or use the law"
+                f"The discrete action forms the kernel {self.action.kernel}, which is not a "
+                f"positive float64 throughout {self.t_span}. Change the span, or use the law."
             )
         variables = [self._jet.symbol(q, k) for k in (0, 1) for q in self.action.coordinates]
         slopes = gradient(self._lagrangian, variables)

@@ -7,6 +7,7 @@ from typing import Any
 import sympy as sp
 
 import optcontrol as oc
+from learning_laws.arguments import named
 from learning_laws.normal_form import solve_for_highest
 from learning_laws.potential import V, loss_derivatives
 from learning_laws.stability import LawStability, stability
@@ -31,8 +32,8 @@ class Law:
         object.__setattr__(self, "coordinates", Jet(self.coordinates).coordinates)
         if len(self.equations) != len(self.coordinates):
             raise ValueError(
-                f"a law has one equation per coordinate, not {len(self.equations)} equations "
-                f"for {len(self.coordinates)} coordinates"
+                f"A law has one equation per coordinate, not {len(self.equations)} equations "
+                f"for {len(self.coordinates)} coordinates."
             )
 
     @property
@@ -49,40 +50,37 @@ class Law:
     def subs(self, old: Any, new: Any = None) -> "Law":
         """Replace parameters or the loss: `subs(old, new)`, or a dict or list of such pairs.
 
+        A parameter is given by its symbol or its name, and one that the law lacks is refused.
         `V` takes a function, as in `subs(V, lambda t, q: q**2 / 2)`, and `V(t, q)` an expression.
         """
         pairs = {old: new} if new is not None else old
         if not isinstance(pairs, Mapping | list | tuple):
-            raise TypeError("subs takes an old and a new value, or a dict or list of such pairs")
-        replacements = [(self._own(key), value) for key, value in dict(pairs).items()]
-        jet = Jet(self.coordinates)
+            raise TypeError("subs takes an old and a new value, or a dict or list of such pairs.")
+        pairs, jet = dict(pairs), Jet(self.coordinates)
+        for key in pairs:
+            if key in (self.time, *self.coordinates) or isinstance(key, sp.Derivative):
+                raise ValueError(f"{key} is a variable of the law, not a parameter or a loss.")
+        values = {key: x for key, x in pairs.items() if isinstance(key, str | sp.Symbol)}
+        expressions = sp.Tuple(*self.equations, *self.boundary_conditions)
+        # The loss goes first, so that parameters which it brings in are replaced too.
+        for key in (key for key in pairs if key not in values):
+            expressions = _replace(expressions, key, pairs[key], jet)
+        known = expressions.free_symbols.union(self.parameters) - {self.time}
+        for key, value in values.items():
+            expressions = _replace(expressions, named(key, known), value, jet)
+            known |= expressions.free_symbols - {self.time}
+        if _is_infinite(expressions):
+            raise ValueError(f"The law is singular at {pairs}; take `limit` instead.")
+        results, count = [collect(x, jet) for x in expressions], len(self.equations)
+        return Law(results[:count], self.coordinates, results[count:])
 
-        def substitute(expression: sp.Expr) -> sp.Expr:
-            # The loss goes first, so that parameters which it brings in are replaced too.
-            for key, value in sorted(replacements, key=lambda pair: pair[0].is_Symbol is True):
-                expression = _replace(expression, key, value, jet)
-            if _is_infinite(expression):
-                raise ValueError(f"the law is singular at {dict(pairs)}; take `limit` instead")
-            return collect(expression, jet)
-
-        return Law(
-            [substitute(equation) for equation in self.equations],
-            self.coordinates,
-            [substitute(condition) for condition in self.boundary_conditions],
-        )
-
-    def limit(self, parameter: sp.Symbol, value: sp.Expr | float) -> "Law":
+    def limit(self, parameter: sp.Symbol | str, value: sp.Expr | float) -> "Law":
         """The law as a parameter tends to a value: from above, if the value is finite.
 
         An equation that would vanish or diverge as a whole is rescaled to its dominant terms.
         A limit is no longer the variation of an action, so it has no boundary conditions.
         """
-        parameter = self._own(parameter)
-        if parameter not in self.parameters:
-            raise ValueError(
-                f"{parameter} is not a parameter of this law, whose parameters are "
-                f"{self.parameters}. Build the action with a symbol to take its limit"
-            )
+        parameter = named(parameter, self.parameters)
         jet = Jet(self.coordinates)
         limits = [
             _limit(jet.to_symbols(equation), parameter, sp.sympify(value, strict=True), jet)
@@ -98,8 +96,8 @@ class Law:
         """
         if any(equation.has(V) for equation in self.equations):
             raise ValueError(
-                "the law still holds the abstract loss V. Give it a potential, as in "
-                "law.subs(V, lambda t, q: q**2 / 2), or train a torch model with LawOptimizer"
+                "The law still holds the abstract loss V. Give it a potential, as in "
+                "law.subs(V, lambda t, q: q**2 / 2), or train a torch model with LawOptimizer."
             )
         jet = Jet(self.coordinates)
         orders, highest = solve_for_highest(list(map(jet.to_symbols, self.equations)), jet)
@@ -147,31 +145,22 @@ class Law:
     def _repr_latex_(self) -> str:
         return rf"$\displaystyle {self._latex()}$"
 
-    def _own(self, key: Any) -> Any:
-        """Read a name as the law's parameter, and refuse a lookalike that would match nothing."""
-        if key in (self.time, *self.coordinates) or isinstance(key, sp.Derivative):
-            raise ValueError(f"{key} is a variable of the law, not a parameter or a loss")
-        names = {symbol.name: symbol for symbol in self.parameters}
-        if isinstance(key, str):
-            return names.get(key, sp.Symbol(key))
-        if isinstance(key, sp.Symbol) and names.get(key.name, key) != key:
-            raise ValueError(
-                f"the law's parameter is {sp.srepr(names[key.name])}, not {sp.srepr(key)}"
-            )
-        return key
 
-
-def _replace(expression: sp.Expr, old: Any, new: Any, jet: Jet) -> sp.Expr:
+def _replace(expressions: sp.Tuple, old: Any, new: Any, jet: Jet) -> sp.Tuple:
     """Replace among the jet's symbols, where a derivative of V is plainly a partial one."""
-    expression = jet.to_symbols(expression)
+    before = jet.to_symbols(expressions)
     if isinstance(old, sp.FunctionClass):
         if not callable(new) or (isinstance(new, sp.Expr) and not isinstance(new, sp.Lambda)):
-            raise TypeError(f"{old} must be replaced by a function, such as lambda t, q: q**2 / 2")
-        expression = expression.replace(old, lambda *args: sp.sympify(new(*args), strict=True))
+            raise TypeError(f"{old} must be replaced by a function, such as lambda t, q: q**2 / 2.")
+        after = before.replace(old, lambda *args: sp.sympify(new(*args), strict=True))
+        found = before.has(old)
     else:
-        old, new = (jet.to_symbols(sp.sympify(side, strict=True)) for side in (old, new))
-        expression = expression.subs(old, new)
-    return jet.to_functions(expression)
+        sides = [jet.to_symbols(sp.sympify(side, strict=True)) for side in (old, new)]
+        after = before.subs(*sides)
+        found = sides[0].is_Symbol or before.has(sides[0]) or after != before
+    if not found:
+        raise ValueError(f"The law holds no {old} to replace.")
+    return jet.to_functions(after)
 
 
 def _limit(equation: sp.Expr, parameter: sp.Symbol, value: sp.Expr, jet: Jet) -> sp.Expr:
@@ -184,7 +173,7 @@ def _limit(equation: sp.Expr, parameter: sp.Symbol, value: sp.Expr, jet: Jet) ->
     def with_slopes(expression: sp.Expr) -> sp.Expr:
         return expression.xreplace({dummy: slope for slope, dummy in slopes.items()})
 
-    failure = f"the law has no limit that sympy can find as {parameter} tends to {value}"
+    failure = f"The law has no limit that sympy can find as {parameter} tends to {value}."
     try:
         limit = sp.limit(near, small, 0)
         if _is_infinite(limit) or limit.is_zero:

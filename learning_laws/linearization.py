@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import sympy as sp
 
+from learning_laws.arguments import exact
 from learning_laws.hurwitz import s
 from learning_laws.potential import V, loss_derivatives
-from learning_laws.terms import exact
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.euler_lagrange import Jet
 
@@ -38,7 +38,7 @@ def characteristic_matrix(law: Law, curvature: sp.Symbol, point: Mapping[Any, An
             bowl = {x: _of_a_bowl(x, positions, curvature) for x in loss_derivatives(slope)}
             entry = slope.xreplace(bowl).subs(rest).subs(where)
             if entry.has(V, sp.Subs, sp.zoo, sp.nan):
-                raise ValueError(f"the law {law} has no linearisation about rest in {q}")
+                raise ValueError(f"The law {law} has no linearisation about rest in {q}.")
             matrix[i, law.coordinates.index(q)] += jet.to_functions(exact(entry)) * s**order
     return matrix
 
@@ -52,7 +52,7 @@ def monic(polynomial: sp.Expr, law: Law) -> list[sp.Expr]:
     """The coefficients (1, aₙ₋₁, …, a₀) of a polynomial in s."""
     coefficients = sp.Poly(sp.expand(polynomial), s).all_coeffs()
     if len(coefficients) < 2:
-        raise ValueError(f"the law {law} has no small motions about rest, so it has no stability")
+        raise ValueError(f"The law {law} has no small motions about rest, so it has no stability.")
     return [sp.factor(c / coefficients[0]) for c in coefficients]
 
 
@@ -66,20 +66,26 @@ def minimal_polynomial(matrix: sp.Matrix) -> sp.Expr:
 
 def frozen(coefficient: sp.Expr, time: sp.Symbol, instant: sp.Expr) -> sp.Expr:
     """A coefficient's limit at one time; the coefficient itself if that is not real and finite."""
-    value = _limit(coefficient, time, instant)
+    value = limit_in_time(coefficient, time, instant)
     failed = value.has(sp.oo, -sp.oo, sp.zoo, sp.nan, sp.AccumBounds, sp.Limit, sp.I)
     return coefficient if failed else value
 
 
-def ends_negative(coefficient: sp.Expr, time: sp.Symbol) -> bool:
-    """Whether a coefficient is known to stay below some negative number as t → ∞."""
-    value = _limit(coefficient, time, sp.oo)
-    return bool((value.max if isinstance(value, sp.AccumBounds) else value).is_extended_negative)
-
-
-def _limit(coefficient: sp.Expr, time: sp.Symbol, instant: sp.Expr) -> sp.Expr:
-    """NaN if sympy cannot find it."""
+def limit_in_time(coefficient: sp.Expr, time: sp.Symbol, instant: sp.Expr) -> sp.Expr:
+    """A coefficient's limit at one time, or NaN if sympy cannot find it."""
     try:
-        return sp.limit(coefficient, time, instant) if coefficient.has(time) else coefficient
+        # Sympy takes seconds over a step function, and fails on branches.
+        switches = coefficient.atoms(sp.Heaviside, sp.sign, sp.Rel)
+        settled = coefficient.xreplace({x: _settled(x, time, instant) for x in switches})
+        return sp.limit(settled, time, instant) if settled.has(time) else settled
     except (NotImplementedError, TypeError, ValueError, sp.PoleError):
         return sp.nan
+
+
+def _settled(switch: sp.Basic, time: sp.Symbol, instant: sp.Expr) -> sp.Basic:
+    """A step function's or a comparison's value near a time, unless it switches there."""
+    compares = isinstance(switch, sp.Rel)
+    side = sp.sign(sp.limit(switch.lhs - switch.rhs if compares else switch.args[0], time, instant))
+    if side not in (-1, 1):
+        return switch
+    return switch.func(side, 0) if compares else switch.func(side)

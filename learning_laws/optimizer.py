@@ -11,9 +11,9 @@ from torch.optim.optimizer import ParamsT
 
 import optcontrol as oc
 from learning_laws.closure import step_with_closure
+from learning_laws.divergence import forward_instability, imex_instability
 from learning_laws.law import Law
 from learning_laws.recurrence import Recurrence, transition
-from learning_laws.stability import forward_instability
 from learning_laws.weight_law import WeightLaw, stepper_for
 
 Group = dict[str, Any]
@@ -56,7 +56,10 @@ class LawOptimizer(torch.optim.Optimizer):
     ) -> None:
         self.law = law
         self.stepper = stepper_for(method)
-        self._weight_law = _lower(law, allow_unstable)
+        self._weight_law = _lower(law)
+        self.allow_unstable = allow_unstable
+        if not allow_unstable:
+            _refuse(law, forward_instability(law))
         self._recurrences: dict[float, Recurrence] = {}
         self._one_gradient = any(self.stepper == oc.get_stepper(m) for m in _ONE_GRADIENT_METHODS)
         super().__init__(params, {"lr": lr, "dt": dt, "t0": t0})
@@ -66,7 +69,9 @@ class LawOptimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             if any(group["time"] != group["t0"] for group in self.param_groups):
                 param_group.setdefault("t0", self.param_groups[0]["time"])
-            _check_group(self.defaults | param_group)
+            _check_group(group := self.defaults | param_group)
+            if not self.allow_unstable and self.stepper == oc.get_stepper("imex_euler"):
+                _refuse(self.law, imex_instability(self._weight_law, float(group["dt"])))
         super().add_param_group(param_group)
         param_group["dt"] = float(param_group["dt"])
         param_group["time"] = param_group["t0"] = float(param_group["t0"])
@@ -80,9 +85,9 @@ class LawOptimizer(torch.optim.Optimizer):
         if not self._one_gradient:
             if closure is None:
                 raise ValueError(
-                    "this method evaluates gradients of its own, so it needs step(closure), "
+                    "This method evaluates gradients of its own, so it needs step(closure), "
                     "where the closure computes the loss, calls backward() and returns it. "
-                    f"Only {', '.join(_ONE_GRADIENT_METHODS)} need no closure"
+                    f"Only {', '.join(_ONE_GRADIENT_METHODS)} need no closure."
                 )
             self.zero_grad()
         with torch.enable_grad():
@@ -111,7 +116,7 @@ class LawOptimizer(torch.optim.Optimizer):
         own = {p for group in self.param_groups for p in group["params"]}
         chosen = own if params is None else {params} if torch.is_tensor(params) else set(params)
         if not chosen <= own:
-            raise ValueError("only parameters that this optimiser trains can be reset")
+            raise ValueError("Only parameters that this optimiser trains can be reset.")
         for parameter in chosen:
             for derivative in self.state.get(parameter, {}).values():
                 derivative.zero_()
@@ -139,8 +144,8 @@ class LawOptimizer(torch.optim.Optimizer):
         (t, dt), *others = {(group["time"], group["dt"]) for group in groups}
         if others:
             raise ValueError(
-                "this method steps all parameter groups as one system, so they must share "
-                "dt and t0. Use lr to give a group its own pace"
+                "This method steps all parameter groups as one system, so they must share "
+                "dt and t0. Use lr to give a group its own pace."
             )
         moving = [(p, g) for g in groups for p in g["params"] if p.grad is not None]
         if moving:
@@ -172,11 +177,11 @@ class LawOptimizer(torch.optim.Optimizer):
         """Resume from a copy of a state that was saved under the same law."""
         record = state_dict.get("law")
         if record is None:
-            raise ValueError("this state was not saved by a LawOptimizer: it records no law")
+            raise ValueError("This state was not saved by a LawOptimizer: it records no law.")
         if record["version"] != _STATE_VERSION:
             raise ValueError(
-                f"this state has version {record['version']}, and this release reads version "
-                f"{_STATE_VERSION}"
+                f"This state has version {record['version']}, and this release reads version "
+                f"{_STATE_VERSION}."
             )
         saved, own = record["factors"], self._weight_law.first_order(record["time"])[-1]
         if record["linear"] and self._weight_law.linear:
@@ -184,7 +189,7 @@ class LawOptimizer(torch.optim.Optimizer):
         else:
             same = record["equation"] == str(self.law)
         if not same:
-            raise ValueError(f"this state belongs to the law {record['equation']}, not {self.law}")
+            raise ValueError(f"This state belongs to the law {record['equation']}, not {self.law}.")
         indices = (index for group in state_dict["param_groups"] for index in group["params"])
         parameters = (p for group in self.param_groups for p in group["params"])
         for index, parameter in zip(indices, parameters, strict=False):  # torch checks the counts
@@ -192,36 +197,39 @@ class LawOptimizer(torch.optim.Optimizer):
                 if derivative.shape != parameter.shape:
                     raise ValueError(
                         f"parameter {index} has shape {tuple(parameter.shape)}, but was saved "
-                        f"with {tuple(derivative.shape)}"
+                        f"with {tuple(derivative.shape)}."
                     )
         super().load_state_dict(copy.deepcopy(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("law", "stepper", "_weight_law", "_recurrences", "_one_gradient")
+        own = ("law", "stepper", "allow_unstable", "_weight_law", "_recurrences", "_one_gradient")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
 
-def _lower(law: Law, allow_unstable: bool) -> WeightLaw:
+def _lower(law: Law) -> WeightLaw:
     if not isinstance(law, Law):
-        raise TypeError(f"law must be a Law, as action.law() returns, not {type(law).__name__}")
+        raise TypeError(f"law must be a Law, as action.law() returns, not {type(law).__name__}.")
     lowered = WeightLaw.from_law(law)
     if unknowns := lowered.unknowns():
-        raise ValueError(f"the law has no value for {unknowns}; give one with law.subs")
-    if not allow_unstable and (reason := forward_instability(law)):
-        raise ValueError(
-            f"the law {law} is unstable forward in time: {reason}. "
-            "To run it anyway, pass allow_unstable=True"
-        )
+        raise ValueError(f"The law has no value for {unknowns}; give one with law.subs.")
     return lowered
+
+
+def _refuse(law: Law, reason: str | None) -> None:
+    if reason:
+        raise ValueError(
+            f"The law {law} is unstable forward in time: {reason}. "
+            "To run it anyway, pass allow_unstable=True."
+        )
 
 
 def _check_group(group: Group) -> None:
     if shared := sorted({"law", "method"} & group.keys()):
-        raise ValueError(f"a parameter group cannot set {shared[0]}; use a second optimiser")
+        raise ValueError(f"A parameter group cannot set {shared[0]}; use a second optimiser.")
     for name in ("lr", "dt", "t0"):
         if not math.isfinite(group[name]):
-            raise ValueError(f"{name} must be finite, not {group[name]}")
+            raise ValueError(f"{name} must be finite, not {group[name]}.")
     if group["lr"] < 0:
-        raise ValueError(f"lr must not be negative, but is {group['lr']}")
+        raise ValueError(f"lr must not be negative, but is {group['lr']}.")
     if group["dt"] <= 0:
-        raise ValueError(f"dt must be positive, not {group['dt']}")
+        raise ValueError(f"dt must be positive, not {group['dt']}.")

@@ -10,8 +10,8 @@ from typing import TypeAlias
 import sympy as sp
 
 from learning_laws.action import Action, CausalLimit
+from learning_laws.arguments import real_number
 from learning_laws.potential import Potential, V
-from learning_laws.terms import real_number
 
 Parameter: TypeAlias = sp.Expr | float
 
@@ -81,7 +81,7 @@ def decaying_action(
 
 def _coordinates(weights: int) -> list[sp.Expr]:
     if not isinstance(weights, int) or weights < 1:
-        raise ValueError(f"weights must be a positive integer, not {weights!r}")
+        raise ValueError(f"weights must be a positive integer, not {weights!r}.")
     names = ["q"] if weights == 1 else [f"q{i}" for i in range(weights)]
     return [sp.Function(name)(_t) for name in names]
 
@@ -89,7 +89,7 @@ def _coordinates(weights: int) -> list[sp.Expr]:
 def _loss(potential: Potential, coordinates: list[sp.Expr]) -> sp.Expr:
     if not callable(potential) or isinstance(potential, sp.Symbol):
         raise TypeError(
-            f"potential must be a function, such as lambda t, q: q**2 / 2, not {potential!r}"
+            f"potential must be a function, such as lambda t, q: q**2 / 2, not {potential!r}."
         )
     try:
         return sp.sympify(potential(_t, *coordinates), strict=True)
@@ -108,5 +108,5 @@ def _real(name: str, value: Parameter) -> sp.Expr:
 def _positive(name: str, value: Parameter) -> sp.Expr:
     exact = _real(name, value)
     if exact.is_nonpositive:
-        raise ValueError(f"{name} must be positive, not {value}. {_LIMIT_HINT}")
+        raise ValueError(f"{name} must be positive, not {value}. {_LIMIT_HINT}.")
     return exact

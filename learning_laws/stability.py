@@ -18,6 +18,7 @@ from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
 from learning_laws.amplification import Amplification
+from learning_laws.arguments import real_number
 from learning_laws.hurwitz import (
     Verdict,
     classify,
@@ -27,15 +28,8 @@ from learning_laws.hurwitz import (
     regimes,
     s,
 )
-from learning_laws.linearization import (
-    characteristic_matrix,
-    ends_negative,
-    frozen,
-    minimal_polynomial,
-    monic,
-)
+from learning_laws.linearization import characteristic_matrix, frozen, minimal_polynomial, monic
 from learning_laws.potential import V
-from learning_laws.terms import real_number
 from learning_laws.weight_law import stepper_for
 
 if TYPE_CHECKING:
@@ -147,7 +141,7 @@ class LawStability:
         from learning_laws import stability_plot
 
         if self._general.has(self.time):
-            raise ValueError("the law's coefficients vary in time; freeze them with at=")
+            raise ValueError("The law's coefficients vary in time; freeze them with at=.")
         marked = float(self.curvature) if self.curvature.is_number else None
         if self.stepper is not None:
             return stability_plot.steps(self._steps, marked, ax)
@@ -161,10 +155,12 @@ class LawStability:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
     def __repr__(self) -> str:
-        steps = "" if self.stepper is None else f" in steps of {self.dt:g}"
-        needs = f", stable if {self.conditions}" if self.verdict == "undetermined" else ""
-        shown = "" if steps or self._general.has(self.time) else needs
-        return f"<LawStability: {self.verdict}{steps}{shown}>"
+        detail = "" if self.stepper is None else f" in steps of {self.dt:g}"
+        if self._general.has(self.time):
+            detail += ", as its coefficients vary in time; at= freezes them where they are finite"
+        elif self.stepper is None and self.verdict == "undetermined":
+            detail = f", stable if {self.conditions}"
+        return f"<LawStability: {self.verdict}{detail}>"
 
     @cached_property
     def _general(self) -> sp.Expr:
@@ -190,7 +186,7 @@ class LawStability:
     @cached_property
     def _steps(self) -> Amplification:
         if self.stepper is None or self.dt is None:
-            raise ValueError("this needs an integrator: pass method= and dt= to law.stability")
+            raise ValueError("This needs an integrator: pass method= and dt= to law.stability.")
         self._require_numbers(self._general, "an integrator's stability")
         return Amplification.of(self._coefficients, _k, self.stepper, self.dt)
 
@@ -211,27 +207,27 @@ class LawStability:
         if unknowns := _unknowns(expression) - {_k}:
             raise ValueError(
                 f"{purpose} needs a number for {', '.join(sorted(map(str, unknowns)))}. Give "
-                "parameters with law.subs, the curvature with curvature=, and the time with at="
+                "parameters with law.subs, the curvature with curvature=, and the time with at=."
             )
 
 
 def stability(law: Law, curvature: Any, method: Any, dt: float | None, at: Any) -> LawStability:
     """See `Law.stability`."""
     if (method is None) != (dt is None):
-        raise ValueError("give method and dt together, or neither")
+        raise ValueError("Give method and dt together, or neither.")
     if dt is not None and not 0 < dt < math.inf:
-        raise ValueError(f"dt must be positive and finite, not {dt}")
+        raise ValueError(f"dt must be positive and finite, not {dt}.")
     if curvature is not None and not any(equation.has(V) for equation in law.equations):
         raise ValueError(
-            "the law holds no abstract loss V, so its own potential sets the curvature. "
-            "Leave curvature= out, or leave the action's potential as V"
+            "The law holds no abstract loss V, so its own potential sets the curvature. "
+            "Leave curvature= out, or leave the action's potential as V."
         )
     if curvature is None:
         taken = any(parameter.name == "k" for parameter in law.parameters)
         curvature = sp.Symbol("curvature" if taken else "k", positive=True)
     point = dict(at) if isinstance(at, Mapping) else {} if at is None else {law.time: at}
     if strangers := point.keys() - {law.time, *law.coordinates}:
-        raise ValueError(f"at= takes the time and the coordinates, not {strangers.pop()}")
+        raise ValueError(f"at= takes the time and the coordinates, not {strangers.pop()}.")
     instant = point.pop(law.time, None)
     point = {q: real_number(str(q), value) for q, value in point.items()}
 
@@ -243,41 +239,10 @@ def stability(law: Law, curvature: Any, method: Any, dt: float | None, at: Any) 
         matrix = matrix.applyfunc(lambda entry: frozen(entry, law.time, instant))
     stepper = None if method is None else stepper_for(method)
     if stepper is not None and stepper.traits.semilinear and len(law.coordinates) > 1:
-        raise ValueError(f"the steps of {method} can be judged for a law in one coordinate only")
+        raise ValueError(f"The steps of {method} can be judged for a law in one coordinate only.")
     modes = matrix if len(law.coordinates) > 1 and not matrix.has(law.time) else None
     curvature = real_number("curvature", curvature)
     return LawStability(curvature, stepper, dt, law.time, coefficients, modes)
-
-
-def forward_instability(law: Law) -> str | None:
-    """Why a law runs away from the minimum of every loss, and a remedy; None if it need not.
-
-    Coefficients that vary in time are judged by their limits as t → ∞, and given the benefit of
-    the doubt where they have none, or where the pull of the loss fades away. Volumes of states grow
-    as exp(−∫ aₙ₋₁ dt) whatever the loss (Liouville), so aₙ₋₁ must not end below −c/t.
-    """
-    coefficients = law.stability()._coefficients
-    gain, friction = coefficients[-1].diff(_k), coefficients[1]
-    if gain.subs(law.time, sp.Dummy(positive=True)).is_negative or ends_negative(gain, law.time):
-        return (
-            "the potential has the wrong sign, so the weights climb the loss. The right sign flips "
-            "with the order: q̇²/2 − V, but q̈²/2 + V. Reverse the sign of V in the action"
-        )
-    eventual = law.stability(at=sp.oo)
-    if eventual.verdict == "unstable" and eventual.max_curvature is not None:
-        cause = (
-            "its characteristic polynomial has a root with a positive real part at every curvature "
-            "of the loss, so the weights grow exponentially"
-        )
-    elif not friction.has(_k) and ends_negative(law.time * friction, law.time):
-        cause = f"its friction {friction} stays negative, so motions grow without bound"
-    else:
-        return None
-    return (
-        f"{cause}. Train with a limit that damps the motion, such as law.limit(epsilon, 0) for a "
-        "decaying kernel, or find the action's true minimiser with action.minimize. "
-        "law.stability().conditions shows which parameters would be stable"
-    )
 
 
 def _unknowns(expression: sp.Expr) -> set[sp.Expr]:

@@ -46,8 +46,8 @@ def parameters(stability: LawStability, ranges: Mapping[Any, Any], ax: Axes | No
     spans = {str(name): span for name, span in ranges.items()}
     if not 1 <= len(symbols) <= 2 or spans.keys() - {x.name for x in symbols}:
         raise ValueError(
-            f"a region is drawn over one or two symbols, and these are {symbols}. "
-            "Give the others numbers with law.subs, and name only these in ranges"
+            f"A region is drawn over one or two symbols, and these are {symbols}. "
+            "Give the others numbers with law.subs, and name only these in ranges."
         )
     ax = ax or plt.subplots(layout="constrained")[1]
     limits = [spans.get(x.name, _DEFAULT_RANGE) for x in symbols]

@@ -23,7 +23,7 @@ def terms(expression: sp.Expr, jet: Jet) -> dict[sp.Expr, sp.Expr]:
         order = max((k for _, k in jet.variables(term).values()), default=-1)
         return -order, term.has(V), sp.count_ops(term), sp.default_sort_key(term)
 
-    coefficients = {term: _tidy(sums[term]) for term in sorted(sums, key=rank)}
+    coefficients = {term: tidy(sums[term]) for term in sorted(sums, key=rank)}
     return {term: value for term, value in coefficients.items() if not value.is_zero}
 
 
@@ -53,22 +53,10 @@ def equation_text(expression: sp.Expr, jet: Jet, *, latex: bool = False) -> str:
     return text or "0"
 
 
-def exact(expression: sp.Expr) -> sp.Expr:
-    """Read each float as the fraction it was written for, so that 0.1 cancels exactly."""
-    return expression.xreplace({x: sp.Rational(repr(float(x))) for x in expression.atoms(sp.Float)})
-
-
-def real_number(name: str, value: object, hint: str = "") -> sp.Expr:
-    """A finite real number or a symbolic expression, made `exact`."""
-    try:
-        number = sp.sympify(value, strict=True)
-    except sp.SympifyError:
-        number = None
-    if not isinstance(number, sp.Expr):
-        raise TypeError(f"{name} must be a number or a sympy expression, not {value!r}")
-    if number.is_number and not number.is_real:
-        raise ValueError(f"{name} must be real and finite, not {value}{hint}")
-    return exact(number)
+def tidy(coefficient: sp.Expr) -> sp.Expr:
+    """Gather common factors, and cancel what is left of a kernel in ḣ/h, which would overflow."""
+    products = (sp.powsimp(x, combine="exp") for x in sp.Add.make_args(sp.expand_mul(coefficient)))
+    return sp.factor_terms(sp.Add(*map(_with_tanh, products)))
 
 
 def _products(expression: sp.Expr, variables: set[sp.Symbol]) -> list[sp.Expr]:
@@ -86,8 +74,10 @@ def _products(expression: sp.Expr, variables: set[sp.Symbol]) -> list[sp.Expr]:
     return products
 
 
-def _tidy(coefficient: sp.Expr) -> sp.Expr:
-    return sp.factor_terms(sp.expand_mul(coefficient))
+def _with_tanh(product: sp.Expr) -> sp.Expr:
+    arguments = {x.args for x in product.atoms(sp.sinh)} & {x.args for x in product.atoms(sp.cosh)}
+    rewritten = product.xreplace({sp.sinh(x): sp.tanh(x) * sp.cosh(x) for (x,) in arguments})
+    return product if rewritten.has(sp.cosh) else rewritten
 
 
 def _derivative_name(coordinate: sp.Expr, order: int, latex: bool) -> str:

@@ -32,8 +32,8 @@ def stepper_for(method: str | oc.Stepper) -> oc.Stepper:
     stepper = oc.get_stepper(method)
     if stepper.traits.splitting:
         raise ValueError(
-            f"the method {method} needs a Hamiltonian's positions and momenta, which a law "
-            "does not have. Use 'imex_euler', or 'implicit_midpoint' for a symplectic method"
+            f"The method {method} needs a Hamiltonian's positions and momenta, which a law "
+            "does not have. Use 'imex_euler', or 'implicit_midpoint' for a symplectic method."
         )
     return stepper
 
@@ -58,19 +58,19 @@ class WeightLaw:
         """Read the factors off a law in one coordinate, or say why it has no such form."""
         if len(law.coordinates) != 1:
             raise ValueError(
-                "the law must have one coordinate, which stands for each weight in turn, "
-                f"not {len(law.coordinates)}"
+                "The law must have one coordinate, which stands for each weight in turn, "
+                f"not {len(law.coordinates)}."
             )
         (q,), jet, slope = law.coordinates, Jet(law.coordinates), sp.Dummy("g", real=True)
         equation = jet.to_symbols(law.equations[0])
         slopes = [x for x in loss_derivatives(equation) if x.variables == (jet.symbol(q),)]
         if len(slopes) != 1 or equation.xreplace({slopes[0]: slope}).has(V):
             raise ValueError(
-                f"the law {law} must hold the gradient of one abstract loss V(t, q), and nothing "
-                "else of V, as that is all that a model gives. Leave the action's potential as V"
+                f"The law {law} must hold the gradient of one abstract loss V(t, q), and nothing "
+                "else of V, as that is all that a model gives. Leave the action's potential as V."
             )
         if jet.order(equation, q) == 0:
-            raise ValueError(f"the law {law} has no derivative of {q}, so it moves nothing")
+            raise ValueError(f"The law {law} has no derivative of {q}, so it moves nothing.")
         orders, highest = solve_for_highest([equation], jet)
         state = [jet.symbol(q, k) for k in range(orders[q])]
         parts, linear = terms(-highest[q], jet), [*state, *slopes, sp.S.One]
@@ -81,8 +81,8 @@ class WeightLaw:
         rest = dict.fromkeys(state[1:], sp.S.Zero)
         if remainder.subs(rest).has(sp.zoo, sp.nan):
             raise ValueError(
-                f"the law {law} is singular at rest, where training starts. "
-                "Add a quadratic term to the kinetic energy"
+                f"The law {law} is singular at rest, where training starts. "
+                "Add a quadratic term to the kinetic energy."
             )
         # The friction at rest joins the linear part, which semilinear methods keep stable.
         for k, factor in enumerate(gradient(remainder, state[1:]), 1):
@@ -124,8 +124,8 @@ class WeightLaw:
             factors = [math.nan]
         if not all(map(math.isfinite, factors)):
             raise ValueError(
-                f"the law's coefficients {self.factors} are not all real and finite at "
-                f"{self.time} = {t}. Start from a later t0"
+                f"The law's coefficients {self.factors} are not all real and finite at "
+                f"{self.time} = {t}. Start from a later t0."
             )
         matrix = np.eye(self.order, self.order + 2, k=1)
         matrix[-1] = np.negative(factors)
@@ -133,7 +133,7 @@ class WeightLaw:
 
     @cached_property
     def _evaluate(self) -> Callable[[float], tuple[float, ...]]:
-        return sp.lambdify(self.time, self.factors, "mpmath")
+        return sp.lambdify(self.time, self.factors, "mpmath", dummify=True)
 
     def remainder_at(self, t: float, y: Tensor, slope: Tensor) -> Tensor:
         """The remainder for states (weights, n) and gradients (weights,)."""

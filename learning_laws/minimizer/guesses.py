@@ -10,9 +10,10 @@ import numpy as np
 import sympy as sp
 
 import optcontrol as oc
+from learning_laws.arguments import weights_of
 from learning_laws.law import Law
 from learning_laws.minimizer.motion import Motion
-from learning_laws.minimizer.problem import Problem, weights_of
+from learning_laws.minimizer.problem import Problem
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.euler_lagrange import Jet
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,13 +26,15 @@ from optcontrol.systems.ode import name_of
 if TYPE_CHECKING:
     from learning_laws.law import Law
 
+_MOST_TIMES = 4096
+
 
 class Loss:
     """The gradient and Hessian of `function(t, weights)`, on flat numpy vectors."""
 
     def __init__(self, function: Callable[..., torch.Tensor], like: Any, start: float) -> None:
         if not callable(function) or isinstance(function, sp.Basic):
-            raise TypeError(f"loss must be a torch function of (t, weights), not {function!r}")
+            raise TypeError(f"loss must be a torch function of (t, weights), not {function!r}.")
         self._function, self._like = function, torch.as_tensor(like)
         self.size = self._like.numel()
         try:
@@ -40,39 +43,47 @@ class Loss:
             error.add_note("The loss is called as loss(t, weights), with tensors in float64.")
             raise
 
+    @torch.inference_mode(False)
+    @torch.enable_grad()
     def gradient(self, t: float, q: np.ndarray) -> np.ndarray:
-        with torch.inference_mode(False), torch.enable_grad():
-            weights = self._like.new_tensor(q).requires_grad_()
-            value = self._value(t, weights)
-            if not value.requires_grad:  # a gap in the stream, unless the graph was cut
-                if abs(self._value(t, _nudged(weights)) - value) > 0:
-                    raise ValueError(
-                        "the loss changes with the weights but has no gradient. Compute it in "
-                        "torch, without detach(), item(), numpy or no_grad()"
-                    )
-                return np.zeros_like(q)
-            return to_host(torch.autograd.grad(value, weights, materialize_grads=True)[0])
+        return to_host(self._slope(t, self._like.new_tensor(q).requires_grad_()))
 
-    def hessian(self, t: float, q: np.ndarray) -> np.ndarray:
-        with torch.inference_mode(False), torch.enable_grad():
-            return to_host(
-                torch.autograd.functional.hessian(
-                    lambda weights: self._value(t, weights),
-                    self._like.new_tensor(q),
-                    vectorize=True,
-                )
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def derivatives(self, t: float, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient and the Hessian."""
+        weights = self._like.new_tensor(q).requires_grad_()
+        slope, hessian = self._slope(t, weights, create_graph=True), None
+        if slope.requires_grad:
+            units = torch.eye(self.size, dtype=slope.dtype, device=slope.device)
+            (hessian,) = torch.autograd.grad(
+                slope, weights, units, is_grads_batched=True, allow_unused=True
             )
+        return to_host(slope), np.zeros((self.size,) * 2) if hessian is None else to_host(hessian)
 
     def jumps(self, start: float, end: float) -> np.ndarray:
         """The times at which the loss jumps, as seen from near the first weights."""
         weights = _nudged(self._like.flatten())
         return jump_times(lambda t: self._value(t, weights).item(), start, end)
 
+    def _slope(self, t: float, weights: torch.Tensor, create_graph: bool = False) -> torch.Tensor:
+        value = self._value(t, weights)
+        if value.requires_grad:
+            return torch.autograd.grad(
+                value, weights, create_graph=create_graph, materialize_grads=True
+            )[0]
+        if abs(self._value(t, _nudged(weights)) - value) > 0:
+            raise ValueError(
+                "The loss changes with the weights but has no gradient. Compute it in "
+                "torch, without detach(), item(), numpy or no_grad()."
+            )
+        return torch.zeros_like(weights)  # a gap in the stream
+
     def _value(self, t: float, weights: torch.Tensor) -> torch.Tensor:
         value = self._function(self._like.new_tensor(t), weights.reshape(self._like.shape))
         if not isinstance(value, torch.Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if torch.is_tensor(value) else repr(value)
-            raise TypeError(f"the loss must return a tensor with one number, not {found}")
+            raise TypeError(f"The loss must return a tensor with one number, not {found}.")
         return value.reshape(())
 
 
@@ -89,8 +100,8 @@ class LossMotion(Motion):
         lowered, named = WeightLaw.from_law(law), {name_of(x): v for x, v in inputs.items()}
         self._unknowns = lowered.unknowns()
         if missing := [x for x in self._unknowns if name_of(x) not in named]:
-            raise ValueError(f"the action has no value for {missing[0]}; give one in params")
-        self._values = [named[name_of(x)] for x in self._unknowns]
+            raise ValueError(f"The action has no value for {missing[0]}; give one in params.")
+        values = [named[name_of(x)] for x in self._unknowns]
         self._loss, self._jet = loss, Jet(law.coordinates)
         self._symbols = [self._jet.symbol(law.coordinates[0], k) for k in range(lowered.order)]
         arguments = [law.time, *self._unknowns, *lowered.variables]
@@ -98,26 +109,23 @@ class LossMotion(Motion):
         self._slopes = Program(gradient(lowered.highest, lowered.variables), arguments)
         self.places = np.arange(lowered.order * loss.size).reshape(-1, loss.size)
         self.system = self._rate
-        knots = [x.times for x in self._values if isinstance(x, oc.Signal)]
+        knots = [x.times for x in values if isinstance(x, oc.Signal)]
         knots.append(np.ravel([] if breakpoints is None else to_host(breakpoints)))
         self.options = {"jacobian": self._jacobian, "breakpoints": np.concatenate(knots)}
-
-    def _known(self, t: float) -> list[Any]:
-        return [t, *(x(t) if isinstance(x, oc.Signal) else x for x in self._values)]
-
-    def _inputs(self, t: float, y: np.ndarray) -> list[Any]:
-        derivatives = y.reshape(self.places.shape)
-        return [*self._known(t), *derivatives, self._loss.gradient(t, derivatives[0])]
+        # Newton's method returns to the same times in each iteration.
+        self._known = lru_cache(_MOST_TIMES)(partial(_known, values))
 
     def _rate(self, t: float, y: np.ndarray) -> np.ndarray:
-        highest = evaluate(self._highest, self._inputs(t, y))[:, 0]
-        return np.concatenate([y[len(highest) :], highest])
+        rows = y.reshape(self.places.shape)
+        inputs = [*self._known(t), *rows, self._loss.gradient(t, rows[0])]
+        return np.concatenate([y[self._loss.size :], evaluate(self._highest, inputs)[:, 0]])
 
     def _jacobian(self, t: float, y: np.ndarray) -> Any:
-        *slopes, gain = evaluate(self._slopes, self._inputs(t, y)).T
-        count = len(gain)
+        rows, count = y.reshape(self.places.shape), self._loss.size
+        slope, hessian = self._loss.derivatives(t, rows[0])
+        *slopes, gain = evaluate(self._slopes, [*self._known(t), *rows, slope]).T
         matrix = np.eye(len(y), k=count)
-        matrix[-count:, :count] = gain[:, None] * self._loss.hessian(t, y[:count])
+        matrix[-count:, :count] = gain[:, None] * hessian
         matrix[self.places[-1], self.places] += slopes
         return sparse.coo_array(matrix)
 
@@ -140,8 +148,12 @@ class LossMotion(Motion):
             values = evaluate(program, [*self._known(t), *derivatives])
             hessian = np.zeros((order + 1, len(each)) * 2)
             hessian[:, each, :, each] = values[:, 1:].reshape(-1, order + 1, order + 1)
-            hessian[0, :, 0] += values[:, :1] * self._loss.hessian(t, derivatives[0])
+            hessian[0, :, 0] += values[:, :1] * self._loss.derivatives(t, derivatives[0])[1]
             yield hessian
 
     def _program(self, expressions: Sequence[sp.Expr]) -> Program:
         return Program(expressions, [self._jet.time, *self._unknowns, *self._symbols])
+
+
+def _known(values: Sequence[Any], t: float) -> tuple[Any, ...]:
+    return t, *(x(t) if isinstance(x, oc.Signal) else x for x in values)

@@ -44,7 +44,7 @@ class Path:
     def __call__(self, times: Any, derivative: int = 0) -> Any:
         if derivative not in range(len(self._columns)):
             raise ValueError(
-                f"this path has derivatives from 0 to {len(self._columns) - 1}, not {derivative}"
+                f"This path has derivatives from 0 to {len(self._columns) - 1}, not {derivative}."
             )
         times = to_host(times)
         values = self.solution(times)[..., self._columns[derivative]]

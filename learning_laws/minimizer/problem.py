@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,14 +12,15 @@ import sympy as sp
 from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
+from learning_laws.arguments import forward_span, weights_of, with_numbers
 from learning_laws.minimizer.motion import Motion, SymbolicMotion
 from learning_laws.potential import V
-from learning_laws.terms import real_number
+from learning_laws.terms import tidy
 from optcontrol.backends.lowering import Program
 from optcontrol.control.inputs import evaluate
-from optcontrol.integrate.schedule import span_ends, to_host
+from optcontrol.naming import unknown
 from optcontrol.systems.euler_lagrange import Jet, growth_rate
-from optcontrol.systems.layout import as_array, is_complex, is_tensor
+from optcontrol.systems.layout import as_array, is_tensor
 from optcontrol.systems.ode import name_of
 
 if TYPE_CHECKING:
@@ -68,13 +68,13 @@ class Problem:
     @cached_property
     def growth(self) -> sp.Expr:
         """ḣ/h."""
-        return growth_rate(Jet(self.action.coordinates), self.action.kernel)
+        return tidy(growth_rate(Jet(self.action.coordinates), self.action.kernel))
 
     @cached_property
     def growth_samples(self) -> np.ndarray:
         """ḣ/h across the inside of the span."""
         if missing := self.growth.free_symbols - {self.action.time}:
-            raise ValueError(f"the action has no value for {missing.pop()}; give one in params")
+            raise ValueError(f"The action has no value for {missing.pop()}; give one in params.")
         times = np.linspace(*self.span, 201)[1::2]
         return evaluate(Program([self.growth], [self.action.time]), [times])[:, 0]
 
@@ -95,68 +95,33 @@ def pose(
     if not 1 <= count <= MOST_WEIGHTS:
         raise ValueError(
             f"minimize takes from 1 to {MOST_WEIGHTS} weights, not {count}: its time grows as "
-            "their cube. Train a larger model with LawOptimizer"
+            "their cube. Train a larger model with LawOptimizer."
         )
     signals = {x: value for x, value in (params or {}).items() if isinstance(value, oc.Signal)}
     action = with_numbers(action, {x: v for x, v in (params or {}).items() if x not in signals})
     read = sp.Tuple(action.lagrangian, action.kernel).atoms(sp.Symbol, AppliedUndef)
-    if unread := set(map(name_of, signals)) - set(map(name_of, read)):
-        raise ValueError(f"{unread.pop()} is not an input of this action")
+    inputs = set(map(name_of, read - {action.time, *action.coordinates})) - {V.name}
+    if unread := set(map(name_of, signals)) - inputs:
+        raise ValueError(unknown("input", unread.pop(), sorted(inputs)))
     if action.lagrangian.has(V) != (loss is not None):
         raise ValueError(
-            "the action holds the abstract loss V. Pass a torch function as loss=, or build the "
-            "action with a potential such as lambda t, q: q**2 / 2"
+            "The action holds the abstract loss V. Pass a torch function as loss=, or build the "
+            "action with a potential such as lambda t, q: q**2 / 2."
             if loss is None
-            else "loss= stands for V, which this action does not hold. Leave its potential as V"
+            else "loss= stands for V, which this action does not hold. Leave its potential as V."
         )
     if loss is None:
         bound = None
         if len(action.coordinates) == 1 < count:
             action = _copies(action, count)
         if len(action.coordinates) != count:
-            raise ValueError(f"q0 has {count} numbers, for {len(action.coordinates)} coordinates")
+            raise ValueError(f"q0 has {count} numbers, for {len(action.coordinates)} coordinates.")
     else:
         from learning_laws.minimizer.loss import Loss
 
         bound = Loss(loss, like, span[0])
         breakpoints = bound.jumps(*span) if breakpoints is None else breakpoints
-    return Problem(action, action.law(), span, start, like, bound, signals, breakpoints)
-
-
-def forward_span(t_span: Any) -> tuple[float, float]:
-    start, end = span_ends(t_span)
-    if not (isinstance(start, float) and isinstance(end, float) and start < end):
-        raise ValueError(f"t_span must be two numbers, the smaller first, not {t_span}")
-    return start, end
-
-
-def weights_of(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Finite real numbers, broadcast to the shape and flattened."""
-    if is_complex(as_array(given)) or not np.isfinite(values := to_host(given)).all():
-        raise ValueError(f"{name} must be real and finite")
-    fits = values.squeeze().shape in (tuple(n for n in shape if n != 1), (math.prod(shape),))
-    if values.ndim and not fits:
-        raise ValueError(f"{name} has shape {values.shape}, where {tuple(shape)} is needed")
-    return np.broadcast_to(values.ravel(), math.prod(shape))
-
-
-def with_numbers(action: Action, numbers: Mapping[Any, Any]) -> Action:
-    """The action with its parameters, given by symbol or by name, replaced."""
-    symbols = sp.Tuple(action.lagrangian, action.kernel).free_symbols - {action.time}
-    known = {key: symbol for symbol in symbols for key in (symbol, symbol.name)}
-    if strangers := [x for x in numbers if x not in known]:
-        raise ValueError(
-            f"{strangers[0]} is not a parameter of this action, whose parameters are "
-            f"{sorted(symbols, key=str)}"
-        )
-    values = {known[x]: real_number(str(x), value) for x, value in numbers.items()}
-    lagrangian, kernel = action.lagrangian.xreplace(values), action.kernel.xreplace(values)
-    if sp.Tuple(lagrangian, kernel).has(sp.zoo, sp.nan):
-        raise ValueError(
-            f"the action is singular at {values}. For ε = 0, use decaying_action(epsilon=0), or "
-            "integrate action.law().limit(epsilon, 0).to_ode()"
-        )
-    return replace(action, lagrangian=lagrangian, kernel=kernel)
+    return Problem(action, action.law(span), span, start, like, bound, signals, breakpoints)
 
 
 def _copies(action: Action, count: int) -> Action:

@@ -31,16 +31,14 @@ def convex_guesses(problem: Problem, path: Guess) -> Iterator[Guess]:
     if variation.is_positive():
         yield path
     steps, knots = _Steps(problem), path.mesh
-    pull, most_intervals = variation.curvature, None
+    pull, settled, most_intervals = variation.curvature, _SETTLED, None
     bound = _RUNAWAY * max(1.0, abs(path.weights(knots)).max())
     for _ in range(_MOST_STEPS):
         while 0 < pull < 2 * variation.curvature and not variation.is_positive(pull / 2):
             pull *= 2
         if not (0 < pull < 100 * variation.curvature and variation.is_positive(pull)):
             return
-        try:
-            following = steps.take(path, knots, pull, most_intervals)
-        except oc.SolverError:
+        if (following := steps.take(path, knots, pull, most_intervals)) is None:
             pull *= 4
             continue
         after = SecondVariation.along(problem, following)
@@ -50,8 +48,11 @@ def convex_guesses(problem: Problem, path: Guess) -> Iterator[Guess]:
         weights = following.weights(knots)
         size, moved = abs(weights).max(), abs(weights - path.weights(knots)).max()
         path, variation, pull, most_intervals = following, after, pull / 4, 2 * len(following.mesh)
-        if moved <= _SETTLED * size and variation.is_positive():
-            yield path
+        if moved <= settled * size and variation.is_positive():
+            # Newton's method fails quickly on a bounded mesh, where the final solve would refine.
+            if free := steps.take(path, knots, 0.0, most_intervals):
+                yield free
+            settled = moved / size / 2
         if moved <= _STUCK * size or size > bound:
             return
 
@@ -64,15 +65,19 @@ class _Steps:
         self._anchors = {q: sp.Function(f"[{q.name}]")(action.time) for q in action.coordinates}
         tether = sp.Add(*(self._pull * (q - x) ** 2 / 2 for q, x in self._anchors.items()))
         action = replace(action, lagrangian=action.lagrangian + tether)
-        self._problem = replace(problem, action=action, law=action.law())
+        self._problem = replace(problem, action=action, law=action.law(problem.span))
 
     def take(
         self, path: Guess, knots: np.ndarray, pull: float, most_intervals: int | None
-    ) -> Guess:
+    ) -> Guess | None:
+        """The next path, or None if Newton's method does not find it."""
         weights = path.weights(knots)
         columns = weights.T if self._problem.loss is None else [weights]
         signals = (oc.Signal(knots, column, kind="cubic") for column in columns)
         inputs = {self._pull: pull, **dict(zip(self._anchors.values(), signals, strict=True))}
         problem = replace(self._problem, inputs={**self._problem.inputs, **inputs})
-        solution = stationary(problem, path, _RTOL, most_intervals)
+        try:
+            solution = stationary(problem, path, _RTOL, most_intervals)
+        except oc.SolverError:
+            return None
         return Guess.of(solution, problem.own_motion, solution.mesh)

@@ -32,8 +32,8 @@ def jump_times(function: Callable[[float], float], start: float, end: float) -> 
         splits, width = splits + cells.shape[1], width / 2
         if splits > _MOST_SPLITS:
             raise ValueError(
-                "the loss jumps too often in time to be scanned. Name the times in breakpoints=. "
-                "If it draws random numbers, as dropout does, it has no minimiser"
+                "The loss jumps too often in time to be scanned. Name the times in breakpoints=. "
+                "If it draws random numbers, as dropout does, it has no minimiser."
             )
         finer = np.empty((*cells.shape[:2], 9))
         finer[..., ::2] = cells

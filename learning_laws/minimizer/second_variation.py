@@ -20,9 +20,8 @@ from scipy.linalg import cholesky_banded
 from learning_laws.minimizer.guesses import Guess
 from learning_laws.minimizer.problem import Problem
 from optcontrol.backends.lowering import Program
-from optcontrol.control.bvp.mesh import subdivided
-from optcontrol.control.bvp.polynomials import times_within
 from optcontrol.control.inputs import evaluate
+from optcontrol.control.meshes import subdivided, times_within
 from optcontrol.systems.calculus import derivative
 
 _FEWEST_INTERVALS = 24

@@ -4,15 +4,20 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import sympy as sp
+from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
 from learning_laws.minimizer import guesses
-from learning_laws.minimizer.corners import require_continuous_momenta, require_no_crossing
+from learning_laws.minimizer.corners import require_no_crossing
 from learning_laws.minimizer.path import Path
 from learning_laws.minimizer.problem import Problem
 from learning_laws.minimizer.proximal import convex_guesses
 from learning_laws.minimizer.second_variation import SecondVariation
 from learning_laws.minimizer.stationary import stationary
+from learning_laws.potential import V
+from optcontrol.systems.calculus import derivative
+from optcontrol.systems.euler_lagrange import Jet
 
 _ATTEMPTS = 4
 _NO_MINIMUM = (
@@ -24,13 +29,14 @@ _NO_MINIMUM = (
 
 def minimize(problem: Problem, guess: Any, rtol: float) -> Path:
     """Solve for a stationary path where the action is convex, and check that it still is there."""
-    require_continuous_momenta(problem)
+    _check_inputs(problem)
     _check_kernel(problem)
+    _require_convex_kinetics(problem)
     motion = problem.own_motion
     if ((motion.places >= 0).sum(0) != 2 * problem.orders).any():
         raise ValueError(
-            f"the law {problem.law} is not of twice the order of its Lagrangian, whose kinetic "
-            "energy is therefore degenerate. Make it strictly convex in each highest derivative"
+            f"The law {problem.law} is not of twice the order of its Lagrangian, whose kinetic "
+            "energy is therefore degenerate. Make it strictly convex in each highest derivative."
         )
     _check_velocity(problem, problem.orders)
     first = guesses.automatic(problem) if guess is None else guesses.given(problem, guess)
@@ -50,7 +56,8 @@ def minimize(problem: Problem, guess: Any, rtol: float) -> Path:
 
 
 def integrate(problem: Problem, rtol: float) -> Path:
-    """The path of a law that needs no condition at the end."""
+    """The path of a law that needs no condition at the end, as the limit of minimisers."""
+    _require_convex_kinetics(problem)
     motion = problem.own_motion
     _check_velocity(problem, (motion.places >= 0).sum(0))
     start = motion.state(problem.start)
@@ -67,12 +74,36 @@ def _path(problem: Problem, solution: oc.BoundaryValueSolution | oc.Solution) ->
     return path
 
 
+def _require_convex_kinetics(problem: Problem) -> None:
+    """Legendre's condition. Under exp(−t/ε) it is all that a minimum needs as ε → 0."""
+    jet = Jet(problem.action.coordinates)
+    lagrangian = jet.to_symbols(problem.action.lagrangian)
+    for q, order in jet.orders(lagrangian).items():
+        highest = jet.symbol(q, order)
+        if order and derivative(derivative(lagrangian, highest), highest).is_negative:
+            raise oc.SolverError(
+                "The action has no minimum: its kinetic energy is concave in "
+                f"{jet.to_functions(highest)}, so ever faster motions lower it without end. "
+                "Give that term a positive factor."
+            )
+
+
+def _check_inputs(problem: Problem) -> None:
+    momenta = sp.Tuple(problem.action.kernel, *problem.law.boundary_conditions)
+    functions = momenta.atoms(AppliedUndef) - {*problem.action.coordinates}
+    if inputs := [x for x in functions if x.func != V]:
+        raise ValueError(
+            f"The input {inputs[0]} is in the kernel or the kinetic energy, where the law needs "
+            "its derivatives. Write it there as an expression in the time."
+        )
+
+
 def _check_velocity(problem: Problem, fixed: np.ndarray) -> None:
     """`fixed` counts the derivatives of each weight that can be chosen at the start."""
     if problem.start[1, fixed < 2].any():
         raise ValueError(
             "v0 cannot be chosen where the Lagrangian holds no acceleration: the minimiser has a "
-            "starting velocity of its own. Leave v0 out"
+            "starting velocity of its own. Leave v0 out."
         )
 
 
@@ -81,4 +112,4 @@ def _check_kernel(problem: Problem) -> None:
     kernel, time = problem.action.kernel, problem.action.time
     values = (kernel.subs(time, t).evalf() for t in np.linspace(*problem.span, 9).tolist())
     if not (np.isfinite(problem.growth_samples).all() and all(x.is_positive for x in values)):
-        raise ValueError(f"the kernel {kernel} must be positive throughout {problem.span}")
+        raise ValueError(f"The kernel {kernel} must be positive throughout {problem.span}.")

@@ -26,6 +26,52 @@ def test_any_kernel_is_divided_out():
     assert equation == q2 + h.diff(t) / h * q1 + slope
 
 
+@pytest.mark.parametrize(
+    ("kernel", "friction"),
+    [
+        (sp.exp(k * sp.sin(t) - m * t), k * sp.cos(t) - m),
+        (sp.exp(t - t**2), 1 - 2 * t),
+        ((1 + t) ** k * sp.exp(t), k / (1 + t) + 1),
+        (sp.sinh(t) ** k, k / sp.tanh(t)),
+        (sp.cosh(t) ** 2, 2 * sp.tanh(t)),
+    ],
+)
+def test_nothing_that_could_overflow_is_left_of_the_kernel(kernel, friction):
+    (equation,) = ll.Action(q1**2 / 2 - ll.V(t, q), [q], kernel=kernel).law().equations
+    assert not equation.has(sp.exp, sp.sinh, sp.cosh)
+    assert sp.expand_mul(equation - (q2 + friction * q1 + slope)) == 0
+
+
+def test_a_coordinate_that_is_only_constrained_has_a_law_and_a_stability():
+    law = ll.Action((w.diff(t) ** 2 - (q - w) ** 2 - q**2) / 2, [q, w], sp.exp(t)).law()
+    assert law.equations[0] == 2 * q - w
+    # With q = w/2 the other equation is w'' + w' + w/2 = 0.
+    np.testing.assert_allclose(law.stability().roots, [-0.5 - 0.5j, -0.5 + 0.5j])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "instant"),
+    [
+        (2 ** sp.floor(t), 1),
+        (sp.Piecewise((sp.exp(t), t < 5000), (sp.exp(3 * t), True)), 5000),
+    ],
+)
+def test_a_kernel_that_jumps_has_a_law_on_one_side_only(kernel, instant):
+    action = ll.Action(q1**2 / 2 - ll.V(t, q), [q], kernel=kernel)
+    with pytest.raises(ValueError, match=f"momentum jumps at t = {instant},"):
+        action.law()
+    assert action.law((0, instant)).boundary_conditions == [q1]
+
+
+@pytest.mark.parametrize(
+    "exponent", [sp.Max(t, 3 * t - 10), sp.Piecewise((t, t < 5), (3 * t - 10, True))]
+)
+def test_a_kernel_with_a_kink_changes_the_friction(exponent):
+    law = ll.Action(q1**2 / 2 - ll.V(t, q), [q], kernel=sp.exp(exponent)).law()
+    frictions = [-law.stability(1, at=at).roots.sum() for at in (1, 9, sp.oo)]
+    assert frictions == pytest.approx([1, 3, 3])
+
+
 def test_a_degenerate_coordinate_is_named():
     with pytest.raises(ValueError, match=r"degenerate in q\(t\)"):
         ll.Action(q + w.diff(t) ** 2 / 2, [q, w]).law()
@@ -64,7 +110,11 @@ def test_a_substituted_loss_is_differentiated_as_a_real_function():
     ("arguments", "error", "message"),
     [
         ((theta, 0), ValueError, "singular.*limit"),
-        ((sp.Symbol("theta", positive=True), 1), ValueError, "the law's parameter is"),
+        ((sp.Symbol("theta", positive=True), 1), ValueError, "The parameter is"),
+        (("thetta", 1), ValueError, "Unknown parameter 'thetta'. Did you mean 'theta'"),
+        (({theta: 4, k: 1},), ValueError, "Unknown parameter 'k'"),
+        ((ll.V(q), q**2), ValueError, r"holds no V\(q\(t\)\)"),
+        ((sp.Function("U"), bowl), ValueError, "holds no U"),
         ((q, t), ValueError, "variable of the law"),
         ((ll.V, q**2), TypeError, "replaced by a function"),
         ((theta,), TypeError, "old and a new value"),
@@ -87,7 +137,7 @@ def test_a_limit_reaches_inside_nonlinear_terms():
 
 
 def test_limits_that_make_no_sense_are_refused():
-    with pytest.raises(ValueError, match="theta is not a parameter"):
+    with pytest.raises(ValueError, match="Unknown parameter 'theta'"):
         ll.growing_action(theta=4).law().limit(theta, sp.oo)
     with pytest.raises(ValueError, match="no limit"):
         ll.damped_action(friction=2 + sp.sin(k)).law().limit(k, sp.oo)

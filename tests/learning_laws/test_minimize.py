@@ -201,6 +201,13 @@ def test_the_action_of_mechanics_has_a_minimum_only_before_its_focal_point():
         action.minimize((0, 1.6), 1)
 
 
+@pytest.mark.parametrize("epsilon", [0, 0.1])
+@pytest.mark.parametrize(("rho", "nu"), [(-1, 1), (0, -1)])
+def test_a_concave_kinetic_energy_has_no_minimum_even_in_the_limit(epsilon, rho, nu):
+    with pytest.raises(oc.SolverError, match="concave"):
+        ll.decaying_action(epsilon, rho, nu, bowl).minimize((0, 2), 1)
+
+
 BOWL = ll.decaying_action(potential=bowl)
 ABSTRACT = ll.decaying_action()
 c = sp.Symbol("c")
@@ -214,8 +221,8 @@ c = sp.Symbol("c")
         (BOWL, {"q0": np.ones(101)}, "from 1 to 100 weights"),
         (BOWL, {"q0": [1, 2], "v0": [1, 2, 3]}, "v0 has shape"),
         (BOWL, {"loss": bowl}, "does not hold"),
-        (BOWL, {"params": {c: 1}}, "c is not a parameter"),
-        (BOWL, {"params": {z: oc.Signal([0, 5], [0, 1])}}, "z is not an input"),
+        (BOWL, {"params": {c: 1}}, "Unknown parameter 'c'"),
+        (BOWL, {"params": {z: oc.Signal([0, 5], [0, 1])}}, "Unknown input 'z'"),
         (ll.Action(q.diff(t) ** 2 + q**2, [q], kernel=t**3), {}, "must be positive"),
         (BOWL, {"rtol": 0}, "rtol must be"),
         (ABSTRACT, {}, "holds the abstract loss"),

@@ -254,6 +254,9 @@ def test_a_users_stepper_runs_through_the_closure():
     assert descend(DAMPED, bowl, 1.0, 10, method=Midpoint()) == pytest.approx(expected, abs=1e-13)
 
 
+KINETIC = q.diff(t) ** 2 / 2
+
+
 def action(lagrangian, kernel):
     return ll.Action(lagrangian, [q], kernel=kernel)
 
@@ -269,6 +272,9 @@ def action(lagrangian, kernel):
         (action(q.diff(t) ** 2 / 2 - ll.V(t, q), t * sp.exp(-t)), "every curvature"),
         (action(sp.sqrt(1 + q.diff(t) ** 2) - ll.V(t, q), sp.exp(-t)), "every curvature"),
         (action(sp.sqrt(1 + q.diff(t) ** 2) + ll.V(t, q), sp.exp(t)), "wrong sign"),
+        (action(KINETIC - ll.V(t, q), sp.exp(3 * sp.sin(t) - t / 2)), "negative on average"),
+        (action(KINETIC - ll.V(t, q), (2 + sp.sin(7 * t)) * sp.exp(-t / 100)), "on average"),
+        (action(KINETIC - ll.V(t, q), sp.exp(sp.sin(2 * sp.pi * t)) / (1 + t)), "on average"),
         (ll.growing_action(gamma=-1), "wrong sign"),
         (action(q.diff(t) ** 2 / 2 + ll.V(t, q), sp.exp(t)), "wrong sign"),
         (action(q.diff(t) ** 2 / 2 + ll.V(t, q), t**3), "wrong sign"),
@@ -277,6 +283,15 @@ def action(lagrangian, kernel):
 def test_a_law_that_diverges_on_every_loss_is_refused(unstable, reason):
     with pytest.raises(ValueError, match=f"unstable forward.*{reason}.*allow_unstable=True"):
         descend(unstable.law(), bowl, 1.0, 0)
+
+
+def test_steps_that_turn_a_swinging_friction_into_growth_are_refused():
+    law = action(KINETIC - ll.V(t, q), sp.exp(t / 10) * (2 + sp.sin(5 * t))).law()
+    with pytest.raises(ValueError, match=r"imex_euler with dt = 0.1 amplify"):
+        descend(law, bowl, 1.0, 0, dt=0.1)
+    assert abs(descend(law, bowl, 1.0, 600, dt=0.1, allow_unstable=True)) > 2
+    assert abs(descend(law, bowl, 1.0, 600, dt=0.1, method="exponential_euler")) < 1
+    assert abs(descend(law, bowl, 1.0, 600, dt=0.02)) < 1
 
 
 def test_an_unstable_law_runs_when_asked_to():
@@ -294,6 +309,10 @@ def test_an_unstable_law_runs_when_asked_to():
         # The pull of the loss fades away.
         action(q.diff(t) ** 2 / 2 - ll.V(t, q) / (1 + t), (1 + t) ** 3),
         ll.decaying_action(epsilon=0),
+        # The friction is negative at times, but not on average.
+        action(KINETIC - ll.V(t, q), sp.exp(t / 2 + sp.sin(3 * t) / 2)),
+        action(KINETIC - ll.V(t, q), sp.exp(t / 5 + abs(sp.sin(3 * t)) / 4)),
+        action(KINETIC - ll.V(t, q), sp.exp(sp.besselj(0, 5 * t))),
         # Stable for curvatures above 1/10 only.
         ll.damped_action(potential=lambda t, q: ll.V(t, q) - q**2 / 20),
     ],

@@ -131,7 +131,7 @@ def test_a_reset_can_choose_its_parameters():
     optimizer.reset_derivatives([a])
     assert not optimizer.state[a]["derivative_1"].any()
     assert optimizer.state[b]["derivative_1"].all()
-    with pytest.raises(ValueError, match="only parameters that this optimiser trains"):
+    with pytest.raises(ValueError, match="Only parameters that this optimiser trains"):
         optimizer.reset_derivatives([ones()])
 
 
