@@ -85,7 +85,7 @@ class Ours:
         self.tolerance = 1e-7
 
     def solve(self, start, last=None):
-        best = oc.optimize(self.problem, initial=start, guess=last, tolerance=self.tolerance)
+        best = oc.optimize(self.problem, initial=start, guess=last, rtol=self.tolerance)
         return best.cost, best
 
 

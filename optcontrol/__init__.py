@@ -23,19 +23,22 @@ if TYPE_CHECKING:
     from optcontrol.control.bvp.solution import BoundaryValueSolution
     from optcontrol.control.bvp.solve import solve_bvp
     from optcontrol.control.descent import SampledOptimum, Sweep
+    from optcontrol.control.expansion import linearize
     from optcontrol.control.hjb.solve import solve_hjb
     from optcontrol.control.hjb.value import ValueFunction
-    from optcontrol.control.linear_quadratic import LinearQuadratic, linearize
+    from optcontrol.control.linear_quadratic import LinearQuadratic
     from optcontrol.control.optimize import optimize
     from optcontrol.control.optimum import Optimum
     from optcontrol.control.path import Outcome
-    from optcontrol.control.problem import ControlProblem, Free
+    from optcontrol.control.problem import ControlProblem
     from optcontrol.control.riccati import Regulator, lqr
+    from optcontrol.control.spans import Free
     from optcontrol.control.sweep import SampledProblem
 
 # These modules are slow to import, so each waits until one of its names is used.
 _LAZY: dict[str, tuple[str, ...]] = {
-    "optcontrol.control.linear_quadratic": ("LinearQuadratic", "linearize"),
+    "optcontrol.control.linear_quadratic": ("LinearQuadratic",),
+    "optcontrol.control.expansion": ("linearize",),
     "optcontrol.control.riccati": ("Regulator", "lqr"),
     "optcontrol.control.hjb.value": ("ValueFunction",),
     "optcontrol.control.hjb.solve": ("solve_hjb",),
@@ -49,7 +52,8 @@ _LAZY: dict[str, tuple[str, ...]] = {
     "optcontrol.control.optimize": ("optimize",),
     "optcontrol.control.optimum": ("Optimum",),
     "optcontrol.control.path": ("Outcome",),
-    "optcontrol.control.problem": ("ControlProblem", "Free"),
+    "optcontrol.control.problem": ("ControlProblem",),
+    "optcontrol.control.spans": ("Free",),
 }
 
 __all__ = [

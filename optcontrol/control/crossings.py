@@ -10,11 +10,12 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.lowering import Program
+from optcontrol.control.inputs import evaluate
 from optcontrol.control.instance import Instance
-from optcontrol.control.path import Path, subdivided
+from optcontrol.control.meshes import subdivided
+from optcontrol.control.path import Path
 from optcontrol.control.problem import ControlProblem, as_written
 from optcontrol.systems.jumps import switches_in
-from optcontrol.systems.layout import FLOAT64
 
 _SAMPLES = 8  # in each interval of the mesh
 _BISECTIONS = 30
@@ -28,23 +29,22 @@ def crossed_jump(instance: Instance, path: Path) -> str | None:
         return None
     times = subdivided(path.edges, np.full(len(path.edges) - 1, _SAMPLES))
     columns = instance.columns(times, path(times)[: len(instance.lower)])
-    with np.errstate(all="ignore"):
-        sizes = abs(_evaluate(terms, columns)).max(1, keepdims=True)
-        for argument, level in levels.items():
-            changes = np.flatnonzero(np.diff(_evaluate(level, columns)[0]))
-            before, after = columns[:, changes], columns[:, changes + 1]
-            side = _evaluate(level, before)
-            for _ in range(_BISECTIONS if len(changes) else 0):
-                middle = (before + after) / 2
-                short = _evaluate(level, middle) == side
-                before, after = np.where(short, middle, before), np.where(short, after, middle)
-            jumps = (abs(_evaluate(terms, after) - _evaluate(terms, before)) > _JUMP * sizes).any(0)
-            if jumps.any():
-                return (
-                    f"At t = {times[changes[jumps.argmax()]]:.4g} the path crosses a jump of the "
-                    f"dynamics or the cost in {as_written(argument)}, which derivatives cannot "
-                    "judge. Round the jump off, for example with tanh."
-                )
+    sizes = abs(evaluate(terms, [*columns])).max(0)
+    for argument, level in levels.items():
+        changes = np.flatnonzero(np.diff(evaluate(level, [*columns])[:, 0]))
+        before, after = columns[:, changes], columns[:, changes + 1]
+        side = evaluate(level, [*before])[:, 0]
+        for _ in range(_BISECTIONS if len(changes) else 0):
+            middle = (before + after) / 2
+            short = evaluate(level, [*middle])[:, 0] == side
+            before, after = np.where(short, middle, before), np.where(short, after, middle)
+        steps = evaluate(terms, [*after]) - evaluate(terms, [*before])
+        if (jumps := (abs(steps) > _JUMP * sizes).any(1)).any():
+            return (
+                f"At t = {times[changes[jumps.argmax()]]:.4g} the path crosses a jump of the "
+                f"dynamics or the cost in {as_written(argument)}, which derivatives cannot "
+                "judge. Round the jump off, for example with tanh."
+            )
     return None
 
 
@@ -58,7 +58,3 @@ def _levels(problem: ControlProblem) -> tuple[Program, dict[sp.Expr, Program]]:
         for x in switches_in(term)
         if not x.continuous and x.argument.has(*problem.states)
     }
-
-
-def _evaluate(program: Program, columns: np.ndarray) -> np.ndarray:
-    return np.array(np.broadcast_arrays(columns[0], *program(FLOAT64, [*columns]))[1:])

@@ -8,11 +8,12 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.lowering import Program
+from optcontrol.control.collocation.kinks import is_norm
 from optcontrol.control.evidence import end_names, path_names
+from optcontrol.control.inputs import evaluate
 from optcontrol.control.instance import Instance
 from optcontrol.control.path import Outcome, Path, evenly
 from optcontrol.control.problem import ControlProblem, as_written
-from optcontrol.systems.layout import FLOAT64
 
 if TYPE_CHECKING:
     from optcontrol.control.collocation.assessment import Assessment
@@ -43,7 +44,7 @@ def cause_of(
             "Refining the mesh did not bring the errors within the tolerance: the defect is "
             f"{errors.residuals.defect:.3g} and the gap {errors.residuals.gap:.3g}. The optimum "
             "may not exist, as when the control tends to an impulse or chatters without end. Bound "
-            f"the controls, add a convex cost on them, or loosen tolerance=.{_kinks(problem)}"
+            f"the controls, add a convex cost on them, or loosen rtol=.{_kinks(problem)}"
         )
     return (
         f"The nonlinear solver did not converge: {_worst_miss(problem, errors)}, at a cost of "
@@ -65,7 +66,8 @@ def _worst_miss(problem: ControlProblem, errors: Assessment) -> str:
 def _kinks(problem: ControlProblem) -> str:
     kinds = (sp.Abs, sp.Max, sp.Min, sp.sign, sp.Heaviside, sp.Piecewise, sp.floor)
     for expression in (*problem.rates, problem.running_cost, problem.terminal_cost):
-        for term in sorted(expression.atoms(*kinds), key=sp.default_sort_key):
+        terms = {*expression.atoms(*kinds), *filter(is_norm, expression.atoms(sp.Pow))}
+        for term in sorted(terms, key=sp.default_sort_key):
             if term.has(*problem.states, *problem.controls):
                 return f" {as_written(term)} is not smooth, which can be the cause: round it off."
     return ""
@@ -81,8 +83,7 @@ def not_finite(instance: Instance, guess: Path) -> ValueError:
     times = evenly(guess, 100)[1:]
     columns = instance.columns(times, guess(times)[: len(instance.lower)])
     inputs = (*problem.states, *problem.controls, problem.time, *problem.parameters)
-    with np.errstate(all="ignore"):
-        results = Program(list(named.values()), inputs)(FLOAT64, [*columns])
+    results = evaluate(Program(list(named.values()), inputs), [*columns]).T
     culprit = "A cost or a constraint is not finite"
     for name, values in zip(named, results, strict=True):
         if not (finite := np.isfinite(values)).all():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from optcontrol.control.problem import ControlProblem, Values, as_written
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.symbolic import SymbolicModel
+from optcontrol.systems.jumps import switches_in
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE, plain_symbol
 from optcontrol.systems.signals import Feedback, Signal
@@ -61,13 +61,24 @@ def jump_times(
     problem: ControlProblem, values: Values, start: float, end: float
 ) -> np.ndarray | None:
     """When a rate, the running cost or a constraint jumps or turns, whatever the path does."""
-    if jump_times not in problem.cache:
-        held = dict.fromkeys(map(as_written, (*problem.states, *problem.controls)), sp.S.Zero)
-        terms = {sp.Dummy(): as_written(term) for term in problem.along_path}
-        problem.cache[jump_times] = ODE(held | terms, problem.time)
-    system = problem.cache[jump_times]
+    signals = (x for x, value in values.items() if isinstance(value, Signal))
+    if problem.derived(switches_in_time).isdisjoint([problem.time, *signals]):
+        return None
+    system = problem.derived(_terms_as_rates)
     params = {x: values[plain_symbol(x)] for x in system.parameters}
     return Inputs.of(system, params).model.jumps(start, end)
+
+
+def switches_in_time(problem: ControlProblem) -> set[sp.Symbol]:
+    """The symbols in those switches along the path that no state or control enters."""
+    variables = (*problem.states, *problem.controls)
+    arguments = (x.argument for term in problem.along_path for x in switches_in(term))
+    return {symbol for x in arguments if not x.has(*variables) for symbol in x.free_symbols}
+
+
+def _terms_as_rates(problem: ControlProblem) -> ODE:
+    held = dict.fromkeys(map(as_written, (*problem.states, *problem.controls)), sp.S.Zero)
+    return ODE(held | {sp.Dummy(): as_written(term) for term in problem.along_path}, problem.time)
 
 
 def evaluate(program: Program, inputs: Sequence[Any]) -> np.ndarray:
@@ -78,22 +89,3 @@ def evaluate(program: Program, inputs: Sequence[Any]) -> np.ndarray:
     for k, output in enumerate(outputs):
         result[k] = output
     return np.moveaxis(result, 0, -1)
-
-
-def times_and_states(
-    s: Any, y: Any, t_span: tuple[float, float], size: int, problem: ControlProblem | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Check the arguments of a value function, and broadcast them to (…) and (…, n)."""
-    if isinstance(y, Mapping) and problem is not None:
-        given = problem.by_state(y)
-        if missing := [x for x in problem.states if x not in given]:
-            raise ValueError(f"There is no value for the state {missing[0]}.")
-        y = np.stack(np.broadcast_arrays(*(to_host(given[x]) for x in problem.states)), -1)
-    s, y, (start, end) = to_host(s), np.atleast_1d(to_host(y)), t_span
-    if y.shape[-1] != size:
-        raise ValueError(f"y has shape {y.shape}, but its last axis must hold the {size} states.")
-    slack = 4 * math.ulp(max(abs(start), abs(end)))
-    if (outside := s[~((start - slack <= s) & (s <= end + slack))]).size:
-        raise ValueError(f"The time {outside[0]:g} is outside the span [{start:g}, {end:g}].")
-    batch = np.broadcast_shapes(s.shape, y.shape[:-1])
-    return np.broadcast_to(s.clip(start, end), batch), np.broadcast_to(y, (*batch, size))

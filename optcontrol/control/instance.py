@@ -5,20 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import sympy as sp
 
 from optcontrol.backends.lowering import Program
 from optcontrol.control.closed_forms import FULL_TURN
-from optcontrol.control.problem import ControlProblem, Free, Values, as_written, checked_span
-from optcontrol.systems.jumps import Jumps
+from optcontrol.control.inputs import jump_times, switches_in_time
+from optcontrol.control.problem import ControlProblem, Derived, Values, as_written, values_at
+from optcontrol.control.spans import Free, checked_span
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE, plain_symbol
 from optcontrol.systems.signals import Signal
-
-Derived = TypeVar("Derived")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +50,10 @@ class Instance:
             if isinstance(value, Signal):
                 value.check_covers(np.array([start, ends[1]]))
         given = problem.initial | problem.by_state(initial)
-        known = {problem.time: start} | {x: _at(value, start) for x, value in values.items()}
+        known = {problem.time: start} | dict(zip(values, values_at(values, start), strict=True))
         first = np.array([_initial_range(x, given.get(x), known) for x in problem.states]).T
         lower, upper = problem.box(values)
-        if _angles not in problem.cache:
-            problem.cache[_angles] = _angles(problem)
-        angles = problem.cache[_angles]
+        angles = problem.derived(_angles)
         turns = {k: (lower[k], upper[k]) for k in angles if upper[k] - lower[k] > FULL_TURN}
         for k in turns:
             lower[k], upper[k] = -np.inf, np.inf
@@ -71,19 +68,15 @@ class Instance:
         return {x: value for x, value in self.values.items() if isinstance(value, Signal)}
 
     def derived(self, make: Callable[..., Derived], *form: Hashable) -> Derived:
-        """`make(problem, *form)`, kept with the problem."""
-        cache, key = self.problem.cache, (make, *form)
-        if key not in cache:
-            cache[key] = make(self.problem, *form)
-        return cache[key]
+        return self.problem.derived(make, *form)
 
     def columns(self, t: Any, rows: np.ndarray) -> np.ndarray:
         """Inputs for a native function: the given rows, then the time and the parameters."""
         count = len(rows)
         columns = np.empty((count + 1 + len(self.values), *rows.shape[1:]))
         columns[:count], columns[count] = rows, t
-        for k, value in enumerate(self.values.values(), count + 1):
-            columns[k] = _at(value, t)
+        for k, value in enumerate(values_at(self.values, t), count + 1):
+            columns[k] = value
         return columns
 
     def params_for(self, system: ODE) -> dict[sp.Expr, Any]:
@@ -93,7 +86,7 @@ class Instance:
 
     @property
     def smooth_in_time(self) -> bool:
-        return not self.signals and not self.derived(_jumps, ())
+        return not self.signals and self.problem.time not in self.derived(switches_in_time)
 
     def breakpoints(self, end: float, *, interpolated: bool = True) -> np.ndarray:
         """The times between the start and `end` at which the problem jumps or has a kink.
@@ -105,9 +98,8 @@ class Instance:
             np.array(self.landmarks if interpolated else ()),
             *(signal.times for signal in signals),
         ]
-        if jumps := self.derived(_jumps, tuple(self.signals)):
-            values = [self.values[x] for x in jumps.parameters]
-            found += [*jumps.times(values, self.start, end, None)]
+        if (jumps := jump_times(self.problem, self.values, self.start, end)) is not None:
+            found.append(jumps.ravel())
         times = np.unique(np.concatenate(found))
         return times[(self.start < times) & (times < end)]
 
@@ -121,10 +113,6 @@ class Instance:
             for x, value in problem.final.items()
             if value.free_symbols <= known.keys()
         }
-
-
-def _at(value: float | Signal, t: Any) -> Any:
-    return value(t) if isinstance(value, Signal) else value
 
 
 def _evaluate(expression: sp.Expr, known: Mapping[sp.Symbol, Any]) -> float:
@@ -162,7 +150,3 @@ def _angles(problem: ControlProblem) -> list[int]:
         return not any(expression.xreplace(waves).has(u) for expression in problem.along_path)
 
     return [k for k, u in enumerate(problem.controls, len(problem.states)) if periodic(u)]
-
-
-def _jumps(problem: ControlProblem, signals: tuple[sp.Symbol, ...]) -> Jumps:
-    return Jumps(problem.equations, frozenset(problem.parameters) - set(signals))

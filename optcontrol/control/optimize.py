@@ -13,6 +13,7 @@ from optcontrol.control.crossings import crossed_jump
 from optcontrol.control.guess import Guess, Moved
 from optcontrol.control.instance import Instance
 from optcontrol.control.optimum import Optimum
+from optcontrol.control.options import checks_options
 from optcontrol.control.path import Budget, Candidate, Outcome, Path
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.restarts import clear_of_obstacles, off_the_guess
@@ -28,6 +29,7 @@ _SHOTS = 3  # how many collocation solutions "auto" tries to shoot from
 _WORSE = 0.1  # an extremal that costs this much more than its start is another local minimum
 
 
+@checks_options
 def optimize(
     problem: ControlProblem,
     *,
@@ -37,7 +39,7 @@ def optimize(
     guess: Mapping[Any, Any] | Optimum | None = None,
     transcription: str = "auto",
     method: str | Stepper = "auto",
-    tolerance: float = 1e-7,
+    rtol: float = 1e-7,
     max_iterations: int = 5000,
     on_failure: str = "raise",
 ) -> Optimum:
@@ -52,7 +54,7 @@ def optimize(
         transcription: "shooting" is for smooth and saturated controls while no state constraint is
             active, and "collocation" for any problem. "auto" shoots where that succeeds.
         method: The integrator for shooting: a name from `methods()`, or a `Stepper`.
-        tolerance: The error aimed at in the cost and the states, relative to their size.
+        rtol: The error aimed at in the cost and the states, relative to their size.
         max_iterations: Of Newton's method and the nonlinear solver together, over all meshes.
         on_failure: "status" returns the last iterate, with its `status`, instead of raising.
 
@@ -68,14 +70,14 @@ def optimize(
     6.0
     """
     if not isinstance(problem, ControlProblem):
-        raise TypeError(f"optimize takes a ControlProblem, not {problem!r}.")
+        raise TypeError(f"optimize takes an oc.ControlProblem, not {type(problem).__name__}.")
     for name, value in (("transcription", transcription), ("on_failure", on_failure)):
         if value not in _CHOICES[name]:
             raise ValueError(unknown(name, value, _CHOICES[name]))
-    if not 1e-11 <= tolerance <= 0.1:
-        raise ValueError(f"tolerance must be between 1e-11 and 0.1, not {tolerance}.")
+    if not 1e-11 <= rtol <= 0.1:
+        raise ValueError(f"rtol must be between 1e-11 and 0.1, not {rtol}.")
     if method == "auto":  # arcs are too short to be stiff
-        method = "dop853" if tolerance < 1e-5 else "tsit5"
+        method = "dop853" if rtol < 1e-5 else "tsit5"
     get_stepper(method)
     if not (max_iterations >= 1 and max_iterations % 1 == 0):
         raise ValueError(f"max_iterations must be a positive whole number, not {max_iterations}.")
@@ -88,12 +90,12 @@ def optimize(
     def search(instance: Instance, start: Path) -> Candidate:
         shooting = None
         if shoots and (transcription == "shooting" or not instance.landmarks):
-            shooting = Shooting(instance, method, tolerance, budget, _MOST_ARCS[transcription])
-        collocation = Collocation(instance, start, tolerance, budget)
+            shooting = Shooting(instance, method, rtol, budget, _MOST_ARCS[transcription])
+        collocation = Collocation(instance, start, rtol, budget)
         return _Search(collocation, shooting, insist=transcription == "shooting").run()
 
-    admissible = partial(clear_of_obstacles, search, tolerance=tolerance, budget=budget)
-    found = off_the_guess(admissible, instance, start, tolerance, budget)
+    admissible = partial(clear_of_obstacles, search, tolerance=rtol, budget=budget)
+    found = off_the_guess(admissible, instance, start, rtol, budget)
     if found.outcome is Outcome.OPTIMAL and (jump := crossed_jump(instance, found.path)):
         found = replace(found, outcome=Outcome.NOT_CONVERGED, cause=jump)
     message = found.cause or "A local minimum, checked to second order."

@@ -10,9 +10,11 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.lowering import Program
+from optcontrol.control.inputs import evaluate
 from optcontrol.control.instance import Instance
-from optcontrol.control.path import Outcome, Path, Residuals, subdivided
-from optcontrol.systems.layout import FLOAT64
+from optcontrol.control.meshes import subdivided
+from optcontrol.control.path import Outcome, Path, Residuals
+from optcontrol.control.spans import within_span
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -89,9 +91,8 @@ class Optimum:
         if not isinstance(expression, sp.Basic):
             raise TypeError(f"Expected a sympy expression, as in best[x], not {expression!r}.")
         columns = self.instance.columns(times, np.moveaxis(self._at(times), -1, 0))
-        with np.errstate(all="ignore"):
-            (value,) = Program([problem.system.in_symbols(expression)], inputs)(FLOAT64, [*columns])
-        return np.broadcast_to(value, times.shape).copy()[()]
+        program = Program([problem.system.in_symbols(expression)], inputs)
+        return evaluate(program, [*columns])[..., 0][()]
 
     def __getitem__(self, expression: Any) -> np.ndarray:
         return self.evaluate(expression, self.t)
@@ -104,15 +105,8 @@ class Optimum:
 
     def _within(self, times: Any) -> np.ndarray:
         """A free final time is only as exact as the solve, so a little beyond it counts as it."""
-        times, (start, end) = np.asarray(times, float), self.path.edges[[0, -1]]
-        slack = 2.0**-50 * max(abs(start), abs(end))
-        beyond = slack + 1e-6 * (end - start) * self.instance.free_time
-        inside = (start - slack <= times) & (times <= end + beyond)
-        if not inside.all():
-            raise ValueError(
-                f"The optimum is asked for at {times[~inside][0]}, outside [{start}, {end}]."
-            )
-        return np.minimum(np.maximum(times, start), end)
+        start, end = self.path.edges[0], self.path.edges[-1]
+        return within_span(times, start, end, 1e-6 * (end - start) * self.instance.free_time)
 
     def _at(self, times: Any) -> np.ndarray:
         times = self._within(times)

@@ -81,9 +81,3 @@ def magnitudes(rows: np.ndarray) -> np.ndarray:
 def evenly(path: Path, intervals: int) -> np.ndarray:
     """The edges of so many equal intervals over a path's span."""
     return np.linspace(path.edges[0], path.edges[-1], intervals + 1)
-
-
-def subdivided(edges: np.ndarray, pieces: np.ndarray) -> np.ndarray:
-    """Cut each interval into its number of equal pieces."""
-    marks = np.append(0, np.cumsum(pieces))
-    return np.interp(np.arange(marks[-1] + 1), marks, edges)

@@ -10,10 +10,11 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.control.closed_forms import closed_forms
-from optcontrol.control.problem import ControlProblem, Free, as_written
+from optcontrol.control.policies import closed_loop
+from optcontrol.control.problem import ControlProblem, Values, as_written
+from optcontrol.control.spans import Free
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.ode import ODE, name_of
-from optcontrol.systems.signals import Feedback
 
 
 class Pontryagin:
@@ -140,16 +141,12 @@ class Pontryagin:
 
     def feedback(self, params: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
         """The `params` with which `solve` runs `system`: these, and the numerical minimiser."""
-        problem, size = self.problem, len(self.costates)
-        values = problem.values(params)
+        values = self.problem.values(params)
+        return closed_loop(self.problem, self.system, values, partial(self._policy, values))
 
-        def policy(k: int, t: Any, z: Any) -> np.ndarray:
-            t = np.reshape(t, z.shape[:-1]) if np.ndim(t) else t
-            return self._search(t, z[..., :size], z[..., size:], values)[..., k]
-
-        laws = {u: Feedback(partial(policy, k)) for k, u in enumerate(problem.controls)}
-        given = {as_written(x): value for x, value in (values | laws).items()}
-        return {x: given[x] for x in self.system.parameters}
+    def _policy(self, values: Values, t: Any, z: Any) -> np.ndarray:
+        size = len(self.costates)
+        return self._search(t, z[..., :size], z[..., size:], values)
 
     @cached_property
     def _search(self) -> Any:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import sympy as sp
 
 from optcontrol.backends.lowering import Program
+from optcontrol.control.options import checks_options
+from optcontrol.control.spans import Free, checked_span
 from optcontrol.naming import unknown
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.layout import FLOAT64
@@ -22,21 +23,7 @@ if TYPE_CHECKING:
     from optcontrol.control.pontryagin import Pontryagin
 
 Values = dict[sp.Symbol, float | Signal]
-
-
-@dataclass(frozen=True)
-class Free:
-    """A final time or an initial value that is to be optimised, between these bounds."""
-
-    lower: float = -math.inf
-    upper: float = math.inf
-
-    def __post_init__(self) -> None:
-        for name, absent in (("lower", -math.inf), ("upper", math.inf)):
-            given = getattr(self, name)
-            object.__setattr__(self, name, absent if given is None else float(given))
-        if not self.lower < self.upper:
-            raise ValueError(f"Free needs lower < upper, not {self.lower} and {self.upper}.")
+Derived = TypeVar("Derived")
 
 
 class ControlProblem:
@@ -63,6 +50,7 @@ class ControlProblem:
     {u: -p_x}
     """
 
+    @checks_options
     def __init__(
         self,
         dynamics: Mapping[sp.Expr, Any],
@@ -108,19 +96,22 @@ class ControlProblem:
             constraints, "constraints"
         )
         self.parameters: tuple[sp.Symbol, ...] = self._find_parameters()
-        self.cache: dict[Hashable, Any] = {}
-        """What others derive from this problem, such as compiled code."""
+        self._cache: dict[Hashable, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"cache": {}}
+        return vars(self) | {"_cache": {}}
+
+    def derived(self, make: Callable[..., Derived], *form: Hashable) -> Derived:
+        """`make(self, *form)`, such as compiled code, which is kept for the next time."""
+        if (key := (make, *form)) not in self._cache:
+            self._cache[key] = make(self, *form)
+        return self._cache[key]
 
     def pontryagin(self) -> Pontryagin:
         """The necessary conditions of Pontryagin's minimum principle, and the HJB equation."""
         from optcontrol.control.pontryagin import Pontryagin
 
-        if Pontryagin not in self.cache:
-            self.cache[Pontryagin] = Pontryagin(self)
-        return self.cache[Pontryagin]
+        return self.derived(Pontryagin)
 
     @property
     def free_time(self) -> bool:
@@ -275,27 +266,15 @@ class ControlProblem:
         return problem_latex(self)
 
 
+def values_at(values: Values, t: Any) -> list[Any]:
+    """Each parameter at the time or times t."""
+    return [x(t) if isinstance(x, Signal) else x for x in values.values()]
+
+
 def as_written(expression: sp.Basic) -> Any:
     """Put back the functions of time that plain symbols stand for."""
     functions = {x: x.function for x in expression.free_symbols if hasattr(x, "function")}
     return expression.xreplace(functions)
-
-
-def checked_span(t_span: Any) -> tuple[float, float | Free]:
-    """The start as a float, and a later end: a float, or `Free` with bounds from the start on."""
-    try:
-        start, end = t_span
-        start, end = float(start), end if isinstance(end, Free) else float(end)
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"t_span must be two numbers, or a number and oc.Free(lower, upper), not {t_span!r}."
-        ) from None
-    if isinstance(end, Free):
-        if math.isfinite(start) and start < end.upper:
-            return start, Free(max(start, end.lower), end.upper)
-    elif 0 < end - start < math.inf:
-        return start, end
-    raise ValueError(f"t_span must be finite and run forward, not {t_span!r}.")
 
 
 def _listed(given: Any) -> list[Any]:

@@ -19,7 +19,9 @@ from optcontrol.systems.calculus import gradient
 Searcher = Callable[[Instance, Path], Candidate]
 
 _SURVEY = 4096  # times at which a path is tested for obstacles
+_THINNING = 64
 _DETOURS = 4
+_GLANCE = 31  # intervals, at whose edges a control is compared with its guess
 _LEEWAY = 1000  # tolerances by which a path may exceed a constraint or a cost, and not count
 _STILL = 1e-6  # of a control's size
 _NUDGE = 0.5  # likewise
@@ -32,9 +34,11 @@ def clear_of_obstacles(
     found, detours = search(instance, start), 0
     while found.outcome is Outcome.OPTIMAL and instance.derived(_has_obstacles):
         times = evenly(found.path, _SURVEY)
-        violations = check_points(instance, times, found.path(times)).violations
+        points = found.path(times)
+        violations = check_points(instance, times, points).violations
         violations[: len(instance.lower)] = violations[~of_state_alone(instance)] = 0
         sizes = np.fmax.reduce(abs(violations), 1)
+        sizes = np.fmax(sizes, _reach(instance, times[::_THINNING], points[:, ::_THINNING]))
         broken = violations > _LEEWAY * tolerance * sizes[:, None]
         if not broken.any():
             break
@@ -55,6 +59,16 @@ def clear_of_obstacles(
         instance, detours = replace(instance, landmarks=landmarks), detours + 1
         found = search(instance, start)
     return found
+
+
+def _reach(instance: Instance, times: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """How each constraint changes with the states: its size, on a path that never leaves it."""
+    n, share = len(instance.problem.states), 1e-6
+    moves = share * np.eye(len(points), 1 + n, 1) * abs(points).max(1, keepdims=True)
+    moved = (points[:, None] + moves[..., None]).reshape(len(points), -1)
+    values = check_points(instance, np.tile(times, 1 + n), moved).violations
+    values = np.nan_to_num(values, neginf=0).reshape(len(values), 1 + n, -1)
+    return abs(values - values[:, :1]).sum(1).max(1) / share
 
 
 def _has_obstacles(problem: ControlProblem) -> bool:
@@ -78,12 +92,12 @@ def off_the_guess(
     found, n = search(instance, start), len(instance.problem.states)
     if isinstance(start, Moved):
         return found
-    guessed = start(evenly(start, 7)[1:-1])[n:-n]
+    guessed = start(evenly(start, _GLANCE)[1:-1])[n:-n]
     for _ in instance.problem.controls:
         if found.outcome is not Outcome.OPTIMAL:
             break
         sizes = Scales.judged(instance, start).variables[n:]
-        moves = abs(found.path(evenly(found.path, 7)[1:-1])[n:-n] - guessed).max(1)
+        moves = abs(found.path(evenly(found.path, _GLANCE)[1:-1])[n:-n] - guessed).max(1)
         nudge = np.where(moves <= _STILL * sizes, _NUDGE * sizes, 0)
         others = []
         for sign in (1, -1):

@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 from scipy.linalg import solve_continuous_are
 
-from optcontrol.control.inputs import times_and_states
-from optcontrol.control.linear_quadratic import (
-    Coefficients,
-    LinearQuadratic,
-    is_linear_quadratic,
-    linearize,
-)
-from optcontrol.control.problem import ControlProblem, Free, checked_span
+from optcontrol.control.expansion import is_linear_quadratic, linearize
+from optcontrol.control.linear_quadratic import Coefficients, LinearQuadratic
+from optcontrol.control.options import checks_options
+from optcontrol.control.policies import times_and_states
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.spans import Free, checked_span, within_span
 from optcontrol.integrate.errors import SolverError
 from optcontrol.integrate.solve import solve
 
@@ -64,8 +62,7 @@ class Regulator:
 
     def _times(self, s: Any) -> np.ndarray:
         first = 0.0 if self.t_span == _ALWAYS else self.t_span[0]
-        s = first if s is None else s
-        return times_and_states(s, np.zeros(self._size), self.t_span, self._size, None)[0]
+        return within_span(first if s is None else s, *self.t_span)
 
     def _checked(self, s: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         _, y = times_and_states(s, y, self.t_span, self._size, self.model.problem)
@@ -80,6 +77,7 @@ class Regulator:
         return np.reshape(gains, (*s.shape, -1, self._size + 1))
 
 
+@checks_options
 def lqr(
     A: Any,
     B: Any = None,
@@ -114,6 +112,8 @@ def lqr(
     >>> lqr([[0, 1], [0, 0]], [0, 1], [[1, 0], [0, 2]], 1).gain().round(9)
     array([[1., 2.]])
     """
+    if not 0 < rtol < 1:
+        raise ValueError(f"rtol must be above 0 and below 1, not {rtol}.")
     given = {"B": B, "Q": Q, "R": R, "N": N, "drift": drift}
     given |= {"reference": reference, "terminal": terminal}
     model = _model(A, given)

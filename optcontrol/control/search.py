@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optcontrol.backends.lowering import Program
-from optcontrol.control.problem import Values, as_written
+from optcontrol.control.inputs import evaluate
+from optcontrol.control.problem import Values, as_written, values_at
 from optcontrol.systems.calculus import gradient
-from optcontrol.systems.layout import FLOAT64
-from optcontrol.systems.signals import Signal
 
 if TYPE_CHECKING:
     from optcontrol.control.pontryagin import Pontryagin
@@ -63,14 +62,13 @@ class Search:
         t, y, p = (np.asarray(x, float) for x in (t, y, p))
         if y.shape[-1:] != (size,) or p.shape[-1:] != (size,):
             raise ValueError(f"y and p need a last axis of {size}, not {y.shape} and {p.shape}.")
-        parameters = [x(t) if isinstance(x, Signal) else x for x in values.values()]
+        parameters = values_at(values, t)
         known = np.broadcast_arrays(t, *np.moveaxis(y, -1, 0), *np.moveaxis(p, -1, 0), *parameters)
         controls = np.full((*known[0].shape, count), np.nan)
         lower, upper = (end[size:] for end in self._problem.box(values))
         with np.errstate(all="ignore"):
             if self._closed_form is not None:
-                outputs = self._closed_form(FLOAT64, known)
-                results = np.stack(np.broadcast_arrays(known[0], *outputs)[1:], -1)
+                results = evaluate(self._closed_form, known)
                 convex = (results[..., count:] > 0).all(-1, keepdims=True)
                 controls = np.where(convex, results[..., :count], np.nan)
             for index in map(tuple, np.argwhere(np.isnan(controls).any(-1))):
@@ -80,27 +78,27 @@ class Search:
     def _minimize(self, known: list[float], lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
         from scipy.optimize import Bounds, minimize
 
-        def evaluate(program: Program, u: np.ndarray) -> np.ndarray:
-            return np.array(np.broadcast_arrays(u[0], *program(FLOAT64, [*u, *known]))[1:])
+        def at(program: Program, u: np.ndarray) -> np.ndarray:
+            return evaluate(program, [*u, *known]).T
 
         trials = spread(lower, upper, _SAMPLES)
-        levels = np.nan_to_num(evaluate(self._objective, trials.T)[0], nan=np.inf)
+        levels = np.nan_to_num(at(self._objective, trials.T)[0], nan=np.inf)
         violation = np.zeros(_SAMPLES)
         if "ineq" in self._constraints:
-            violation = np.maximum(-evaluate(self._constraints["ineq"], trials.T), 0).sum(0)
+            violation = np.maximum(-at(self._constraints["ineq"], trials.T), 0).sum(0)
         result = minimize(
-            lambda u: evaluate(self._objective, u)[0],
+            lambda u: at(self._objective, u)[0],
             trials[np.lexsort((levels, violation))[0]],
-            jac=lambda u: evaluate(self._objective, u)[1:],
+            jac=lambda u: at(self._objective, u)[1:],
             method="SLSQP",
             bounds=Bounds(lower, upper),
             constraints=[
-                {"type": kind, "fun": lambda u, program=program: evaluate(program, u)}
+                {"type": kind, "fun": lambda u, program=program: at(program, u)}
                 for kind, program in self._constraints.items()
             ],
             options={"ftol": 1e-16, "maxiter": 200},
         )
-        slope = abs(evaluate(self._objective, result.x)[1:])
+        slope = abs(at(self._objective, result.x)[1:])
         at_large = ~np.isfinite(upper - lower) & (lower < result.x) & (result.x < upper)
         sloping = not self._constraints and (slope[at_large] > 1e-5 * (1 + abs(result.fun))).any()
         if sloping or not abs(result.x).max() < _FARTHEST:

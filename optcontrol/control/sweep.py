@@ -13,6 +13,7 @@ from torch import Tensor
 
 from optcontrol.backends.operations import leaves, map_tree
 from optcontrol.control.descent import Descent, SampledOptimum, Sweep, Tensors, arranged_like
+from optcontrol.control.options import checks_options
 from optcontrol.integrate.errors import SolverError
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.solve import step
@@ -118,6 +119,7 @@ class SampledProblem:
         total = math.fsum(terms.tolist())
         return Sweep(total, map_tree(Tensor.detach, controls), path, costates, gradient)
 
+    @checks_options
     def optimize(
         self,
         controls: Tensors,

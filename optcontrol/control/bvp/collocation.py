@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from optcontrol.control.bvp.polynomials import Spline, times_within
+from optcontrol.control.bvp.polynomials import Spline
 from optcontrol.control.bvp.problem import TwoPointProblem
 from optcontrol.control.bvp.stages import stage_solver
+from optcontrol.control.meshes import times_within
 
 _MOST_ITERATIONS = 60
 _LEAST_DAMPING = 1e-4

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from optcontrol.control.bvp.polynomials import Spline, times_within
+from optcontrol.control.bvp.polynomials import Spline
 from optcontrol.control.bvp.problem import TwoPointProblem
+from optcontrol.control.meshes import times_within
 
 _PROBES = np.linspace(0, 1, 13)
 _EDGES = np.array([1e-6, 1e-3, 1 - 1e-3, 1 - 1e-6])

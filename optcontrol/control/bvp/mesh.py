@@ -47,12 +47,6 @@ def with_layers(
     return np.unique(np.concatenate(added))
 
 
-def subdivided(mesh: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    """Cut each interval into equal parts."""
-    positions = np.concatenate([[0], np.cumsum(parts)])
-    return np.interp(np.arange(positions[-1] + 1), positions, mesh)
-
-
 def parts_for(errors: np.ndarray, order: int) -> np.ndarray:
     """How to cut intervals with these local errors, in units of the tolerance.
 

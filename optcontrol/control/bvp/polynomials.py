@@ -8,6 +8,8 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from optcontrol.control.meshes import times_within
+
 
 @dataclass(frozen=True, eq=False)
 class GaussBasis:
@@ -44,11 +46,6 @@ class GaussBasis:
 @cache
 def gauss_basis(stages: int) -> GaussBasis:
     return GaussBasis((np.polynomial.legendre.leggauss(stages)[0] + 1) / 2)
-
-
-def times_within(mesh: np.ndarray, fractions: np.ndarray) -> np.ndarray:
-    """The times at these fractions of each interval: (intervals, fractions)."""
-    return mesh[:-1, None] + np.diff(mesh)[:, None] * fractions
 
 
 @dataclass(frozen=True, eq=False)

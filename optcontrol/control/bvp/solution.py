@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optcontrol.control.bvp.polynomials import Spline, times_within
+from optcontrol.control.bvp.polynomials import Spline
+from optcontrol.control.meshes import times_within
+from optcontrol.control.spans import within_span
 from optcontrol.integrate.models import Model
-from optcontrol.integrate.schedule import to_host
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,12 +41,7 @@ class BoundaryValueSolution:
         return self(self.t)
 
     def __call__(self, times: Any) -> Any:
-        times, (start, end) = to_host(times), self.mesh[[0, -1]]
-        slack = 4 * np.spacing(max(-start, end))
-        outside = times[~((start - slack <= times) & (times <= end + slack))]
-        if outside.size:
-            raise ValueError(f"t = {outside[0]} is outside the span [{start}, {end}].")
-        return self._model.layout.ops.array(self._path(times))
+        return self._model.layout.ops.array(self._path(within_span(times, *self.mesh[[0, -1]])))
 
     def __getitem__(self, expression: Any) -> Any:
         return self._model.evaluate(expression, self.t, self.y)

@@ -12,11 +12,13 @@ from optcontrol.control.bvp import problem as posing
 from optcontrol.control.bvp.collocation import Residuals, collocate
 from optcontrol.control.bvp.estimate import errors
 from optcontrol.control.bvp.guess import Guess, as_function, first_state
-from optcontrol.control.bvp.mesh import parts_for, subdivided, with_breakpoints, with_layers
+from optcontrol.control.bvp.mesh import parts_for, with_breakpoints, with_layers
 from optcontrol.control.bvp.polynomials import Spline
 from optcontrol.control.bvp.problem import TwoPointProblem
 from optcontrol.control.bvp.solution import BoundaryValueSolution
 from optcontrol.control.inputs import Inputs, breakpoints_within
+from optcontrol.control.meshes import subdivided
+from optcontrol.control.options import checks_options
 from optcontrol.integrate.errors import SolverError
 from optcontrol.integrate.models import CallableModel, Model
 from optcontrol.integrate.schedule import span_ends, to_host
@@ -30,6 +32,7 @@ _MOST_REFINEMENTS = 60
 _MEMORY = 4e9  # bytes, which set the default of max_intervals
 
 
+@checks_options
 def solve_bvp(
     system: Any,
     t_span: Any,

@@ -7,7 +7,7 @@ import numpy as np
 from optcontrol.control.collocation.assessment import Assessment
 from optcontrol.control.collocation.polynomials import DEGREE, Polynomials
 from optcontrol.control.guess import Moved
-from optcontrol.control.path import subdivided
+from optcontrol.control.meshes import subdivided
 
 _MOST_PIECES = 6
 _SHORTEST = 1e-10  # of the span

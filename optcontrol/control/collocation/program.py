@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from optcontrol.backends.lowering import Program
 from optcontrol.control.collocation import polynomials as radau
 from optcontrol.control.collocation.kinks import convex_kinks
 from optcontrol.control.collocation.polynomials import DEGREE, NODES, SLOPES, WEIGHTS, Polynomials
@@ -17,7 +16,6 @@ from optcontrol.control.collocation.scales import Scales
 from optcontrol.control.collocation.terms import Differentiated, Terms
 from optcontrol.control.instance import Instance
 from optcontrol.control.path import Path
-from optcontrol.systems.layout import FLOAT64
 
 _DIFFERENCES = -WEIGHTS[:, None] * SLOPES
 
@@ -44,8 +42,8 @@ class _Points:
 class NonlinearProgram:
     """Minimise objective(x) with floor ≤ constraints(x) ≤ 0 and bounds on x, all scaled near 1.
 
-    The unknowns are the intervals' windows, which overlap in the states at the edges, and then the
-    final time if that is free. Edges after `pivot` move with it.
+    The unknowns are the intervals' windows, which overlap in the states at the edges, then the
+    slacks at the end, and then the final time if that is free. Edges after `pivot` move with it.
     """
 
     def __init__(
@@ -84,7 +82,8 @@ class NonlinearProgram:
     def _lay_out(self) -> None:
         terms, n, count, free = self.terms, self.n, self.intervals, self.instance.free_time
         self.stride, per_node = terms.width - n, terms.node.count - 1
-        total = n + count * self.stride
+        in_windows = n + count * self.stride
+        total = in_windows + len(terms.end_slacks.symbols)
         self.windows = np.arange(terms.width + free)[:, None] + self.stride * np.arange(count)
         self.windows[terms.width :] = total
         self.size = np.ones(total + free)
@@ -96,8 +95,17 @@ class NonlinearProgram:
             self.windows[terms.places].reshape(len(terms.places), -1),
             np.vstack([np.zeros_like(rows[0]), rows + 1]),
         )
-        last = np.arange(total - n, total + free)[:, None]
+        last = np.arange(in_windows - n, total + free)[:, None]
         self.end = _Points(terms.end, last, np.append(0, final + 1)[:, None])
+        first = len(terms.places) - free - len(terms.slacks.symbols)
+        self._slacks = (
+            (terms.slacks, self.nodes.unknowns[first : len(terms.places) - free]),
+            (terms.end_slacks, last[n : len(last) - free]),
+        )
+        self.positive = np.concatenate([x[own.of_norms].ravel() for own, x in self._slacks])
+        """The unknowns that must stay strictly above zero."""
+        self.strict = bool(self.positive.size or terms.end_slacks.symbols)
+        """Whether no bound may be relaxed, since a slack would then divide by zero or cheat."""
         self._defects = rows[:n]
         self._states = self.windows[np.column_stack([np.arange(n), terms.places[:n]])]
         self.floor = np.zeros(rows.size + len(final))
@@ -151,7 +159,7 @@ class NonlinearProgram:
 
     def _sample(self, guess: Path, edges: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """The guess as unknowns. Sets their sizes too."""
-        n, unknowns, problem = self.n, self.nodes.unknowns, self.instance.problem
+        n, unknowns = self.n, self.nodes.unknowns
         times = self._times(edges[-1])
         points, x = guess(times)[: len(sizes)], np.full(len(self.size), edges[-1])
         x[:n], x[unknowns[:n]], row = guess(edges[:1])[:n, 0], points[:n], n
@@ -163,11 +171,11 @@ class NonlinearProgram:
                 x[unknowns[row]] = control
             row += 1 + linear
         self._spread(self.size, sizes)
-        for k, kink in enumerate(self.terms.kinks, row):
-            inputs = (*problem.states, *problem.controls, problem.time, *problem.parameters)
-            program = Program([kink], inputs)
-            (x[unknowns[k]],) = program(FLOAT64, [*self.instance.columns(times, points)])
-            self.size[unknowns[k]] = max(abs(x[unknowns[k]]).max(), sizes[n:].min())
+        for slacks, places in self._slacks:
+            if places.size:
+                count = places.shape[1]
+                columns = self.instance.columns(times[-count:], points[:, -count:])
+                x[places], self.size[places] = slacks.start(columns, sizes)
         if self.instance.free_time:
             self.size[-1] = edges[-1] - edges[0]
         return x
@@ -184,6 +192,7 @@ class NonlinearProgram:
             k for k, x in instance.targets.items() if instance.lower[k] <= x <= instance.upper[k]
         ]
         bounds[:, self.end.unknowns[inside, 0]] = [[-np.inf], [np.inf]]
+        bounds[0, self.positive] = 0
         if instance.free_time:
             bounds[:, -1] = max(instance.end[0], pivot + 1e-6 * (end - pivot)), instance.end[1]
         return bounds
@@ -281,9 +290,10 @@ class NonlinearProgram:
         states, costates = radau.FROM_EDGE_AND_NODES @ np.array([x[self._states], costates])
         limits = np.full((2, len(instance.lower) + n, 1), np.inf) * [[[-1]], [[1]]]
         limits[:, n:-n, 0] = instance.lower[n:], instance.upper[n:]
+        final = len(instance.problem.final_equalities) + len(instance.problem.final_inequalities)
         return Polynomials(
             self._anchor + self._stretch * np.clip(x[-1], *instance.end),
             np.concatenate([states, controls, costates]),
-            multipliers[self.end.rows[1:, 0] - 1],
+            multipliers[self.end.rows[1 : 1 + final, 0] - 1],
             limits,
         )

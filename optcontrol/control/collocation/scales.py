@@ -38,7 +38,7 @@ class Scales(NamedTuple):
         unknown = ~points.any(1) & (half > 0)
         unknown[list(instance.turns)] = False
         if unknown.any():
-            needed = np.maximum(sizes, _needed(instance, times, points, unknown))
+            needed = np.maximum(sizes, _needed(instance, times, points, unknown, sizes))
             sizes = np.where(unknown, np.minimum(needed, half), sizes)
         return cls(sizes, 1e-3 * sizes)
 
@@ -51,9 +51,16 @@ def fenced(instance: Instance, guess: Path) -> Instance:
 
 
 def _needed(
-    instance: Instance, times: np.ndarray, points: np.ndarray, unknown: np.ndarray
+    instance: Instance,
+    times: np.ndarray,
+    points: np.ndarray,
+    unknown: np.ndarray,
+    sizes: np.ndarray,
 ) -> np.ndarray:
-    """How large each unknown variable must be, to carry a state over its range in the time."""
+    """How large each unknown variable must be, to carry a state over its range in the time.
+
+    A state that carries none is as large as the controls can make it, but no larger than another.
+    """
     n, count = len(instance.problem.states), len(points)
     slopes = abs(instance.derived(_jacobian)(instance.columns(times, points))).max(1)
     gains = np.where(slopes > 1e-12, slopes, 0).reshape(n, count) * (times[-1] - times[0])
@@ -64,6 +71,8 @@ def _needed(
         if not (reached := unknown & (ranges == 0) & (least < np.inf)).any():
             break
         ranges[reached] = least[reached]
+    idle = np.flatnonzero(unknown[:n] & (ranges[:n] == 0))
+    ranges[idle] = np.minimum(gains[idle, n:] @ sizes[n:], sizes[:n].max())
     return ranges
 
 

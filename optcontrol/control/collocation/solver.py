@@ -130,15 +130,18 @@ class Collocation:
         """Solve on a new mesh. `error` is that of the last solution, relative to its size."""
 
         def attempts() -> Iterator[Solved | None]:
+            # A loose solve leaves room under the slack of a norm, which would pass for an error.
+            loose = error > 1e5 * self.tolerance and not last.program.positive.size
             effort = _COLD._replace(
                 barrier=float(np.clip(error, _WARM.barrier, _COLD.barrier)),
-                tolerance=10 * self.tolerance if error > 1e5 * self.tolerance else 0.0,
+                tolerance=10 * self.tolerance if loose else 0.0,
             )
             span = np.interp(edges, edges[[0, -1]], self.guess.edges[[0, -1]])
             if error > _MISLEADING:
                 yield self._by_way_of(self.instance, span, self.guess)
                 yield self._solve(span, self.guess, effort)
-            yield self._solve(edges, last.path, effort, last.scales)
+            warm = effort._replace(lenient=last.iterate.lenient)
+            yield self._solve(edges, last.path, warm, last.scales)
             yield self._solve(edges, last.path, _COLD)
             yield self._by_way_of(fenced(self.instance, self.guess), span, self.guess)
             if error <= _MISLEADING:
@@ -177,8 +180,8 @@ class Collocation:
         settled = jumps[jumps < end - 1e-3 * (end - edges[0])] if scales else jumps[:0]
         pivot, anchored = settled.max(initial=edges[0]), bool(scales) or not len(jumps)
         scales, finest = scales or Scales.judged(instance, guess), max(1e-3 * self.tolerance, 1e-13)
-        effort = uno.Effort(
-            effort.barrier, max(effort.tolerance, finest), min(effort.iterations, budget.left)
+        effort = effort._replace(
+            tolerance=max(effort.tolerance, finest), iterations=min(effort.iterations, budget.left)
         )
         try:
             program = NonlinearProgram(instance, edges, pivot, guess, scales, self.straight)

@@ -8,7 +8,7 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.llvm.function import NativeFunction
-from optcontrol.control.collocation.kinks import floors
+from optcontrol.control.collocation.kinks import Kinks, Slacks
 from optcontrol.control.collocation.polynomials import DEGREE
 from optcontrol.control.problem import ControlProblem
 from optcontrol.systems.calculus import gradient
@@ -57,8 +57,8 @@ class Terms:
     unknowns lie in a window: the state at its left edge, the controls, then the state at each node.
 
     A control that enters linearly is a line on each interval, so that it keeps its bounds between
-    the nodes and does not ring on a singular arc. Any other has a value at each node. A cost
-    c·max(a, b) or c·|a| becomes cs, for a slack s that is no less than each argument.
+    the nodes and does not ring on a singular arc. Any other has a value at each node, as has the
+    slack of a kink along the path. A kink at the end has one slack.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Terms:
         problem: ControlProblem,
         free_time: bool,
         moving: tuple[sp.Symbol, ...],
-        kinks: tuple[sp.Expr, ...],
+        kinks: tuple[Kinks, Kinks],
         straight: bool,
     ) -> None:
         """`moving` are the signals whose time of reading depends on the unknown final time.
@@ -79,15 +79,16 @@ class Terms:
         self.linear = [
             (straight and not tied.has(u)) or _enters_linearly(problem, u) for u in problem.controls
         ]
-        slacks = {kink: sp.Dummy() for kink in kinks}
-        self.kinks, cost = kinks, problem.running_cost.xreplace(slacks)
-        slack_floors = [term - slack for kink, slack in slacks.items() for term in floors(kink)]
-        self.equalities = len(problem.path_equalities)
-        path = [*problem.path_equalities, *problem.path_inequalities, *slack_floors]
+        inputs = (*problem.states, *problem.controls, time, *problem.parameters)
+        self.slacks, self.end_slacks = (Slacks(group, inputs) for group in kinks)
+        slacks, self.equalities = self.slacks.symbols, len(problem.path_equalities)
+        cost, *path = _smoothed(
+            self.slacks, problem.running_cost, problem.path_equalities, problem.path_inequalities
+        )
 
         variables, places, width, lines = [], [], n, {}
         for u, linear in zip(
-            (*problem.controls, *slacks.values()), self.linear + [False] * len(slacks), strict=True
+            (*problem.controls, *slacks), self.linear + [False] * len(slacks), strict=True
         ):
             if linear:
                 left, right = sp.Dummy(), sp.Dummy()
@@ -117,14 +118,26 @@ class Terms:
             [*problem.states, *variables, *ends],
             (a, b, c, d, fraction, weight, *data),
         )
-        final = (problem.terminal_cost, *problem.final_equalities, *problem.final_inequalities)
+        final = _smoothed(
+            self.end_slacks,
+            problem.terminal_cost,
+            problem.final_equalities,
+            problem.final_inequalities,
+        )
         self.end = Differentiated(
             problem,
             [x.xreplace(expanded).xreplace({time: end if free_time else now}) for x in final],
-            [*problem.states, *ends],
+            [*problem.states, *self.end_slacks.symbols, *ends],
             data,
             lanes=1,
         )
+
+
+def _smoothed(
+    slacks: Slacks, cost: sp.Expr, equalities: Sequence[sp.Expr], inequalities: Sequence[sp.Expr]
+) -> list[sp.Expr]:
+    cost, *inequalities = (x.xreplace(slacks.stand_ins) for x in (cost, *inequalities))
+    return [cost, *equalities, *inequalities, *slacks.floors]
 
 
 def _enters_linearly(problem: ControlProblem, u: sp.Symbol) -> bool:

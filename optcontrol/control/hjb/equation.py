@@ -12,7 +12,7 @@ import numpy as np
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.hamiltonian import GridHamiltonian
 from optcontrol.control.inputs import breakpoints_within, evaluate, jump_times
-from optcontrol.control.problem import ControlProblem, Values
+from optcontrol.control.problem import ControlProblem, Values, values_at
 from optcontrol.control.search import spread
 from optcontrol.integrate.solve import solve
 from optcontrol.systems.layout import FLOAT64
@@ -34,10 +34,7 @@ class Equation:
 
     @cached_property
     def hamiltonian(self) -> GridHamiltonian:
-        cache = self.problem.cache
-        if GridHamiltonian not in cache:
-            cache[GridHamiltonian] = GridHamiltonian(self.problem)
-        return cache[GridHamiltonian]
+        return self.problem.derived(GridHamiltonian)
 
     @cached_property
     def _signals(self) -> list[Signal]:
@@ -50,8 +47,7 @@ class Equation:
 
     def known(self, t: Any, states: Iterable[np.ndarray]) -> list[Any]:
         """The first inputs of each program: the time, the states and the parameters."""
-        parameters = (x(t) if isinstance(x, Signal) else x for x in self.values.values())
-        return [np.asarray(x, float) for x in (t, *states, *parameters)]
+        return [np.asarray(x, float) for x in (t, *states, *values_at(self.values, t))]
 
     def terminal_values(self) -> np.ndarray:
         known = self.known(self.t_span[1], self.grid.open_mesh())
@@ -64,15 +60,20 @@ class Equation:
 
     @cached_property
     def _cost_ranges(self) -> list[tuple[float, float]]:
-        """From samples of g and of H(y, 0, t), on the grid and in a box three times as wide."""
-        axes, zeros = self.grid.axes, [0.0] * (3 * len(self.grid.axes))
+        """From samples of the costs, on the grid and in a box three times as wide."""
+        axes = self.grid.axes
         lower, upper = np.array([self.t_span, *((x.lower, x.upper) for x in axes)]).T
         margin = (upper - lower) * [0, *(not axis.periodic for axis in axes)]
         boxes = [spread(lower - k * margin, upper + k * margin, _SURVEY) for k in (0, 1)]
         times, *states = np.stack(boxes).transpose(2, 0, 1)
+        return [(_floor(*x), -_floor(*-x)) for x in self.costs(times, states)]
+
+    def costs(self, times: np.ndarray, states: Any) -> tuple[np.ndarray, np.ndarray]:
+        """g, and the least running cost H(y, 0, t)."""
+        zeros = [0.0] * (3 * len(self.grid.axes))
         terminal = evaluate(self.hamiltonian.terminal, self.known(self.t_span[1], states))
         running = evaluate(self.hamiltonian.program, [*self.known(times, states), *zeros])
-        return [(_floor(*x), -_floor(*-x)) for x in (terminal[..., 0], running[..., 0])]
+        return terminal[..., 0], running[..., 0]
 
     def require_convex(self, known: Sequence[Any]) -> None:
         hamiltonian = self.hamiltonian
@@ -87,12 +88,24 @@ class Equation:
         if not all(np.all(radius >= 0) for radius in outputs[len(hamiltonian.convexity) :]):
             raise ValueError("The constraint on the controls leaves none somewhere on the grid.")
 
+    def rates(self, t: float, y: np.ndarray, controls: np.ndarray) -> np.ndarray:
+        """At states (k, n), under controls (k, m) or (m,)."""
+        return evaluate(self.hamiltonian.terms, [*self.known(t, y.T), *controls.T])[:, : y.shape[1]]
+
+    def drift(self, t: float, y: np.ndarray) -> np.ndarray:
+        return self.rates(t, y, self._idle_controls)
+
+    @cached_property
+    def _idle_controls(self) -> np.ndarray:
+        """As near to zero as their bounds allow."""
+        return np.clip(0, *self.problem.box(self.values))[len(self.grid.axes) :]
+
     @cached_property
     def _samples(self) -> tuple[np.ndarray, np.ndarray]:
         """States (n, k) across the grid, and moderate controls (m, k)."""
         axes = self.grid.axes
         lower, upper = (end[len(axes) :] for end in self.problem.box(self.values))
-        centre = np.clip(0, lower, upper)
+        centre = self._idle_controls
         points = spread(
             np.concatenate([[axis.lower for axis in axes], np.maximum(lower, centre - 1)]),
             np.concatenate([[axis.upper for axis in axes], np.minimum(upper, centre + 1)]),

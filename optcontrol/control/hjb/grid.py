@@ -101,8 +101,9 @@ class Grid:
         *others, last = (axis.nodes for axis in self.axes)
         return list(np.ix_(*others, np.pad(last, padding, "edge")))
 
-    def holds(self, point: np.ndarray) -> bool:
-        return all(axis.holds(x) for axis, x in zip(self.axes, point, strict=True))
+    def holds(self, points: np.ndarray) -> bool:
+        """Whether all of the points (n, …) are on it."""
+        return all(axis.holds(x).all() for axis, x in zip(self.axes, points, strict=True))
 
     def approached(self, before: np.ndarray, after: np.ndarray, cells: float) -> np.ndarray:
         """Which points (k, n) moved towards an edge, to within this many cells of it."""

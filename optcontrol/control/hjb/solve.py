@@ -20,7 +20,9 @@ from optcontrol.control.hjb.margins import margins
 from optcontrol.control.hjb.scheme import SCHEMES, Marcher
 from optcontrol.control.hjb.value import ValueFunction
 from optcontrol.control.inputs import evaluate
-from optcontrol.control.problem import ControlProblem, Free, checked_span
+from optcontrol.control.options import checks_options
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.spans import Free, checked_span
 from optcontrol.integrate.compiled import available_cores
 from optcontrol.integrate.errors import SolverError
 from optcontrol.naming import unknown
@@ -29,6 +31,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 _TEMPORARIES = 8  # float64 arrays, while numpy computes the terminal cost and the coefficients
 
 
+@checks_options
 def solve_hjb(
     problem: ControlProblem,
     grid: Mapping[Any, tuple[float, float, int]],
@@ -46,8 +49,9 @@ def solve_hjb(
     """The viscosity solution of ∂V/∂t + H(y, ∇V, t) = 0 with V(T, y) = g(y), on a grid.
 
     These are equations 6, 7 and 9 of "Continual Learning through Hamilton Equations". Coarse
-    solves on wider grids look for optimal paths past the edges, and the solve adds the margins that
-    those need. If the problem has an initial state on the grid, its path is checked.
+    solves on wider grids, and single paths to far places that are cheap, look past the edges. The
+    solve adds the margins that those need. If the problem has an initial state on the grid, its
+    path is checked.
 
     Args:
         problem: With one to four states, a fixed final time and a free final state. Each control

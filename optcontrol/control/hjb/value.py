@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +11,9 @@ import numpy as np
 from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.history import History
-from optcontrol.control.inputs import evaluate, times_and_states
+from optcontrol.control.policies import closed_loop, times_and_states
 from optcontrol.control.problem import ControlProblem, as_written
 from optcontrol.integrate.solve import step
-from optcontrol.systems.signals import Feedback
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -68,13 +66,7 @@ class ValueFunction:
 
     def feedback(self) -> dict[Any, Any]:
         """The `params` with which `solve` runs `problem.system` under the policy."""
-        problem = self.problem
-        laws = {u: Feedback(partial(self._control, k)) for k, u in enumerate(problem.controls)}
-        given = {as_written(x): value for x, value in (self._equation.values | laws).items()}
-        return {x: given[x] for x in problem.system.parameters}
-
-    def _control(self, k: int, t: Any, y: Any) -> np.ndarray:
-        return self.policy(np.reshape(t, y.shape[:-1]) if np.ndim(t) else t, y)[..., k]
+        return closed_loop(self.problem, self.problem.system, self._equation.values, self.policy)
 
     def stays_inside(self, s: float, y: Any, margin: float = 2) -> np.ndarray:
         """Whether the optimal path from each state never heads for an edge within `margin` cells.
@@ -85,10 +77,7 @@ class ValueFunction:
         equation, times = self._equation, [float(s), *self.t[self.t > s].tolist()]
 
         def rate(t: float, y: np.ndarray) -> np.ndarray:
-            controls = self._policy(np.full(len(y), t), y)
-            return evaluate(equation.hamiltonian.terms, [*equation.known(t, y.T), *controls.T])[
-                :, : y.shape[1]
-            ]
+            return equation.rates(t, y, self._policy(np.full(len(y), t), y))
 
         points = states.reshape(-1, states.shape[-1]).copy()
         inside = np.ones(len(points), bool)

@@ -8,7 +8,8 @@ import numpy as np
 
 from optcontrol.control.guess import Moved
 from optcontrol.control.instance import Instance
-from optcontrol.control.path import Budget, Candidate, Outcome, Path, subdivided
+from optcontrol.control.meshes import subdivided
+from optcontrol.control.path import Budget, Candidate, Outcome, Path
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.shooting.arcs import Arcs
 from optcontrol.control.shooting.linearization import LOOSE, Linearization, Linearizer, phases

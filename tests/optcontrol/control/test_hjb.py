@@ -204,16 +204,44 @@ def test_the_edges_invent_no_cheap_way_out():
     )
 
 
-@pytest.mark.parametrize("final", [-3 * sp.exp(-4 * (x - 3.5) ** 2) - sp.exp(-(x**2)), -x / 9])
+@pytest.mark.parametrize(
+    "final",
+    [
+        -3 * sp.exp(-4 * (x - 3.5) ** 2) - sp.exp(-(x**2)),
+        -x / 9,
+        -30 * sp.exp(-((x + 14) ** 2)) - sp.exp(-(x**2)),
+    ],
+)
 def test_a_cheaper_path_beyond_the_edge_is_found(final):
     problem = oc.ControlProblem({x: u}, [u], u**2 / 2, final, t_span=(0, 4))
     value, nodes = oc.solve_hjb(problem, {x: (-2, 2, 201)}), np.linspace(-2, 2, 201)
-    ends = np.linspace(-9, 9, 9001)
+    ends = np.linspace(-16, 9, 25001)
     exact = (sp.lambdify(x, final)(ends) + (nodes[:, None] - ends) ** 2 / 8).min(1)
     np.testing.assert_allclose(value.on_grid(), exact, atol=3e-3)
     np.testing.assert_allclose(value(0, nodes[:, None]), exact, atol=3e-3)
     with pytest.raises(ValueError, match="outside the grid"):
         value(0, [2.1])
+
+
+def test_a_far_place_that_is_not_worth_the_trip_adds_no_margin():
+    final = x**2 * sp.exp(-(x**2) / 50) - 3 * sp.exp(-((x - 30) ** 2))
+    problem = oc.ControlProblem({x: u}, [u], u**2 / 2, final, t_span=(0, 4))
+    assert oc.solve_hjb(problem, {x: (-2, 2, 41)}).solved_grid.shape == (41,)
+
+
+def test_a_cheaper_place_too_far_for_any_margin_is_refused():
+    final = -sp.exp(-(x**2)) - 1e5 * sp.exp(-(((x - 150) / 9) ** 2))
+    problem = oc.ControlProblem({x: u}, [u], u**2 / 2, final, t_span=(0, 4))
+    with pytest.raises(oc.SolverError, match="far behind"):
+        oc.solve_hjb(problem, {x: (-2, 2, 41)})
+
+
+def test_a_cost_that_the_drift_leads_to_is_found():
+    """Each state lands 16 further on, give or take 1, and gets as far from the peak as it can."""
+    final = sp.Max(0, 4 - abs(x - 16))
+    problem = oc.ControlProblem({x: 16 + u}, [u], 0, final, t_span=(0, 1), bounds={u: (-1, 1)})
+    value = oc.solve_hjb(problem, {x: (-2, 2, 81)})
+    assert value(0, {x: [-1.5, 1]}) == pytest.approx([1.5, 2], abs=0.01)
 
 
 def test_only_the_axis_that_needs_a_margin_gets_one():

@@ -110,9 +110,7 @@ def test_the_integrator_is_swappable(method):
 @both
 def test_the_error_follows_the_tolerance(transcription):
     def error(tolerance):
-        best = oc.optimize(
-            REGULATOR, t_span=(0, 9), transcription=transcription, tolerance=tolerance
-        )
+        best = oc.optimize(REGULATOR, t_span=(0, 9), transcription=transcription, rtol=tolerance)
         return abs(best[x] - np.cosh(9 - best.t) / np.cosh(9)).max()
 
     assert all(error(tolerance) < 5 * tolerance for tolerance in (1e-3, 1e-6, 1e-10))
@@ -163,6 +161,18 @@ def test_a_brief_pulse_is_not_stepped_over(transcription):
         {x: u + pulse}, [u], u**2, initial=[0], final={x: 0}, t_span=(0, 10), time=t
     )
     assert oc.optimize(problem, transcription=transcription).cost == pytest.approx(0.1)
+
+
+@both
+def test_a_brief_pulse_that_a_signal_sets_off_is_not_stepped_over(transcription):
+    pulse = sp.Piecewise((100, (z >= 0.503) & (z < 0.504)), (0, True))
+    problem = oc.ControlProblem(
+        {x: u + pulse}, [u], u**2, initial=[0], final={x: 0}, t_span=(0, 10), time=t
+    )
+    ramp = oc.Signal([0, 10], [0, 1])
+    best = oc.optimize(problem, params={z: ramp}, transcription=transcription)
+    assert best.cost == pytest.approx(0.1)
+    assert len(best.mesh) < 20
 
 
 @pytest.mark.parametrize(
@@ -219,7 +229,7 @@ def test_a_small_move_far_from_the_origin():
 
 def test_constant_costs_add_up_on_any_mesh():
     problem = oc.ControlProblem({x: u}, [u], 1, 2, initial=[0], t_span=(0, 1))
-    costs = [oc.optimize(problem, tolerance=tolerance).cost for tolerance in (1e-2, 1e-9)]
+    costs = [oc.optimize(problem, rtol=tolerance).cost for tolerance in (1e-2, 1e-9)]
     assert costs == pytest.approx([3, 3], rel=1e-13)
 
 
@@ -285,7 +295,7 @@ def test_a_closed_loop_may_come_to_rest(transcription):
 
 @both
 def test_one_iteration_at_a_time_makes_progress(transcription):
-    options = {"params": NOMINAL, "transcription": transcription, "tolerance": 1e-4}
+    options = {"params": NOMINAL, "transcription": transcription, "rtol": 1e-4}
     best, moved = oc.optimize(VAN_DER_POL, **options), options | {"initial": [0.1, 1.1]}
     exact = oc.optimize(VAN_DER_POL, **moved)
     budget = 1 if transcription == "shooting" else 4
@@ -310,7 +320,7 @@ def test_the_result_has_shapes_limits_and_can_be_pickled(transcription):
     assert_allclose(best["p_x"], best.costate(best.t)[:, 0])
     assert_allclose(best[r * x + b], best.state(best.t)[:, 0] + 0.3)
     assert_allclose(pickle.loads(pickle.dumps(best)).state(2.345), best.state(2.345))
-    with pytest.raises(ValueError, match=r"10\.5, outside"):
+    with pytest.raises(ValueError, match=r"10\.5 is outside"):
         best.state([1, 10.5])
 
 

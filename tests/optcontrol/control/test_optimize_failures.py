@@ -157,7 +157,8 @@ def test_a_control_that_is_singular_on_its_bound_needs_no_guess():
         ({"transcription": "colocation"}, ValueError, "Did you mean 'collocation'"),
         ({"method": "dop835"}, ValueError, "Did you mean 'dop853'"),
         ({"on_failure": "warn"}, ValueError, "Unknown on_failure"),
-        ({"tolerance": 0}, ValueError, "tolerance must be"),
+        ({"tol": 1e-3}, TypeError, "Did you mean 'rtol'"),
+        ({"rtol": 0}, ValueError, "rtol must be"),
         ({"max_iterations": 0}, ValueError, "max_iterations must be"),
     ],
 )

@@ -91,6 +91,23 @@ def test_the_cost_and_its_evidence(dynamics, running_cost, stated, guess, cost, 
         assert best[variable].max() <= float(upper) + slack
 
 
+def test_the_orbit_raising_in_metres_and_seconds():
+    sun, radius, mass = 1.32712e20, 1.496e11, 4536
+    speed = np.sqrt(sun / radius)
+    thrust, flow = 0.1405 * mass * sun / radius**2, 0.0749 * mass * speed / radius
+    climb = w**2 / x - sun / x**2 + thrust / m * sin(u)
+    problem = oc.ControlProblem(
+        {x: v, v: climb, w: thrust / m * cos(u) - v * w / x, m: -flow},
+        [u],
+        terminal_cost=-x,
+        initial=[radius, 0, speed, mass],
+        final={v: 0, w: sqrt(sun / x)},
+        t_span=(0, 3.32 * radius / speed),
+    )
+    best = oc.optimize(problem, max_iterations=100)
+    assert -best.cost / radius == pytest.approx(1.525278, rel=1e-6)
+
+
 def test_the_chain_needs_no_fine_mesh():
     """A coarse mesh rewards a spike in the control, which refinement alone would chase."""
     length = sqrt(1 + u**2)

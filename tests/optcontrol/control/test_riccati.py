@@ -107,6 +107,24 @@ def test_linearizing_a_pendulum_about_the_top():
         oc.lqr(problem)
 
 
+@pytest.mark.parametrize(
+    ("rate", "running", "final"),
+    [(u, abs(x), 0), (u, sp.Max(x, 0) ** 2, 0), (u + abs(x), x**2, 0), (u, x**2, abs(x))],
+)
+def test_a_kink_at_the_point_is_refused(rate, running, final):
+    problem = oc.ControlProblem({x: rate}, [u], u**2 + running, final, t_span=(0, 1))
+    for state in (0, lambda s: 0):
+        with pytest.raises(ValueError, match="on a kink"):
+            oc.lqr(oc.linearize(problem, state))
+    assert np.isfinite(oc.lqr(oc.linearize(problem, 1e-3)).riccati())
+
+
+def test_a_switch_that_is_smooth_enough_or_only_crossed_is_no_kink():
+    drag = oc.ControlProblem({x: u - x * abs(x)}, [u], u**2 + x**2 + abs(x) ** 3, t_span=(0, 1))
+    assert oc.lqr(oc.linearize(drag)).riccati() == pytest.approx(np.tanh(1))
+    assert np.isfinite(oc.lqr(oc.linearize(drag, lambda s: s, costate=1)).riccati())
+
+
 def test_a_cost_that_is_unbounded_below_raises_at_the_conjugate_point():
     with pytest.raises(oc.SolverError, match="unbounded below") as caught:
         oc.lqr(0, 1, -1, 1, t_span=(0, 2))

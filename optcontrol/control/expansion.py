@@ -1,0 +1,188 @@
+"""A control problem's Taylor expansion: linear dynamics and a quadratic cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.backends.lowering import Program
+from optcontrol.control.inputs import breakpoints_within, evaluate, jump_times
+from optcontrol.control.linear_quadratic import (
+    Coefficients,
+    LinearQuadratic,
+    checked_array,
+    shift_by,
+)
+from optcontrol.control.options import checks_options
+from optcontrol.control.problem import ControlProblem, values_at
+from optcontrol.systems.calculus import gradient
+from optcontrol.systems.jumps import switches_in
+from optcontrol.systems.signals import Signal
+
+_NUDGES = np.array([1e-6, 1e-10])  # of each variable's size
+_MOMENT = 1e-3  # of the span: a path that is off a kink again by then only crosses it
+
+
+@checks_options
+def linearize(
+    problem: ControlProblem,
+    state: Any = None,
+    control: Any = None,
+    *,
+    costate: Any = None,
+    params: Mapping[Any, Any] | None = None,
+) -> LinearQuadratic:
+    """Expand the dynamics to first order and the costs to second, about a point or a path.
+
+    The result is in the problem's own variables, not their deviations, and is exact for a problem
+    that is already linear and quadratic. Bounds and inequalities must be slack, and are dropped.
+    A point on a kink, where the expansion differs from side to side, is refused when it is read.
+
+    Args:
+        state, control: Each a dict, a vector or a function of the time. The default is zero.
+        costate: With an optimal path's, the dynamics' curvature p · f″ joins the cost, which gives
+            the neighbouring optimal feedback (Bryson and Ho, "Applied Optimal Control", chapter 6).
+        params: A number or a `Signal` for each parameter.
+    """
+    if not isinstance(problem, ControlProblem):
+        raise TypeError(f"linearize takes an oc.ControlProblem, not {type(problem).__name__}.")
+    if problem.free_time or problem.final_equalities or problem.path_equalities:
+        raise ValueError(
+            "Riccati's equation needs a fixed final time and no equality constraints. Write a "
+            "final condition as a penalty in terminal_cost."
+        )
+    expansion, values = problem.derived(_Expansion), problem.values(params)
+    n, m = len(problem.states), len(problem.controls)
+    about = [
+        _path(problem, given, symbols, kind)
+        for given, symbols, kind in (
+            (state, problem.states, "state"),
+            (control, problem.controls, "control"),
+            (costate, problem.states, "costate"),
+        )
+    ]
+
+    def point(t: float) -> np.ndarray:
+        return np.concatenate([[t], *(path(t) for path in about), values_at(values, t)])
+
+    def rests_on_kink(program: Program, t: float) -> bool:
+        if not (expansion.switches and _jumps(program, point(t), n + m)):
+            return False
+        if program is expansion.terminal or not any(map(callable, (state, control))):
+            return True
+        start, end = problem.t_span
+        assert isinstance(end, float)
+        moment = np.copysign(_MOMENT * (end - start), (start + end) / 2 - t)
+        return _jumps(program, point(t + moment), n + m)
+
+    def expand(program: Program, t: float) -> tuple[np.ndarray, np.ndarray]:
+        inputs = [*point(t)]
+        limits = expansion.final_limits if program is expansion.terminal else expansion.limits
+        if not (evaluate(limits, inputs) < 0).all():
+            raise ValueError(f"At t = {t:g} the point is on or past a bound or a constraint.")
+        entries = evaluate(program, inputs)
+        if not np.isfinite(entries).all():
+            raise ValueError(f"At t = {t:g} the problem has no finite derivatives at the point.")
+        if rests_on_kink(program, t):
+            raise ValueError(
+                f"At t = {t:g} the point is on a kink of a cost or a rate, so the expansion "
+                "differs from side to side. Round the kink off, or use oc.solve_hjb."
+            )
+        return entries, shift_by(inputs[1 : 1 + n], inputs[1 + n : 1 + n + m])
+
+    def at(t: float) -> Coefficients:
+        entries, shift = expand(expansion.running, t)
+        dynamics, cost = np.split(entries.reshape(-1, n + 1 + m), [n])
+        return Coefficients(dynamics @ shift, shift.T @ cost @ shift)
+
+    def terminal(t: float) -> np.ndarray:
+        entries, shift = expand(expansion.terminal, t)
+        shift = shift[: n + 1, : n + 1]
+        return shift.T @ entries.reshape(n + 1, n + 1) @ shift
+
+    signals = [x for x in (*values.values(), state, control, costate) if isinstance(x, Signal)]
+    varies = signals or expansion.timed or any(map(callable, (state, control, costate)))
+
+    def breakpoints(start: float, end: float) -> np.ndarray:
+        return breakpoints_within(start, end, signals, jump_times(problem, values, start, end))
+
+    recipe = partial(linearize, costate=costate, params=values), (problem, state, control)
+    return LinearQuadratic(at, terminal, breakpoints, not varies, recipe, problem)
+
+
+def is_linear_quadratic(problem: ControlProblem) -> bool:
+    """Whether `linearize` leaves nothing out."""
+    variables = (*problem.states, *problem.controls)
+
+    def within(expression: sp.Expr, degree: int) -> bool:
+        if not degree:
+            return not sp.expand(expression).has(*variables)
+        slopes = gradient(expression, variables)
+        smooth = not expression.has(*variables) or expression.is_polynomial(*variables)
+        return bool(smooth) and all(within(slope, degree - 1) for slope in slopes)
+
+    return (
+        all(pair == (-sp.oo, sp.oo) for pair in problem.bounds.values())
+        and not (problem.path_inequalities or problem.final_inequalities)
+        and all(within(rate, 1) for rate in problem.rates)
+        and all(within(cost, 2) for cost in (problem.running_cost, problem.terminal_cost))
+    )
+
+
+def _jumps(program: Program, inputs: np.ndarray, count: int) -> bool:
+    """Whether an output changes as much under a tiny nudge of the variables as under a small one.
+
+    The `count` variables come after the time, and move in a direction that no switch lies along.
+    """
+    direction, variables = np.zeros(len(inputs)), inputs[1 : 1 + count]
+    direction[1 : 1 + count] = np.sin(np.arange(1, count + 1) ** 2) * np.maximum(
+        abs(variables), 1e-3
+    )
+    nudged = inputs[:, None, None] + direction[:, None, None] * np.outer(_NUDGES, [-1, 1])
+    here = evaluate(program, [*inputs])
+    small, tiny = abs(evaluate(program, [*nudged]) - here)
+    return bool((tiny > np.maximum(small / 2, 1e-9 * abs(here).max())).any())
+
+
+def _path(
+    problem: ControlProblem, given: Any, symbols: tuple[sp.Symbol, ...], kind: str
+) -> Callable[[float], np.ndarray]:
+    if isinstance(given, Mapping):
+        named = {problem.resolve(key, symbols, kind): value for key, value in given.items()}
+        given = [named.get(x, 0.0) for x in symbols]
+    return lambda t: checked_array(kind, given(t) if callable(given) else given, (len(symbols),))
+
+
+class _Expansion:
+    """Programs for the coefficients in the deviations (δy, 1, δu)."""
+
+    def __init__(self, problem: ControlProblem) -> None:
+        y, u, costates = problem.states, problem.controls, [sp.Dummy() for _ in problem.states]
+        inputs = (problem.time, *y, *u, *costates, *problem.parameters)
+        terms = (*problem.rates, problem.running_cost)
+        self.timed = any(term.has(problem.time) for term in terms)
+        switches = (x for term in (*terms, problem.terminal_cost) for x in switches_in(term))
+        self.switches = any(x.argument.has(*y, *u) for x in switches)
+        rows = [x for f in problem.rates for x in (*gradient(f, y), f, *gradient(f, u))]
+        work = sp.Add(*(p * f for p, f in zip(costates, problem.rates, strict=True)))
+        cost = problem.running_cost
+        self.running = Program([*rows, *_quadratic_form(cost, cost + work, y, u)], inputs)
+        final = problem.terminal_cost
+        self.terminal = Program(_quadratic_form(final, final, y, ()), inputs)
+        bounds = [x for v, (low, high) in problem.bounds.items() for x in (low - v, v - high)]
+        self.limits = Program([*bounds, *problem.path_inequalities], inputs)
+        self.final_limits = Program(problem.final_inequalities, inputs)
+
+
+def _quadratic_form(cost: sp.Expr, curved: sp.Expr, y: Any, u: Any) -> list[sp.Expr]:
+    """The symmetric matrix with the value and slope of `cost`, and the curvature of `curved`."""
+    variables, n = (*y, *u), len(y)
+    slopes = [slope / 2 for slope in gradient(cost, variables)]
+    rows = [gradient(slope / 2, variables) for slope in gradient(curved, variables)]
+    rows = [[*row[:n], slope, *row[n:]] for row, slope in zip(rows, slopes, strict=True)]
+    rows.insert(n, [*slopes[:n], cost, *slopes[n:]])
+    return [entry for row in rows for entry in row]

@@ -1,0 +1,46 @@
+"""What value functions, regulators and Pontryagin's minimiser share as feedback laws."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from optcontrol.control.problem import ControlProblem, Values, as_written
+from optcontrol.control.spans import within_span
+from optcontrol.integrate.schedule import to_host
+from optcontrol.systems.ode import ODE
+from optcontrol.systems.signals import Feedback
+
+Policy = Callable[[Any, Any], np.ndarray]
+
+
+def closed_loop(
+    problem: ControlProblem, system: ODE, values: Values, policy: Policy
+) -> dict[Any, Any]:
+    """The `params` with which `solve` runs `system` under a policy that gives all the controls."""
+    laws = {u: Feedback(partial(_control, policy, k)) for k, u in enumerate(problem.controls)}
+    given = {as_written(x): value for x, value in (values | laws).items()}
+    return {x: given[x] for x in system.parameters}
+
+
+def _control(policy: Policy, k: int, t: Any, y: Any) -> np.ndarray:
+    return policy(np.reshape(t, y.shape[:-1]) if np.ndim(t) else t, y)[..., k]
+
+
+def times_and_states(
+    s: Any, y: Any, t_span: tuple[float, float], size: int, problem: ControlProblem | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Check the arguments of a value function, and broadcast them to (…) and (…, n)."""
+    if isinstance(y, Mapping) and problem is not None:
+        given = problem.by_state(y)
+        if missing := [x for x in problem.states if x not in given]:
+            raise ValueError(f"There is no value for the state {missing[0]}.")
+        y = np.stack(np.broadcast_arrays(*(to_host(given[x]) for x in problem.states)), -1)
+    s, y = within_span(s, *t_span), np.atleast_1d(to_host(y))
+    if y.shape[-1] != size:
+        raise ValueError(f"y has shape {y.shape}, but its last axis must hold the {size} states.")
+    batch = np.broadcast_shapes(s.shape, y.shape[:-1])
+    return np.broadcast_to(s, batch), np.broadcast_to(y, (*batch, size))
