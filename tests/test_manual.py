@@ -26,7 +26,7 @@ def test_page(page, monkeypatch):
     text, module = page.read_text(encoding="utf-8"), ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
     for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        exec(compile(block, str(page), "exec"), vars(module))
+        exec(compile(block, f"<{page.name}>", "exec"), vars(module))
     prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)
     links = re.findall(r"\]\((?!http)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
