@@ -10,7 +10,7 @@ from numpy.polynomial import legendre, polynomial
 DEGREE = 4
 """Of the states. The method has order 2·DEGREE − 1 at the mesh's edges."""
 
-NODES = (1 + legendre.legroots([0] * (DEGREE - 1) + [-1, 1])) / 2
+NODES = (1 + legendre.legroots([0] * (DEGREE - 1) + [-1, 1]).real) / 2
 NODES[-1] = 1.0
 """The roots of Pₛ − Pₛ₋₁ on (0, 1]: those of Radau IIA."""
 
