@@ -143,7 +143,7 @@ def tail(scene: Scene, start: int) -> Scene:
 
 
 def speed() -> Iterator[Target]:
-    """The median CPU time of a colour frame. The methods take each frame in turn."""
+    """The mean CPU time of a colour frame. The methods take each frame in turn."""
     methods, rows = (*DIS, "frozen", "learning"), {}
     for width, height in ((256, 256), (640, 272)):
         scene = generated_scene("color", frames=TIMED_FRAMES, size=(width, height))

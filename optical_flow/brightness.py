@@ -1,18 +1,24 @@
-"""From an image of any common type to the brightness that flow is computed from."""
+"""From an image of any common type to the channels that flow is computed from."""
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-# ITU-R BT.601 weights of red, green and blue.
-_LUMA = (0.299, 0.587, 0.114)
+from optical_flow import imaging
+
 _WHITE = {torch.uint8: 255.0, torch.uint16: 65535.0}
 # Resampling rings a little past [0, 1]; floats on a scale of 255 overshoot by far more.
 _OVERSHOOT = 0.5
 
 
 def brightness(image: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """A new (1, 1, H, W) float32 tensor in [0, 1] from a grey, RGB or RGBA image.
+    """The luma of `luma_chroma`, as (1, 1, H, W) in [0, 1]."""
+    return luma_chroma(image, device)[:, :1]
+
+
+def luma_chroma(image: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """A new (1, 3, H, W) float32 tensor from a grey, RGB or RGBA image.
 
     The image is uint8, uint16 or float in [0, 1]. Its values are checked only while it is on the
     host, so that a frame already on an accelerator causes no synchronisation.
@@ -30,13 +36,12 @@ def brightness(image: np.ndarray | Tensor, device: torch.device) -> Tensor:
     elif pixels.dtype not in _WHITE:
         raise TypeError(f"An image is uint8, uint16 or float in [0, 1], not {pixels.dtype}.")
 
-    white = _WHITE.get(pixels.dtype, 1.0)
-    pixels = pixels.to(device).float()
-    weights = _LUMA if pixels.shape[-1] > 1 else (1.0,)
-    grey = pixels[..., 0] * (weights[0] / white)
-    for channel, weight in enumerate(weights[1:], start=1):
-        grey.add_(pixels[..., channel], alpha=weight / white)
-    return grey[None, None]
+    planes = pixels.to(device).permute(2, 0, 1)[None, :3]
+    planes = planes.to(torch.float32, memory_format=torch.contiguous_format)
+    planes = planes / _WHITE.get(pixels.dtype, 1.0)
+    if pixels.shape[-1] == 1:
+        return functional.pad(planes, (0, 0, 0, 0, 0, 2))
+    return imaging.luma_chroma(planes)
 
 
 def require_fit(frame: Tensor, last: Tensor | None, max_pixels: int) -> None:

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 _WARM_UP_CALLS = 3
+
+Result = TypeVar("Result")
 
 
 def usable(device: str | torch.device) -> torch.device:
@@ -36,19 +39,19 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-class Replay:
+class Replay(Generic[Result]):
     """A function of one CUDA tensor that, after a few calls, runs as a CUDA graph.
 
     The function must not read the device, and must keep its state in place. Each call overwrites
     the last one's result.
     """
 
-    def __init__(self, function: Callable[[Tensor], Tensor], like: Tensor) -> None:
+    def __init__(self, function: Callable[[Tensor], Result], like: Tensor) -> None:
         self._function, self._argument, self._calls = function, torch.empty_like(like), 0
         self._stream = torch.cuda.Stream(like.device)
         self._graph = torch.cuda.CUDAGraph()
 
-    def __call__(self, argument: Tensor) -> Tensor:
+    def __call__(self, argument: Tensor) -> Result:
         self._argument.copy_(argument)
         self._calls += 1
         with torch.cuda.device(argument.device):

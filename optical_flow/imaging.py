@@ -1,4 +1,4 @@
-"""Filters and warps on (N, C, H, W) tensors. Flow is (N, 2, H, W), in pixels, u before v."""
+"""Filters and changes of scale on (N, C, H, W) tensors."""
 
 from collections.abc import Iterable
 from functools import reduce
@@ -7,38 +7,50 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+AXES = ((1, 0), (-1, 0), (0, 1), (0, -1))
 
-def _padded(x: Tensor, radius: int) -> Tensor:
+
+def padded(x: Tensor, radius: int) -> Tensor:
+    """The image with its edges repeated."""
     return functional.pad(x, (radius,) * 4, mode="replicate")
+
+
+def shifted(x: Tensor, offsets: Iterable[tuple[int, int]], distance: int) -> list[Tensor]:
+    """The values `distance` pixels away in each direction (dx, dy)."""
+    height, width = x.shape[-2:]
+    offsets = list(offsets)
+    reach = distance * max(abs(step) for offset in offsets for step in offset)
+    wider = padded(x, reach)
+    return [
+        wider.narrow(-2, reach + distance * dy, height).narrow(-1, reach + distance * dx, width)
+        for dx, dy in offsets
+    ]
 
 
 def box(x: Tensor, radius: int) -> Tensor:
     """The mean over a square of side 2 radius + 1. Records no gradient."""
     size, side = x.shape, 2 * radius + 1
-    x = _padded(x.detach(), radius)
+    x = padded(x.detach(), radius)
     for axis in (-2, -1):
         first, second, *rest = (x.narrow(axis, start, size[axis]) for start in range(side))
         x = reduce(Tensor.add_, rest, first + second)
     return x.mul_(1 / side**2)
 
 
-def shifted(x: Tensor, offsets: Iterable[tuple[int, int]], distance: int) -> list[Tensor]:
-    """The values `distance` pixels away in each direction (dx, dy)."""
-    height, width = x.shape[-2:]
-    padded = _padded(x, distance)
-    return [
-        padded.narrow(-2, distance * (1 + dy), height).narrow(-1, distance * (1 + dx), width)
-        for dx, dy in offsets
-    ]
-
-
-AXES = ((1, 0), (-1, 0), (0, 1), (0, -1))
-
-
 def gradient(x: Tensor) -> Tensor:
     """Central differences of a one-channel image, as the channels ∂/∂x and ∂/∂y."""
     right, left, below, above = shifted(x, AXES, 1)
     return torch.cat([right - left, below - above], dim=1).mul_(0.5)
+
+
+def slopes(x: Tensor) -> list[Tensor]:
+    """The derivatives along x and along y, by five-point differences."""
+    offsets = [(k * dx, k * dy) for dx, dy in ((1, 0), (0, 1)) for k in (1, -1, 2, -2)]
+    values = shifted(x, offsets, 1)
+    return [
+        (ahead - back).sub_(far_ahead, alpha=1 / 8).add_(far_back, alpha=1 / 8).mul_(2 / 3)
+        for ahead, back, far_ahead, far_back in (values[:4], values[4:])
+    ]
 
 
 def to_even(x: Tensor) -> Tensor:
@@ -48,7 +60,7 @@ def to_even(x: Tensor) -> Tensor:
 
 def halve(x: Tensor) -> Tensor:
     """Blur an even-sized image by the binomial filter (1, 3, 3, 1)/8, and halve its size."""
-    x = _padded(x, 1)
+    x = padded(x, 1)
     x = (x[..., :-3:2, :] + x[..., 3::2, :]).add_(x[..., 1:-2:2, :] + x[..., 2:-1:2, :], alpha=3)
     return (x[..., :-3:2] + x[..., 3::2]).add_(x[..., 1:-2:2] + x[..., 2:-1:2], alpha=3).div_(64)
 
@@ -64,41 +76,23 @@ def cell_mean(x: Tensor) -> Tensor:
     return (rows[..., ::2] + rows[..., 1::2]).mul_(0.25)
 
 
-class Sampler:
-    """Reads images of one size at displaced positions, bilinearly."""
-
-    def __init__(self, image: Tensor) -> None:
-        # grid_sample's coordinates run from −1 to 1 between the image's outer edges.
-        height, width = image.shape[-2:]
-        x, y = (
-            torch.linspace(1 / n - 1, 1 - 1 / n, n, device=image.device) for n in (width, height)
-        )
-        self._grid = torch.stack([x.expand(height, -1), y[:, None].expand(-1, width)])
-        self._pixel = torch.stack([x.new_full((1, 1), 2 / n) for n in (width, height)])
-
-    def warp(self, image: Tensor, flow: Tensor) -> tuple[Tensor, Tensor]:
-        """image(x + flow(x)), and 1 or 0 for whether that point is inside the image."""
-        grid = torch.addcmul(self._grid, flow, self._pixel)
-        reach = grid.detach().abs()
-        return _sample(image, grid), torch.maximum(reach[:, :1], reach[:, 1:]).le_(1)
-
-    def cell_errors(self, first: Tensor, second: Tensor, flows: Tensor) -> Tensor:
-        """The mean of |second(x + flow) − first(x)| over each cell, as (1, K, H/2, W/2).
-
-        `flows` is (K, 2, H/2, W/2): K fields, each with one vector for a whole 2×2 cell.
-        """
-        count, _, height, width = flows.shape
-        grid = (_by_corner(self._grid) + (flows * self._pixel)[:, :, None]).flatten(2, 3)
-        warped = _sample(second.expand(count, -1, -1, -1), grid).view(count, 4, height, width)
-        return warped.sub_(_by_corner(first[0])).abs_().mean(dim=1)[None]
+def by_corner(x: Tensor) -> Tensor:
+    """(…, H, W) as (…, 4, H/2, W/2), with the four pixels of each cell along the new axis."""
+    return torch.stack([x[..., row::2, column::2] for row in (0, 1) for column in (0, 1)], dim=-3)
 
 
-def _by_corner(x: Tensor) -> Tensor:
-    """(C, H, W) as (C, 4, H/2, W/2), with the four pixels of each cell along the new axis."""
-    return torch.stack([x[:, row::2, column::2] for row in (0, 1) for column in (0, 1)], dim=1)
+def from_corners(x: Tensor) -> Tensor:
+    """The inverse of `by_corner`, for (N, C, 4, h, w)."""
+    return functional.pixel_shuffle(x.flatten(1, 2), 2)
 
 
-def _sample(image: Tensor, grid: Tensor) -> Tensor:
-    return functional.grid_sample(
-        image, grid.permute(0, 2, 3, 1), padding_mode="border", align_corners=False
-    )
+def luma_chroma(rgb: Tensor) -> Tensor:
+    """Y′, Cb and Cr of ITU-R BT.601, from (N, 3, H, W) RGB."""
+    red, green, blue = rgb.split(1, dim=1)
+    luma = torch.add(0.299 * red, green, alpha=0.587).add_(blue, alpha=0.114)
+    return torch.cat([luma, (blue - luma).div_(1.772), (red - luma).div_(1.402)], dim=1)
+
+
+def squash(x: Tensor) -> Tensor:
+    """x near zero, and growing as its square root further out."""
+    return x * x.abs().add_(1).rsqrt_()

@@ -3,7 +3,9 @@
 import math
 import os
 from dataclasses import asdict, dataclass
-from typing import Self
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,44 +13,58 @@ from torch import Tensor
 
 import optcontrol as oc
 from learning_laws.hamiltonian import HamiltonianLearner, QuasiSteady, WeightVelocity
-from optical_flow import imaging
-from optical_flow.brightness import brightness, require_fit
-from optical_flow.devices import usable
+from optical_flow import imaging, warping
+from optical_flow.brightness import luma_chroma, require_fit
+from optical_flow.devices import Replay, usable
+from optical_flow.estimator.cascade import Cascade
 from optical_flow.io.checkpoint import read_checkpoint, write_checkpoint
-from optical_flow.losses import pyramid_loss
-from optical_flow.model import FlowModel, Flows
-from optical_flow.network import SelectionNetwork
-from optical_flow.pyramid import Pyramid, build_pyramid, cell_shapes
+from optical_flow.model import FlowModel, Pair, State
+from optical_flow.tether import Tethered
 
-_LAST_FRAME = "last_frame"
+SHIPPED_WEIGHTS = Path(__file__).with_name("weights.safetensors")
+
+_VERSION = 2  # of the tensors and facts in a checkpoint
+_SCRATCH_MASS = 0.1  # untrained weights have far to go, so they get this share of the mass
 
 
 @dataclass(frozen=True)
 class FlowConfig:
-    """The settings of a `FlowLearner`. Time is counted in frames."""
+    """The settings of a `FlowLearner`."""
 
-    channels: int = 16
-    """The width of the network."""
-    relaxation: float = 50.0
-    """The rate c at which the state follows the network."""
-    mass: float = 125.0
+    lesson_every: int = 4
+    """How many pairs pass from one lesson to the next."""
+    mass: float = 7000.0
     """The weights' adaptive mass: the inverse of a learning rate."""
-    smoothness: float = 1.2e-3
-    """The weight of the smoothness term in the loss."""
+    memory: float = 1000.0
+    """The number of lessons over which the weights return to the shipped ones."""
+    relaxation: float = 50.0
+    """The rate c, for each frame, at which the state follows the estimator."""
     max_pixels: int = 4096 * 2304
     """Larger frames are refused, since memory grows with the frame."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            if not (0 < value < math.inf or (name == "smoothness" and value == 0)):
+            if not 0 < value < math.inf:
                 raise ValueError(f"{name} must be positive and finite, not {value}.")
+        if self.lesson_every % 1:
+            raise ValueError(f"lesson_every must be a whole number, not {self.lesson_every}.")
+
+
+class _Findings(NamedTuple):
+    flow: Tensor
+    occlusion: Tensor
+    loss: Tensor
+    scene_cut: Tensor
 
 
 class FlowLearner:
     """Estimates the flow between each frame and the last, and then learns from that pair.
 
     Flow is (H, W, 2) float32, (u right, v down) in pixels per frame, from the previous frame to
-    this one, on the previous frame's grid. Across a scene cut it is zero. `method` is the
+    this one, on the previous frame's grid. Across a scene cut it is zero.
+
+    It starts from the shipped weights, and adapts those of the finest level. With
+    `pretrained=False` it draws all the weights from `seed`, and learns them all. `method` is the
     optcontrol stepper of the state, and `device="auto"` takes CUDA if there is one.
     """
 
@@ -59,72 +75,77 @@ class FlowLearner:
         *,
         config: FlowConfig | None = None,
         method: str | oc.Stepper = "exponential_euler",
+        pretrained: bool = True,
     ) -> None:
         self.device = usable(device)
-        self.config = config or FlowConfig()
-        network = SelectionNetwork(self.config.channels, seed)
-        self.model = FlowModel(network, self.config.relaxation).to(self.device)
+        self.config = config = config or FlowConfig()
+        self.pretrained = pretrained
+        cascade = Cascade(seed)
+        if pretrained:
+            cascade.load_state_dict(read_checkpoint(SHIPPED_WEIGHTS)[0])
+            cascade.requires_grad_(False).fine.requires_grad_(True)
+        self.model = FlowModel(cascade, config.relaxation).to(self.device)
+        mass = config.mass * (1 if pretrained else _SCRATCH_MASS)
+        velocity = WeightVelocity(mass, adaptive=True, epsilon=1e-6)
         self.hamiltonian = HamiltonianLearner(
             self.model,
-            self._running_loss,
-            self._at_rest(1, 1),
+            _running_cost,
+            self._at_rest(2, 2),
             method=method,
             costate=QuasiSteady(linear_only=True),
-            weights=WeightVelocity(self.config.mass, adaptive=True, epsilon=1e-7),
+            weights=Tethered(velocity, 1 / config.memory) if pretrained else velocity,
         )
+        self._lesson = torch.full((), 1 + seed % 2**11 * 2**20, device=self.device)
+        self.reset_state()
+
+    def reset_state(self) -> None:
+        """Start a new video, of any size, and keep what has been learned."""
+        self.pairs = 0
+        """How many pairs of this video have been seen."""
         self._last_frame: Tensor | None = None
-        self._loss: Tensor | None = None
+        self._findings: _Findings | None = None
+        self._replays: dict[bool, Replay[_Findings]] = {}
+        self.hamiltonian.reset_state(self._at_rest(2, 2))
+
+    @property
+    def occlusion(self) -> np.ndarray | None:
+        """(H, W): the pixels of the pair's earlier frame that are covered or leave the frame."""
+        return None if self._findings is None else _to_numpy(self._findings.occlusion)
 
     @property
     def loss(self) -> float | None:
-        """The loss on the last pair, before it was learned from."""
-        return None if self._loss is None else float(self._loss)
+        """The mean difference in brightness that the last flow leaves, for white = 1."""
+        return None if self._findings is None else float(self._findings.loss)
 
     @property
     def scene_cut(self) -> bool:
         """Whether the last pair of frames was found to be unrelated."""
-        return bool(self.model.scene_cut)
+        return self._findings is not None and bool(self._findings.scene_cut)
 
     def step(self, image: np.ndarray | Tensor, *, learn: bool = True) -> np.ndarray | None:
         """The flow from the last image to this one, or None for the first.
 
-        The image is grey, RGB or RGBA, and uint8, uint16 or float in [0, 1].
+        The image is grey, RGB or RGBA, and uint8, uint16 or float in [0, 1]. On CUDA the work is
+        replayed as a graph.
         """
-        flow = self.step_on_device(image, learn=learn)
+        flow = self._step(image, learn, replay=self.device.type == "cuda")
         self.hamiltonian.check()
-        return None if flow is None else flow.cpu().numpy()
+        return None if flow is None else _to_numpy(flow)
 
     def step_on_device(self, image: np.ndarray | Tensor, *, learn: bool = True) -> Tensor | None:
         """`step`, leaving the flow on the device and never waiting for it.
 
         A step that is not finite is discarded, and `hamiltonian.check()` reports it.
         """
-        frame = brightness(image, self.device)
-        require_fit(frame, self._last_frame, self.config.max_pixels)
-        height, width = frame.shape[-2:]
-        if self._last_frame is None:
-            self._start(frame)
-            return None
-        output = self.hamiltonian.step(
-            build_pyramid(self._last_frame, frame), learn=learn, check=False
-        )
-        self._last_frame.copy_(torch.where(frame.sum().isfinite(), frame, self._last_frame))
-        self._loss = output.loss
-        flow = imaging.double(output.prediction[0])
-        return flow[0, :, :height, :width].permute(1, 2, 0).contiguous()
-
-    def reset_state(self) -> None:
-        """Start a new video, of any size, and keep what has been learned."""
-        self._last_frame = self._loss = None
-        self.model.scene_cut.fill_(False)
-        self.hamiltonian.reset_state(self._at_rest(1, 1))
+        return self._step(image, learn, replay=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, atomically, from which `load` continues exactly."""
-        tensors = self.hamiltonian.state_dict()
+        tensors = self.hamiltonian.state_dict() | {"lesson": self._lesson}
         if self._last_frame is not None:
-            tensors[_LAST_FRAME] = self._last_frame
-        write_checkpoint(path, tensors, asdict(self.config))
+            tensors["last_frame"] = self._last_frame
+        facts = {"config": asdict(self.config), "pretrained": self.pretrained, "pairs": self.pairs}
+        write_checkpoint(path, tensors, {"learner": _VERSION, **facts})
 
     @classmethod
     def load(
@@ -135,22 +156,59 @@ class FlowLearner:
         method: str | oc.Stepper = "exponential_euler",
     ) -> Self:
         """The learner that `save` wrote. Call `reset_state` to use it on another video."""
-        tensors, settings = read_checkpoint(path)
-        learner = cls(device, config=FlowConfig(**settings), method=method)
-        if _LAST_FRAME in tensors:
-            learner._start(tensors.pop(_LAST_FRAME).to(learner.device, copy=True))
+        tensors, facts = read_checkpoint(path)
+        if facts.get("learner") != _VERSION:
+            raise ValueError(f"{path} does not hold a FlowLearner of version {_VERSION}.")
+        config = FlowConfig(**facts["config"])
+        learner = cls(device, config=config, method=method, pretrained=facts["pretrained"])
+        if "last_frame" in tensors:
+            learner._start(tensors.pop("last_frame").to(learner.device, copy=True))
+        learner._lesson.copy_(tensors.pop("lesson"))
         learner.hamiltonian.load_state_dict(tensors)
+        learner.pairs = facts["pairs"]
         return learner
+
+    @torch.inference_mode(False)
+    def _step(self, image: np.ndarray | Tensor, learn: bool, *, replay: bool) -> Tensor | None:
+        frame = luma_chroma(image, self.device)
+        require_fit(frame, self._last_frame, self.config.max_pixels)
+        if self._last_frame is None:
+            self._start(frame)
+            return None
+        learn = learn and self.pairs % self.config.lesson_every == 0
+        advance = partial(self._advance, self._last_frame, learn)
+        if replay and learn not in self._replays:
+            self._replays[learn] = Replay(advance, frame)
+        self._findings = self._replays[learn](frame) if replay else advance(frame)
+        self.pairs += 1
+        return self._findings.flow
+
+    def _advance(self, last: Tensor, learn: bool, frame: Tensor) -> _Findings:
+        """One step, with static shapes, that keeps all its state in place and on the device."""
+        height, width = frame.shape[-2:]
+        pair = Pair(imaging.to_even(last), imaging.to_even(frame), self._lesson if learn else None)
+        flow, _ = self.hamiltonian.step(pair, learn=learn, check=False).prediction
+        flow = flow[..., :height, :width]
+        occlusion = self.model.hidden[..., :height, :width] | warping.leaves(flow)
+        loss = (warping.warp(frame[:, :1], flow) - last[:, :1]).abs_().mean()
+        last.copy_(torch.where(frame.sum().isfinite(), frame, last))
+        self._lesson += int(learn)
+        flow = flow[0].permute(1, 2, 0).contiguous()
+        return _Findings(flow, occlusion[0, 0], loss, self.model.scene_cut)
 
     def _start(self, frame: Tensor) -> None:
         self.hamiltonian.reset_state(self._at_rest(*frame.shape[-2:]))
         self._last_frame = frame
 
-    def _at_rest(self, height: int, width: int) -> Flows:
-        return tuple(
-            torch.zeros(1, 2, *shape, dtype=torch.float32, device=self.device)
-            for shape in cell_shapes(height, width)
-        )
+    def _at_rest(self, height: int, width: int) -> State:
+        shape = (1, 2, height + height % 2, width + width % 2)
+        flow = torch.zeros(shape, dtype=torch.float32, device=self.device)
+        return flow, flow.new_zeros(())
 
-    def _running_loss(self, flows: Flows, z: Pyramid) -> Tensor:
-        return pyramid_loss(flows, z, smoothness=self.config.smoothness)
+
+def _running_cost(state: State) -> Tensor:
+    return state[1]
+
+
+def _to_numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.to("cpu", copy=True).numpy()

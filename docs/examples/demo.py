@@ -63,14 +63,16 @@ def swap_integrators(path):
 
 
 def learn_flow(path, frames=200):
-    learner, untrained = of.FlowLearner(seed=0), of.FlowLearner(seed=0)
+    """Heavy noise and a woven texture, neither of which the shipped weights have seen."""
+    learner, frozen = of.FlowLearner(config=of.FlowConfig(lesson_every=1)), of.FlowLearner()
+    stream = of.layered_stream(frames=frames, size=(96, 96), speed=2, noise=0.06, texture="weave")
     errors = []
-    for frame in tqdm(of.layered_stream(frames=frames), "Learning flow", frames, leave=False):
-        flows = learner.step(frame.image), untrained.step(frame.image, learn=False)
+    for frame in tqdm(stream, "Learning flow", frames, leave=False):
+        flows = learner.step(frame.image), frozen.step(frame.image, learn=False)
         if flows[0] is not None:
             errors.append([of.endpoint_error(flow, frame.flow, frame.valid) for flow in flows])
     learning, fixed = np.mean(errors[frames // 2 :], axis=0)
-    print(f"\nOptical flow error: {learning:.3f} pixels learning online, {fixed:.3f} without")
+    print(f"\nOptical flow error: {learning:.3f} pixels learning online, {fixed:.3f} frozen")
 
     figure, axes = plt.subplots(1, 4, figsize=(12, 3), layout="constrained")
     speed = np.hypot(*np.moveaxis(frame.flow, -1, 0)).max()
@@ -82,7 +84,7 @@ def learn_flow(path, frames=200):
     for ax, (title, picture) in zip(axes, pictures.items(), strict=False):
         ax.imshow(picture, cmap="gray")
         ax.set(title=title, xticks=[], yticks=[])
-    axes[3].plot(np.array(errors)[:, ::-1], label=["not learning", "learning"])
+    axes[3].plot(np.array(errors)[:, ::-1], label=["frozen", "learning"])
     axes[3].set(title="Error in pixels", xlabel="frame", ylim=(0, None))
     axes[3].legend()
     figure.savefig(path, dpi=80)

@@ -55,7 +55,7 @@ def scored_pixels(truth: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
 
 
 def pooled(scores: Iterable[Score]) -> Score:
-    """Several scores as one: errors by pair, outliers by pixel as KITTI does, the median time."""
+    """Several scores as one: errors and time by pair, and outliers by pixel as KITTI does."""
     scores = list(scores)
     if not scores:
         raise ValueError("There are no scores to pool.")
@@ -68,7 +68,7 @@ def pooled(scores: Iterable[Score]) -> Score:
         endpoint_error=float(np.average(column("endpoint_error"), weights=pairs)),
         angular_error=float(np.average(column("angular_error"), weights=pairs)),
         outliers=float(np.average(column("outliers"), weights=pixels)),
-        seconds=float(np.median(column("seconds").repeat(pairs))),
+        seconds=float(np.average(column("seconds"), weights=pairs)),
         pairs=int(pairs.sum()),
         pixels=int(pixels.sum()),
     )

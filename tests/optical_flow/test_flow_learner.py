@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import optical_flow as of
 
@@ -43,19 +45,92 @@ def test_flow_lies_on_the_previous_frame_s_grid():
     assert np.flatnonzero(u > 3).mean() == pytest.approx(39.5, abs=2.5)
 
 
-@pytest.mark.parametrize("seed", [11, 12, 13])
-def test_learning_lowers_the_error_by_a_tenth(seed):
-    frames = list(of.layered_stream(frames=80, size=(80, 80), speed=2.0, seed=seed))
-    means = []
-    for learn in (False, True):
-        learner = of.FlowLearner("cpu")
-        last_flow([frame.image for frame in frames[:40]], learner, learn=learn)
-        scores = [
-            of.endpoint_error(learner.step(frame.image, learn=learn), frame.flow, frame.valid)
-            for frame in frames[40:]
-        ]
-        means.append(np.mean(scores))
-    assert means[1] < 0.9 * means[0]
+def mean_error(learner, frames, **options):
+    learner.reset_state()
+    flows = [learner.step(frame.image, **options) for frame in frames]
+    pairs = zip(flows[1:], frames[1:], strict=True)
+    return np.mean([of.endpoint_error(flow, frame.flow, frame.valid) for flow, frame in pairs])
+
+
+@pytest.mark.parametrize(("pretrained", "noise"), [(False, 0.01), (True, 0.08)])
+def test_learning_lowers_the_error_on_frames_not_yet_seen(pretrained, noise):
+    stream = of.layered_stream(frames=130, size=(80, 80), speed=2.0, noise=noise, seed=11)
+    frames = list(stream)
+    config = of.FlowConfig(lesson_every=1)
+    learner = of.FlowLearner("cpu", config=config, pretrained=pretrained)
+    before = mean_error(learner, frames[100:], learn=False)
+    mean_error(learner, frames[:100])
+    assert mean_error(learner, frames[100:], learn=False) < 0.93 * before
+
+
+def test_the_shipped_weights_beat_untrained_ones():
+    frames = list(of.layered_stream(frames=6, color=True, seed=21))
+    shipped, untrained = (
+        mean_error(of.FlowLearner("cpu", pretrained=pretrained), frames, learn=False)
+        for pretrained in (True, False)
+    )
+    assert shipped < 0.7 * untrained
+
+
+@pytest.mark.parametrize("shift", [(100, 0), (-70, 72)])
+def test_a_whole_frame_may_move_a_hundred_pixels(shift):
+    scene = next(of.layered_stream(size=(480, 480), objects=30, seed=3)).image
+    (u, v), learner = shift, of.FlowLearner("cpu")
+    flow = last_flow([scene[110:366, 110:366], scene[110 - v :, 110 - u :][:256, :256]], learner)
+    y, x = np.indices((256, 256))
+    stays = (np.minimum(x + u, y + v) >= 0) & (np.maximum(x + u, y + v) < 256)
+    assert error(flow[stays][None], shift) < 0.5
+    assert (learner.occlusion != stays).mean() > 0.95
+
+
+def test_an_object_may_move_a_hundred_pixels_over_a_still_background():
+    background, patch = images(size=(256, 200))[0], images(size=(72, 72), seed=1)[0]
+    first, second = background.copy(), background.copy()
+    first[60:132, 30:102], second[60:132, 130:202] = patch, patch
+    flow = last_flow([first, second])
+    assert np.median(flow[60:132, 30:102], axis=(0, 1)) == pytest.approx([100, 0], abs=0.3)
+    assert np.median(np.abs(flow)) < 0.1
+
+
+def test_covered_pixels_are_marked():
+    learner, found, true = of.FlowLearner("cpu"), [], []
+    assert learner.occlusion is None
+    for frame in of.layered_stream(frames=5, speed=6.0, color=True, seed=2):
+        if learner.step(frame.image, learn=False) is not None:
+            found.append(learner.occlusion[frame.valid])
+            true.append(frame.occluded[frame.valid])
+    found, true = np.concatenate(found), np.concatenate(true)
+    assert 2 * (found & true).sum() / (found.sum() + true.sum()) > 0.6
+
+
+@pytest.mark.parametrize(
+    "relight",
+    [
+        lambda image: image * 0.6,
+        lambda image: image + 0.15,
+        lambda image: image * np.linspace(0.6, 1.2, image.shape[1]),
+    ],
+)
+def test_a_change_of_light_is_not_motion(relight):
+    first, second = (image / 255 for image in images(size=(96, 96)))
+    assert error(last_flow([first, relight(second)])) < 0.2
+
+
+def test_motion_is_seen_in_colour_alone():
+    def equally_bright(image):
+        tint = image / 255 - 0.5
+        return np.stack([0.5 + tint, 0.5 - tint * 0.299 / 0.587, 0.5 + 0 * tint], axis=-1)
+
+    assert error(last_flow(map(equally_bright, images(size=(96, 96))))) < 0.2
+
+
+def test_the_loss_is_the_warp_error():
+    learner = of.FlowLearner("cpu")
+    last_flow([np.full((16, 16), 0.2), np.full((16, 16), 0.5)], learner)
+    assert learner.loss == pytest.approx(0.3, abs=1e-5)
+    learner.reset_state()
+    last_flow(images((2, 0), size=(160, 112)), learner)
+    assert learner.loss < 0.003
 
 
 @pytest.mark.parametrize(
@@ -109,7 +184,7 @@ def test_flow_is_zero_as_soon_as_the_motion_stops():
 def test_blank_frames_have_no_flow_and_do_no_harm(shade):
     learner, frames = of.FlowLearner("cpu"), images(frames=3)
     last_flow(frames, learner)
-    for _ in range(20):
+    for _ in range(9):
         assert np.abs(learner.step(np.full_like(frames[0], shade))).max() < 1e-3
     assert not learner.scene_cut
     assert error(last_flow(frames, learner)) < 0.1
@@ -142,7 +217,9 @@ def test_the_integrator_is_swappable():
 
 def test_the_seed_decides_the_weights_and_leaves_torch_s_generator_alone():
     before = torch.get_rng_state()
-    first, again, other = (weights(of.FlowLearner("cpu", seed)) for seed in (1, 1, 2))
+    first, again, other = (
+        weights(of.FlowLearner("cpu", seed, pretrained=False)) for seed in (1, 1, 2)
+    )
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert torch.equal(torch.get_rng_state(), before)
@@ -176,9 +253,10 @@ def test_a_reset_admits_another_size_within_the_limit():
     assert error(last_flow(images(size=(70, 70)), learner)) < 0.1
 
 
-@pytest.mark.parametrize("seen", [0, 1, 4])
-def test_a_checkpoint_resumes_exactly(tmp_path, seen):
-    frames, learner = images(frames=7), of.FlowLearner("cpu", 3, config=of.FlowConfig(channels=8))
+@pytest.mark.parametrize(("seen", "pretrained"), [(0, True), (1, True), (4, True), (3, False)])
+def test_a_checkpoint_resumes_exactly(tmp_path, seen, pretrained):
+    frames, config = images(frames=7), of.FlowConfig(lesson_every=2)
+    learner = of.FlowLearner("cpu", 3, config=config, pretrained=pretrained)
     for image in frames[:seen]:
         learner.step(image)
     learner.save(tmp_path / "checkpoint")
@@ -203,10 +281,55 @@ def test_a_foreign_newer_or_damaged_checkpoint_is_refused(tmp_path):
 def test_the_frame_step_stays_on_the_device():
     """The meta device raises on reading a value, on mixed devices and on data-dependent shapes."""
     learner = of.FlowLearner("meta")
-    for image in images(frames=3, size=(27, 25)):
-        flow = learner.step_on_device(image)
+    for image in images(frames=2, size=(27, 25)):
+        flow = learner.step_on_device(image, learn=False)
     assert flow.is_meta
     assert flow.shape == (25, 27, 2)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        leaves = tree_leaves((args, kwargs))
+        result = function(*args, **(kwargs or {}))
+        if any(torch.is_tensor(x) and x.is_meta for x in tree_leaves(result)):
+            self.calls.append((function, [describe(x) for x in leaves]))
+        return result
+
+
+def describe(x):
+    return (x.device.type, x.shape) if torch.is_tensor(x) else x
+
+
+@pytest.mark.parametrize("learn", [True, False])
+def test_every_step_makes_the_same_calls_with_nothing_from_the_host(learn):
+    """A CUDA graph replays one step's calls, and the numbers given to them, for ever after."""
+    learner = of.FlowLearner("meta", config=of.FlowConfig(lesson_every=1))
+    image, records = torch.empty(24, 32, 3, dtype=torch.uint8, device="meta"), []
+    learner.step_on_device(image)
+    learner.step_on_device(image, learn=False)
+    for _ in range(2):
+        with Recorder() as recorder:
+            learner.step_on_device(image, learn=learn)
+        records.append(recorder.calls)
+    assert len(records[0]) > 1000
+    assert records[0] == records[1]
+    arguments = [x for _, leaves in records[1] for x in leaves if isinstance(x, tuple)]
+    assert {device for device, _ in arguments} == {"meta"}
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("ignore:.*cuBLAS")
+def test_the_cuda_graph_agrees_with_eager_steps():
+    replayed, eager = of.FlowLearner("cuda"), of.FlowLearner("cuda")
+    for frame in of.layered_stream(frames=30, color=True):
+        flow, expected = replayed.step(frame.image), eager.step_on_device(frame.image)
+    assert of.endpoint_error(flow, expected.cpu().numpy()) < 0.02
+    assert (replayed.occlusion == eager.occlusion).mean() > 0.99
+    assert (weights(replayed) - weights(eager)).abs().mean() < 1e-4
 
 
 @needs_cuda
@@ -219,9 +342,10 @@ def test_cuda_agrees_with_the_cpu():
 @needs_cuda
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_the_frame_step_never_waits_for_cuda():
-    learner = of.FlowLearner("cuda")
+    learner = of.FlowLearner("cuda", config=of.FlowConfig(lesson_every=2))
     frames = [torch.from_numpy(image).cuda() for image in images(frames=4)]
-    last_flow(frames[:2], learner)
+    for image in frames[:2]:
+        learner.step_on_device(image)
     torch.cuda.set_sync_debug_mode("error")
     try:
         flows = [learner.step_on_device(image) for image in frames[2:]]

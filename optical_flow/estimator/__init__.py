@@ -1,0 +1,1 @@
+"""The flow F(z, w) of a pair of frames: matched, selected and refined from coarse to fine."""

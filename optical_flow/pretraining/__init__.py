@@ -1,0 +1,1 @@
+"""Making the shipped weights, from generated clips alone."""

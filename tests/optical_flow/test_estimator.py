@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+import torch
+
+import optical_flow as of
+from optical_flow import imaging, warping
+from optical_flow.brightness import luma_chroma
+from optical_flow.estimator import matching, smoothing, upsampling
+from optical_flow.estimator.dominant import dominant_motion
+from optical_flow.estimator.pyramid import build_pyramid, depth
+from optical_flow.estimator.selection import rivalry
+
+CPU = torch.device("cpu")
+
+
+def finest_level(velocity, size=(64, 48)):
+    frames = of.translation_stream(velocity, frames=2, size=size)
+    return build_pyramid(*(luma_chroma(frame.image, CPU) for frame in frames))[0]
+
+
+def test_relaxation_approaches_the_minimum_of_its_energy():
+    generator = torch.Generator().manual_seed(0)
+    slopes, pull = (torch.randn(1, 2, 5, 6, generator=generator) for _ in range(2))
+    across, down = (torch.rand(1, 1, *shape, generator=generator) for shape in ((5, 5), (4, 6)))
+    stiffness = torch.cat([slopes**2 + 0.3, slopes.prod(dim=1, keepdim=True)], dim=1)
+
+    def energy(d):
+        data = (slopes * d).sum(dim=1).square().sum() + (0.3 * d**2 - 2 * pull * d).sum()
+        return data + (across * d.diff(dim=3) ** 2).sum() + (down * d.diff(dim=2) ** 2).sum()
+
+    hessian = torch.autograd.functional.hessian(energy, torch.zeros_like(pull)).view(60, 60)
+    exact = torch.linalg.solve(hessian, 2 * pull.flatten())
+    found = smoothing.relax(stiffness, pull, across, down).flatten()
+    assert (found - exact).norm() < 0.08 * exact.norm()
+
+
+def test_five_point_slopes_are_exact_for_a_cubic():
+    x, y = warping.coordinates(9, 10, CPU).double()
+    along_x, along_y = imaging.slopes((x**3 + x * y**2)[None, None])
+    inner = (slice(2, -2), slice(2, -2))
+    torch.testing.assert_close(along_x[0, 0][inner], (3 * x**2 + y**2)[inner])
+    torch.testing.assert_close(along_y[0, 0][inner], (2 * x * y)[inner])
+
+
+@pytest.mark.parametrize("velocity", [(0, 0), (21, -8), (-3, 14)])
+def test_the_wide_search_finds_a_shift_to_the_pixel(velocity):
+    flow, quality = matching.match_everywhere(finest_level(velocity))
+    trusted = quality[0, 1] > 0.5
+    assert trusted.float().mean() > 0.25
+    assert flow[0][:, trusted].T.eq(torch.tensor(velocity)).all(dim=1).float().mean() > 0.95
+
+
+def test_the_near_search_corrects_a_guess():
+    guess = torch.tensor([4.0, 0.0]).view(1, 2, 1, 1).expand(1, 2, 24, 32)
+    flow = matching.match_nearby(finest_level((6, -1)), guess)
+    assert flow.flatten(2).median(dim=2).values.tolist() == [[6, -1]]
+
+
+def test_the_dominant_motion_ignores_two_fifths_of_the_matches():
+    generator = torch.Generator().manual_seed(1)
+    x, y = warping.coordinates(20, 30, CPU)
+    affine = torch.stack([5 + 0.1 * x - 0.05 * y, -3 + 0.08 * y])[None]
+    wrong = torch.rand(1, 1, 20, 30, generator=generator) < 0.4
+    matches = affine + wrong * 20 * torch.randn(affine.shape, generator=generator)
+    fit = dominant_motion(matches, torch.ones(1, 1, 20, 30))
+    assert (fit - affine).abs().max() < 0.1
+
+
+def test_of_two_cells_that_land_together_the_worse_has_a_rival():
+    flow, cost = torch.zeros(1, 2, 1, 4), torch.tensor([1.0, 2.0, 5.0, 3.0]).view(1, 1, 1, 4)
+    flow[0, 0, 0, 0] = 4  # two cells
+    assert rivalry(flow, cost).flatten().tolist() == [0, 0, 4, 0]
+
+
+def test_untrained_upsampling_is_bilinear():
+    flow = torch.randn(1, 2, 24, 32, generator=torch.Generator().manual_seed(2))
+    outputs = torch.zeros(1, upsampling.OUTPUTS, 24, 32)
+    found = upsampling.upsample(finest_level((0, 0)), flow, outputs)
+    torch.testing.assert_close(found, imaging.double(flow))
+
+
+@pytest.mark.parametrize("size", [(16, 16), (256, 256), (436, 1024), (2304, 4096), (16, 4096)])
+def test_the_wide_search_costs_no_more_than_the_frame_warrants(size):
+    top = np.prod(np.ceil(np.array(size) / 2 ** (depth(*size) - 1)))
+    assert top**2 / 4 <= min(32 * np.prod(size), 2**24)
