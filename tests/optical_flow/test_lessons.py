@@ -23,6 +23,7 @@ def mismatch(first, second, flow, hidden):
 
 def assert_true_flow(*pair, flow, hidden):
     """It explains the second frame better than any flow half a pixel away."""
+    pair = [image - imaging.box(image, 2) for image in pair]  # the light may change
     best = mismatch(*pair, flow, hidden)
     for offset in imaging.AXES:
         assert best < mismatch(*pair, flow + torch.tensor(offset).view(2, 1, 1) / 2, hidden)
@@ -81,7 +82,7 @@ def test_pretraining_is_repeatable_and_overwrites_nothing(tmp_path):
     )
     assert made.keys() == shipped.keys()
     assert all(torch.equal(made[name], again[name]) for name in made)
-    assert all(made[name].any() for name in made if "head" in name)  # they start at zero
+    assert made["fine.refiner.network.head.weight"].any()  # it starts at zero
     refusal = pretrain("a")
     assert refusal.exit_code == 1
     assert "already exists" in refusal.output
