@@ -120,9 +120,11 @@ class EagerOperations(Operations):
         return carry
 
     def when(self, mask: Mask, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
-        if not self.any(mask):
+        if isinstance(mask, bool):
+            return compute() if mask else otherwise
+        if not mask.any():
             return otherwise
-        if mask is True or mask.all():
+        if mask.all():
             return compute()
         return self.select(mask, compute(), otherwise)
 

@@ -17,6 +17,7 @@ from optcontrol.integrate.state import (
     Progress,
     Settings,
 )
+from optcontrol.integrate.tolerance import ScaledTolerance
 from optcontrol.steppers.base import Step
 
 TIME_ROUNDING = 4 * 2.0**-52
@@ -80,6 +81,7 @@ class FixedSteps:
         return Verdict(sound, ops.where(sound, RUNNING, STEP_FAILED), count)
 
 
+@dataclass(frozen=True)
 class AdaptiveSteps:
     """Keeps the worst component's local error within atol + rtol |y|.
 
@@ -90,20 +92,11 @@ class AdaptiveSteps:
     can pass however late it comes.
     """
 
-    def __init__(
-        self, f: Field, settings: Settings, direction: Scalar, error_order: int, scale_atol: bool
-    ) -> None:
-        self.f, self.settings, self.direction = f, settings, direction
-        self.error_order, self.scale_atol = error_order, scale_atol
-        self._primal = scale_atol and f.dynamics.primal(f.context.y0)
-
-    def _size(self, y: Vector) -> Scalar:
-        ops = self.f.ops
-        return ops.minimum(ops.largest(ops.where(self._primal, y, 0.0)), 1.0)
-
-    def _use_unit(self, unit: Scalar) -> None:
-        ops, atol = self.f.ops, self.settings.atol
-        self.f.context.atol = ops.where(self._primal, atol * ops.like_state(unit) + ops.tiny, atol)
+    f: Field
+    settings: Settings
+    direction: Scalar
+    error_order: int
+    tolerance: ScaledTolerance | None
 
     def slack(self) -> Scalar:
         return 0.0
@@ -116,12 +109,9 @@ class AdaptiveSteps:
     ) -> Progress:
         """The first step, from two slopes (Hairer, Nørsett and Wanner, section II.4)."""
         f, ops, t, y = self.f, self.f.ops, progress.t, progress.y
-        if self.scale_atol:
-            unit = ops.maximum(progress.unit, self._size(y))
-            # A state of zero shows no scale, so its atol starts at the rounding unit.
-            at_rest = ops.minimum(100 * ops.epsilon / self.settings.rtol, 1.0)
-            progress = progress._replace(unit=ops.where(unit > 0, unit, at_rest))
-            self._use_unit(progress.unit)
+        if self.tolerance:
+            progress = progress._replace(unit=self.tolerance.at_start(progress.unit, y))
+            self.tolerance.use(progress.unit)
         scale, slope = f.scale(y, y), slope_at_start()
         size, speed = ops.largest(y / scale), ops.largest(slope / scale)
         shortest = 16 * TIME_ROUNDING * abs(t) + 1e-290
@@ -136,8 +126,8 @@ class AdaptiveSteps:
 
     def propose(self, progress: Progress, end: Scalar) -> Attempt:
         ops, t, longest = self.f.ops, progress.t, self.settings.dt
-        if self.scale_atol:
-            self._use_unit(progress.unit)
+        if self.tolerance:
+            self.tolerance.use(progress.unit)
         reach = ops.minimum(1.01 * progress.dt, longest + 1e-9 * longest)
         lands = abs(end - t) <= reach
         t_new = ops.where(lands, end, t + self.direction * ops.minimum(progress.dt, longest))
@@ -168,28 +158,26 @@ class AdaptiveSteps:
         dt = ops.where(accepted & attempt.lands, ops.maximum(dt, progress.dt), dt)
         trusted = ops.minimum(ideal, length * 100 ** (1 / (self.error_order + 1)))
         ideal = ops.where(accepted, ops.where(attempt.lands, 0.0, trusted), progress.ideal)
-        unit = progress.unit
-        if self.scale_atol:
-            unit = ops.when(
-                accepted & (unit < 1), lambda: ops.maximum(self._size(step.y), progress.unit), unit
-            )
-        verdict = Verdict(accepted, RUNNING, dt, ideal, unit)
-        strained = (dt <= TIME_ROUNDING * abs(progress.t) + 1e-300) | (progress.strain > 0)
-        return ops.when(strained, lambda: self._strain(progress, verdict, error, sound), verdict)
+        rounding = TIME_ROUNDING * abs(progress.t) + 1e-300
 
-    def _strain(self, progress: Progress, verdict: Verdict, error: Scalar, sound: Mask) -> Verdict:
-        """Tell a transient from a singularity, where steps are too short to move the time."""
-        ops, dt, rounding = self.f.ops, verdict.dt, TIME_ROUNDING * abs(progress.t) + 1e-300
-        rejection = ops.where(progress.dt > rounding, _RELAPSE, _REJECTION)
-        added = progress.strain + ops.where(verdict.accepted, 1.0, rejection)
-        kept = ops.where(dt > 1000 * rounding, 0.0, progress.strain)
-        strain = ops.where(dt <= rounding, added, kept)
-        stuck = (strain > _MOST_STRAIN) | (dt <= TIME_ROUNDING * rounding + 1e-300)
-        status = ops.where(stuck, ops.where(sound, STEP_TOO_SMALL, STEP_FAILED), RUNNING)
-        # If only moving the time makes an error, the field jumps by more than a small state's
-        # atol can absorb.
-        unit = ops.where((strain >= 2 * _RELAPSE) & (error < 1e-6), 1.0, verdict.unit)
-        return verdict._replace(status=status, unit=unit, strain=strain)
+        def strained() -> tuple[Scalar, Scalar]:
+            """Tell a transient from a singularity, where steps are too short to move the time."""
+            rejection = ops.where(progress.dt > rounding, _RELAPSE, _REJECTION)
+            added = progress.strain + ops.where(accepted, 1.0, rejection)
+            kept = ops.where(dt > 1000 * rounding, 0.0, progress.strain)
+            strain = ops.where(dt <= rounding, added, kept)
+            stuck = (strain > _MOST_STRAIN) | (dt <= TIME_ROUNDING * rounding + 1e-300)
+            return ops.where(stuck, ops.where(sound, STEP_TOO_SMALL, STEP_FAILED), RUNNING), strain
+
+        status, strain = ops.when(
+            (dt <= rounding) | (progress.strain > 0), strained, (RUNNING, 0.0)
+        )
+        unit = progress.unit
+        if tolerance := self.tolerance:
+            unit = ops.when(unit < 1, lambda: tolerance.after(progress, accepted, step.y), unit)
+            # If only moving the time makes an error, the field jumps by more than this can absorb.
+            unit = ops.where((strain >= 2 * _RELAPSE) & (error < 1e-6), 1.0, unit)
+        return Verdict(accepted, status, dt, ideal, unit, strain)
 
 
 def _root(ops: Operations, x: Scalar, degree: int) -> Scalar:

@@ -24,6 +24,7 @@ from optcontrol.integrate.state import (
     Progress,
     Settings,
 )
+from optcontrol.integrate.tolerance import ScaledTolerance
 from optcontrol.steppers.base import Step, Stepper
 from optcontrol.steppers.wrappers import Interpolating, StepDoubling
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
@@ -73,8 +74,9 @@ class Loop:
         )
         self.f = Field(dynamics, self.context, traits.semilinear)
         order = traits.error_order or traits.order
+        tolerance = ScaledTolerance(self.f, settings) if plan.scale_atol else None
         self.controller = (
-            AdaptiveSteps(self.f, settings, self.direction, order, plan.scale_atol)
+            AdaptiveSteps(self.f, settings, self.direction, order, tolerance)
             if plan.adaptive
             else FixedSteps(self.f, settings, self.direction)
         )

@@ -24,6 +24,7 @@ from optcontrol.integrate.schedule import (
 )
 from optcontrol.integrate.state import Plan, Progress, Settings
 from optcontrol.integrate.symbolic import SymbolicModel
+from optcontrol.integrate.tolerance import SMALL
 from optcontrol.systems.ode import ODE
 
 _MOST_STEPS, _MOST_COMPILED_STEPS = 1e6, 1e7
@@ -86,10 +87,15 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
         has_segments=segments is not None,
         events=tuple(map(Event.kind, model.events)),
         may_double=adaptive and not (options.rtol is None and options.atol is None),
-        scale_atol=adaptive and options.atol is None,
+        scale_atol=adaptive and options.atol is None and _has_small_row(model),
         check=check,
     )
     return Problem(model, plan, settings, segments, times, options)
+
+
+def _has_small_row(model: Model) -> bool:
+    ops = model.layout.ops
+    return ops.any(ops.largest(model.y0) < SMALL)
 
 
 def _moves(t_span: Any, options: Options, model: Model) -> bool:
@@ -128,9 +134,11 @@ def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[A
 def _segments(model: Model, options: Options, t0: Any, t1: Any) -> Segments | None:
     """Adaptive steps also stop in the middle of each pulse, where they cannot overlook it."""
     breakpoints, pulses = options.breakpoints, model.pulses() if options.dt is None else None
+    low, high = extent(t0, t1)
+    if pulses is not None and not ((low < pulses) & (pulses < high)).any():
+        pulses = None
     if breakpoints is None and pulses is None and not model.has_breakpoints:
         return None
-    low, high = extent(t0, t1)
     found = [times for times in (model.jumps(low, high), pulses) if times is not None]
     for signal in model.signals:
         signal.check_covers(np.array([low, high]))

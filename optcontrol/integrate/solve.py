@@ -60,7 +60,7 @@ def solve(
         dt: Take fixed steps of this length.
         rtol, atol: Keep each component's local error within atol + rtol |y|. rtol defaults to
             1e-8 (1e-5 in float32), and atol, which may be given by component, to rtol/100, and
-            less in proportion while the whole state has been smaller than 1.
+            less in proportion while the whole state has been below 0.01.
         max_step: The longest adaptive step.
         max_steps: Fail after this many attempts; by default 10⁶ adaptive ones, 10⁷ if compiled.
         t_eval: The times to report. They do not change the steps. By default one trajectory

@@ -41,7 +41,7 @@ class Plan(NamedTuple):
     may_double: bool = False
     """A stepper without an error estimate gets one by step doubling."""
     scale_atol: bool = False
-    """atol is the default, which a state smaller than 1 scales down."""
+    """atol is the default, and some row starts small enough to scale it down."""
     watch_stiffness: bool = False
     check: bool = True
     """A state that is not finite is a failure. Checking makes a GPU synchronise."""
@@ -78,7 +78,7 @@ class Progress(NamedTuple):
     stiffness: Scalar = 0.0
     """Evidence that stability, and not accuracy, is limiting the step."""
     unit: Scalar = 0.0
-    """What atol is scaled by: the largest that the state has been, up to 1. 0 before the start."""
+    """What atol is scaled by: the size of a small state, or else 1. It is 0 before the start."""
     strain: Scalar = 0.0
     """The work spent here on steps too short to move the time."""
     y: Vector = None

@@ -1,4 +1,4 @@
-"""States far smaller than 1, and features far shorter than the span, under the default settings."""
+"""States far smaller than 1, and features far shorter than the span, with default settings."""
 
 import numpy as np
 import pytest
@@ -48,9 +48,24 @@ def test_a_small_state_crosses_a_jump_that_nobody_named(start):
     assert oc.solve(lambda t, y: float(t > 5), (0, 10), start).y_final == pytest.approx(5)
 
 
-def test_rounding_noise_at_rest_is_not_chased():
-    solution = oc.solve(lambda t, y: [y[1], np.sin(np.pi + y[0]) - y[1]], (0, 10), [0, 0])
-    assert solution.stats.steps < 100
+@pytest.mark.parametrize("start", [0, 1e-16, 1e-9])
+def test_the_rounding_of_something_large_inside_the_field_is_not_chased(start):
+    offsets = np.geomspace(0.1, 1000, 50)
+    system = oc.ODE({x: 1e6 * (sp.exp(sp.log(a) / 2) - sp.sqrt(a + x)), v: x - v})
+    solution = oc.solve(system, (0, 10), [start, 0], params={a: offsets}, max_steps=2000)
+    assert abs(solution.y_final).max() < 1e-11
+
+
+def test_a_small_swing_about_a_large_offset_is_accurate():
+    solution = oc.solve(lambda t, y: [y[1], 3 - (y[0] + 3)], (0, 20), [1e-9, 0], max_steps=500)
+    assert 1e9 * solution.y_final[0] == pytest.approx(np.cos(20), abs=1e-3)
+
+
+def test_a_bend_on_a_small_scale_is_not_taken_for_rounding():
+    units = np.array([1, *np.geomspace(1e-14, 1e-7, 100)])
+    for force in (-x - a * x / (a + abs(x)), -x - a * sp.sin(x / a), -x - a * sp.tanh(x / a)):
+        ends = oc.solve(oc.ODE({x: v, v: force}), (0, 50), {x: units, v: 0}, params={a: units})
+        assert ends[x][-1] / units == pytest.approx(ends[x][-1, 0], abs=1e-4)
 
 
 @pytest.mark.parametrize("method", ["auto", "rodas4"])
