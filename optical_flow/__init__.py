@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from optical_flow.fields import angular_error, endpoint_error, flow_to_color
+from optical_flow.fields import angular_error, direction_error, endpoint_error, flow_to_color
 from optical_flow.frames import Frame
 from optical_flow.io import (
     VideoError,
@@ -48,6 +48,7 @@ __all__ = [
     "VideoInfo",
     "VideoWriter",
     "angular_error",
+    "direction_error",
     "endpoint_error",
     "flow_to_color",
     "horn_schunck",

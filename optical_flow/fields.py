@@ -37,13 +37,32 @@ def endpoint_error(flow: np.ndarray, truth: np.ndarray, valid: np.ndarray | None
 
 
 def angular_error(flow: np.ndarray, truth: np.ndarray, valid: np.ndarray | None = None) -> float:
-    """The mean angle in degrees, in the image plane, at the pixels that `endpoint_error` scores.
+    """The mean angle in degrees between the vectors (u, v, 1), where `endpoint_error` scores.
+
+    This is Middlebury's measure (Barron, Fleet and Beauchemin, IJCV 12(1), 1994).
+    """
+    (u, v), (true_u, true_v) = (field[0].T.astype(float) for field in _scored(flow, truth, valid))
+    # From ‖a × b‖ and a·b, since the arc cosine loses small angles.
+    cross = np.hypot(np.hypot(u - true_u, v - true_v), u * true_v - v * true_u)
+    return float(np.degrees(np.arctan2(cross, 1 + u * true_u + v * true_v).mean()))
+
+
+def direction_error(flow: np.ndarray, truth: np.ndarray, valid: np.ndarray | None = None) -> float:
+    """The mean angle in degrees between the vectors (u, v), where `endpoint_error` scores.
 
     A zero vector has no direction, and counts as 90°, which is what a random one scores.
     """
     found, true = (field.astype(float) @ (1, 1j) for field in _scored(flow, truth, valid))
     turn = found * true.conj()
     return float(np.where(turn == 0, 90, np.abs(np.angle(turn, deg=True))).mean())
+
+
+def scored_pixels(truth: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
+    """(H, W): where `valid` is set and the truth is finite."""
+    known = np.isfinite(speed(truth))
+    if valid is not None and np.shape(valid) != known.shape:
+        raise ValueError(f"The mask is {np.shape(valid)} but the flow is {np.shape(truth)}.")
+    return known if valid is None else known & np.asarray(valid, dtype=bool)
 
 
 def _scored(
@@ -53,11 +72,7 @@ def _scored(
     flow, truth = as_flow(flow), as_flow(truth)
     if flow.shape != truth.shape:
         raise ValueError(f"The flow is {flow.shape} but the truth is {truth.shape}.")
-    scored = np.isfinite(speed(truth))
-    if valid is not None:
-        if np.shape(valid) != scored.shape:
-            raise ValueError(f"The mask is {np.shape(valid)} but the flow is {flow.shape}.")
-        scored &= np.asarray(valid, dtype=bool)
+    scored = scored_pixels(truth, valid)
     if not scored.any():
         raise ValueError("No pixel has a valid truth to score against.")
     return flow[scored][None], truth[scored][None]

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from optical_flow.fields import as_flow, endpoint_error, speed
+from optical_flow.fields import angular_error, as_flow, endpoint_error, scored_pixels, speed
 
 _OUTLIER_PIXELS, _OUTLIER_SHARE = 3.0, 0.05
 
@@ -18,7 +18,7 @@ class Score:
     endpoint_error: float
     """The mean of ‖flow − truth‖, in pixels."""
     angular_error: float
-    """The mean angle between the two vectors (u, v, 1), in degrees (Barron et al., IJCV 1994)."""
+    """The mean angle between the two vectors (u, v, 1), in degrees."""
     outliers: float
     """The percentage of pixels whose error is above both 3 pixels and 5% of the true speed."""
     seconds: float
@@ -36,22 +36,14 @@ def score_flow(
     found, true = (as_flow(field)[scored][None] for field in (flow, truth))
     error = speed(found - true)
     inliers = error <= np.maximum(_OUTLIER_PIXELS, _OUTLIER_SHARE * speed(true))
-    # The angle is taken from ‖a × b‖ and a·b, since the arc cosine loses small ones.
-    (u, v), (true_u, true_v) = found[0].T, true[0].T
-    angle = np.arctan2(np.hypot(error[0], u * true_v - v * true_u), 1 + u * true_u + v * true_v)
     return Score(
         endpoint_error=mean_error,
-        angular_error=float(np.degrees(angle.mean(dtype=np.float64))),
+        angular_error=angular_error(found, true),
         outliers=float(100 * (1 - inliers.mean())),
         seconds=seconds,
         pairs=1,
         pixels=inliers.size,
     )
-
-
-def scored_pixels(truth: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
-    known = np.isfinite(speed(truth))
-    return known if valid is None else known & np.asarray(valid, dtype=bool)
 
 
 def pooled(scores: Iterable[Score]) -> Score:

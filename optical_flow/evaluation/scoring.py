@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from optical_flow.evaluation.methods import METHODS, Estimator, estimators
-from optical_flow.evaluation.metrics import Score, pooled, score_flow, scored_pixels
+from optical_flow.evaluation.metrics import Score, pooled, score_flow
 from optical_flow.evaluation.scenes import Scene
+from optical_flow.fields import scored_pixels
 from optical_flow.frames import Frame
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from optical_flow.baselines import horn_schunck
 from optical_flow.devices import seeded
-from optical_flow.fields import angular_error, endpoint_error
+from optical_flow.fields import direction_error, endpoint_error
 from optical_flow.frames import Frame
 from optical_flow.paper.learner import PaperLearner, Quantities
 from optical_flow.paper.tile import TileScene
@@ -64,7 +64,7 @@ def _errors(flow: np.ndarray, frame: Frame) -> tuple[float, float, float]:
         return math.nan, math.nan, math.nan
     found, truth = flow[frame.valid][None], frame.flow[frame.valid][None]
     means = (field.mean(axis=1, keepdims=True) for field in (found, truth))
-    return endpoint_error(found, truth), angular_error(found, truth), angular_error(*means)
+    return endpoint_error(found, truth), direction_error(found, truth), direction_error(*means)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,19 @@ def test_the_default_colour_scale_is_the_largest_speed():
     assert (of.flow_to_color(np.zeros((2, 3, 2))) == 255).all()
 
 
+def test_the_angular_error_is_between_vectors_in_space_and_time():
+    flow = np.array([[(1, 0), (1, 0), (0, 1), (0, 0), (5, 5), (5, 5)]])
+    truth = np.array([[(0, 0), (-1, 0), (1, 0), (0, 0), (np.nan, 0), (0, 0)]])
+    valid = np.array([[1, 1, 1, 1, 1, 0]])
+    assert of.angular_error(flow, truth, valid) == pytest.approx((45 + 90 + 60 + 0) / 4)
+
+
+def test_the_direction_error_is_in_the_image_plane():
+    flow = np.array([[(2, 2), (0, -3), (-1e-30, 0), (0, 0)]])
+    truth = np.broadcast_to((1, 0), flow.shape)
+    assert of.direction_error(flow, truth) == (45 + 90 + 180 + 90) / 4
+
+
 def test_endpoint_error_scores_known_and_valid_pixels_only():
     truth = np.array([[(3, 4), (0, 1), (np.nan, np.nan)]])
     flow = np.zeros_like(truth)

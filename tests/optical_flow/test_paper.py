@@ -247,7 +247,7 @@ def test_a_stable_costate_learns_the_direction(costate, weights):
     learner = of.PaperLearner(layer(), config=replace(config, lambda_der=0))
     for frame in islice(of.tile_stream(of.TileScene(size=40, tile=24, leg=14)), 15):
         flow = learner.step(frame.image)
-    assert of.angular_error(flow, frame.flow, frame.valid) < 20
+    assert of.direction_error(flow, frame.flow, frame.valid) < 20
 
 
 def test_a_saved_learner_goes_on_exactly():
@@ -317,11 +317,6 @@ def test_horn_schunck_finds_a_translation(velocity):
 
     flow = of.horn_schunck(waves(0), waves(1))[4:-4, 4:-4]
     assert of.endpoint_error(flow, np.broadcast_to(velocity, flow.shape)) < 0.02
-
-
-def test_the_angular_error_is_the_mean_angle():
-    flow = np.array([[(2, 2), (0, -3), (-1e-30, 0), (0, 0)]])
-    assert of.angular_error(flow, np.broadcast_to((1, 0), flow.shape)) == (45 + 90 + 180 + 90) / 4
 
 
 @pytest.mark.parametrize(
