@@ -48,7 +48,11 @@ def run_studies(
         for worker in workers:
             start(worker)
         while running:
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
+            done, _ = wait(running, _STRETCH_SECONDS, FIRST_COMPLETED)
+            if not done:
+                for run in running.values():
+                    run.worker.check()
+            for future in done:
                 run = running.pop(future)
                 run.receive(future.result())
                 bar.update(total - sum(study.remaining for study in studies) - bar.n)

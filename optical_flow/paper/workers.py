@@ -42,6 +42,8 @@ class Worker:
 
     executor: Executor
     device: Device
+    check: Callable[[], None] = lambda: None
+    """Raises if a task that it was given may never end."""
 
     def submit(self, task: Callable[[str], Result]) -> "Future[Result]":
         """Call the task with the device's name."""
@@ -103,6 +105,10 @@ def dask_workers(
     def on(worker: str) -> Executor:  # or on another one, if that one has died
         return client.get_executor(workers=[worker], allow_other_workers=True, pure=False)
 
+    def check() -> None:  # Dask does not give a newcomer what was waiting for a dead worker
+        if seen.keys().isdisjoint(client.nthreads()):
+            raise RuntimeError("All the workers are gone. Start others, and repeat the command.")
+
     frames_travel = {"distributed.admin.large-graph-warning-threshold": "1 GB"}
     with dask.config.set(frames_travel), Client(address, set_as_default=False) as client:
         if not (seen := client.run(devices, choice)):
@@ -110,7 +116,7 @@ def dask_workers(
         for path in modules:
             client.register_plugin(UploadFile(str(path)), name=f"optical-flow {path.name}")
         try:
-            yield [Worker(on(worker), device) for worker, device in assign(seen)[:count]]
+            yield [Worker(on(worker), device, check) for worker, device in assign(seen)[:count]]
         except (KilledWorker, CancelledError) as error:
             raise RuntimeError(f"The cluster lost a run: {error}") from error
 

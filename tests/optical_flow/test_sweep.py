@@ -56,16 +56,21 @@ def inside(folder):
         yield
 
 
-@pytest.fixture(scope="module")
-def scheduler():
-    """Its workers start in another folder than the client's, so they see none of its files."""
-    with LocalCluster(
-        n_workers=2,
+def local_cluster(**options):
+    return LocalCluster(
+        **options,
         threads_per_worker=1,
+        protocol="tcp",
         host="127.0.0.1",
         dashboard_address=None,
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-    ) as cluster:
+    )
+
+
+@pytest.fixture(scope="module")
+def scheduler():
+    """Its workers start in another folder than the client's, so they see none of its files."""
+    with local_cluster(n_workers=2) as cluster:
         yield cluster.scheduler_address
 
 
@@ -182,6 +187,17 @@ def test_an_ensemble_on_the_cluster_equals_the_local_one(scheduler):
             )
             for name in ("y", "t_events", "event_rows"):
                 np.testing.assert_equal(getattr(split, name), getattr(local, name))
+
+
+def test_a_cluster_that_has_lost_its_workers_is_not_waited_for():
+    with local_cluster(n_workers=1, processes=False) as cluster:
+        with workers.dask_workers(cluster.scheduler_address, "cpu", None, []) as (worker,):
+            worker.check()
+            cluster.sync(cluster.workers[0].close)
+            with pytest.raises(RuntimeError, match="workers are gone"):
+                worker.check()
+        with pytest.raises(ValueError, match="no workers"):
+            workers.dask_workers(cluster.scheduler_address, "cpu", None, []).__enter__()
 
 
 def see_gpus(monkeypatch, *identities):
