@@ -73,6 +73,8 @@ class Stills:
     def _pixels(self, path: Path) -> np.ndarray:
         with Image.open(path) as image:
             self.sizing.admit(path, *image.size)
+            if image.format == "WEBP" and getattr(image, "is_animated", False):
+                raise VideoError(f"{path} is an animated WebP. Convert it to a video or a GIF.")
             # PNG's own `getexif` would decode the image to look for a tag behind it.
             tag = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
             if codec := _DEEP_FORMATS.get(image.format or ""):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _TICKS = 90_000  # a second
 _LONGEST_FRAME = 3600.0  # seconds; MP4 has 32 bits for a frame's ticks
+_LONGEST_SIDE = 16_384  # pixels: the most that x264 takes
 _MUXER = {"movflags": "frag_keyframe+delay_moov", "flush_packets": "1"}
 # With zero latency each frame is encoded at once and in order, so any first part is a video.
 _ENCODER = {"crf": "18", "preset": "veryfast", "tune": "zerolatency", "g": "25", "forced-idr": "1"}
@@ -79,6 +80,11 @@ class VideoWriter:
         from av.video.frame import PictureType
 
         height, width, _ = image.shape
+        if max(height, width) > _LONGEST_SIDE:
+            raise VideoError(
+                f"A {width}x{height} frame is too large for {self._path}: H.264 takes sides of up "
+                f"to {_LONGEST_SIDE:,} pixels. Resize the frames."
+            )
         image = np.pad(image, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
         if self._ticks == 0:
             self._stream.height, self._stream.width, _ = image.shape

@@ -244,3 +244,10 @@ def test_a_large_frame_is_refused_by_its_header(tmp_path, side):
     for path in (png, tif):
         with pytest.raises(of.VideoError, match="too large"):
             images(path, max_pixels=100 * 100)
+
+
+def test_an_animated_webp_is_not_taken_for_its_first_frame(tmp_path):
+    first, *others = map(Image.fromarray, noise(3, 8, 8, 3))
+    first.save(tmp_path / "clip.webp", save_all=True, append_images=others)
+    with pytest.raises(of.VideoError, match="animated WebP"):
+        images(tmp_path / "clip.webp")

@@ -91,6 +91,14 @@ def test_the_writer_makes_h264_that_players_open(tmp_path, shape):
     assert np.abs(frames[-1].image - np.array([200, 60, 30])).max() <= 4
 
 
+def test_the_writer_refuses_a_side_that_h264_cannot_hold(tmp_path):
+    with closing(of.VideoWriter(tmp_path / "out.mp4")) as writer:
+        with pytest.raises(of.VideoError, match="16385x2 frame is too large"):
+            writer.write(np.zeros((2, 16385, 3), np.uint8))
+        writer.write(np.zeros((2, 16384, 3), np.uint8))
+    assert next(of.read_video(tmp_path / "out.mp4")).image.shape == (2, 16384, 3)
+
+
 def test_the_writer_reports_a_failure_to_write_the_tail(tmp_path):
     resource = pytest.importorskip("resource")
     writer = of.VideoWriter(tmp_path / "out.mp4")
