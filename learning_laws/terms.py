@@ -56,7 +56,7 @@ def equation_text(expression: sp.Expr, jet: Jet, *, latex: bool = False) -> str:
 def tidy(coefficient: sp.Expr) -> sp.Expr:
     """Gather common factors, and cancel what is left of a kernel in ḣ/h, which would overflow."""
     products = (sp.powsimp(x, combine="exp") for x in sp.Add.make_args(sp.expand_mul(coefficient)))
-    return sp.factor_terms(sp.Add(*map(_with_tanh, products)))
+    return sp.factor_terms(sp.Add(*(_as_logistic(_with_tanh(x)) for x in products)))
 
 
 def _products(expression: sp.Expr, variables: set[sp.Symbol]) -> list[sp.Expr]:
@@ -78,6 +78,19 @@ def _with_tanh(product: sp.Expr) -> sp.Expr:
     arguments = {x.args for x in product.atoms(sp.sinh)} & {x.args for x in product.atoms(sp.cosh)}
     rewritten = product.xreplace({sp.sinh(x): sp.tanh(x) * sp.cosh(x) for (x,) in arguments})
     return product if rewritten.has(sp.cosh) else rewritten
+
+
+def _as_logistic(product: sp.Expr) -> sp.Expr:
+    """Move an exponential into the sum that divides it: eᵗ/(1 + eᵗ) is 1/(e⁻ᵗ + 1), never ∞/∞."""
+    factors = sp.Mul.make_args(product)
+    above = [x for x in factors if isinstance(x, sp.exp)]
+    below = [x for x in factors if x.is_Pow and x.base.is_Add and x.base.has(sp.exp)]
+    if len(above) != 1 or len(below) != 1 or not (below[0].exp.is_Integer and below[0].exp < 0):
+        return product
+    total, power = below[0].args
+    share = sp.exp(above[0].exp / power)
+    total = sp.Add(*(sp.powsimp(x * share, combine="exp") for x in total.args))
+    return sp.Mul(*(x for x in factors if x not in above + below)) * total**power
 
 
 def _derivative_name(coordinate: sp.Expr, order: int, latex: bool) -> str:

@@ -42,6 +42,18 @@ def test_nothing_that_could_overflow_is_left_of_the_kernel(kernel, friction):
     assert sp.expand_mul(equation - (q2 + friction * q1 + slope)) == 0
 
 
+@pytest.mark.parametrize(
+    ("kernel", "late"),
+    [(1 + sp.exp(t), 1), (sp.exp(t) + sp.exp(2 * t), 2), (t + sp.exp(t / 2), 0.5)],
+)
+def test_a_sum_of_exponentials_has_its_friction_early_and_late(kernel, late):
+    law = ll.Action(q1**2 / 2, [q], kernel=kernel).law().to_ode()
+    # The momentum h q' is conserved.
+    early = float(kernel.subs(t, 0) / kernel.subs(t, 1))
+    assert oc.solve(law, (0, 1), [0, 1]).y_final[1] == pytest.approx(early)
+    assert oc.solve(law, (2000, 2001), [0, 1]).y_final[1] == pytest.approx(np.exp(-late))
+
+
 def test_a_coordinate_that_is_only_constrained_has_a_law_and_a_stability():
     law = ll.Action((w.diff(t) ** 2 - (q - w) ** 2 - q**2) / 2, [q, w], sp.exp(t)).law()
     assert law.equations[0] == 2 * q - w
