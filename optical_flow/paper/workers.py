@@ -99,8 +99,13 @@ def dask_workers(
     try:
         import dask.config
         from distributed import Client, KilledWorker, UploadFile
+        from distributed.comm import resolve_address
     except ModuleNotFoundError:
         raise ValueError("--scheduler needs Dask: pip install distributed.") from None
+    try:
+        resolve_address(address)  # a Client that fails on a malformed one keeps the process alive
+    except (ValueError, OSError) as error:
+        raise ValueError(f"--scheduler takes tcp://HOST:PORT, not '{address}': {error}.") from None
 
     def on(worker: str) -> Executor:  # or on another one, if that one has died
         return client.get_executor(workers=[worker], allow_other_workers=True, pure=False)

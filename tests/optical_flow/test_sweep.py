@@ -200,6 +200,12 @@ def test_a_cluster_that_has_lost_its_workers_is_not_waited_for():
             workers.dask_workers(cluster.scheduler_address, "cpu", None, []).__enter__()
 
 
+@pytest.mark.parametrize("address", ["127.0.0.1", "tpc://127.0.0.1:8786", "tcp://127.0.0.1:port"])
+def test_a_malformed_address_is_refused_before_a_client_is_made(address):
+    with pytest.raises(ValueError, match="takes tcp://HOST:PORT"):
+        workers.dask_workers(address, "cpu", None, []).__enter__()
+
+
 def see_gpus(monkeypatch, *identities):
     def properties(device):
         return SimpleNamespace(uuid=identities[device.index], major=9)
