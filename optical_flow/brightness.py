@@ -1,5 +1,7 @@
 """From an image of any common type to the channels that flow is computed from."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,6 +12,8 @@ from optical_flow import imaging
 _WHITE = {torch.uint8: 255.0, torch.uint16: 65535.0}
 # Resampling rings a little past [0, 1]; floats on a scale of 255 overshoot by far more.
 _OVERSHOOT = 0.5
+_TOLERATED_GAIN = 0.1  # as a logarithm: the estimator is trained on such changes
+_BLACK = 1e-3
 
 
 def brightness(image: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -42,6 +46,19 @@ def luma_chroma(image: np.ndarray | Tensor, device: torch.device) -> Tensor:
     if pixels.shape[-1] == 1:
         return functional.pad(planes, (0, 0, 0, 0, 0, 2))
     return imaging.luma_chroma(planes)
+
+
+def exposed_like(frame: Tensor, model: Tensor) -> Tensor:
+    """`frame`, less any large change of exposure since `model`, as in a flash or a fade.
+
+    Such a change scales the mean and the contrast alike, which things that come and go seldom do.
+    """
+    by_mean, by_contrast = (
+        ((of(model[:, 0]).clamp(min=0) + _BLACK) / (of(frame[:, 0]).clamp(min=0) + _BLACK)).log()
+        for of in (torch.mean, partial(torch.std, correction=0))
+    )
+    agreed = by_contrast.clamp(by_mean.clamp(max=0), by_mean.clamp(min=0))
+    return frame * (agreed * (agreed.abs() > _TOLERATED_GAIN)).exp()
 
 
 def require_fit(frame: Tensor, last: Tensor | None, max_pixels: int) -> None:

@@ -1,5 +1,6 @@
 """Choosing a device, seeding it, and replaying work on it."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
@@ -62,6 +63,7 @@ class Replay(Generic[Result]):
                 torch.cuda.synchronize()
                 return self._result
             if self._calls == _WARM_UP_CALLS + 1:
+                gc.collect()  # destroying another graph during the capture would spoil it
                 with torch.cuda.graph(self._graph, stream=self._stream):
                     self._result = self._function(self._argument)
             self._graph.replay()

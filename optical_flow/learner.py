@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,16 +14,17 @@ from torch import Tensor
 import optcontrol as oc
 from learning_laws.hamiltonian import HamiltonianLearner, QuasiSteady, WeightVelocity
 from optical_flow import imaging, warping
-from optical_flow.brightness import luma_chroma, require_fit
+from optical_flow.brightness import exposed_like, luma_chroma, require_fit
 from optical_flow.devices import Replay, usable
 from optical_flow.estimator.cascade import Cascade
 from optical_flow.io.checkpoint import read_checkpoint, write_checkpoint
 from optical_flow.model import FlowModel, Pair, State
-from optical_flow.tether import Tethered
 
 SHIPPED_WEIGHTS = Path(__file__).with_name("weights.safetensors")
 
 _VERSION = 2  # of the tensors and facts in a checkpoint
+_METHOD = "exponential_euler"
+_LAG = 0.1  # the most by which a step of the state may miss the exact one
 _SCRATCH_MASS = 0.1  # untrained weights have far to go, so they get this share of the mass
 
 
@@ -33,10 +34,10 @@ class FlowConfig:
 
     lesson_every: int = 4
     """How many pairs pass from one lesson to the next."""
-    mass: float = 7000.0
+    mass: float = 5000.0
     """The weights' adaptive mass: the inverse of a learning rate."""
-    memory: float = 1000.0
-    """The number of lessons over which the weights return to the shipped ones."""
+    tether: float = 0.08
+    """The stiffness with which the weights are held to the pretrained ones."""
     relaxation: float = 50.0
     """The rate c, for each frame, at which the state follows the estimator."""
     max_pixels: int = 4096 * 2304
@@ -63,41 +64,47 @@ class FlowLearner:
     Flow is (H, W, 2) float32, (u right, v down) in pixels per frame, from the previous frame to
     this one, on the previous frame's grid. Across a scene cut it is zero.
 
-    It starts from the shipped weights, and adapts those of the finest level. With
-    `pretrained=False` it draws all the weights from `seed`, and learns them all. `method` is the
-    optcontrol stepper of the state, and `device="auto"` takes CUDA if there is one.
+    It starts from the shipped weights, or those in the file `pretrained`, and adapts the finest
+    level's. With `pretrained=False` it draws all the weights from `seed`, and learns them all.
+    `method` is the optcontrol stepper of the state, and `device="auto"` takes CUDA if there is one.
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         device: str | torch.device = "auto",
         seed: int = 0,
         *,
         config: FlowConfig | None = None,
-        method: str | oc.Stepper = "exponential_euler",
-        pretrained: bool = True,
+        method: str | oc.Stepper = _METHOD,
+        pretrained: bool | str | os.PathLike[str] = True,
     ) -> None:
         self.device = usable(device)
         self.config = config = config or FlowConfig()
-        self.pretrained = pretrained
+        _require_settling(method, config.relaxation)
+        self.method, self.pretrained = method, bool(pretrained)
         cascade = Cascade(seed)
         if pretrained:
-            cascade.load_state_dict(read_checkpoint(SHIPPED_WEIGHTS)[0])
-            cascade.requires_grad_(False).fine.requires_grad_(True)
-        self.model = FlowModel(cascade, config.relaxation).to(self.device)
+            source = SHIPPED_WEIGHTS if isinstance(pretrained, bool) else pretrained
+            weights, _ = read_checkpoint(source)
+            if weights.keys() != cascade.state_dict().keys():
+                raise ValueError(f"{source} does not hold weights from `optical-flow pretrain`.")
+            cascade.load_state_dict(weights)
+        self.model = FlowModel(cascade, config.relaxation, config.tether if pretrained else None)
+        self.model.to(self.device, torch.float32)
         mass = config.mass * (1 if pretrained else _SCRATCH_MASS)
-        velocity = WeightVelocity(mass, adaptive=True, epsilon=1e-6)
         self.hamiltonian = HamiltonianLearner(
             self.model,
             _running_cost,
             self._at_rest(2, 2),
             method=method,
             costate=QuasiSteady(linear_only=True),
-            weights=Tethered(velocity, 1 / config.memory) if pretrained else velocity,
+            weights=WeightVelocity(mass, adaptive=True, epsilon=1e-6),
         )
         self._lesson = torch.full((), 1 + seed % 2**11 * 2**20, device=self.device)
         self.reset_state()
 
+    @torch.inference_mode(False)
     def reset_state(self) -> None:
         """Start a new video, of any size, and keep what has been learned."""
         self.pairs = 0
@@ -145,20 +152,29 @@ class FlowLearner:
         if self._last_frame is not None:
             tensors["last_frame"] = self._last_frame
         facts = {"config": asdict(self.config), "pretrained": self.pretrained, "pairs": self.pairs}
-        write_checkpoint(path, tensors, {"learner": _VERSION, **facts})
+        method = self.method if isinstance(self.method, str) else None
+        write_checkpoint(path, tensors, {"learner": _VERSION, "method": method, **facts})
 
     @classmethod
+    @torch.inference_mode(False)
     def load(
         cls,
         path: str | os.PathLike[str],
         device: str | torch.device = "auto",
         *,
-        method: str | oc.Stepper = "exponential_euler",
+        method: str | oc.Stepper | None = None,
     ) -> Self:
-        """The learner that `save` wrote. Call `reset_state` to use it on another video."""
+        """The learner that `save` wrote, or a new one on the weights that `pretrain` wrote.
+
+        Call `reset_state` to use it on another video. A stepper that is not a name must be given.
+        """
         tensors, facts = read_checkpoint(path)
+        if facts.keys() == {"steps", "seed"}:
+            return cls(device, method=method or _METHOD, pretrained=path)
         if facts.get("learner") != _VERSION:
             raise ValueError(f"{path} does not hold a FlowLearner of version {_VERSION}.")
+        if (method := method or facts["method"]) is None:
+            raise ValueError(f"{path} was made with a stepper object. Pass it as `method`.")
         config = FlowConfig(**facts["config"])
         learner = cls(device, config=config, method=method, pretrained=facts["pretrained"])
         if "last_frame" in tensors:
@@ -167,6 +183,10 @@ class FlowLearner:
         learner.hamiltonian.load_state_dict(tensors)
         learner.pairs = facts["pairs"]
         return learner
+
+    def __getstate__(self) -> dict[str, Any]:
+        """CUDA graphs cannot be copied, so a copy captures its own."""
+        return vars(self) | {"_replays": {}}
 
     @torch.inference_mode(False)
     def _step(self, image: np.ndarray | Tensor, learn: bool, *, replay: bool) -> Tensor | None:
@@ -179,16 +199,18 @@ class FlowLearner:
         advance = partial(self._advance, self._last_frame, learn)
         if replay and learn not in self._replays:
             self._replays[learn] = Replay(advance, frame)
-        self._findings = self._replays[learn](frame) if replay else advance(frame)
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            self._findings = self._replays[learn](frame) if replay else advance(frame)
         self.pairs += 1
         return self._findings.flow
 
     def _advance(self, last: Tensor, learn: bool, frame: Tensor) -> _Findings:
         """One step, with static shapes, that keeps all its state in place and on the device."""
         height, width = frame.shape[-2:]
-        pair = Pair(imaging.to_even(last), imaging.to_even(frame), self._lesson if learn else None)
+        first, second = imaging.to_even(last), imaging.to_even(exposed_like(frame, last))
+        pair = Pair(first, second, self._lesson if learn else None)
         flow, _ = self.hamiltonian.step(pair, learn=learn, check=False).prediction
-        flow = flow[..., :height, :width]
+        flow = flow[..., :height, :width] * ~self.model.scene_cut
         occlusion = self.model.hidden[..., :height, :width] | warping.leaves(flow)
         loss = (warping.warp(frame[:, :1], flow) - last[:, :1]).abs_().mean()
         last.copy_(torch.where(frame.sum().isfinite(), frame, last))
@@ -204,6 +226,17 @@ class FlowLearner:
         shape = (1, 2, height + height % 2, width + width % 2)
         flow = torch.zeros(shape, dtype=torch.float32, device=self.device)
         return flow, flow.new_zeros(())
+
+
+def _require_settling(method: str | oc.Stepper, relaxation: float) -> None:
+    left = float(
+        oc.step(oc.Semilinear(-relaxation, lambda t, y: 0.0), 0.0, 1.0, 1.0, method=method)
+    )
+    if abs(left - math.exp(-relaxation)) > _LAG:
+        raise ValueError(
+            f"This method is unstable or rings at relaxation = {relaxation:g}: each flow would "
+            f"keep {left:.3g} times the last one's error. Use 'exponential_euler' or 'imex_euler'."
+        )
 
 
 def _running_cost(state: State) -> Tensor:

@@ -19,8 +19,10 @@ _LAYERS, _WAVES = 3, 4
 _SLOWEST, _FASTEST = 0.3, 12.0  # pixels a frame
 _FREQUENCY = 11.0  # the most radians of a wave across the frame
 _SHORE = 1.2  # a layer covers the places where its waves add up to more than this
+_RIPPLES, _ROUGHNESS = 6, 0.6  # the frequency and height of finer waves, which fray the outlines
+_BENDING = 0.2  # the most speed in the waves of a flow, as a share of the rest
 _ZOOM = 1.1
-_NOISE = 0.85  # a frame's noise, over that of a frame less an interpolated one
+_NOISE = 0.75  # a frame's noise, over that of a frame less an interpolated one
 _TOLD = 0.8  # the share of lessons that come with a previous flow
 _PERIOD = 2**31
 
@@ -32,18 +34,20 @@ class Lesson:
     first: Tensor
     second: Tensor
     previous: Tensor
-    """A flow that differs from the truth as the video's flows do from each other."""
+    """A flow that differs from the truth as the video's flows do from each other, or more."""
     flow: Tensor
     hidden: Tensor
+    noise: Tensor
+    """The variance of the noise in luma."""
 
 
 class _Dice:
     """Numbers in [−1, 1) from an integer on the device: multiples of square roots, scrambled."""
 
     def __init__(self, number: Tensor) -> None:
-        roots = (torch.arange(256, device=number.device) * 4 + 2.0).sqrt().frac()
+        roots = torch.arange(2, 1024, 4, dtype=torch.float32, device=number.device).sqrt().frac()
         turns = (roots * _PERIOD).long() * (number % _PERIOD) % _PERIOD
-        self._left = (turns * (turns % 1021 + 1) % _PERIOD) * (2 / _PERIOD) - 1
+        self._left = (turns * (turns % 1021 + 1) % _PERIOD).float() * (2 / _PERIOD) - 1
 
     def __call__(self, *shape: int) -> Tensor:
         count = math.prod(shape)
@@ -71,9 +75,11 @@ def set_lesson(
     frames, truth, depths = _composite(textures, _motions(dice, here), here, dice)
     frames += noise
     drift = _read(previous, windows[:1]) - moves[:1]
+    # Motion that has been steady may yet change, so the previous flow is not always to be trusted.
+    drift += _motions(dice, here)[:1] * dice(1).clamp(min=0) ** 2
     told = dice(1) < 2 * _TOLD - 1
     hidden = warping.hidden(depths, truth)
-    return Lesson(frames[:1], frames[1:], (truth + drift) * told, truth, hidden)
+    return Lesson(frames[:1], frames[1:], (truth + drift) * told, truth, hidden, noise[:, 0].var())
 
 
 def _without_outliers(difference: Tensor) -> Tensor:
@@ -87,7 +93,9 @@ def _motions(dice: _Dice, here: Tensor) -> Tensor:
     unit = here / SIZE
     speed = _SLOWEST * (_FASTEST / _SLOWEST) ** (dice(1) / 2 + 0.5)
     waves = _waves(dice(_WAVES, 3), unit)
-    basis = torch.cat([torch.ones_like(unit[:1]), unit * dice(1).abs(), waves * dice(1) ** 2 / 10])
+    basis = torch.cat(
+        [torch.ones_like(unit[:1]), unit * dice(1).abs(), waves * dice(1) ** 2 * _BENDING]
+    )
     terms = dice(_LAYERS, 2, len(basis)) * speed
     terms[1:] += terms[0]
     return (terms @ basis.flatten(1)).view(_LAYERS, 2, SIZE, SIZE)
@@ -107,7 +115,9 @@ def _composite(
 
     frames, flow, depths = shades[0], flows[0], torch.zeros_like(shades[0, :, :1])
     for layer in range(1, _LAYERS):
-        relief = _waves(dice(_WAVES, 3), places[layer]).sum(dim=0)[:, None]
+        relief = _waves(dice(_WAVES, 3), places[layer]).sum(dim=0)
+        ripples = _waves(dice(_WAVES, 3), places[layer] * _RIPPLES).sum(dim=0)
+        relief = relief.addcmul_(ripples, _ROUGHNESS * dice(1) ** 2)[:, None]
         cover = relief.sub_(_SHORE).mul_(8).add_(0.5).clamp_(0, 1)
         frames = frames.lerp(shades[layer], cover)
         flow = torch.where(cover[0] > 0.5, flows[layer], flow)

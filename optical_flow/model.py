@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
 
 from optical_flow import lessons, warping
 from optical_flow.estimator.cascade import Cascade
@@ -12,8 +13,9 @@ from optical_flow.estimator.loss import estimate_loss
 from optical_flow.estimator.pyramid import build_pyramid
 
 State = tuple[Tensor, Tensor]
-"""The flow, (1, 2, H, W) with even sides, and the loss on the last lesson."""
+"""The flow, (1, 2, H, W) with even sides, and the cost of the last lesson."""
 
+_NOISY = 0.02  # σ₀, for white = 1
 _BLANK = 1e-4  # the standard deviation of a frame that has nothing to teach
 
 
@@ -28,22 +30,28 @@ class Pair:
 
 
 class FlowModel(nn.Module):
-    """Equation 15 of "Continual Learning through Hamilton Equations", for the flow and a loss.
+    """Equation 15 of "Continual Learning through Hamilton Equations", for the flow and a cost.
 
     The running cost is the second state, as in a control problem of Mayer's form. F takes the flow
     as one of its candidates, but no gradient passes through that choice. So the declared linear
     part −c is the whole of f_y, and the quasi-steady costate is ℓ_y / c.
     """
 
+    home: Tensor
+    """The trusted weights w₀ of the finest stage, if there is a tether."""
     scene_cut: Tensor
     """Whether the last pair of frames was unrelated."""
     hidden: Tensor
     """(1, 1, H, W): the pixels of its first frame that the second does not show."""
 
-    def __init__(self, cascade: Cascade, relaxation: float) -> None:
+    def __init__(self, cascade: Cascade, relaxation: float, tether: float | None) -> None:
+        """With a `tether`, the cascade's weights are trusted, and only its finest stage adapts."""
         super().__init__()
-        self.cascade = cascade
+        self.cascade, self.tether = cascade, tether
         self.linear = -float(relaxation)
+        if tether is not None:
+            cascade.requires_grad_(False).fine.requires_grad_(True)
+            self.register_buffer("home", parameters_to_vector(cascade.fine.parameters()).detach())
 
     def transport(self, state: State, pair: Pair) -> State:
         """Carry the last flow along itself to the new pair."""
@@ -55,13 +63,22 @@ class FlowModel(nn.Module):
         flow = self._estimate(pair, previous)
         if pair.lesson is not None:
             lesson = lessons.set_lesson(pair.first, pair.second, flow, previous, pair.lesson)
-            pyramid = build_pyramid(lesson.first, lesson.second, lessons.LEVELS)
-            fresh = estimate_loss(
-                self.cascade(pyramid, lesson.previous), lesson.flow, lesson.hidden
-            )
             useless = self.scene_cut | (lesson.first[:, 0].std() < _BLANK)
-            loss = torch.where(useless, loss, fresh)
+            loss = torch.where(useless, loss, self._cost(lesson))
         return self.linear * (state[0] - flow), self.linear * (state[1] - loss)
+
+    def _cost(self, lesson: lessons.Lesson) -> Tensor:
+        """The lesson's loss L, or with a tether k, L σ²/(σ² + σ₀²) + k‖w − w₀‖²/2 for noise σ.
+
+        A lesson is true to the video's noise, but its motion is cruder than what trusted weights
+        have seen. So they heed it as far as noise is what makes the video hard.
+        """
+        pyramid = build_pyramid(lesson.first, lesson.second, lessons.LEVELS)
+        loss = estimate_loss(self.cascade(pyramid, lesson.previous), lesson.flow, lesson.hidden)
+        if self.tether is None:
+            return loss
+        straying = (parameters_to_vector(self.cascade.fine.parameters()) - self.home).square().sum()
+        return loss * lesson.noise / (lesson.noise + _NOISY**2) + self.tether / 2 * straying
 
     @torch.no_grad()
     def _estimate(self, pair: Pair, previous: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ def estimate_loss(estimate: Estimate, truth: Tensor, hidden: Tensor) -> Tensor:
 
     The logarithm makes slow pairs count as much as fast ones.
     """
-    weight = torch.where(warping.leaves(truth), _OUT_OF_FRAME, 1.0)
+    weight = torch.ones_like(truth[:, :1]).masked_fill_(warping.leaves(truth), _OUT_OF_FRAME)
     total = _score(distance(estimate.flow, truth), weight)
     total += functional.binary_cross_entropy_with_logits(estimate.hidden, hidden.float())
     for index, selection, refined in estimate.passes:

@@ -20,7 +20,8 @@ def write_checkpoint(
 ) -> None:
     """Write the file atomically: an earlier checkpoint survives any failure."""
     on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    metadata = {"format": _FORMAT, "version": _VERSION, "settings": json.dumps(settings)}
+    text = json.dumps(settings, default=lambda number: number.item())  # numpy's scalars
+    metadata = {"format": _FORMAT, "version": _VERSION, "settings": text}
     write_atomically(path, safetensors.torch.save(on_host, metadata), durable=True)
 
 

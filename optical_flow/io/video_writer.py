@@ -45,7 +45,7 @@ class VideoWriter:
     def __init__(
         self,
         path: str | os.PathLike[str],
-        rate: Fraction = DEFAULT_RATE,
+        rate: Fraction | float = DEFAULT_RATE,
         *,
         aspect: Fraction = Fraction(1),
         keep: int = 0,
@@ -56,7 +56,7 @@ class VideoWriter:
         self._path, self._pending = Path(path), _Pipe()
         self._container = av.open(self._pending, "w", format="mp4", options=_MUXER)
         self._stream = self._container.add_stream(
-            "libx264", rate=rate.limit_denominator(1001) or DEFAULT_RATE, options=_ENCODER
+            "libx264", rate=Fraction(rate).limit_denominator(1001) or DEFAULT_RATE, options=_ENCODER
         )
         encoder = self._stream.codec_context
         encoder.pix_fmt, encoder.sample_aspect_ratio = "yuv420p", aspect
@@ -79,6 +79,8 @@ class VideoWriter:
         import av
         from av.video.frame import PictureType
 
+        if image.shape[2:] != (3,) or image.dtype != np.uint8:
+            raise ValueError(f"A frame is (H, W, 3) uint8, not {image.shape} {image.dtype}.")
         height, width, _ = image.shape
         if max(height, width) > _LONGEST_SIDE:
             raise VideoError(

@@ -14,7 +14,7 @@ def pretrain(
     steps: Annotated[int, typer.Option(metavar="N", min=1, help="Steps of training.")] = 15_000,
     seed: Annotated[int, typer.Option(min=0, help="Decides the clips and the first weights.")] = 0,
 ) -> None:
-    """Make the shipped weights from generated clips. It takes most of an hour on one core."""
+    """Make the shipped weights from generated clips. It takes about 40 minutes on one core."""
     with reported(out, lambda error: ""):
         if out.exists():
             raise FileExistsError(f"{out} already exists. Choose another name.")

@@ -1,3 +1,6 @@
+import pickle
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -106,7 +109,8 @@ def test_covered_pixels_are_marked():
 @pytest.mark.parametrize(
     "relight",
     [
-        lambda image: image * 0.6,
+        lambda image: image * 0.3,
+        lambda image: image * 0.92,
         lambda image: image + 0.15,
         lambda image: image * np.linspace(0.6, 1.2, image.shape[1]),
     ],
@@ -199,6 +203,20 @@ def test_a_scene_cut_has_no_flow_and_the_next_pair_is_right():
     assert not learner.scene_cut
 
 
+def test_a_subtitle_that_stays_does_not_hide_a_cut():
+    frames = [images(size=(200, 120), seed=seed)[0] for seed in (1, 2)]
+    for frame in frames:
+        frame[100:112, 40:160] = 255 * (np.arange(120) // 6 % 2)
+    last_flow(frames, learner := of.FlowLearner("cpu"))
+    assert learner.scene_cut
+
+
+def test_a_blank_wall_with_noise_is_not_a_cut():
+    walls = np.random.default_rng(0).normal(0.5, 0.01, (2, 96, 96))
+    last_flow(walls, learner := of.FlowLearner("cpu"))
+    assert not learner.scene_cut
+
+
 @pytest.mark.parametrize(("cut", "learn"), [(True, True), (False, False)])
 def test_nothing_is_learned_from_a_cut_or_when_frozen(cut, learn):
     learner = of.FlowLearner("cpu")
@@ -211,8 +229,27 @@ def test_the_integrator_is_swappable():
     exact = last_flow(images())
     implicit = last_flow(images(), of.FlowLearner("cpu", method="imex_euler"))
     np.testing.assert_allclose(implicit, exact * 50 / 51, atol=1e-5)
-    with pytest.raises(ValueError, match="unstable"):
-        last_flow(images(), of.FlowLearner("cpu", method="rk4"))
+    for method in ("rk4", "trapezoid"):
+        with pytest.raises(ValueError, match="unstable or rings"):
+            of.FlowLearner("cpu", method=method)
+
+
+@contextmanager
+def doubles_by_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, doubles_by_default, lambda: torch.autocast("cpu")]
+)
+def test_the_caller_s_modes_change_nothing(mode):
+    with mode():
+        flow = last_flow(images(frames=3))
+    assert np.array_equal(flow, last_flow(images(frames=3)))
 
 
 def test_the_seed_decides_the_weights_and_leaves_torch_s_generator_alone():
@@ -256,12 +293,19 @@ def test_a_reset_admits_another_size_within_the_limit():
 @pytest.mark.parametrize(("seen", "pretrained"), [(0, True), (1, True), (4, True), (3, False)])
 def test_a_checkpoint_resumes_exactly(tmp_path, seen, pretrained):
     frames, config = images(frames=7), of.FlowConfig(lesson_every=2)
-    learner = of.FlowLearner("cpu", 3, config=config, pretrained=pretrained)
+    learner = of.FlowLearner("cpu", 3, config=config, pretrained=pretrained, method="imex_euler")
     for image in frames[:seen]:
         learner.step(image)
     learner.save(tmp_path / "checkpoint")
     resumed = of.FlowLearner.load(tmp_path / "checkpoint", "cpu")
     assert np.array_equal(last_flow(frames[seen:], resumed), last_flow(frames[seen:], learner))
+
+
+def test_a_pickled_learner_goes_on_as_the_original_does():
+    frames, learner = images(frames=7), of.FlowLearner("cpu")
+    last_flow(frames[:3], learner)
+    copy = pickle.loads(pickle.dumps(learner))
+    assert np.array_equal(last_flow(frames[3:], copy), last_flow(frames[3:], learner))
 
 
 def test_a_foreign_newer_or_damaged_checkpoint_is_refused(tmp_path):

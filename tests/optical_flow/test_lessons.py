@@ -6,14 +6,12 @@ import torch
 from typer.testing import CliRunner
 
 import optical_flow as of
-from learning_laws import WeightVelocity
 from optical_flow import imaging, lessons, warping
 from optical_flow.brightness import luma_chroma
 from optical_flow.cli import app
 from optical_flow.io.checkpoint import read_checkpoint
 from optical_flow.learner import SHIPPED_WEIGHTS
 from optical_flow.pretraining import clips
-from optical_flow.tether import Tethered
 
 
 def mismatch(first, second, flow, hidden):
@@ -50,6 +48,11 @@ def test_a_lesson_has_the_noise_of_the_video():
     assert found == pytest.approx(expected, rel=0.25)
 
 
+def test_steady_motion_does_not_teach_that_the_previous_flow_is_the_answer():
+    told = [made for number in range(1, 13) if (made := lesson(number)).previous.any()]
+    assert 0 < sum(torch.equal(made.previous, made.flow) for made in told) < len(told) - 1
+
+
 def test_lessons_range_from_slow_to_fast():
     speeds = [float(lesson(number).flow.norm(dim=1).mean()) for number in range(1, 25)]
     assert min(speeds) < 0.7
@@ -66,12 +69,6 @@ def test_a_clip_s_flow_is_true(monkeypatch):
             assert_true_flow(*pair, flow=clip.flows[n, None], hidden=clip.hidden[n, None])
 
 
-def test_a_tether_draws_the_weights_home():
-    control, home = Tethered(WeightVelocity(), rate=0.5), torch.ones(3)
-    weights, _ = control.update(control.init(home), home + 4, torch.zeros_like, 2.0)
-    torch.testing.assert_close(weights, home + 4 / np.e)
-
-
 def test_pretraining_is_repeatable_and_overwrites_nothing(tmp_path):
     def pretrain(name):
         return CliRunner().invoke(app, ["pretrain", str(tmp_path / name), "--steps", "2"])
@@ -83,6 +80,8 @@ def test_pretraining_is_repeatable_and_overwrites_nothing(tmp_path):
     assert made.keys() == shipped.keys()
     assert all(torch.equal(made[name], again[name]) for name in made)
     assert made["fine.refiner.network.head.weight"].any()  # it starts at zero
+    loaded = of.FlowLearner.load(tmp_path / "a", "cpu").model.cascade.state_dict()
+    assert all(torch.equal(made[name], loaded[name]) for name in made)
     refusal = pretrain("a")
     assert refusal.exit_code == 1
     assert "already exists" in refusal.output
