@@ -34,9 +34,9 @@ class FlowConfig:
 
     lesson_every: int = 4
     """How many pairs pass from one lesson to the next."""
-    mass: float = 5000.0
+    mass: float = 7000.0
     """The weights' adaptive mass: the inverse of a learning rate."""
-    tether: float = 0.08
+    tether: float = 0.03
     """The stiffness with which the weights are held to the pretrained ones."""
     relaxation: float = 50.0
     """The rate c, for each frame, at which the state follows the estimator."""
@@ -64,8 +64,8 @@ class FlowLearner:
     Flow is (H, W, 2) float32, (u right, v down) in pixels per frame, from the previous frame to
     this one, on the previous frame's grid. Across a scene cut it is zero.
 
-    It starts from the shipped weights, or those in the file `pretrained`, and adapts the finest
-    level's. With `pretrained=False` it draws all the weights from `seed`, and learns them all.
+    It starts from the shipped weights, or those in the file `pretrained`, and adapts them to
+    noise. With `pretrained=False` it draws all the weights from `seed`, and learns them all.
     `method` is the optcontrol stepper of the state, and `device="auto"` takes CUDA if there is one.
     """
 

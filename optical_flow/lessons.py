@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from optical_flow import warping
+from optical_flow import imaging, warping
 
 SIZE = 96  # pixels
 LEVELS = 3
@@ -22,8 +22,9 @@ _SHORE = 1.2  # a layer covers the places where its waves add up to more than th
 _RIPPLES, _ROUGHNESS = 6, 0.6  # the frequency and height of finer waves, which fray the outlines
 _BENDING = 0.2  # the most speed in the waves of a flow, as a share of the rest
 _ZOOM = 1.1
-_NOISE = 0.75  # a frame's noise, over that of a frame less an interpolated one
+_NOISE = 0.85  # a frame's noise, over that of a frame less an interpolated one
 _TOLD = 0.8  # the share of lessons that come with a previous flow
+_ASKEW = 3.0  # pixels
 _PERIOD = 2**31
 
 
@@ -38,14 +39,14 @@ class Lesson:
     flow: Tensor
     hidden: Tensor
     noise: Tensor
-    """The variance of the noise in luma."""
+    """The variance of the noise in luma: the least in any window, since noise is everywhere."""
 
 
 class _Dice:
     """Numbers in [−1, 1) from an integer on the device: multiples of square roots, scrambled."""
 
     def __init__(self, number: Tensor) -> None:
-        roots = torch.arange(2, 1024, 4, dtype=torch.float32, device=number.device).sqrt().frac()
+        roots = torch.arange(2, 2048, 4, dtype=torch.float32, device=number.device).sqrt().frac()
         turns = (roots * _PERIOD).long() * (number % _PERIOD) % _PERIOD
         self._left = (turns * (turns % 1021 + 1) % _PERIOD).float() * (2 / _PERIOD) - 1
 
@@ -77,9 +78,12 @@ def set_lesson(
     drift = _read(previous, windows[:1]) - moves[:1]
     # Motion that has been steady may yet change, so the previous flow is not always to be trusted.
     drift += _motions(dice, here)[:1] * dice(1).clamp(min=0) ** 2
+    # Nor are its edges in the right place.
+    askew = warping.warp(imaging.box(truth, 1), _motions(dice, here)[:1].clamp(-_ASKEW, _ASKEW))
     told = dice(1) < 2 * _TOLD - 1
     hidden = warping.hidden(depths, truth)
-    return Lesson(frames[:1], frames[1:], (truth + drift) * told, truth, hidden, noise[:, 0].var())
+    variance = _NOISE**2 * difference[:, 0].var(dim=(1, 2)).amin()
+    return Lesson(frames[:1], frames[1:], (askew + drift) * told, truth, hidden, variance)
 
 
 def _without_outliers(difference: Tensor) -> Tensor:

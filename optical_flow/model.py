@@ -38,20 +38,20 @@ class FlowModel(nn.Module):
     """
 
     home: Tensor
-    """The trusted weights w₀ of the finest stage, if there is a tether."""
+    """The trusted weights w₀, if there is a tether."""
     scene_cut: Tensor
     """Whether the last pair of frames was unrelated."""
     hidden: Tensor
     """(1, 1, H, W): the pixels of its first frame that the second does not show."""
 
     def __init__(self, cascade: Cascade, relaxation: float, tether: float | None) -> None:
-        """With a `tether`, the cascade's weights are trusted, and only its finest stage adapts."""
+        """With a `tether`, the cascade's weights are trusted, and its top stage is fixed."""
         super().__init__()
         self.cascade, self.tether = cascade, tether
         self.linear = -float(relaxation)
         if tether is not None:
-            cascade.requires_grad_(False).fine.requires_grad_(True)
-            self.register_buffer("home", parameters_to_vector(cascade.fine.parameters()).detach())
+            cascade.top.requires_grad_(False)
+            self.register_buffer("home", self._weights().detach())
 
     def transport(self, state: State, pair: Pair) -> State:
         """Carry the last flow along itself to the new pair."""
@@ -68,7 +68,7 @@ class FlowModel(nn.Module):
         return self.linear * (state[0] - flow), self.linear * (state[1] - loss)
 
     def _cost(self, lesson: lessons.Lesson) -> Tensor:
-        """The lesson's loss L, or with a tether k, L σ²/(σ² + σ₀²) + k‖w − w₀‖²/2 for noise σ.
+        """The lesson's loss L, or with a tether k, L σ⁴/(σ⁴ + σ₀⁴) + k‖w − w₀‖²/2 for noise σ.
 
         A lesson is true to the video's noise, but its motion is cruder than what trusted weights
         have seen. So they heed it as far as noise is what makes the video hard.
@@ -77,8 +77,12 @@ class FlowModel(nn.Module):
         loss = estimate_loss(self.cascade(pyramid, lesson.previous), lesson.flow, lesson.hidden)
         if self.tether is None:
             return loss
-        straying = (parameters_to_vector(self.cascade.fine.parameters()) - self.home).square().sum()
-        return loss * lesson.noise / (lesson.noise + _NOISY**2) + self.tether / 2 * straying
+        power = lesson.noise.square()
+        straying = (self._weights() - self.home).square().sum()
+        return loss * power / (power + _NOISY**4) + self.tether / 2 * straying
+
+    def _weights(self) -> Tensor:
+        return parameters_to_vector(p for p in self.parameters() if p.requires_grad)
 
     @torch.no_grad()
     def _estimate(self, pair: Pair, previous: Tensor) -> Tensor:

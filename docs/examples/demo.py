@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -62,31 +63,35 @@ def swap_integrators(path):
     figure.savefig(path, dpi=90)
 
 
-def learn_flow(path, frames=200):
-    """Heavy noise and a woven texture, neither of which the shipped weights have seen."""
-    learner, frozen = of.FlowLearner(config=of.FlowConfig(lesson_every=1)), of.FlowLearner()
-    stream = of.layered_stream(frames=frames, size=(96, 96), speed=2, noise=0.06, texture="weave")
-    errors = []
+def learn_flow(path, frames=160):
+    eager = of.FlowConfig(lesson_every=1)
+    steps = {
+        "untrained": partial(of.FlowLearner(pretrained=False).step, learn=False),
+        "learning from scratch": of.FlowLearner(pretrained=False, config=eager).step,
+        "from the shipped weights": of.FlowLearner().step,
+    }
+    stream, errors = of.layered_stream(frames=frames, color=True), []
     for frame in tqdm(stream, "Learning flow", frames, leave=False):
-        flows = learner.step(frame.image), frozen.step(frame.image, learn=False)
+        flows = [step(frame.image) for step in steps.values()]
         if flows[0] is not None:
             errors.append([of.endpoint_error(flow, frame.flow, frame.valid) for flow in flows])
-    learning, fixed = np.mean(errors[frames // 2 :], axis=0)
-    print(f"\nOptical flow error: {learning:.3f} pixels learning online, {fixed:.3f} frozen")
+    print("\nOptical flow error, in pixels")
+    for name, error in zip(steps, np.mean(errors[frames // 2 :], axis=0), strict=True):
+        print(f"  {name:26}{error:.3f}")
 
     figure, axes = plt.subplots(1, 4, figsize=(12, 3), layout="constrained")
     speed = np.hypot(*np.moveaxis(frame.flow, -1, 0)).max()
     pictures = {
         "Last frame": frame.image,
         "True flow": of.flow_to_color(frame.flow, speed),
-        "Learned flow": of.flow_to_color(flows[0], speed),
+        "Learned flow": of.flow_to_color(flows[-1], speed),
     }
     for ax, (title, picture) in zip(axes, pictures.items(), strict=False):
-        ax.imshow(picture, cmap="gray")
+        ax.imshow(picture)
         ax.set(title=title, xticks=[], yticks=[])
-    axes[3].plot(np.array(errors)[:, ::-1], label=["frozen", "learning"])
+    axes[3].plot(errors, label=list(steps))
     axes[3].set(title="Error in pixels", xlabel="frame", ylim=(0, None))
-    axes[3].legend()
+    axes[3].legend(fontsize="small")
     figure.savefig(path, dpi=80)
 
 

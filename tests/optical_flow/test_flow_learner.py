@@ -55,15 +55,23 @@ def mean_error(learner, frames, **options):
     return np.mean([of.endpoint_error(flow, frame.flow, frame.valid) for flow, frame in pairs])
 
 
-@pytest.mark.parametrize(("pretrained", "noise"), [(False, 0.01), (True, 0.08)])
-def test_learning_lowers_the_error_on_frames_not_yet_seen(pretrained, noise):
-    stream = of.layered_stream(frames=130, size=(80, 80), speed=2.0, noise=noise, seed=11)
-    frames = list(stream)
-    config = of.FlowConfig(lesson_every=1)
-    learner = of.FlowLearner("cpu", config=config, pretrained=pretrained)
+def test_learning_from_scratch_lowers_the_error_on_frames_not_yet_seen():
+    frames = list(of.layered_stream(frames=130, size=(80, 80), speed=2.0, seed=11))
+    learner = of.FlowLearner("cpu", config=of.FlowConfig(lesson_every=1), pretrained=False)
     before = mean_error(learner, frames[100:], learn=False)
     mean_error(learner, frames[:100])
     assert mean_error(learner, frames[100:], learn=False) < 0.93 * before
+
+
+def test_the_shipped_weights_yield_to_noise_and_stay_on_clean_video():
+    def distance_moved(noise):
+        learner = of.FlowLearner("cpu", config=of.FlowConfig(lesson_every=1))
+        before = weights(learner)
+        stream = of.translation_stream(frames=30, size=(96, 96), noise=noise)
+        last_flow([frame.image for frame in stream], learner)
+        return (weights(learner) - before).norm()
+
+    assert distance_moved(0.05) > 4 * distance_moved(0.0)
 
 
 def test_the_shipped_weights_beat_untrained_ones():

@@ -50,7 +50,9 @@ def test_a_lesson_has_the_noise_of_the_video():
 
 def test_steady_motion_does_not_teach_that_the_previous_flow_is_the_answer():
     told = [made for number in range(1, 13) if (made := lesson(number)).previous.any()]
-    assert 0 < sum(torch.equal(made.previous, made.flow) for made in told) < len(told) - 1
+    misses = [(made.previous - made.flow).norm(dim=1).median() for made in told]
+    assert min(misses) < 0.1
+    assert max(misses) > 0.5
 
 
 def test_lessons_range_from_slow_to_fast():
