@@ -49,7 +49,7 @@ def test_a_lesson_has_the_noise_of_the_video():
 
 
 def test_steady_motion_does_not_teach_that_the_previous_flow_is_the_answer():
-    told = [made for number in range(1, 13) if (made := lesson(number)).previous.any()]
+    told = [made for number in range(1, 41) if (made := lesson(number)).previous.any()]
     misses = [(made.previous - made.flow).norm(dim=1).median() for made in told]
     assert min(misses) < 0.1
     assert max(misses) > 0.5
