@@ -28,7 +28,7 @@ from optcontrol.backends.operations import (
 )
 
 
-class _Tally:
+class PythonTally:
     count = 0
 
     def add(self) -> None:
@@ -138,8 +138,8 @@ class EagerOperations(Operations):
 
         return call
 
-    def tally(self) -> _Tally:
-        return _Tally()
+    def tally(self) -> PythonTally:
+        return PythonTally()
 
     def scalars(self, program: Program, y: Vector, inputs: Sequence[Scalar]) -> list[Scalar]:
         components = [y[..., i : i + 1] for i in range(y.shape[-1])]

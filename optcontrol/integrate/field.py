@@ -96,7 +96,7 @@ class Field:
 
     @cached_property
     def _halves(self) -> list[Field]:
-        return [Field(half, self.context) for half in self.dynamics.halves()]
+        return [type(self)(half, self.context) for half in self.dynamics.halves()]
 
     @property
     def velocity(self) -> Field:
@@ -140,7 +140,7 @@ class Field:
     @property
     def nonlinear(self) -> Field:
         """The field N."""
-        return Field(self._split()[1], self.context)
+        return type(self)(self._split()[1], self.context)
 
 
 class Linearization:

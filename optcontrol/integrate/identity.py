@@ -1,80 +1,60 @@
-"""What a traced stepper depends on, so that its kernel is reused only while that is unchanged."""
+"""What a stepper does, so that its kernel is reused only while it does the same."""
 
 from __future__ import annotations
 
-import dis
-from collections.abc import Hashable, Iterator
-from dataclasses import fields, is_dataclass
-from functools import lru_cache
-from numbers import Number
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from collections.abc import Hashable, Sequence
 
-import numpy as np
-
-from optcontrol.steppers.base import Stepper
+from optcontrol.backends.operations import UNIT_BLOCK, Scalar, Vector
+from optcontrol.backends.transcript import Transcript
+from optcontrol.integrate.field import Context, Field, Linearization
+from optcontrol.integrate.stages import Stage
+from optcontrol.steppers.explicit import ExplicitRungeKutta
+from optcontrol.steppers.implicit import ImplicitRungeKutta
 from optcontrol.steppers.registry import STEPPERS
+from optcontrol.steppers.tableau import Coupling
+from optcontrol.systems.dynamics import SymbolicDynamics
+from optcontrol.systems.equations import Equations
 
 _BUILT_IN = frozenset(map(id, STEPPERS.values()))
 
 
-def identity(stepper: Stepper) -> Any:
-    """Its class, its attributes, and the numbers that its methods read from outside."""
+def identity(stage: Stage, equations: Equations) -> Hashable:
+    """A user's code may read anything, so it is run, and known by the transcript of one step."""
+    stepper = stage.stepper
     if id(stepper) in _BUILT_IN:
         return id(stepper)
-    return _snapshot(stepper)
+    if type(stepper) in (ExplicitRungeKutta, ImplicitRungeKutta):  # nothing but frozen numbers
+        return stepper
+    ops, traits = Transcript(), stepper.traits
+    t, y, dt, rtol, atol, y0, earliest, latest = ops.several(8, "given")
+    context = Context(rtol, atol, stage.plan.adaptive, ops.tally(), y0, earliest, latest)
+    f = _Outline(SymbolicDynamics(ops, equations, ()), context)
+    memory = ops.stored(stepper.start(f, t, y))
+    if stage.plan.adaptive:
+        ops.note("slope", [stepper.slope(f, t, y, memory)])
+    step = stepper.resume(f, t, y, dt, memory)
+    interpolant = step.interpolant and tuple(step.interpolant())
+    ops.note("step", (step.y, step.local_error(), interpolant, step.memory, step.success))
+    return traits, tuple(ops.lines)
 
 
-def _snapshot(value: Any, depth: int = 8) -> Any:
-    """A hashable copy of a value, through containers, arrays and the attributes of objects."""
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    if isinstance(value, dict):
-        value = list(value.items())
-    if isinstance(value, list | tuple):
-        return tuple(_snapshot(item, depth) for item in value)
-    if depth and (isinstance(value, Stepper) or _is_data(value)) and hasattr(value, "__dict__"):
-        names = [field.name for field in fields(value)] if is_dataclass(value) else vars(value)
-        shared = [
-            name for kind in type(value).__mro__ for name, x in vars(kind).items() if _is_data(x)
-        ]
-        attributes = [
-            (name, getattr(value, name)) for name in (*names, *shared) if name[:2] != "__"
-        ]
-        return type(value), _snapshot([attributes, *_outside_numbers(type(value))], depth - 1)
-    return value if isinstance(value, Hashable) else repr(value)
+class _Outline(Field):
+    """Leaves out of the transcript the long parts that are the same for every stepper."""
 
+    ops: Transcript
 
-def _is_data(value: Any) -> bool:
-    return not (callable(value) or hasattr(value, "__get__") or isinstance(value, ModuleType))
+    def confine(self, t: Scalar) -> Scalar:
+        return t
 
-
-def _outside_numbers(kind: type) -> Iterator[Any]:
-    for method, names in _outside_names(kind):
-        cells = dict(zip(method.__code__.co_freevars, method.__closure__ or (), strict=True))
-        for name in names:
-            value = cells[name].cell_contents if name in cells else method.__globals__.get(name)
-            if isinstance(value, Number | np.ndarray | tuple):
-                yield value
-
-
-@lru_cache(maxsize=256)
-def _outside_names(kind: type) -> list[tuple[FunctionType, list[str]]]:
-    """The methods that a user wrote, each with the outside names that it only reads."""
-    found = []
-    for owner in kind.__mro__ if issubclass(kind, Stepper) else ():
-        for name, method in vars(owner).items():
-            own = not (owner.__module__.startswith("optcontrol.") or name.startswith("__"))
-            if own and isinstance(method, FunctionType):
-                uses = list(_instructions(method.__code__))
-                read = {x.argval for x in uses if x.opname == "LOAD_GLOBAL"}
-                written = {x.argval for x in uses if x.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-                found.append((method, sorted(read.union(method.__code__.co_freevars) - written)))
-    return found
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)
+    def implicit_stages(
+        self,
+        times: Sequence[Scalar],
+        b: Vector,
+        h: Scalar,
+        coupling: Coupling,
+        linearization: Linearization,
+        guess: Sequence[Vector] | None = None,
+    ) -> Sequence[Vector]:
+        """One use each of the field and of the linearization shows which they are."""
+        uses = linearization.coupled(h, UNIT_BLOCK)([self(times[0], b)])
+        return self.ops.several(len(times), "newton", uses, tuple(times), coupling.a, guess)

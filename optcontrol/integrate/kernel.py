@@ -37,7 +37,7 @@ LOGS = ("steps", "events", "pieces")
 
 def kernel_for(equations: Equations, stage: Stage, lanes: int) -> Kernel:
     """Kernels are kept with their equations. Everything else is data when they run."""
-    key = identity(stage.stepper), stage.plan, lanes
+    key = identity(stage, equations), stage.plan, lanes
     if key not in equations.cache:
         with _COMPILING:
             if key not in equations.cache:

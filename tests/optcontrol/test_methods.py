@@ -1,5 +1,6 @@
 """Every stepper: its order, its agreement across back ends, and what its family promises."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,10 @@ from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
 import optcontrol as oc
+from optcontrol.integrate import kernel
+from optcontrol.integrate.identity import identity
+from optcontrol.integrate.stages import Stage
+from optcontrol.integrate.state import Plan
 
 t, q, p, k = sp.symbols("t q p k")
 FORCED = oc.Hamiltonian(
@@ -157,20 +162,67 @@ def test_a_stepper_that_is_changed_is_traced_again():
     assert oc.step(OSCILLATOR, 0, [1, 0], 0.5, method=Scaled())[1] == -2
 
 
-def test_a_stepper_is_traced_again_when_a_number_that_it_reads_changes(monkeypatch):
-    traces = []
+def test_a_stepper_is_compiled_again_just_when_what_it_does_changes(monkeypatch):
+    compiled, original, system = [], kernel.Kernel, oc.ODE({q: 3})
+    monkeypatch.setattr(kernel, "Kernel", lambda *x: compiled.append(x) or original(*x))
+    notebook = {"settings": {"gain": np.ones(1)}}
 
-    class Scaled(oc.Stepper):
-        traits = oc.Traits(order=1)
+    class Helped(oc.Stepper):
+        traits, calls = oc.Traits(order=1), 0
 
         def step(self, f, t, y, dt):
-            traces.append(None)
-            return y + gain * GAMMA * dt * f(t, y)
+            self.calls += 1
+            return y + notebook["change"](dt, f(t, y))
 
-    for gain, gamma in (1.0, 1.0), (2.0, 1.0), (2.0, 3.0), (1.0, 1.0):
-        monkeypatch.setitem(globals(), "GAMMA", gamma)
-        assert oc.step(OSCILLATOR, 0, [1, 0], 1.0, method=Scaled())[1] == -gain * gamma
-    assert len(traces) == 3
+    for cell, expected, kernels in [
+        ("def change(dt, slope): return settings['gain'][0] * dt * slope", 6, 1),
+        ("settings['gain'][0] = 2", 12, 2),
+        ("def change(dt, slope): return slope / dt", 1.5, 3),
+        ("def change(dt, slope): return dt - slope", -1, 4),
+        ("def change(dt, slope): return slope - dt", 1, 5),
+        ("def change(h, k): return 2.0 * h * k", 12, 5),
+    ]:
+        exec(cell, notebook)
+        assert oc.step(system, 0, [0], 2.0, method=Helped()) == [expected]
+        assert len(compiled) == kernels
+
+
+def test_a_change_in_any_part_of_a_step_is_seen():
+    class Everything(oc.StepperWithMemory):
+        traits = oc.Traits(order=1)
+
+        def start(self, f, t, y):
+            return (knobs["memory"],)
+
+        def resume(self, f, t, y, dt, memory):
+            count = f.ops.while_loop(lambda n: n < knobs["loop"], lambda n, _: n + 0.25, 0 * dt)
+            gain = f.ops.when(dt > 0, lambda: knobs["branch"] * count, dt)
+            part = f.force if knobs["part"] == 1 else f.velocity
+            change = gain * memory[0] * (part.implicit(t, y, dt) - y)
+            return oc.Step(
+                y + change,
+                error=lambda: knobs["error"] * dt * change,
+                interpolant=lambda: [knobs["interpolant"] * change],
+                memory=memory,
+            )
+
+    def outputs():
+        options = {"method": Everything(), "rtol": 1e-2, "atol": 1e-2, "t_eval": [0.3, 1]}
+        return oc.solve(OSCILLATOR, (0, 1), START, **options).y
+
+    plain = knobs = dict.fromkeys(["memory", "loop", "branch", "part", "error", "interpolant"], 1)
+    first = outputs()
+    for name in plain:
+        knobs = plain | {name: 2}
+        assert not np.array_equal(outputs(), first), name
+
+
+@pytest.mark.parametrize("name", oc.methods())
+def test_a_subclass_of_any_method_has_a_steady_identity(name):
+    stepper = copy.copy(ALL[name])
+    object.__setattr__(stepper, "__class__", type("Own", (type(stepper),), {}))
+    stage = Stage(name, stepper, Plan(adaptive=True))
+    assert len({identity(stage, FORCED.equations) for _ in range(2)}) == 1
 
 
 def test_the_loop_shrinks_a_step_that_reports_failure(backend):
