@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Executor, Future, as_completed
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ import numpy as np
 from optcontrol.integrate.chunks import calls_python, split
 from optcontrol.integrate.compiled import available_cores, default_lanes
 from optcontrol.integrate.dispatch import choose_backend, dispatch
-from optcontrol.integrate.eager import EagerDriver
+from optcontrol.integrate.independence import Independence
 from optcontrol.integrate.problem import Problem
 from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.schedule import to_host
@@ -35,8 +35,8 @@ def run_on_executor(problem: Problem, t_span: Any, show: Show) -> Run:
         given = model.values.values() if isinstance(model, SymbolicModel) else ()
         _refuse_gradient([model.y0, *t_span, options.t_eval, *given])
     chunks = _chunks(problem)
-    if len(chunks) > 1 and calls_python(model):
-        _require_separable(problem, chunks)
+    doubtful = len(chunks) > 1 and calls_python(model)
+    independence = Independence(problem, _chunks) if doubtful else None
     reached = np.full(model.layout.rows, problem.settings.t0)
     futures: dict[Future[Run], slice] = {}
     try:
@@ -49,7 +49,10 @@ def run_on_executor(problem: Problem, t_span: Any, show: Show) -> Run:
     finally:
         for future in futures:
             future.cancel()
-    return Run.join([future.result() for future in futures], ops.xp)
+    run = Run.join([future.result() for future in futures], ops.xp)
+    if independence:
+        independence.check(run)
+    return run
 
 
 def _chunks(problem: Problem) -> list[tuple[slice, Problem]]:
@@ -90,32 +93,3 @@ def _refuse_gradient(values: Iterable[Any]) -> None:
             "Gradients do not pass through an executor, but an input, the field or an event "
             "requires one. Leave executor= out, or solve under torch.no_grad()."
         )
-
-
-def _require_separable(problem: Problem, chunks: Sequence[tuple[slice, Problem]]) -> None:
-    """Python functions may hold data by row that cannot be cut, so try them on each chunk."""
-    whole = _at_the_start(problem)
-    tolerance = problem.model.layout.ops.epsilon**0.5
-    slack = tolerance * np.nan_to_num(abs(whole), posinf=0).max()
-    error = ValueError(
-        "A Python function of this system gives other values for part of the batch than for the "
-        "whole. Its rows must be independent, and params= must hold the arrays that go by row: "
-        "those, and no others, whose leading axes are the batch's."
-    )
-    for rows, chunk in chunks:
-        try:
-            part = _at_the_start(chunk)
-        except (ValueError, RuntimeError, IndexError) as mismatch:  # of shapes, in numpy or torch
-            raise error from mismatch
-        if not np.allclose(part, whole[rows], tolerance, slack, equal_nan=True):
-            raise error
-
-
-def _at_the_start(problem: Problem) -> np.ndarray:
-    """The field and the event functions, side by side, with a row for each of the batch."""
-    driver = EagerDriver(problem)
-    start, (dynamics, events) = driver.initial_progress(), problem.model.eager()
-    terms = driver.ports().segments.read(start.segment)[2:] if problem.segments else ()
-    with np.errstate(all="ignore"):
-        values = [to_host(f(start.t, start.y, terms)) for f in (dynamics.rate, *events)]
-    return np.hstack([x + np.zeros((len(start.y), 1)) for x in values])

@@ -140,6 +140,52 @@ def test_a_callable_that_cannot_be_split_is_refused(field, params, threads):
         oc.solve(field, (0, 1), STARTS[0], params=params, batch_dims=1, executor=threads)
 
 
+@pytest.mark.parametrize("xp", [np, torch])
+@pytest.mark.parametrize(
+    "coupling",
+    [
+        lambda t, y: y.mean(0) - y,
+        lambda t, y: (t > 0.95) * y.mean(0),
+        lambda t, y: (abs(t - 0.4) < 0.1) * y.mean(0),
+        lambda t, y: (y < 0.5) * y.sum(0),
+    ],
+    ids=["once apart", "late", "for a while", "in a region"],
+)
+def test_rows_that_affect_each_other_only_later_are_refused(coupling, xp, threads):
+    def field(t, y, rate):
+        return coupling(t, y) - rate * y
+
+    params = {"rate": xp.asarray(np.linspace(1, 2, 4)[:, None])}
+    options = {"params": params, "batch_dims": 1, "method": "euler", "dt": 0.04}
+    with pytest.raises(ValueError, match="part of the batch"):
+        oc.solve(field, (0, 1), xp.ones((4, 1)), **options, executor=threads)
+
+
+def test_rows_that_meet_again_at_the_end_are_compared_at_the_outputs(threads):
+    def field(t, y, push):
+        return push * np.cos(t), (y[0].mean(0) - y[0]) ** 3
+
+    options = {"params": {"push": np.arange(4.0)[:, None]}, "t_eval": [1, 2], "batch_dims": 1}
+    with pytest.raises(ValueError, match="part of the batch"):
+        oc.solve(field, (0, np.pi), (np.zeros((4, 1)),) * 2, **options, executor=threads)
+
+
+def test_independent_rows_pass_at_rest_and_on_an_orbit_around_a_hole(threads):
+    torch.manual_seed(0)
+    mixing = torch.eye(32) + 0.05 * torch.randn(32, 32)
+    options = {"batch_dims": 1, "executor": threads, "chunks": 5}
+    rest = oc.solve(lambda t, y: 1 - y @ mixing, (0, 40), torch.randn(5, 32), **options).y_final
+    assert (rest @ mixing - 1).abs().max() < 1e-3
+
+    def orbit(t, y):
+        if (abs(y) < 0.5).any():
+            raise ValueError("This is inside the planet.")
+        return 1j * y
+
+    ends = oc.solve(orbit, (0, np.pi), np.ones((5, 1), complex), **options).y_final
+    np.testing.assert_allclose(ends, -1, atol=1e-6)
+
+
 def test_gradients_are_refused_and_never_dropped(threads):
     weight, y0 = torch.tensor(1.0, requires_grad=True), torch.ones(4, 2)
 
