@@ -6,6 +6,9 @@ conditions across such a place need not be a minimum.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import sympy as sp
 
@@ -31,13 +34,10 @@ def crossed_jump(instance: Instance, path: Path) -> str | None:
     columns = instance.columns(times, path(times)[: len(instance.lower)])
     sizes = abs(evaluate(terms, [*columns])).max(0)
     for argument, level in levels.items():
-        changes = np.flatnonzero(np.diff(evaluate(level, [*columns])[:, 0]))
-        before, after = columns[:, changes], columns[:, changes + 1]
-        side = evaluate(level, [*before])[:, 0]
-        for _ in range(_BISECTIONS if len(changes) else 0):
-            middle = (before + after) / 2
-            short = evaluate(level, [*middle])[:, 0] == side
-            before, after = np.where(short, middle, before), np.where(short, after, middle)
+        side = partial(_side, level)
+        if not len(changes := np.flatnonzero(np.diff(side(columns)))):
+            continue
+        before, after = narrowed(side, columns[:, changes], columns[:, changes + 1])
         steps = evaluate(terms, [*after]) - evaluate(terms, [*before])
         if (jumps := (abs(steps) > _JUMP * sizes).any(1)).any():
             return (
@@ -46,6 +46,22 @@ def crossed_jump(instance: Instance, path: Path) -> str | None:
                 "judge. Round the jump off, for example with tanh."
             )
     return None
+
+
+def narrowed(
+    side: Callable[[np.ndarray], np.ndarray], before: np.ndarray, after: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Bisect the lines between points, which are columns, towards where their side changes."""
+    first = side(before)
+    for _ in range(_BISECTIONS):
+        middle = (before + after) / 2
+        short = side(middle) == first
+        before, after = np.where(short, middle, before), np.where(short, after, middle)
+    return before, after
+
+
+def _side(level: Program, columns: np.ndarray) -> np.ndarray:
+    return evaluate(level, [*columns])[:, 0]
 
 
 def _levels(problem: ControlProblem) -> tuple[Program, dict[sp.Expr, Program]]:

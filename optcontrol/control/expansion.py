@@ -10,20 +10,21 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.lowering import Program
+from optcontrol.control.impulses import Passage
 from optcontrol.control.inputs import breakpoints_within, evaluate, jump_times
 from optcontrol.control.linear_quadratic import (
     Coefficients,
+    Impulse,
     LinearQuadratic,
     checked_array,
     shift_by,
 )
 from optcontrol.control.options import checks_options
 from optcontrol.control.problem import ControlProblem, values_at
+from optcontrol.control.surfaces import Surfaces, nudges, steps, with_plain_kinks
 from optcontrol.systems.calculus import gradient
-from optcontrol.systems.jumps import switches_in
 from optcontrol.systems.signals import Signal
 
-_NUDGES = np.array([1e-6, 1e-10])  # of each variable's size
 _MOMENT = 1e-3  # of the span: a path that is off a kink again by then only crosses it
 
 
@@ -40,7 +41,8 @@ def linearize(
 
     The result is in the problem's own variables, not their deviations, and is exact for a problem
     that is already linear and quadratic. Bounds and inequalities must be slack, and are dropped.
-    A point on a kink, where the expansion differs from side to side, is refused when it is read.
+    A kink that the path crosses adds an impulse to the curvature, which `lqr` includes. Where the
+    expansion differs from side to side, as on a kink, it is refused when it is read or solved.
 
     Args:
         state, control: Each a dict, a vector or a function of the time. The default is zero.
@@ -70,9 +72,11 @@ def linearize(
         return np.concatenate([[t], *(path(t) for path in about), values_at(values, t)])
 
     def rests_on_kink(program: Program, t: float) -> bool:
-        if not (expansion.switches and _jumps(program, point(t), n + m)):
+        final = program is expansion.terminal
+        surfaces = expansion.final_surfaces if final else expansion.surfaces
+        if not (surfaces and _jumps(program, point(t), n + m)):
             return False
-        if program is expansion.terminal or not any(map(callable, (state, control))):
+        if final or not varies:
             return True
         start, end = problem.t_span
         assert isinstance(end, float)
@@ -97,7 +101,7 @@ def linearize(
     def at(t: float) -> Coefficients:
         entries, shift = expand(expansion.running, t)
         dynamics, cost = np.split(entries.reshape(-1, n + 1 + m), [n])
-        return Coefficients(dynamics @ shift, shift.T @ cost @ shift)
+        return Coefficients(dynamics @ shift, shift.T @ cost @ shift, abs(shift[:, n]).max())
 
     def terminal(t: float) -> np.ndarray:
         entries, shift = expand(expansion.terminal, t)
@@ -110,8 +114,23 @@ def linearize(
     def breakpoints(start: float, end: float) -> np.ndarray:
         return breakpoints_within(start, end, signals, jump_times(problem, values, start, end))
 
+    def without_costate(t: float) -> np.ndarray:
+        return np.concatenate([[t], about[0](t), about[1](t), values_at(values, t)])
+
+    def impulses(start: float, end: float) -> list[Impulse]:
+        if not (varies and (expansion.surfaces or expansion.final_surfaces)):
+            return []
+        passage = Passage(expansion.surfaces, without_costate, about[2], breakpoints(start, end))
+        if expansion.final_surfaces:
+            passage.check_end(expansion.final_surfaces)
+        if not expansion.surfaces:
+            return []
+        inputs = [x for x in values.values() if isinstance(x, Signal)]
+        jumps = jump_times(problem, values, start, end)
+        return passage.impulses(breakpoints_within(start, end, inputs, jumps))
+
     recipe = partial(linearize, costate=costate, params=values), (problem, state, control)
-    return LinearQuadratic(at, terminal, breakpoints, not varies, recipe, problem)
+    return LinearQuadratic(at, terminal, breakpoints, not varies, recipe, problem, impulses)
 
 
 def is_linear_quadratic(problem: ControlProblem) -> bool:
@@ -134,18 +153,10 @@ def is_linear_quadratic(problem: ControlProblem) -> bool:
 
 
 def _jumps(program: Program, inputs: np.ndarray, count: int) -> bool:
-    """Whether an output changes as much under a tiny nudge of the variables as under a small one.
-
-    The `count` variables come after the time, and move in a direction that no switch lies along.
-    """
-    direction, variables = np.zeros(len(inputs)), inputs[1 : 1 + count]
-    direction[1 : 1 + count] = np.sin(np.arange(1, count + 1) ** 2) * np.maximum(
-        abs(variables), 1e-3
-    )
-    nudged = inputs[:, None, None] + direction[:, None, None] * np.outer(_NUDGES, [-1, 1])
-    here = evaluate(program, [*inputs])
-    small, tiny = abs(evaluate(program, [*nudged]) - here)
-    return bool((tiny > np.maximum(small / 2, 1e-9 * abs(here).max())).any())
+    """Whether an output jumps with the `count` variables, which come after the time."""
+    sizes = np.maximum(abs(inputs[1 : 1 + count]), 1e-3) / 200
+    outputs = evaluate(program, [*nudges(inputs, sizes)])
+    return bool((steps(outputs) > 1e-9 * abs(outputs).max()).any())
 
 
 def _path(
@@ -163,15 +174,14 @@ class _Expansion:
     def __init__(self, problem: ControlProblem) -> None:
         y, u, costates = problem.states, problem.controls, [sp.Dummy() for _ in problem.states]
         inputs = (problem.time, *y, *u, *costates, *problem.parameters)
-        terms = (*problem.rates, problem.running_cost)
-        self.timed = any(term.has(problem.time) for term in terms)
-        switches = (x for term in (*terms, problem.terminal_cost) for x in switches_in(term))
-        self.switches = any(x.argument.has(*y, *u) for x in switches)
-        rows = [x for f in problem.rates for x in (*gradient(f, y), f, *gradient(f, u))]
-        work = sp.Add(*(p * f for p, f in zip(costates, problem.rates, strict=True)))
-        cost = problem.running_cost
+        terms = (*problem.rates, problem.running_cost, problem.terminal_cost)
+        *rates, cost, final = map(with_plain_kinks, terms)
+        self.timed = any(term.has(problem.time) for term in (*rates, cost))
+        self.surfaces = Surfaces(problem, [*rates, cost])
+        self.final_surfaces = Surfaces(problem, [final])
+        rows = [x for f in rates for x in (*gradient(f, y), f, *gradient(f, u))]
+        work = sp.Add(*(p * f for p, f in zip(costates, rates, strict=True)))
         self.running = Program([*rows, *_quadratic_form(cost, cost + work, y, u)], inputs)
-        final = problem.terminal_cost
         self.terminal = Program(_quadratic_form(final, final, y, ()), inputs)
         bounds = [x for v, (low, high) in problem.bounds.items() for x in (low - v, v - high)]
         self.limits = Program([*bounds, *problem.path_inequalities], inputs)

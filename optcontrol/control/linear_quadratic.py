@@ -23,6 +23,8 @@ class Coefficients:
 
     dynamics: np.ndarray
     cost: np.ndarray
+    offset: float = 0.0
+    """The size of the point of an expansion. Terms of lower degree carry its rounding."""
 
     @property
     def A(self) -> np.ndarray:
@@ -46,6 +48,14 @@ class Coefficients:
 
 
 @dataclass(frozen=True, eq=False)
+class Impulse:
+    """With z = (y, 1), the cost zᵀ `cost` z is paid at the single time t."""
+
+    t: float
+    cost: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
 class LinearQuadratic:
     """What `lqr` solves. `at(t)` has the matrices A, B, Q, R and N."""
 
@@ -58,6 +68,8 @@ class LinearQuadratic:
     _recipe: tuple[Callable[..., LinearQuadratic], tuple[Any, ...]] = field(repr=False)
     """The call that made it. That pickles, which its closures do not."""
     problem: ControlProblem | None = None
+    impulses: Callable[[float, float], list[Impulse]] = field(default=lambda start, end: [])
+    """For a span, those of the kinks that the path crosses, in order."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe

@@ -199,36 +199,47 @@ def _algebraic(c: Coefficients) -> np.ndarray:
 def _differential(
     model: LinearQuadratic, final: np.ndarray, start: float, end: float, rtol: float
 ) -> Callable[[np.ndarray], np.ndarray]:
+    """Solve backward from each impulse to the one before it, which is then added to the form."""
+    impulses, knots = model.impulses(start, end), model.breakpoints(start, end)
     survey = [_convex(model.at(t), t) for t in np.linspace(start, end, 1 if model.constant else 9)]
 
-    def rate(to_go: float, form: np.ndarray) -> np.ndarray:
+    def rate(first: float, last: float, to_go: float, form: np.ndarray) -> np.ndarray:
         """In the time to go, which resolves the briefest transient at the end."""
-        t = max(start, end - to_go)
+        t = max(first, last - to_go)
         return _hamiltonian(survey[0] if model.constant else _convex(model.at(t), t), form)
 
     # P falls from the terminal weight or rises from zero, so either weight may set its size.
     running = max(abs(c.Q).max() for c in survey) * (end - start)
     weights = (running, abs(final[:-1, :-1]).max(), abs(survey[0].R).max())
-    try:
-        forms = solve(
-            rate,
-            (0, end - start),
-            final,
-            rtol=rtol,
-            atol=1e-4 * rtol * min(weight for weight in weights if weight > 0),
-            max_step=None if model.constant else (end - start) / _FEWEST_STEPS,
-            breakpoints=end - model.breakpoints(start, end),
-            t_eval=[0],
-            dense=True,
-        )
-    except SolverError as error:
-        t = end - (error.t or 0)
-        raise SolverError(
-            f"Riccati's equation has no finite solution before t = {t:.6g}. From there the "
-            "cost is unbounded below, or too large for float64.",
-            t,
-        ) from error
-    return partial(_by_time_to_go, forms, end)
+    units = np.append(np.ones(len(final) - 1), max(1, *(c.offset for c in survey)))
+    atol = 1e-4 * rtol * min(weight for weight in weights if weight > 0) * np.outer(units, units)
+    edges, form = np.array([start, *(x.t for x in impulses), end]), final
+    pieces: list[Callable[[Any], np.ndarray]] = []
+    for k in reversed(range(len(edges) - 1)):
+        first, last = edges[k : k + 2].tolist()
+        try:
+            forms = solve(
+                partial(rate, first, last),
+                (0, last - first),
+                form,
+                rtol=rtol,
+                atol=atol,
+                max_step=None if model.constant else (end - start) / _FEWEST_STEPS,
+                breakpoints=last - knots[(first <= knots) & (knots <= last)],
+                t_eval=[0],
+                dense=True,
+            )
+        except SolverError as error:
+            t = last - (error.t or 0)
+            raise SolverError(
+                f"Riccati's equation has no finite solution before t = {t:.6g}. From there the "
+                "cost is unbounded below, or too large for float64.",
+                t,
+            ) from error
+        pieces.append(partial(_by_time_to_go, forms, last))
+        if k:
+            form = forms.y_final + impulses[k - 1].cost
+    return partial(_by_piece, edges[1:-1], pieces[::-1], final.shape) if impulses else pieces[0]
 
 
 def _at_all_times(form: np.ndarray, s: np.ndarray) -> np.ndarray:
@@ -237,3 +248,16 @@ def _at_all_times(form: np.ndarray, s: np.ndarray) -> np.ndarray:
 
 def _by_time_to_go(forms: Callable[[Any], np.ndarray], end: float, s: np.ndarray) -> np.ndarray:
     return forms(end - s)
+
+
+def _by_piece(
+    times: np.ndarray,
+    pieces: list[Callable[[Any], np.ndarray]],
+    shape: tuple[int, ...],
+    s: np.ndarray,
+) -> np.ndarray:
+    """At one of the `times` between the pieces, the form from then on."""
+    index, forms = np.searchsorted(times, s, "right"), np.empty(s.shape + shape)
+    for k in np.unique(index):
+        forms[index == k] = pieces[k](s[index == k])
+    return forms

@@ -21,7 +21,7 @@ from optcontrol.systems.ode import ODE
 Guess = Callable[[np.ndarray], np.ndarray]
 
 
-def first_state(guess: Any, start: float) -> Any:
+def first_state(guess: Any, start: Any) -> Any:
     """A state of the guess's own kind and size, which is how a callable's are known."""
     if guess is None or isinstance(guess, Mapping):
         raise TypeError("A callable needs guess=, as an array or a function of the time.")
@@ -32,7 +32,7 @@ def first_state(guess: Any, start: float) -> Any:
 
 
 def as_function(
-    guess: Any, mesh: np.ndarray, size: int, system: Any, problem: TwoPointProblem
+    guess: Any, mesh: np.ndarray, size: int, system: Any, problem: TwoPointProblem, vectorized: bool
 ) -> Guess:
     if guess is None or isinstance(guess, Mapping):
         return _by_state(guess or {}, mesh[[0, -1]], system, problem)
@@ -42,6 +42,8 @@ def as_function(
     if isinstance(guess, Solution):
         order = np.argsort(to_host(guess.t))
         return _sized(_lines(to_host(guess.t)[order], to_host(guess.y)[order]), size)
+    if callable(guess) and vectorized:
+        return _sized(lambda t: np.array(to_host(guess(t[:, None].copy()))), size)
     if callable(guess):
         return _sized(lambda t: np.array([to_host(guess(s)).ravel() for s in t.tolist()]), size)
     values = to_host(guess)
@@ -62,7 +64,8 @@ def _sized(function: Guess, size: int) -> Guess:
     def checked(t: np.ndarray) -> np.ndarray:
         values = function(t)
         if values.shape != (len(t), size):
-            raise ValueError(f"The guess has shape {values.shape[1:]}, for {size} states.")
+            shape = values.shape[1:] if values.shape[:-1] == t.shape else values.shape
+            raise ValueError(f"The guess has shape {shape}, for {size} states.")
         if not np.isfinite(values).all():
             raise ValueError("The guess is not finite.")
         return values

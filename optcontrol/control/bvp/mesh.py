@@ -34,12 +34,15 @@ def with_layers(
     """
     added, places = [mesh], np.searchsorted(mesh, breakpoints)
     for side, indices in ((1, places[:-1]), (-1, places[1:])):
-        for end, length in zip(
-            mesh[indices], abs(mesh[indices + side] - mesh[indices]), strict=True
-        ):
-            inside = np.array([end + side * length / 64])
-            matrix = problem.jacobians(inside, guess(inside)).toarray()
-            if not _THIN < length * np.linalg.norm(matrix, 1) < np.inf:
+        ends, lengths = mesh[indices], abs(mesh[indices + side] - mesh[indices])
+        inside = ends + side * lengths / 64
+        states = guess(inside)
+        blocks, n = problem.jacobians(inside, states).tocsr(), states.shape[1]
+        for k, (end, length) in enumerate(zip(ends, lengths, strict=True)):
+            matrix = blocks[k * n : (k + 1) * n, k * n : (k + 1) * n].toarray()
+            # The norm of a power bounds the eigenvalues, at a small part of their cost.
+            bound = np.linalg.norm(np.linalg.matrix_power(length / _THIN * matrix, 8), 1)
+            if bound <= 1 or not np.isfinite(matrix).all():
                 continue
             decay = length * (-side * np.linalg.eigvals(matrix).real).max()
             if decay > _THIN:

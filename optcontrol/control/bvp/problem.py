@@ -11,7 +11,7 @@ import numpy as np
 import sympy as sp
 from scipy import sparse
 
-from optcontrol.backends.eager import DenseMatrix
+from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.krylov import DENSE_LIMIT
 from optcontrol.backends.lowering import Program
 from optcontrol.backends.sparse import SparseJacobian
@@ -22,6 +22,8 @@ from optcontrol.integrate.schedule import to_host
 from optcontrol.systems.equations import Equations, regular
 from optcontrol.systems.layout import as_array
 from optcontrol.systems.ode import ODE, as_expression, plain_symbol
+
+_DENSE_ENTRIES = 2**21  # in the Jacobians that a vectorised callable is asked for at once
 
 
 @dataclass(frozen=True)
@@ -126,8 +128,40 @@ def callable_field(model: CallableModel) -> tuple[Any, Any]:
     return rates, jacobians
 
 
+def vectorized_field(
+    system: Any, ops: EagerOperations, params: Mapping[Any, Any], jacobian: Any
+) -> tuple[Any, Any]:
+    """The points are the rows of a batch, as with `batch_dims=1` in `solve`."""
+
+    def batch(t: np.ndarray, y: np.ndarray) -> tuple[Any, Any, Any]:
+        states = ops.array(y)
+        dynamics, _ = CallableModel.of(system, states, params, (), 1, jacobian).eager()
+        return dynamics, ops.array(t[:, None]), states
+
+    def rates(t: np.ndarray, y: np.ndarray) -> np.ndarray:
+        dynamics, times, states = batch(t, y)
+        return to_host(dynamics.rate(times, states, ()))
+
+    def jacobians(t: np.ndarray, y: np.ndarray) -> Any:
+        n, parts = y.shape[1], []
+        size = max(1, _DENSE_ENTRIES // n**2)
+        for first in range(0, len(t), size):
+            dynamics, times, states = batch(t[first : first + size], y[first : first + size])
+            blocks = _stored(dynamics.jacobian(times, states, (), ops.epsilon))
+            blocks = np.broadcast_to(blocks, (len(times), n, n))
+            point, row, column = places = np.nonzero(blocks != 0)
+            corner = n * (first + point)
+            parts.append((blocks[places], corner + row, corner + column))
+        entries, rows, columns = map(np.concatenate, zip(*parts, strict=True))
+        return sparse.coo_array((entries, (rows, columns)), (y.size, y.size))
+
+    return rates, jacobians
+
+
 def callable_conditions(model: CallableModel, given: Any) -> Conditions:
-    """From {index: value}, or from a function of the state that returns what must be zero."""
+    """From {index: value} or a function of the state that must be zero, if not made already."""
+    if isinstance(given, Conditions):
+        return given
     ops, n = model.layout.ops, len(model.y0)
     if not callable(given):
         given = {} if given is None else given

@@ -43,6 +43,7 @@ def solve_bvp(
     mesh: Any = None,
     params: Mapping[Any, Any] | None = None,
     jacobian: Callable[..., Any] | str | None = None,
+    vectorized: bool = False,
     breakpoints: Any = None,
     rtol: float = 1e-8,
     atol: Any = None,
@@ -61,6 +62,8 @@ def solve_bvp(
             solution. For an `ODE` it is optional, and may be a dict of expressions in the time.
         mesh: The times to start from, ends included. Boundary layers are graded unasked.
         params, jacobian, breakpoints: As in `solve`, for one problem and not a batch.
+        vectorized: Call `system`, `jacobian` and `guess`, where they are functions, on k points at
+            once, with times (k, 1) and states (k, n). Jacobians are then dense, (k, n, n).
         rtol, atol: Keep each component's error within atol + rtol max|y|. atol, which may be given
             by component, defaults to rtol/100.
         max_intervals: Fail beyond this many; by default 50,000, or what fits in about 4 GB.
@@ -79,8 +82,9 @@ def solve_bvp(
         raise ValueError(f"t_span must be two numbers, the smaller first, not {t_span}.")
     if not 1e-14 <= rtol < 1:
         raise ValueError(f"rtol must be at least 1e-14 and below 1, not {rtol}.")
-    model, parts = (_symbolic if isinstance(system, ODE) else _callable)(
-        system, (start, end), (initial, final), guess, params or {}, jacobian
+    posed = system, (start, end), (initial, final), params or {}, jacobian
+    model, parts = (
+        _symbolic(*posed) if isinstance(system, ODE) else _callable(*posed, guess, vectorized)
     )
     atol, size = model.flat_tolerance(rtol / 100 if atol is None else atol), len(model.y0)
     if not ((atol >= 0) & (atol < np.inf)).all():
@@ -93,7 +97,7 @@ def solve_bvp(
 
     no_graph = nullcontext if model.layout.ops.xp is np else model.layout.ops.xp.no_grad
     with np.errstate(all="ignore"), no_graph():
-        function = as_function(guess, mesh, size, system, problem)
+        function = as_function(guess, mesh, size, system, problem, vectorized)
         first, last = function(np.array([start, end]))
         counts = len(problem.initial.values(first)), len(problem.final.values(last))
         if sum(counts) != size:
@@ -114,7 +118,7 @@ def solve_bvp(
 
 
 def _symbolic(
-    system: ODE, span: Any, ends: Any, guess: Any, params: Mapping[Any, Any], jacobian: Any
+    system: ODE, span: Any, ends: Any, params: Mapping[Any, Any], jacobian: Any
 ) -> tuple[Model, Any]:
     if jacobian is not None:
         raise ValueError("A symbolic system's Jacobian is derived; leave jacobian= out.")
@@ -128,15 +132,25 @@ def _symbolic(
 
 
 def _callable(
-    system: Any, span: Any, ends: Any, guess: Any, params: Mapping[Any, Any], jacobian: Any
+    system: Any,
+    span: Any,
+    ends: Any,
+    params: Mapping[Any, Any],
+    jacobian: Any,
+    guess: Any,
+    vectorized: bool,
 ) -> tuple[Model, Any]:
-    state = first_state(guess, span[0])
+    state = first_state(guess, np.full((1, 1), span[0]) if vectorized else span[0])
     if is_complex(state):
         raise TypeError("The guess is complex. Split the state into real and imaginary parts.")
     state = state.detach().double() if is_tensor(state) else state.astype(float)
     model = CallableModel.of(system, state, params, (), 0, jacobian)
     conditions = [posing.callable_conditions(model, given) for given in ends]
-    return model, (*posing.callable_field(model), *conditions)
+    if vectorized:
+        field = posing.vectorized_field(system, model.layout.ops, params, jacobian)
+    else:
+        field = posing.callable_field(model)
+    return model, (*field, *conditions)
 
 
 def _first_mesh(given: Any, guess: Any, start: float, end: float) -> np.ndarray:

@@ -77,8 +77,7 @@ class SparseStages:
     def __init__(self, basis: GaussBasis, scaled: Any, coupled: np.ndarray) -> None:
         self._basis, self._n, stages = basis, len(coupled), len(basis.points)
         intervals = scaled.shape[0] // (stages * self._n)
-        self._each = sparse.eye_array(intervals)
-        matrix = self._product(self._each, basis.slopes) - scaled
+        matrix = _repeated(basis.slopes, intervals, self._n) - scaled
         coupled = np.tile(coupled, intervals * stages)
         self._dense, self._sparse = np.flatnonzero(coupled), np.flatnonzero(~coupled)
         upper, lower = matrix[self._sparse], matrix[self._dense]
@@ -87,11 +86,6 @@ class SparseStages:
         complement = (lower[:, self._dense] - self._inward @ self._outward).tocoo()
         blocks = _diagonal_blocks(complement, len(self._dense) // intervals, intervals)
         self._blocks = np.linalg.inv(blocks)
-
-    def _product(self, by_interval: Any, by_stage: np.ndarray) -> Any:
-        return sparse.kron(
-            sparse.kron(by_interval, by_stage, "coo"), sparse.eye_array(self._n), "csr"
-        )
 
     def _parts(self, right: Any) -> tuple[Any, np.ndarray]:
         """The sparse unknowns if the dense ones were zero, and the dense ones."""
@@ -108,13 +102,24 @@ class SparseStages:
         return result.reshape(right.shape)
 
     def transfer(self) -> np.ndarray:
-        ends = self._product(self._each, self._basis.at_end[None])
-        free, dense = self._parts(
-            self._product(np.ones((len(self._blocks), 1)), self._basis.coupling)
-        )
+        ends = _repeated(self._basis.at_end[None], len(self._blocks), self._n)
+        pushes = np.tile(self._basis.coupling, (len(self._blocks), 1))
+        free, dense = self._parts(_repeated(pushes, 1, self._n))
         outer = ends[:, self._sparse]
         total = (ends[:, self._dense] - outer @ self._outward) @ dense + (outer @ free).toarray()
         return total.reshape(-1, self._n, self._n)
+
+
+def _repeated(by_stage: np.ndarray, intervals: int, n: int) -> Any:
+    """I ⊗ by_stage ⊗ Iₙ, written down row by row, which is far quicker than `sparse.kron`."""
+    height, width = by_stage.shape
+    interval, row, state, column = np.indices((intervals, height, n, width), sparse=True)
+    entries, columns = np.broadcast_arrays(
+        by_stage[row, column], (interval * width + column) * n + state
+    )
+    return sparse.csr_array(
+        (entries.ravel(), columns.ravel(), np.arange(0, entries.size + 1, width))
+    )
 
 
 def _inverse_by_groups(matrix: Any) -> Any:
