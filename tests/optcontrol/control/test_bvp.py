@@ -190,3 +190,35 @@ def test_the_solution_is_not_extrapolated():
     sol = oc.solve_bvp(second_order(x), (0, 1), {x: 0}, {x: 1})
     with pytest.raises(ValueError, match="outside"):
         sol(1.01)
+
+
+@pytest.mark.parametrize("derived", [True, False])
+@pytest.mark.parametrize("xp", [np, torch])
+def test_a_vectorized_callable_gets_many_points_at_once(xp, derived):
+    """x″ = 6x/(1 + t)² is solved by (1 + t)³."""
+    sizes = []
+
+    def field(t, y, shift):
+        sizes.append(len(y))
+        return xp.hstack([y[:, 1:], 6 * y[:, :1] / (t + shift) ** 2])
+
+    def jacobian(t, y, shift):
+        return xp.hstack([0 * t, 1 + 0 * t, 6 / (t + shift) ** 2, 0 * t]).reshape(-1, 2, 2)
+
+    sol = oc.solve_bvp(
+        field,
+        (0, 1),
+        {0: 1},
+        lambda y: y[0] - 8,
+        guess=lambda t: xp.asarray(t * [1, 0]),
+        params={"shift": oc.Signal([0, 1], [1, 1])},
+        jacobian=None if derived else jacobian,
+        vectorized=True,
+    )
+    np.testing.assert_allclose(sol.y[:, 0], (1 + sol.t) ** 3, rtol=1e-8)
+    assert max(sizes) >= 6 * (len(sol.mesh) - 1)
+
+
+def test_a_vectorized_result_of_the_wrong_shape_is_named():
+    with pytest.raises(ValueError, match=r"result has shape \(2, \d+\), but the state"):
+        oc.solve_bvp(lambda t, y: y.T, (0, 1), {0: 1}, {0: 2}, guess=[0, 0], vectorized=True)
