@@ -34,7 +34,8 @@ class Amplification:
     def of(
         cls, coefficients: list[sp.Expr], curvature: sp.Symbol, stepper: oc.Stepper, dt: float
     ) -> Amplification:
-        return cls(sp.lambdify(curvature, coefficients, "numpy"), stepper, float(dt))
+        numbers = [sp.N(c, 20) for c in coefficients]  # a frozen one may be a ratio of exp(1000)s
+        return cls(sp.lambdify(curvature, numbers, "numpy"), stepper, float(dt))
 
     def radius(self, curvatures: np.ndarray, dt: float | None = None) -> np.ndarray:
         """The spectral radius of a step at each curvature."""

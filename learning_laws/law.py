@@ -8,6 +8,7 @@ import sympy as sp
 
 import optcontrol as oc
 from learning_laws.arguments import named
+from learning_laws.exponentials import without_overflow
 from learning_laws.normal_form import solve_for_highest
 from learning_laws.potential import V, loss_derivatives
 from learning_laws.stability import LawStability, stability
@@ -101,10 +102,9 @@ class Law:
             )
         jet = Jet(self.coordinates)
         orders, highest = solve_for_highest(list(map(jet.to_symbols, self.equations)), jet)
+        highest = {q: without_overflow(jet.to_functions(x), self.time) for q, x in highest.items()}
         rates = {
-            q.diff(self.time, k): (
-                jet.to_functions(highest[q]) if k + 1 == order else q.diff(self.time, k + 1)
-            )
+            q.diff(self.time, k): highest[q] if k + 1 == order else q.diff(self.time, k + 1)
             for k in range(max(orders.values()))
             for q, order in orders.items()
             if k < order

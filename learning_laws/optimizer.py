@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 import optcontrol as oc
+from learning_laws.aliasing import aliasing
 from learning_laws.closure import step_with_closure
 from learning_laws.divergence import forward_instability, imex_instability
 from learning_laws.law import Law
@@ -40,7 +41,8 @@ class LawOptimizer(torch.optim.Optimizer):
         method: An `optcontrol` stepper or its name. `imex_euler`, `exponential_euler` and `euler`
             take one gradient a step, and the first two read coefficients that vary in time at the
             step's end. Any other method needs a closure, which it calls at each of its stages.
-        allow_unstable: Run a law even though it diverges on every loss.
+        allow_unstable: Run a law even though it diverges on every loss, or its friction
+            oscillates faster than the steps can follow.
     """
 
     def __init__(
@@ -70,11 +72,16 @@ class LawOptimizer(torch.optim.Optimizer):
             if any(group["time"] != group["t0"] for group in self.param_groups):
                 param_group.setdefault("t0", self.param_groups[0]["time"])
             _check_group(group := self.defaults | param_group)
-            if not self.allow_unstable and self.stepper == oc.get_stepper("imex_euler"):
-                _refuse(self.law, imex_instability(self._weight_law, float(group["dt"])))
+            if not self.allow_unstable:
+                self._check_steps(float(group["t0"]), float(group["dt"]))
         super().add_param_group(param_group)
         param_group["dt"] = float(param_group["dt"])
         param_group["time"] = param_group["t0"] = float(param_group["t0"])
+
+    def _check_steps(self, t0: float, dt: float) -> None:
+        _refuse(self.law, aliasing(self._weight_law, t0, dt), "cannot be stepped")
+        if self.stepper == oc.get_stepper("imex_euler"):
+            _refuse(self.law, imex_instability(self._weight_law, dt))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -215,11 +222,10 @@ def _lower(law: Law) -> WeightLaw:
     return lowered
 
 
-def _refuse(law: Law, reason: str | None) -> None:
+def _refuse(law: Law, reason: str | None, fault: str = "is unstable forward in time") -> None:
     if reason:
         raise ValueError(
-            f"The law {law} is unstable forward in time: {reason}. "
-            "To run it anyway, pass allow_unstable=True."
+            f"The law {law} {fault}: {reason}. To run it anyway, pass allow_unstable=True."
         )
 
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import mpmath
 import numpy as np
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
+from learning_laws.exponentials import without_overflow
 from learning_laws.normal_form import solve_for_highest
 from learning_laws.potential import V, loss_derivatives
 from learning_laws.terms import terms
@@ -119,7 +121,7 @@ class WeightLaw:
     def first_order(self, t: float) -> np.ndarray:
         """The n × (n + 2) matrix of ẏ's linear part in (y, V_q, 1), for y = (q, …, q⁽ⁿ⁻¹⁾)."""
         try:
-            factors = [float(factor) for factor in self._evaluate(t)]
+            factors = [float(factor) for factor in self._evaluate(mpmath.mpf(t))]
         except (ArithmeticError, TypeError, ValueError):
             factors = [math.nan]
         if not all(map(math.isfinite, factors)):
@@ -132,17 +134,19 @@ class WeightLaw:
         return matrix
 
     @cached_property
-    def _evaluate(self) -> Callable[[float], tuple[float, ...]]:
+    def _evaluate(self) -> Callable[[Any], tuple[Any, ...]]:
+        """In mpmath, whose numbers do not overflow, and which has every special function."""
         return sp.lambdify(self.time, self.factors, "mpmath", dummify=True)
 
     def remainder_at(self, t: float, y: Tensor, slope: Tensor) -> Tensor:
         """The remainder for states (weights, n) and gradients (weights,)."""
         ops = operations_for([y])
-        return self._program(ops, [ops.array(float(t)), *y.unbind(-1), slope])[0]
+        return self._program(ops, [ops.precise(float(t)), *y.unbind(-1), slope])[0]
 
     @cached_property
     def _program(self) -> Program:
-        return Program([self.remainder], [self.time, *self.variables])
+        remainder = without_overflow(self.remainder, self.time, self.variables)
+        return Program([remainder], [self.time, *self.variables])
 
     def unknowns(self) -> list[sp.Expr]:
         """The symbols and abstract functions that stand between the law and numbers."""
