@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import sympy as sp
 
+from learning_laws.exponentials import without_overflow
 from optcontrol.control.inputs import Inputs, evaluate
 from optcontrol.systems.euler_lagrange import Jet
 from optcontrol.systems.ode import name_of
@@ -71,7 +72,7 @@ class SymbolicMotion(Motion):
         names = set(map(name_of, self.system.parameters))
         read = {x: value for x, value in inputs.items() if name_of(x) in names}
         self.options = {"params": read, "breakpoints": breakpoints}
-        jet = Jet(law.coordinates)
+        jet, self._time = Jet(law.coordinates), law.time
         keys = [next(iter(jet.variables(jet.to_symbols(x)).values())) for x in self.system.states]
         self.places = np.full((1 + max(k for _, k in keys), len(law.coordinates)), -1)
         self._keys = [(k, law.coordinates.index(q)) for q, k in keys]
@@ -81,14 +82,15 @@ class SymbolicMotion(Motion):
         return {self.system.states[i]: value for i, value in values.items()}
 
     def vanishing(self, conditions: Sequence[sp.Expr], t: float) -> Any:
-        return list(conditions)
+        return [without_overflow(x, self._time) for x in conditions]
 
     def hessians(
         self, lagrangian: sp.Expr, order: int, times: np.ndarray, states: np.ndarray
     ) -> Iterator[np.ndarray]:
         equations = self.system.equations
         if ("hessian", lagrangian) not in equations.cache:
-            first = equations.partials([self.system.in_symbols(lagrangian)], equations.states)
+            written = self.system.in_symbols(without_overflow(lagrangian, self._time))
+            first = equations.partials([written], equations.states)
             program, pattern = replace(equations, rates=tuple(first.values())).jacobian
             rows = [self._keys[i] for _, i in first]
             where = tuple(np.transpose([(*rows[i], *self._keys[j]) for i, j in pattern]))

@@ -13,6 +13,7 @@ from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
 from learning_laws.arguments import forward_span, weights_of, with_numbers
+from learning_laws.exponentials import without_overflow
 from learning_laws.minimizer.motion import Motion, SymbolicMotion
 from learning_laws.potential import V
 from learning_laws.terms import tidy
@@ -49,7 +50,7 @@ class Problem:
         """Bind a law in the action's coordinates to the loss and the inputs."""
         if self.loss is None:
             return SymbolicMotion(law, self.inputs, self.breakpoints)
-        from learning_laws.minimizer.loss import LossMotion
+        from learning_laws.minimizer.loss_motion import LossMotion
 
         return LossMotion(law, self.loss, self.inputs, self.breakpoints)
 
@@ -75,8 +76,8 @@ class Problem:
         """ḣ/h across the inside of the span."""
         if missing := self.growth.free_symbols - {self.action.time}:
             raise ValueError(f"The action has no value for {missing.pop()}; give one in params.")
-        times = np.linspace(*self.span, 201)[1::2]
-        return evaluate(Program([self.growth], [self.action.time]), [times])[:, 0]
+        time, times = self.action.time, np.linspace(*self.span, 201)[1::2]
+        return evaluate(Program([without_overflow(self.growth, time)], [time]), [times])[:, 0]
 
 
 def pose(

@@ -11,12 +11,14 @@ then some variation lowers the action (Rayleigh–Ritz).
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import sympy as sp
 from scipy.interpolate import BSpline
 from scipy.linalg import cholesky_banded
 
+from learning_laws.exponentials import without_overflow
 from learning_laws.minimizer.guesses import Guess
 from learning_laws.minimizer.problem import Problem
 from optcontrol.backends.lowering import Program
@@ -47,7 +49,7 @@ class SecondVariation:
         mesh = subdivided(mesh, np.ceil(_FEWEST_INTERVALS * lengths / lengths.sum()).astype(int))
         nodes, shares = np.polynomial.legendre.leggauss(degree + 1)
         times, shares = times_within(mesh, (nodes + 1) / 2), np.diff(mesh)[:, None] * shares / 2
-        mixing = evaluate(Program(_conjugated(problem.growth, time, order), [time]), [times])
+        mixing = evaluate(_conjugated(problem.growth, time, order), [times])
         states = motion.state(path.derivatives(times.ravel()))
         hessians = motion.hessians(problem.action.lagrangian, order, times.ravel(), states)
 
@@ -79,10 +81,11 @@ class SecondVariation:
         return True
 
 
-def _conjugated(growth: sp.Expr, time: sp.Symbol, order: int) -> list[sp.Expr]:
+@lru_cache(maxsize=16)
+def _conjugated(growth: sp.Expr, time: sp.Symbol, order: int) -> Program:
     """The cₖⱼ of Dᵏu = Σⱼ cₖⱼ u⁽ʲ⁾, row by row."""
     rows = [[sp.S.One, *[sp.S.Zero] * order]]
     for _ in range(order):
         pairs = zip(rows[-1], [0, *rows[-1][:-1]], strict=True)
         rows.append([derivative(c, time) - growth * c / 2 + lower for c, lower in pairs])
-    return [c for row in rows for c in row]
+    return Program([without_overflow(c, time) for row in rows for c in row], [time])
