@@ -210,7 +210,7 @@ class FlowLearner:
         first, second = imaging.to_even(last), imaging.to_even(exposed_like(frame, last))
         pair = Pair(first, second, self._lesson if learn else None)
         flow, _ = self.hamiltonian.step(pair, learn=learn, check=False).prediction
-        flow = flow[..., :height, :width] * ~self.model.scene_cut
+        flow = flow[..., :height, :width] * ~self.model.flowless
         occlusion = self.model.hidden[..., :height, :width] | warping.leaves(flow)
         loss = (warping.warp(frame[:, :1], flow) - last[:, :1]).abs_().mean()
         last.copy_(torch.where(frame.sum().isfinite(), frame, last))

@@ -8,9 +8,9 @@ from torch.nn.utils import parameters_to_vector
 
 from optical_flow import lessons, warping
 from optical_flow.estimator.cascade import Cascade
-from optical_flow.estimator.cuts import is_cut
 from optical_flow.estimator.loss import estimate_loss
 from optical_flow.estimator.pyramid import build_pyramid
+from optical_flow.estimator.verdict import judge
 
 State = tuple[Tensor, Tensor]
 """The flow, (1, 2, H, W) with even sides, and the cost of the last lesson."""
@@ -33,14 +33,16 @@ class FlowModel(nn.Module):
     """Equation 15 of "Continual Learning through Hamilton Equations", for the flow and a cost.
 
     The running cost is the second state, as in a control problem of Mayer's form. F takes the flow
-    as one of its candidates, but no gradient passes through that choice. So the declared linear
-    part −c is the whole of f_y, and the quasi-steady costate is ℓ_y / c.
+    at the start of a step as one of its candidates, and is then held. So the declared linear part
+    −c is the whole of f_y, for any stepper, and the quasi-steady costate is ℓ_y / c.
     """
 
     home: Tensor
     """The trusted weights w₀, if there is a tether."""
     scene_cut: Tensor
     """Whether the last pair of frames was unrelated."""
+    flowless: Tensor
+    """Whether it was so, or showed no motion."""
     hidden: Tensor
     """(1, 1, H, W): the pixels of its first frame that the second does not show."""
 
@@ -54,18 +56,20 @@ class FlowModel(nn.Module):
             self.register_buffer("home", self._weights().detach())
 
     def transport(self, state: State, pair: Pair) -> State:
-        """Carry the last flow along itself to the new pair."""
+        """Carry the last flow along itself to the new pair, and estimate that pair's."""
         flow, loss = state
-        return warping.carry(flow), loss
+        self._previous = warping.carry(flow)
+        self._flow = self._estimate(pair, self._previous)
+        return self._previous, loss
 
     def forward(self, state: State, pair: Pair) -> State:
-        previous, loss = (part.detach() for part in state)
-        flow = self._estimate(pair, previous)
+        loss = state[1].detach()
         if pair.lesson is not None:
-            lesson = lessons.set_lesson(pair.first, pair.second, flow, previous, pair.lesson)
+            flows = self._flow, self._previous
+            lesson = lessons.set_lesson(pair.first, pair.second, *flows, pair.lesson)
             useless = self.scene_cut | (lesson.first[:, 0].std() < _BLANK)
             loss = torch.where(useless, loss, self._cost(lesson))
-        return self.linear * (state[0] - flow), self.linear * (state[1] - loss)
+        return self.linear * (state[0] - self._flow), self.linear * (state[1] - loss)
 
     def _cost(self, lesson: lessons.Lesson) -> Tensor:
         """The lesson's loss L, or with a tether k, L σ⁴/(σ⁴ + σ₀⁴) + k‖w − w₀‖²/2 for noise σ.
@@ -86,10 +90,10 @@ class FlowModel(nn.Module):
 
     @torch.no_grad()
     def _estimate(self, pair: Pair, previous: Tensor) -> Tensor:
-        """The flow, which is zero across a cut and between equal frames."""
+        """The flow, which is zero across a cut and where nothing is seen to move."""
         pyramid = build_pyramid(pair.first, pair.second)
         estimate = self.cascade(pyramid, previous)
-        changed = (pair.first != pair.second).any()
-        self.scene_cut = is_cut(pyramid, estimate) & changed
-        self.hidden = ((estimate.hidden > 0) & changed) | self.scene_cut
-        return estimate.flow * (changed & ~self.scene_cut)
+        self.scene_cut, still = judge(pyramid, estimate)
+        self.flowless = self.scene_cut | still
+        self.hidden = ((estimate.hidden > 0) & ~still) | self.scene_cut
+        return estimate.flow * ~self.flowless
