@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import sympy as sp
 from optcontrol.backends.lowering import Program
 from optcontrol.control.impulses import Passage
 from optcontrol.control.inputs import breakpoints_within, evaluate, jump_times
+from optcontrol.control.leaps import first_leap
 from optcontrol.control.linear_quadratic import (
     Coefficients,
     Impulse,
@@ -87,7 +88,7 @@ def linearize(
         inputs = [*point(t)]
         limits = expansion.final_limits if program is expansion.terminal else expansion.limits
         if not (evaluate(limits, inputs) < 0).all():
-            raise ValueError(f"At t = {t:g} the point is on or past a bound or a constraint.")
+            raise _not_slack(t)
         entries = evaluate(program, inputs)
         if not np.isfinite(entries).all():
             raise ValueError(f"At t = {t:g} the problem has no finite derivatives at the point.")
@@ -114,20 +115,27 @@ def linearize(
     def breakpoints(start: float, end: float) -> np.ndarray:
         return breakpoints_within(start, end, signals, jump_times(problem, values, start, end))
 
-    def without_costate(t: float) -> np.ndarray:
-        return np.concatenate([[t], about[0](t), about[1](t), values_at(values, t)])
-
     def impulses(start: float, end: float) -> list[Impulse]:
-        if not (varies and (expansion.surfaces or expansion.final_surfaces)):
+        if not varies:
             return []
-        passage = Passage(expansion.surfaces, without_costate, about[2], breakpoints(start, end))
+        path = cache(lambda t: np.array([t, *about[0](t), *about[1](t), *values_at(values, t)]))
+        among = partial(Passage, point=path, knots=breakpoints(start, end))
+        if expansion.walls and (t := among(expansion.walls).first_contact()) is not None:
+            raise _not_slack(t)
+        if expansion.final_walls and among(expansion.final_walls).ends_in_contact():
+            raise _not_slack(end)
         if expansion.final_surfaces:
-            passage.check_end(expansion.final_surfaces)
-        if not expansion.surfaces:
-            return []
+            among(expansion.final_surfaces).check_end()
         inputs = [x for x in values.values() if isinstance(x, Signal)]
-        jumps = jump_times(problem, values, start, end)
-        return passage.impulses(breakpoints_within(start, end, inputs, jumps))
+        timed = breakpoints_within(start, end, inputs, jump_times(problem, values, start, end))
+        if expansion.may_have_wells and callable(control) and costate is not None:
+            leap = first_leap(expansion.with_weights, point, expansion.surfaces.controls, timed)
+            if leap is not None:
+                raise ValueError(
+                    f"At t = {leap:.6g} the control leaps or runs over a ridge of the Hamiltonian. "
+                    "Riccati's equation needs it to stay in one well, where R is positive definite."
+                )
+        return among(expansion.surfaces).impulses(about[2], timed) if expansion.surfaces else []
 
     recipe = partial(linearize, costate=costate, params=values), (problem, state, control)
     return LinearQuadratic(at, terminal, breakpoints, not varies, recipe, problem, impulses)
@@ -150,6 +158,10 @@ def is_linear_quadratic(problem: ControlProblem) -> bool:
         and all(within(rate, 1) for rate in problem.rates)
         and all(within(cost, 2) for cost in (problem.running_cost, problem.terminal_cost))
     )
+
+
+def _not_slack(t: float) -> ValueError:
+    return ValueError(f"At t = {t:g} the point is on or past a bound or a constraint.")
 
 
 def _jumps(program: Program, inputs: np.ndarray, count: int) -> bool:
@@ -181,11 +193,25 @@ class _Expansion:
         self.final_surfaces = Surfaces(problem, [final])
         rows = [x for f in rates for x in (*gradient(f, y), f, *gradient(f, u))]
         work = sp.Add(*(p * f for p, f in zip(costates, rates, strict=True)))
-        self.running = Program([*rows, *_quadratic_form(cost, cost + work, y, u)], inputs)
+        form, self._size, self._m = (
+            _quadratic_form(cost, cost + work, y, u),
+            len(y) + 1 + len(u),
+            len(u),
+        )
+        self.running = Program([*rows, *form], inputs)
+        self.may_have_wells = any(x.has(*u) for x in form[:: self._size + 1][-self._m :])
         self.terminal = Program(_quadratic_form(final, final, y, ()), inputs)
         bounds = [x for v, (low, high) in problem.bounds.items() for x in (low - v, v - high)]
-        self.limits = Program([*bounds, *problem.path_inequalities], inputs)
+        limits = [x for x in (*bounds, *problem.path_inequalities) if not x.has(-sp.oo)]
+        self.limits = Program(limits, inputs)
         self.final_limits = Program(problem.final_inequalities, inputs)
+        self.walls = Surfaces(problem, [], limits)
+        self.final_walls = Surfaces(problem, [], problem.final_inequalities)
+
+    def with_weights(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For points as columns, a row of the running coefficients for each; and their R."""
+        entries = evaluate(self.running, [*points])
+        return entries, entries.reshape(len(entries), -1, self._size)[:, -self._m :, -self._m :]
 
 
 def _quadratic_form(cost: sp.Expr, curved: sp.Expr, y: Any, u: Any) -> list[sp.Expr]:

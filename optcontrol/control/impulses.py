@@ -20,6 +20,8 @@ from optcontrol.control.problem import as_written
 from optcontrol.control.surfaces import Across, Surfaces
 from optcontrol.integrate.solve import solve
 
+Function = Callable[[float], np.ndarray]
+
 _BAND = 1e-6  # of the variables' sizes: a path that is this near a surface is on it
 _REACH = 16 * _BAND
 _STEPS = 64
@@ -27,20 +29,14 @@ _ALIKE = 0.01  # what differs by less, between the two edges of the band, is tak
 
 
 class Passage:
-    """A path over a span, among the surfaces of the rates and the running cost.
+    """A path over a span, among some surfaces.
 
     `point(t)` is (t, y, u, parameters), and `knots` are the ends of the span and the times between
     them at which the path or the problem may jump.
     """
 
-    def __init__(
-        self,
-        surfaces: Surfaces,
-        point: Callable[[float], np.ndarray],
-        costate: Callable[[float], np.ndarray],
-        knots: np.ndarray,
-    ) -> None:
-        self._surfaces, self._point, self._costate = surfaces, cache(point), costate
+    def __init__(self, surfaces: Surfaces, point: Function, knots: np.ndarray) -> None:
+        self._surfaces, self._point = surfaces, point
         self._hair = 256 * np.spacing(abs(knots).max())
         self._knots, self._start, self._end = knots, knots[0] + self._hair, knots[-1] - self._hair
         self._grid = np.linspace(self._start, self._end, _STEPS + 1)
@@ -48,19 +44,25 @@ class Passage:
         self._sizes = _sizes(self._survey[surfaces.variables])
         self._distances = cache(lambda t: surfaces.distances(self._point(t), self._sizes))
 
-    def check_end(self, final: Surfaces) -> None:
-        """Refuse a path that ends on a kink or a jump of the terminal cost."""
-        end, sizes = self._knots[-1], self._sizes
-        point = self._point(end)
-        for k in np.flatnonzero(abs(final.distances(point, sizes)) < _BAND).tolist():
-            found = final.across(k, final.nearest(k, point, sizes, _REACH), sizes)
+    def check_end(self) -> None:
+        """Refuse a path that ends where the surfaces' term has a kink or a jump."""
+        surfaces, end, sizes = self._surfaces, self._knots[-1], self._sizes
+        for k in np.flatnonzero(abs(self._distances(end)) < _BAND).tolist():
+            found = surfaces.across(k, surfaces.nearest(k, self._point(end), sizes, _REACH), sizes)
             if found.flaw or found.bends.any():
-                _refuse(final, k, end, "ends on a kink or a jump of the terminal cost")
+                self._refuse(k, end, "ends on a kink or a jump of the terminal cost")
 
-    def impulses(self, timed: np.ndarray) -> list[Impulse]:
+    def first_contact(self) -> float | None:
+        """When the path first comes to any surface, however briefly."""
+        return min((enters for _, enters, _ in self._visits()), default=None)
+
+    def ends_in_contact(self) -> bool:
+        return bool((abs(self._distances(self._knots[-1])) < _BAND).any())
+
+    def impulses(self, costate: Function, timed: np.ndarray) -> list[Impulse]:
         """In order of time. `timed` are those knots that belong to the problem, not to the path."""
         total: list[Impulse] = []
-        found = (self._impulse(*visit, timed) for visit in self._visits())
+        found = (self._impulse(*visit, costate, timed) for visit in self._visits())
         for impulse in sorted(filter(None, found), key=lambda x: x.t):
             if total and impulse.t - total[-1].t <= self._hair:
                 impulse = Impulse(impulse.t, impulse.cost + total.pop().cost)
@@ -91,9 +93,11 @@ class Passage:
             times = [start] * bool(abs(self._distances(start)[k]) < _BAND) + times
             yield from ((k, *pair) for pair in zip(times[::2], [*times[1::2], end], strict=False))
 
-    def _impulse(self, k: int, enters: float, leaves: float, timed: np.ndarray) -> Impulse | None:
+    def _impulse(
+        self, k: int, enters: float, leaves: float, costate: Function, timed: np.ndarray
+    ) -> Impulse | None:
         surfaces, sizes, hair, t = self._surfaces, self._sizes, self._hair, (enters + leaves) / 2
-        refuse = partial(_refuse, surfaces, k)
+        refuse = partial(self._refuse, k)
         if leaves - enters <= 2 * hair:
             self._check_leap(k, t, timed)
             return None
@@ -119,7 +123,7 @@ class Passage:
         if (abs(first - last) > _ALIKE * (abs(first) + _ALIKE * typical)).any():
             refuse(t, "crosses a kink just as the kink changes with the time or the control")
         slopes = (found[0].slopes + found[-1].slopes) / 2
-        bend = np.append(self._costate(t), 1) @ (first + last) / 2
+        bend = np.append(costate(t), 1) @ (first + last) / 2
         states = surfaces.states
         level = np.append(slopes[states], 0) @ shift_by(self._point(t)[states], [])
         return Impulse(t, bend / self._speed(slopes, enters, leaves) * np.outer(level, level) / 2)
@@ -133,7 +137,7 @@ class Passage:
         if leaper == "state" or abs(timed - t).min() > 2 * hair:
             found = surfaces.across(k, surfaces.between(k, before, after), sizes)
             if found.flaw or found.bends.any():
-                _refuse(surfaces, k, t, f"has a {leaper} that leaps over {found.flaw or 'a kink'}")
+                self._refuse(k, t, f"has a {leaper} that leaps over {found.flaw or 'a kink'}")
 
     def _is_steady(self, k: int, enters: float, leaves: float) -> bool:
         """Whether the distance runs along one line through the band, and as far again each way."""
@@ -151,17 +155,17 @@ class Passage:
         driven = slopes @ velocity
         return abs(driven if abs(driven - own) < _ALIKE * abs(own) else own)
 
+    def _refuse(self, k: int, t: float, deed: str) -> NoReturn:
+        t = self._knots[0] if t <= self._start + self._hair else t
+        raise ValueError(
+            f"At t = {t:.6g} the path {deed}, in {as_written(self._surfaces.arguments[k])}. "
+            "Riccati's equation cannot follow the value there. Round it off, use a t_span that "
+            "leaves it out, or use oc.solve_hjb."
+        )
+
 
 def _sizes(rows: np.ndarray) -> np.ndarray:
     """Mostly each variable's range. One that is zero but for a solver's noise borrows a size."""
     largest = abs(rows).max(1)
     unit = min(largest.max(), 1.0) or 1.0
     return np.where(largest > _BAND * unit, np.ptp(rows, axis=1) + 1e-3 * largest, unit)
-
-
-def _refuse(surfaces: Surfaces, k: int, t: float, deed: str) -> NoReturn:
-    raise ValueError(
-        f"At t = {t:.6g} the path {deed}, in {as_written(surfaces.arguments[k])}. Riccati's "
-        "equation cannot follow the value there. Round it off, use a t_span that leaves it out, or "
-        "use oc.solve_hjb."
-    )

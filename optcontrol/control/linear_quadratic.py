@@ -69,7 +69,7 @@ class LinearQuadratic:
     """The call that made it. That pickles, which its closures do not."""
     problem: ControlProblem | None = None
     impulses: Callable[[float, float], list[Impulse]] = field(default=lambda start, end: [])
-    """For a span, those of the kinks that the path crosses, in order."""
+    """For a span, those of the kinks that the path crosses, in order. It checks the whole path."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe

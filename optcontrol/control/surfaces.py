@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -33,12 +34,14 @@ class Across(NamedTuple):
 
 
 class Surfaces:
-    """Those that a state or a control enters.
+    """The zeros of the terms' switches, and of the `limits`, that a state or a control enters.
 
     A point is (t, y, u, parameters), and `sizes` are the scales of its variables (y, u).
     """
 
-    def __init__(self, problem: ControlProblem, terms: Sequence[sp.Expr]) -> None:
+    def __init__(
+        self, problem: ControlProblem, terms: Sequence[sp.Expr], limits: Sequence[sp.Expr] = ()
+    ) -> None:
         variables = (*problem.states, *problem.controls)
         inputs = (problem.time, *variables, *problem.parameters)
         self.variables = slice(1, 1 + len(variables))
@@ -46,8 +49,7 @@ class Surfaces:
         self.controls = slice(self.states.stop, self.variables.stop)
         zeros = {
             sp.sin(sp.pi * x.argument) if x.periodic else x.argument: x.argument
-            for term in terms
-            for x in _switches(term)
+            for x in chain(*map(_switches, terms), map(Switch, limits))
             if x.argument.has(*variables)
         }
         self.arguments = list(zeros.values())

@@ -162,3 +162,30 @@ def test_an_optimum_that_settles_on_a_kink_is_refused(problem, cause):
     best = oc.optimize(problem, initial=[1])
     with pytest.raises(ValueError, match=cause):
         curvature(problem, best.state, best.control, costate=best.costate)
+
+
+@pytest.mark.parametrize(
+    ("limit", "path"),
+    [
+        ({"bounds": {x: (0, None)}}, lambda s: (s - 0.43) ** 2 + 1e-9),
+        ({"constraints": abs(x - 2) <= 2}, lambda s: (s - 0.43) ** 2 - 1e-9),
+        ({"final_constraints": x >= 0}, lambda s: 1 - s + 1e-9),
+    ],
+)
+def test_a_path_that_only_touches_a_limit_is_refused(limit, path):
+    problem = oc.ControlProblem({x: u}, [u], u**2, t_span=(0, 1), **limit)
+    with pytest.raises(ValueError, match="on or past a bound"):
+        curvature(problem, path)
+    assert not oc.linearize(problem, lambda s: path(s) + 1e-4).impulses(0, 1)
+
+
+def test_a_leap_between_wells_of_the_hamiltonian_is_refused():
+    wells = line((u**2 - 1) ** 2 + 4 * u * (t - 0.43))
+    with pytest.raises(ValueError, match=r"0\.43 the control leaps"):
+        curvature(wells, 0, lambda s: np.sign(0.43 - s), costate=0)
+
+
+def test_a_full_turn_of_an_angle_is_no_leap():
+    turning = oc.ControlProblem({x: sp.cos(u)}, [u], t_span=(0, 1))
+    model = oc.linearize(turning, 0, lambda s: np.angle(-np.exp(1j * (s - 0.43))), costate=1)
+    assert not model.impulses(0, 1)
