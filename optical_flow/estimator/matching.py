@@ -15,6 +15,7 @@ _RIVALRY = 0.1  # in score
 _CELLS_A_STRAY = 5  # of the cells in every second row and column, one in this many is sought
 _SPREAD = 6.0  # cells
 _DOUBT = 1.0  # a find is trusted as if so many more cells had not suited it
+_LEAD = 0.03  # in score: a find with a closer rival, as on a chessboard, is trusted less
 _REACH = 2  # pixels
 
 
@@ -94,8 +95,8 @@ def match_strays(level: Level, guess: Tensor) -> tuple[Tensor, Tensor]:
     """Flows for small, fast objects, which coarser levels take for their background.
 
     The cells that `guess` explains worst are sought everywhere in the second frame. A find is
-    trusted as far as it suits the other such cells nearby, and each cell gets the most trusted find
-    around it. Also (N, 1, h, w): that trust, which falls with distance.
+    trusted as far as it is the only one and suits the other such cells nearby, and each cell gets
+    the most trusted find around it. Also (N, 1, h, w): that trust, which falls with distance.
     """
     height, width = guess.shape[-2:]
     warped, inside = level.warp(guess[:, None], 1)
@@ -110,19 +111,32 @@ def match_strays(level: Level, guess: Tensor) -> tuple[Tensor, Tensor]:
     patches = _patches(imaging.from_corners(level.first))[..., 1::4, 1::4].flatten(2)
     patches = patches.take_along_dim(seeds, dim=2).transpose(1, 2)
     scores = patches @ _patches(level.second).flatten(2)
-    index, row = scores.max(dim=2).indices, 2 * width + 1
-    flows = torch.stack([index % row, index // row], dim=1) - (2 * here + 1)
+    row = 2 * width + 1
+    places, lead = _peaks(scores.unflatten(2, (-1, row)))
+    flows = places - (2 * here + 1)
 
     # Seeds down and finds across: how well each seed matches if it moves as each find says.
     x, y = ((2 * here + 1)[..., None] + flows[:, :, None]).long().unbind(dim=1)
     fit = scores.gather(2, y.clamp_(0, 2 * height) * row + x.clamp_(0, row - 1)).clamp_(min=0)
     closeness = _closeness(here, here).mul_(misfit.transpose(1, 2))
     trust = fit.square_().mul_(closeness).sum(dim=1) / closeness.sum(dim=1).add_(_DOUBT)
+    trust *= lead.div_(_LEAD).clamp_(max=1)
     known = guess[..., ::2, ::2].flatten(2).take_along_dim(seeds, dim=2)
     trust *= (flows - known).abs_().amax(dim=1) > _REACH
     trust, choice = _closeness(cells.flatten(1)[None], here).mul_(trust[:, None]).max(dim=2)
     flow = flows.take_along_dim(choice[:, None], dim=2)
     return flow.unflatten(2, (height, width)), trust.view(-1, 1, height, width)
+
+
+def _peaks(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each map of (N, n, H, W) is highest, as (N, 2, n), and its lead over other peaks."""
+    places, leads = [], []
+    for profile in (scores.amax(dim=2), scores.amax(dim=3)):
+        best, place = profile.max(dim=2)
+        distances = (torch.arange(profile.shape[2], device=scores.device) - place[..., None]).abs_()
+        places.append(place)
+        leads.append(best - profile.masked_fill_(distances <= _REACH, -1).amax(dim=2))
+    return torch.stack(places, dim=1), torch.minimum(*leads)
 
 
 def _closeness(these: Tensor, those: Tensor) -> Tensor:

@@ -103,6 +103,18 @@ def test_an_object_may_move_a_hundred_pixels_over_a_still_background():
     assert np.median(np.abs(flow)) < 0.1
 
 
+@pytest.mark.parametrize("period", [10, 22, 33])
+def test_a_chessboard_does_not_jump_by_its_squares(period):
+    y, x = np.indices((240, 320))
+
+    def board(u, v):
+        across, down = (np.tanh(4 * np.sin(2 * np.pi * s / period)) for s in (x - u, y - v))
+        cover = np.clip(110 - abs(x - u - 160), 0, 1) * np.clip(85 - abs(y - v - 120), 0, 1)
+        return images(size=(320, 240))[0] / 255 * (1 - cover) + cover * (2 + across * down) / 4
+
+    assert error(last_flow([board(0, 0), board(1.3, -0.7)])[40:200, 55:265], (1.3, -0.7)) < 0.8
+
+
 def test_covered_pixels_are_marked():
     learner, found, true = of.FlowLearner("cpu"), [], []
     assert learner.occlusion is None
