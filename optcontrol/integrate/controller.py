@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
 from optcontrol.integrate.field import Field
+from optcontrol.integrate.quiet import QuietWatch
 from optcontrol.integrate.state import (
     NOT_FINITE_AT_START,
     RUNNING,
@@ -97,6 +98,7 @@ class AdaptiveSteps:
     direction: Scalar
     error_order: int
     tolerance: ScaledTolerance | None
+    watch: QuietWatch | None
 
     def slack(self) -> Scalar:
         return 0.0
@@ -121,6 +123,10 @@ class AdaptiveSteps:
         bend = ops.largest((f(t + h, y + ops.like_state(h) * slope) - slope) / scale) / probe
         pace = ops.clip(ops.maximum(speed, bend), 1e-15, 1e290)
         dt = ops.maximum(ops.minimum(100 * probe, self._growth(100 * pace)), shortest)
+        if (decay := f.dynamics.fastest_decay(t, y, f.context.terms)) is not None:
+            # A pulse such as t exp(−kt) is over before either slope could show it.
+            dt = ops.where(decay * dt > 1, ops.maximum(1 / (decay + 1e-300), shortest), dt)
+        dt = self.watch.at_start(speed, dt) if self.watch else dt
         status = ops.where(ops.finite(y) & ops.finite(slope), RUNNING, NOT_FINITE_AT_START)
         return progress._replace(dt=dt, ideal=0.0, strain=0.0, status=status)
 

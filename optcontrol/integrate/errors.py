@@ -10,6 +10,7 @@ from optcontrol.integrate.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.state import Status
+from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.steppers.registry import STEPPERS
 
 
@@ -28,6 +29,8 @@ def first_failure(problem: Problem, run: Run) -> SolverError:
     first = failed[0]
     t, status = float(to_host(run.t)[first]), Status(int(run.status[first]))
     cause = _cause(problem, run.methods[-1], status, np.array(run.y[first].tolist()))
+    if problem.plan.has_poles:
+        cause = _with_pole(problem, first, t, status, cause)
     if not layout.batch:
         return SolverError(f"The solve failed at t = {t:.12g}: {cause}", t, None, status)
     index = tuple(map(int, np.unravel_index(first, layout.batch)))
@@ -37,6 +40,19 @@ def first_failure(problem: Problem, run: Run) -> SolverError:
         "rows failed; on_failure='status' keeps the others."
     )
     return SolverError(message, t, row, status)
+
+
+def _with_pole(problem: Problem, row: int, t: float, status: Status, cause: str) -> str:
+    """Name the pole that stopped a row, or that it was closing in on when it failed."""
+    model = problem.model
+    assert isinstance(model, SymbolicModel)
+    t0, t1 = (float(np.broadcast_to(end, model.layout.rows)[row]) for end in problem.settings[:2])
+    time, divisor = model.next_pole(row, t, t1)
+    pole = f"has a pole at t = {time:.12g}, where it divides by {divisor}."
+    if status == Status.POLE:
+        pole = pole if time < np.inf else "has a pole there."
+        return f"the field {pole} End the span, or stop at a terminal event, before it."
+    return f"{cause} The field {pole}" if abs(time - t) < 0.1 * abs(t - t0) else cause
 
 
 def _cause(problem: Problem, name: str, status: Status, state: np.ndarray) -> str:

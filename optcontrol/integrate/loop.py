@@ -6,15 +6,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from optcontrol.backends.operations import Mask, Scalar, Vector
+from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
 from optcontrol.integrate.controller import TIME_ROUNDING, AdaptiveSteps, Attempt, FixedSteps
 from optcontrol.integrate.events import EventFunction, find_events
 from optcontrol.integrate.field import Context, Field
+from optcontrol.integrate.quiet import QuietWatch
 from optcontrol.integrate.recorder import AcceptedStep, Recorder
 from optcontrol.integrate.state import (
     EVENT,
     FINISHED,
     NOT_FINITE_AT_START,
+    POLE,
     RUNNING,
     STIFF,
     TOO_MANY_STEPS,
@@ -28,6 +30,7 @@ from optcontrol.integrate.tolerance import ScaledTolerance
 from optcontrol.steppers.base import Step, Stepper
 from optcontrol.steppers.wrappers import Interpolating, StepDoubling
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
+from optcontrol.systems.poles import APPROACH, closest, diverges
 
 # A step that lasts more than one e-folding of a decaying mode is not following it. A run of such
 # steps, with many more to go, makes a problem stiff.
@@ -41,6 +44,12 @@ class _Segment(NamedTuple):
     high: Scalar
     end: Scalar
     terms: SignalTerms
+
+
+def _as_near_as_possible(ops: Operations, progress: Progress, segment: _Segment) -> Mask:
+    """Whether a row is at the end of its segment, or near it with steps that rounding stalls."""
+    size = ops.maximum(abs(segment.end), ops.minimum(segment.high - segment.low, 1.0))
+    return abs(segment.end - progress.t) <= ops.where(progress.strain > 0, 1e-6, 1e-12) * size
 
 
 def equip(stepper: Stepper, plan: Plan) -> Stepper:
@@ -75,8 +84,9 @@ class Loop:
         self.f = Field(dynamics, self.context, traits.semilinear)
         order = traits.error_order or traits.order
         tolerance = ScaledTolerance(self.f, settings) if plan.scale_atol else None
+        self.watch = QuietWatch(self.f, settings) if plan.adaptive and dynamics.opaque else None
         self.controller = (
-            AdaptiveSteps(self.f, settings, self.direction, order, tolerance)
+            AdaptiveSteps(self.f, settings, self.direction, order, tolerance, self.watch)
             if plan.adaptive
             else FixedSteps(self.f, settings, self.direction)
         )
@@ -128,6 +138,11 @@ class Loop:
         ops, (before, memory) = self.ops, carry
         segment = self._segment(before.segment)
         attempt = self.controller.propose(before, segment.end)
+        if self.plan.has_poles:
+            there = _as_near_as_possible(ops, before, segment)
+            barred = self._ends_at_pole(segment, before.y, active & (attempt.lands | there))
+            half = before.t + attempt.h / 2  # so the outputs and events before the pole are found
+            attempt = ops.select(barred, Attempt(half - before.t, half, False), attempt)
         self._enter(segment, attempt.h)
         if not self.plan.has_segments:  # a tableau may have nodes outside its step
             self.context.reach = 0.01 * abs(attempt.h) + 2 * TIME_ROUNDING * abs(attempt.t_new)
@@ -135,10 +150,16 @@ class Loop:
         step = self.stepper.resume(self.f, before.t, before.y, h, memory)
         sound = step.success & ops.finite(step.y) if self.plan.check else True
         verdict = self.controller.judge(before, attempt, step, sound)
+        if self.watch:
+            slope = partial(self.stepper.slope, self.f, before.t, before.y, memory)
+            dt = self.watch.after(before, attempt.h, step.y, slope, verdict.accepted, verdict.dt)
+            verdict = verdict._replace(dt=dt)
 
         status = verdict.status
         if self.plan.watch_stiffness:  # not even one explicit step was possible
             status = ops.where((verdict.strain > 0) & (before.ideal == 0), STIFF, status)
+        if self.plan.has_poles:
+            status = ops.where(barred & (there | (status < 0)), POLE, status)
         exhausted = before.steps + before.rejected + 1 >= self.settings.max_steps
         judged = before._replace(
             status=ops.where(exhausted, TOO_MANY_STEPS, status),
@@ -197,10 +218,29 @@ class Loop:
 
     def _cross(self, progress: Progress, crossing: Mask, h: Scalar) -> Carry:
         """Move on to the next segment, where what the stepper remembers no longer holds."""
-        index = self.ops.where(crossing, progress.segment + self.direction, progress.segment)
+        ops = self.ops
+        if self.plan.has_poles:  # the last step may have entered the branch that has it
+            barred = self._ends_at_pole(self._segment(progress.segment), progress.y, crossing)
+            progress = progress._replace(status=ops.where(barred, POLE, progress.status))
+        index = ops.where(crossing, progress.segment + self.direction, progress.segment)
         self._enter(self._segment(index), h)
         memory = self.stepper.start(self.f, progress.t, progress.y)
         return Carry(progress._replace(segment=index), memory)
+
+    def _ends_at_pole(self, segment: _Segment, y: Vector, rows: Mask) -> Mask:
+        """In which of these rows the field at y diverges there. The span's ends never count."""
+        ops, end, rate = self.ops, segment.end, self.f.dynamics.rate
+
+        def look() -> Scalar:
+            step = closest(ops, end, segment.high - segment.low)
+            earlier, later = (
+                diverges([rate(end + side * k * step, y, segment.terms) for k in APPROACH])
+                for side in (-1.0, 1.0)
+            )
+            return ops.largest(ops.where(earlier | later, ops.zeros_like(y) + 1, 0.0))
+
+        margin = ops.minimum(end - self.span.low, self.span.high - end)
+        return ops.when(rows & (margin > 2 * TIME_ROUNDING * abs(end)), look, 0.0) > 0
 
     def _weigh_stiffness(
         self, progress: Progress, attempt: Attempt, step: Step

@@ -45,10 +45,6 @@ class Model(ABC):
         """The times at which the field is seen to jump: one row, or one for each of the batch."""
         return None
 
-    def pulses(self) -> np.ndarray | None:
-        """The middles of the field's smooth pulses: one row, or one for each of the batch."""
-        return None
-
     @abstractmethod
     def eager(self) -> tuple[Dynamics, list[EventFunction]]:
         """The field and the event functions on the layout's back end."""

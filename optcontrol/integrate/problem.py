@@ -25,6 +25,7 @@ from optcontrol.integrate.schedule import (
 from optcontrol.integrate.state import Plan, Progress, Settings
 from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.integrate.tolerance import SMALL
+from optcontrol.systems.hazards import Stops
 from optcontrol.systems.ode import ODE
 
 _MOST_STEPS, _MOST_COMPILED_STEPS = 1e6, 1e7
@@ -63,7 +64,8 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
     model = _model(system, y0, options, t_span, (t0, t1))
     batch = model.layout.batch
     t0, t1 = by_row(t0, batch, "The start of t_span"), by_row(t1, batch, "The end of t_span")
-    segments = _segments(model, options, t0, t1)
+    stops = model.stops(t0, t1, options.dt) if check and isinstance(model, SymbolicModel) else None
+    segments = _segments(model, options.breakpoints, stops, t0, t1)
     times = None if options.t_eval is None else output_times(options.t_eval, t0, t1)
     adaptive = options.dt is None
     if adaptive:
@@ -89,6 +91,7 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
         may_double=adaptive and not (options.rtol is None and options.atol is None),
         scale_atol=adaptive and options.atol is None and _has_small_row(model),
         check=check,
+        has_poles=stops is not None and stops.has_poles,
     )
     return Problem(model, plan, settings, segments, times, options)
 
@@ -131,15 +134,13 @@ def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[A
     return model
 
 
-def _segments(model: Model, options: Options, t0: Any, t1: Any) -> Segments | None:
-    """Adaptive steps also stop in the middle of each pulse, where they cannot overlook it."""
-    breakpoints, pulses = options.breakpoints, model.pulses() if options.dt is None else None
-    low, high = extent(t0, t1)
-    if pulses is not None and not ((low < pulses) & (pulses < high)).any():
-        pulses = None
-    if breakpoints is None and pulses is None and not model.has_breakpoints:
+def _segments(
+    model: Model, breakpoints: Any, stops: Stops | None, t0: Any, t1: Any
+) -> Segments | None:
+    if breakpoints is None and stops is None and not model.has_breakpoints:
         return None
-    found = [times for times in (model.jumps(low, high), pulses) if times is not None]
+    low, high = extent(t0, t1)
+    found = [x for x in (model.jumps(low, high), stops.times if stops else None) if x is not None]
     for signal in model.signals:
         signal.check_covers(np.array([low, high]))
         found.append(signal.times[None])

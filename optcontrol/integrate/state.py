@@ -19,10 +19,12 @@ class Status(IntEnum):
     """The new state was not finite, or an implicit step had no solution."""
     STEP_TOO_SMALL = -3
     TOO_MANY_STEPS = -4
+    POLE = -5
+    """A symbolic field has a pole in time here."""
 
 
 # Inside the loop every number is a float, and a row can also be under way.
-FINISHED, EVENT, NOT_FINITE_AT_START, STEP_FAILED, STEP_TOO_SMALL, TOO_MANY_STEPS = map(
+FINISHED, EVENT, NOT_FINITE_AT_START, STEP_FAILED, STEP_TOO_SMALL, TOO_MANY_STEPS, POLE = map(
     float, Status
 )
 RUNNING, STIFF = 2.0, 3.0
@@ -45,6 +47,8 @@ class Plan(NamedTuple):
     watch_stiffness: bool = False
     check: bool = True
     """A state that is not finite is a failure. Checking makes a GPU synchronise."""
+    has_poles: bool = False
+    """The field may have a pole at the end of a segment."""
 
 
 class Settings(NamedTuple):

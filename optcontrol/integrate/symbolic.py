@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,13 +22,13 @@ from optcontrol.integrate.binding import (
 )
 from optcontrol.integrate.events import Event, EventFunction
 from optcontrol.integrate.models import Model, per_row
-from optcontrol.integrate.schedule import Segments, to_host
+from optcontrol.integrate.schedule import Segments, extent, to_host
 from optcontrol.systems.dynamics import Dynamics, SymbolicDynamics
 from optcontrol.systems.equations import Equations
+from optcontrol.systems.hazards import Hazards, Stops
 from optcontrol.systems.jumps import Jumps
 from optcontrol.systems.layout import FLOAT64, Layout, is_tensor, operations_for
 from optcontrol.systems.ode import ODE
-from optcontrol.systems.pulses import pulse_centres
 from optcontrol.systems.signals import Feedback, Signal
 
 
@@ -146,22 +147,26 @@ class SymbolicModel(Model):
             pieces = Segments.of(knots, self.signals, self.layout.batch, low, high).table
         return switches.times([self.by_row(x) for x in switches.parameters], low, high, pieces)
 
-    def pulses(self) -> np.ndarray | None:
-        if self.equations.autonomous:
+    def _hazards(self, adaptive: bool) -> Hazards:
+        cache, key = self.equations.cache, (Hazards, adaptive)
+        if key not in cache:
+            cache[key] = Hazards(self.equations, self._constants(), adaptive)
+        return cache[key]
+
+    def stops(self, t0: Any, t1: Any, dt: float | None) -> Stops | None:
+        """For the pulses and poles in time. `dt` is the length of the steps, if they are fixed."""
+        if self.equations.autonomous or not (hazards := self._hazards(dt is None)):
             return None
-        cache = self.equations.cache
-        if pulse_centres not in cache:
-            centres = pulse_centres(self.equations, self._constants())
-            symbols = list({x for centre in centres for x in centre.free_symbols})
-            cache[pulse_centres] = centres and (Program(centres, symbols), symbols)
-        if not cache[pulse_centres]:
-            return None
-        program, symbols = cache[pulse_centres]
-        with np.errstate(all="ignore"):
-            times = program(FLOAT64, [np.asarray(self.by_row(x)) for x in symbols])
-        return np.nan_to_num(
-            np.column_stack(np.broadcast_arrays(*times)), nan=np.inf, posinf=np.inf
-        )
+        if not (type(t0) is float and type(t1) is float):
+            t0, t1 = extent(t0, t1)[:: -1 if np.all(t1 <= t0) else 1]
+        values = [self.by_row(x) for x in hazards.parameters]
+        return hazards.stops(values, t0, t1, math.inf if dt is None else float(dt))
+
+    def next_pole(self, row: int, t: float, t1: float) -> tuple[float, sp.Expr]:
+        """Its time, which is ∞ if there is none before t1, and the divisor that vanishes there."""
+        hazards, rows = self._hazards(False), self.layout.rows
+        values = [np.broadcast_to(self.by_row(x), rows)[row] for x in hazards.parameters]
+        return hazards.pole_near(values, t, t1)
 
     def evaluate(self, expression: Any, t: Any, y: Any) -> Any:
         ops, equations = self.layout.ops, self.equations

@@ -27,15 +27,29 @@ class Dynamics(ABC):
         """Whether the field is known not to depend on the time."""
         return False
 
+    @property
+    def opaque(self) -> bool:
+        """Whether it may depend on the time in a way that no formula shows."""
+        return not self.autonomous
+
     @abstractmethod
     def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector: ...
 
     def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> Jacobian:
         """∂f/∂y. If it is too large to store, its systems are solved well within `rtol`."""
-        return self.ops.jacobian(lambda x: self.rate(t, x, terms), y, rtol)
+        return self.ops.jacobian(lambda x: self.rate(t, x, terms), self._flushed(y), rtol)
+
+    def _flushed(self, y: Vector) -> Vector:
+        """Zero for a state that has all but underflowed, about which differences would be 0/0."""
+        ops, size = self.ops, self.ops.largest(y)
+        return ops.when((size > 0) & (size < ops.tiny), lambda: ops.zeros_like(y), y)
 
     def time_derivative(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector | None:
         """∂f/∂t, if it is known exactly."""
+        return None
+
+    def fastest_decay(self, t: Scalar, y: Vector, terms: SignalTerms) -> Scalar | None:
+        """The largest |k| of the factors exp(kt) that the field is known to have."""
         return None
 
     def primal(self, y: Vector) -> Mask:
@@ -84,6 +98,10 @@ class SymbolicDynamics(Dynamics):
     def autonomous(self) -> bool:
         return self.equations.autonomous and self._closed_form
 
+    @property
+    def opaque(self) -> bool:
+        return not self._closed_form
+
     def scalar(self, program: Program, t: Scalar, y: Vector, terms: SignalTerms) -> Scalar:
         return self.ops.scalars(program, y, self._inputs(t, y, terms))[0]
 
@@ -99,6 +117,11 @@ class SymbolicDynamics(Dynamics):
         if not self._closed_form:
             return None
         return self.ops.vector(self.equations.time_derivative, y, self._inputs(t, y, terms))
+
+    def fastest_decay(self, t: Scalar, y: Vector, terms: SignalTerms) -> Scalar | None:
+        if (program := self.equations.fastest_decay) is None:
+            return None
+        return self.ops.largest(self.ops.vector(program, y, self._inputs(t, y, terms)))
 
     def primal(self, y: Vector) -> Mask:
         if not (tangents := self.equations.tangents):

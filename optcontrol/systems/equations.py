@@ -68,6 +68,16 @@ class Equations:
         return not any(x.has(self.time) for x in (*self.rates, *self.events))
 
     @cached_property
+    def fastest_decay(self) -> Program | None:
+        """The largest |k| of the factors exp(kt), as the first component of a vector."""
+        timed = (x for x in (*self.rates, *self.events) if x.has(self.time))
+        exponents = {x.args[0] for expression in timed for x in expression.atoms(sp.exp)}
+        slopes = {derivative(x, self.time) for x in exponents} - {sp.S.Zero}
+        sizes = [sp.Abs(k, evaluate=False) for k in slopes if k.free_symbols <= {*self.parameters}]
+        zeros = [sp.S.Zero] * (len(self.states) - 1)
+        return self.lower([sp.Max(*sizes, evaluate=False), *zeros]) if sizes else None
+
+    @cached_property
     def event_programs(self) -> list[Program]:
         return [self.lower([event]) for event in self.events]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
@@ -13,12 +13,12 @@ import sympy as sp
 
 from optcontrol.backends.lowering import Program
 from optcontrol.systems.calculus import derivative
+from optcontrol.systems.crossings import Search, check_count, merged
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.layout import FLOAT64
 
 MOST_JUMPS = 1_000_000
-_SAMPLES = 2048
-_NO_SIGNALS = np.array([[-np.inf, np.inf]])
+_NO_SIGNALS = np.array([[[-np.inf, np.inf]]])
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,108 @@ def switches_in(node: sp.Basic) -> Iterator[Switch]:
         yield Switch(node.args[0] / node.args[1], periodic=True)
 
 
-class Jumps:
+def distinct_rows(values: Sequence[Any]) -> tuple[np.ndarray, np.ndarray | slice]:
+    """The different rows (k, values) that floats and columns make, and which each row is."""
+    if not any(isinstance(value, np.ndarray) for value in values):
+        return np.array([values], float), slice(None)
+    columns = np.column_stack(np.broadcast_arrays(*values))
+    order = np.lexsort(columns.T)  # many times quicker than unique(axis=0)
+    new = np.ones(len(order), bool)
+    new[1:] = (columns[order[1:]] != columns[order[:-1]]).any(1)
+    rows = np.empty_like(order)
+    rows[order] = new.cumsum() - 1
+    return columns[order[new]], rows if new[1:].any() else slice(None)
+
+
+class Switches:
+    """Finds the times of switches whose arguments hold only the time, parameters and `terms`."""
+
+    samples = 2048
+    """How finely an argument that is not linear in time is sampled at first."""
+    with_turns = False
+    """Whether the times at which the arguments turn count too."""
+
+    def __init__(
+        self,
+        switches: Iterable[Switch],
+        time: sp.Symbol,
+        parameters: Sequence[sp.Symbol],
+        terms: Sequence[sp.Symbol] = (),
+    ) -> None:
+        self.parameters = parameters
+        self._linear, self._others = [], []
+        for switch in dict.fromkeys(switches):
+            slope = derivative(switch.argument, time)
+            if slope.has(time) or switch.argument.has(*terms) or any(switches_in(switch.argument)):
+                inputs = [time, *parameters, *terms]
+                programs = Program([switch.argument], inputs), Program([slope], inputs)
+                self._others.append((*programs, switch.periodic))
+            else:
+                at_zero = switch.argument.xreplace({time: sp.S.Zero})
+                self._linear.append((Program([at_zero, slope], parameters), switch.periodic))
+
+    def __bool__(self) -> bool:
+        return bool(self._linear or self._others)
+
+    @property
+    def in_closed_form(self) -> bool:
+        """Whether each switch has one time, which needs no search."""
+        return not (self._others or any(periodic for _, periodic in self._linear))
+
+    def times(
+        self,
+        values: Sequence[Any],
+        low: float,
+        high: float,
+        pieces: np.ndarray | None = None,
+        most: int = MOST_JUMPS,
+    ) -> np.ndarray:
+        """Those in [low, high], in one row or in one for each of the batch, padded with ∞.
+
+        `pieces` is the table of the signals' segments, if the switches follow them.
+        """
+        pieces = _NO_SIGNALS if pieces is None else pieces
+        distinct, rows = distinct_rows([np.arange(len(pieces)) if len(pieces) > 1 else 0, *values])
+        with np.errstate(all="ignore"):
+            return self._times(distinct, low, high, pieces, most)[rows]
+
+    def _times(
+        self, values: np.ndarray, low: float, high: float, pieces: np.ndarray, most: int
+    ) -> np.ndarray:
+        """Each row of `values` is the index of its pieces, and then its parameters."""
+        tables, columns = values[:, :1].astype(int), values.T[1:, :, None]
+        knots = pieces[0, 1:, 0]
+        lines = [knots[None].repeat(len(values), 0)]
+        for program, periodic in self._linear:
+            at_zero, slope = (x + 0.0 * tables for x in program(FLOAT64, list(columns)))
+            levels = 0.0
+            if periodic:
+                first = at_zero + np.minimum(slope * low, slope * high)
+                count = (abs(slope) * (high - low)).max()
+                check_count(count, most)
+                levels = np.floor(first) + np.arange(count + 2)
+            lines.append((levels - at_zero) / slope)
+        found = np.hstack(lines)
+        found = merged(np.where((low <= found) & (found <= high), found, np.inf))
+
+        def level(program: Program, periodic: bool, rows: np.ndarray, t: np.ndarray) -> np.ndarray:
+            """The side that an argument or its slope is on."""
+            terms = ()
+            if pieces is not _NO_SIGNALS:
+                terms = pieces.transpose(2, 0, 1)[2:, tables[rows], knots.searchsorted(t, "right")]
+            (value,) = program(FLOAT64, [t, *columns[:, rows], *terms])
+            side = (np.floor if periodic else np.sign)(value + 0 * t)
+            return np.where(np.isfinite(side), side, 0.0)
+
+        for argument, slope, periodic in self._others:
+            sides = partial(level, argument, periodic), partial(level, slope, False)
+            search = Search(*sides, low, high, most, touches=periodic or not self.with_turns)
+            crossings, turns = search(found, self.samples)
+            found = merged(found, crossings, *[turns] * self.with_turns)
+        return found
+
+
+class Jumps(Switches):
     """The switches of a system that depend only on the time, signals and constant parameters."""
 
     def __init__(self, equations: Equations, constants: frozenset[sp.Symbol]) -> None:
@@ -58,104 +159,7 @@ class Jumps:
             and not (switch.continuous and switch.argument.has(*terms))  # it is not stepped over
         ]
         symbols = {x for switch in switches for x in switch.argument.free_symbols}
-        self.parameters = [x for x in equations.parameters if x in symbols]
+        super().__init__(switches, time, [x for x in equations.parameters if x in symbols], terms)
         self.follow_signals = not symbols.isdisjoint(terms)
         self.moved_by = {x for s in switches if not s.continuous for x in s.argument.free_symbols}
         """The parameters on which the time of a jump, and not just of a kink, depends."""
-        self._linear, self._others = [], []
-        for switch in switches:
-            slope = derivative(switch.argument, time)
-            if slope.has(time) or switch.argument.has(*terms) or any(switches_in(switch.argument)):
-                program = Program([switch.argument, slope], [time, *self.parameters, *terms])
-                self._others.append((program, switch.periodic))
-            else:
-                at_zero = switch.argument.xreplace({time: sp.S.Zero})
-                self._linear.append((Program([at_zero, slope], self.parameters), switch.periodic))
-
-    def __bool__(self) -> bool:
-        return bool(self._linear or self._others)
-
-    def times(
-        self, values: Sequence[Any], low: float, high: float, pieces: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Those in [low, high], in one row or in one for each of the batch, padded with ∞.
-
-        `pieces` is the table of the signals' segments, if the jumps follow them.
-        """
-        tables = np.arange(1 if pieces is None else len(pieces))
-        columns = np.column_stack(np.broadcast_arrays(tables, *values))
-        distinct, rows = np.unique(columns, axis=0, return_inverse=True)
-        with np.errstate(all="ignore"):
-            found = [
-                self._times(list(row), low, high, _NO_SIGNALS if pieces is None else pieces[int(k)])
-                for k, *row in distinct
-            ]
-        table = np.full((len(found), max(map(len, found))), np.inf)
-        for row, times in zip(table, found, strict=True):
-            row[: len(times)] = times
-        return table if len(found) == 1 else table[rows.ravel()]
-
-    def _times(
-        self, values: list[float], low: float, high: float, pieces: np.ndarray
-    ) -> np.ndarray:
-        found = knots = pieces[1:, 0]
-        for program, periodic in self._linear:
-            at_zero, slope = np.array(program(FLOAT64, values))
-            levels = np.zeros(1)
-            if periodic:
-                first, last = sorted((at_zero + slope * low, at_zero + slope * high))
-                _check_count(last - first)
-                levels = np.arange(np.floor(first), np.ceil(last) + 1)
-            found = np.union1d(found, (levels - at_zero) / slope)
-        found = found[(low <= found) & (found <= high)]
-
-        def level(program: Program, periodic: bool, t: np.ndarray, output: int = 0) -> np.ndarray:
-            """The side that the argument (output 0) or its slope (output 1) is on."""
-            terms = pieces[np.searchsorted(knots, t, "right"), 2:].T
-            value = np.nan_to_num(program(FLOAT64, [t, *values, *terms])[output] + 0 * t)
-            return np.floor(value) if periodic and output == 0 else np.sign(value)
-
-        for switch in self._others:
-            changes = _level_changes(partial(level, *switch), found, low, high)
-            found = np.union1d(found, changes)
-        return found
-
-
-def _check_count(count: float) -> None:
-    if not count <= MOST_JUMPS:
-        raise ValueError(
-            f"The field jumps more than {MOST_JUMPS:,} times in this span. Solve it in parts."
-        )
-
-
-def _level_changes(
-    level: Callable[..., np.ndarray], known: np.ndarray, low: float, high: float
-) -> np.ndarray:
-    """Sample finely enough to see the argument turn; between turns it crosses a level once."""
-    hair = 1e-14 * abs(known) + 1e-300
-    landmarks = np.clip(np.concatenate([known - hair, known + hair, [0.0]]), low, high)
-    count = _SAMPLES
-    while True:
-        uneven = (np.arange(count) + np.random.default_rng(0).random(count)) / count
-        grid = np.union1d([low, *(low + (high - low) * uneven), high], landmarks)
-        turns = _changes(lambda t: level(t, 1), grid)
-        _check_count(len(turns))
-        if 16 * len(turns) <= count + 32 * len(known):
-            return _changes(level, np.union1d(grid, turns))
-        count *= 4
-
-
-def _changes(level: Callable[[np.ndarray], np.ndarray], grid: np.ndarray) -> np.ndarray:
-    """Bisect every cell whose ends differ, down to neighbouring floats."""
-    levels, found = level(grid), []
-    cells = np.stack([grid[:-1], grid[1:], levels[:-1], levels[1:]])
-    while (cells := cells[:, cells[2] != cells[3]]).size:
-        _check_count(cells.shape[1] / 2)
-        done = cells[1] - cells[0] <= np.spacing(abs(cells[:2]).max(0)) + 1e-300
-        found.append(np.where(cells[0, done] == 0, 0.0, cells[1, done]))
-        left, right, before, after = cells[:, ~done]
-        middle = left + (right - left) / 2
-        between = level(middle)
-        cells = np.hstack([[left, middle, before, between], [middle, right, between, after]])
-    times = np.unique(np.concatenate([np.empty(0), *found]))
-    return times[np.diff(times, prepend=-np.inf) > 2 * np.spacing(abs(times)) + 1e-299]

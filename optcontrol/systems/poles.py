@@ -1,0 +1,120 @@
+"""The times at which a symbolic field has a pole, past which no solution goes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.backends.operations import Mask, Operations, Scalar
+from optcontrol.systems.crossings import tabulated
+from optcontrol.systems.jumps import Switch
+from optcontrol.systems.landmarks import Formula, Known, Landmarks, as_real
+from optcontrol.systems.layout import FLOAT64
+
+APPROACH = (81.0, 27.0, 9.0, 3.0, 1.0)
+"""The distances from a pole at which the field is looked at, as multiples of `closest`."""
+
+_STATE_SIZES = (1.0, -3.0, 100.0)
+_DIVISORS: dict[type, Any] = {
+    sp.tan: sp.cos,
+    sp.sec: sp.cos,
+    sp.cot: sp.sin,
+    sp.csc: sp.sin,
+    sp.coth: sp.Id,
+    sp.csch: sp.Id,
+}
+
+
+def closest(ops: Operations, t: Scalar, room: Scalar) -> Scalar:
+    """Near enough to a pole that it outweighs all else, and far enough that rounding does not."""
+    return ops.maximum(2.0**-22 * ops.minimum(room, ops.maximum(abs(t), 1.0)), 2.0**-42 * abs(t))
+
+
+def diverges(rates: Sequence[Any]) -> Mask:
+    """Whether rates along the `APPROACH` grow as 1/δᵖ with p ≥ 1, which has no integral.
+
+    Differences take out a smooth background. Rounding near 0/0 can grow too, but not by a steady
+    factor.
+    """
+    rises = [near - far for far, near in pairwise(rates)]
+    factors = [near / far for far, near in pairwise(rises)]
+    growing = (factors[-1] > 2.95) & (abs(rises[-1]) > 0.01 * abs(rates[-1]))
+    for factor in factors[:-1]:
+        growing = growing & (abs(factor - factors[-1]) < 0.03 * factors[-1])
+    return growing | (abs(rates[0]) == np.inf)
+
+
+def divisors(known: Known, expressions: Iterable[sp.Basic]) -> list[sp.Expr]:
+    """The functions of the time alone that are divided by, and may be zero."""
+    found = []
+    for node in known.nodes(expressions):
+        if type(node) in _DIVISORS:
+            found.append(_DIVISORS[type(node)](node.args[0]))
+        elif node.is_Pow and not node.exp.is_nonnegative:
+            mixed = node.base.is_Add and not known.timed(node.base)
+            found += sp.Mul.make_args(sp.factor_terms(node.base)) if mixed else [node.base]
+    return [x for x in dict.fromkeys(found) if known.timed(x) and not as_real(x).is_positive]
+
+
+class Poles:
+    """Zeros of divisors at which the rates diverge for some state. The solve tries its own."""
+
+    def __init__(self, known: Known, rates: Sequence[sp.Expr]) -> None:
+        self._known, self._rates, self.divisors = known, rates, divisors(known, rates)
+        self.landmarks = [
+            Landmarks(known, [*known.switches(x), Switch(known.core(x))]) for x in self.divisors
+        ]
+
+    @cached_property
+    def _formulas(self) -> tuple[list[Formula], Formula]:
+        known = self._known
+        timed = (rate.as_independent(known.time, as_Add=True)[1] for rate in self._rates)
+        rates = [_every_branch(known, x) for x in dict.fromkeys(timed) if divisors(known, [x])]
+        return [Formula(known, [x]) for x in self.divisors], Formula(known, rates)
+
+    def find(self, values: np.ndarray, first: float, last: float) -> list[np.ndarray]:
+        """For each divisor, the table of its poles inside the span, for rows of parameters."""
+        tables = []
+        for k, landmarks in enumerate(self.landmarks):
+            places, _ = landmarks.places(values, first, last)
+            margin = np.minimum(abs(places.times - first), abs(places.times - last))
+            places = places.select(margin > 8 * np.spacing(abs(places.times)))
+            if len(places.times):
+                divisor = self._formulas[0][k]
+                places = places.select(divisor.vanishes(values[places.rows], places.times)[0])
+                step = closest(FLOAT64, places.times, places.room.max(1))
+                places = places.select(self._diverge(values[places.rows], places.times, step))
+            tables.append(tabulated(places.rows, places.times, len(values)))
+        return tables
+
+    def _diverge(self, values: np.ndarray, times: np.ndarray, step: np.ndarray) -> np.ndarray:
+        rates, found = self._formulas[1], np.zeros(len(times), bool)
+        for size in _STATE_SIZES if len(rates.state) else (1.0,):
+            for side in (-1, 1):
+                near = rates(values, times[:, None] + side * step[:, None] * APPROACH, size)
+                found |= diverges(list(np.moveaxis(near, -1, 0))).any(0)
+        return found
+
+
+def _every_branch(known: Known, node: sp.Basic) -> sp.Basic:
+    """Where the state chooses between branches, take a sum of them all."""
+    if not node.args or node.free_symbols <= {known.time, *known.parameters}:
+        return node
+
+    def by_state(*parts: sp.Basic) -> bool:
+        return any(x.free_symbols - {known.time, *known.parameters} for x in parts)
+
+    if isinstance(node, sp.Heaviside):
+        return sp.S.One
+    if isinstance(node, sp.Max | sp.Min):
+        branches = node.args
+    elif isinstance(node, sp.Piecewise) and by_state(*(holds for _, holds in node.args)):
+        branches = tuple(value for value, _ in node.args)
+    else:
+        return node.func(*(_every_branch(known, x) for x in node.args))
+    return sp.Add(*(_every_branch(known, x) / sp.sqrt(k + 1.0) for k, x in enumerate(branches)))
