@@ -21,9 +21,14 @@ _NEGLIGIBLE = 1e-6  # a perturbation that has decayed by this much no longer lim
 _LONGEST_REST = 16.0
 
 
-def differentiable_stepper(problem: Problem) -> Callable[[Stepper], Stepper] | None:
-    """The wrappers that this problem needs, if any gradient flows through it at all."""
+def differentiable_stepper(problem: Problem, noisy: bool) -> Callable[[Stepper], Stepper] | None:
+    """The wrappers that this problem needs, if any gradient flows through it at all.
+
+    In a `noisy` field, such as one with dropout, a small perturbation would drown.
+    """
     model, plan = problem.model, problem.plan
+    if noisy:
+        return _Quarantined if model.layout.batch else None
     if not (plan.check and (plan.adaptive or model.layout.batch)):
         return None
     if not (differentiated(model.y0) or differentiated(MovingTimes(problem).slope_at_start())):

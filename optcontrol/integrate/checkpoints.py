@@ -7,7 +7,7 @@ The k-th stretch has k steps, so for N steps both the stored states and the larg
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,20 +16,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from optcontrol.backends.interception import RandomState, Replacing, map_tensors
 from optcontrol.backends.operations import leaves, map_tree
-from optcontrol.integrate.eager import EagerDriver, advance
+from optcontrol.integrate.eager import EagerDriver, Watch, advance
 from optcontrol.integrate.loop import Loop
 from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.stages import Stage
 from optcontrol.integrate.state import RUNNING, Carry, Progress
-
-
-def _map_tensors(function: Callable[[Tensor], Any], x: Any) -> Any:
-    if isinstance(x, Tensor):
-        return function(x)
-    if type(x) in (tuple, list):
-        return type(x)([_map_tensors(function, item) for item in x])
-    return {k: _map_tensors(function, v) for k, v in x.items()} if type(x) is dict else x
 
 
 class _Sources(TorchFunctionMode):
@@ -45,24 +38,10 @@ class _Sources(TorchFunctionMode):
             self.found[id(x)] = x
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        _map_tensors(self.note, (args, kwargs))
+        map_tensors(self.note, (args, kwargs))
         result = func(*args, **kwargs or {})
-        _map_tensors(lambda x: id(x) in self.found or self._made_inside.setdefault(x, True), result)
+        map_tensors(lambda x: id(x) in self.found or self._made_inside.setdefault(x, True), result)
         return result
-
-
-class _StandIns(TorchFunctionMode):
-    """Cuts the graph at the sources, so that none gets a gradient by way of another."""
-
-    def __init__(self, sources: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.by_id = {id(x): x if x.is_leaf else x.detach().requires_grad_() for x in sources}
-
-    def replace(self, x: Any) -> Any:
-        return self.by_id.get(id(x), x)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*_map_tensors(self.replace, args), **_map_tensors(self.replace, kwargs or {}))
 
 
 class _Stretch(NamedTuple):
@@ -70,7 +49,7 @@ class _Stretch(NamedTuple):
     before: Progress | Carry
     """A bare `Progress` starts a stage."""
     steps: int
-    random_states: tuple[Tensor, ...]
+    random_state: RandomState
     end: Tensor
     """The state that it reached."""
     writes: list[int]
@@ -87,26 +66,19 @@ class _Recording(EagerDriver):
 
     stretches: Any = None
 
-    def _generators(self) -> tuple[Tensor, ...]:
-        device = self.problem.model.y0.device
-        return (
-            torch.get_rng_state(),
-            *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else []),
-        )
-
-    def _take(self, loop: Loop, before: Progress | Carry, steps: int) -> Carry:
-        return advance(
-            loop, before if isinstance(before, Carry) else self.start(loop, before), steps
-        )
+    def _take(self, loop: Loop, before: Progress | Carry, steps: int, watch: Watch | None) -> Carry:
+        carry = before if isinstance(before, Carry) else self.start(loop, before)
+        return advance(loop, carry, steps, watch)
 
     def run_stage(self, stage: Stage, ports: Any, progress: Progress, show: Show) -> Progress:
         loop = self.loop(stage, ports)
         before: Progress | Carry = progress
         for steps in itertools.count(1):
-            random_states, counts = self._generators(), [log.vector_count for log in ports[2:]]
-            carry = self._take(loop, before, steps)
+            random_state = RandomState(progress.y.device)
+            counts = [log.vector_count for log in ports[2:]]
+            carry = self._take(loop, before, steps, self.watch)
             end = carry.progress.y
-            self.stretches.append(_Stretch(stage, before, steps, random_states, end, counts))
+            self.stretches.append(_Stretch(stage, before, steps, random_state, end, counts))
             self.report(carry.progress, show)
             if not self.ops.any(carry.progress.status == RUNNING):
                 break
@@ -114,12 +86,9 @@ class _Recording(EagerDriver):
         return carry.progress
 
     def replay(self, stretch: _Stretch, before: Any) -> tuple[Carry, list[list[Tensor]]]:
-        ports, device = self.ports(), self.problem.model.y0.device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.set_rng_state(stretch.random_states[0])
-            for state in stretch.random_states[1:]:
-                torch.cuda.set_rng_state(state, device)
-            carry = self._take(self.loop(stretch.stage, ports), before, stretch.steps)
+        ports = self.ports()
+        with stretch.random_state.replayed():
+            carry = self._take(self.loop(stretch.stage, ports), before, stretch.steps, None)
         ops, apart = self.ops, carry.progress.y - stretch.end
         if ops.any(ops.largest(apart) > ops.epsilon**0.5 * ops.largest(stretch.end)):
             raise RuntimeError(
@@ -130,7 +99,7 @@ class _Recording(EagerDriver):
 
 
 def run_checkpointed(driver: EagerDriver, show: Show) -> Run:
-    recording = _Recording(driver.problem, driver.wrap, [])
+    recording = _Recording(driver.problem, driver.wrap, driver.watch, [])
     sources = _Sources()
     sources.note(driver.problem.model.y0)
     with torch.no_grad(), sources:
@@ -165,7 +134,10 @@ class _Replayed(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("gradient='checkpoint' gives first derivatives only; leave it out.")
         ctx.saved_tensors  # noqa: B018 (raises if a source has been changed in place)
-        stand_ins = _StandIns(ctx.sources)
+        # The graph is cut at the sources, so that none gets a gradient by way of another.
+        stand_ins = Replacing(
+            {id(x): x if x.is_leaf else x.detach().requires_grad_() for x in ctx.sources}
+        )
         sources = list(stand_ins.by_id.values())
         replaced = [x for x in ctx.sources if not x.is_leaf]
         totals: list[Tensor | None] = [None] * len(sources)

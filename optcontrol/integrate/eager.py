@@ -21,6 +21,7 @@ from optcontrol.steppers.base import Stepper
 _STEPS_BETWEEN_PAUSES = 20
 
 Wrap = Callable[[Stepper], Stepper]
+Watch = Callable[[Progress, Progress], None]
 
 
 class _Table:
@@ -75,10 +76,11 @@ class Log:
 
 @dataclass(frozen=True)
 class EagerDriver:
-    """`wrap` adds to each stepper what recording gradients needs."""
+    """`wrap` adds to each stepper what recording gradients needs, and `watch` sees each attempt."""
 
     problem: Problem
     wrap: Wrap | None = None
+    watch: Watch | None = None
 
     @property
     def ops(self) -> EagerOperations:
@@ -125,7 +127,7 @@ class EagerDriver:
         loop = self.loop(stage, ports)
         carry = self.start(loop, progress)
         while self.ops.any(carry.progress.status == RUNNING):
-            carry = advance(loop, carry, _STEPS_BETWEEN_PAUSES)
+            carry = advance(loop, carry, _STEPS_BETWEEN_PAUSES, self.watch)
             self.report(carry.progress, show)
         return carry.progress
 
@@ -152,6 +154,13 @@ class EagerDriver:
         return Run(t, y, status, steps, rejected, evaluations, names, ops.xp.__name__, grid, *logs)
 
 
-def advance(loop: Loop, carry: Carry, steps: int) -> Carry:
-    count = itertools.count()
-    return loop.advance(carry, lambda: next(count) < steps)
+def advance(loop: Loop, carry: Carry, steps: int, watch: Watch | None) -> Carry:
+    if watch is None:
+        count = itertools.count()
+        return loop.advance(carry, lambda: next(count) < steps)
+    for _ in range(steps):
+        before, carry = carry, advance(loop, carry, 1, None)
+        if carry is before:
+            break
+        watch(before.progress, carry.progress)
+    return carry

@@ -10,8 +10,10 @@ import torch
 
 from optcontrol.integrate.backpropagation import differentiable_stepper
 from optcontrol.integrate.checkpoints import run_checkpointed
+from optcontrol.integrate.chunks import calls_python
 from optcontrol.integrate.dispatch import choose_backend, run_on
 from optcontrol.integrate.eager import EagerDriver
+from optcontrol.integrate.jump_watch import JumpWatch
 from optcontrol.integrate.moving_times import MovingTimes
 from optcontrol.integrate.problem import Problem
 from optcontrol.integrate.run import Run, Show
@@ -62,9 +64,12 @@ def _run(problem: Problem, show: Show) -> Run:
             return run_with_sensitivities(problem, parameters, show)
 
     def drive(problem: Problem) -> Run:
-        driver = EagerDriver(problem, differentiable_stepper(problem))
+        watch = JumpWatch(problem) if problem.plan.adaptive and calls_python(model) else None
+        wrap = differentiable_stepper(problem, noisy=bool(watch and watch.noisy))
+        driver = EagerDriver(problem, wrap, watch if watch and watch.needed else None)
         checkpointed = options.gradient == "checkpoint"
-        return run_checkpointed(driver, show) if checkpointed else driver.run(show)
+        run = run_checkpointed(driver, show) if checkpointed else driver.run(show)
+        return watch.guard(run) if watch else run
 
     return with_stand_ins(problem, drive)
 

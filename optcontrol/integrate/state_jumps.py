@@ -15,6 +15,7 @@ import torch
 from optcontrol.integrate.dispatch import run_on
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.refusals import jump_in_state
 from optcontrol.integrate.run import Records
 from optcontrol.integrate.schedule import Segments, to_host
 from optcontrol.integrate.symbolic import SymbolicModel
@@ -46,11 +47,7 @@ def refuse_state_jumps(problem: Problem, backend: str) -> None:
         chosen = found.scalars[:, 0] == index
         crossings = Records(found.rows[chosen], found.scalars[chosen], found.vectors[chosen])
         for t in crossings.scalars[_jumps(problem, model, switch, crossings), 1]:
-            raise ValueError(
-                f"The gradient is not available: the field jumps at t = {t:.6g}, where it switches "
-                f"on {switch.argument}. Smooth the jump, or make each side a system of its own: "
-                "end the first with a terminal event, and solve the second on from it."
-            )
+            raise ValueError(jump_in_state(t, f"it switches on {switch.argument}"))
 
 
 def _surfaces(equations: Equations) -> tuple[list[Switch], Equations]:
