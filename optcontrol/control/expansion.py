@@ -11,7 +11,7 @@ import sympy as sp
 
 from optcontrol.backends.lowering import Program
 from optcontrol.control.impulses import Passage
-from optcontrol.control.inputs import breakpoints_within, evaluate, jump_times
+from optcontrol.control.inputs import breakpoints_within, evaluate, jump_times, pulse_times
 from optcontrol.control.leaps import first_leap
 from optcontrol.control.linear_quadratic import (
     Coefficients,
@@ -113,7 +113,8 @@ def linearize(
     varies = signals or expansion.timed or any(map(callable, (state, control, costate)))
 
     def breakpoints(start: float, end: float) -> np.ndarray:
-        return breakpoints_within(start, end, signals, jump_times(problem, values, start, end))
+        times = (x(problem, values, start, end) for x in (jump_times, pulse_times))
+        return breakpoints_within(start, end, signals, *times)
 
     def impulses(start: float, end: float) -> list[Impulse]:
         if not varies:

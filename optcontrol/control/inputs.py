@@ -43,6 +43,11 @@ class Inputs:
         values = (self.model.values[symbol] for symbol in symbols)
         return [x(t) if isinstance(x, Signal) else float(to_host(x)) for x in values]
 
+    def pulses(self, start: float, end: float) -> np.ndarray | None:
+        """Times on and about each narrow pulse, which a mesh or a long step could pass over."""
+        stops = self.model.stops(start, end, None)
+        return stops.times if stops else None
+
 
 def breakpoints_within(
     start: float, end: float, signals: Iterable[Signal], *known: Any
@@ -64,9 +69,16 @@ def jump_times(
     signals = (x for x, value in values.items() if isinstance(value, Signal))
     if problem.derived(switches_in_time).isdisjoint([problem.time, *signals]):
         return None
-    system = problem.derived(_terms_as_rates)
-    params = {x: values[plain_symbol(x)] for x in system.parameters}
-    return Inputs.of(system, params).model.jumps(start, end)
+    return _inputs_of_terms(problem, values).model.jumps(start, end)
+
+
+def pulse_times(
+    problem: ControlProblem, values: Values, start: float, end: float
+) -> np.ndarray | None:
+    """As `Inputs.pulses`, for the rates, the running cost and the constraints."""
+    if not any(term.has(problem.time) for term in problem.along_path):
+        return None
+    return _inputs_of_terms(problem, values).pulses(start, end)
 
 
 def switches_in_time(problem: ControlProblem) -> set[sp.Symbol]:
@@ -74,6 +86,11 @@ def switches_in_time(problem: ControlProblem) -> set[sp.Symbol]:
     variables = (*problem.states, *problem.controls)
     arguments = (x.argument for term in problem.along_path for x in switches_in(term))
     return {symbol for x in arguments if not x.has(*variables) for symbol in x.free_symbols}
+
+
+def _inputs_of_terms(problem: ControlProblem, values: Values) -> Inputs:
+    system = problem.derived(_terms_as_rates)
+    return Inputs.of(system, {x: values[plain_symbol(x)] for x in system.parameters})
 
 
 def _terms_as_rates(problem: ControlProblem) -> ODE:

@@ -63,7 +63,7 @@ class LinearQuadratic:
     terminal: Callable[[float], np.ndarray]
     """For a final time, the terminal cost as a quadratic form in (y, 1)."""
     breakpoints: Callable[[float, float], np.ndarray]
-    """For a span, the times at which the coefficients may jump."""
+    """For a span, the times at which the coefficients may jump, or have a narrow pulse."""
     constant: bool
     _recipe: tuple[Callable[..., LinearQuadratic], tuple[Any, ...]] = field(repr=False)
     """The call that made it. That pickles, which its closures do not."""

@@ -22,6 +22,7 @@ from optcontrol.control.options import checks_options
 from optcontrol.integrate.errors import SolverError
 from optcontrol.integrate.models import CallableModel, Model
 from optcontrol.integrate.schedule import span_ends, to_host
+from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.systems.layout import FLOAT64, is_complex, is_tensor
 from optcontrol.systems.ode import ODE
 
@@ -93,7 +94,9 @@ def solve_bvp(
     if max_intervals is None:
         max_intervals = int(min(50_000, _MEMORY / (100 * size**2)))
     mesh = _first_mesh(mesh, guess, start, end)
-    known = breakpoints_within(start, end, model.signals, breakpoints, model.jumps(start, end))
+    pulses = Inputs(model).pulses(start, end) if isinstance(model, SymbolicModel) else None
+    times = breakpoints, model.jumps(start, end), pulses
+    known = breakpoints_within(start, end, model.signals, *times)
 
     no_graph = nullcontext if model.layout.ops.xp is np else model.layout.ops.xp.no_grad
     with np.errstate(all="ignore"), no_graph():

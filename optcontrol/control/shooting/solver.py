@@ -114,7 +114,7 @@ class Shooting:
                 break
             noise, rtol = (
                 100 * rtol,
-                max(min(LOOSE, change**4), finest) if change > 0.05 else finest,
+                max(min(LOOSE, min(change, 1) ** 4), finest) if change > 0.05 else finest,
             )
             arcs = _stepped(last, length * step, length * of_multipliers, floor)
             near = exact and length == 1 and change * max(change, LOOSE) < 3 * self.tolerance

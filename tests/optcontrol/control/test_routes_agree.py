@@ -90,3 +90,21 @@ def test_every_route_meets_a_brief_pulse_that_a_signal_sets_off():
         oc.solve_hjb(problem, {x: (-2, 2, 41)}, params=params)(0, [0]),
     ]
     assert costs == pytest.approx([-0.09 / 4 * (0.5 + 0.001 / 3)] * 3, rel=1e-5)
+
+
+def test_every_route_meets_a_narrow_smooth_pulse():
+    """A pulse of area 1 that weighs x² at the time τ makes the value x²/(1 + τ) before it."""
+    t, x, v, u = sp.symbols("t x v u")
+    when, width = 0.4337, 1e-5
+    pulse = sp.exp(-(((t - when) / width) ** 2)) / (width * np.sqrt(np.pi))
+    problem = oc.ControlProblem({x: u}, [u], u**2 + pulse * x**2, t_span=(0, 1), time=t)
+    extremal = oc.solve_bvp(oc.ODE({x: v, v: pulse * x}, time=t), (0, 1), {x: 1}, {v: 0})
+    values = [oc.lqr(problem)(0, [1]), oc.solve_hjb(problem, {x: (-2, 2, 41)})(0, [1])]
+    assert [*values, -extremal[v][0]] == pytest.approx([1 / (1 + when)] * 3, rel=1e-3)
+
+
+def test_a_narrow_push_that_throws_shooting_off_is_still_solved():
+    t, x, u = sp.symbols("t x u")
+    push = sp.exp(-(((t - 0.4337) / 1e-4) ** 2)) / (1e-4 * np.sqrt(np.pi))
+    problem = oc.ControlProblem({x: u + push}, [u], u**2, x**2, t_span=(0, 1), initial=[0], time=t)
+    assert oc.optimize(problem).cost == pytest.approx(0.5, rel=1e-6)
