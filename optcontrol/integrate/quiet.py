@@ -44,7 +44,8 @@ class QuietWatch:
         The bound holds through the first faint sign of a pulse, which a longer step would clear.
         """
         ops, longest = self._f.ops, self._longest
-        bounded = before.dt == longest
+        # It was at the bound, or was cut back from there by a rejection.
+        bounded = (before.dt == longest) | ((before.dt < longest) & (before.ideal > longest))
 
         def next_step() -> Scalar:
             moved = y - before.y

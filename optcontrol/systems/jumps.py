@@ -132,7 +132,7 @@ class Switches:
 
         def level(program: Program, periodic: bool, rows: np.ndarray, t: np.ndarray) -> np.ndarray:
             """The side that an argument or its slope is on."""
-            terms = ()
+            terms: Any = ()
             if pieces is not _NO_SIGNALS:
                 terms = pieces.transpose(2, 0, 1)[2:, tables[rows], knots.searchsorted(t, "right")]
             (value,) = program(FLOAT64, [t, *columns[:, rows], *terms])
