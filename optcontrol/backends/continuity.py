@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from optcontrol.backends.autograd import differentiated
+from optcontrol.backends.interception import uncompiled
 
 Field = Callable[[Tensor, Tensor], Tensor]
 
@@ -44,7 +45,7 @@ _SHAPE_ONLY = frozenset(
     rand_like randn_like new_zeros new_ones new_full new_empty
     """.split()  # noqa: SIM905
 )
-_DETACHING = (Tensor.detach, torch.detach, Tensor.item, Tensor.__float__, Tensor.data.__get__)  # type: ignore[attr-defined]
+_DETACHING = {Tensor.detach, torch.detach, Tensor.item, Tensor.__float__, Tensor.data.__get__}  # type: ignore[attr-defined]
 
 # What a tensor depends on. A jump can move only where something has both.
 _GRADIENT, _INSTANT = 1, 2
@@ -61,16 +62,21 @@ class Survey:
         """Python read the value of a tensor, so another call may use other functions."""
         self.sources: dict[int, Tensor] = {}
         """The tensors from outside that carry a derivative, by id."""
-        self.epsilon = 0.0
-        """The coarsest rounding unit that the state or a source met."""
+        self.dtypes: set[torch.dtype] = set()
+        """Those that the state or a source went through."""
         self._outside: dict[int, Tensor] = {}
 
+    @property
+    def epsilon(self) -> float:
+        """The coarsest rounding unit among them."""
+        return max(torch.finfo(x).eps for x in self.dtypes if x.is_floating_point or x.is_complex)
+
     def call(self, field: Field, t: Tensor, y: Tensor) -> Tensor:
-        with _Following(self, t, y) as call:
-            value = field(t, y)
+        call = _Following(self, t, y)
+        value = uncompiled(call, field, t, y)
         self._outside = call.outside
         self.sources |= call.sources
-        self.epsilon = max(self.epsilon, torch.finfo(y.dtype).eps)
+        self.dtypes.add(y.dtype)
         return value
 
     def look(self, field: Field, t: Tensor, y: Tensor) -> Tensor:
@@ -108,16 +114,17 @@ class _Following(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, survey = func(*args, **kwargs or {}), self._survey
         name = "float32" if func is Tensor.float else getattr(func, "__name__", "").strip("_")
-        inputs, outputs = _tensors([args, [*(kwargs or {}).values()]]), _tensors(result)
-        if name in _SHAPE_ONLY or (name == "get" and not outputs):
-            inputs = []
-        elif func in _DETACHING and inputs and id(inputs[0]) not in self._inside:
+        outputs = _tensors(result)
+        if not outputs and (name == "get" or name in _SHAPE_ONLY):
+            return result
+        inputs = _tensors([*args, *kwargs.values()] if kwargs else args)
+        if name in _SHAPE_ONLY or (detaches(func) and id(inputs[0]) not in self._inside):
             inputs = []  # a source that is detached is meant as a constant
         dependence = 0
         for x in inputs:
             dependence |= (own := self._dependence(x))
-            if own & _GRADIENT and _inexact(x):
-                survey.epsilon = max(survey.epsilon, torch.finfo(x.dtype).eps)
+            if own & _GRADIENT:
+                survey.dtypes.add(x.dtype)
         if dependence == _BOTH and not (
             all(map(_inexact, outputs)) and self._continuous(name, args, kwargs)
         ):
@@ -151,6 +158,8 @@ def _inexact(x: Tensor) -> bool:
 
 
 def _tensors(x: Any) -> list[Tensor]:
-    if isinstance(x, tuple | list):
-        return [tensor for item in x for tensor in _tensors(item)]
-    return [x] if isinstance(x, Tensor) else []
+    if isinstance(x, Tensor):
+        return [x]
+    return (
+        [tensor for item in x for tensor in _tensors(item)] if isinstance(x, (tuple, list)) else []
+    )

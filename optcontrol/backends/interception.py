@@ -2,13 +2,55 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+
+class _EagerStance:
+    """The compiler has one stance for all threads, so the last to leave puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stack = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stack.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stack.close()
+
+
+_EAGER = _EagerStance()
+
+
+def uncompiled(mode: TorchFunctionMode, function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Call a function under a mode, past any `torch.compile`, which would compile the mode too."""
+    if "torch._dynamo" in sys.modules:  # without it nothing is compiled, and it is slow to import
+        return _eager_call()(mode, function, args)
+    with mode:
+        return function(*args)
+
+
+@cache
+def _eager_call() -> Callable[..., Tensor]:
+    def call(mode: TorchFunctionMode, function: Callable[..., Tensor], args: Any) -> Tensor:
+        with _EAGER, mode:
+            return function(*args)
+
+    return torch.compiler.disable(call)
 
 
 def map_tensors(function: Callable[[Tensor], Any], x: Any) -> Any:

@@ -14,6 +14,7 @@ from optcontrol.backends.operations import Scalar, Vector, leaves
 from optcontrol.backends.torch_operations import TorchOperations
 from optcontrol.integrate.field import Field
 from optcontrol.integrate.moving_times import MovingTimes
+from optcontrol.integrate.probe import Probe
 from optcontrol.integrate.problem import Problem
 from optcontrol.steppers.base import Step, Stepper, Wrapper
 
@@ -21,22 +22,23 @@ _NEGLIGIBLE = 1e-6  # a perturbation that has decayed by this much no longer lim
 _LONGEST_REST = 16.0
 
 
-def differentiable_stepper(problem: Problem, noisy: bool) -> Callable[[Stepper], Stepper] | None:
-    """The wrappers that this problem needs, if any gradient flows through it at all.
-
-    In a `noisy` field, such as one with dropout, a small perturbation would drown.
-    """
+def differentiable_stepper(
+    problem: Problem, probe: Probe | None
+) -> Callable[[Stepper], Stepper] | None:
+    """The wrappers that this problem needs, if any gradient flows through it at all."""
     model, plan = problem.model, problem.plan
-    if noisy:
-        return _Quarantined if model.layout.batch else None
     if not (plan.check and (plan.adaptive or model.layout.batch)):
         return None
-    if not (differentiated(model.y0) or differentiated(MovingTimes(problem).slope_at_start())):
+    flows = differentiated(model.y0) or (
+        probe.differentiated if probe else differentiated(MovingTimes(problem).slope_at_start())
+    )
+    if not flows:
         return None
+    shadowed = plan.adaptive and not (probe and probe.noisy)  # dropout would drown a perturbation
 
     def wrap(stepper: Stepper) -> Stepper:
         stepper = _Quarantined(stepper) if model.layout.batch else stepper
-        return _Shadowed(stepper, plan.scale_atol) if plan.adaptive else stepper
+        return _Shadowed(stepper, plan.scale_atol) if shadowed else stepper
 
     return wrap
 

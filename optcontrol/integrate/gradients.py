@@ -15,6 +15,7 @@ from optcontrol.integrate.dispatch import choose_backend, run_on
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.jump_watch import JumpWatch
 from optcontrol.integrate.moving_times import MovingTimes
+from optcontrol.integrate.probe import Probe
 from optcontrol.integrate.problem import Problem
 from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.sensitivities import MOST_EQUATIONS, run_with_sensitivities
@@ -64,9 +65,9 @@ def _run(problem: Problem, show: Show) -> Run:
             return run_with_sensitivities(problem, parameters, show)
 
     def drive(problem: Problem) -> Run:
-        watch = JumpWatch(problem) if problem.plan.adaptive and calls_python(model) else None
-        wrap = differentiable_stepper(problem, noisy=bool(watch and watch.noisy))
-        driver = EagerDriver(problem, wrap, watch if watch and watch.needed else None)
+        probe = Probe(problem) if problem.plan.adaptive and calls_python(model) else None
+        watch = JumpWatch.if_needed(problem, probe) if probe else None
+        driver = EagerDriver(problem, differentiable_stepper(problem, probe), watch)
         checkpointed = options.gradient == "checkpoint"
         run = run_checkpointed(driver, show) if checkpointed else driver.run(show)
         return watch.guard(run) if watch else run

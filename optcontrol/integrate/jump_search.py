@@ -58,7 +58,7 @@ def find_jump(rate: Rate, arc: Arc, rows: Tensor, least: Tensor, epsilon: float)
     """
     if not rows.any():
         return None
-    low, width, needed = torch.zeros_like(arc.start.t), 1.0, torch.ones_like(least[:, 0])
+    low, width, most = torch.zeros_like(arc.start.t), 1.0, None
     first, last, every = arc.start.rate, arc.end.rate, torch.arange(len(rows), device=rows.device)
     while width > epsilon:
         width /= 3
@@ -69,10 +69,10 @@ def find_jump(rate: Rate, arc: Arc, rows: Tensor, least: Tensor, epsilon: float)
         # The median is no trend if two thirds share a jump, as they can where sign(0) is 0.
         trend = trend * (4 * changes.abs().amin(0) >= trend.abs())
         excess, third = ((changes - trend).abs() / least).nan_to_num(0, 0).amax(-1).max(0)
-        rows = rows & (excess > needed)
+        rows = rows & (excess > (1 if most is None else _PERSISTING * most))
         if not rows.any():
             return None
-        needed = torch.maximum(needed, _PERSISTING * excess)
+        most = excess if most is None else torch.maximum(most, excess)
         low = low + width * third[:, None].double()
         first, last = rates[third, every], rates[third + 1, every]
     return Jump(rows, *arc.at(low), last - first)

@@ -6,18 +6,16 @@ that moving time. A kink needs no such term, and nor does a jump at a fixed time
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from optcontrol.backends.autograd import differentiated
-from optcontrol.backends.continuity import Survey, detaches
-from optcontrol.backends.interception import RandomState, Replacing
-from optcontrol.integrate.controller import TIME_ROUNDING
-from optcontrol.integrate.eager import EagerDriver
+from optcontrol.backends.continuity import detaches
+from optcontrol.backends.interception import Replacing, uncompiled
 from optcontrol.integrate.jump_search import Arc, Jump, Point, Rate, find_jump, moves, unevenly
+from optcontrol.integrate.probe import Probe
 from optcontrol.integrate.problem import Problem
 from optcontrol.integrate.refusals import Refusal, jump_in_state, jump_in_time, refusing
 from optcontrol.integrate.run import Run
@@ -25,102 +23,55 @@ from optcontrol.integrate.state import Progress
 
 
 class JumpWatch:
-    """Searches each accepted step for a jump, unless the field's functions rule one out."""
+    """Searches each accepted step for a jump, while the field's functions do not rule one out."""
 
-    def __init__(self, problem: Problem) -> None:
-        model, driver = problem.model, EagerDriver(problem)
-        self._problem, self._layout, self._dynamics = problem, model.layout, model.eager()[0]
-        self._segments = driver.ports().segments
-        self._t0, t1 = (self._column(t) for t in problem.settings[:2])
-        self._ends = torch.minimum(self._t0, t1), torch.maximum(self._t0, t1)
+    def __init__(self, problem: Problem, probe: Probe) -> None:
+        model = problem.model
+        self._problem, self._layout = problem, model.layout
+        self._probe, self._survey = probe, probe.survey
+        self._t0, t1 = map(probe.column, problem.settings[:2])
         self._y0, self._span = self._rows(model.y0), (t1 - self._t0).abs().to(model.y0.dtype)
-        self._largest, self._fastest = self._y0.abs(), torch.zeros_like(self._y0)
-        self._trend = torch.zeros_like(self._y0)
+        self._largest = self._y0.abs()
+        self._fastest = self._trend = torch.zeros_like(self._y0)
         self._last: Point | None = None
         self._refusals: dict[int, Refusal] = {}
         self._unjumped = torch.ones(len(self._y0), dtype=torch.bool, device=self._y0.device)
-        self._survey = Survey()
-        self._draws: RandomState | None = None
-        """If the field draws random numbers, those that it gets in every call from here."""
-        self.noisy = self._first_look(driver.initial_progress())
-        """Whether the field gives other values when it is called again."""
 
-    @property
-    def needed(self) -> bool:
-        repeatable = self._draws is not None or not self.noisy
-        return repeatable and (self._survey.may_jump or self._survey.branches)
-
-    def _first_look(self, start: Progress) -> bool:
-        """What the field draws only in its first call it keeps, so that is not given back."""
-        rate, confine = self._field(start.segment)
-        t, y, untouched = confine(start.t), start.y, RandomState(self._y0.device)
-        first, settled = self._survey.call(rate, t, y), RandomState(y.device)
-        difference = (self._survey.look(rate, t, y) - first).abs().max()
-        if settled.outdated():
-            self._draws = untouched
-            untouched.restore()
-        return bool(difference > self._survey.epsilon**0.5 * first.abs().max())
-
-    def _column(self, x: Any) -> Tensor:
-        return self._layout.ops.precise(x).reshape(-1, 1).expand(self._layout.rows, 1)
+    @classmethod
+    def if_needed(cls, problem: Problem, probe: Probe) -> JumpWatch | None:
+        doubtful = probe.survey.may_jump or probe.survey.branches
+        return cls(problem, probe) if doubtful and probe.repeatable else None
 
     def _rows(self, y: Tensor) -> Tensor:
         return y.detach().reshape(self._layout.rows, -1)
 
-    def _field(self, segment: Any) -> tuple[Rate, Callable[[Tensor], Tensor]]:
-        """The field within a segment, and what keeps a time off the segment's ends."""
-        low, high, *terms = self._segments.read(segment) if self._problem.segments else (0, 0)
-
-        def rate(t: Tensor, y: Tensor) -> Tensor:
-            at = (t, y) if self._layout.batch else (t.reshape(()), y.reshape(-1))
-            if self._draws:
-                self._draws.restore()
-            return self._rows(self._dynamics.rate(*at, terms))
-
-        def confine(t: Any) -> Tensor:
-            t = self._column(t)
-            if not self._problem.segments:
-                return t
-            hair, (first, last) = 2 * TIME_ROUNDING * t.abs() + 1e-300, self._ends
-            return t.clamp(first.clamp(min=low) + hair, last.clamp(max=high) - hair)
-
-        return rate, confine
-
-    def _carries_gradient(self, progress: Progress) -> bool:
-        return bool(self._survey.sources) or any(
-            map(differentiated, (progress.y, self._problem.model.y0))
-        )
+    def _field(self, segment: Any) -> Rate:
+        rate = self._probe.field(segment)
+        return lambda t, y: rate(t, y).detach()
 
     def __call__(self, before: Progress, after: Progress) -> None:
         """Take in one attempt at a step."""
-        ops, survey = self._layout.ops, self._survey
+        ops, probe, survey = self._layout.ops, self._probe, self._survey
         if not ops.any(after.steps > before.steps) or len(self._refusals) == self._layout.rows:
             return
-        live = self._carries_gradient(before)
+        live = probe.differentiated or bool(survey.sources) or differentiated(before.y)
         # Checkpoints record no graph, so only a look can tell when a gradient first comes in.
-        unsure = survey.branches and not (survey.may_jump and live)
-        unsure = unsure and (live or differentiated(after.y) or not ops.recording)
-        if not (unsure or (survey.may_jump and live)):
-            return
-        untouched = RandomState(self._y0.device)
-        if unsure:
-            rate, confine = self._field(before.segment)
-            survey.look(rate, confine(after.t), after.y)
+        watched = live or differentiated(after.y) or not ops.recording
+        if watched and survey.branches and not (survey.may_jump and live):
+            with probe.aside():
+                rate = probe.field(before.segment)
+                survey.look(rate, probe.time(after.t, before.segment), after.y)
         if survey.may_jump and live:
-            with torch.no_grad():
+            with probe.aside(), torch.no_grad():
                 self._search(before, after)
-        if untouched.outdated():
-            self._draws = self._draws or untouched
-            untouched.restore()
+
+    def _point(self, progress: Progress, segment: Any) -> Point:
+        t, y = self._probe.time(progress.t, segment), self._rows(progress.y)
+        return Point(t, y, self._field(segment)(t, y))
 
     def _search(self, before: Progress, after: Progress) -> None:
-        rate, confine = self._field(before.segment)
-
-        def point(progress: Progress) -> Point:
-            t, y = confine(progress.t), self._rows(progress.y)
-            return Point(t, y, rate(t, y))
-
-        start, end = self._last or point(before), point(after)
+        rate, end = self._field(before.segment), self._point(after, before.segment)
+        start = self._last or self._point(before, before.segment)
         least, epsilon = self._least(start, end), self._survey.epsilon
         # A chord may cut a corner that the path goes round, and a stiff step's cubic may stray.
         rows = self._unjumped & self._surprising(start, end, least)
@@ -133,11 +84,10 @@ class JumpWatch:
         else:
             self._refuse(reasons, start)
         if self._layout.ops.any(after.segment != before.segment):
-            arriving, (rate, confine) = end, self._field(after.segment)
-            end = point(after)
+            arriving, end = end, self._point(after, after.segment)
             jump = Jump(self._unjumped, end.t, end.y, end.rate - arriving.rate)
             if (jump.size.abs() > least).any():
-                self._refuse(self._reasons(rate, jump, least), arriving)
+                self._refuse(self._reasons(self._field(after.segment), jump, least), arriving)
         self._last = end
 
     def _surprising(self, start: Point, end: Point, least: Tensor) -> Tensor:
@@ -173,8 +123,7 @@ class JumpWatch:
         def by_sources(distance: float) -> Tensor:
             with torch.enable_grad():
                 moved = {id(x): x + distance * way for x, way in zip(sources, ways, strict=True)}
-            with _Shifting(moved):
-                return rate(jump.t, jump.y)
+            return uncompiled(_Shifting(moved), rate, jump.t, jump.y)
 
         reasons = {}
         for shifted, reason in (by_sources, jump_in_time), (by_state, jump_in_state):

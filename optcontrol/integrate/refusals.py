@@ -80,7 +80,7 @@ class _Guarded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         try:
-            used = (gradient != 0).flatten(ctx.axes).any(-1).tolist()
+            used: Any = (gradient != 0).flatten(ctx.axes).any(-1).tolist()
         except RuntimeError:  # a batch of gradients under vmap cannot be read
             used = True
         ctx.check(gradient.requires_grad or used)  # zeros that are differentiated stand for any

@@ -140,6 +140,15 @@ def test_no_way_of_differentiating_gets_past_a_jump():
             differentiate()
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script", "ignore:The .grad attribute")
+def test_a_compiled_field_is_seen_into_and_stays_compiled():
+    graphs, a = [], leaf(1.0)
+    fall = torch.compile(FALLS["sign"], backend=lambda x, _: graphs.append(x) or x, fullgraph=True)
+    with pytest.raises(ValueError, match=STATE):
+        oc.solve(lambda t, y: fall(y, a), (0, 1), ONE, rtol=1e-2).y_final.backward()
+    assert graphs
+
+
 def test_the_remedies_give_the_missing_terms():
     a = leaf(1.0)
     surface = oc.Event(lambda t, y: y - 0.25, terminal=True)
