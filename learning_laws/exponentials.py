@@ -12,6 +12,7 @@ import sympy as sp
 from sympy.core.function import AppliedUndef
 
 _BOUNDED = (sp.sin, sp.cos, sp.tanh)
+_HEADROOM = 5  # by which an exponent may exceed the scale of its sum
 
 
 def without_overflow(
@@ -40,7 +41,7 @@ class _Scaling:
         if self._exponent(x) is not None:
             return x
         mantissa, exponent = self._split(x)
-        return mantissa * sp.exp(exponent)
+        return mantissa * sp.exp(self._cancelled(exponent))
 
     def _split(self, x: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
         """(m, e) with x = m exp(e), where no exponential in m is large."""
@@ -55,7 +56,7 @@ class _Scaling:
             mantissa, exponent = self._split(x.base)
             return mantissa**x.exp, sp.expand_mul(x.exp * exponent)
         if x.is_Add and not self._divides(x):
-            return _scaled_sum(list(map(self._split, x.args)))
+            return self._sum(list(map(self._split, x.args)))
         if isinstance(x, sp.log):
             mantissa, exponent = self._split(x.args[0])
             return sp.log(mantissa) + exponent, sp.S.Zero
@@ -70,7 +71,7 @@ class _Scaling:
         exponent = sp.expand_mul(exponent)
         if not isinstance(x, sp.cosh | sp.sinh):
             return sp.S.One, exponent
-        mantissa, largest = _scaled_sum([(sp.S.Half, exponent), (sp.S.Half, -exponent)])
+        mantissa, largest = self._sum([(sp.S.Half, exponent), (sp.S.Half, -exponent)])
         # tanh keeps the digits near zero that a difference of exponentials would lose.
         return mantissa * (sp.tanh(exponent) if isinstance(x, sp.sinh) else 1), largest
 
@@ -94,7 +95,25 @@ class _Scaling:
         known = not exponent.has(AppliedUndef, *self.states)
         return exponent if known and trend.has(self.time) else None
 
+    def _sum(self, terms: Sequence[tuple[sp.Expr, sp.Expr]]) -> tuple[sp.Expr, sp.Expr]:
+        scale = self._largest([exponent for _, exponent in terms])
+        return sp.Add(*(m * sp.exp(self._cancelled(e - scale)) for m, e in terms)), scale
 
-def _scaled_sum(terms: Sequence[tuple[sp.Expr, sp.Expr]]) -> tuple[sp.Expr, sp.Expr]:
-    largest = sp.Max(*{exponent for _, exponent in terms})
-    return sp.Add(*(m * sp.exp(exponent - largest) for m, exponent in terms)), largest
+    def _largest(self, exponents: Sequence[sp.Expr]) -> sp.Expr:
+        """Their maximum, or near enough. Sympy is slow with a `Max` of many, and two usually do."""
+        gaps = [self._cancelled(x - exponents[0]) for x in exponents]
+        lines = [gap.as_independent(self.time, as_Add=True) for gap in gaps]
+        if all(offset.is_number and (drift / self.time).is_number for offset, drift in lines):
+            slopes = [float(drift / self.time) for _, drift in lines]
+            low, high = slopes.index(min(slopes)), slopes.index(max(slopes))
+            crossing = float(lines[low][0] - lines[high][0]) / (max(slopes) - min(slopes) or 1)
+            if all((gap - gaps[low]).subs(self.time, crossing) < _HEADROOM for gap in gaps):
+                return exponents[low] + sp.Max(0, gaps[high] - gaps[low])
+        return sp.Max(*set(exponents))
+
+    def _cancelled(self, exponent: sp.Expr) -> sp.Expr:
+        """Multiplied out if that leaves no power of the time, as in (t − 1)² − t²."""
+        if not exponent.has(sp.Pow):
+            return exponent
+        expanded = exponent.expand(power_exp=False, log=False)
+        return exponent if any(p.has(self.time) for p in expanded.atoms(sp.Pow)) else expanded

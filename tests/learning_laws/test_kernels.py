@@ -39,6 +39,8 @@ def descend(law, steps, dtype=torch.float64, **options):
         1 + sp.cosh(t),
         sp.exp(3 * t) - sp.exp(2 * t) + sp.exp(t),
         sp.sqrt(1 + sp.exp(t)) * (t**2 + sp.exp(-t / 3)),
+        1 + sp.exp(t + 800) + sp.exp(2 * t),
+        sp.exp(-(t**2)) + sp.exp(-((t - 1) ** 2)) + sp.exp(-((t - 2) ** 2)),
         sp.log(2 + sp.exp(t)),
         sp.exp(t + sp.sin(t)) + sp.exp(t - 700),
         sp.Piecewise((1 + sp.exp(t), t < 0), (2 * sp.exp(t / 2), True)),
