@@ -162,7 +162,7 @@ class AdaptiveSteps:
         dt = length * ops.clip(_SAFETY * growth * trend, _MOST_SHRINKING, _MOST_GROWTH)
         # A step cut short by a breakpoint, or with next to no error, says little about the next.
         dt = ops.where(accepted & attempt.lands, ops.maximum(dt, progress.dt), dt)
-        trusted = ops.minimum(ideal, length * 100 ** (1 / (self.error_order + 1)))
+        trusted = ops.minimum(ideal, length * trusted_growth(self.error_order))
         ideal = ops.where(accepted, ops.where(attempt.lands, 0.0, trusted), progress.ideal)
         rounding = TIME_ROUNDING * abs(progress.t) + 1e-300
 
@@ -184,6 +184,11 @@ class AdaptiveSteps:
             # If only moving the time makes an error, the field jumps by more than this can absorb.
             unit = ops.where((strain >= 2 * _RELAPSE) & (error < 1e-6), 1.0, unit)
         return Verdict(accepted, status, dt, ideal, unit, strain)
+
+
+def trusted_growth(error_order: int) -> float:
+    """The most that a small error is believed to say about how long a step could have been."""
+    return 100 ** (1 / (error_order + 1))
 
 
 def _root(ops: Operations, x: Scalar, degree: int) -> Scalar:

@@ -7,7 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
-from optcontrol.integrate.controller import TIME_ROUNDING, AdaptiveSteps, Attempt, FixedSteps
+from optcontrol.integrate.controller import (
+    TIME_ROUNDING,
+    AdaptiveSteps,
+    Attempt,
+    FixedSteps,
+    trusted_growth,
+)
 from optcontrol.integrate.events import EventFunction, find_events
 from optcontrol.integrate.field import Context, Field
 from optcontrol.integrate.quiet import QuietWatch
@@ -84,7 +90,8 @@ class Loop:
         self.f = Field(dynamics, self.context, traits.semilinear)
         order = traits.error_order or traits.order
         tolerance = ScaledTolerance(self.f, settings) if plan.scale_atol else None
-        self.watch = QuietWatch(self.f, settings) if plan.adaptive and dynamics.opaque else None
+        blind = plan.adaptive and dynamics.opaque
+        self.watch = QuietWatch(self.f, settings, trusted_growth(order)) if blind else None
         self.controller = (
             AdaptiveSteps(self.f, settings, self.direction, order, tolerance, self.watch)
             if plan.adaptive

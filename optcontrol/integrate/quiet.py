@@ -20,10 +20,11 @@ class QuietWatch:
     small error is not the test, since a short span of a lively problem has that too.
     """
 
-    def __init__(self, f: Field, settings: Settings) -> None:
+    def __init__(self, f: Field, settings: Settings, trusted_growth: float) -> None:
         self._f, self._span = f, abs(settings.t1 - settings.t0)
         latest = f.ops.maximum(abs(settings.t0), abs(settings.t1))
         self._longest = f.ops.maximum(self._span / _LOOKS, 1e-12 * latest)
+        self._ideal = trusted_growth * self._longest
 
     def at_start(self, speed: Scalar, dt: Scalar) -> Scalar:
         """The first step, for a state that moves by `speed` tolerances in a unit of time."""
@@ -44,8 +45,8 @@ class QuietWatch:
         The bound holds through the first faint sign of a pulse, which a longer step would clear.
         """
         ops, longest = self._f.ops, self._longest
-        # It was at the bound, or was cut back from there by a rejection.
-        bounded = (before.dt == longest) | ((before.dt < longest) & (before.ideal > longest))
+        # A rejection shortens dt, but leaves the ideal length of a quiet step at the bound.
+        bounded = (before.dt == longest) | (abs(before.ideal - self._ideal) < 1e-3 * longest)
 
         def next_step() -> Scalar:
             moved = y - before.y

@@ -135,6 +135,15 @@ def test_a_short_span_and_a_long_steady_state_take_few_steps(end, most):
     assert solution.stats.steps <= most
 
 
+def test_a_stiff_run_over_many_decades_is_not_held_back():
+    def robertson(s, y):
+        first, second, third = 0.04 * y[0], 3e7 * y[1] ** 2, 1e4 * y[1] * y[2]
+        return [third - first, first - second - third, second]
+
+    times = oc.solve(robertson, (0, 1e11), [1, 0, 0], rtol=1e-4).t
+    assert np.count_nonzero(times > 1e10) < 10
+
+
 SPIKES = {
     "Gaussian": (2 * sp.exp(-1e8 * (t - 5) ** 2), 5 + np.array([-1e-4, 1e-4]) * np.log(2) ** 0.5),
     "train": (
