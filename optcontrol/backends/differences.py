@@ -14,7 +14,7 @@ def differenced_jacobian(
 ) -> Jacobian:
     """Stored if the state is small, and otherwise known by its products."""
     size, largest = y.shape[-1], ops.largest(y)
-    magnitude = ops.like_state(ops.where(largest > 0, largest, 1.0))
+    magnitude = ops.like_state(ops.where(largest > ops.tiny, largest, 1.0))
     root = ops.epsilon ** (1 / 3)
     if size > DENSE_LIMIT:
 

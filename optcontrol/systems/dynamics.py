@@ -37,12 +37,7 @@ class Dynamics(ABC):
 
     def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> Jacobian:
         """∂f/∂y. If it is too large to store, its systems are solved well within `rtol`."""
-        return self.ops.jacobian(lambda x: self.rate(t, x, terms), self._flushed(y), rtol)
-
-    def _flushed(self, y: Vector) -> Vector:
-        """Zero for a state that has all but underflowed, about which differences would be 0/0."""
-        ops, size = self.ops, self.ops.largest(y)
-        return ops.when((size > 0) & (size < ops.tiny), lambda: ops.zeros_like(y), y)
+        return self.ops.jacobian(lambda x: self.rate(t, x, terms), y, rtol)
 
     def time_derivative(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector | None:
         """∂f/∂t, if it is known exactly."""
