@@ -52,9 +52,7 @@ class CallableDynamics(Dynamics):
         if self.given_jacobian is None:
             return super().jacobian(t, y, terms, rtol)
         if isinstance(self.given_jacobian, str):
-            return differenced_jacobian(
-                ops, lambda x: self.rate(t, x, terms), self._flushed(y), rtol
-            )
+            return differenced_jacobian(ops, lambda x: self.rate(t, x, terms), y, rtol)
         matrix = self.given_jacobian(layout.time(t), layout.lend(y))
         sparse = is_sparse(matrix) and y.ndim == 1 and not self._differentiated(t, y)
         matrix = matrix if sparse else as_array(matrix.toarray() if is_sparse(matrix) else matrix)
