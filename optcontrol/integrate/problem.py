@@ -25,7 +25,7 @@ from optcontrol.integrate.schedule import (
 from optcontrol.integrate.state import Plan, Progress, Settings
 from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.integrate.tolerance import SMALL
-from optcontrol.systems.hazards import Stops
+from optcontrol.systems.hazards import Horizon, Stops
 from optcontrol.systems.ode import ODE
 
 _MOST_STEPS, _MOST_COMPILED_STEPS = 1e6, 1e7
@@ -42,6 +42,8 @@ class Problem(NamedTuple):
     times: np.ndarray | None
     """The output times, if they were given."""
     options: Options
+    horizon: Horizon | None = None
+    """A terminal event must end each row before it."""
 
     def initial_progress(self) -> Progress:
         """Everything but the state."""
@@ -93,7 +95,9 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
         check=check,
         has_poles=stops is not None and stops.has_poles,
     )
-    return Problem(model, plan, settings, segments, times, options)
+    return Problem(
+        model, plan, settings, segments, times, options, stops.horizon if stops else None
+    )
 
 
 def _has_small_row(model: Model) -> bool:

@@ -157,6 +157,8 @@ def _run(problem: Problem, t_span: Any) -> Run:
             run = drive(problem, t_span, show)
     else:
         run = drive(problem, t_span, None)
+    if problem.horizon:
+        problem.horizon.check(problem.settings.t0, to_host(run.t))
     if problem.options.on_failure == "raise" and min(run.status.tolist(), default=0) < 0:
         raise first_failure(problem, run)
     return run

@@ -157,10 +157,15 @@ class SymbolicModel(Model):
         """For the pulses and poles in time. `dt` is the length of the steps, if they are fixed."""
         if self.equations.autonomous or not (hazards := self._hazards(dt is None)):
             return None
-        if not (type(t0) is float and type(t1) is float):
-            t0, t1 = extent(t0, t1)[:: -1 if np.all(t1 <= t0) else 1]
         values = [self.by_row(x) for x in hazards.parameters]
-        return hazards.stops(values, t0, t1, math.inf if dt is None else float(dt))
+        if not type(t0) is type(t1) is float and all(type(x) is float for x in values):
+            low, high = extent(t0, t1)
+            if high - low <= np.sum(abs(t1 - t0)):  # one table for all rows is the smaller
+                t0, t1 = (high, low) if np.all(t1 <= t0) else (low, high)
+        stops = hazards.stops(values, t0, t1, math.inf if dt is None else float(dt))
+        if stops and stops.horizon and not any(event.terminal for event in self.events):
+            stops.horizon.check(t1)
+        return stops
 
     def next_pole(self, row: int, t: float, t1: float) -> tuple[float, sp.Expr]:
         """Its time, which is ∞ if there is none before t1, and the divisor that vanishes there."""

@@ -63,8 +63,9 @@ class Search:
     level: Level
     slope: Level
     """The sign of the function's slope."""
-    low: float
-    high: float
+    low: np.ndarray
+    high: np.ndarray
+    """The ends of each row's span, as columns."""
     most: int
     touches: bool
     """Whether coming to level 0 and going back counts, which rounding spreads over many floats."""
@@ -77,7 +78,7 @@ class Search:
             if len(rows) > 1 and len(rows) * (samples + 2 * known.shape[1]) > BLOCK:
                 pending += [(half, samples) for half in np.array_split(rows, 2)]
                 continue
-            grid = self._grid(known[rows], samples)
+            grid = self._grid(rows, known[rows], samples)
             slopes = self.slope(rows, grid)
             turning = np.count_nonzero(slopes[:, 1:] != slopes[:, :-1], axis=1).max()
             check_count(turning, self.most)
@@ -85,26 +86,26 @@ class Search:
                 pending.append((rows, 4 * samples))
                 continue
             turned, turns = self._changes(self.slope, rows, grid, slopes)
-            at_turns = tabulated(turned, turns, len(rows)).clip(self.low, self.high)
+            at_turns = tabulated(turned, turns, len(rows)).clip(self.low[rows], self.high[rows])
             grid = np.sort(np.hstack([grid, at_turns]))
             crossed, times = self._changes(self.level, rows, grid, self._levels(rows, grid))
             found.append((rows[crossed], times, rows[turned], turns))
         crossed, times, turned, turns = map(np.concatenate, zip(*found, strict=True))
         return tabulated(crossed, times, count), tabulated(turned, turns, count)
 
-    def _grid(self, known: np.ndarray, samples: int) -> np.ndarray:
-        low, high, known = self.low, self.high, np.minimum(known, self.high)
+    def _grid(self, rows: np.ndarray, known: np.ndarray, samples: int) -> np.ndarray:
+        low, high, known = self.low[rows], self.high[rows], np.minimum(known, self.high[rows])
         uneven = _uneven(samples) if samples <= BLOCK else _uneven.__wrapped__(samples)
-        common = np.concatenate([[low, 0.0, high], low + (high - low) * uneven])
+        inner = low + (high - low) * uneven
         hair = 1e-14 * abs(known) + 1e-300
-        grid = np.hstack([common[None].repeat(len(known), 0), known - hair, known + hair])
+        grid = np.hstack([low, np.zeros_like(low), high, inner, known - hair, known + hair])
         return np.sort(grid.clip(low, high))
 
     def _levels(self, rows: np.ndarray, grid: np.ndarray) -> np.ndarray:
         levels = self.level(rows, grid)
         if self.touches:
             return levels
-        places = np.where((levels != 0) | (grid == self.high), np.arange(grid.shape[1]), 0)
+        places = np.where((levels != 0) | (grid == self.high[rows]), np.arange(grid.shape[1]), 0)
         return np.take_along_axis(levels, np.maximum.accumulate(places, axis=1), 1)
 
     def _changes(
@@ -120,6 +121,8 @@ class Search:
             owners, left, right = owners[cell], grid[cell, k], grid[cell, k + 1]
             check_count(np.bincount(owners).max(initial=0) / 2, self.most)
             done = np.nextafter(left, np.inf) >= right
+            if not self.touches:  # the zero is at 0, and not where t^p stops underflowing
+                done |= (left == 0) & (levels[cell, k] == 0)
             owned.append(owners[done])
             found.append(np.where(left == 0, 0.0, right)[done])
             if done.all():

@@ -13,15 +13,31 @@ import sympy as sp
 from optcontrol.systems.crossings import merged
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.jumps import distinct_rows
-from optcontrol.systems.landmarks import Known
+from optcontrol.systems.landmarks import MOST_TURNS, MOST_TURNS_IN_ALL, Known, Rows
 from optcontrol.systems.poles import Poles, divisors
 from optcontrol.systems.pulses import Pulses, steep_parts
+
+
+class Horizon(NamedTuple):
+    """A span has so many pulses that they are listed only from its `first` time to this one."""
+
+    first: Any
+    time: Any
+
+    def check(self, *times: Any) -> None:
+        """Refuse times that lie beyond it."""
+        if any(np.any((t - self.time) * np.sign(self.time - self.first) > 0) for t in times):
+            raise ValueError(
+                f"There are more than {MOST_TURNS:,} pulses in this span, or "
+                f"{MOST_TURNS_IN_ALL:,} in all its rows. Solve it in parts."
+            )
 
 
 class Stops(NamedTuple):
     times: np.ndarray
     """One row, or one for each of the batch, padded with ∞."""
     has_poles: bool
+    horizon: Horizon | None
 
 
 class Hazards:
@@ -58,9 +74,9 @@ class Hazards:
     def __bool__(self) -> bool:
         return bool(self._landmarks)
 
-    def stops(self, values: Sequence[Any], first: float, last: float, dt: float) -> Stops | None:
-        """From `first` to `last`, with fixed steps of length `dt` or else ∞."""
-        if not all(type(value) is float for value in values):
+    def stops(self, values: Sequence[Any], first: Any, last: Any, dt: float) -> Stops | None:
+        """With fixed steps of length `dt` or else ∞. The others are floats, or go by row."""
+        if not all(type(value) is float for value in (first, last, *values)):
             return self._find(values, first, last, dt)
         if self._few:
             times, (low, high) = (
@@ -75,7 +91,7 @@ class Hazards:
         """The next pole from t on, and the divisor that vanishes there. It is ±∞ if none is."""
         behind = t - 1e-9 * (last - t) - np.sign(last - t) * 1e-12 * abs(t)
         with np.errstate(all="ignore"):
-            tables = self._poles.find(np.array([values], float), behind, last)
+            tables = self._poles.find(Rows.of(np.array([[behind, last, *values]], float)))
         pairs = zip(tables, self._poles.divisors, strict=True)
         poles = [(float(time), divisor) for table, divisor in pairs for time in table[0]]
         return min(poles, key=lambda pole: abs(pole[0] - t), default=(np.inf, sp.S.One))
@@ -86,21 +102,25 @@ class Hazards:
         return all(landmarks.in_closed_form for landmarks in self._landmarks)
 
     def _all_landmarks(self, *moving: float) -> list[float]:
-        row = np.zeros((1, len(self.parameters)))
-        row[0, self._moving] = moving
+        always = Rows.of(np.array([[-1e300, 1e300, *[0.0] * len(self.parameters)]]))
+        always.values[0, self._moving] = moving
         with np.errstate(all="ignore"):
-            found = [x.places(row, -1e300, 1e300)[0].times for x in self._landmarks]
+            found = [x.places(always)[0].times for x in self._landmarks]
         return [*np.sort(np.concatenate(found)).tolist(), np.inf]
 
-    def _find(self, values: Sequence[Any], first: float, last: float, dt: float) -> Stops | None:
-        distinct, rows = distinct_rows(values)
-        if first == last or not len(distinct):
+    def _find(self, values: Sequence[Any], first: Any, last: Any, dt: float) -> Stops | None:
+        distinct, index = distinct_rows([first, last, *values])
+        if not len(distinct) or np.all(first == last):
             return None
         with np.errstate(all="ignore"):
-            poles = self._poles.find(distinct, first, last)
-            pulses = [x.find(distinct, first, last, dt / 4) for x in self._pulses]
-        if not any(table.size for table in (*poles, *pulses)):
+            poles = self._poles.find(rows := Rows.of(distinct))
+            found = [x.find(rows, dt / 4) for x in self._pulses]
+        tables = [*poles, *(table for table, _ in found)]
+        if not any(table.size for table in tables):
             return None
-        times = merged(*poles, *pulses)
-        shared = (times == times[0]).all()
-        return Stops(times[:1] if shared else times[rows], any(table.size for table in poles))
+        times, covered = merged(*tables), min((share for _, share in found), default=1.0)
+        return Stops(
+            times[:1] if (times == times[0]).all() else times[index],
+            any(table.size for table in poles),
+            Horizon(first, first + covered * (last - first)) if covered < 1 else None,
+        )

@@ -97,8 +97,8 @@ class Switches:
     def times(
         self,
         values: Sequence[Any],
-        low: float,
-        high: float,
+        low: float | np.ndarray,
+        high: float | np.ndarray,
         pieces: np.ndarray | None = None,
         most: int = MOST_JUMPS,
     ) -> np.ndarray:
@@ -107,15 +107,15 @@ class Switches:
         `pieces` is the table of the signals' segments, if the switches follow them.
         """
         pieces = _NO_SIGNALS if pieces is None else pieces
-        distinct, rows = distinct_rows([np.arange(len(pieces)) if len(pieces) > 1 else 0, *values])
+        tables = np.arange(len(pieces)) if len(pieces) > 1 else 0
+        distinct, rows = distinct_rows([tables, low, high, *values])
         with np.errstate(all="ignore"):
-            return self._times(distinct, low, high, pieces, most)[rows]
+            return self._times(distinct, pieces, most)[rows]
 
-    def _times(
-        self, values: np.ndarray, low: float, high: float, pieces: np.ndarray, most: int
-    ) -> np.ndarray:
-        """Each row of `values` is the index of its pieces, and then its parameters."""
-        tables, columns = values[:, :1].astype(int), values.T[1:, :, None]
+    def _times(self, values: np.ndarray, pieces: np.ndarray, most: int) -> np.ndarray:
+        """Each row of `values` is the index of its pieces, its span, and then its parameters."""
+        tables, columns = values[:, :1].astype(int), values.T[3:, :, None]
+        low, high = values[:, 1:2], values[:, 2:3]
         knots = pieces[0, 1:, 0]
         lines = [knots[None].repeat(len(values), 0)]
         for program, periodic in self._linear:
@@ -123,7 +123,7 @@ class Switches:
             levels = 0.0
             if periodic:
                 first = at_zero + np.minimum(slope * low, slope * high)
-                count = (abs(slope) * (high - low)).max()
+                count = (abs(slope) * (high - low)).max(initial=0, where=np.isfinite(slope))
                 check_count(count, most)
                 levels = np.floor(first) + np.arange(count + 2)
             lines.append((levels - at_zero) / slope)

@@ -11,12 +11,31 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.lowering import Program
+from optcontrol.systems.bounds import Bounds, Interval
+from optcontrol.systems.calculus import derivative
 from optcontrol.systems.crossings import CrowdedError
 from optcontrol.systems.jumps import Switch, Switches, switches_in
 from optcontrol.systems.layout import FLOAT64
 
-MOST_TURNS = 100_000
-_FIRST_TURNS = 4096  # the most that stand for those of a span with too many
+MOST_TURNS, MOST_TURNS_IN_ALL = 100_000, 8_000_000  # in one row, and in a batch
+_BEGINNING = 1 / 25  # as a share of those, how many stand for a span that has too many
+_FEWEST_TURNS = 25
+
+
+class Rows(NamedTuple):
+    """The parameters (k, parameters) and the spans (k,) that are examined."""
+
+    values: np.ndarray
+    first: np.ndarray
+    last: np.ndarray
+
+    @classmethod
+    def of(cls, table: np.ndarray) -> Rows:
+        """From a table whose first two columns are the spans."""
+        return cls(table[:, 2:], table[:, 0], table[:, 1])
+
+    def select(self, index: np.ndarray) -> Rows:
+        return Rows(self.values[index], self.first[index], self.last[index])
 
 
 class Places(NamedTuple):
@@ -70,6 +89,38 @@ class Known:
             return self.core(varying[0])
         return argument
 
+    def zeros_and_turns(self, argument: sp.Expr) -> list[Switch]:
+        """Those of a + b sin(ωt + φ), or of the same with a cosine, need no search."""
+        core = self.core(argument)
+        offset, term = core.as_independent(self.time, as_Add=True)
+        amplitude, wave = term.as_independent(self.time, as_Add=False)
+        if not isinstance(wave, sp.sin | sp.cos):
+            return [Switch(core)]
+        phase, level = wave.args[0], -offset / amplitude
+        if self.switches(phase) or derivative(phase, self.time).has(self.time):
+            return [Switch(core)]
+        half_turns = phase / sp.pi - (sp.S.Half if isinstance(wave, sp.sin) else 0)
+        crosses = not level.is_number or abs(level) < 1
+        zeros = [(half_turns + k * sp.acos(level) / sp.pi) / 2 for k in (-1, 1) if crosses]
+        return [Switch(x, periodic=True) for x in (half_turns, *zeros)]
+
+    def bounds(self, rows: Rows, others: Sequence[sp.Symbol] = ()) -> Bounds:
+        """Over each row's span. The `others` get the numbers that they get in a `Formula`."""
+        values, first, last = rows if len(rows.first) > 1 else (x[0] for x in rows)  # for speed
+        numbers = map(Interval.around, (*values.T, *_ordinary(len(others))))
+        fixed = dict(zip((*self.parameters, *others), numbers, strict=True))
+        return Bounds({self.time: Interval.around(first, last), **fixed})
+
+    def others(self, expressions: Iterable[sp.Basic]) -> list[sp.Symbol]:
+        """The symbols in these whose values are not known."""
+        symbols = {x for expression in expressions for x in expression.free_symbols}
+        return sorted(symbols - {self.time, *self.parameters}, key=sp.default_sort_key)
+
+
+@lru_cache(maxsize=64)
+def _ordinary(count: int) -> np.ndarray:
+    return 1 / np.sqrt(3.0 + np.arange(count))
+
 
 def as_real(expression: sp.Expr) -> sp.Expr:
     """With symbols that sympy knows to be real, so that it can tell the sign."""
@@ -88,37 +139,46 @@ class Landmarks(Switches):
         super().__init__(switches, known.time, [known.parameters[k] for k in self.used])
         self._remembered = lru_cache(maxsize=4)(self._table)
 
-    def places(self, values: np.ndarray, first: float, last: float) -> tuple[Places, bool]:
-        """For rows of parameters, and whether they are all: a crowded span gives its beginning."""
-        if len(values) > 1:
-            table, end = self._table(list(values.T[self.used]), first, last)
+    def places(self, rows: Rows, chosen: np.ndarray | None = None) -> tuple[Places, float]:
+        """Those in the chosen rows, and for what share of the spans: crowded ones are cut short."""
+        index = np.arange(len(rows.first)) if chosen is None else np.flatnonzero(chosen)
+        values, first, last = rows.select(index)
+        most = min(MOST_TURNS, max(MOST_TURNS_IN_ALL // len(index), _FEWEST_TURNS))
+        if len(index) > 1:
+            table, share = self._table(list(values.T[self.used]), first, last, most)
         else:
-            table, end = self._remembered(tuple(values[0, self.used]), first, last)
-        table = table if len(table) == len(values) else table.repeat(len(values), 0)
-        (low, high), (rows, k) = sorted((first, end)), np.nonzero(table < np.inf)
-        gaps = np.diff(np.minimum(table, high), prepend=low, append=high)
-        return Places(rows, table[rows, k], gaps[rows[:, None], k[:, None] + [0, 1]]), end == last
+            table, share = self._remembered(tuple(values[0, self.used]), first[0], last[0], most)
+        table = table if len(table) == len(index) else table.repeat(len(index), 0)
+        low, high = Interval.around(first[:, None], _along(first, last, share)[:, None])
+        gaps = np.diff(np.hstack([low, np.minimum(table, high), high]))
+        row, k = np.nonzero(table < np.inf)
+        return Places(index[row], table[row, k], gaps[row[:, None], k[:, None] + [0, 1]]), share
 
     def _table(
-        self, values: Sequence[Any], first: float, last: float, most: int = MOST_TURNS
+        self, values: Sequence[Any], first: Any, last: Any, most: int
     ) -> tuple[np.ndarray, float]:
-        """The times, and the end of the part of the span that they are for."""
-        try:
-            return self.times(values, min(first, last), max(first, last), most=most), last
-        except CrowdedError:
-            if (nearer := first + (last - first) / 16) == first:
-                raise
-            return self._table(values, first, nearer, _FIRST_TURNS)
+        share, allowed = 1.0, most
+        while True:
+            low, high = Interval.around(first, _along(first, last, share))
+            try:
+                return self.times(values, low, high, most=allowed), share
+            except CrowdedError:
+                share, allowed = share / 16, max(int(_BEGINNING * most), _FEWEST_TURNS)
+                if np.all(_along(first, last, share) == first):
+                    raise
+
+
+def _along(first: Any, last: Any, share: float) -> Any:
+    return last if share == 1 else first + share * (last - first)
 
 
 class Formula:
     """Expressions as functions of the time, with numbers of no special kind for the state."""
 
     def __init__(self, known: Known, expressions: Sequence[sp.Expr]) -> None:
-        inputs = [known.time, *known.parameters]
-        others = {x for expression in expressions for x in expression.free_symbols} - {*inputs}
-        self._program = Program(expressions, [*inputs, *sorted(others, key=sp.default_sort_key)])
-        self.state = 1 / np.sqrt(3.0 + np.arange(len(others)))
+        others = known.others(expressions)
+        self._program = Program(expressions, [known.time, *known.parameters, *others])
+        self.state = _ordinary(len(others))
 
     def __call__(self, values: np.ndarray, t: np.ndarray, size: float = 1.0) -> np.ndarray:
         """(expressions, k, m), at times (k, m) in rows of parameters (k, parameters)."""

@@ -13,7 +13,7 @@ import sympy as sp
 from optcontrol.backends.operations import Mask, Operations, Scalar
 from optcontrol.systems.crossings import tabulated
 from optcontrol.systems.jumps import Switch
-from optcontrol.systems.landmarks import Formula, Known, Landmarks, as_real
+from optcontrol.systems.landmarks import Formula, Known, Landmarks, Rows, as_real
 from optcontrol.systems.layout import FLOAT64
 
 APPROACH = (81.0, 27.0, 9.0, 3.0, 1.0)
@@ -77,11 +77,17 @@ class Poles:
         rates = [_every_branch(known, x) for x in dict.fromkeys(timed) if divisors(known, [x])]
         return [Formula(known, [x]) for x in self.divisors], Formula(known, rates)
 
-    def find(self, values: np.ndarray, first: float, last: float) -> list[np.ndarray]:
-        """For each divisor, the table of its poles inside the span, for rows of parameters."""
-        tables = []
+    def find(self, rows: Rows) -> list[np.ndarray]:
+        """For each divisor, the table of its poles inside the spans."""
+        tables, values, bounds = [], rows.values, self._known.bounds(rows)
         for k, landmarks in enumerate(self.landmarks):
-            places, _ = landmarks.places(values, first, last)
+            interval = bounds(self.divisors[k])
+            clear = abs(interval.nearest_to_zero) > 1e-12 * interval.width
+            if clear.all():
+                tables.append(np.empty((len(values), 0)))
+                continue
+            places, _ = landmarks.places(rows, ~clear)
+            _, first, last = rows.select(places.rows)
             margin = np.minimum(abs(places.times - first), abs(places.times - last))
             places = places.select(margin > 8 * np.spacing(abs(places.times)))
             if len(places.times):
