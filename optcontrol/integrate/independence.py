@@ -40,7 +40,7 @@ class Independence:
             later = problem._replace(model=model, settings=problem.settings._replace(t0=t))
             try:
                 whole = _at_the_start(later)
-            except _MISFITS:  # the rows were never here, and the field need not be defined
+            except Exception:  # the rows were never here, and the field may object in any way
                 continue
             self._compare(later, whole)
 

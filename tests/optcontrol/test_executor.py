@@ -179,7 +179,7 @@ def test_independent_rows_pass_at_rest_and_on_an_orbit_around_a_hole(threads):
 
     def orbit(t, y):
         if (abs(y) < 0.5).any():
-            raise ValueError("This is inside the planet.")
+            raise ArithmeticError("This is inside the planet.")
         return 1j * y
 
     ends = oc.solve(orbit, (0, np.pi), np.ones((5, 1), complex), **options).y_final
