@@ -8,7 +8,8 @@ from optcontrol.backends.operations import Mask, Scalar, Vector
 from optcontrol.integrate.field import Field
 from optcontrol.integrate.state import Progress, Settings
 
-_LOOKS = 50  # steps in a span that is quiet throughout
+_LOOKS = 50.0  # steps in a span that is quiet throughout
+_SHARE_OF_BUDGET = 0.25  # the most of max_steps that those may take
 _QUIET = 1e-3  # what the motion would amount to over the whole span, as a share of the tolerance
 _AWAKE = 100.0  # the motion in one step, in tolerances, that the error control can be left with
 
@@ -23,7 +24,8 @@ class QuietWatch:
     def __init__(self, f: Field, settings: Settings, trusted_growth: float) -> None:
         self._f, self._span = f, abs(settings.t1 - settings.t0)
         latest = f.ops.maximum(abs(settings.t0), abs(settings.t1))
-        self._longest = f.ops.maximum(self._span / _LOOKS, 1e-12 * latest)
+        looks = f.ops.minimum(settings.max_steps * _SHARE_OF_BUDGET, _LOOKS)
+        self._longest = f.ops.maximum(self._span / looks, 1e-12 * latest)
         self._ideal = trusted_growth * self._longest
 
     def at_start(self, speed: Scalar, dt: Scalar) -> Scalar:

@@ -183,6 +183,12 @@ def test_a_short_span_and_a_long_steady_state_take_few_steps(end, most):
     assert solution.stats.steps <= most
 
 
+@pytest.mark.parametrize("speed", [0, 1])
+def test_a_quiet_callable_keeps_within_a_small_budget_of_steps(speed):
+    end = oc.solve(lambda s, y: speed + 0 * y, (0, 10), 0.0, max_steps=20).y_final
+    assert end == pytest.approx(10 * speed)
+
+
 def test_a_stiff_run_over_many_decades_is_not_held_back():
     def robertson(s, y):
         first, second, third = 0.04 * y[0], 3e7 * y[1] ** 2, 1e4 * y[1] * y[2]
