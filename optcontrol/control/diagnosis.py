@@ -53,6 +53,15 @@ def cause_of(
     )
 
 
+def chattering(leaps: int, cost: float, gap: float) -> str:
+    return (
+        f"The control does not settle among the wells of the Hamiltonian: with {leaps} leaps and a "
+        f"cost of {cost:.6g}, the gap in the minimum condition is still {gap:.3g}. The optimum may "
+        "not exist, as when the control chatters without end. Make the cost convex in the control, "
+        "or make the control a state and put a cost on its rate."
+    )
+
+
 def _worst_miss(problem: ControlProblem, errors: Assessment) -> str:
     rates = [f"the equation for the rate of {x}" for x in problem.states]
     names = [*end_names(problem), *path_names(problem), *rates]

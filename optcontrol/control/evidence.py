@@ -14,6 +14,7 @@ from optcontrol.control.problem import ControlProblem, as_written
 from optcontrol.control.search import spread
 
 _TRIALS_PER_CONTROL = 8
+_ROUNDING = 1e-12
 
 
 class Pointwise(NamedTuple):
@@ -69,6 +70,21 @@ def check_points(
     bounded = points[: len(lower)]
     outside = np.maximum(lower[:, None] - bounded, bounded - upper[:, None])
     return Pointwise(np.concatenate([outside, results[1:, 0]]), savings)
+
+
+def hamiltonians(
+    instance: Instance, t: np.ndarray, points: np.ndarray, controls: np.ndarray
+) -> np.ndarray:
+    """ℋ at points (y, u, p) with other controls (m, …, points); ∞ where those are barred."""
+    checks, n = instance.derived(_Checks), len(instance.problem.states)
+    own = instance.columns(t, points)
+    columns = own[:, None].repeat(controls[0].size // len(t), axis=1)
+    columns[n : len(instance.lower)] = controls.reshape(len(controls), -1, len(t))
+    results = checks.along(columns)
+    barred = np.isnan(results[0])
+    if rows := checks.on_controls:
+        barred |= (results[rows] > np.maximum(checks.along(own)[rows, None], 0) + _ROUNDING).any(0)
+    return np.where(barred, np.inf, results[0]).reshape(controls.shape[1:])
 
 
 def check_ends(

@@ -152,7 +152,7 @@ class Pontryagin:
     def _search(self) -> Any:
         from optcontrol.control.search import Search
 
-        return Search(self)
+        return self.problem.derived(Search)
 
     def __repr__(self) -> str:
         return f"<Pontryagin with H = {self.hamiltonian}>"

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from optcontrol.backends.lowering import Program
 from optcontrol.control.inputs import evaluate
-from optcontrol.control.problem import Values, as_written, values_at
+from optcontrol.control.problem import ControlProblem, Values, as_written, values_at
 from optcontrol.systems.calculus import gradient
-
-if TYPE_CHECKING:
-    from optcontrol.control.pontryagin import Pontryagin
 
 _SAMPLES = 256
 _FARTHEST = 1e12  # a search that gets this far has found no minimum
+
+
+class NoMinimum(ValueError):
+    """The Hamiltonian falls without end."""
 
 
 def spread(lower: np.ndarray, upper: np.ndarray, count: int) -> np.ndarray:
@@ -38,8 +40,8 @@ def spread(lower: np.ndarray, upper: np.ndarray, count: int) -> np.ndarray:
 class Search:
     """Takes the best of many trial controls, and improves it with scipy's SLSQP."""
 
-    def __init__(self, pontryagin: Pontryagin) -> None:
-        problem = self._problem = pontryagin.problem
+    def __init__(self, problem: ControlProblem) -> None:
+        self._problem, pontryagin = problem, problem.pontryagin()
         controls, hamiltonian = problem.controls, pontryagin.control_hamiltonian
         known = (problem.time, *problem.states, *pontryagin.costates, *problem.parameters)
         self._closed_form = None
@@ -76,19 +78,23 @@ class Search:
         return controls
 
     def _minimize(self, known: list[float], lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-        from scipy.optimize import Bounds, minimize
-
-        def at(program: Program, u: np.ndarray) -> np.ndarray:
-            return evaluate(program, [*u, *known]).T
-
-        trials = spread(lower, upper, _SAMPLES)
+        at, trials = partial(_at, known), spread(lower, upper, _SAMPLES)
         levels = np.nan_to_num(at(self._objective, trials.T)[0], nan=np.inf)
         violation = np.zeros(_SAMPLES)
         if "ineq" in self._constraints:
             violation = np.maximum(-at(self._constraints["ineq"], trials.T), 0).sum(0)
+        return self.descend(known, trials[np.lexsort((levels, violation))[0]], lower, upper)
+
+    def descend(
+        self, known: list[float], start: np.ndarray, lower: np.ndarray, upper: np.ndarray
+    ) -> np.ndarray:
+        """The bottom of the well that `start` is in. `known` is (t, y, p, parameters)."""
+        from scipy.optimize import Bounds, minimize
+
+        at = partial(_at, known)
         result = minimize(
             lambda u: at(self._objective, u)[0],
-            trials[np.lexsort((levels, violation))[0]],
+            start,
             jac=lambda u: at(self._objective, u)[1:],
             method="SLSQP",
             bounds=Bounds(lower, upper),
@@ -103,8 +109,12 @@ class Search:
         sloping = not self._constraints and (slope[at_large] > 1e-5 * (1 + abs(result.fun))).any()
         if sloping or not abs(result.x).max() < _FARTHEST:
             names = ", ".join(str(as_written(u)) for u in self._problem.controls)
-            raise ValueError(
+            raise NoMinimum(
                 f"The Hamiltonian has no minimum over {names} at t = {known[0]:g}. Bound the "
                 "controls, or add a cost that is convex in them."
             )
         return result.x
+
+
+def _at(known: list[float], program: Program, u: np.ndarray) -> np.ndarray:
+    return evaluate(program, [*u, *known]).T

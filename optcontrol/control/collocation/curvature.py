@@ -25,7 +25,7 @@ def is_minimum(program: NonlinearProgram, iterate: Iterate) -> bool:
     rows, columns, entries = _kkt(program, iterate)
     per_interval = program.nodes.rows[1:].size // count
     own_rows = size + np.arange(count * per_interval).reshape(count, -1)
-    border = np.append(program.end.unknowns[n:], size + program.end.rows[1:] - 1)
+    border = np.r_[n + count * program.stride : size, size + program.end.rows[1:, 0] - 1]
     fronts = np.hstack(
         [program.windows[: n + program.stride].T, own_rows, np.tile(border, (count, 1))]
     )

@@ -10,6 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from optcontrol.control.collocation import polynomials as radau
+from optcontrol.control.collocation.clock import NO_LEAPS, Clock
 from optcontrol.control.collocation.kinks import convex_kinks
 from optcontrol.control.collocation.polynomials import DEGREE, NODES, SLOPES, WEIGHTS, Polynomials
 from optcontrol.control.collocation.scales import Scales
@@ -43,7 +44,7 @@ class NonlinearProgram:
     """Minimise objective(x) with floor ≤ constraints(x) ≤ 0 and bounds on x, all scaled near 1.
 
     The unknowns are the intervals' windows, which overlap in the states at the edges, then the
-    slacks at the end, and then the final time if that is free. Edges after `pivot` move with it.
+    slacks at the end, the final time if that is free, and the times of the `leaps`: see `Clock`.
     """
 
     def __init__(
@@ -54,19 +55,19 @@ class NonlinearProgram:
         guess: Path,
         scales: Scales,
         straight: bool = False,
+        leaps: np.ndarray = NO_LEAPS,
     ) -> None:
-        problem, free = instance.problem, instance.free_time
+        problem, free, leaping = instance.problem, instance.free_time, len(leaps) > 0
         self.instance, self.n, self.intervals = instance, len(problem.states), len(edges) - 1
-        self._moving = instance.signals if free else {}
+        self._moving = instance.signals if free or leaping else {}
         self.terms = instance.derived(
-            Terms, free, tuple(self._moving), convex_kinks(instance, edges[-1]), straight
+            Terms, free, tuple(self._moving), convex_kinks(instance, edges[-1]), straight, leaping
         )
-        self._stretch = np.maximum(edges - pivot, 0) / (edges[-1] - pivot) * free
-        self._anchor = edges - self._stretch * edges[-1]
+        self.clock = Clock(instance, edges, pivot, leaps)
         self._lay_out()
         self._set_clock(edges[-1])
         start = self._sample(guess, edges, scales.variables)
-        self.bounds = self._bounds(pivot, edges[-1]) / self.size
+        self.bounds = self._bounds() / self.size
         self.start = np.clip(start / self.size, *self.bounds)
         self._at = b""
         try:
@@ -76,7 +77,7 @@ class NonlinearProgram:
             self.start = np.clip(self.start, self.bounds[0] + push, self.bounds[1] - push)
         self._scale_rows(scales)
         costates = np.zeros(len(self.weight))
-        costates[self._defects + 1] = guess(self._times(edges[-1]))[-self.n :]
+        costates[self._defects + 1] = guess(self._node_times(self.clock.times))[-self.n :]
         self.start_multipliers = (costates * self.weight[0] / self.weight)[1:]
 
     def _lay_out(self) -> None:
@@ -84,9 +85,12 @@ class NonlinearProgram:
         self.stride, per_node = terms.width - n, terms.node.count - 1
         in_windows = n + count * self.stride
         total = in_windows + len(terms.end_slacks.symbols)
-        self.windows = np.arange(terms.width + free)[:, None] + self.stride * np.arange(count)
-        self.windows[terms.width :] = total
-        self.size = np.ones(total + free)
+        self.windows = np.arange(terms.width + terms.timed)[:, None] + self.stride * np.arange(
+            count
+        )
+        self.windows[terms.width :] = total + np.maximum(self.clock.owner - (not free), 0)
+        self._timing, self._unknown_times = slice(total, None), slice(not free, None)
+        self.size = np.ones(total + free + len(self.clock.times) - 1)
         by_interval = np.arange(count * DEGREE * per_node).reshape(count, DEGREE, per_node)
         rows = by_interval.T.reshape(per_node, -1)
         final = rows.size + np.arange(terms.end.count - 1)
@@ -97,9 +101,9 @@ class NonlinearProgram:
         )
         last = np.arange(in_windows - n, total + free)[:, None]
         self.end = _Points(terms.end, last, np.append(0, final + 1)[:, None])
-        first = len(terms.places) - free - len(terms.slacks.symbols)
+        first = len(terms.places) - terms.timed - len(terms.slacks.symbols)
         self._slacks = (
-            (terms.slacks, self.nodes.unknowns[first : len(terms.places) - free]),
+            (terms.slacks, self.nodes.unknowns[first : len(terms.places) - terms.timed]),
             (terms.end_slacks, last[n : len(last) - free]),
         )
         self.positive = np.concatenate([x[own.of_norms].ravel() for own, x in self._slacks])
@@ -124,22 +128,26 @@ class NonlinearProgram:
 
     def _set_clock(self, end: float) -> None:
         """A node on a right edge lies a hair before it, where a jump has yet to happen."""
-        clock, steps = (
-            np.stack([self._anchor, self._stretch]),
-            np.diff([self._anchor, self._stretch]),
-        )
-        data = self.nodes.data[:6].reshape(6, DEGREE, -1)
+        clock = np.stack([self.clock.anchor, self.clock.stretch])
+        steps, data = np.diff(clock), self.nodes.data[:6].reshape(6, DEGREE, -1)
         data[:2] = clock[:, None, :-1] + NODES[:, None] * steps[:, None]
         data[0, -1] -= 16 * np.spacing(max(abs(end), abs(self.instance.start)))
         data[2:4], data[4], data[5] = steps[:, None], NODES[:, None], WEIGHTS[:, None]
-        self._read_inputs(end)
+        self._read_inputs(self.clock.times)
 
-    def _times(self, end: float) -> np.ndarray:
-        return self.nodes.data[0] + self.nodes.data[1] * end
+    def times(self, x: np.ndarray) -> np.ndarray:
+        """The final time, and then those of the leaps."""
+        times = self.clock.times.copy()
+        times[self._unknown_times] = x[self._timing] * self.size[self._timing]
+        times[0] = min(max(times[0], self.instance.end[0]), self.instance.end[1])
+        return times
 
-    def _read_inputs(self, end: float) -> None:
-        last = np.array([min(end, self.instance.end[1])])
-        for data, t in ((self.nodes.data[6:], self._times(last[0])), (self.end.data, last)):
+    def _node_times(self, times: np.ndarray) -> np.ndarray:
+        a, b = self.nodes.data[:2].reshape(2, DEGREE, -1)
+        return (a + b * times[self.clock.owner]).ravel()
+
+    def _read_inputs(self, times: np.ndarray) -> None:
+        for data, t in ((self.nodes.data[6:], self._node_times(times)), (self.end.data, times[:1])):
             t = np.maximum(t, self.instance.start)
             data[: 1 + len(self.instance.values)] = self.instance.columns(t, np.empty((0, len(t))))
             for k, signal in enumerate(self._moving.values()):
@@ -160,7 +168,7 @@ class NonlinearProgram:
     def _sample(self, guess: Path, edges: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """The guess as unknowns. Sets their sizes too."""
         n, unknowns = self.n, self.nodes.unknowns
-        times = self._times(edges[-1])
+        times = self._node_times(self.clock.times)
         points, x = guess(times)[: len(sizes)], np.full(len(self.size), edges[-1])
         x[:n], x[unknowns[:n]], row = guess(edges[:1])[:n, 0], points[:n], n
         for control, linear in zip(points[n:], self.terms.linear, strict=True):
@@ -176,11 +184,11 @@ class NonlinearProgram:
                 count = places.shape[1]
                 columns = self.instance.columns(times[-count:], points[:, -count:])
                 x[places], self.size[places] = slacks.start(columns, sizes)
-        if self.instance.free_time:
-            self.size[-1] = edges[-1] - edges[0]
+        x[self._timing] = self.clock.times[self._unknown_times]
+        self.size[self._timing] = self.clock.sizes[self._unknown_times]
         return x
 
-    def _bounds(self, pivot: float, end: float) -> np.ndarray:
+    def _bounds(self) -> np.ndarray:
         instance, n = self.instance, self.n
         bounds = np.full((2, len(self.size)), np.inf) * [[-1], [1]]
         for side, limits in zip(bounds, (instance.lower, instance.upper), strict=True):
@@ -193,8 +201,7 @@ class NonlinearProgram:
         ]
         bounds[:, self.end.unknowns[inside, 0]] = [[-np.inf], [np.inf]]
         bounds[0, self.positive] = 0
-        if instance.free_time:
-            bounds[:, -1] = max(instance.end[0], pivot + 1e-6 * (end - pivot)), instance.end[1]
+        bounds[:, self._timing] = self.clock.bounds[:, self._unknown_times]
         return bounds
 
     def _scale_rows(self, scales: Scales) -> None:
@@ -225,7 +232,7 @@ class NonlinearProgram:
             return
         self._at, self._x = b"", x * self.size
         if self._moving:
-            self._read_inputs(self._x[-1])
+            self._read_inputs(self.times(x))
         for points in (self.nodes, self.end):
             self._x.take(points.unknowns, out=points.inputs[: len(points.unknowns)], mode="clip")
             points.evaluate()
@@ -275,6 +282,7 @@ class NonlinearProgram:
 
     def path(self, x: np.ndarray, multipliers: np.ndarray) -> Polynomials:
         """The polynomials through the unknowns and the multipliers."""
+        edges = self.clock.edges(self.times(x))
         instance, n, x = self.instance, self.n, x * self.size
         multipliers = multipliers * self.weight[1:] / self.weight[0]
         at_nodes = multipliers[self._defects].reshape(n, DEGREE, -1)
@@ -292,7 +300,7 @@ class NonlinearProgram:
         limits[:, n:-n, 0] = instance.lower[n:], instance.upper[n:]
         final = len(instance.problem.final_equalities) + len(instance.problem.final_inequalities)
         return Polynomials(
-            self._anchor + self._stretch * np.clip(x[-1], *instance.end),
+            edges,
             np.concatenate([states, controls, costates]),
             multipliers[self.end.rows[1 : 1 + final, 0] - 1],
             limits,

@@ -10,14 +10,17 @@ import numpy as np
 
 from optcontrol.control.collocation import mesh, uno
 from optcontrol.control.collocation.assessment import Assessment, assess
+from optcontrol.control.collocation.clock import NO_LEAPS, posts
 from optcontrol.control.collocation.curvature import is_minimum
+from optcontrol.control.collocation.itinerary import Itinerary, chatters
 from optcontrol.control.collocation.polynomials import Polynomials
 from optcontrol.control.collocation.program import NonlinearProgram
 from optcontrol.control.collocation.scales import Scales, fenced
-from optcontrol.control.diagnosis import cause_of, infeasible_start, not_finite
+from optcontrol.control.collocation.wells import Wells
+from optcontrol.control.diagnosis import cause_of, chattering, infeasible_start, not_finite
 from optcontrol.control.guess import Guess, Moved, shaken, simulated
 from optcontrol.control.instance import Instance
-from optcontrol.control.path import Budget, Candidate, Outcome, Path, evenly
+from optcontrol.control.path import Budget, Candidate, Outcome, Path, Residuals, evenly
 
 _FIRST_INTERVALS = 12
 _SKETCH_INTERVALS = 6
@@ -27,6 +30,8 @@ _LEEWAY = 100  # tolerances by which the initial state may break a constraint, a
 _MISLEADING = 0.2  # a solution with such errors is a worse start than the guess
 _STALLS = 5  # meshes on which the solver may stop short of its tolerance
 _ESCAPES = 2  # attempts to leave a saddle point
+_DEEPER = 4  # tolerances that other wells must save, to be worth a visit
+_MOVES = 12  # meshes on which its leaps may move, before the errors are looked at again
 _COLD = uno.Effort(barrier=0.1, tolerance=0.0, iterations=400)
 _WARM = _COLD._replace(barrier=1e-5)
 _SKETCH = uno.Effort(barrier=0.1, tolerance=1e-3, iterations=60)
@@ -43,6 +48,14 @@ class Solved(NamedTuple):
     """As the solution shows them."""
     exact: bool
     """Whether the program was posed and solved well enough to stand as the result."""
+
+    wells: Wells | None
+    """None if the Hamiltonian has only one."""
+
+    @property
+    def leaps(self) -> np.ndarray:
+        """The times of those leaps of the control that were free to move."""
+        return self.program.times(self.iterate.x)[1:]
 
     @property
     def converged(self) -> bool:
@@ -64,8 +77,9 @@ class Collocation:
 
     def rounds(self) -> Iterator[Solved | Candidate]:
         """The solution on each mesh that is too coarse, and then the result."""
-        solved, escapes, stalls = self._first(), 0, 0
+        solved, escapes, stalls, visits = self._first(), 0, 0, list[int]()
         for _ in range(_MOST_MESHES):
+            solved = self._with_leaps_in_place(solved)
             stalls += solved.iterate.stalled
             if not solved.converged or stalls > _STALLS:
                 break
@@ -74,7 +88,21 @@ class Collocation:
                 break
             path = replace(solved.path, riding=errors.riding)
             smooth, gap = mesh.excess(errors, self.tolerance)
-            if max(smooth.max(), gap.max()) > 1:
+            residuals, deeper = errors.residuals, None
+            coarse = max(smooth.max(), gap.max()) > 1
+            # On a coarse mesh, the late switch of a linear control would pass for another well.
+            if len(solved.leaps) or not (coarse and any(solved.program.terms.linear)):
+                # Where a short visit has left no leap to move, every other one is a long one.
+                whole = len(visits) % 2 == 1 and visits[-1] == len(solved.leaps)
+                residuals, deeper = self._sounded(solved, errors, whole)
+            # A gap that is less than the errors of the mesh may come from them.
+            allowed = max(1, residuals.gap / solved.scales.cost / self.tolerance)
+            if deeper and smooth.max() <= allowed:
+                visits.append(len(solved.leaps))
+                if chatters(visits) or not self.budget.left:
+                    break
+                solved = self._follow(deeper, deeper.leaps(), solved) or solved
+            elif coarse:
                 yield solved._replace(path=path)
                 edges = mesh.refined(edges, smooth, gap)
                 knots = len(self.instance.breakpoints(edges[-1]))
@@ -85,7 +113,7 @@ class Collocation:
                 solved = self._continue(solved, edges, 0)
             elif is_minimum(solved.program, solved.iterate):
                 path = replace(path, spare=np.maximum(smooth, gap) < 1e-3)
-                yield Candidate(path, solved.cost, errors.residuals, Outcome.OPTIMAL, "collocation")
+                yield Candidate(path, solved.cost, residuals, Outcome.OPTIMAL, "collocation")
                 return
             elif escapes < _ESCAPES:
                 escapes += 1
@@ -96,6 +124,43 @@ class Collocation:
                 return
         outcome = Outcome.NOT_CONVERGED if solved.converged else solved.iterate.outcome
         yield self.failure(solved, outcome)
+
+    def _with_leaps_in_place(self, solved: Solved) -> Solved:
+        """Give each leap of the control an edge of its own, and free it to move until it rests."""
+        for _ in range(_MOVES):
+            if not (solved.wells and solved.converged and self.budget.left):
+                break
+            freed = solved.leaps
+            held = freed[solved.program.clock.held(freed)]
+            itinerary = Itinerary.of(solved.path, solved.wells).pruned(freed, held)
+            leaps = itinerary.leaps()
+            at_rest = np.array_equal(leaps, freed) and not len(held)
+            if at_rest or not (moved := self._follow(itinerary, leaps, solved)):
+                break
+            solved = moved
+        return solved
+
+    def _follow(self, itinerary: Itinerary, leaps: np.ndarray, last: Solved) -> Solved | None:
+        """Solve from an itinerary, on the last mesh without the posts of its leaps."""
+        edges = itinerary.edges
+        inner = np.setdiff1d(edges[1:-1], last.program.clock.posts)
+        solved = self._solve(
+            np.r_[edges[0], inner, edges[-1]], itinerary, _WARM, last.scales, leaps
+        )
+        return solved if solved and solved.converged else None
+
+    def _sounded(
+        self, solved: Solved, errors: Assessment, whole: bool = False
+    ) -> tuple[Residuals, Itinerary | None]:
+        """The residuals with other wells in view, and a path that visits any that are deeper."""
+        if not solved.wells:
+            return errors.residuals, None
+        itinerary = Itinerary.of(solved.path, solved.wells, solved.exact and not errors.riding)
+        rivals = itinerary.rivals()
+        gap = float(rivals.savings @ np.diff(itinerary.borders))
+        residuals = replace(errors.residuals, gap=max(errors.residuals.gap, gap))
+        settled = rivals.bottomless or gap <= _DEEPER * self.tolerance * solved.scales.cost
+        return residuals, None if settled else itinerary.visiting(rivals, whole)
 
     def _first(self) -> Solved:
         """The first attempt that converges, or else the last with a verdict."""
@@ -137,6 +202,9 @@ class Collocation:
                 tolerance=10 * self.tolerance if loose else 0.0,
             )
             span = np.interp(edges, edges[[0, -1]], self.guess.edges[[0, -1]])
+            if len(last.leaps):
+                gentle = effort._replace(barrier=_WARM.barrier)
+                yield self._solve(edges, last.path, gentle, last.scales, last.leaps)
             if error > _MISLEADING:
                 yield self._by_way_of(self.instance, span, self.guess)
                 yield self._solve(span, self.guess, effort)
@@ -168,7 +236,12 @@ class Collocation:
         return self._solve(held.path.edges, held.path, _COLD._replace(barrier=1e-3), held.scales)
 
     def _solve(
-        self, edges: np.ndarray, guess: Path, effort: uno.Effort, scales: Scales | None = None
+        self,
+        edges: np.ndarray,
+        guess: Path,
+        effort: uno.Effort,
+        scales: Scales | None = None,
+        leaps: np.ndarray = NO_LEAPS,
     ) -> Solved | None:
         """None if the problem is not finite at the guess. `scales` come with a solution."""
         instance, budget, end = self.instance, self.budget, edges[-1]
@@ -178,13 +251,17 @@ class Collocation:
         # Once the final time is roughly known, the mesh stays on the jumps that come before it.
         jumps = instance.breakpoints(end, interpolated=False) if instance.free_time else knots[:0]
         settled = jumps[jumps < end - 1e-3 * (end - edges[0])] if scales else jumps[:0]
+        if len(leaps):
+            around = posts(instance, leaps, edges[0], end).ravel()
+            edges = mesh.with_breakpoints(edges, np.unique([*knots, *leaps, *around]))
+            settled = np.append(settled, around[around < end])
         pivot, anchored = settled.max(initial=edges[0]), bool(scales) or not len(jumps)
         scales, finest = scales or Scales.judged(instance, guess), max(1e-3 * self.tolerance, 1e-13)
         effort = effort._replace(
             tolerance=max(effort.tolerance, finest), iterations=min(effort.iterations, budget.left)
         )
         try:
-            program = NonlinearProgram(instance, edges, pivot, guess, scales, self.straight)
+            program = NonlinearProgram(instance, edges, pivot, guess, scales, self.straight, leaps)
             iterate = uno.minimize(program, effort)
             budget.spent += min(max(iterate.iterations, 1), budget.left)
             path = program.path(iterate.x, iterate.multipliers)
@@ -198,17 +275,22 @@ class Collocation:
         held_back = len(settled) > 0 and path.edges[-1] < pivot + 0.01 * (end - pivot)
         tight = effort.tolerance == finest and not iterate.stalled
         exact = tight and well_scaled and anchored and not held_back
-        return Solved(program, iterate, path, cost, shown, exact)
+        wells = Wells.along(instance, path, shown.cost, program.terms)
+        return Solved(program, iterate, path, cost, shown, exact, wells)
 
     def _assess(self, solved: Solved) -> Assessment:
         return assess(solved.program, solved.path, solved.scales, self.tolerance)
 
     def failure(self, solved: Solved, outcome: Outcome) -> Candidate:
         errors = self._assess(solved)
+        residuals, deeper = self._sounded(solved, errors)
+        errors = replace(errors, residuals=residuals)
         if errors.at_start.max() > _LEEWAY * self.tolerance:
             outcome, cause = Outcome.INFEASIBLE, infeasible_start(self.instance.problem, errors)
         elif np.ptp(solved.path.edges) < 1e-9 * np.ptp(self.guess.edges):
             cause = "The final time shrinks to the start. Give oc.Free a later lower bound."
+        elif deeper and solved.converged and outcome is Outcome.NOT_CONVERGED:
+            cause = chattering(len(solved.leaps), solved.cost, residuals.gap)
         else:
             settled = solved.converged and not solved.iterate.stalled
             cause = cause_of(outcome, self.instance.problem, solved.cost, errors, settled)

@@ -68,10 +68,12 @@ class Terms:
         moving: tuple[sp.Symbol, ...],
         kinks: tuple[Kinks, Kinks],
         straight: bool,
+        leaping: bool,
     ) -> None:
         """`moving` are the signals whose time of reading depends on the unknown final time.
 
-        `straight` makes a line of every control that can be one.
+        `straight` makes a line of every control that can be one. If `leaping`, the times of the
+        control's leaps are unknown, and an interval's T may be one of those.
         """
         time, n = problem.time, len(problem.states)
         end, a, b, c, d, fraction, weight, now = (sp.Dummy() for _ in range(8))
@@ -101,21 +103,21 @@ class Terms:
             width += 2 if linear else DEGREE
         self.width = width + DEGREE * n
         places = [*(width + k + n * np.arange(DEGREE) for k in range(n)), *places]
-        self.places = np.array(places + [np.full(DEGREE, self.width)] * free_time)
-        """(variables, nodes): where in the window each lies. The final time comes just after."""
+        self.timed = free_time or leaping
+        self.places = np.array(places + [np.full(DEGREE, self.width)] * self.timed)
+        """(variables, nodes): where in the window each lies. If `timed`, T comes just after."""
 
         taylor = {z: (sp.Dummy(), sp.Dummy()) for z in moving}
         expanded = {
             z: z + z1 * (time - now) + z2 * (time - now) ** 2 / 2 for z, (z1, z2) in taylor.items()
         }
         data = (now, *problem.parameters, *(x for pair in taylor.values() for x in pair))
-        step, clock = (c + d * end, a + b * end) if free_time else (c, now)
-        ends = [end] * free_time
+        step, clock = (c + d * end, a + b * end) if self.timed else (c, now)
         along = [step * weight * x for x in (cost, *problem.rates)] + path
         self.node = Differentiated(
             problem,
             [x.xreplace(expanded).xreplace(lines | {time: clock}) for x in along],
-            [*problem.states, *variables, *ends],
+            [*problem.states, *variables, *[end] * self.timed],
             (a, b, c, d, fraction, weight, *data),
         )
         final = _smoothed(
@@ -127,7 +129,7 @@ class Terms:
         self.end = Differentiated(
             problem,
             [x.xreplace(expanded).xreplace({time: end if free_time else now}) for x in final],
-            [*problem.states, *self.end_slacks.symbols, *ends],
+            [*problem.states, *self.end_slacks.symbols, *[end] * free_time],
             data,
             lanes=1,
         )
