@@ -152,7 +152,8 @@ class Landmarks(Switches):
         low, high = Interval.around(first[:, None], _along(first, last, share)[:, None])
         gaps = np.diff(np.hstack([low, np.minimum(table, high), high]))
         row, k = np.nonzero(table < np.inf)
-        return Places(index[row], table[row, k], gaps[row[:, None], k[:, None] + [0, 1]]), share
+        room = np.column_stack([gaps[row, k], gaps[row, k + 1]])
+        return Places(index[row], table[row, k], room), share
 
     def _table(
         self, values: Sequence[Any], first: Any, last: Any, most: int

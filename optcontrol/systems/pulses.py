@@ -3,7 +3,7 @@
 Sums and products of polynomials, sines and exponentials of the time vary at one pace throughout.
 A narrow feature takes a steep function, and lies where an argument inside that vanishes or turns.
 So each steep function is measured about those landmarks, whatever its shape, unless bounds on its
-argument show that it is close to linear, and so keeps the argument's pace.
+argument show that its slope changes little, so that it keeps the argument's pace.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _GENTLE = (
 )
 _HIGHEST_GENTLE_POWER = 8
 _SATURATING = (sp.tanh, sp.sech, sp.atan, sp.asinh, sp.erf, sp.erfc)
-_MILD = 8.0  # the most e-foldings of a function's slope that cannot make a pulse of its argument
+_MILD = 4.0  # the most e-foldings of a function's slope that do not make it `_NARROW`
 _RUNGS = 2.0 ** -np.arange(50)  # distances from a landmark, as shares of the room beside it
 _OUTER_RUNGS = _RUNGS[[*range(8), -1]]
 _NARROW, _NARROW_AT_START = 2, 12  # rungs; the first steps are short, and find wider pulses unaided
@@ -89,7 +89,7 @@ class Pulses:
                 bounds = self._known.bounds(rows, shape.others)
                 own[:] = ~(bounds(shape.log_slope).width <= _MILD)
             if steep.any():
-                places, share = landmarks.places(rows, steep.any(0))
+                places, share = landmarks.places(rows, np.logical_or.reduce(steep))
                 for own, shape in zip(steep, shapes, strict=True):
                     yield shape, places if own.all() else places.select(own[places.rows]), share
 

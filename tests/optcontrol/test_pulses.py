@@ -122,11 +122,17 @@ def test_a_terminal_event_may_end_a_span_with_too_many_pulses(sign):
 def test_mild_forcing_is_not_searched(monkeypatch):
     monkeypatch.delattr(landmarks.Landmarks, "places")
     rate = sp.exp(a * sp.cos(w * t)) + w / (1 + a * sp.sin(w * t))
-    depths = np.linspace(0.1, 0.9, 5)
+    depths = np.linspace(0.1, 0.7, 5)
     options = {"params": {a: depths, w: np.arange(1, 6)}, "backend": "numpy", "rtol": 1e-6}
     ends = oc.solve(oc.ODE({x: rate}, time=t), (0, 2 * np.pi), [0], **options).y_final[:, 0]
     means = np.i0(depths) + np.arange(1, 6) / np.sqrt(1 - depths**2)
     assert ends == pytest.approx(2 * np.pi * means, rel=1e-5)
+
+
+def test_a_moderate_peak_holds_a_loose_tolerance():
+    system, phases = oc.ODE({x: 1 / (1 + 0.9 * sp.sin(t - a))}, time=t), np.arange(20.0)
+    ends = oc.solve(system, (0, 20 * np.pi), [0], params={a: phases}, rtol=1e-3).y_final
+    assert ends == pytest.approx(20 * np.pi / np.sqrt(1 - 0.81), rel=0.03)
 
 
 def test_steep_mild_and_undefined_rows_share_a_batch():
