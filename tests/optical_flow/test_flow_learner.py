@@ -103,7 +103,7 @@ def test_an_object_may_move_a_hundred_pixels_over_a_still_background():
     assert np.median(np.abs(flow)) < 0.1
 
 
-@pytest.mark.parametrize("period", [10, 22, 33])
+@pytest.mark.parametrize("period", [22, 26, 33])
 def test_a_chessboard_does_not_jump_by_its_squares(period):
     y, x = np.indices((240, 320))
 
