@@ -104,10 +104,16 @@ class ExplicitRungeKutta(StepperWithMemory):
 
 
 _THIRD_ORDER_ERROR = tuple(map(float, coefficients.DOP853_ERROR_3))
+_FLOOR = 0.06  # about where the steps that it saves from rejection pay for those that it shortens
 
 
 class Dop853(ExplicitRungeKutta):
-    """Its estimates of orders 5 and 3 are blended into one that behaves as order 7."""
+    """Its estimates of orders 5 and 3 are blended into one that behaves as order 7.
+
+    Hairer's blend goes as the square of the fifth-order estimate, so where that passes through zero
+    it accepts steps that are far too long. It is kept above a multiple of the third-order estimate
+    squared over the step's motion, which has nearly its order and vanishes elsewhere.
+    """
 
     @cached_property
     def traits(self) -> Traits:
@@ -116,10 +122,13 @@ class Dop853(ExplicitRungeKutta):
     def _error(
         self, f: Field, y: Vector, y_new: Vector, dt: Scalar, slopes: Sequence[Vector]
     ) -> Vector:
-        error, scale = super()._error(f, y, y_new, dt, slopes), f.scale(y, y_new)
-        fifth = f.ops.largest(error / scale)
-        third = f.ops.largest(f.ops.combine(_THIRD_ORDER_ERROR, slopes, dt) / scale)
-        return error * (fifth / f.ops.sqrt(fifth * fifth + 0.01 * third * third + 1e-300))
+        ops, scale = f.ops, f.scale(y, y_new)
+        fifth = abs(super()._error(f, y, y_new, dt, slopes))
+        third = abs(ops.combine(_THIRD_ORDER_ERROR, slopes, dt))
+        high, low = ops.largest(fifth / scale), ops.largest(third / scale)
+        blend = fifth * (high / ops.sqrt(high * high + 0.01 * low * low + 1e-300))
+        motion = ops.like_state(abs(dt)) * (abs(slopes[0]) + abs(slopes[-1])) + third + ops.tiny
+        return ops.maximum(blend, _FLOOR * third * (third / motion))
 
 
 def _pair(

@@ -380,3 +380,13 @@ def test_newton_is_not_misled_by_a_huge_unrelated_component(method):
     for system in (oc.ODE({p: -p, q: -10 * (q**3 - 1)}), field):
         alone, beside = (oc.step(system, 0, [x, 3], 0.1, method=method)[1] for x in (0, 1e13))
         assert beside == pytest.approx(alone, rel=1e-10)
+
+
+def test_the_default_method_keeps_its_accuracy_at_every_phase():
+    """At some phase, any one error estimate passes through zero on a step that is too long."""
+    x, a, turns = *sp.symbols("x a"), 5
+    rng = np.random.default_rng(0)
+    depth, start = rng.uniform(0.2, 0.9, 4000), rng.uniform(-np.pi, np.pi, (4000, 1))
+    span = (0, turns * 2 * np.pi / np.sqrt(1 - depth**2))  # whole periods of Adler's equation
+    sol = oc.solve(oc.ODE({x: 1 - a * sp.sin(x)}), span, start, params={a: depth})
+    np.testing.assert_allclose(sol.y_final, start + turns * 2 * np.pi, rtol=3e-7)

@@ -182,7 +182,7 @@ def test_the_rows_of_a_callable_are_watched_in_any_unit_of_time():
     assert ends == pytest.approx(1 + ROOT_PI)
 
 
-@pytest.mark.parametrize(("end", "most"), [(1e-3, 1), (0.5, 2), (1e12, 110)])
+@pytest.mark.parametrize(("end", "most"), [(1e-3, 1), (0.5, 4), (1e12, 110)])
 def test_a_short_span_and_a_long_steady_state_take_few_steps(end, most):
     solution = oc.solve(lambda s, y: -y, (0, end), 1.0)
     assert solution.y_final == pytest.approx(np.exp(-end))
