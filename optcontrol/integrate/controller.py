@@ -45,6 +45,7 @@ class Verdict(NamedTuple):
     ideal: Scalar = 0.0
     unit: Scalar = 0.0
     strain: Scalar = 0.0
+    error: Scalar = 0.0
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,7 @@ class AdaptiveSteps:
             unit = ops.when(unit < 1, lambda: tolerance.after(progress, accepted, step.y), unit)
             # If only moving the time makes an error, the field jumps by more than this can absorb.
             unit = ops.where((strain >= 2 * _RELAPSE) & (error < 1e-6), 1.0, unit)
-        return Verdict(accepted, status, dt, ideal, unit, strain)
+        return Verdict(accepted, status, dt, ideal, unit, strain, error)
 
 
 def trusted_growth(error_order: int) -> float:

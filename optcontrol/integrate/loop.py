@@ -33,6 +33,7 @@ from optcontrol.integrate.state import (
     Settings,
 )
 from optcontrol.integrate.tolerance import ScaledTolerance
+from optcontrol.integrate.tunnelling import BarrierWatch
 from optcontrol.steppers.base import Step, Stepper
 from optcontrol.steppers.wrappers import Interpolating, StepDoubling
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
@@ -92,6 +93,8 @@ class Loop:
         tolerance = ScaledTolerance(self.f, settings) if plan.scale_atol else None
         blind = plan.adaptive and dynamics.opaque
         self.watch = QuietWatch(self.f, settings, trusted_growth(order)) if blind else None
+        barriers = dynamics.barriers if plan.adaptive else ()
+        self.barriers = BarrierWatch(self.f, barriers, t0) if barriers else None
         self.controller = (
             AdaptiveSteps(self.f, settings, self.direction, order, tolerance, self.watch)
             if plan.adaptive
@@ -157,8 +160,11 @@ class Loop:
         step = self.stepper.resume(self.f, before.t, before.y, h, memory)
         sound = step.success & ops.finite(step.y) if self.plan.check else True
         verdict = self.controller.judge(before, attempt, step, sound)
+        slope = partial(self.stepper.slope, self.f, before.t, before.y, memory)
+        if self.barriers:  # on a stiff step the slope says little of the path
+            tangent = None if self.stepper.traits.a_stable else slope
+            verdict = self.barriers.review(verdict, before, attempt, step.y, tangent)
         if self.watch:
-            slope = partial(self.stepper.slope, self.f, before.t, before.y, memory)
             dt = self.watch.after(before, attempt.h, step.y, slope, verdict.accepted, verdict.dt)
             verdict = verdict._replace(dt=dt)
 

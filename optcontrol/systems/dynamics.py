@@ -11,6 +11,7 @@ import sympy as sp
 
 from optcontrol.backends.lowering import Program
 from optcontrol.backends.operations import Jacobian, Mask, Operations, Scalar, Vector
+from optcontrol.systems.barriers import Barrier, barriers_of
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.linear import LinearPart, MatrixPart
 
@@ -29,8 +30,13 @@ class Dynamics(ABC):
 
     @property
     def opaque(self) -> bool:
-        """Whether it may depend on the time in a way that no formula shows."""
-        return not self.autonomous
+        """Whether it may have narrow features that are not found from a formula."""
+        return True
+
+    @property
+    def barriers(self) -> Sequence[Barrier]:
+        """The features in the state space that are."""
+        return ()
 
     @abstractmethod
     def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector: ...
@@ -95,7 +101,11 @@ class SymbolicDynamics(Dynamics):
 
     @property
     def opaque(self) -> bool:
-        return not self._closed_form
+        return not self._closed_form or barriers_of(self.equations) is None
+
+    @property
+    def barriers(self) -> Sequence[Barrier]:
+        return () if self.opaque else barriers_of(self.equations) or ()
 
     def scalar(self, program: Program, t: Scalar, y: Vector, terms: SignalTerms) -> Scalar:
         return self.ops.scalars(program, y, self._inputs(t, y, terms))[0]

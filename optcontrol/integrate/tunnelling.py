@@ -1,0 +1,85 @@
+"""Noticing a step that passed through a barrier of the field, between the points it sampled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from operator import or_
+
+from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
+from optcontrol.integrate.controller import Attempt, Verdict
+from optcontrol.integrate.field import Field
+from optcontrol.integrate.state import Progress
+from optcontrol.systems.barriers import Barrier
+from optcontrol.systems.dynamics import SymbolicDynamics
+
+_UNSEEN, _FELT = 3.0, 20.0  # in a steep argument: a dip that the ends do not show, and its reach
+_BLIND = 1e-3  # of the tolerance: a step with less error has met nothing
+_NOISE = 10.0  # tolerances
+_SHORTEST = 1e-6  # of the time so far
+_RETRY = 0.25
+
+
+class BarrierWatch:
+    """Rejects such a step, so that shorter ones come to the barrier and the error control sees it.
+
+    A steep argument shows by its size how near its barrier is. A switch does not, so its crossing
+    counts only if the step felt nothing of it.
+    """
+
+    def __init__(self, f: Field, barriers: Sequence[Barrier], t0: Scalar) -> None:
+        assert isinstance(f.dynamics, SymbolicDynamics)
+        self._f, self._scalar, self._barriers, self._t0 = f, f.dynamics.scalar, barriers, t0
+
+    def review(
+        self,
+        verdict: Verdict,
+        before: Progress,
+        attempt: Attempt,
+        y: Vector,
+        slope: Callable[[], Vector] | None,
+    ) -> Verdict:
+        """The path to y is taken for a parabola with this `slope` at its start, or else a line."""
+        f, ops, length = self._f, self._f.ops, abs(attempt.h)
+        blind = verdict.error < _BLIND
+
+        def retry() -> Scalar:
+            middle = (before.y + y) / 2
+            if slope:
+                middle = middle + (ops.like_state(attempt.h) * slope() - (y - before.y)) / 4
+            times = map(f.confine, (before.t, before.t + attempt.h / 2, attempt.t_new))
+            path = list(zip(times, (before.y, middle, y), strict=True))
+            passed = partial(self._passed, path, _NOISE * ops.largest(f.scale(before.y, y)), blind)
+            through = reduce(or_, map(passed, self._barriers))
+            return ops.largest(ops.where(through, ops.zeros_like(y) + 1, 0.0))
+
+        doubtful = verdict.accepted & (length > _SHORTEST * abs(before.t - self._t0))
+        if all(barrier.sharp for barrier in self._barriers):
+            doubtful = doubtful & blind
+        rejected = verdict._replace(
+            accepted=False, dt=_RETRY * length, ideal=before.ideal, unit=before.unit
+        )
+        return ops.select(ops.when(doubtful, retry, 0.0) > 0, rejected, verdict)
+
+    def _passed(
+        self, path: list[tuple[Scalar, Vector]], error: Scalar, blind: Mask, barrier: Barrier
+    ) -> Mask:
+        ops, terms = self._f.ops, self._f.context.terms
+        first, middle, last = (self._scalar(barrier.argument, *x, terms) for x in path)
+        noise = error * self._scalar(barrier.sensitivity, *path[-1], terms)
+        low, high = _range(ops, first, middle, last)
+        if barrier.sharp:
+            return blind & (low < 0) & (high > 0) & (high - low > noise)
+        nearest = ops.maximum(ops.maximum(low, -high), 0.0)
+        dip = ops.minimum(abs(first), abs(last)) - nearest
+        # The parabola is rough, so a dip that goes half of the way may go all of it.
+        return (nearest < _FELT + dip) & (dip > _UNSEEN + noise)
+
+
+def _range(ops: Operations, first: Scalar, middle: Scalar, last: Scalar) -> tuple[Scalar, Scalar]:
+    """That of the parabola through three equally spaced values, between the outer two."""
+    slope, bend = (last - first) / 2, (first + last) / 2 - middle
+    turns = abs(slope) < 2 * abs(bend)
+    vertex = ops.where(turns, middle - slope * (slope / ops.where(turns, 4 * bend, 1.0)), middle)
+    low, high = ops.minimum(first, last), ops.maximum(first, last)
+    return ops.minimum(low, vertex), ops.maximum(high, vertex)
