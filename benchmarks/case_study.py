@@ -140,8 +140,8 @@ def variations(out: Path) -> None:
 
 
 def reproduction(out: Path) -> None:
-    """At the paper's size, with the settings that served on the small preset."""
-    chosen = {"quasi-steady": LIGHT | {"costate": "quasi_steady"}, "forward": SLOW}
+    """At the paper's size, where the forward costate needs a lower rate to stay steady."""
+    chosen = {"quasi-steady": LIGHT | {"costate": "quasi_steady"}, "forward": SLOW | {"rate": 4e-5}}
     runs = {name: run(out, PAPER, settings) for name, settings in chosen.items()}
     print_table(["Changes", *HEADER], ([label(chosen[k]), *scores(x)] for k, x in runs.items()))
     for name, results in runs.items():
