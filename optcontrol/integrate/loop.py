@@ -94,7 +94,7 @@ class Loop:
         blind = plan.adaptive and dynamics.opaque
         self.watch = QuietWatch(self.f, settings, trusted_growth(order)) if blind else None
         barriers = dynamics.barriers if plan.adaptive else ()
-        self.barriers = BarrierWatch(self.f, barriers, t0) if barriers else None
+        self.barriers = BarrierWatch(self.f, barriers, t0, traits.a_stable) if barriers else None
         self.controller = (
             AdaptiveSteps(self.f, settings, self.direction, order, tolerance, self.watch)
             if plan.adaptive
@@ -161,9 +161,8 @@ class Loop:
         sound = step.success & ops.finite(step.y) if self.plan.check else True
         verdict = self.controller.judge(before, attempt, step, sound)
         slope = partial(self.stepper.slope, self.f, before.t, before.y, memory)
-        if self.barriers:  # on a stiff step the slope says little of the path
-            tangent = None if self.stepper.traits.a_stable else slope
-            verdict = self.barriers.review(verdict, before, attempt, step.y, tangent)
+        if self.barriers:
+            verdict = self.barriers.review(verdict, before, attempt, step.y, slope)
         if self.watch:
             dt = self.watch.after(before, attempt.h, step.y, slope, verdict.accepted, verdict.dt)
             verdict = verdict._replace(dt=dt)

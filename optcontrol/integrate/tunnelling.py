@@ -7,7 +7,7 @@ from functools import partial, reduce
 from operator import or_
 
 from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
-from optcontrol.integrate.controller import Attempt, Verdict
+from optcontrol.integrate.controller import TIME_ROUNDING, Attempt, Verdict
 from optcontrol.integrate.field import Field
 from optcontrol.integrate.state import Progress
 from optcontrol.systems.barriers import Barrier
@@ -17,6 +17,7 @@ _UNSEEN, _FELT = 3.0, 20.0  # in a steep argument: a dip that the ends do not sh
 _BLIND = 1e-3  # of the tolerance: a step with less error has met nothing
 _NOISE = 10.0  # tolerances
 _SHORTEST = 1e-6  # of the time so far
+_RESOLVED = 16 * TIME_ROUNDING  # of the time: a retry must still move it
 _RETRY = 0.25
 
 
@@ -27,9 +28,11 @@ class BarrierWatch:
     counts only if the step felt nothing of it.
     """
 
-    def __init__(self, f: Field, barriers: Sequence[Barrier], t0: Scalar) -> None:
+    def __init__(self, f: Field, barriers: Sequence[Barrier], t0: Scalar, stiff: bool) -> None:
+        """The steps may be `stiff`, and then the slope at the start says little of the path."""
         assert isinstance(f.dynamics, SymbolicDynamics)
-        self._f, self._scalar, self._barriers, self._t0 = f, f.dynamics.scalar, barriers, t0
+        self._f, self._scalar, self._barriers = f, f.dynamics.scalar, barriers
+        self._t0, self._stiff = t0, stiff
 
     def review(
         self,
@@ -37,23 +40,25 @@ class BarrierWatch:
         before: Progress,
         attempt: Attempt,
         y: Vector,
-        slope: Callable[[], Vector] | None,
+        slope: Callable[[], Vector],
     ) -> Verdict:
-        """The path to y is taken for a parabola with this `slope` at its start, or else a line."""
+        """The path to y is taken for a parabola with this `slope` at its start."""
         f, ops, length = self._f, self._f.ops, abs(attempt.h)
         blind = verdict.error < _BLIND
 
         def retry() -> Scalar:
-            middle = (before.y + y) / 2
-            if slope:
-                middle = middle + (ops.like_state(attempt.h) * slope() - (y - before.y)) / 4
+            chord = (before.y + y) / 2
+            middle = chord + (ops.like_state(attempt.h) * slope() - (y - before.y)) / 4
             times = map(f.confine, (before.t, before.t + attempt.h / 2, attempt.t_new))
             path = list(zip(times, (before.y, middle, y), strict=True))
-            passed = partial(self._passed, path, _NOISE * ops.largest(f.scale(before.y, y)), blind)
-            through = reduce(or_, map(passed, self._barriers))
+            error = _NOISE * ops.largest(f.scale(before.y, y))
+            through = reduce(
+                or_, map(partial(self._passed, path, chord, error, blind), self._barriers)
+            )
             return ops.largest(ops.where(through, ops.zeros_like(y) + 1, 0.0))
 
-        doubtful = verdict.accepted & (length > _SHORTEST * abs(before.t - self._t0))
+        shortest = _SHORTEST * abs(before.t - self._t0) + _RESOLVED * abs(before.t)
+        doubtful = verdict.accepted & (length > shortest)
         if all(barrier.sharp for barrier in self._barriers):
             doubtful = doubtful & blind
         rejected = verdict._replace(
@@ -62,10 +67,22 @@ class BarrierWatch:
         return ops.select(ops.when(doubtful, retry, 0.0) > 0, rejected, verdict)
 
     def _passed(
-        self, path: list[tuple[Scalar, Vector]], error: Scalar, blind: Mask, barrier: Barrier
+        self,
+        path: list[tuple[Scalar, Vector]],
+        chord: Vector,
+        error: Scalar,
+        blind: Mask,
+        barrier: Barrier,
     ) -> Mask:
         ops, terms = self._f.ops, self._f.context.terms
         first, middle, last = (self._scalar(barrier.argument, *x, terms) for x in path)
+        if self._stiff:
+            # Take the chord, but no bend that may only come of its cutting a curved path short.
+            straight = self._scalar(barrier.argument, path[1][0], chord, terms)
+            unbent = (first + last) / 2
+            middle = ops.where(
+                abs(straight - unbent) < 2 * abs(straight - middle), unbent, straight
+            )
         noise = error * self._scalar(barrier.sensitivity, *path[-1], terms)
         low, high = _range(ops, first, middle, last)
         if barrier.sharp:

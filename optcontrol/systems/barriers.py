@@ -47,7 +47,7 @@ def _find(equations: Equations) -> list[Barrier] | None:
         return None
 
     def sensitivity(argument: sp.Expr) -> sp.Expr:
-        slopes = equations.partials([argument], own).values()
+        slopes = equations.partials([_plain(argument)], own).values()
         return sp.Add(*(sp.Abs(regular(slope), evaluate=False) for slope in slopes))
 
     return [
@@ -56,7 +56,16 @@ def _find(equations: Equations) -> list[Barrier] | None:
     ]
 
 
+def _plain(argument: sp.Expr) -> sp.Expr:
+    """Without what sympy would leave undifferentiated, or differentiate in the complex plane."""
+    argument = argument.replace(sp.UnevaluatedExpr, lambda x: x)
+    return argument.replace(sp.Abs, lambda x: x * sp.sign(x, evaluate=False))
+
+
 def _signed(argument: sp.Expr, placing: set[sp.Symbol]) -> sp.Expr:
-    """The root of a square, whose zero then shows as a change of sign however the path bends."""
+    """The signed square root of an even power, whose zero then shows however the path bends."""
     factor, rest = argument.as_independent(*argument.free_symbols & placing, as_Add=False)
-    return sp.sqrt(abs(factor)) * rest.base if rest.is_Pow and rest.exp == 2 else argument
+    base, power = rest.as_base_exp()
+    if not (power.is_Integer and power.is_even and power > 0):
+        return argument
+    return sp.sqrt(abs(factor)) * base * sp.Abs(base, evaluate=False) ** (power // 2 - 1)

@@ -10,6 +10,7 @@ import optcontrol as oc
 x, y, u, v, w, t = sp.symbols("x y u v w t", real=True)
 POTENTIALS = {
     "gaussian": sp.exp(-((x / w) ** 2)),
+    "flat top": sp.exp(-((x / w) ** 4)),
     "soliton": 1 - sp.tanh(x / w) ** 2,
     "edge": 1 + sp.tanh(x / w),
     "box": sp.Piecewise((1 - (x / w) ** 2, abs(x) < w), (0, True)),
@@ -83,3 +84,34 @@ def test_a_pulse_that_a_signal_places_is_found():
 def test_rest_on_a_switch_does_not_hold_the_steps_back():
     system = oc.ODE({x: -1e4 * (x - y) - sp.Max(x - y, 0), y: 1 - y, u: 1})
     assert oc.solve(system, (0, 1e9), [3, 0, 0]).stats.steps < 300
+
+
+@pytest.mark.parametrize("method", ["auto", "radau5"])
+def test_stiff_tracking_of_a_moving_switch_does_not_hold_the_steps_back(method):
+    lag = x - sp.cos(t)
+    sol = oc.solve(
+        oc.ODE({x: -1e6 * lag, y: sp.Max(lag, 0)}, time=t), (0, 100), [1, 0], method=method
+    )
+    assert sol.y_final[1] == pytest.approx(32e-6, rel=1e-3)
+    assert sol.stats.steps < 5000
+
+
+def test_a_late_switch_is_not_approached_in_steps_that_leave_the_time_behind():
+    system, start, span = oc.ODE({x: 1, y: 1e-20 * sp.Max(x, 0)}), 2.0**31, 2.0**-7
+    sol = oc.solve(system, (start, start + span), [-1e-3, 1])
+    assert sol.y_final[0] == pytest.approx(span - 1e-3, abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    "argument", [sp.UnevaluatedExpr(x) ** 2, abs(sp.erf(sp.sqrt(x + 3)) - 1)], ids=str
+)
+def test_an_argument_that_sympy_differentiates_badly_is_no_obstacle(argument):
+    sol = oc.solve(oc.ODE({x: sp.exp(-argument)}), (0, 1), [0], backend="numpy")
+    slowness = sp.exp(argument.doit())
+    assert float(sp.Integral(slowness, (x, 0, sol.y_final[0])).evalf(9)) == pytest.approx(1)
+
+
+def test_an_implicit_method_meets_a_barrier_on_a_slope():
+    system = oc.ODE({x: v, v: -POTENTIALS["cushion"].diff(x) - 1e-3})
+    start = {x: -np.linspace(20, 60, 50), v: 1}
+    assert oc.solve(system, (0, 100), start, params={w: 0.1}, method="radau5")[x][-1].max() < 0
