@@ -16,6 +16,8 @@ _LEVELS = 3
 _UNRELATED, _UNRELATED_AT_REST = 0.33, 0.1
 _NOISE_SHARE = 0.3  # the most of a change by noise that is left at the coarsest level
 _DOUBT = 3.0  # standard errors, by which those three are raised
+_MOST_DOUBT = 0.5  # or in the tiniest frames no likeness would be enough
+_LEAST_SPREAD = 0.06  # of the frame: a change in less of it is an object's
 _PEAK = 10.0  # the most by which noise's power in one window exceeds its mean
 _ROUNDING = 3e-5
 
@@ -24,7 +26,7 @@ class Verdict(NamedTuple):
     """Two reasons for a flow of zero."""
 
     cut: Tensor
-    """The frames differ by more than noise, and the best flow leaves them unlike."""
+    """The frames differ widely and by more than noise, and the best flow leaves them unlike."""
     still: Tensor
     """The frames are equal, or share nothing that a flow could follow and differ only by noise."""
 
@@ -40,7 +42,7 @@ def judge(pyramid: Sequence[Level], estimate: Estimate) -> Verdict:
     likeness = [_concordance(_without_bars(pair) * inside) for pair, inside in details]
     fine, coarse = (_unbanded(changes[index]).abs_().mean() for index in (0, -1))
     changed = coarse > (_NOISE_SHARE + doubt) * fine + _ROUNDING
-    cut = changed & (torch.stack(likeness).mean() < _UNRELATED + doubt)
+    cut = changed & _widespread(changes[-1]) & (torch.stack(likeness).mean() < _UNRELATED + doubt)
 
     doubt = _doubt(pyramid[-1])
     signs_of_a_scene = [
@@ -53,7 +55,7 @@ def judge(pyramid: Sequence[Level], estimate: Estimate) -> Verdict:
 
 def _doubt(level: Level) -> float:
     """How far chance can move a statistic of this level's pixels."""
-    return _DOUBT / level.first[0, 0].numel() ** 0.5
+    return min(_DOUBT / level.first[0, 0].numel() ** 0.5, _MOST_DOUBT)
 
 
 def _aligned(level: Level, flow: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,6 +94,12 @@ def _concordance(pair: Tensor) -> Tensor:
     )
     weight = (power + power.sqrt().mean().square() + _ROUNDING**2).reciprocal_()
     return 1 - (weight * mismatch).mean() / ((weight * power).mean() + _ROUNDING**2)
+
+
+def _widespread(change: Tensor) -> Tensor:
+    """Whether it fills enough of the frame, by its participation ratio."""
+    power = change.square().sum(dim=(1, 2))
+    return power.sqrt().mean().square() > _LEAST_SPREAD * power.mean()
 
 
 def _stands_out(change: Tensor) -> Tensor:

@@ -79,3 +79,16 @@ def test_a_grating_is_not_taken_for_bars(noise):
     (flow,), cuts = findings(noisy(frames, noise))
     assert not cuts.any()
     assert flow[..., 1].mean() == pytest.approx(2, abs=0.2)
+
+
+@pytest.mark.parametrize("ground", [0.8, 0.4])
+def test_a_fast_ball_in_a_clean_drawing_is_no_cut(ground):
+    rows, columns = np.mgrid[:240, :320]
+    balls = [np.hypot(columns - 60 - 20 * k, rows - 100) < 8 for k in range(3)]
+    _, cuts = findings(np.where(rows > 160, ground, 0.8) - 0.6 * ball for ball in balls)
+    assert not cuts.any()
+
+
+def test_clean_motion_in_the_tiniest_frames_is_followed():
+    flows, _ = findings(picture(0)[:8, 9 - k : 17 - k] for k in range(3))
+    np.testing.assert_allclose(flows.mean(axis=(0, 1, 2)), (1, 0), atol=0.3)
