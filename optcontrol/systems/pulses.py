@@ -8,6 +8,7 @@ argument show that its slope changes little, so that it keeps the argument's pac
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -124,7 +125,7 @@ def _shared(
     times: np.ndarray, leeway: np.ndarray, first: np.ndarray, last: np.ndarray
 ) -> np.ndarray:
     """Round to nested grids, so that pulses which overlap share their stops."""
-    origin = first + 0.01 * np.e * (last - first)  # no round number, which may be singular
+    origin = first + 0.01 * math.e * (last - first)  # no round number, which may be singular
     spacing = 2.0 ** np.ceil(np.log2(leeway))
     rounded = origin + spacing * np.round((times - origin) / spacing)
     return np.where(spacing > 1e-12 * np.maximum(abs(origin), abs(times)), rounded, times)
