@@ -176,6 +176,10 @@ class Operations(ABC):
     def finite(self, y: Vector) -> Mask:
         return self.largest(y) < math.inf
 
+    def flag(self, mask: Mask, like: Vector) -> Scalar:
+        """1 in each row in which the mask holds for any component of a vector, and else 0."""
+        return self.largest(self.where(mask, self.zeros_like(like) + 1, 0.0))
+
     def terms(self, like: Vector, count: int) -> list[Vector]:
         """An empty list, to which up to `count` vectors will be appended for `combine`."""
         return []

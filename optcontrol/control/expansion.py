@@ -11,7 +11,7 @@ import sympy as sp
 
 from optcontrol.backends.lowering import Program
 from optcontrol.control.impulses import Passage
-from optcontrol.control.inputs import breakpoints_within, evaluate, jump_times, pulse_times
+from optcontrol.control.inputs import breakpoints_within, evaluate, jump_times, stops_within
 from optcontrol.control.leaps import first_leap
 from optcontrol.control.linear_quadratic import (
     Coefficients,
@@ -113,8 +113,7 @@ def linearize(
     varies = signals or expansion.timed or any(map(callable, (state, control, costate)))
 
     def breakpoints(start: float, end: float) -> np.ndarray:
-        times = (x(problem, values, start, end) for x in (jump_times, pulse_times))
-        return breakpoints_within(start, end, signals, *times)
+        return stops_within(problem, values, start, end, signals)
 
     def impulses(start: float, end: float) -> list[Impulse]:
         if not varies:
@@ -194,11 +193,8 @@ class _Expansion:
         self.final_surfaces = Surfaces(problem, [final])
         rows = [x for f in rates for x in (*gradient(f, y), f, *gradient(f, u))]
         work = sp.Add(*(p * f for p, f in zip(costates, rates, strict=True)))
-        form, self._size, self._m = (
-            _quadratic_form(cost, cost + work, y, u),
-            len(y) + 1 + len(u),
-            len(u),
-        )
+        form = _quadratic_form(cost, cost + work, y, u)
+        self._size, self._m = len(y) + 1 + len(u), len(u)
         self.running = Program([*rows, *form], inputs)
         self.may_have_wells = any(x.has(*u) for x in form[:: self._size + 1][-self._m :])
         self.terminal = Program(_quadratic_form(final, final, y, ()), inputs)

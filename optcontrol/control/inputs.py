@@ -72,13 +72,13 @@ def jump_times(
     return _inputs_of_terms(problem, values).model.jumps(start, end)
 
 
-def pulse_times(
-    problem: ControlProblem, values: Values, start: float, end: float
-) -> np.ndarray | None:
-    """As `Inputs.pulses`, for the rates, the running cost and the constraints."""
-    if not any(term.has(problem.time) for term in problem.along_path):
-        return None
-    return _inputs_of_terms(problem, values).pulses(start, end)
+def stops_within(
+    problem: ControlProblem, values: Values, start: float, end: float, signals: Sequence[Signal]
+) -> np.ndarray:
+    """The breakpoints of the signals and of the problem's terms, with those terms' pulses."""
+    timed = any(term.has(problem.time) for term in problem.along_path)
+    pulses = _inputs_of_terms(problem, values).pulses(start, end) if timed else None
+    return breakpoints_within(start, end, signals, jump_times(problem, values, start, end), pulses)
 
 
 def switches_in_time(problem: ControlProblem) -> set[sp.Symbol]:

@@ -249,7 +249,7 @@ class Loop:
                 diverges([rate(end + side * k * step, y, segment.terms) for k in APPROACH])
                 for side in (-1.0, 1.0)
             )
-            return ops.largest(ops.where(earlier | later, ops.zeros_like(y) + 1, 0.0))
+            return ops.flag(earlier | later, y)
 
         margin = ops.minimum(end - self.span.low, self.span.high - end)
         return ops.when(rows & (margin > 2 * TIME_ROUNDING * abs(end)), look, 0.0) > 0

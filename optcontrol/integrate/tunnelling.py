@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from operator import or_
 
 from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
@@ -52,10 +52,8 @@ class BarrierWatch:
             times = map(f.confine, (before.t, before.t + attempt.h / 2, attempt.t_new))
             path = list(zip(times, (before.y, middle, y), strict=True))
             error = _NOISE * ops.largest(f.scale(before.y, y))
-            through = reduce(
-                or_, map(partial(self._passed, path, chord, error, blind), self._barriers)
-            )
-            return ops.largest(ops.where(through, ops.zeros_like(y) + 1, 0.0))
+            passed = (self._passed(path, chord, error, blind, x) for x in self._barriers)
+            return ops.flag(reduce(or_, passed), y)
 
         shortest = _SHORTEST * abs(before.t - self._t0) + _RESOLVED * abs(before.t)
         doubtful = verdict.accepted & (length > shortest)

@@ -104,7 +104,7 @@ class ExplicitRungeKutta(StepperWithMemory):
 
 
 _THIRD_ORDER_ERROR = tuple(map(float, coefficients.DOP853_ERROR_3))
-_FLOOR = 0.06  # about where the steps that it saves from rejection pay for those that it shortens
+_FLOOR = 0.06  # on a scalar problem, the rejections that it saves pay for the steps it shortens
 
 
 class Dop853(ExplicitRungeKutta):

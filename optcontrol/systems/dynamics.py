@@ -35,7 +35,7 @@ class Dynamics(ABC):
 
     @property
     def barriers(self) -> Sequence[Barrier]:
-        """The features in the state space that are."""
+        """The narrow features in the state space that its formula shows."""
         return ()
 
     @abstractmethod

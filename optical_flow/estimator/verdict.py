@@ -35,8 +35,8 @@ def judge(pyramid: Sequence[Level], estimate: Estimate) -> Verdict:
     """The verdict on one pair, from the coarsest levels of its estimate."""
     flows = {index: flow for index, _, flow in estimate.passes}
     details = [_aligned(pyramid[index], flows[index]) for index in sorted(flows)[-_LEVELS:]]
-    frames = [torch.cat([x.first[:, 1:], imaging.by_corner(x.second[:, 1:])]) for x in pyramid]
-    changes = [pair[:1] - pair[1:] for pair in frames]
+    frames = [(x.first[:, 1:], imaging.by_corner(x.second[:, 1:])) for x in pyramid]
+    changes = [first - second for first, second in frames]
 
     doubt = _doubt(pyramid[0])
     likeness = [_concordance(_without_bars(pair) * inside) for pair, inside in details]
@@ -47,7 +47,7 @@ def judge(pyramid: Sequence[Level], estimate: Estimate) -> Verdict:
     doubt = _doubt(pyramid[-1])
     signs_of_a_scene = [
         *(_concordance(pair * inside) > _UNRELATED + doubt for pair, inside in details),
-        _concordance(_unbanded(frames[-1]).flatten(1, 2)) > _UNRELATED_AT_REST + doubt,
+        _concordance(_unbanded(torch.cat(frames[-1])).flatten(1, 2)) > _UNRELATED_AT_REST + doubt,
         *map(_stands_out, changes),
     ]
     return Verdict(cut, ~(torch.stack(signs_of_a_scene).any() & changes[0].any()))

@@ -11,7 +11,7 @@ import numpy as np
 
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.hamiltonian import GridHamiltonian
-from optcontrol.control.inputs import breakpoints_within, evaluate, jump_times, pulse_times
+from optcontrol.control.inputs import evaluate, stops_within
 from optcontrol.control.problem import ControlProblem, Values, values_at
 from optcontrol.control.search import spread
 from optcontrol.integrate.solve import solve
@@ -140,8 +140,7 @@ class Equation:
 
     @cached_property
     def breakpoints(self) -> np.ndarray:
-        times = (x(self.problem, self.values, *self.t_span) for x in (jump_times, pulse_times))
-        return breakpoints_within(*self.t_span, self._signals, *times)
+        return stops_within(self.problem, self.values, *self.t_span, self._signals)
 
     def resolving_times(self, longest: float) -> np.ndarray:
         """Times that follow the problem's own changes, of which the CFL condition knows nothing.
