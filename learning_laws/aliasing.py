@@ -12,7 +12,7 @@ import sympy as sp
 from learning_laws.exponentials import without_overflow
 from learning_laws.weight_law import WeightLaw
 from optcontrol.backends.lowering import Program
-from optcontrol.control.inputs import evaluate
+from optcontrol.integrate.posing.inputs import evaluate
 
 _WINDOWS = 2.0 ** np.arange(4, 28)  # the steps at which they start
 _STEPS, _SAMPLES = 64, 32  # in a window, and in a step

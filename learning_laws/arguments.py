@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import sympy as sp
 
-from optcontrol.integrate.schedule import span_ends, to_host
-from optcontrol.naming import unknown
+from optcontrol._core.naming import unknown
+from optcontrol.integrate.posing.schedule import span_ends, to_host
 from optcontrol.systems.layout import as_array, is_complex
 
 if TYPE_CHECKING:

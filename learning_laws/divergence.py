@@ -11,7 +11,7 @@ from learning_laws.law import Law
 from learning_laws.linearization import limit_in_time
 from learning_laws.weight_law import WeightLaw
 from optcontrol.backends.lowering import Program
-from optcontrol.control.inputs import evaluate
+from optcontrol.integrate.posing.inputs import evaluate
 
 _LATE_TIMES = (1e6, 1e4, 1e2)
 _GRID_SIZES = (4001, 5003, 6007, 7001)  # primes, so that no oscillation keeps step with them all

@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from optcontrol.integrate.errors import SolverError
+from optcontrol._solve import solve, step
 from optcontrol.integrate.events import Event
-from optcontrol.integrate.field import Field
-from optcontrol.integrate.solution import Solution, Stats
-from optcontrol.integrate.solve import solve, step
+from optcontrol.integrate.output.failures import SolverError
+from optcontrol.integrate.output.solution import Solution, Stats
 from optcontrol.integrate.state import Status
 from optcontrol.steppers.base import Step, Stepper, StepperWithMemory, Traits
+from optcontrol.steppers.field import Field
 from optcontrol.steppers.registry import RungeKutta, get_stepper, methods
 from optcontrol.systems.callables import Diagonal, Semilinear
 from optcontrol.systems.hamiltonian import Hamiltonian
@@ -17,43 +17,43 @@ from optcontrol.systems.ode import ODE
 from optcontrol.systems.signals import Feedback, Signal
 
 if TYPE_CHECKING:
+    from optcontrol._core.spans import Free
     from optcontrol.analysis.convergence import WorkPrecision, observed_order, work_precision
     from optcontrol.analysis.stability import Stability, stability
-    from optcontrol.compat.calls import odeint, odeint_adjoint, odeint_event
-    from optcontrol.control.bvp.solution import BoundaryValueSolution
-    from optcontrol.control.bvp.solve import solve_bvp
-    from optcontrol.control.descent import SampledOptimum, Sweep
-    from optcontrol.control.expansion import linearize
+    from optcontrol.bvp.solution import BoundaryValueSolution
+    from optcontrol.bvp.solve import solve_bvp
+    from optcontrol.compat.torchdiffeq.calls import odeint, odeint_adjoint, odeint_event
     from optcontrol.control.hjb.solve import solve_hjb
     from optcontrol.control.hjb.value import ValueFunction
-    from optcontrol.control.linear_quadratic import LinearQuadratic
-    from optcontrol.control.optimize import optimize
-    from optcontrol.control.optimum import Optimum
-    from optcontrol.control.path import Outcome
+    from optcontrol.control.lqr.expansion import linearize
+    from optcontrol.control.lqr.linear_quadratic import LinearQuadratic
+    from optcontrol.control.lqr.riccati import Regulator, lqr
     from optcontrol.control.problem import ControlProblem
-    from optcontrol.control.riccati import Regulator, lqr
-    from optcontrol.control.spans import Free
-    from optcontrol.control.sweep import SampledProblem
+    from optcontrol.control.sampled.descent import SampledOptimum, Sweep
+    from optcontrol.control.sampled.sweep import SampledProblem
+    from optcontrol.control.trajectory.optimize import optimize
+    from optcontrol.control.trajectory.optimum import Optimum
+    from optcontrol.control.trajectory.path import Outcome
 
 # These modules are slow to import, so each waits until one of its names is used.
 _LAZY: dict[str, tuple[str, ...]] = {
-    "optcontrol.control.linear_quadratic": ("LinearQuadratic",),
-    "optcontrol.control.expansion": ("linearize",),
-    "optcontrol.control.riccati": ("Regulator", "lqr"),
+    "optcontrol.control.lqr.linear_quadratic": ("LinearQuadratic",),
+    "optcontrol.control.lqr.expansion": ("linearize",),
+    "optcontrol.control.lqr.riccati": ("Regulator", "lqr"),
     "optcontrol.control.hjb.value": ("ValueFunction",),
     "optcontrol.control.hjb.solve": ("solve_hjb",),
     "optcontrol.analysis.convergence": ("WorkPrecision", "observed_order", "work_precision"),
     "optcontrol.analysis.stability": ("Stability", "stability"),
-    "optcontrol.control.descent": ("SampledOptimum", "Sweep"),
-    "optcontrol.control.sweep": ("SampledProblem",),
-    "optcontrol.control.bvp.solution": ("BoundaryValueSolution",),
-    "optcontrol.control.bvp.solve": ("solve_bvp",),
-    "optcontrol.compat.calls": ("odeint", "odeint_adjoint", "odeint_event"),
-    "optcontrol.control.optimize": ("optimize",),
-    "optcontrol.control.optimum": ("Optimum",),
-    "optcontrol.control.path": ("Outcome",),
+    "optcontrol.control.sampled.descent": ("SampledOptimum", "Sweep"),
+    "optcontrol.control.sampled.sweep": ("SampledProblem",),
+    "optcontrol.bvp.solution": ("BoundaryValueSolution",),
+    "optcontrol.bvp.solve": ("solve_bvp",),
+    "optcontrol.compat.torchdiffeq.calls": ("odeint", "odeint_adjoint", "odeint_event"),
+    "optcontrol.control.trajectory.optimize": ("optimize",),
+    "optcontrol.control.trajectory.optimum": ("Optimum",),
+    "optcontrol.control.trajectory.path": ("Outcome",),
     "optcontrol.control.problem": ("ControlProblem",),
-    "optcontrol.control.spans": ("Free",),
+    "optcontrol._core.spans": ("Free",),
 }
 
 __all__ = [

@@ -11,8 +11,8 @@ from learning_laws.minimizer.problem import Problem
 from learning_laws.minimizer.scan import jump_times
 from learning_laws.potential import V
 from optcontrol.backends.lowering import Program
-from optcontrol.control.inputs import evaluate
-from optcontrol.integrate.schedule import to_host
+from optcontrol.integrate.posing.inputs import evaluate
+from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.systems.euler_lagrange import Jet
 from optcontrol.systems.jumps import switches_in
 from optcontrol.systems.ode import name_of

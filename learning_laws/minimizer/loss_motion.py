@@ -17,9 +17,9 @@ from learning_laws.minimizer.motion import Motion
 from learning_laws.potential import V
 from learning_laws.weight_law import WeightLaw
 from optcontrol.backends.lowering import Program
-from optcontrol.control.bvp.problem import Conditions
-from optcontrol.control.inputs import evaluate
-from optcontrol.integrate.schedule import to_host
+from optcontrol.bvp.problem import Conditions
+from optcontrol.integrate.posing.inputs import evaluate
+from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.euler_lagrange import Jet
 from optcontrol.systems.ode import name_of

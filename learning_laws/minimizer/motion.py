@@ -11,7 +11,7 @@ import numpy as np
 import sympy as sp
 
 from learning_laws.exponentials import without_overflow
-from optcontrol.control.inputs import Inputs, evaluate
+from optcontrol.integrate.posing.inputs import Inputs, evaluate
 from optcontrol.systems.euler_lagrange import Jet
 from optcontrol.systems.ode import name_of
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import optcontrol as oc
-from optcontrol.integrate.schedule import to_host
+from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.systems.layout import is_tensor
 
 if TYPE_CHECKING:

@@ -21,9 +21,9 @@ from scipy.linalg import cholesky_banded
 from learning_laws.exponentials import without_overflow
 from learning_laws.minimizer.guesses import Guess
 from learning_laws.minimizer.problem import Problem
+from optcontrol._core.meshes import subdivided, times_within
 from optcontrol.backends.lowering import Program
-from optcontrol.control.inputs import evaluate
-from optcontrol.control.meshes import subdivided, times_within
+from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.calculus import derivative
 
 _FEWEST_INTERVALS = 24

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import sympy as sp
 
-from optcontrol.analysis.naming import label
+from optcontrol._solve import solve
+from optcontrol.analysis.labels import label
 from optcontrol.backends.operations import leaves
-from optcontrol.integrate.errors import SolverError
-from optcontrol.integrate.schedule import span_ends
-from optcontrol.integrate.solution import Solution
-from optcontrol.integrate.solve import solve
+from optcontrol.integrate.output.failures import SolverError
+from optcontrol.integrate.output.solution import Solution
+from optcontrol.integrate.posing.schedule import span_ends
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import get_stepper
 from optcontrol.systems.hamiltonian import Hamiltonian

@@ -6,10 +6,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
+from optcontrol._core.naming import unknown
 from optcontrol.analysis.convergence import WorkPrecision
-from optcontrol.analysis.naming import label
+from optcontrol.analysis.labels import label
 from optcontrol.analysis.stability import OscillatorStability, Stability
-from optcontrol.naming import unknown
 
 _WORK = ("seconds", "evaluations", "steps")
 _PIXELS = 400

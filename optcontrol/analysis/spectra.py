@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from optcontrol.integrate.solve import step
+from optcontrol._solve import step
 from optcontrol.steppers.base import Stepper
 from optcontrol.systems.callables import Semilinear
 from optcontrol.systems.layout import is_tensor

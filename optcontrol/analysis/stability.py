@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import sympy as sp
 
-from optcontrol.analysis.naming import label
+from optcontrol.analysis.labels import label
 from optcontrol.analysis.rational import RationalFunction, first_excess, recognize
 from optcontrol.analysis.spectra import (
     as_numbers,

@@ -27,8 +27,8 @@ from optcontrol.backends.operations import (
     Tree,
     Vector,
 )
-from optcontrol.integrate.field import Context, Field, Linearization
 from optcontrol.steppers.base import Stepper
+from optcontrol.steppers.field import Context, Field, Linearization
 from optcontrol.steppers.tableau import Coupling
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
 

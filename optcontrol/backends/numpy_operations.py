@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from optcontrol.backends.differences import differenced_jacobian
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Jacobian, Scalar, Vector
+from optcontrol.linalg.differences import differenced_jacobian
 
 _as_array = lru_cache(maxsize=1024)(np.array)
 

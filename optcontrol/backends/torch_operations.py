@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from optcontrol.backends.autograd import autograd_jacobian, through_solution
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector, is_zero
+from optcontrol.linalg.autograd import autograd_jacobian, through_solution
 
 
 class TorchOperations(EagerOperations):

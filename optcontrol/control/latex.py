@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import sympy as sp
 
+from optcontrol._core.spans import Free
 from optcontrol.control.problem import ControlProblem, as_written
-from optcontrol.control.spans import Free
 
 if TYPE_CHECKING:
     from optcontrol.control.pontryagin import Pontryagin

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-from optcontrol.naming import unknown
+from optcontrol._core.naming import unknown
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

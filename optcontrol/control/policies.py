@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._core.spans import within_span
 from optcontrol.control.problem import ControlProblem, Values, as_written
-from optcontrol.control.spans import within_span
-from optcontrol.integrate.schedule import to_host
+from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.systems.ode import ODE
 from optcontrol.systems.signals import Feedback
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.spans import Free
 from optcontrol.control.closed_forms import closed_forms
 from optcontrol.control.policies import closed_loop
 from optcontrol.control.problem import ControlProblem, Values, as_written
-from optcontrol.control.spans import Free
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.ode import ODE, name_of
 
@@ -150,7 +150,7 @@ class Pontryagin:
 
     @cached_property
     def _search(self) -> Any:
-        from optcontrol.control.search import Search
+        from optcontrol.control.argmin import Search
 
         return self.problem.derived(Search)
 

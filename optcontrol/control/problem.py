@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.naming import unknown
+from optcontrol._core.spans import Free, checked_span
 from optcontrol.backends.lowering import Program
 from optcontrol.control.options import checks_options
-from optcontrol.control.spans import Free, checked_span
-from optcontrol.naming import unknown
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE, as_expression, name_of, plain_symbol

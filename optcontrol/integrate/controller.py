@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
-from optcontrol.integrate.field import Field
 from optcontrol.integrate.quiet import QuietWatch
 from optcontrol.integrate.state import (
     NOT_FINITE_AT_START,
@@ -20,6 +19,7 @@ from optcontrol.integrate.state import (
 )
 from optcontrol.integrate.tolerance import ScaledTolerance
 from optcontrol.steppers.base import Step
+from optcontrol.steppers.field import Field
 
 TIME_ROUNDING = 4 * 2.0**-52
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from optcontrol.integrate.compiled import run_compiled
 from optcontrol.integrate.eager import EagerDriver
-from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.native.compiled import run_compiled
+from optcontrol.integrate.posing.problem import Problem
+from optcontrol.integrate.posing.schedule import to_host
+from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
-from optcontrol.integrate.schedule import to_host
 from optcontrol.integrate.state import STEP_FAILED
-from optcontrol.integrate.symbolic import SymbolicModel
 from optcontrol.systems.layout import FLOAT64, operations_for
 
 
@@ -20,11 +20,11 @@ def dispatch(problem: Problem, t_span: Any, show: Show) -> Run:
     """The run's states are arrays of the kind that the user gave."""
     method = problem.options.method
     if isinstance(method, str) and ":" in method:
-        from optcontrol.integrate.adapters import run_external
+        from optcontrol.adapters import run_external
 
         return run_external(problem, show, t_span)
     if problem.model.layout.ops.recording:
-        from optcontrol.integrate.gradients import run_with_gradients
+        from optcontrol.adjoint.gradients import run_with_gradients
 
         return run_with_gradients(problem, t_span, show)
     return run_on(choose_backend(problem), problem, show)

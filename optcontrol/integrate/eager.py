@@ -12,9 +12,9 @@ import numpy as np
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Mask, Scalar, Vector
 from optcontrol.integrate.loop import Loop, equip
-from optcontrol.integrate.problem import Problem
+from optcontrol.integrate.method_choice import Stage, stages
+from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Records, Run, Show
-from optcontrol.integrate.stages import Stage, stages
 from optcontrol.integrate.state import RUNNING, STIFF, Carry, Ports, Progress, Settings
 from optcontrol.steppers.base import Stepper
 

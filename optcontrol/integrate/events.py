@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import sympy as sp
 
 from optcontrol.backends.operations import Mask, Operations, Scalar, Sink, Vector
-from optcontrol.integrate.field import Field
 from optcontrol.integrate.recorder import AcceptedStep
+from optcontrol.steppers.field import Field
 from optcontrol.systems.dynamics import SignalTerms
 
 EventFunction: TypeAlias = Callable[[Scalar, Vector, SignalTerms], Scalar]

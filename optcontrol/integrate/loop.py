@@ -15,7 +15,6 @@ from optcontrol.integrate.controller import (
     trusted_growth,
 )
 from optcontrol.integrate.events import EventFunction, find_events
-from optcontrol.integrate.field import Context, Field
 from optcontrol.integrate.quiet import QuietWatch
 from optcontrol.integrate.recorder import AcceptedStep, Recorder
 from optcontrol.integrate.state import (
@@ -35,6 +34,7 @@ from optcontrol.integrate.state import (
 from optcontrol.integrate.tolerance import ScaledTolerance
 from optcontrol.integrate.tunnelling import BarrierWatch
 from optcontrol.steppers.base import Step, Stepper
+from optcontrol.steppers.field import Context, Field
 from optcontrol.steppers.wrappers import Interpolating, StepDoubling
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
 from optcontrol.systems.poles import APPROACH, closest, diverges

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from optcontrol.backends.operations import Mask, Scalar, Vector
-from optcontrol.integrate.field import Field
 from optcontrol.integrate.state import Progress, Settings
+from optcontrol.steppers.field import Field
 
 _LOOKS = 50.0  # steps in a span that is quiet throughout
 _SHARE_OF_BUDGET = 0.25  # the most of max_steps that those may take

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from optcontrol.backends.operations import Mask, Scalar, Vector
-from optcontrol.integrate.field import Field
 from optcontrol.integrate.state import Progress, Settings
+from optcontrol.steppers.field import Field
 from optcontrol.steppers.tableau import as_block
 
 SMALL = 0.01

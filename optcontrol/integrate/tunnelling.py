@@ -8,8 +8,8 @@ from operator import or_
 
 from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
 from optcontrol.integrate.controller import TIME_ROUNDING, Attempt, Verdict
-from optcontrol.integrate.field import Field
 from optcontrol.integrate.state import Progress
+from optcontrol.steppers.field import Field
 from optcontrol.systems.barriers import Barrier
 from optcontrol.systems.dynamics import SymbolicDynamics
 

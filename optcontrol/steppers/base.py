@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from optcontrol.backends.operations import Mask, Scalar, Vector
 
 if TYPE_CHECKING:
-    from optcontrol.integrate.field import Field
+    from optcontrol.steppers.field import Field
 
 
 @dataclass(frozen=True)

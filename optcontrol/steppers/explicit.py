@@ -16,7 +16,7 @@ from optcontrol.steppers.base import Step, StepperWithMemory, Traits
 from optcontrol.steppers.tableau import Tableau, as_block
 
 if TYPE_CHECKING:
-    from optcontrol.integrate.field import Field
+    from optcontrol.steppers.field import Field
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from optcontrol.steppers.base import Step, Stepper, StepperWithMemory, Traits
 from optcontrol.steppers.tableau import Coupling, Tableau, as_block
 
 if TYPE_CHECKING:
-    from optcontrol.integrate.field import Field
+    from optcontrol.steppers.field import Field
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from optcontrol.naming import unknown
+from optcontrol._core.naming import unknown
 from optcontrol.steppers import explicit, implicit, rosenbrock, semilinear, symplectic
 from optcontrol.steppers.base import Stepper, Traits
 from optcontrol.steppers.tableau import Tableau

@@ -9,7 +9,7 @@ from optcontrol.backends.operations import Scalar, Vector
 from optcontrol.steppers.base import Stepper, Traits
 
 if TYPE_CHECKING:
-    from optcontrol.integrate.field import Field
+    from optcontrol.steppers.field import Field
 
 
 @dataclass(frozen=True)

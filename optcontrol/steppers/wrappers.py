@@ -13,7 +13,7 @@ from optcontrol.steppers.base import Step, Wrapper
 from optcontrol.steppers.tableau import as_block
 
 if TYPE_CHECKING:
-    from optcontrol.integrate.field import Field
+    from optcontrol.steppers.field import Field
 
 _HIGHEST_DEGREE = 8
 

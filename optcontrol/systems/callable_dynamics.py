@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from optcontrol.backends.differences import differenced_jacobian
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector
-from optcontrol.backends.sparse import SparseJacobian, is_sparse
+from optcontrol.linalg.differences import differenced_jacobian
+from optcontrol.linalg.sparse import SparseJacobian, is_sparse
 from optcontrol.systems.callables import CallableHamiltonian
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
 from optcontrol.systems.layout import Layout, as_array

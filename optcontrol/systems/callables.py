@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from optcontrol.integrate.solution import Solution
+    from optcontrol.integrate.output.solution import Solution
 
 
 @dataclass(frozen=True, eq=False)

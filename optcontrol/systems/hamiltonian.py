@@ -13,7 +13,7 @@ from optcontrol.systems.euler_lagrange import Jet
 from optcontrol.systems.ode import ODE, as_expression, name_of, plain_symbol, time_of
 
 if TYPE_CHECKING:
-    from optcontrol.integrate.solution import Solution
+    from optcontrol.integrate.output.solution import Solution
 
 
 class Hamiltonian(ODE):

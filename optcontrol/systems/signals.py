@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from optcontrol.naming import unknown
+from optcontrol._core.naming import unknown
 from optcontrol.systems.layout import is_tensor
 
 KINDS = ("linear", "previous", "cubic")

@@ -12,7 +12,7 @@ from hypothesis import Phase, Verbosity, find, settings
 from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
-from optcontrol.analysis.naming import label, source
+from optcontrol.analysis.labels import label, source
 from optcontrol.steppers.base import Stepper, Traits
 from optcontrol.steppers.registry import get_stepper
 from optcontrol.systems.hamiltonian import Hamiltonian

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._solve import solve
 from optcontrol.backends.operations import Scalar, Vector
-from optcontrol.integrate.field import Field
-from optcontrol.integrate.solve import solve
 from optcontrol.steppers.base import Step, Stepper, Traits
+from optcontrol.steppers.field import Field
 from optcontrol.steppers.registry import get_stepper
 from optcontrol.systems.ode import ODE
 

@@ -10,7 +10,7 @@ import sympy as sp
 import torch
 
 import optcontrol as oc
-from optcontrol.integrate import kernel
+from optcontrol.integrate.native import kernel
 
 t, x, v, mu, z, u = sp.symbols("t x v mu z u")
 VAN_DER_POL = oc.ODE({x: v, v: mu * (1 - x**2) * v - x})

@@ -11,9 +11,9 @@ from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
 import optcontrol as oc
-from optcontrol.integrate import kernel
-from optcontrol.integrate.identity import identity
-from optcontrol.integrate.stages import Stage
+from optcontrol.integrate.method_choice import Stage
+from optcontrol.integrate.native import kernel
+from optcontrol.integrate.native.identity import identity
 from optcontrol.integrate.state import Plan
 
 t, q, p, k = sp.symbols("t q p k")

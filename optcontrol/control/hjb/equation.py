@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._solve import solve
+from optcontrol.control.argmin import spread
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.hamiltonian import GridHamiltonian
-from optcontrol.control.inputs import evaluate, stops_within
 from optcontrol.control.problem import ControlProblem, Values, values_at
-from optcontrol.control.search import spread
-from optcontrol.integrate.solve import solve
+from optcontrol.integrate.posing.inputs import evaluate, stops_within
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.signals import Signal
 

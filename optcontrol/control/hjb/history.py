@@ -17,7 +17,7 @@ import numpy as np
 
 from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.scheme import Marcher
-from optcontrol.integrate.errors import SolverError
+from optcontrol.integrate.output.failures import SolverError
 
 CHECKPOINTS = 12
 """At most. As many recent steps are remembered, or more of a small grid."""

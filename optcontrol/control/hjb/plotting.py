@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from optcontrol.control.hjb.value import ValueFunction
 from optcontrol.control.problem import as_written
-from optcontrol.integrate.plotting import math_label
+from optcontrol.integrate.output.plotting import math_label
 
 
 def plot_value(value: ValueFunction, quantity: Any, s: float, at: Any, ax: Axes | None) -> Axes:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol.control.hjb.codegen import Trace, Traced
 from optcontrol.control.hjb.differences import first_order, weno5
 from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.grid import GHOSTS
 from optcontrol.control.hjb.stencil import fill_ghosts, stage_kernel
-from optcontrol.control.hjb.tracing import Trace, Traced
 
 _NODES_A_THREAD = 50_000  # fewer would not repay waking it
 

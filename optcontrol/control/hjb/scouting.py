@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._core.spans import Free
+from optcontrol.control.argmin import spread
 from optcontrol.control.hjb.equation import Equation
-from optcontrol.control.path import Outcome, evenly
 from optcontrol.control.problem import as_written
-from optcontrol.control.search import spread
-from optcontrol.control.spans import Free
+from optcontrol.control.trajectory.path import Outcome, evenly
 
 _SHARES = np.array([0, 2, 4, 16, 64])  # of an axis's length, added at each of its ends
 _SAMPLES = 2048  # in each box
@@ -75,7 +75,7 @@ def _path(
     equation: Equation, initial: list[Any], near: np.ndarray, place: np.ndarray
 ) -> tuple[float, np.ndarray]:
     """The cost and the states (k, n) of a local minimum, from a guess that goes to the place."""
-    from optcontrol.control.optimize import optimize
+    from optcontrol.control.trajectory.optimize import optimize
 
     problem = equation.problem
     with suppress(ValueError):  # the problem is not finite on the way

@@ -11,21 +11,21 @@ from typing import Any
 import numpy as np
 import psutil
 
+from optcontrol._core.naming import unknown
+from optcontrol._core.spans import Free, checked_span
 from optcontrol.backends.lowering import Program
 from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.hamiltonian import refuse_unrepresentable
 from optcontrol.control.hjb.history import CHECKPOINTS, History
-from optcontrol.control.hjb.margins import margins
+from optcontrol.control.hjb.padding import margins
 from optcontrol.control.hjb.scheme import SCHEMES, Marcher
 from optcontrol.control.hjb.value import ValueFunction
-from optcontrol.control.inputs import evaluate
 from optcontrol.control.options import checks_options
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.spans import Free, checked_span
-from optcontrol.integrate.compiled import available_cores
-from optcontrol.integrate.errors import SolverError
-from optcontrol.naming import unknown
+from optcontrol.integrate.native.compiled import available_cores
+from optcontrol.integrate.output.failures import SolverError
+from optcontrol.integrate.posing.inputs import evaluate
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _TEMPORARIES = 8  # float64 arrays, while numpy computes the terminal cost and the coefficients

@@ -14,8 +14,8 @@ from typing import Any
 import numba
 import numpy as np
 
+from optcontrol.control.hjb.codegen import Trace
 from optcontrol.control.hjb.grid import GHOSTS
-from optcontrol.control.hjb.tracing import Trace
 
 _jit = numba.njit(nogil=True, error_model="numpy", fastmath={"contract"}, forceinline=True)
 

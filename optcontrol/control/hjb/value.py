@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from optcontrol._solve import step
 from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.history import History
 from optcontrol.control.policies import closed_loop, times_and_states
 from optcontrol.control.problem import ControlProblem, as_written
-from optcontrol.integrate.solve import step
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,7 +7,7 @@ import pytest
 import sympy as sp
 
 import optcontrol as oc
-from optcontrol.control.collocation.program import NonlinearProgram
+from optcontrol.control.trajectory.collocation.program import NonlinearProgram
 
 t, x, y, v, u, w, r = sp.symbols("t x y v u w r")
 

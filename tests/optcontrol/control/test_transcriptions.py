@@ -10,11 +10,11 @@ from scipy.sparse import coo_array
 
 import optcontrol as oc
 from optcontrol.backends.llvm.function import NativeFunction
-from optcontrol.control.collocation.program import NonlinearProgram
-from optcontrol.control.collocation.scales import Scales
-from optcontrol.control.guess import Guess
-from optcontrol.control.instance import Instance
-from optcontrol.control.shooting.linearization import Linearizer
+from optcontrol.control.trajectory.collocation.program import NonlinearProgram
+from optcontrol.control.trajectory.collocation.scales import Scales
+from optcontrol.control.trajectory.guess import Guess
+from optcontrol.control.trajectory.instance import Instance
+from optcontrol.control.trajectory.shooting.linearization import Linearizer
 
 t, x, v, u, w, z = sp.symbols("t x v u w z")
 

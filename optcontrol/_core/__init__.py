@@ -1,0 +1,1 @@
+"""Errors, argument checks and small helpers that every other folder may use."""

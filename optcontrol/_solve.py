@@ -1,0 +1,164 @@
+"""`solve` and `step`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from optcontrol._core.progress import progress_bar
+from optcontrol.integrate.dispatch import dispatch
+from optcontrol.integrate.output.failures import first_failure
+from optcontrol.integrate.output.solution import Solution, assemble
+from optcontrol.integrate.posing.options import Options, refuse_unknown
+from optcontrol.integrate.posing.problem import Problem, pose
+from optcontrol.integrate.posing.schedule import to_host
+from optcontrol.integrate.run import Run
+from optcontrol.steppers.base import Stepper
+from optcontrol.systems.layout import is_tensor
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+def solve(
+    system: Any,
+    t_span: Any,
+    y0: Any,
+    *,
+    method: str | Stepper = "auto",
+    dt: float | None = None,
+    rtol: float | None = None,
+    atol: Any = None,
+    max_step: float | None = None,
+    max_steps: float | None = None,
+    t_eval: Any = None,
+    dense: bool = False,
+    events: Any = None,
+    breakpoints: Any = None,
+    params: Mapping[Any, Any] | None = None,
+    jacobian: Callable[..., Any] | str | None = None,
+    batch_dims: int | None = None,
+    backend: str = "auto",
+    gradient: str = "auto",
+    on_failure: str = "raise",
+    progress: bool = False,
+    threads: int | None = None,
+    lanes: int | None = None,
+    executor: Executor | None = None,
+    chunks: int | None = None,
+    **unknown: Any,
+) -> Solution:
+    """Integrate y′ = f(t, y) over `t_span` from `y0`.
+
+    Args:
+        system: An `ODE`, which is compiled, or a callable `f(t, y)` on numpy arrays or tensors.
+        t_span: (start, end), forward or backward. Either may have a value for each row.
+        y0: For an `ODE`, an array (*batch, n) or a dict by state. For a callable, an array of any
+            shape or a tuple of arrays, real or complex.
+        method: A name from `methods()`, a `Stepper`, "scipy:NAME" or "torchdiffeq:NAME". "auto"
+            is explicit until a row turns out stiff, and then implicit.
+        dt: Take fixed steps of this length.
+        rtol, atol: Keep each component's local error within atol + rtol |y|. rtol defaults to
+            1e-8 (1e-5 in float32), and atol, which may be given by component, to rtol/100, and
+            less in proportion while the whole state has been below 0.01.
+        max_step: The longest adaptive step.
+        max_steps: Fail after this many attempts; by default 10⁶ adaptive ones, 10⁷ if compiled.
+        t_eval: The times to report. They do not change the steps. By default one trajectory
+            reports every step, and a batch both ends.
+        dense: Make `sol(s)` work for any times s.
+        events: Expressions, callables `g(t, y)` or `Event`s, whose zeros are found.
+        breakpoints: Times at which the field jumps. Those of an `ODE` are found unasked.
+        params: Numbers, arrays that broadcast against the batch, `Signal`s or `Feedback`, by
+            symbol or name. A callable receives them as keyword arguments.
+        jacobian: For a callable, `J(t, y)` (dense or scipy sparse), or "differences". By default
+            it comes from autograd on torch, and from differences on numpy.
+        batch_dims: How many leading axes of a callable's state are independent rows.
+        backend: "llvm", "numpy" or "torch". "auto" compiles whatever it can.
+        gradient: "checkpoint" recomputes steps on the way back instead of storing them.
+        on_failure: "status" marks failed rows in `sol.status` instead of raising.
+        progress: Show a progress bar.
+        threads, lanes: The threads and SIMD lanes of a compiled batch; by default all there are,
+            but one thread for each chunk on an executor.
+        executor: Solves the batch in chunks, on its threads, processes or cluster. The results
+            are the same, but carry no gradients.
+        chunks: The most tasks that the executor gets. By default 64 for a compiled batch, and
+            otherwise one for each core of this machine.
+
+    Raises:
+        SolverError: With the time, the row and the likely cause.
+
+    >>> round(float(solve(lambda t, y: -y, (0, 1), 1.0).y_final), 6)
+    0.367879
+    """
+    for name in unknown:
+        refuse_unknown(name)
+    # fmt: off
+    options = Options(
+        method, dt, rtol, atol, max_step, max_steps, t_eval, dense, events, breakpoints, params,
+        jacobian, batch_dims, backend, gradient, on_failure, progress, threads, lanes,
+        executor, chunks,
+    )
+    # fmt: on
+    options.check()
+    problem = pose(system, t_span, y0, options)
+    return assemble(problem, _run(problem, t_span), t_span)
+
+
+def step(
+    system: Any,
+    t: Any,
+    y: Any,
+    dt: Any,
+    *,
+    method: str | Stepper = "rk4",
+    params: Mapping[Any, Any] | None = None,
+    jacobian: Callable[..., Any] | str | None = None,
+    batch_dims: int | None = None,
+    backend: str = "auto",
+    check: bool = True,
+) -> Any:
+    """The state after one step from (t, y). `dt` is negative to go backward.
+
+    The other arguments are those of `solve`. With `check=False` a result that is not finite is
+    returned as it is, and an explicit step on a GPU does not wait for the device.
+    """
+    length = dt if isinstance(dt, (float, int)) else float(abs(to_host(dt)).max())
+    options = Options(
+        method,
+        abs(length) or 1.0,
+        t_eval=(),
+        params=params,
+        jacobian=jacobian,
+        batch_dims=batch_dims,
+        backend=backend,
+    )
+    options.check()
+    t_span = (t, _widened(t) + _widened(dt))
+    problem = pose(system, t_span, y, options, check)
+    return problem.model.layout.unpack(_run(problem, t_span).y)
+
+
+def _widened(time: Any) -> Any:
+    """In float64, so that a sum of times loses nothing."""
+    if isinstance(time, (float, int)):
+        return float(time)
+    if is_tensor(time):
+        return time.double()
+    array = to_host(time)
+    return array if array.ndim else float(array)
+
+
+def _run(problem: Problem, t_span: Any) -> Run:
+    drive = dispatch
+    if problem.options.executor is not None:
+        from optcontrol.parallel.executor import run_on_executor as drive
+    if problem.options.progress:
+        with progress_bar(problem.settings) as show:
+            run = drive(problem, t_span, show)
+    else:
+        run = drive(problem, t_span, None)
+    if problem.horizon:
+        problem.horizon.check(problem.settings.t0, to_host(run.t))
+    if problem.options.on_failure == "raise" and min(run.status.tolist(), default=0) < 0:
+        raise first_failure(problem, run)
+    return run

@@ -1,0 +1,81 @@
+"""Solving under autograd: which way the derivatives take, and those by the times."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from optcontrol.adjoint.backpropagation import differentiable_stepper
+from optcontrol.adjoint.checkpoints import run_checkpointed
+from optcontrol.adjoint.failed_rows import with_stand_ins
+from optcontrol.adjoint.jump_watch import JumpWatch
+from optcontrol.adjoint.moving_times import MovingTimes
+from optcontrol.adjoint.probe import Probe
+from optcontrol.adjoint.sensitivities import MOST_EQUATIONS, run_with_sensitivities
+from optcontrol.adjoint.state_jumps import refuse_state_jumps
+from optcontrol.integrate.dispatch import choose_backend, run_on
+from optcontrol.integrate.eager import EagerDriver
+from optcontrol.integrate.posing.problem import Problem
+from optcontrol.integrate.posing.symbolic import SymbolicModel
+from optcontrol.integrate.run import Run, Show
+from optcontrol.parallel.chunks import calls_python
+
+
+def _needs_gradient(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.requires_grad
+
+
+def run_with_gradients(problem: Problem, t_span: Any, show: Show) -> Run:
+    t0, t1 = (end if _needs_gradient(end) else None for end in t_span)
+    t_eval = problem.options.t_eval if _needs_gradient(problem.options.t_eval) else None
+    if t0 is None and t1 is None and t_eval is None and not problem.plan.events:
+        return _run(problem, show)
+
+    def drive(problem: Problem) -> Run:
+        times = MovingTimes(problem)
+        if t0 is not None:
+            problem = problem._replace(model=replace(problem.model, y0=times.start(t0)))  # type: ignore[type-var]
+        with np.errstate(all="ignore"):
+            return times.finish(_run(problem, show), t1, t_eval)
+
+    return with_stand_ins(problem, drive)
+
+
+def _run(problem: Problem, show: Show) -> Run:
+    model, backend, options = problem.model, choose_backend(problem), problem.options
+    if isinstance(model, SymbolicModel):
+        parameters = [x for x in model.equations.parameters if _needs_gradient(model.values[x])]
+        if model.compilable and not parameters and not model.y0.requires_grad:
+            return run_on(backend, problem, show)
+        if moving := model.switches.moved_by.intersection(parameters):
+            raise ValueError(
+                f"The gradient by {moving.pop()} is not available, since it sets the time of a "
+                "jump. Solve up to the jump and on from it, with that time in t_span."
+            )
+        if backend == "numpy":
+            raise ValueError("backend='numpy' cannot give gradients; use 'llvm' or 'torch'.")
+        if not _single_step(problem):
+            refuse_state_jumps(problem, backend)
+        size = model.y0.shape[-1]
+        equations = size * (len(parameters) + size * model.y0.requires_grad)
+        if backend == "llvm" and (options.backend == "llvm" or equations <= MOST_EQUATIONS):
+            return run_with_sensitivities(problem, parameters, show)
+
+    def drive(problem: Problem) -> Run:
+        probe = Probe(problem) if problem.plan.adaptive and calls_python(model) else None
+        watch = JumpWatch.if_needed(problem, probe) if probe else None
+        driver = EagerDriver(problem, differentiable_stepper(problem, probe), watch)
+        checkpointed = options.gradient == "checkpoint"
+        run = run_checkpointed(driver, show) if checkpointed else driver.run(show)
+        return watch.guard(run) if watch else run
+
+    return with_stand_ins(problem, drive)
+
+
+def _single_step(problem: Problem) -> bool:
+    """One fixed step is a map in its own right, and is differentiated as it is written."""
+    t0, t1, dt, *_ = problem.settings
+    return not problem.plan.adaptive and bool(np.all(abs(t1 - t0) < 1.5 * dt))

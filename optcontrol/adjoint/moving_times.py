@@ -1,0 +1,132 @@
+"""Derivatives through times: the ends of the span, the output times and the events.
+
+The steps are taken at fixed times. Moving a time by δt then moves the state there by f δt, which
+is added as a term whose value is zero.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optcontrol.integrate.posing.problem import Problem
+from optcontrol.integrate.posing.schedule import to_host
+from optcontrol.integrate.run import Run
+from optcontrol.integrate.state import EVENT, FINISHED
+from optcontrol.linalg.autograd import require_reverse_mode
+
+
+class MovingTimes:
+    """Times are tensors or arrays (rows,), and states are (rows, n)."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._layout = problem, problem.model.layout
+        self._dynamics, self._events = problem.model.eager()
+
+    def _arguments(self, t: Any, y: Tensor, arriving: bool) -> tuple[Any, Tensor, list[Any]]:
+        """(t, y, terms) as the field takes them, on the side of any jump that the row is on."""
+        ops, layout, segments = self._layout.ops, self._layout, self._problem.segments
+        settings, terms = self._problem.settings, []
+        host = np.broadcast_to(to_host(t), layout.rows)
+        t = ops.precise(t).expand(layout.rows).reshape((-1, 1) if layout.batch else ())
+        if segments:
+            earlier = (settings.t1 < settings.t0) != arriving
+            index = segments.entered(host, earlier).astype(int)
+            entries = segments.table[np.arange(len(segments.table)), index]
+            t = t + ops.precise(np.where(earlier, -8, 8) * np.spacing(abs(host))).reshape(t.shape)
+            terms = [ops.precise(column).reshape(t.shape) for column in entries.T[2:]]
+        return t, y if layout.batch else y.reshape(-1), terms
+
+    def _slope(self, t: Any, y: Tensor, arriving: bool = True) -> Tensor:
+        return self._dynamics.rate(*self._arguments(t, y, arriving)).reshape(y.shape)
+
+    def slope_at_start(self) -> Tensor:
+        return self._slope(self._problem.settings.t0, self._problem.model.y0, arriving=False)
+
+    def _shift(self, t: Tensor) -> Tensor:
+        """δt for each row, as a column."""
+        t = self._layout.ops.precise(t)
+        return (t - t.detach()).expand(self._layout.batch).reshape(-1, 1)
+
+    def _moved(self, t: Any, y: Tensor, shift: Tensor, rows: np.ndarray) -> Tensor:
+        """Move the given rows. The others are evaluated where the field is known to be finite."""
+        ops, problem = self._layout.ops, self._problem
+        chosen = ops.array(rows[:, None], torch.bool)
+        safe = torch.where(chosen, y, problem.model.y0.detach())
+        slope = self._slope(np.where(rows, t, problem.settings.t0), safe)
+        return torch.where(chosen, safe + slope * ops.array(shift), y)
+
+    def start(self, t0: Tensor) -> Tensor:
+        """The state at the fixed start time, had the row set off from y0 at t0."""
+        y0 = self._problem.model.y0
+        return y0 - (self.slope_at_start() * self._layout.ops.array(self._shift(t0))).reshape(
+            y0.shape
+        )
+
+    def finish(self, run: Run, t1: Tensor | None, t_eval: Tensor | None) -> Run:
+        """Give the results their derivatives by whichever of these times is not None."""
+        ops, times = self._layout.ops, self._problem.times
+        t, y, finished = ops.precise(run.t), run.y, run.status == FINISHED
+        if t1 is not None:
+            shift = self._shift(t1) * ops.precise(finished[:, None])
+            t, y = t + shift[:, 0], self._moved(run.t, y, shift, finished)
+        if times is not None and t_eval is not None:
+            run = run._replace(grid=self._moved_grid(run, times, t_eval))
+        run = run._replace(t=t, y=y)
+        return self._moved_events(run) if run.events else run
+
+    def _moved_grid(self, run: Run, times: np.ndarray, t_eval: Tensor) -> Tensor:
+        reached = self._layout.ops.to_numpy(run.grid.isfinite().all(-1))
+        moved = zip(times, run.grid, t_eval, reached, strict=True)
+        return torch.stack([self._moved(s, y, self._shift(t), rows) for s, y, t, rows in moved])
+
+    def _moved_events(self, run: Run) -> Run:
+        """An event moves by δt = −δg / (dg/dt). One of each row is taken at a time."""
+        assert run.events is not None
+        require_reverse_mode(run.y)
+        ops, problem, (rows, scalars, vectors) = self._layout.ops, self._problem, run.events
+        times, states = ops.precise(scalars[:, 1]), vectors[:, 0].clone()
+        t_final, y_final, start = run.t.clone(), run.y.clone(), problem.model.y0.detach()
+        for k, (_, terminal) in enumerate(problem.plan.events):
+            pending = np.flatnonzero(scalars[:, 0] == k)
+            while len(pending):
+                present, first = np.unique(rows[pending], return_index=True)
+                index, pending = pending[first], np.delete(pending, first)
+                t = np.broadcast_to(problem.settings.t0, len(y_final)).copy()
+                y = start.reshape(y_final.shape).clone()
+                t[present], y[present] = scalars[index, 1], vectors[index, 0]
+                chosen = np.isin(np.arange(len(t)), present)
+                shift = self._event_shift(k, t, y, chosen)
+                if shift is None:
+                    break
+                times[index] += shift[present, 0]
+                states[index] = self._moved(t, y, shift, chosen)[present]
+                if terminal:
+                    ended = index[run.status[present] == EVENT]
+                    t_final[rows[ended]], y_final[rows[ended]] = times[ended], states[ended]
+        events = run.events._replace(vectors=states[:, None])
+        return run._replace(t=t_final, y=y_final, events=events, event_times=times)
+
+    def _event_shift(self, k: int, t: np.ndarray, y: Tensor, rows: np.ndarray) -> Tensor | None:
+        """δt, or None if no gradient reaches the event."""
+        ops, event = self._layout.ops, self._events[k]
+        value = event(*self._arguments(t, y, True))
+        if not (y.requires_grad or getattr(value, "requires_grad", False)):
+            return None
+        with torch.no_grad():
+            slope = self._slope(t, y)
+        ahead = torch.zeros(len(t), dtype=torch.float64, device=y.device, requires_grad=True)
+        later = event(
+            *self._arguments(
+                ops.precise(t) + ahead, y.detach() + slope * ops.array(ahead)[:, None], True
+            )
+        )
+        if not later.requires_grad:
+            raise ValueError("An event's gradient needs a function that autograd can follow.")
+        (rate,) = torch.autograd.grad(later.sum(), ahead, materialize_grads=True)
+        chosen = ops.array(rows, torch.bool)
+        change = torch.where(chosen, (value - value.detach()).reshape(-1), 0.0)
+        return (-change / torch.where(chosen, rate, 1.0))[:, None]

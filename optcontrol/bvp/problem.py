@@ -1,0 +1,198 @@
+"""A field and its conditions at two ends, evaluated at many points on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import sympy as sp
+from scipy import sparse
+
+from optcontrol.backends.eager import DenseMatrix, EagerOperations
+from optcontrol.backends.lowering import Program
+from optcontrol.integrate.posing.binding import resolve
+from optcontrol.integrate.posing.inputs import Inputs, evaluate
+from optcontrol.integrate.posing.models import CallableModel
+from optcontrol.integrate.posing.schedule import to_host
+from optcontrol.linalg.krylov import DENSE_LIMIT
+from optcontrol.linalg.sparse import SparseJacobian
+from optcontrol.systems.equations import Equations, regular
+from optcontrol.systems.layout import as_array
+from optcontrol.systems.ode import ODE, as_expression, plain_symbol
+
+_DENSE_ENTRIES = 2**21  # in the Jacobians that a vectorised callable is asked for at once
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """g(y) = 0 at one end."""
+
+    values: Callable[[np.ndarray], np.ndarray]
+    slopes: Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class TwoPointProblem:
+    rtol: float
+    atol: np.ndarray
+    rates: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    """From times (k,) and states (k, n) to (k, n)."""
+    jacobians: Callable[[np.ndarray, np.ndarray], Any]
+    """From the same to a COO matrix with k diagonal blocks."""
+    initial: Conditions
+    final: Conditions
+
+    def tolerance(self, magnitude: np.ndarray) -> np.ndarray:
+        return self.atol + self.rtol * magnitude
+
+
+def written_conditions(system: ODE, given: Any) -> tuple[sp.Expr, ...]:
+    """Expressions that are zero, from {state or expression: value}, equations or expressions."""
+    if isinstance(given, Mapping):
+        sides = [
+            (key if isinstance(key, sp.Expr) else resolve(key, system.states, "state"), value)
+            for key, value in given.items()
+        ]
+        given = [left - as_expression(right) for left, right in sides]
+    elif isinstance(given, sp.Basic):
+        given = [given]
+    elif callable(given):
+        raise TypeError("The conditions of an ODE are a dict, or sympy equations or expressions.")
+    conditions, states = [], set(map(plain_symbol, system.states))
+    for item in given or ():
+        condition = system.in_symbols(item.lhs - item.rhs if isinstance(item, sp.Eq) else item)
+        if not isinstance(condition, sp.Expr) or not condition.free_symbols & states:
+            raise ValueError(f"The condition {item} is not an equation in the states.")
+        conditions.append(condition)
+    return tuple(conditions)
+
+
+def symbolic_field(equations: Equations, inputs: Inputs) -> tuple[Any, Any]:
+    program, pattern = equations.jacobian
+    rows, columns = np.array(pattern, int).reshape(-1, 2).T
+
+    def run(program: Program, t: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return evaluate(program, [*y.T, t, *inputs.at(t, equations.parameters)])
+
+    def jacobians(t: np.ndarray, y: np.ndarray) -> Any:
+        corners = np.arange(0, y.size, y.shape[1])[:, None]
+        places = (corners + rows).ravel(), (corners + columns).ravel()
+        return sparse.coo_array((run(program, t, y).ravel(), places), (y.size, y.size))
+
+    return partial(run, equations.rate), jacobians
+
+
+@lru_cache(maxsize=128)
+def _lowered(equations: Equations, conditions: tuple[sp.Expr, ...]) -> tuple[Any, ...]:
+    known = {*equations.states, equations.time}
+    parameters = list(set().union(*(x.free_symbols for x in conditions)) - known)
+    symbols = [*equations.states, equations.time, *parameters]
+    entries = equations.partials(conditions, equations.states)
+    slopes = Program([regular(slope) for slope in entries.values()], symbols)
+    places = tuple(np.array(list(entries), int).reshape(-1, 2).T)
+    return Program(conditions, symbols), slopes, places, parameters
+
+
+def symbolic_conditions(
+    equations: Equations, conditions: tuple[sp.Expr, ...], inputs: Inputs, t: float
+) -> Conditions:
+    program, entries, places, parameters = _lowered(equations, conditions)
+    constants = [t, *inputs.at(t, parameters)]
+
+    def slopes(y: np.ndarray) -> np.ndarray:
+        matrix = np.zeros((len(conditions), len(y)))
+        matrix[places] = evaluate(entries, [*y, *constants])
+        return matrix
+
+    return Conditions(lambda y: evaluate(program, [*y, *constants]), slopes)
+
+
+def callable_field(model: CallableModel) -> tuple[Any, Any]:
+    ops, (dynamics, _) = model.layout.ops, model.eager()
+
+    def points(t: np.ndarray, y: np.ndarray) -> Any:
+        return zip(t.tolist(), ops.array(y), strict=True)
+
+    def rates(t: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.array([to_host(dynamics.rate(s, x, ())) for s, x in points(t, y)])
+
+    def jacobians(t: np.ndarray, y: np.ndarray) -> Any:
+        blocks = [_stored(dynamics.jacobian(s, x, (), ops.epsilon)) for s, x in points(t, y)]
+        matrix = sparse.block_diag([sparse.coo_array(block) for block in blocks], "coo")
+        matrix.sum_duplicates()
+        return matrix
+
+    return rates, jacobians
+
+
+def vectorized_field(
+    system: Any, ops: EagerOperations, params: Mapping[Any, Any], jacobian: Any
+) -> tuple[Any, Any]:
+    """The points are the rows of a batch, as with `batch_dims=1` in `solve`."""
+
+    def batch(t: np.ndarray, y: np.ndarray) -> tuple[Any, Any, Any]:
+        states = ops.array(y)
+        dynamics, _ = CallableModel.of(system, states, params, (), 1, jacobian).eager()
+        return dynamics, ops.array(t[:, None]), states
+
+    def rates(t: np.ndarray, y: np.ndarray) -> np.ndarray:
+        dynamics, times, states = batch(t, y)
+        return to_host(dynamics.rate(times, states, ()))
+
+    def jacobians(t: np.ndarray, y: np.ndarray) -> Any:
+        n, parts = y.shape[1], []
+        size = max(1, _DENSE_ENTRIES // n**2)
+        for first in range(0, len(t), size):
+            dynamics, times, states = batch(t[first : first + size], y[first : first + size])
+            blocks = _stored(dynamics.jacobian(times, states, (), ops.epsilon))
+            blocks = np.broadcast_to(blocks, (len(times), n, n))
+            point, row, column = places = np.nonzero(blocks != 0)
+            corner = n * (first + point)
+            parts.append((blocks[places], corner + row, corner + column))
+        entries, rows, columns = map(np.concatenate, zip(*parts, strict=True))
+        return sparse.coo_array((entries, (rows, columns)), (y.size, y.size))
+
+    return rates, jacobians
+
+
+def callable_conditions(model: CallableModel, given: Any) -> Conditions:
+    """From {index: value} or a function of the state that must be zero, if not made already."""
+    if isinstance(given, Conditions):
+        return given
+    ops, n = model.layout.ops, len(model.y0)
+    if not callable(given):
+        given = {} if given is None else given
+        if not isinstance(given, Mapping) or not all(index in range(-n, n) for index in given):
+            raise ValueError(
+                "The conditions of a callable are a function g(y), or a dict from indices of the "
+                f"{n} states to values, not {given!r}."
+            )
+        indices, targets = list(given), np.array([float(x) for x in given.values()])
+        return Conditions(lambda y: y[indices] - targets, lambda y: np.eye(n)[indices])
+
+    def values(y: Any) -> Any:
+        return ops.array(as_array(given(y))).reshape(-1)
+
+    def slopes(y: np.ndarray) -> np.ndarray:
+        state = ops.array(y)
+        count = len(values(state))
+
+        def square(x: Any) -> Any:
+            return ops.xp.concatenate([values(x), 0 * x[count:]])
+
+        return _stored(ops.jacobian(square, state, ops.epsilon))[:count]
+
+    return Conditions(lambda y: to_host(values(ops.array(y.copy()))), slopes)
+
+
+def _stored(jacobian: Any) -> Any:
+    if isinstance(jacobian, SparseJacobian):
+        return jacobian.matrix
+    if isinstance(jacobian, DenseMatrix):
+        return to_host(jacobian.entries)
+    raise ValueError(
+        f"Above {DENSE_LIMIT} states, a callable needs jacobian=, and its conditions as dicts."
+    )

@@ -1,0 +1,209 @@
+"""`solve_bvp`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from optcontrol._core.meshes import subdivided
+from optcontrol.bvp import problem as posing
+from optcontrol.bvp.collocation import Residuals, collocate
+from optcontrol.bvp.estimate import errors
+from optcontrol.bvp.guess import Guess, as_function, first_state
+from optcontrol.bvp.mesh import parts_for, with_breakpoints, with_layers
+from optcontrol.bvp.polynomials import Spline
+from optcontrol.bvp.problem import TwoPointProblem
+from optcontrol.bvp.solution import BoundaryValueSolution
+from optcontrol.control.options import checks_options
+from optcontrol.integrate.output.failures import SolverError
+from optcontrol.integrate.posing.inputs import Inputs, breakpoints_within
+from optcontrol.integrate.posing.models import CallableModel, Model
+from optcontrol.integrate.posing.schedule import span_ends, to_host
+from optcontrol.integrate.posing.symbolic import SymbolicModel
+from optcontrol.systems.layout import FLOAT64, is_complex, is_tensor
+from optcontrol.systems.ode import ODE
+
+_STAGES = 6
+_FIRST_INTERVALS = 10
+_FRESH_STARTS = 3  # on ever finer meshes, when Newton's method fails
+_MOST_REFINEMENTS = 60
+_MEMORY = 4e9  # bytes, which set the default of max_intervals
+
+
+@checks_options
+def solve_bvp(
+    system: Any,
+    t_span: Any,
+    initial: Any = None,
+    final: Any = None,
+    *,
+    guess: Any = None,
+    mesh: Any = None,
+    params: Mapping[Any, Any] | None = None,
+    jacobian: Callable[..., Any] | str | None = None,
+    vectorized: bool = False,
+    breakpoints: Any = None,
+    rtol: float = 1e-8,
+    atol: Any = None,
+    max_intervals: int | None = None,
+) -> BoundaryValueSolution:
+    """Solve y′ = f(t, y) with conditions at both ends of `t_span`, as many as there are states.
+
+    The method is collocation at six Gauss points an interval (de Boor and Swartz, 1973). The mesh
+    is refined until collocation at five points agrees with it everywhere, within the tolerance.
+
+    Args:
+        system: An `ODE`, or a callable `f(t, y)` on a numpy or torch vector in float64.
+        initial, final: For an `ODE`, a dict {state: value}, or sympy equations or expressions
+            that are zero. For a callable, a dict {index: value} or a function `g(y)` that is zero.
+        guess: One state, a state for each time of `mesh`, a function of the time, or an earlier
+            solution. For an `ODE` it is optional, and may be a dict of expressions in the time.
+        mesh: The times to start from, ends included. Boundary layers are graded unasked.
+        params, jacobian, breakpoints: As in `solve`, for one problem and not a batch.
+        vectorized: Call `system`, `jacobian` and `guess`, where they are functions, on k points at
+            once, with times (k, 1) and states (k, n). Jacobians are then dense, (k, n, n).
+        rtol, atol: Keep each component's error within atol + rtol max|y|. atol, which may be given
+            by component, defaults to rtol/100.
+        max_intervals: Fail beyond this many; by default 50,000, or what fits in about 4 GB.
+
+    Raises:
+        SolverError: With the residual and the likely cause.
+
+    >>> import sympy as sp
+    >>> x, v = sp.symbols("x v")
+    >>> sol = solve_bvp(ODE({x: v, v: -x}), (0, np.pi / 2), {x: 0}, {x: 1})
+    >>> round(float(sol[v][0]), 8)
+    1.0
+    """
+    start, end = span_ends(t_span)
+    if not (isinstance(start, float) and isinstance(end, float) and start < end):
+        raise ValueError(f"t_span must be two numbers, the smaller first, not {t_span}.")
+    if not 1e-14 <= rtol < 1:
+        raise ValueError(f"rtol must be at least 1e-14 and below 1, not {rtol}.")
+    posed = system, (start, end), (initial, final), params or {}, jacobian
+    model, parts = (
+        _symbolic(*posed) if isinstance(system, ODE) else _callable(*posed, guess, vectorized)
+    )
+    atol, size = model.flat_tolerance(rtol / 100 if atol is None else atol), len(model.y0)
+    if not ((atol >= 0) & (atol < np.inf)).all():
+        raise ValueError(f"atol must be finite and not negative, not {atol}.")
+    problem = TwoPointProblem(rtol, np.maximum(atol, 1e-150), *parts)
+    if max_intervals is None:
+        max_intervals = int(min(50_000, _MEMORY / (100 * size**2)))
+    mesh = _first_mesh(mesh, guess, start, end)
+    pulses = Inputs(model).pulses(start, end) if isinstance(model, SymbolicModel) else None
+    times = breakpoints, model.jumps(start, end), pulses
+    known = breakpoints_within(start, end, model.signals, *times)
+
+    no_graph = nullcontext if model.layout.ops.xp is np else model.layout.ops.xp.no_grad
+    with np.errstate(all="ignore"), no_graph():
+        function = as_function(guess, mesh, size, system, problem, vectorized)
+        first, last = function(np.array([start, end]))
+        counts = len(problem.initial.values(first)), len(problem.final.values(last))
+        if sum(counts) != size:
+            raise ValueError(
+                f"{size} states need {size} conditions, but there are {counts[0]} at the start "
+                f"and {counts[1]} at the end."
+            )
+        mesh = with_layers(with_breakpoints(mesh, known), known, problem, function)
+        if len(mesh) > max_intervals + 1:
+            raise ValueError(
+                f"The first mesh has {len(mesh) - 1} intervals, but max_intervals is "
+                f"{max_intervals} for {size} states. Raise it if there is the memory."
+            )
+        path, error = _refine(problem, function, mesh, max_intervals)
+        *_, at_start, at_end = Residuals.of(problem, path)
+    residual = float(abs(np.concatenate([at_start, at_end])).max())
+    return BoundaryValueSolution(path.mesh, error, residual, path, model)
+
+
+def _symbolic(
+    system: ODE, span: Any, ends: Any, params: Mapping[Any, Any], jacobian: Any
+) -> tuple[Model, Any]:
+    if jacobian is not None:
+        raise ValueError("A symbolic system's Jacobian is derived; leave jacobian= out.")
+    written = [posing.written_conditions(system, given) for given in ends]
+    inputs, equations = Inputs.of(system, params, [*written[0], *written[1]]), system.equations
+    conditions = [
+        posing.symbolic_conditions(equations, group, inputs, t)
+        for group, t in zip(written, span, strict=True)
+    ]
+    return inputs.model.on(FLOAT64), (*posing.symbolic_field(equations, inputs), *conditions)
+
+
+def _callable(
+    system: Any,
+    span: Any,
+    ends: Any,
+    params: Mapping[Any, Any],
+    jacobian: Any,
+    guess: Any,
+    vectorized: bool,
+) -> tuple[Model, Any]:
+    state = first_state(guess, np.full((1, 1), span[0]) if vectorized else span[0])
+    if is_complex(state):
+        raise TypeError("The guess is complex. Split the state into real and imaginary parts.")
+    state = state.detach().double() if is_tensor(state) else state.astype(float)
+    model = CallableModel.of(system, state, params, (), 0, jacobian)
+    conditions = [posing.callable_conditions(model, given) for given in ends]
+    if vectorized:
+        field = posing.vectorized_field(system, model.layout.ops, params, jacobian)
+    else:
+        field = posing.callable_field(model)
+    return model, (*field, *conditions)
+
+
+def _first_mesh(given: Any, guess: Any, start: float, end: float) -> np.ndarray:
+    if given is None:
+        if isinstance(guess, BoundaryValueSolution) and (*guess.mesh[[0, -1]],) == (start, end):
+            return guess.mesh
+        return np.linspace(start, end, _FIRST_INTERVALS + 1)
+    mesh = np.array(to_host(given))
+    if mesh.ndim != 1 or len(mesh) < 2 or not (np.diff(mesh) > 0).all():
+        raise ValueError("mesh must be two or more times that increase strictly.")
+    if abs(mesh[[0, -1]] - (start, end)).max() > 4 * np.spacing(max(-start, end)):
+        raise ValueError(f"mesh runs from {mesh[0]} to {mesh[-1]}, not from {start} to {end}.")
+    mesh[[0, -1]] = start, end
+    return mesh
+
+
+def _refine(
+    problem: TwoPointProblem, guess: Guess, mesh: np.ndarray, max_intervals: int
+) -> tuple[Spline, np.ndarray]:
+    """The solution, and the error of each component."""
+    latest, fresh_starts = guess, 0
+    for _ in range(_MOST_REFINEMENTS):
+        rough, failure = path, _ = collocate(problem, Spline.through(latest, mesh, _STAGES - 1))
+        if not failure:
+            path, failure = collocate(problem, Spline.through(rough, mesh, _STAGES))
+        if failure:
+            latest, parts = guess, np.full(len(mesh) - 1, 3)
+            fresh_starts += 1
+            if fresh_starts > _FRESH_STARTS or parts.sum() > max_intervals:
+                raise SolverError(
+                    f"The boundary-value solve failed: {failure}. The largest residual is "
+                    f"{Residuals.of(problem, path).largest():.3g}. The conditions may allow no "
+                    "solution, or no isolated one. Otherwise give a better guess=, such as the "
+                    "solution of an easier problem, or loosen rtol= if rounding is the limit."
+                )
+        else:
+            overall, local = errors(problem, path, rough)
+            if (worst := overall.max()) <= 1:
+                return path, overall * problem.tolerance(path.largest())
+            latest, parts = path, parts_for(local, _STAGES)
+            where = float(mesh[local.argmax()])
+            unresolved = SolverError(
+                f"The boundary-value solve failed: on {len(mesh) - 1} intervals the error is still "
+                f"{worst:.3g} times the tolerance, and is made mostly near t = {where:.6g}. The "
+                f"largest residual is {Residuals.of(problem, path).largest():.3g}. The problem "
+                "may have no solution, or a singular one. If the field jumps there, name the time "
+                "in breakpoints=; otherwise loosen rtol= or raise max_intervals=.",
+                where,
+            )
+            if parts.sum() > max_intervals:
+                break
+        mesh = np.unique(subdivided(mesh, parts))
+    raise unresolved

@@ -1,0 +1,226 @@
+"""A control problem's Taylor expansion: linear dynamics and a quadratic cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.backends.lowering import Program
+from optcontrol.control.lqr.impulses import Passage
+from optcontrol.control.lqr.leaps import first_leap
+from optcontrol.control.lqr.linear_quadratic import (
+    Coefficients,
+    Impulse,
+    LinearQuadratic,
+    checked_array,
+    shift_by,
+)
+from optcontrol.control.lqr.surfaces import Surfaces, nudges, steps, with_plain_kinks
+from optcontrol.control.options import checks_options
+from optcontrol.control.problem import ControlProblem, values_at
+from optcontrol.integrate.posing.inputs import (
+    breakpoints_within,
+    evaluate,
+    jump_times,
+    stops_within,
+)
+from optcontrol.systems.calculus import gradient
+from optcontrol.systems.signals import Signal
+
+_MOMENT = 1e-3  # of the span: a path that is off a kink again by then only crosses it
+
+
+@checks_options
+def linearize(
+    problem: ControlProblem,
+    state: Any = None,
+    control: Any = None,
+    *,
+    costate: Any = None,
+    params: Mapping[Any, Any] | None = None,
+) -> LinearQuadratic:
+    """Expand the dynamics to first order and the costs to second, about a point or a path.
+
+    The result is in the problem's own variables, not their deviations, and is exact for a problem
+    that is already linear and quadratic. Bounds and inequalities must be slack, and are dropped.
+    A kink that the path crosses adds an impulse to the curvature, which `lqr` includes. Where the
+    expansion differs from side to side, as on a kink, it is refused when it is read or solved.
+
+    Args:
+        state, control: Each a dict, a vector or a function of the time. The default is zero.
+        costate: With an optimal path's, the dynamics' curvature p · f″ joins the cost, which gives
+            the neighbouring optimal feedback (Bryson and Ho, "Applied Optimal Control", chapter 6).
+        params: A number or a `Signal` for each parameter.
+    """
+    if not isinstance(problem, ControlProblem):
+        raise TypeError(f"linearize takes an oc.ControlProblem, not {type(problem).__name__}.")
+    if problem.free_time or problem.final_equalities or problem.path_equalities:
+        raise ValueError(
+            "Riccati's equation needs a fixed final time and no equality constraints. Write a "
+            "final condition as a penalty in terminal_cost."
+        )
+    expansion, values = problem.derived(_Expansion), problem.values(params)
+    n, m = len(problem.states), len(problem.controls)
+    about = [
+        _path(problem, given, symbols, kind)
+        for given, symbols, kind in (
+            (state, problem.states, "state"),
+            (control, problem.controls, "control"),
+            (costate, problem.states, "costate"),
+        )
+    ]
+
+    def point(t: float) -> np.ndarray:
+        return np.concatenate([[t], *(path(t) for path in about), values_at(values, t)])
+
+    def rests_on_kink(program: Program, t: float) -> bool:
+        final = program is expansion.terminal
+        surfaces = expansion.final_surfaces if final else expansion.surfaces
+        if not (surfaces and _jumps(program, point(t), n + m)):
+            return False
+        if final or not varies:
+            return True
+        start, end = problem.t_span
+        assert isinstance(end, float)
+        moment = np.copysign(_MOMENT * (end - start), (start + end) / 2 - t)
+        return _jumps(program, point(t + moment), n + m)
+
+    def expand(program: Program, t: float) -> tuple[np.ndarray, np.ndarray]:
+        inputs = [*point(t)]
+        limits = expansion.final_limits if program is expansion.terminal else expansion.limits
+        if not (evaluate(limits, inputs) < 0).all():
+            raise _not_slack(t)
+        entries = evaluate(program, inputs)
+        if not np.isfinite(entries).all():
+            raise ValueError(f"At t = {t:g} the problem has no finite derivatives at the point.")
+        if rests_on_kink(program, t):
+            raise ValueError(
+                f"At t = {t:g} the point is on a kink of a cost or a rate, so the expansion "
+                "differs from side to side. Round the kink off, or use oc.solve_hjb."
+            )
+        return entries, shift_by(inputs[1 : 1 + n], inputs[1 + n : 1 + n + m])
+
+    def at(t: float) -> Coefficients:
+        entries, shift = expand(expansion.running, t)
+        dynamics, cost = np.split(entries.reshape(-1, n + 1 + m), [n])
+        return Coefficients(dynamics @ shift, shift.T @ cost @ shift, abs(shift[:, n]).max())
+
+    def terminal(t: float) -> np.ndarray:
+        entries, shift = expand(expansion.terminal, t)
+        shift = shift[: n + 1, : n + 1]
+        return shift.T @ entries.reshape(n + 1, n + 1) @ shift
+
+    signals = [x for x in (*values.values(), state, control, costate) if isinstance(x, Signal)]
+    varies = signals or expansion.timed or any(map(callable, (state, control, costate)))
+
+    def breakpoints(start: float, end: float) -> np.ndarray:
+        return stops_within(problem, values, start, end, signals)
+
+    def impulses(start: float, end: float) -> list[Impulse]:
+        if not varies:
+            return []
+        path = cache(lambda t: np.array([t, *about[0](t), *about[1](t), *values_at(values, t)]))
+        among = partial(Passage, point=path, knots=breakpoints(start, end))
+        if expansion.walls and (t := among(expansion.walls).first_contact()) is not None:
+            raise _not_slack(t)
+        if expansion.final_walls and among(expansion.final_walls).ends_in_contact():
+            raise _not_slack(end)
+        if expansion.final_surfaces:
+            among(expansion.final_surfaces).check_end()
+        inputs = [x for x in values.values() if isinstance(x, Signal)]
+        timed = breakpoints_within(start, end, inputs, jump_times(problem, values, start, end))
+        if expansion.may_have_wells and callable(control) and costate is not None:
+            leap = first_leap(expansion.with_weights, point, expansion.surfaces.controls, timed)
+            if leap is not None:
+                raise ValueError(
+                    f"At t = {leap:.6g} the control leaps or runs over a ridge of the Hamiltonian. "
+                    "Riccati's equation needs it to stay in one well, where R is positive definite."
+                )
+        return among(expansion.surfaces).impulses(about[2], timed) if expansion.surfaces else []
+
+    recipe = partial(linearize, costate=costate, params=values), (problem, state, control)
+    return LinearQuadratic(at, terminal, breakpoints, not varies, recipe, problem, impulses)
+
+
+def is_linear_quadratic(problem: ControlProblem) -> bool:
+    """Whether `linearize` leaves nothing out."""
+    variables = (*problem.states, *problem.controls)
+
+    def within(expression: sp.Expr, degree: int) -> bool:
+        if not degree:
+            return not sp.expand(expression).has(*variables)
+        slopes = gradient(expression, variables)
+        smooth = not expression.has(*variables) or expression.is_polynomial(*variables)
+        return bool(smooth) and all(within(slope, degree - 1) for slope in slopes)
+
+    return (
+        all(pair == (-sp.oo, sp.oo) for pair in problem.bounds.values())
+        and not (problem.path_inequalities or problem.final_inequalities)
+        and all(within(rate, 1) for rate in problem.rates)
+        and all(within(cost, 2) for cost in (problem.running_cost, problem.terminal_cost))
+    )
+
+
+def _not_slack(t: float) -> ValueError:
+    return ValueError(f"At t = {t:g} the point is on or past a bound or a constraint.")
+
+
+def _jumps(program: Program, inputs: np.ndarray, count: int) -> bool:
+    """Whether an output jumps with the `count` variables, which come after the time."""
+    sizes = np.maximum(abs(inputs[1 : 1 + count]), 1e-3) / 200
+    outputs = evaluate(program, [*nudges(inputs, sizes)])
+    return bool((steps(outputs) > 1e-9 * abs(outputs).max()).any())
+
+
+def _path(
+    problem: ControlProblem, given: Any, symbols: tuple[sp.Symbol, ...], kind: str
+) -> Callable[[float], np.ndarray]:
+    if isinstance(given, Mapping):
+        named = {problem.resolve(key, symbols, kind): value for key, value in given.items()}
+        given = [named.get(x, 0.0) for x in symbols]
+    return lambda t: checked_array(kind, given(t) if callable(given) else given, (len(symbols),))
+
+
+class _Expansion:
+    """Programs for the coefficients in the deviations (δy, 1, δu)."""
+
+    def __init__(self, problem: ControlProblem) -> None:
+        y, u, costates = problem.states, problem.controls, [sp.Dummy() for _ in problem.states]
+        inputs = (problem.time, *y, *u, *costates, *problem.parameters)
+        terms = (*problem.rates, problem.running_cost, problem.terminal_cost)
+        *rates, cost, final = map(with_plain_kinks, terms)
+        self.timed = any(term.has(problem.time) for term in (*rates, cost))
+        self.surfaces = Surfaces(problem, [*rates, cost])
+        self.final_surfaces = Surfaces(problem, [final])
+        rows = [x for f in rates for x in (*gradient(f, y), f, *gradient(f, u))]
+        work = sp.Add(*(p * f for p, f in zip(costates, rates, strict=True)))
+        form = _quadratic_form(cost, cost + work, y, u)
+        self._size, self._m = len(y) + 1 + len(u), len(u)
+        self.running = Program([*rows, *form], inputs)
+        self.may_have_wells = any(x.has(*u) for x in form[:: self._size + 1][-self._m :])
+        self.terminal = Program(_quadratic_form(final, final, y, ()), inputs)
+        bounds = [x for v, (low, high) in problem.bounds.items() for x in (low - v, v - high)]
+        limits = [x for x in (*bounds, *problem.path_inequalities) if not x.has(-sp.oo)]
+        self.limits = Program(limits, inputs)
+        self.final_limits = Program(problem.final_inequalities, inputs)
+        self.walls = Surfaces(problem, [], limits)
+        self.final_walls = Surfaces(problem, [], problem.final_inequalities)
+
+    def with_weights(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For points as columns, a row of the running coefficients for each; and their R."""
+        entries = evaluate(self.running, [*points])
+        return entries, entries.reshape(len(entries), -1, self._size)[:, -self._m :, -self._m :]
+
+
+def _quadratic_form(cost: sp.Expr, curved: sp.Expr, y: Any, u: Any) -> list[sp.Expr]:
+    """The symmetric matrix with the value and slope of `cost`, and the curvature of `curved`."""
+    variables, n = (*y, *u), len(y)
+    slopes = [slope / 2 for slope in gradient(cost, variables)]
+    rows = [gradient(slope / 2, variables) for slope in gradient(curved, variables)]
+    rows = [[*row[:n], slope, *row[n:]] for row, slope in zip(rows, slopes, strict=True)]
+    rows.insert(n, [*slopes[:n], cost, *slopes[n:]])
+    return [entry for row in rows for entry in row]

@@ -1,0 +1,134 @@
+"""Linear dynamics with a quadratic cost, as matrices that may vary in time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from optcontrol.control.problem import ControlProblem
+from optcontrol.integrate.posing.inputs import breakpoints_within
+from optcontrol.integrate.posing.schedule import to_host
+from optcontrol.systems.signals import Signal
+
+
+@dataclass(frozen=True, eq=False)
+class Coefficients:
+    """With z = (y, 1, u), the rate is `dynamics` z and the running cost is zᵀ `cost` z.
+
+    The constant 1 carries a drift, a reference and any other term of lower degree.
+    """
+
+    dynamics: np.ndarray
+    cost: np.ndarray
+    offset: float = 0.0
+    """The size of the point of an expansion. Terms of lower degree carry its rounding."""
+
+    @property
+    def A(self) -> np.ndarray:
+        return self.dynamics[:, : len(self.dynamics)]
+
+    @property
+    def B(self) -> np.ndarray:
+        return self.dynamics[:, len(self.dynamics) + 1 :]
+
+    @property
+    def Q(self) -> np.ndarray:
+        return self.cost[: len(self.dynamics), : len(self.dynamics)]
+
+    @property
+    def R(self) -> np.ndarray:
+        return self.cost[len(self.dynamics) + 1 :, len(self.dynamics) + 1 :]
+
+    @property
+    def N(self) -> np.ndarray:
+        return self.cost[: len(self.dynamics), len(self.dynamics) + 1 :]
+
+
+@dataclass(frozen=True, eq=False)
+class Impulse:
+    """With z = (y, 1), the cost zᵀ `cost` z is paid at the single time t."""
+
+    t: float
+    cost: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class LinearQuadratic:
+    """What `lqr` solves. `at(t)` has the matrices A, B, Q, R and N."""
+
+    at: Callable[[float], Coefficients]
+    terminal: Callable[[float], np.ndarray]
+    """For a final time, the terminal cost as a quadratic form in (y, 1)."""
+    breakpoints: Callable[[float, float], np.ndarray]
+    """For a span, the times at which the coefficients may jump, or have a narrow pulse."""
+    constant: bool
+    _recipe: tuple[Callable[..., LinearQuadratic], tuple[Any, ...]] = field(repr=False)
+    """The call that made it. That pickles, which its closures do not."""
+    problem: ControlProblem | None = None
+    impulses: Callable[[float, float], list[Impulse]] = field(default=lambda start, end: [])
+    """For a span, those of the kinks that the path crosses, in order. It checks the whole path."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> LinearQuadratic:
+        """From the arguments of `lqr`, by name. Each is an array, a function of time or None."""
+
+        def read(name: str, t: float, shape: tuple[int, ...] | None = None) -> np.ndarray:
+            return checked_array(
+                name, given[name](t) if callable(given[name]) else given[name], shape
+            )
+
+        def at(t: float) -> Coefficients:
+            n, b = len(np.atleast_1d(read("A", t))), read("B", t)
+            m = b.shape[-1] if b.ndim > 1 else max(1, b.size // n)
+            cross, zero = read("N", t, (n, m)), np.zeros
+            cost = np.block(
+                [
+                    [read("Q", t, (n, n)), zero((n, 1)), cross],
+                    [zero((1, n + 1 + m))],
+                    [cross.T, zero((m, 1)), read("R", t, (m, m))],
+                ]
+            )
+            parts = read("A", t, (n, n)), read("drift", t, (n, 1)), read("B", t, (n, m))
+            shift = shift_by(read("reference", t, (n,)), zero(m))
+            return Coefficients(np.hstack(parts), shift.T @ (cost + cost.T) @ shift / 2)
+
+        def terminal(t: float) -> np.ndarray:
+            n = len(np.atleast_1d(read("A", t)))
+            weight, shift = (
+                read("terminal", t, (n, n)),
+                shift_by(read("reference", t, (n,)), [])[:n],
+            )
+            return shift.T @ (weight + weight.T) @ shift / 2
+
+        signals = [x for x in given.values() if isinstance(x, Signal)]
+        constant = not any(map(callable, given.values()))
+        recipe = cls.of, (given,)
+        return cls(at, terminal, lambda a, b: breakpoints_within(a, b, signals), constant, recipe)
+
+
+def checked_array(name: str, given: Any, shape: tuple[int, ...] | None) -> np.ndarray:
+    """None is zero, a number for a weight is that multiple of I, and a vector may be a column."""
+    value = np.zeros(shape or ()) if given is None else to_host(given)
+    if not np.isfinite(value).all():
+        raise ValueError(f"{name} is not finite.")
+    if shape is None or value.shape == shape:
+        return value
+    if not value.ndim and name in ("Q", "R", "terminal"):
+        return value * np.eye(shape[0])
+    if value.ndim > 1 or not value.size == max(shape) == np.prod(shape):
+        raise ValueError(f"{name} has shape {value.shape}, but must have shape {shape}.")
+    return value.reshape(shape)
+
+
+def shift_by(state: Any, control: Any) -> np.ndarray:
+    """The matrix that takes (y, 1, u) to (y − state, 1, u − control)."""
+    point = np.concatenate([state, [0], control])
+    shift = np.eye(len(point))
+    shift[:, len(state)] -= point
+    return shift

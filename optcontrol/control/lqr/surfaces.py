@@ -1,0 +1,160 @@
+"""The surfaces on which a problem's terms switch, and what the terms do across them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.backends.lowering import Program
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.trajectory.collocation.kinks import is_norm
+from optcontrol.control.trajectory.crossings import narrowed
+from optcontrol.integrate.posing.inputs import evaluate
+from optcontrol.systems.calculus import gradient
+from optcontrol.systems.jumps import Switch, switches_in
+
+_SMALL, _TINY = 1e-5, 1e-8  # nudges, of each variable's size
+_DIRECTIONS = 16  # and their opposites
+
+
+class Across(NamedTuple):
+    """What the terms do at a point of a surface s = 0, where s is in units of the `sizes`."""
+
+    slopes: np.ndarray
+    """Those of s, by the time, the variables and the parameters."""
+    bends: np.ndarray
+    """Each term is this multiple of max(s, 0), plus a part whose slope does not jump here."""
+    flaw: str = ""
+    """What there is instead, if the terms have no such form."""
+
+
+class Surfaces:
+    """The zeros of the terms' switches, and of the `limits`, that a state or a control enters.
+
+    A point is (t, y, u, parameters), and `sizes` are the scales of its variables (y, u).
+    """
+
+    def __init__(
+        self, problem: ControlProblem, terms: Sequence[sp.Expr], limits: Sequence[sp.Expr] = ()
+    ) -> None:
+        variables = (*problem.states, *problem.controls)
+        inputs = (problem.time, *variables, *problem.parameters)
+        self.variables = slice(1, 1 + len(variables))
+        self.states = slice(1, 1 + len(problem.states))
+        self.controls = slice(self.states.stop, self.variables.stop)
+        zeros = {
+            sp.sin(sp.pi * x.argument) if x.periodic else x.argument: x.argument
+            for x in chain(*map(_switches, terms), map(Switch, limits))
+            if x.argument.has(*variables)
+        }
+        self.arguments = list(zeros.values())
+        self._levels = Program(list(zeros), inputs)
+        self._slopes = Program([x for s in zeros for x in (s, *gradient(s, inputs))], inputs)
+        rows = [x for term in terms if zeros for x in (term, *gradient(term, variables))]
+        self._terms = Program(rows, inputs)
+
+    def __len__(self) -> int:
+        return len(self.arguments)
+
+    def terms(self, points: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """(…, terms, 1 + variables): each value, and then its slopes times the sizes."""
+        entries = evaluate(self._terms, [*points])
+        return entries.reshape(*entries.shape[:-1], -1, 1 + len(sizes)) * np.append(1, sizes)
+
+    def distances(self, point: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """From each surface, with a sign, and levelling off at ±1. It is 1 where there is none."""
+        return self._geometry(point, sizes)[0]
+
+    def between(self, index: int, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Where the line between two points meets a surface."""
+
+        def side(points: np.ndarray) -> np.ndarray:
+            return evaluate(self._levels, [*points])[..., index] > 0
+
+        return narrowed(side, before, after)[0]
+
+    def nearest(self, index: int, point: np.ndarray, sizes: np.ndarray, reach: float) -> np.ndarray:
+        """The point of a surface that is within `reach`, at the same time."""
+        step = np.zeros(len(point))
+        step[self.variables] = self._geometry(point, sizes)[1][index, self.variables] * sizes**2
+        return self.between(index, point - reach * step, point + reach * step)
+
+    def across(self, index: int, point: np.ndarray, sizes: np.ndarray) -> Across:
+        """Fit the slopes all round the point by a jump along the normal of each surface there.
+
+        So kinks that meet are told apart, and those on one surface share their jump.
+        """
+        nudged = nudges(point, sizes)
+        slopes = self._geometry(nudged[:, 1, 0], sizes)[1]  # on the surface, x³ has no normal
+        table = self.terms(nudged, sizes)
+        bends = np.zeros(table.shape[2])
+        if not np.isfinite(table).all():
+            return Across(slopes[index], bends, "the edge of a term's domain")
+        jumps = steps(table) > 1e-10 * abs(table).max((0, 1, 3))[:, None]
+        if jumps[:, 0].any():
+            return Across(slopes[index], bends, "a jump of a cost or a rate")
+        sides = evaluate(self._levels, [*nudged[:, 1]]) > 0
+        kinked, met = jumps.any(1), np.ptp(sides * 1, axis=0) > 0
+        if not (kinked.any() and met[index]):
+            return Across(slopes[index], bends)
+        normals = slopes[met, self.variables] * sizes
+        design = ((sides - sides.mean(0))[:, None, met] * normals.T).reshape(-1, len(normals))
+        seen = table[1, :, :, 1:][:, kinked]
+        seen = (seen - seen.mean(0)).transpose(0, 2, 1).reshape(len(design), -1)
+        shares = np.linalg.lstsq(design, seen, rcond=1e-6)[0]
+        noise = 1e-2 * abs(seen).max(0)
+        if (abs(design @ shares - seen) > noise).any():
+            return Across(slopes[index], bends, "a corner that is no sum of kinks")
+        if (abs(own := shares[met[:index].sum()]) > 1e-5 * noise).any():
+            bends[kinked] = own
+        return Across(slopes[index], bends)
+
+    def _geometry(self, point: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        table = evaluate(self._slopes, [*point]).reshape(len(self), -1)
+        levels, slopes = table[:, 0], table[:, 1:]
+        with np.errstate(all="ignore"):
+            lengths = np.linalg.norm(slopes[:, self.variables] * sizes, axis=1)
+            distances, slopes = levels / np.hypot(levels, lengths), slopes / lengths[:, None]
+        distances = np.where(np.isnan(distances), levels != 0, distances)
+        return distances, np.where(np.isfinite(slopes), slopes, 0)
+
+
+def nudges(point: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """(inputs, 2, directions): the variables, which follow the time, moved a little and less."""
+    moves = np.zeros((len(point), 1, 2 * _DIRECTIONS))
+    moves[1 : 1 + len(sizes), 0] = sizes[:, None] * _directions(len(sizes))
+    return point[:, None, None] + moves * np.array([[_SMALL], [_TINY]])
+
+
+def steps(values: np.ndarray) -> np.ndarray:
+    """From values at `nudges`, the spread of each that does not shrink with the nudge, or 0."""
+    small, tiny = np.ptp(values, axis=1)
+    return np.where(tiny > small / 2, tiny, 0)
+
+
+def with_plain_kinks(term: sp.Expr) -> sp.Expr:
+    """With |a| for √(a²), whose slope is 0/0 at the kink."""
+    roots = {x for x in term.atoms(sp.Pow) if is_norm(x) and not x.base.is_Add}
+    return term.xreplace({x: abs(sp.powdenest(x, force=True)) for x in roots})
+
+
+@cache
+def _directions(count: int) -> np.ndarray:
+    half = np.random.default_rng(0).normal(size=(count, _DIRECTIONS))
+    return np.hstack([half, -half])
+
+
+def _switches(term: sp.Expr) -> Iterator[Switch]:
+    """Also those of the branch cut of an angle, and those that meet at the tip of a norm."""
+    yield from switches_in(term)
+    for node in sp.postorder_traversal(term):
+        if isinstance(node, sp.atan2):
+            yield Switch(node.args[0])
+        elif is_norm(node):
+            parts = (x.as_coeff_Mul()[1] for x in sp.Add.make_args(node.base))
+            yield from (Switch(x.base) for part in parts for x in sp.Mul.make_args(part))

@@ -1,0 +1,1 @@
+"""Optimal control of torch callables on given steps."""

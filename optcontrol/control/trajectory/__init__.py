@@ -1,0 +1,1 @@
+"""Trajectory optimisation, by collocation and by shooting."""

@@ -1,0 +1,106 @@
+"""The likely cause when no minimum is found, and what to try."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.backends.lowering import Program
+from optcontrol.control.problem import ControlProblem, as_written
+from optcontrol.control.trajectory.collocation.kinks import is_norm
+from optcontrol.control.trajectory.instance import Instance
+from optcontrol.control.trajectory.path import Outcome, Path, evenly
+from optcontrol.control.trajectory.residuals import end_names, path_names
+from optcontrol.integrate.posing.inputs import evaluate
+
+if TYPE_CHECKING:
+    from optcontrol.control.trajectory.collocation.assessment import Assessment
+
+
+def cause_of(
+    outcome: Outcome, problem: ControlProblem, cost: float, errors: Assessment, solved: bool
+) -> str:
+    """`solved` says whether the last nonlinear program was, so that only the mesh is at fault."""
+    if outcome is Outcome.INFEASIBLE:
+        return (
+            f"The problem seems infeasible: {_worst_miss(problem, errors)}. Check that the "
+            "controls can meet the constraints in the time allowed; if they can, give a guess."
+        )
+    if outcome is Outcome.UNBOUNDED:
+        return (
+            f"The problem is unbounded below, or has its infimum at infinity: the cost fell to "
+            f"{cost:.3g} as the path diverged. Check the signs of the costs, bound the controls or "
+            "shorten the span."
+        )
+    if outcome is Outcome.NOT_A_MINIMUM:
+        return (
+            f"The extremal of cost {cost:.6g} is not a minimum: its second variation is negative. "
+            "The problem may be unbounded below; if it is not, give a different guess."
+        )
+    if solved:
+        return (
+            "Refining the mesh did not bring the errors within the tolerance: the defect is "
+            f"{errors.residuals.defect:.3g} and the gap {errors.residuals.gap:.3g}. The optimum "
+            "may not exist, as when the control tends to an impulse or chatters without end. Bound "
+            f"the controls, add a convex cost on them, or loosen rtol=.{_kinks(problem)}"
+        )
+    return (
+        f"The nonlinear solver did not converge: {_worst_miss(problem, errors)}, at a cost of "
+        f"{cost:.6g}. The problem may be infeasible or unbounded, or need a guess or "
+        f"bounds that keep the search where the model holds.{_kinks(problem)}"
+    )
+
+
+def chattering(leaps: int, cost: float, gap: float) -> str:
+    return (
+        f"The control does not settle among the wells of the Hamiltonian: with {leaps} leaps and a "
+        f"cost of {cost:.6g}, the gap in the minimum condition is still {gap:.3g}. The optimum may "
+        "not exist, as when the control chatters without end. Make the cost convex in the control, "
+        "or make the control a state and put a cost on its rate."
+    )
+
+
+def _worst_miss(problem: ControlProblem, errors: Assessment) -> str:
+    rates = [f"the equation for the rate of {x}" for x in problem.states]
+    names = [*end_names(problem), *path_names(problem), *rates]
+    misses = np.concatenate([errors.misses, errors.violations, errors.defects])
+    if not np.isfinite(total := misses.sum()):
+        return "the state blows up, or leaves the domain of the rates, under the last control tried"
+    worst = int(misses.argmax())
+    return f"the nearest path found leaves a residual of {total:.3g}, most of it in {names[worst]}"
+
+
+def _kinks(problem: ControlProblem) -> str:
+    kinds = (sp.Abs, sp.Max, sp.Min, sp.sign, sp.Heaviside, sp.Piecewise, sp.floor)
+    for expression in (*problem.rates, problem.running_cost, problem.terminal_cost):
+        terms = {*expression.atoms(*kinds), *filter(is_norm, expression.atoms(sp.Pow))}
+        for term in sorted(terms, key=sp.default_sort_key):
+            if term.has(*problem.states, *problem.controls):
+                return f" {as_written(term)} is not smooth, which can be the cause: round it off."
+    return ""
+
+
+def not_finite(instance: Instance, guess: Path) -> ValueError:
+    """Name the expression that cannot be evaluated where the search starts."""
+    problem = instance.problem
+    named = {f"The rate of {x}": f for x, f in zip(problem.states, problem.rates, strict=True)}
+    named["The running cost"] = problem.running_cost
+    constraints = (*problem.path_equalities, *problem.path_inequalities)
+    named |= {f"The constraint on {as_written(c)}": c for c in constraints}
+    times = evenly(guess, 100)[1:]
+    columns = instance.columns(times, guess(times)[: len(instance.lower)])
+    inputs = (*problem.states, *problem.controls, problem.time, *problem.parameters)
+    results = evaluate(Program(list(named.values()), inputs), [*columns]).T
+    culprit = "A cost or a constraint is not finite"
+    for name, values in zip(named, results, strict=True):
+        if not (finite := np.isfinite(values)).all():
+            culprit = f"{name} is not finite at t = {times[np.argmin(finite)]:.6g}"
+            break
+    return ValueError(f"{culprit} on the first guess. Give a guess= or bounds that avoid this.")
+
+
+def infeasible_start(problem: ControlProblem, errors: Assessment) -> str:
+    name = path_names(problem)[errors.at_start.argmax()]
+    return f"The problem is infeasible: the initial state already breaks {name}."

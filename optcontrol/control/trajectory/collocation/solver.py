@@ -1,0 +1,302 @@
+"""Solving on finer and finer meshes, until the errors are within the tolerance."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from optcontrol.control.trajectory.collocation import mesh, uno
+from optcontrol.control.trajectory.collocation.assessment import Assessment, assess
+from optcontrol.control.trajectory.collocation.curvature import is_minimum
+from optcontrol.control.trajectory.collocation.diagnosis import (
+    cause_of,
+    chattering,
+    infeasible_start,
+    not_finite,
+)
+from optcontrol.control.trajectory.collocation.free_times import NO_LEAPS, posts
+from optcontrol.control.trajectory.collocation.itinerary import Itinerary, chatters
+from optcontrol.control.trajectory.collocation.polynomials import Polynomials
+from optcontrol.control.trajectory.collocation.program import NonlinearProgram
+from optcontrol.control.trajectory.collocation.scales import Scales, fenced
+from optcontrol.control.trajectory.collocation.wells import Wells
+from optcontrol.control.trajectory.guess import Guess, Moved, shaken, simulated
+from optcontrol.control.trajectory.instance import Instance
+from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path, Residuals, evenly
+
+_FIRST_INTERVALS = 12
+_SKETCH_INTERVALS = 6
+_MOST_INTERVALS = 10_000
+_MOST_MESHES = 25
+_LEEWAY = 100  # tolerances by which the initial state may break a constraint, as in a closed loop
+_MISLEADING = 0.2  # a solution with such errors is a worse start than the guess
+_STALLS = 5  # meshes on which the solver may stop short of its tolerance
+_ESCAPES = 2  # attempts to leave a saddle point
+_DEEPER = 4  # tolerances that other wells must save, to be worth a visit
+_MOVES = 12  # meshes on which its leaps may move, before the errors are looked at again
+_COLD = uno.Effort(barrier=0.1, tolerance=0.0, iterations=400)
+_WARM = _COLD._replace(barrier=1e-5)
+_SKETCH = uno.Effort(barrier=0.1, tolerance=1e-3, iterations=60)
+
+
+class Solved(NamedTuple):
+    """The solution on one mesh."""
+
+    program: NonlinearProgram
+    iterate: uno.Iterate
+    path: Polynomials
+    cost: float
+    scales: Scales
+    """As the solution shows them."""
+    exact: bool
+    """Whether the program was posed and solved well enough to stand as the result."""
+
+    wells: Wells | None
+    """None if the Hamiltonian has only one."""
+
+    @property
+    def leaps(self) -> np.ndarray:
+        """The times of those leaps of the control that were free to move."""
+        return self.program.times(self.iterate.x)[1:]
+
+    @property
+    def converged(self) -> bool:
+        return self.iterate.outcome is Outcome.OPTIMAL
+
+
+@dataclass(frozen=True)
+class Collocation:
+    instance: Instance
+    guess: Path
+    tolerance: float
+    budget: Budget
+    straight: bool = False
+    """Whether each control is a line on each interval, too stiff to exploit a coarse mesh."""
+
+    def sketch(self) -> Solved | None:
+        """A rough solution, quickly: enough to start shooting from."""
+        return self._solve(evenly(self.guess, _SKETCH_INTERVALS), self.guess, _SKETCH)
+
+    def rounds(self) -> Iterator[Solved | Candidate]:
+        """The solution on each mesh that is too coarse, and then the result."""
+        solved, escapes, stalls, visits = self._first(), 0, 0, list[int]()
+        for _ in range(_MOST_MESHES):
+            solved = self._with_leaps_in_place(solved)
+            stalls += solved.iterate.stalled
+            if not solved.converged or stalls > _STALLS:
+                break
+            errors, edges = self._assess(solved), solved.path.edges
+            if errors.at_start.max() > _LEEWAY * self.tolerance:
+                break
+            path = replace(solved.path, riding=errors.riding)
+            smooth, gap = mesh.excess(errors, self.tolerance)
+            residuals, deeper = errors.residuals, None
+            coarse = max(smooth.max(), gap.max()) > 1
+            # On a coarse mesh, the late switch of a linear control would pass for another well.
+            if len(solved.leaps) or not (coarse and any(solved.program.terms.linear)):
+                # Where a short visit has left no leap to move, every other one is a long one.
+                whole = len(visits) % 2 == 1 and visits[-1] == len(solved.leaps)
+                residuals, deeper = self._sounded(solved, errors, whole)
+            # A gap that is less than the errors of the mesh may come from them.
+            allowed = max(1, residuals.gap / solved.scales.cost / self.tolerance)
+            if deeper and smooth.max() <= allowed:
+                visits.append(len(solved.leaps))
+                if chatters(visits) or not self.budget.left:
+                    break
+                solved = self._follow(deeper, deeper.leaps(), solved) or solved
+            elif coarse:
+                yield solved._replace(path=path)
+                edges = mesh.refined(edges, smooth, gap)
+                knots = len(self.instance.breakpoints(edges[-1]))
+                if not len(path.edges) < len(edges) <= _MOST_INTERVALS + 4 * knots:
+                    break
+                solved = self._continue(solved, edges, errors.pointwise.max())
+            elif not solved.exact:
+                solved = self._continue(solved, edges, 0)
+            elif is_minimum(solved.program, solved.iterate):
+                path = replace(path, spare=np.maximum(smooth, gap) < 1e-3)
+                yield Candidate(path, solved.cost, residuals, Outcome.OPTIMAL, "collocation")
+                return
+            elif escapes < _ESCAPES:
+                escapes += 1
+                away = shaken(self.instance, path, 0.1 * escapes**2, seed=escapes)
+                solved = self._solve(edges, away, _COLD) or solved
+            else:
+                yield self.failure(solved, Outcome.NOT_A_MINIMUM)
+                return
+        outcome = Outcome.NOT_CONVERGED if solved.converged else solved.iterate.outcome
+        yield self.failure(solved, outcome)
+
+    def _with_leaps_in_place(self, solved: Solved) -> Solved:
+        """Give each leap of the control an edge of its own, and free it to move until it rests."""
+        for _ in range(_MOVES):
+            if not (solved.wells and solved.converged and self.budget.left):
+                break
+            freed = solved.leaps
+            held = freed[solved.program.clock.held(freed)]
+            itinerary = Itinerary.of(solved.path, solved.wells).pruned(freed, held)
+            leaps = itinerary.leaps()
+            at_rest = np.array_equal(leaps, freed) and not len(held)
+            if at_rest or not (moved := self._follow(itinerary, leaps, solved)):
+                break
+            solved = moved
+        return solved
+
+    def _follow(self, itinerary: Itinerary, leaps: np.ndarray, last: Solved) -> Solved | None:
+        """Solve from an itinerary, on the last mesh without the posts of its leaps."""
+        edges = itinerary.edges
+        inner = np.setdiff1d(edges[1:-1], last.program.clock.posts)
+        solved = self._solve(
+            np.r_[edges[0], inner, edges[-1]], itinerary, _WARM, last.scales, leaps
+        )
+        return solved if solved and solved.converged else None
+
+    def _sounded(
+        self, solved: Solved, errors: Assessment, whole: bool = False
+    ) -> tuple[Residuals, Itinerary | None]:
+        """The residuals with other wells in view, and a path that visits any that are deeper."""
+        if not solved.wells:
+            return errors.residuals, None
+        itinerary = Itinerary.of(solved.path, solved.wells, solved.exact and not errors.riding)
+        rivals = itinerary.rivals()
+        gap = float(rivals.savings @ np.diff(itinerary.borders))
+        residuals = replace(errors.residuals, gap=max(errors.residuals.gap, gap))
+        settled = rivals.bottomless or gap <= _DEEPER * self.tolerance * solved.scales.cost
+        return residuals, None if settled else itinerary.visiting(rivals, whole)
+
+    def _first(self) -> Solved:
+        """The first attempt that converges, or else the last with a verdict."""
+        tried = self._until_converged(self._attempts())
+        if not tried:
+            raise not_finite(self.instance, self.guess)
+        verdicts = [x for x in tried if x.iterate.outcome is not Outcome.NOT_CONVERGED]
+        return (verdicts or tried)[-1]
+
+    def _attempts(self) -> Iterator[Solved | None]:
+        """The start, the mesh, a runaway iterate or too little time may be the whole trouble."""
+        instance, guess, intervals = self.instance, self.guess, _FIRST_INTERVALS
+        if isinstance(guess, Moved):
+            yield self._solve(mesh.inherited(guess, intervals), guess, _WARM)
+            yield self._solve(evenly(guess, intervals), guess, _COLD)
+            guess = Guess.of(instance, {instance.problem.time: guess.end})
+        yield self._solve(evenly(guess, intervals), guess, _COLD)
+        other = simulated(instance, shaken(instance, guess, 0.1, seed=0))
+        yield self._solve(evenly(other, 3 * intervals), other, _COLD)
+        yield self._by_way_of(fenced(instance, guess), evenly(guess, 3 * intervals), guess)
+        for stretch in (4, 20, 1e3, 1e5):
+            if not other.edges[-1] < instance.end[1]:
+                break
+            other = shaken(instance, guess, 0.1, seed=0, stretch=stretch)
+            earliest = max(instance.end[0], float(other.edges @ [0.1, 0.9]))
+            unhurried = replace(instance, end=(earliest, instance.end[1]))
+            yield self._by_way_of(unhurried, evenly(other, 3 * intervals), other)
+        other = shaken(instance, guess, 0.3, seed=1)
+        yield self._solve(evenly(other, 8 * intervals), other, _COLD)
+
+    def _continue(self, last: Solved, edges: np.ndarray, error: float) -> Solved:
+        """Solve on a new mesh. `error` is that of the last solution, relative to its size."""
+
+        def attempts() -> Iterator[Solved | None]:
+            # A loose solve leaves room under the slack of a norm, which would pass for an error.
+            loose = error > 1e5 * self.tolerance and not last.program.positive.size
+            effort = _COLD._replace(
+                barrier=float(np.clip(error, _WARM.barrier, _COLD.barrier)),
+                tolerance=10 * self.tolerance if loose else 0.0,
+            )
+            span = np.interp(edges, edges[[0, -1]], self.guess.edges[[0, -1]])
+            if len(last.leaps):
+                gentle = effort._replace(barrier=_WARM.barrier)
+                yield self._solve(edges, last.path, gentle, last.scales, last.leaps)
+            if error > _MISLEADING:
+                yield self._by_way_of(self.instance, span, self.guess)
+                yield self._solve(span, self.guess, effort)
+            warm = effort._replace(lenient=last.iterate.lenient)
+            yield self._solve(edges, last.path, warm, last.scales)
+            yield self._solve(edges, last.path, _COLD)
+            yield self._by_way_of(fenced(self.instance, self.guess), span, self.guess)
+            if error <= _MISLEADING:
+                yield self._solve(span, self.guess, _COLD)
+
+        tried = self._until_converged(attempts())
+        if not tried:
+            return last._replace(iterate=last.iterate._replace(outcome=Outcome.NOT_CONVERGED))
+        return tried[-1] if tried[-1].converged or not self.budget.left else tried[0]
+
+    def _until_converged(self, attempts: Iterator[Solved | None]) -> list[Solved]:
+        tried = []
+        for solved in filter(None, attempts):
+            tried.append(solved)
+            if solved.converged or not self.budget.left:
+                break
+        return tried
+
+    def _by_way_of(self, narrower: Instance, edges: np.ndarray, guess: Path) -> Solved | None:
+        """Solve with less freedom, and then from there with all of it."""
+        held = replace(self, instance=narrower, straight=True)._solve(edges, guess, _COLD)
+        if not (held and held.converged):
+            return None
+        return self._solve(held.path.edges, held.path, _COLD._replace(barrier=1e-3), held.scales)
+
+    def _solve(
+        self,
+        edges: np.ndarray,
+        guess: Path,
+        effort: uno.Effort,
+        scales: Scales | None = None,
+        leaps: np.ndarray = NO_LEAPS,
+    ) -> Solved | None:
+        """None if the problem is not finite at the guess. `scales` come with a solution."""
+        instance, budget, end = self.instance, self.budget, edges[-1]
+        knots = instance.breakpoints(end)
+        if len(knots) and (effort is not _SKETCH or len(knots) < _FIRST_INTERVALS):
+            edges = mesh.with_breakpoints(edges, knots)
+        # Once the final time is roughly known, the mesh stays on the jumps that come before it.
+        jumps = instance.breakpoints(end, interpolated=False) if instance.free_time else knots[:0]
+        settled = jumps[jumps < end - 1e-3 * (end - edges[0])] if scales else jumps[:0]
+        if len(leaps):
+            around = posts(instance, leaps, edges[0], end).ravel()
+            edges = mesh.with_breakpoints(edges, np.unique([*knots, *leaps, *around]))
+            settled = np.append(settled, around[around < end])
+        pivot, anchored = settled.max(initial=edges[0]), bool(scales) or not len(jumps)
+        scales, finest = scales or Scales.judged(instance, guess), max(1e-3 * self.tolerance, 1e-13)
+        effort = effort._replace(
+            tolerance=max(effort.tolerance, finest), iterations=min(effort.iterations, budget.left)
+        )
+        try:
+            program = NonlinearProgram(instance, edges, pivot, guess, scales, self.straight, leaps)
+            iterate = uno.minimize(program, effort)
+            budget.spent += min(max(iterate.iterations, 1), budget.left)
+            path = program.path(iterate.x, iterate.multipliers)
+            cost, shown = program.cost(iterate.x, path)
+        except FloatingPointError:
+            return None
+        if iterate.outcome is Outcome.ITERATION_LIMIT and budget.left:
+            iterate = iterate._replace(outcome=Outcome.NOT_CONVERGED)
+        shrunk = (scales.variables / shown.variables)[: program.n].max()
+        well_scaled = max(shrunk, program.cost_unit / shown.cost) < 20
+        held_back = len(settled) > 0 and path.edges[-1] < pivot + 0.01 * (end - pivot)
+        tight = effort.tolerance == finest and not iterate.stalled
+        exact = tight and well_scaled and anchored and not held_back
+        wells = Wells.along(instance, path, shown.cost, program.terms)
+        return Solved(program, iterate, path, cost, shown, exact, wells)
+
+    def _assess(self, solved: Solved) -> Assessment:
+        return assess(solved.program, solved.path, solved.scales, self.tolerance)
+
+    def failure(self, solved: Solved, outcome: Outcome) -> Candidate:
+        errors = self._assess(solved)
+        residuals, deeper = self._sounded(solved, errors)
+        errors = replace(errors, residuals=residuals)
+        if errors.at_start.max() > _LEEWAY * self.tolerance:
+            outcome, cause = Outcome.INFEASIBLE, infeasible_start(self.instance.problem, errors)
+        elif np.ptp(solved.path.edges) < 1e-9 * np.ptp(self.guess.edges):
+            cause = "The final time shrinks to the start. Give oc.Free a later lower bound."
+        elif deeper and solved.converged and outcome is Outcome.NOT_CONVERGED:
+            cause = chattering(len(solved.leaps), solved.cost, residuals.gap)
+        else:
+            settled = solved.converged and not solved.iterate.stalled
+            cause = cause_of(outcome, self.instance.problem, solved.cost, errors, settled)
+        return Candidate(solved.path, solved.cost, errors.residuals, outcome, "collocation", cause)

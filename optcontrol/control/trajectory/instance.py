@@ -1,0 +1,152 @@
+"""A control problem with numbers for its parameters, its initial state and its span."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from optcontrol._core.spans import Free, checked_span
+from optcontrol.backends.lowering import Program
+from optcontrol.control.closed_forms import FULL_TURN
+from optcontrol.control.problem import ControlProblem, Derived, Values, as_written, values_at
+from optcontrol.integrate.posing.inputs import jump_times, switches_in_time
+from optcontrol.systems.layout import FLOAT64
+from optcontrol.systems.ode import ODE, plain_symbol
+from optcontrol.systems.signals import Signal
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    """What can change between solves without anything being compiled again."""
+
+    problem: ControlProblem
+    values: Values
+    start: float
+    end: tuple[float, float]
+    """The earliest and the latest final time."""
+    initial: np.ndarray
+    """(2, n): the least and the greatest initial state, equal unless it is free."""
+    lower: np.ndarray
+    upper: np.ndarray
+    """Bounds on the states, and then on the controls."""
+    turns: Mapping[int, tuple[float, float]]
+    """The bounds of angles that may go all the way round. They are solved for without them."""
+    landmarks: tuple[float, ...] = ()
+    """Times that a mesh should have edges at, although the problem is smooth there."""
+
+    @classmethod
+    def of(
+        cls, problem: ControlProblem, params: Mapping[Any, Any] | None, initial: Any, t_span: Any
+    ) -> Instance:
+        values = problem.values(params)
+        start, end = problem.t_span if t_span is None else checked_span(t_span)
+        ends = (end.lower, end.upper) if isinstance(end, Free) else (end, end)
+        for value in values.values():
+            if isinstance(value, Signal):
+                value.check_covers(np.array([start, ends[1]]))
+        given = problem.initial | problem.by_state(initial)
+        known = {problem.time: start} | dict(zip(values, values_at(values, start), strict=True))
+        first = np.array([_initial_range(x, given.get(x), known) for x in problem.states]).T
+        lower, upper = problem.box(values)
+        angles = problem.derived(_angles)
+        turns = {k: (lower[k], upper[k]) for k in angles if upper[k] - lower[k] > FULL_TURN}
+        for k in turns:
+            lower[k], upper[k] = -np.inf, np.inf
+        return cls(problem, values, start, ends, first, lower, upper, turns)
+
+    @property
+    def free_time(self) -> bool:
+        return self.end[0] < self.end[1]
+
+    @property
+    def signals(self) -> dict[sp.Symbol, Signal]:
+        return {x: value for x, value in self.values.items() if isinstance(value, Signal)}
+
+    def derived(self, make: Callable[..., Derived], *form: Hashable) -> Derived:
+        return self.problem.derived(make, *form)
+
+    def columns(self, t: Any, rows: np.ndarray) -> np.ndarray:
+        """Inputs for a native function: the given rows, then the time and the parameters."""
+        count = len(rows)
+        columns = np.empty((count + 1 + len(self.values), *rows.shape[1:]))
+        columns[:count], columns[count] = rows, t
+        for k, value in enumerate(values_at(self.values, t), count + 1):
+            columns[k] = value
+        return columns
+
+    def params_for(self, system: ODE) -> dict[sp.Expr, Any]:
+        """The values of those parameters that a derived system uses."""
+        plain = {x: plain_symbol(x) for x in system.parameters}
+        return {x: self.values[symbol] for x, symbol in plain.items() if symbol in self.values}
+
+    @property
+    def smooth_in_time(self) -> bool:
+        return not self.signals and self.problem.time not in self.derived(switches_in_time)
+
+    def breakpoints(self, end: float, *, interpolated: bool = True) -> np.ndarray:
+        """The times between the start and `end` at which the problem jumps or has a kink.
+
+        Without `interpolated`, the knots of continuous signals and the landmarks are left out.
+        """
+        signals = [x for x in self.signals.values() if interpolated or x.kind == "previous"]
+        found = [
+            np.array(self.landmarks if interpolated else ()),
+            *(signal.times for signal in signals),
+        ]
+        if (jumps := jump_times(self.problem, self.values, self.start, end)) is not None:
+            found.append(jumps.ravel())
+        times = np.unique(np.concatenate(found))
+        return times[(self.start < times) & (times < end)]
+
+    @cached_property
+    def targets(self) -> dict[int, float]:
+        """The final values that are known beforehand, by the index of the state."""
+        problem = self.problem
+        known = {x: value for x, value in self.values.items() if isinstance(value, float)}
+        return {
+            problem.states.index(x): _evaluate(value, known)
+            for x, value in problem.final.items()
+            if value.free_symbols <= known.keys()
+        }
+
+
+def _evaluate(expression: sp.Expr, known: Mapping[sp.Symbol, Any]) -> float:
+    if expression.is_number:
+        return float(expression)
+    return float(Program([expression], list(known))(FLOAT64, list(known.values()))[0])
+
+
+def _initial_range(state: sp.Symbol, value: Any, known: Mapping[sp.Symbol, Any]) -> list[float]:
+    if isinstance(value, Free):
+        return [value.lower, value.upper]
+    if value is None:
+        raise ValueError(
+            f"The state {as_written(state)} has no initial value. Give it in initial=, as a number "
+            "or as oc.Free()."
+        )
+    if isinstance(value, str) or np.ndim(value):
+        raise TypeError(f"The initial value of {state} must be one number, not {value!r}.")
+    number = _evaluate(value, known) if isinstance(value, sp.Basic) else float(value)
+    if not abs(number) < np.inf:
+        raise ValueError(f"The initial value of {state} is {number}, but must be finite.")
+    return [number, number]
+
+
+def _angles(problem: ControlProblem) -> list[int]:
+    """The controls that enter through sines and cosines alone, by their place after the states."""
+
+    def periodic(u: sp.Symbol) -> bool:
+        waves = {
+            wave: sp.Dummy()
+            for expression in problem.along_path
+            for wave in expression.atoms(sp.sin, sp.cos)
+            if wave.args[0].diff(u).is_Integer
+        }
+        return not any(expression.xreplace(waves).has(u) for expression in problem.along_path)
+
+    return [k for k, u in enumerate(problem.controls, len(problem.states)) if periodic(u)]

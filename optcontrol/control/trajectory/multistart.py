@@ -1,0 +1,115 @@
+"""Searching again, where a path meets every local test and may still be wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.trajectory.collocation.scales import Scales
+from optcontrol.control.trajectory.guess import Moved, nudged
+from optcontrol.control.trajectory.instance import Instance
+from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path, evenly
+from optcontrol.control.trajectory.residuals import check_points, of_state_alone, path_names
+from optcontrol.systems.calculus import gradient
+
+Searcher = Callable[[Instance, Path], Candidate]
+
+_SURVEY = 4096  # times at which a path is tested for obstacles
+_THINNING = 64
+_DETOURS = 4
+_GLANCE = 31  # intervals, at whose edges a control is compared with its guess
+_LEEWAY = 1000  # tolerances by which a path may exceed a constraint or a cost, and not count
+_STILL = 1e-6  # of a control's size
+_NUDGE = 0.5  # likewise
+
+
+def clear_of_obstacles(
+    search: Searcher, instance: Instance, start: Path, tolerance: float, budget: Budget
+) -> Candidate:
+    """A constraint can be so brief that no sample of a mesh meets it. Put edges on it, if so."""
+    found, detours = search(instance, start), 0
+    while found.outcome is Outcome.OPTIMAL and instance.derived(_has_obstacles):
+        times = evenly(found.path, _SURVEY)
+        points = found.path(times)
+        violations = check_points(instance, times, points).violations
+        violations[: len(instance.lower)] = violations[~of_state_alone(instance)] = 0
+        sizes = np.fmax.reduce(abs(violations), 1)
+        sizes = np.fmax(sizes, _reach(instance, times[::_THINNING], points[:, ::_THINNING]))
+        broken = violations > _LEEWAY * tolerance * sizes[:, None]
+        if not broken.any():
+            break
+        if detours == _DETOURS or not budget.left:
+            row, column = np.argwhere(broken)[0]
+            return replace(
+                found,
+                outcome=Outcome.NOT_CONVERGED if budget.left else Outcome.ITERATION_LIMIT,
+                residuals=replace(found.residuals, constraints=float(np.nanmax(violations))),
+                cause=(
+                    f"At t = {times[column]:.4g} the path breaks "
+                    f"{path_names(instance.problem)[row]}, too briefly for the mesh to hold it. "
+                    "Give a guess that keeps clear of it."
+                ),
+            )
+        borders = np.flatnonzero(np.diff(broken.any(0)))
+        landmarks = (*instance.landmarks, *times[borders], *times[borders + 1])
+        instance, detours = replace(instance, landmarks=landmarks), detours + 1
+        found = search(instance, start)
+    return found
+
+
+def _reach(instance: Instance, times: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """How each constraint changes with the states: its size, on a path that never leaves it."""
+    n, share = len(instance.problem.states), 1e-6
+    moves = share * np.eye(len(points), 1 + n, 1) * abs(points).max(1, keepdims=True)
+    moved = (points[:, None] + moves[..., None]).reshape(len(points), -1)
+    values = check_points(instance, np.tile(times, 1 + n), moved).violations
+    values = np.nan_to_num(values, neginf=0).reshape(len(values), 1 + n, -1)
+    return abs(values - values[:, :1]).sum(1).max(1) / share
+
+
+def _has_obstacles(problem: ControlProblem) -> bool:
+    """Whether a constraint on the state is curved or moves, and so can be finer than the path."""
+    variables = (*problem.states, problem.time)
+    return any(
+        slope.has(*variables)
+        for constraint in problem.path_inequalities
+        if not constraint.has(*problem.controls)
+        for slope in gradient(constraint, variables)
+    )
+
+
+def off_the_guess(
+    search: Searcher, instance: Instance, start: Path, tolerance: float, budget: Budget
+) -> Candidate:
+    """A guess of zero often lies on a kink or an inflection, which derivatives take for a minimum.
+
+    So controls that the search leaves exactly as they were guessed are nudged each way.
+    """
+    found, n = search(instance, start), len(instance.problem.states)
+    if isinstance(start, Moved):
+        return found
+    guessed = start(evenly(start, _GLANCE)[1:-1])[n:-n]
+    for _ in instance.problem.controls:
+        if found.outcome is not Outcome.OPTIMAL:
+            break
+        sizes = Scales.judged(instance, start).variables[n:]
+        moves = abs(found.path(evenly(found.path, _GLANCE)[1:-1])[n:-n] - guessed).max(1)
+        nudge = np.where(moves <= _STILL * sizes, _NUDGE * sizes, 0)
+        others = []
+        for sign in (1, -1):
+            if nudge.any() and budget.left:
+                with suppress(ValueError):  # the problem is not finite that way
+                    others.append(search(instance, nudged(instance, found.path, sign * nudge)))
+        slack = _LEEWAY * tolerance * abs(found.cost)
+        cheaper = [x for x in others if x.cost < found.cost - slack]
+        better = [x for x in cheaper if x.outcome is Outcome.OPTIMAL]
+        if not better:
+            # With a gap in the minimum condition too, a search that runs away is the truer verdict.
+            away = (x for x in cheaper if x.outcome in (Outcome.UNBOUNDED, Outcome.NOT_CONVERGED))
+            return next(away, found) if found.residuals.gap > slack else found
+        found = min(better, key=lambda x: x.cost)
+    return found

@@ -1,0 +1,58 @@
+"""The evidence for a set of arcs, from an integration that had no part in finding them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from optcontrol.control.trajectory.instance import Instance
+from optcontrol.control.trajectory.path import Candidate, Outcome, Residuals
+from optcontrol.control.trajectory.residuals import (
+    check_ends,
+    check_points,
+    of_state_alone,
+    path_names,
+    peaks,
+)
+from optcontrol.control.trajectory.shooting.arcs import Arcs
+from optcontrol.control.trajectory.shooting.linearization import end_conditions
+
+_POINTS, _POINTS_NEAR_CONSTRAINTS = 2, 12  # on each arc
+
+
+def verify(arcs: Arcs, sizes: np.ndarray, tolerance: float) -> Candidate:
+    """Not converged if the arcs do not join, and no minimum if their extremal will not do."""
+    instance, edges, nodes, n = arcs.instance, arcs.edges, arcs.nodes, len(arcs.sizes) // 2
+    constrained = instance.problem.state_constrained
+    count = _POINTS_NEAR_CONSTRAINTS if constrained else _POINTS
+    marks = np.arange((len(edges) - 1) * count + 1)
+    times = np.interp(marks, marks[::count], edges)
+    reached = arcs.follow(np.maximum(marks - 1, 0) // count, times)
+    ends = reached[:, count::count]
+    jumps = ends[:-1] - nodes[1:].T
+    points, convexity = arcs.with_controls(times, reached[:-1])
+    violations, savings = check_points(instance, times, points)
+    worst = peaks(violations) if constrained else violations.max(1)
+    terminal, misses = check_ends(instance, nodes[0, :n], edges[-1], nodes[-1, :n])
+    # The costates price what is left of the jumps, so the cost is right to second order.
+    cost = terminal + ends[-1].sum() + np.vdot(nodes[1:, n:].T, jumps[:n])
+    defects, gap = abs(jumps).sum(1), savings[:, 1:].max(0) @ (times[1:] - times[:-1])
+    residuals = Residuals(*map(float, (defects[:n].max(), misses.max(), max(worst.max(), 0), gap)))
+
+    outcome, cause = Outcome.NOT_A_MINIMUM, ""
+    errors = np.append(defects / arcs.sizes, end_conditions(arcs, sizes)[0][:, 0])
+    if not abs(errors).max() <= tolerance:
+        outcome = Outcome.NOT_CONVERGED
+    elif not (convexity > 0).all():
+        cause = "the Hamiltonian is not convex in the control"
+    elif constrained and (broken := _broken(instance, violations, tolerance)).any():
+        cause = f"the extremal breaks {path_names(instance.problem)[broken.argmax()]}"
+    elif not instance.end[0] <= edges[-1] <= instance.end[1]:
+        cause = "the extremal's final time is outside its bounds"
+    else:
+        outcome = Outcome.OPTIMAL
+    return Candidate(arcs, float(cost), residuals, outcome, "shooting", cause)
+
+
+def _broken(instance: Instance, violations: np.ndarray, tolerance: float) -> np.ndarray:
+    """The constraints on the state that are exceeded by more than a small part of their range."""
+    return of_state_alone(instance) & (peaks(violations) > tolerance * abs(violations).max(1))

@@ -1,0 +1,36 @@
+"""Which steppers a solve uses: the one asked for, or those that `auto` picks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from optcontrol._core.naming import unknown
+from optcontrol.integrate.posing.problem import Problem
+from optcontrol.integrate.state import Plan
+from optcontrol.steppers.base import Stepper
+from optcontrol.steppers.registry import STEPPERS, get_stepper
+
+_TIGHT = 1e-6  # below this tolerance the method of higher order is the cheaper
+
+
+class Stage(NamedTuple):
+    """Every stage after the first takes over the rows that have turned out stiff."""
+
+    name: str
+    stepper: Stepper
+    plan: Plan
+
+
+def stages(problem: Problem) -> Iterator[Stage]:
+    method, plan = problem.options.method, problem.plan
+    if not isinstance(method, str):
+        yield Stage(type(get_stepper(method)).__name__, method, plan)
+    elif method in STEPPERS:
+        yield Stage(method, STEPPERS[method], plan)
+    elif method == "auto":
+        explicit = "dop853" if plan.adaptive and problem.settings.rtol < _TIGHT else "tsit5"
+        yield Stage(explicit, STEPPERS[explicit], plan._replace(watch_stiffness=plan.adaptive))
+        yield Stage("radau5", STEPPERS["radau5"], plan)
+    else:
+        raise ValueError(unknown("method", method, ["auto", *STEPPERS]))

@@ -1,0 +1,1 @@
+"""Running the integration loop as native code."""

@@ -1,0 +1,60 @@
+"""What a stepper does, so that its kernel is reused only while it does the same."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from optcontrol.backends.operations import UNIT_BLOCK, Scalar, Vector
+from optcontrol.backends.transcript import Transcript
+from optcontrol.integrate.method_choice import Stage
+from optcontrol.steppers.explicit import ExplicitRungeKutta
+from optcontrol.steppers.field import Context, Field, Linearization
+from optcontrol.steppers.implicit import ImplicitRungeKutta
+from optcontrol.steppers.registry import STEPPERS
+from optcontrol.steppers.tableau import Coupling
+from optcontrol.systems.dynamics import SymbolicDynamics
+from optcontrol.systems.equations import Equations
+
+_BUILT_IN = frozenset(map(id, STEPPERS.values()))
+
+
+def identity(stage: Stage, equations: Equations) -> Hashable:
+    """A user's code may read anything, so it is run, and known by the transcript of one step."""
+    stepper = stage.stepper
+    if id(stepper) in _BUILT_IN:
+        return id(stepper)
+    if type(stepper) in (ExplicitRungeKutta, ImplicitRungeKutta):  # nothing but frozen numbers
+        return stepper
+    ops, traits = Transcript(), stepper.traits
+    t, y, dt, rtol, atol, y0, earliest, latest = ops.several(8, "given")
+    context = Context(rtol, atol, stage.plan.adaptive, ops.tally(), y0, earliest, latest)
+    f = _Outline(SymbolicDynamics(ops, equations, ()), context)
+    memory = ops.stored(stepper.start(f, t, y))
+    if stage.plan.adaptive:
+        ops.note("slope", [stepper.slope(f, t, y, memory)])
+    step = stepper.resume(f, t, y, dt, memory)
+    interpolant = step.interpolant and tuple(step.interpolant())
+    ops.note("step", (step.y, step.local_error(), interpolant, step.memory, step.success))
+    return traits, tuple(ops.lines)
+
+
+class _Outline(Field):
+    """Leaves out of the transcript the long parts that are the same for every stepper."""
+
+    ops: Transcript
+
+    def confine(self, t: Scalar) -> Scalar:
+        return t
+
+    def implicit_stages(
+        self,
+        times: Sequence[Scalar],
+        b: Vector,
+        h: Scalar,
+        coupling: Coupling,
+        linearization: Linearization,
+        guess: Sequence[Vector] | None = None,
+    ) -> Sequence[Vector]:
+        """One use each of the field and of the linearization shows which they are."""
+        uses = linearization.coupled(h, UNIT_BLOCK)([self(times[0], b)])
+        return self.ops.several(len(times), "newton", uses, tuple(times), coupling.a, guess)

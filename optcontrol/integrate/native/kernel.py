@@ -1,0 +1,147 @@
+"""The loop traced into one native function."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from functools import partial
+from typing import Any
+
+from optcontrol.backends.llvm import buffers
+from optcontrol.backends.llvm.emitter import INTEGER, POINTER, Array, Counter, Emitter
+from optcontrol.backends.llvm.host import NativeCode
+from optcontrol.backends.llvm.operations import LLVMOperations, Variable
+from optcontrol.backends.llvm.values import Index, Mask
+from optcontrol.backends.llvm.vectors import UNROLL_LIMIT, Vector
+from optcontrol.integrate.events import MOST_ROOTS_IN_A_STEP
+from optcontrol.integrate.loop import Loop, equip
+from optcontrol.integrate.method_choice import Stage
+from optcontrol.integrate.native.identity import identity
+from optcontrol.integrate.state import RUNNING, Carry, Plan, Ports, Progress, Settings
+from optcontrol.steppers.base import Stepper
+from optcontrol.systems.dynamics import SymbolicDynamics
+from optcontrol.systems.equations import Equations
+
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4)
+_LOG_CHUNK = 4096  # numbers in a log before the kernel pauses to have it grown
+_WORKSPACE_LIMIT = 4 * 2**30  # bytes
+_COMPILING = threading.Lock()
+
+# The state of a run is an array (slots, rows). Its slots are: whether the row is yet to start,
+# the scalars of Progress, those of Settings, the parameters, y, atol, and the stepper's memory.
+FRESH = 0
+PROGRESS = Progress(*range(1, len(Progress._fields)))
+FIRST_PARAMETER = len(Progress._fields) + len(Settings._fields) - 1
+LOGS = ("steps", "events", "pieces")
+
+
+def kernel_for(equations: Equations, stage: Stage, lanes: int) -> Kernel:
+    """Kernels are kept with their equations. Everything else is data when they run."""
+    key = identity(stage, equations), stage.plan, lanes
+    if key not in equations.cache:
+        with _COMPILING:
+            if key not in equations.cache:
+                equations.cache[key] = Kernel(equations, stage.stepper, stage.plan, lanes)
+    return equations.cache[key]
+
+
+class Kernel:
+    """`kernel.run(state, directory, workspace, stride, first, last, budget)`, without the GIL.
+
+    It takes the rows from `first` to `last`, `lanes` at a time, and returns the first that is not
+    done: it pauses after `budget` steps, or when a log is full. `stride` is the length of a slot,
+    and the directory describes the arrays of the `Ports`.
+    """
+
+    def __init__(self, equations: Equations, stepper: Stepper, plan: Plan, lanes: int) -> None:
+        self.lanes, self.size = lanes, len(equations.states)
+        self.first_state = FIRST_PARAMETER + len(equations.parameters)
+        self.slots = self.first_state + 2 * self.size
+        self.logs: dict[str, tuple[int, ...]] = {}
+        """For each log in use: the scalars and the vectors of a record, and the room it needs."""
+        self._equations, self._stepper, self._plan = equations, equip(stepper, plan), plan
+        emitter = Emitter(lanes)
+        with emitter.function("kernel", INTEGER, [POINTER] * 3 + [INTEGER] * 4) as function:
+            for pointer in function.args[:3]:
+                pointer.add_attribute("noalias")
+            self._trace(emitter, *function.args)
+        self.workspace_size = emitter.workspace_size
+        if 8 * self.workspace_size > _WORKSPACE_LIMIT:
+            raise ValueError(
+                f"This method would store {8 * self.workspace_size / 2**30:.0f} GiB of matrices. "
+                "Give the system as a callable, which is solved matrix-free."
+            )
+        self._code = NativeCode(emitter.module, vectorize_loops=self.workspace_size > 0)
+        self.run = _SIGNATURE(self._code.address("kernel"))
+        self.budget = 1 if self.size > UNROLL_LIMIT else 1000
+        """The steps in a first call, which should be over in about a millisecond."""
+
+    def _trace(
+        self, emitter: Emitter, state: Any, directory: Any, workspace: Any, *sizes: Any
+    ) -> None:
+        stride, first, last, steps = (Index(emitter, size) for size in sizes)
+        emitter.workspace = workspace
+        row, budget = Counter(emitter, first), Counter(emitter, steps)
+        with emitter.repeat(lambda: row.get() < last):
+            slots = Array(emitter, emitter.offset(state, row.get()), stride)
+            status = self._trace_rows(
+                emitter, slots, self._ports(emitter, directory, row.get()), budget
+            )
+            with emitter.branch(status == RUNNING):
+                emitter.builder.ret(row.get().ir)
+            row.set(row.get() + self.lanes)
+        emitter.builder.ret(last.ir)
+
+    def _ports(self, emitter: Emitter, directory: Any, row: Index) -> Ports:
+        kinds = (buffers.Table, buffers.Table, buffers.Grid, *(buffers.Log for _ in LOGS))
+        ports: list[Any] = [kind(emitter, directory, k, row) for k, kind in enumerate(kinds)]
+        ports[0].columns = 2 + len(self._equations.signal_terms)
+        return Ports(*ports)
+
+    def _trace_rows(self, emitter: Emitter, slots: Array, ports: Ports, budget: Counter) -> Any:
+        """Start or resume the rows in the lanes, and return their status."""
+        equations, size = self._equations, self.size
+        scalars = [slots[k] for k in range(self.first_state)]
+        y, atol = (Vector.read(slots, size, self.first_state + k * size) for k in (0, 1))
+        progress = Progress._make([*scalars[1 : len(Progress._fields)], y])
+        settings = Settings._make([*scalars[len(Progress._fields) : FIRST_PARAMETER], atol.copy()])
+        dynamics = SymbolicDynamics(LLVMOperations(emitter), equations, scalars[FIRST_PARAMETER:])
+        events = [partial(dynamics.scalar, program) for program in equations.event_programs]
+        loop = Loop(dynamics, events, self._stepper, self._plan, settings, ports, y)
+
+        places = [*PROGRESS[:-1], self.first_state]
+
+        def place(length: int) -> tuple[Array, int]:
+            if places:
+                return slots, places.pop(0)
+            self.slots += length
+            return slots, self.slots - length
+
+        with emitter.branch(slots[FRESH] != 0):
+            started: Carry = loop.start(progress)
+            saved = Variable(emitter, started, place).store(started)
+            slots[FRESH] = 0.0
+        chunk = max(1, _LOG_CHUNK // (size + 2))
+        logs: dict[str, Any] = {name: getattr(ports, name) for name in self._logs_in_use()}
+
+        def may_go_on() -> Mask:
+            budget.set(budget.get() - 1)
+            room = (0 - budget.get()) < 1
+            for log in logs.values():
+                room = emitter.builder.and_(room, log.count < chunk)
+            return Mask(emitter, emitter.splat(room))
+
+        carry = loop.advance(saved.load(), may_go_on)
+        saved.store(carry)
+        most = {"events": MOST_ROOTS_IN_A_STEP * len(events)}
+        for name, log in logs.items():
+            self.logs[name] = (*log.shape, chunk + self.lanes * most.get(name, 1))
+        return carry.progress.status
+
+    def _logs_in_use(self) -> list[str]:
+        plan = self._plan
+        return [
+            n
+            for n, used in zip(LOGS, (plan.keep_steps, plan.events, plan.dense), strict=True)
+            if used
+        ]

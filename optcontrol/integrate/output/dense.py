@@ -1,0 +1,71 @@
+"""The solution at any time, from the interpolants of its steps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from optcontrol.integrate.posing.schedule import extent, rounding_slack, to_host
+from optcontrol.integrate.run import Records
+from optcontrol.systems.layout import Layout, is_tensor
+
+
+@dataclass(frozen=True)
+class DenseOutput:
+    layout: Layout
+    pieces: Records
+    """(t, dt; y, coefficients…) in order of row, then of integration. Every row has one."""
+    t0: np.ndarray
+    t_final: np.ndarray
+
+    @classmethod
+    def of(
+        cls, layout: Layout, pieces: Records | None, y0: Any, t0: Any, t_final: np.ndarray
+    ) -> DenseOutput:
+        """A constant first piece serves the rows that took no step."""
+        rows, t0 = np.arange(layout.rows), np.broadcast_to(t0, t_final.shape)
+        start = Records(rows, np.column_stack([t0, np.ones(len(t0))]), y0.reshape(len(rows), 1, -1))
+        joined = Records.join([start, pieces] if pieces else [start], layout.ops.xp)
+        return cls(layout, joined.sorted_by_row(), t0, t_final)
+
+    def __call__(self, times: Any) -> Any:
+        """States with shape (*times.shape, *y0.shape), NaN outside a row's own span."""
+        layout, ops, pieces = self.layout, self.layout.ops, self.pieces
+        host, (low, high) = to_host(times), extent(self.t0, self.t_final)
+        slack = rounding_slack(times, low, high)
+        s = host.reshape(-1, 1)
+        inside = (s >= np.minimum(self.t0, self.t_final) - slack) & (
+            s <= np.maximum(self.t0, self.t_final) + slack
+        )
+        if outside := s[~((s >= low - slack) & (s <= high + slack))].tolist():
+            raise ValueError(f"The solution is asked for at {outside[0]}, outside [{low}, {high}].")
+        index = self._piece(s)
+        start, length = (ops.precise(x) for x in np.moveaxis(pieces.scalars[index], -1, 0))
+        s = ops.precise(times if is_tensor(times) and ops.xp is not np else host).reshape(-1, 1)
+        fraction = ops.array(ops.where(ops.array(inside, bool), (s - start) / length, 0.0))[
+            ..., None
+        ]
+        y = pieces.vectors[index, -1]
+        for power in reversed(range(pieces.vectors.shape[1] - 1)):
+            y = y * fraction + pieces.vectors[index, power]
+        y = y + ops.array(np.where(inside, 0, np.nan))[..., None]
+        return layout.unpack(y, host.shape + layout.batch)
+
+    def _piece(self, s: np.ndarray) -> np.ndarray:
+        """For every time and row at once, bisect for the last piece that starts by that time."""
+        rows, starts = np.arange(self.layout.rows), self.pieces.scalars[:, 0]
+        direction = np.sign(self.t_final - self.t0)
+        low, high = (
+            np.tile(np.searchsorted(self.pieces.rows, rows, side), (len(s), 1))
+            for side in ("left", "right")
+        )
+        while (high - low > 1).any():
+            middle = (low + high) // 2
+            begun = direction * (s - starts[middle]) >= 0
+            low, high = (
+                np.where(begun, middle, low),
+                np.where(begun, high, np.maximum(middle, low + 1)),
+            )
+        return low

@@ -1,0 +1,92 @@
+"""Failure to solve, and its likely cause."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from optcontrol.integrate.posing.problem import Problem
+from optcontrol.integrate.posing.schedule import to_host
+from optcontrol.integrate.posing.symbolic import SymbolicModel
+from optcontrol.integrate.run import Run
+from optcontrol.integrate.state import Status
+from optcontrol.steppers.registry import STEPPERS
+
+
+class SolverError(RuntimeError):
+    """The integration could not go on. `t` and `row` say where, if they are known."""
+
+    def __init__(
+        self, message: str, t: float | None = None, row: Any = None, status: Status | None = None
+    ) -> None:
+        super().__init__(message)
+        self.t, self.row, self.status = t, row, status
+
+
+def first_failure(problem: Problem, run: Run) -> SolverError:
+    failed, layout = np.flatnonzero(run.status < 0), problem.model.layout
+    first = failed[0]
+    t, status = float(to_host(run.t)[first]), Status(int(run.status[first]))
+    cause = _cause(problem, run.methods[-1], status, np.array(run.y[first].tolist()))
+    if problem.plan.has_poles:
+        cause = _with_pole(problem, first, t, status, cause)
+    if not layout.batch:
+        return SolverError(f"The solve failed at t = {t:.12g}: {cause}", t, None, status)
+    index = tuple(map(int, np.unravel_index(first, layout.batch)))
+    row = index[0] if len(index) == 1 else index
+    message = (
+        f"The solve failed at t = {t:.12g} in row {row}: {cause} {len(failed)} of {layout.rows} "
+        "rows failed; on_failure='status' keeps the others."
+    )
+    return SolverError(message, t, row, status)
+
+
+def _with_pole(problem: Problem, row: int, t: float, status: Status, cause: str) -> str:
+    """Name the pole that stopped a row, or that it was closing in on when it failed."""
+    model = problem.model
+    assert isinstance(model, SymbolicModel)
+    t0, t1 = (float(np.broadcast_to(end, model.layout.rows)[row]) for end in problem.settings[:2])
+    time, divisor = model.next_pole(row, t, t1)
+    pole = f"has a pole at t = {time:.12g}, where it divides by {divisor}."
+    if status == Status.POLE:
+        pole = pole if time < np.inf else "has a pole there."
+        return f"the field {pole} End the span, or stop at a terminal event, before it."
+    return f"{cause} The field {pole}" if abs(time - t) < 0.1 * abs(t - t0) else cause
+
+
+def _cause(problem: Problem, name: str, status: Status, state: np.ndarray) -> str:
+    method, suspicion = problem.options.method, problem.model.suspicion()
+    stepper = STEPPERS.get(name) if isinstance(method, str) else method
+    size = f"The largest component of the state is {abs(state).max():.3g}."
+    stiff = " If the problem is stiff, use method='radau5'."
+    if stepper and stepper.traits.stiff:
+        stiff = ""
+    if status == Status.NOT_FINITE_AT_START:
+        if not np.isfinite(state).all():
+            return "y0 is not finite."
+        return f"the field is not finite at the start. Check y0 and the parameters.{suspicion}"
+    if status == Status.TOO_MANY_STEPS:
+        return (
+            f"{problem.settings.max_steps:.0f} steps did not reach the end.{stiff} A field that "
+            "switches back and forth across a jump needs smoothing, or a terminal event. "
+            "Otherwise raise max_steps=, with t_eval= so that not every step is kept."
+        )
+    if status == Status.STEP_TOO_SMALL:
+        return (
+            f"the step fell below what float64 can resolve. {size} The solution probably blows up "
+            "here, or the field is singular; if it jumps, name the time in breakpoints=, and if "
+            f"rounding is the limit, loosen rtol= and atol=.{stiff}"
+        )
+    newton = ", or Newton's iteration failed" if stepper and stepper.traits.implicit else ""
+    if problem.plan.adaptive:
+        return (
+            f"however short the step, its result was not finite{newton}. {size} The solution "
+            "blows up here or leaves the field's domain; a terminal event can stop it in time."
+            f"{suspicion}"
+        )
+    return (
+        f"the next step's result was not finite{newton}. {size} Either the solution blows up or "
+        f"leaves the field's domain, or dt = {problem.settings.dt:g} is too long: shorten it, or "
+        f"let the steps adapt.{stiff}{suspicion}"
+    )

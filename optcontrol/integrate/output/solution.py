@@ -1,0 +1,181 @@
+"""What `solve` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from optcontrol.integrate.output.dense import DenseOutput
+from optcontrol.integrate.posing.models import Model
+from optcontrol.integrate.posing.problem import Problem
+from optcontrol.integrate.posing.schedule import to_host
+from optcontrol.integrate.run import Records, Run
+from optcontrol.integrate.state import Status
+from optcontrol.systems.layout import is_tensor
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_STATUSES = {int(status): status for status in Status}
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The work done. Counts are per row: integers, or arrays with the batch's shape."""
+
+    steps: Any
+    rejected: Any
+    evaluations: Any
+    """Calls of the field by the method, without those that only make a Jacobian."""
+    methods: tuple[str, ...]
+    """The steppers used, in order."""
+    backend: str
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """`y[k]` is the state at `t[k]`, and NaN in a row that ended before then.
+
+    `sol[x]` is any sympy expression along the way, and `sol[x, v]` a tuple of them. With
+    `dense=True`, `sol(s)` is the state at any times s. `t_final`, `y_final` and `status` are per
+    row. Each list has an entry per event: the times, the states and the (flattened) rows at which
+    it happened.
+    """
+
+    t: Any
+    y: Any
+    t_final: Any
+    y_final: Any
+    status: Any
+    stats: Stats
+    t_events: list[Any]
+    y_events: list[Any]
+    event_rows: list[np.ndarray]
+    _model: Model = field(repr=False)
+    _dense: DenseOutput | None = field(repr=False)
+
+    @property
+    def success(self) -> bool:
+        """Whether every row reached its end or a terminal event."""
+        return bool(np.all(self.status >= 0))
+
+    def __getitem__(self, expression: Any) -> Any:
+        if isinstance(expression, tuple | list):
+            return tuple(self[item] for item in expression)
+        return self._model.evaluate(expression, self.t, self.y)
+
+    def __call__(self, times: Any) -> Any:
+        if self._dense is None:
+            raise ValueError("Solve with dense=True to evaluate the solution at any time.")
+        return self._dense(times)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": self._model.for_reading()}
+
+    def __repr__(self) -> str:
+        shape = (
+            tuple(tuple(x.shape) for x in self.y)
+            if isinstance(self.y, tuple)
+            else tuple(self.y.shape)
+        )
+        return (
+            f"<Solution with y of shape {shape}: {np.max(self.stats.steps, initial=0)} steps of "
+            f"{' then '.join(self.stats.methods)} on {self.stats.backend}"
+            f"{'' if self.success else ', with failures'}>"
+        )
+
+    def plot(self, *expressions: Any, ax: Axes | None = None) -> Axes:
+        """Draw the states, or the given expressions, against time."""
+        from optcontrol.integrate.output.plotting import plot_solution
+
+        return plot_solution(self, self._model, expressions, ax)
+
+
+def assemble(problem: Problem, run: Run, t_span: Any) -> Solution:
+    """Give a run the user's shapes. Its states are already arrays of the user's kind."""
+    model = problem.model
+    layout, ops, batch = model.layout, model.layout.ops, model.layout.batch
+    y0 = model.y0.reshape(run.y.shape)
+    t, y = _outputs(problem, run, y0)
+    if ops.recording:
+        t = _with_gradient(problem, t, t_span)
+    counts = (run.status, run.steps, run.rejected, run.evaluations)
+    status, steps, rejected, evaluations = [
+        x.astype(int).reshape(batch) if batch else int(x.item()) for x in counts
+    ]
+    dense = None
+    if problem.plan.dense:
+        dense = DenseOutput.of(layout, run.pieces, y0, problem.settings.t0, to_host(run.t))
+    return Solution(
+        t,
+        layout.unpack(y, (len(t), *batch)),
+        float(run.t[0]) if ops.xp is np and not batch else ops.precise(run.t).reshape(batch),
+        layout.unpack(run.y),
+        status if batch else _STATUSES[int(status)],
+        Stats(steps, rejected, evaluations, run.methods, run.backend),
+        *_events(model, run),
+        model,
+        dense,
+    )
+
+
+def _outputs(problem: Problem, run: Run, y0: Any) -> tuple[Any, Any]:
+    """The output times, and the states (times, rows, n)."""
+    layout, (t0, t1, *_) = problem.model.layout, problem.settings
+    ops, join = layout.ops, layout.ops.xp.concatenate
+    if run.path is not None:
+        t, y = ops.precise(run.path.scalars[:, 0]), run.path.vectors
+        if not ops.recording:
+            return t, y
+        # The two ends carry the derivatives by the span.
+        before_the_end = join([y0[None], y[1:]])[:-1]
+        return join([t[:-1], ops.precise(run.t)]), join([before_the_end, run.y[None]])
+    if problem.times is not None and run.grid is not None:
+        return ops.precise(problem.times), run.grid
+    end = run.y
+    if np.count_nonzero(run.status):
+        early = to_host(run.t) != t1
+        end = ops.where(ops.array(early[:, None], bool), np.nan, end)
+    if problem.times is not None:
+        return ops.precise(problem.times), end[None][: len(problem.times)]
+    ends = np.stack(np.broadcast_arrays(t0, t1))
+    return ops.precise(ends.reshape(2, *layout.batch) if ends.ndim > 1 else ends), join(
+        [y0[None], end[None]]
+    )
+
+
+def _with_gradient(problem: Problem, t: Any, t_span: Any) -> Any:
+    """Tie the output times to the tensors that they came from."""
+    ops = problem.model.layout.ops
+
+    def shift(given: Any) -> Any:
+        moves = is_tensor(given) and given.requires_grad
+        return ops.precise(given - given.detach()) if moves else 0.0
+
+    if problem.times is not None:
+        return t + shift(problem.options.t_eval)
+    start, end = map(shift, t_span)
+    if not (is_tensor(start) or is_tensor(end)):
+        return t
+    if problem.plan.keep_steps:  # the end is the run's, which an event may have moved
+        return ops.xp.concatenate([t[:1] + start, t[1:]]) if len(t) > 1 else t
+    return ops.xp.stack([t[0] + start, t[1] + end])
+
+
+def _events(model: Model, run: Run) -> tuple[list[Any], list[Any], list[np.ndarray]]:
+    if not model.events:
+        return [], [], []
+    layout = model.layout
+    records = run.events or Records(np.empty(0, int), np.empty((0, 2)), run.y[:0, None])
+    times = layout.ops.precise(
+        records.scalars[:, 1] if run.event_times is None else run.event_times
+    )
+    by_row = np.argsort(records.rows, kind="stable")
+    chosen = [by_row[records.scalars[by_row, 0] == k] for k in range(len(model.events))]
+    return (
+        [times[index] for index in chosen],
+        [layout.unpack(records.vectors[index, 0], (len(index),)) for index in chosen],
+        [records.rows[index] for index in chosen],
+    )

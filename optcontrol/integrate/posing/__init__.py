@@ -1,0 +1,1 @@
+"""From the arguments of `solve` to a checked problem."""

@@ -1,0 +1,108 @@
+"""The parameters and signals of a symbolic problem that is solved once, not as a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.backends.lowering import Program
+from optcontrol.control.problem import ControlProblem, Values, as_written
+from optcontrol.integrate.events import Event
+from optcontrol.integrate.posing.schedule import to_host
+from optcontrol.integrate.posing.symbolic import SymbolicModel
+from optcontrol.systems.jumps import switches_in
+from optcontrol.systems.layout import FLOAT64
+from optcontrol.systems.ode import ODE, plain_symbol
+from optcontrol.systems.signals import Feedback, Signal
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: SymbolicModel
+
+    @classmethod
+    def of(
+        cls, system: ODE, params: Mapping[Any, Any] | None, others: Iterable[sp.Expr] = ()
+    ) -> Inputs:
+        """Check `params` as `solve` does. `others` are expressions with more parameters."""
+        events = [Event(x) for x in others if x.free_symbols - {*system.equations.states}]
+        start = np.zeros(len(system.states))
+        model = SymbolicModel.of(system, start, params or {}, events, (0.0, 0.0))
+        if model.layout.batch or any(isinstance(x, Feedback) for x in model.values.values()):
+            raise ValueError("Each parameter must be one number, or a Signal of single numbers.")
+        for symbol, value in model.values.items():
+            if not isinstance(value, Signal) and not np.isfinite(to_host(value)):
+                raise ValueError(f"The parameter {symbol} is {value}.")
+        return cls(model)
+
+    def at(self, t: Any, symbols: Iterable[sp.Symbol]) -> list[Any]:
+        values = (self.model.values[symbol] for symbol in symbols)
+        return [x(t) if isinstance(x, Signal) else float(to_host(x)) for x in values]
+
+    def pulses(self, start: float, end: float) -> np.ndarray | None:
+        """Times on and about each narrow pulse, which a mesh or a long step could pass over."""
+        stops = self.model.stops(start, end, None)
+        return stops.times if stops else None
+
+
+def breakpoints_within(
+    start: float, end: float, signals: Iterable[Signal], *known: Any
+) -> np.ndarray:
+    """The ends, and between them the signals' knots and the `known` times, which may be None."""
+    found = [np.ravel(to_host(x)) for x in known if x is not None]
+    for signal in signals:
+        signal.check_covers(np.array([start, end]))
+        found.append(signal.times)
+    times, hair = np.unique(np.concatenate([[], *found])), 64 * np.spacing(max(-start, end))
+    times = times[(start + hair < times) & (times < end - hair)]
+    return np.concatenate([[start], times[np.diff(times, prepend=start) > hair], [end]])
+
+
+def jump_times(
+    problem: ControlProblem, values: Values, start: float, end: float
+) -> np.ndarray | None:
+    """When a rate, the running cost or a constraint jumps or turns, whatever the path does."""
+    signals = (x for x, value in values.items() if isinstance(value, Signal))
+    if problem.derived(switches_in_time).isdisjoint([problem.time, *signals]):
+        return None
+    return _inputs_of_terms(problem, values).model.jumps(start, end)
+
+
+def stops_within(
+    problem: ControlProblem, values: Values, start: float, end: float, signals: Sequence[Signal]
+) -> np.ndarray:
+    """The breakpoints of the signals and of the problem's terms, with those terms' pulses."""
+    timed = any(term.has(problem.time) for term in problem.along_path)
+    pulses = _inputs_of_terms(problem, values).pulses(start, end) if timed else None
+    return breakpoints_within(start, end, signals, jump_times(problem, values, start, end), pulses)
+
+
+def switches_in_time(problem: ControlProblem) -> set[sp.Symbol]:
+    """The symbols in those switches along the path that no state or control enters."""
+    variables = (*problem.states, *problem.controls)
+    arguments = (x.argument for term in problem.along_path for x in switches_in(term))
+    return {symbol for x in arguments if not x.has(*variables) for symbol in x.free_symbols}
+
+
+def _inputs_of_terms(problem: ControlProblem, values: Values) -> Inputs:
+    system = problem.derived(_terms_as_rates)
+    return Inputs.of(system, {x: values[plain_symbol(x)] for x in system.parameters})
+
+
+def _terms_as_rates(problem: ControlProblem) -> ODE:
+    held = dict.fromkeys(map(as_written, (*problem.states, *problem.controls)), sp.S.Zero)
+    return ODE(held | {sp.Dummy(): as_written(term) for term in problem.along_path}, problem.time)
+
+
+def evaluate(program: Program, inputs: Sequence[Any]) -> np.ndarray:
+    """Run a program on inputs that broadcast together. Its outputs make the last axis."""
+    with np.errstate(all="ignore"):
+        outputs = program(FLOAT64, [np.asarray(x, float) for x in inputs])
+    result = np.empty((len(outputs), *np.broadcast_shapes(*map(np.shape, inputs))))
+    for k, output in enumerate(outputs):
+        result[k] = output
+    return np.moveaxis(result, 0, -1)

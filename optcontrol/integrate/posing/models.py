@@ -1,0 +1,169 @@
+"""A system together with its initial state, parameters and events, checked and flattened."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from optcontrol.integrate.events import Event, EventFunction
+from optcontrol.integrate.posing.schedule import to_host
+from optcontrol.linalg.krylov import DENSE_LIMIT
+from optcontrol.systems.callable_dynamics import (
+    CallableDynamics,
+    HamiltonianDynamics,
+    SemilinearDynamics,
+)
+from optcontrol.systems.callables import CallableHamiltonian, Semilinear
+from optcontrol.systems.dynamics import Dynamics
+from optcontrol.systems.layout import Layout
+from optcontrol.systems.linear import DeclaredPart
+from optcontrol.systems.signals import Feedback, Signal
+
+
+class Model(ABC):
+    layout: Layout
+    y0: Any
+    """Flat, as the layout packs it."""
+    events: Sequence[Event]
+    signals: Sequence[Signal]
+    """All of them. The span must lie in their records, and their knots are breakpoints."""
+
+    @property
+    def tabulated_signals(self) -> Sequence[Signal]:
+        """Those whose pieces the field reads from the table of segments."""
+        return ()
+
+    @property
+    def has_breakpoints(self) -> bool:
+        return bool(self.signals)
+
+    def jumps(self, low: float, high: float) -> np.ndarray | None:
+        """The times at which the field is seen to jump: one row, or one for each of the batch."""
+        return None
+
+    @abstractmethod
+    def eager(self) -> tuple[Dynamics, list[EventFunction]]:
+        """The field and the event functions on the layout's back end."""
+
+    def evaluate(self, expression: Any, t: Any, y: Any) -> Any:
+        """An expression at times (k,) or (k, *batch), and states (k, *batch, n)."""
+        raise TypeError(
+            "Only the solution of a symbolic system can be indexed; use sol.y, whose first axis "
+            "is time."
+        )
+
+    def for_reading(self) -> Model:
+        """Without the Python functions that only solving needs, and which may not pickle."""
+        return self
+
+    def flat_tolerance(self, atol: Any) -> np.ndarray:
+        """A tolerance for each component, (n,), from one that broadcasts against a row's state."""
+        layout, pieces = self.layout, []
+        parts = (
+            atol if layout.is_tuple and isinstance(atol, tuple) else (atol,) * len(layout.shapes)
+        )
+        try:
+            for part, shape, paired in zip(parts, layout.shapes, layout.complex, strict=True):
+                pieces += [np.broadcast_to(to_host(part), shape).ravel()] * (1 + paired)
+        except ValueError:
+            shapes = layout.join(layout.shapes)
+            raise ValueError(f"atol must broadcast against one row's state, {shapes}.") from None
+        return np.concatenate(pieces)
+
+    def suspicion(self) -> str:
+        """What in the system could make a step fail, if anything is known to."""
+        return ""
+
+
+@dataclass(frozen=True)
+class CallableModel(Model):
+    """`params` reach the field and its Jacobian as keyword arguments."""
+
+    system: Any
+    layout: Layout
+    y0: Any
+    params: Mapping[str, Any]
+    events: Sequence[Event]
+    signals: Sequence[Signal]
+    jacobian: Any
+
+    @classmethod
+    def of(
+        cls,
+        system: Any,
+        y0: Any,
+        params: Mapping[Any, Any],
+        events: Sequence[Event],
+        batch_dims: int,
+        jacobian: Any,
+    ) -> CallableModel:
+        if not (callable(system) or isinstance(system, Semilinear)):
+            raise TypeError(
+                f"The system must be an oc.ODE or a callable f(t, y), not {type(system).__name__}."
+                " Wrap a dict of sympy rates in oc.ODE."
+            )
+        if isinstance(y0, Mapping) or not all(isinstance(name, str) for name in params):
+            raise TypeError("A callable takes y0 as an array, and params by keyword name.")
+        if not all(callable(event.condition) for event in events):
+            raise TypeError("The events of a callable must be callables g(t, y).")
+        if not (jacobian is None or callable(jacobian) or _is(jacobian, "differences")):
+            raise TypeError("jacobian must be a callable (t, y) or 'differences'.")
+        layout = Layout.of(y0, batch_dims)
+        if isinstance(system, CallableHamiltonian) and layout.ops.xp is np:
+            raise TypeError("A callable Hamiltonian needs torch's autograd: give y0 as tensors.")
+        signals = [value for value in params.values() if isinstance(value, Signal)]
+        return cls(system, layout, layout.pack(y0, "y0"), params, events, signals, jacobian)
+
+    def suspicion(self) -> str:
+        if self.y0.shape[-1] <= DENSE_LIMIT or callable(self.jacobian):
+            return ""
+        return (
+            " An implicit step of this size relies on GMRES, which can stall if it is very stiff: "
+            "a sparse jacobian= avoids that."
+        )
+
+    def for_reading(self) -> CallableModel:
+        return replace(self, system=None, params={}, events=(), jacobian=None)
+
+    def _bind(self, function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+        if not self.params:
+            return function
+
+        def value(given: Any, t: Any, y: Any) -> Any:
+            if isinstance(given, Signal):
+                if not self.layout.batch:
+                    return self.layout.ops.array(given(t))
+                times = t if given.values.ndim == 1 else t.reshape(self.layout.batch)
+                return self.layout.ops.array(given(times))
+            return given.policy(t, y) if isinstance(given, Feedback) else given
+
+        return lambda t, y: function(t, y, **{k: value(x, t, y) for k, x in self.params.items()})
+
+    def _dynamics(self) -> Dynamics:
+        system, layout = self.system, self.layout
+        jacobian = self._bind(self.jacobian) if callable(self.jacobian) else self.jacobian
+        if isinstance(system, Semilinear):
+            linear = DeclaredPart(layout, system.linear)
+            return SemilinearDynamics(layout, self._bind(system.nonlinear), jacobian, linear)
+        if isinstance(system, CallableHamiltonian):
+            driven = any(isinstance(x, Signal | Feedback) for x in self.params.values())
+            autonomous = not (system.time or driven)
+            return HamiltonianDynamics(layout, self._bind(system), jacobian, autonomous)
+        return CallableDynamics(layout, self._bind(system), jacobian)
+
+    def eager(self) -> tuple[Dynamics, list[EventFunction]]:
+        events = [per_row(self.layout, event.condition, "An event") for event in self.events]
+        return self._dynamics(), events
+
+
+def _is(value: Any, word: str) -> bool:
+    return isinstance(value, str) and value == word
+
+
+def per_row(layout: Layout, function: Callable[[Any, Any], Any], what: str) -> Callable[..., Any]:
+    """A user's function of (t, y), as a function from the solver's values to a scalar."""
+    return lambda t, y, *_: layout.per_row(function(layout.time(t), layout.lend(y)), what)

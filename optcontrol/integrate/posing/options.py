@@ -1,0 +1,69 @@
+"""The options of `solve`, checked."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from optcontrol._core.naming import unknown
+from optcontrol.steppers.base import Stepper
+
+_CHOICES = {
+    "backend": ("auto", "llvm", "numpy", "torch"),
+    "on_failure": ("raise", "status"),
+    "gradient": ("auto", "checkpoint"),
+}
+_ELSEWHERE = {"args": "params", "jac": "jacobian", "dense_output": "dense", "step_size": "dt"}
+
+
+class Options(NamedTuple):
+    """See `solve`. A named tuple, because a small compiled solve takes only microseconds."""
+
+    method: str | Stepper = "auto"
+    dt: float | None = None
+    rtol: float | None = None
+    atol: Any = None
+    max_step: float | None = None
+    max_steps: float | None = None
+    t_eval: Any = None
+    dense: bool = False
+    events: Any = None
+    breakpoints: Any = None
+    params: Any = None
+    jacobian: Any = None
+    batch_dims: int | None = None
+    backend: str = "auto"
+    gradient: str = "auto"
+    on_failure: str = "raise"
+    progress: bool = False
+    threads: int | None = None
+    lanes: int | None = None
+    executor: Any = None
+    chunks: int | None = None
+
+    def check(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(unknown(name, getattr(self, name), choices))
+        for name in ("dt", "max_step", "max_steps", "threads"):
+            value = getattr(self, name)
+            if value is not None and not value > 0:
+                hint = " The span sets the direction." if name == "dt" else ""
+                raise ValueError(f"{name} must be positive, not {value}.{hint}")
+        if self.lanes not in (None, 1, 2, 4, 8, 16, 32):
+            raise ValueError(f"lanes must be a power of two up to 32, not {self.lanes}.")
+        if self.chunks is not None:
+            if self.executor is None:
+                raise ValueError("chunks= divides a batch for an executor, so it needs executor=.")
+            if not isinstance(self.chunks, Integral) or self.chunks < 1:
+                raise ValueError(f"chunks must be a whole number, 1 or more, not {self.chunks!r}.")
+        if self.rtol is not None and not 0 <= self.rtol < 1:
+            raise ValueError(f"rtol must be at least 0 and below 1, not {self.rtol}.")
+        if self.dt is not None and not (self.dt < math.inf and self.max_step is None):
+            raise ValueError("dt= asks for fixed steps: it must be finite, and without max_step=.")
+
+
+def refuse_unknown(name: str) -> None:
+    hint = f" Here it is called {_ELSEWHERE[name]!r}." if name in _ELSEWHERE else ""
+    raise TypeError(unknown("option", name, Options._fields) + hint)

@@ -1,0 +1,182 @@
+"""From the arguments of `solve` to what a driver runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.integrate.controller import TIME_ROUNDING
+from optcontrol.integrate.events import Event
+from optcontrol.integrate.posing.models import CallableModel, Model
+from optcontrol.integrate.posing.options import Options
+from optcontrol.integrate.posing.schedule import (
+    Segments,
+    by_row,
+    extent,
+    first_output,
+    output_times,
+    span_ends,
+    to_host,
+)
+from optcontrol.integrate.posing.symbolic import SymbolicModel
+from optcontrol.integrate.state import Plan, Progress, Settings
+from optcontrol.integrate.tolerance import SMALL
+from optcontrol.systems.hazards import Horizon, Stops
+from optcontrol.systems.ode import ODE
+
+_MOST_STEPS, _MOST_COMPILED_STEPS = 1e6, 1e7
+_MOST_KEPT_NUMBERS = 2**28  # 2 GiB of steps
+
+
+class Problem(NamedTuple):
+    """Per-row numbers are floats, or numpy arrays (rows,)."""
+
+    model: Model
+    plan: Plan
+    settings: Settings
+    segments: Segments | None
+    times: np.ndarray | None
+    """The output times, if they were given."""
+    options: Options
+    horizon: Horizon | None = None
+    """A terminal event must end each row before it."""
+
+    def initial_progress(self) -> Progress:
+        """Everything but the state."""
+        t0, t1 = self.settings.t0, self.settings.t1
+        return Progress(
+            t0,
+            segment=self.segments.entered(t0, t1 < t0) if self.segments else 0.0,
+            output=first_output(self.times, t0, t1)
+            if self.times is not None and self.plan.has_times
+            else 0.0,
+        )
+
+    def time_table(self) -> np.ndarray:
+        return np.append(self.times if self.times is not None else [], np.nan)[None, :, None]
+
+
+def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True) -> Problem:
+    """Check the arguments against each other."""
+    t0, t1 = span_ends(t_span)
+    model = _model(system, y0, options, t_span, (t0, t1))
+    batch = model.layout.batch
+    t0, t1 = by_row(t0, batch, "The start of t_span"), by_row(t1, batch, "The end of t_span")
+    stops = model.stops(t0, t1, options.dt) if check and isinstance(model, SymbolicModel) else None
+    segments = _segments(model, options.breakpoints, stops, t0, t1)
+    times = None if options.t_eval is None else output_times(options.t_eval, t0, t1)
+    adaptive = options.dt is None
+    if adaptive:
+        dt = math.inf if options.max_step is None else float(options.max_step)
+        compiled = isinstance(model, SymbolicModel) and options.backend in ("auto", "llvm")
+        max_steps = _MOST_COMPILED_STEPS if compiled else _MOST_STEPS
+        if times is None and not batch:
+            max_steps = min(max_steps, max(1e3, _MOST_KEPT_NUMBERS // model.y0.shape[-1]))
+        max_steps += segments.table.shape[1] if segments else 0
+    else:
+        dt, max_steps = _fixed_step(options.dt, t0, t1), math.inf
+    settings = Settings(
+        t0, t1, dt, float(options.max_steps or max_steps), *_tolerances(model, options)
+    )
+    plan = Plan(
+        adaptive,
+        keep_steps=times is None and not batch,
+        has_times=times is not None
+        and (_moves(t_span, options, model) or not _only_the_end(times, t1)),
+        dense=bool(options.dense),
+        has_segments=segments is not None,
+        events=tuple(map(Event.kind, model.events)),
+        may_double=adaptive and not (options.rtol is None and options.atol is None),
+        scale_atol=adaptive and options.atol is None and _has_small_row(model),
+        check=check,
+        has_poles=stops is not None and stops.has_poles,
+    )
+    return Problem(
+        model, plan, settings, segments, times, options, stops.horizon if stops else None
+    )
+
+
+def _has_small_row(model: Model) -> bool:
+    ops = model.layout.ops
+    return ops.any(ops.largest(model.y0) < SMALL)
+
+
+def _moves(t_span: Any, options: Options, model: Model) -> bool:
+    """Whether a gradient by the times is wanted, so that the end and an output there differ."""
+    times = (*t_span, options.t_eval) if model.layout.ops.recording else ()
+    return bool(times) and any(getattr(time, "requires_grad", False) for time in times)
+
+
+def _only_the_end(times: np.ndarray, t1: Any) -> bool:
+    """Whether the final state is the whole output, so that the loop need not watch for times."""
+    return not len(times) or (len(times) == 1 and isinstance(t1, float) and bool(times[0] == t1))
+
+
+def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[Any]) -> Model:
+    given, params = options.events, {} if options.params is None else options.params
+    if not isinstance(params, (dict, Mapping)):
+        raise TypeError(f"params must be a dict, not {type(params).__name__}.")
+    if given is not None and (callable(given) or isinstance(given, Event | sp.Basic)):
+        given = [given]
+    events = list(map(Event.of, given or ()))
+    if not isinstance(system, ODE):
+        return CallableModel.of(
+            system, y0, params, events, options.batch_dims or 0, options.jacobian
+        )
+    if options.jacobian is not None:
+        raise ValueError("A symbolic system's Jacobian is derived; leave jacobian= out.")
+    times = [x if getattr(x, "requires_grad", False) else ends[k] for k, x in enumerate(t_span)]
+    if getattr(options.t_eval, "requires_grad", False):
+        times.append(options.t_eval.new_zeros(()))  # it makes the result a tensor, not a batch
+    model = SymbolicModel.of(system, y0, params, events, times)
+    if options.batch_dims not in (None, 0, len(model.layout.batch)):
+        raise ValueError("A symbolic system's batch is every axis of y0 but the last.")
+    return model
+
+
+def _segments(
+    model: Model, breakpoints: Any, stops: Stops | None, t0: Any, t1: Any
+) -> Segments | None:
+    if breakpoints is None and stops is None and not model.has_breakpoints:
+        return None
+    low, high = extent(t0, t1)
+    found = [x for x in (model.jumps(low, high), stops.times if stops else None) if x is not None]
+    for signal in model.signals:
+        signal.check_covers(np.array([low, high]))
+        found.append(signal.times[None])
+    if breakpoints is not None:
+        found.append(to_host(breakpoints).reshape(1, -1))
+        if np.isnan(found[-1]).any():
+            raise ValueError("breakpoints must be times, but one is NaN.")
+    return Segments.of(found, model.tabulated_signals, model.layout.batch, low, high)
+
+
+def _fixed_step(dt: Any, t0: Any, t1: Any) -> float:
+    if getattr(dt, "requires_grad", False):
+        raise ValueError("dt carries no gradient. Differentiate by the end of t_span instead.")
+    farthest = max(map(abs, extent(t0, t1)))
+    if dt <= 4 * TIME_ROUNDING * farthest:
+        raise ValueError(f"dt = {dt} is too small for float64 to tell times near {farthest} apart.")
+    return float(dt)
+
+
+def _tolerances(model: Model, options: Options) -> tuple[float, Any]:
+    """Half the digits of the state's precision by default, and never more than it can hold."""
+    ops, rtol, atol = model.layout.ops, options.rtol, options.atol
+    if rtol is None:
+        rtol = 1e-8 if ops.epsilon < 1e-15 else max(1e-5, 4 * ops.epsilon)
+    rtol = max(float(rtol), ops.epsilon)
+    if atol is None:
+        atol = 0.01 * rtol if options.rtol != 0 else 1e-10
+    if isinstance(atol, (float, int)):
+        valid, floored = 0 <= atol < math.inf, max(float(atol), ops.tiny)
+    else:
+        flat = model.flat_tolerance(atol)
+        valid, floored = bool(((flat >= 0) & (flat < math.inf)).all()), np.maximum(flat, ops.tiny)
+    if not valid:
+        raise ValueError(f"atol must be finite and not negative, not {options.atol}.")
+    return rtol, floored

@@ -1,0 +1,143 @@
+"""The times of a problem: its span, its breakpoints and its outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optcontrol.systems.layout import as_array, is_tensor
+from optcontrol.systems.signals import Signal
+
+
+def to_host(x: Any) -> np.ndarray:
+    """A float64 numpy array of the values, without their gradient."""
+    x = as_array(x)
+    if is_tensor(x):
+        from optcontrol.linalg.autograd import require_reverse_mode
+
+        require_reverse_mode(x)
+        x = x.detach().cpu().double()
+    return np.asarray(x, float)
+
+
+def span_ends(t_span: Any) -> tuple[Any, Any]:
+    """The start and the end, each a float or an array that broadcasts against the batch."""
+    try:
+        t0, t1 = t_span
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"t_span must be a pair (start, end), not {t_span!r}. Output times go in t_eval."
+        ) from None
+    if isinstance(t0, (float, int)) and isinstance(t1, (float, int)):
+        t0, t1 = float(t0), float(t1)
+        finite = math.isfinite(t1 - t0)
+    else:
+        t0, t1 = (end if end.ndim else float(end) for end in (to_host(t0), to_host(t1)))
+        finite = bool(np.isfinite(t0).all() and np.isfinite(t1).all())
+    if not finite:
+        raise ValueError(f"t_span must be finite, not {t_span!r}.")
+    return t0, t1
+
+
+def by_row(value: Any, batch: tuple[int, ...], what: str) -> Any:
+    """A float, or an array broadcast against the batch and flattened."""
+    if isinstance(value, float):
+        return value
+    try:
+        return np.broadcast_to(value, batch).ravel()
+    except ValueError:
+        raise ValueError(
+            f"{what} has shape {value.shape}, which does not fit the batch {batch}. A callable "
+            "declares its batch with batch_dims=."
+        ) from None
+
+
+def extent(t0: Any, t1: Any) -> tuple[float, float]:
+    """The earliest and the latest time of any row."""
+    if isinstance(t0, float) and isinstance(t1, float):
+        return (t0, t1) if t0 <= t1 else (t1, t0)
+    return float(np.minimum(t0, t1).min()), float(np.maximum(t0, t1).max())
+
+
+def rounding_slack(times: Any, low: float, high: float) -> float:
+    """How far outside [low, high] the precision of these times alone could have put one."""
+    return (2.0**-50 if as_array(times).itemsize == 8 else 2.0**-22) * max(abs(low), abs(high))
+
+
+def output_times(t_eval: Any, t0: Any, t1: Any) -> np.ndarray:
+    """Check `t_eval`, and pull in any times that only rounding has put outside the span."""
+    given = as_array(t_eval)
+    if given.shape == (0,) or (given.shape == (1,) and type(t1) is float and given[0] == t1):
+        return np.array([t1] * len(given), float)
+    times, (low, high) = to_host(given), extent(t0, t1)
+    if times.ndim != 1:
+        raise ValueError(f"t_eval must be a list of times, but it has shape {times.shape}.")
+    slack = rounding_slack(given, low, high)
+    inside = (low - slack <= times) & (times <= high + slack)
+    if not inside.all():
+        raise ValueError(f"t_eval has {times[~inside][0]}, outside the span [{low}, {high}].")
+    backward = np.any(t1 < t0)
+    if backward and np.any(t1 > t0):
+        raise ValueError("With t_eval, every row must run in the same direction.")
+    if (times[1:] > times[:-1] if backward else times[1:] < times[:-1]).any():
+        raise ValueError("t_eval must be sorted in the direction of integration.")
+    return np.minimum(np.maximum(times, low), high)
+
+
+def first_output(times: np.ndarray, t0: Any, t1: Any) -> Any:
+    """For each row, the index of the first output time in its span."""
+    sign = -1 if np.any(t1 < t0) else 1
+    index = np.searchsorted(sign * times, sign * t0)
+    return index.astype(float) if index.ndim else float(index)
+
+
+class Segments(NamedTuple):
+    """The stretches between breakpoints."""
+
+    table: np.ndarray
+    """(1 or rows, segments, columns): from, to, then each signal's knot and coefficients."""
+
+    @classmethod
+    def of(
+        cls,
+        breakpoints: Sequence[np.ndarray],
+        signals: Sequence[Signal],
+        batch: tuple[int, ...],
+        low: float,
+        high: float,
+    ) -> Segments:
+        """Each array of breakpoints has one row, or one for each row of the batch."""
+        shared = [times.ravel() for times in breakpoints if len(times) == 1]
+        common = np.unique(np.concatenate([np.empty(0), *shared]))
+        own = [times for times in breakpoints if len(times) > 1]
+        common = common[(low < common) & (common < high)]
+        rows = len(own[0]) if own else 1
+        inner = np.sort(np.hstack([np.broadcast_to(common, (rows, len(common))), *own]))
+        inner[:, 1:][inner[:, 1:] == inner[:, :-1]] = np.inf  # no segment is empty
+        inner.sort()
+        edge = np.full((rows, 1), np.inf)
+        columns = [np.hstack([-edge, inner]), np.hstack([inner, edge])]
+        for signal in signals:
+            piece = signal.piece(np.clip(columns[0], low, high))
+            pieces = signal.coefficients
+            if pieces.ndim > 2:
+                padding = (1,) * (len(batch) + 2 - pieces.ndim)
+                pieces = pieces.reshape(pieces.shape[:2] + padding + pieces.shape[2:])
+                pieces = np.broadcast_to(pieces, pieces.shape[:2] + batch)
+            pieces = pieces.reshape(*pieces.shape[:2], -1)
+            columns += [signal.times[piece], *pieces[:, piece, np.arange(pieces.shape[2])[:, None]]]
+        return cls(np.stack(np.broadcast_arrays(*columns), axis=-1))
+
+    def entered(self, t: Any, backward: Any) -> Any:
+        """For each row, the segment that it enters on leaving t."""
+        ends = self.table[:, :-1, 1]
+        if len(ends) == 1:
+            before, up_to = (np.searchsorted(ends[0], t, side) for side in ("left", "right"))
+        else:
+            column = np.reshape(t, (-1, 1))
+            before, up_to = (ends < column).sum(1), (ends <= column).sum(1)
+        index = np.where(backward, before, up_to).astype(float)
+        return index if index.ndim else float(index)

@@ -1,0 +1,220 @@
+"""The model of a symbolic system: its equations, with values for all that they leave open."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.backends.eager import EagerOperations
+from optcontrol.backends.lowering import Program
+from optcontrol.integrate.events import Event, EventFunction
+from optcontrol.integrate.posing.binding import (
+    bind_parameters,
+    common_batch,
+    initial_state,
+    require_value,
+    resolve,
+)
+from optcontrol.integrate.posing.models import Model, per_row
+from optcontrol.integrate.posing.schedule import Segments, extent, to_host
+from optcontrol.systems.dynamics import Dynamics, SymbolicDynamics
+from optcontrol.systems.equations import Equations
+from optcontrol.systems.hazards import Hazards, Stops
+from optcontrol.systems.jumps import Jumps
+from optcontrol.systems.layout import FLOAT64, Layout, is_tensor, operations_for
+from optcontrol.systems.ode import ODE
+from optcontrol.systems.signals import Feedback, Signal
+
+
+@dataclass(frozen=True)
+class SymbolicModel(Model):
+    system: ODE
+    equations: Equations
+    """With events, signals and symbolic feedback written in."""
+    layout: Layout
+    y0: Any
+    values: Mapping[sp.Symbol, Any]
+    """Each a float, an array that broadcasts against the batch, a Signal or a Feedback."""
+    events: Sequence[Event]
+    signals: Sequence[Signal]
+
+    @classmethod
+    def of(
+        cls,
+        system: ODE,
+        y0: Any,
+        params: Mapping[Any, Any],
+        events: Sequence[Event],
+        times: Sequence[Any],
+    ) -> SymbolicModel:
+        """`times` are the ends of the span as given, which can widen the batch or need autograd."""
+        equations, values = bind_parameters(system, params, events)
+        signals = [x for x in values.values() if isinstance(x, Signal)]
+        for symbol in equations.parameters:
+            require_value(values, symbol)
+        y0 = initial_state(system, y0, values, times[0])
+        arrays = [x for x in (*values.values(), *times) if hasattr(x, "shape")]
+        batch, precise = tuple(y0.shape[:-1]), [y0]
+        if arrays or signals:
+            shapes = [x.shape for x in arrays] + [x.values.shape[1:] for x in signals]
+            batch = common_batch(batch, shapes)
+            if not (is_tensor(y0) and y0.is_floating_point()):
+                precise += filter(is_tensor, arrays)
+        ops = operations_for(precise)
+        layout, y0 = Layout(ops, batch, (y0.shape[-1:],)), ops.array(y0)
+        if batch:
+            y0 = ops.xp.broadcast_to(y0, batch + y0.shape[-1:]).reshape(-1, y0.shape[-1])
+        return cls(system, equations, layout, y0, values, events, signals)
+
+    @property
+    def tabulated_signals(self) -> Sequence[Signal]:
+        return self.signals
+
+    @property
+    def compilable(self) -> bool:
+        """Whether there is no Python to call on the way."""
+        return len(self.events) == len(self.equations.events) and not any(
+            isinstance(self.values[symbol], Feedback) for symbol in self.equations.parameters
+        )
+
+    def on(self, ops: EagerOperations) -> SymbolicModel:
+        """The same model on another eager back end."""
+        y0 = to_host(self.y0) if ops is FLOAT64 else self.y0
+        return replace(self, layout=replace(self.layout, ops=ops), y0=ops.array(y0))
+
+    def for_reading(self) -> SymbolicModel:
+        return replace(self, events=())
+
+    def by_row(self, symbol: sp.Symbol) -> Any:
+        """A constant parameter on the host: a float, or one value for each row."""
+        value = self.values[symbol]
+        return (
+            value
+            if isinstance(value, float)
+            else np.broadcast_to(to_host(value), self.layout.batch).ravel()
+        )
+
+    def column(self, symbol: sp.Symbol) -> Any:
+        """A parameter as a scalar of the layout's back end, or as a function that gives one."""
+        value, layout = self.values[symbol], self.layout
+        if isinstance(value, Feedback):
+            return per_row(layout, value.policy, f"The feedback for {symbol}")
+        # What may be compared with the time needs the time's precision.
+        value = layout.ops.array(value) if self.equations.autonomous else layout.ops.precise(value)
+        return (
+            layout.ops.xp.broadcast_to(value, layout.batch).reshape(-1, 1) if value.ndim else value
+        )
+
+    def eager(self) -> tuple[Dynamics, list[EventFunction]]:
+        equations = self.equations
+        parameters = [self.column(symbol) for symbol in equations.parameters]
+        dynamics = SymbolicDynamics(self.layout.ops, equations, parameters)
+        programs = iter(equations.event_programs)
+        return dynamics, [
+            partial(dynamics.scalar, next(programs))
+            if isinstance(event.condition, sp.Basic)
+            else per_row(self.layout, event.condition, "An event")
+            for event in self.events
+        ]
+
+    def _constants(self) -> frozenset[sp.Symbol]:
+        parameters = self.equations.parameters
+        return frozenset(x for x in parameters if not isinstance(self.values[x], Feedback))
+
+    @property
+    def switches(self) -> Jumps:
+        cache = self.equations.cache
+        if Jumps not in cache:
+            cache[Jumps] = Jumps(self.equations, self._constants())
+        return cache[Jumps]
+
+    @property
+    def has_breakpoints(self) -> bool:
+        return bool(self.signals or self.switches)
+
+    def jumps(self, low: float, high: float) -> np.ndarray | None:
+        if not (switches := self.switches):
+            return None
+        pieces = None
+        if switches.follow_signals:
+            knots = [signal.times[None] for signal in self.signals]
+            pieces = Segments.of(knots, self.signals, self.layout.batch, low, high).table
+        return switches.times([self.by_row(x) for x in switches.parameters], low, high, pieces)
+
+    def _hazards(self, adaptive: bool) -> Hazards:
+        cache, key = self.equations.cache, (Hazards, adaptive)
+        if key not in cache:
+            cache[key] = Hazards(self.equations, self._constants(), adaptive)
+        return cache[key]
+
+    def stops(self, t0: Any, t1: Any, dt: float | None) -> Stops | None:
+        """For the pulses and poles in time. `dt` is the length of the steps, if they are fixed."""
+        if self.equations.autonomous or not (hazards := self._hazards(dt is None)):
+            return None
+        values = [self.by_row(x) for x in hazards.parameters]
+        if not type(t0) is type(t1) is float and all(type(x) is float for x in values):
+            low, high = extent(t0, t1)
+            if high - low <= np.sum(abs(t1 - t0)):  # one table for all rows is the smaller
+                t0, t1 = (high, low) if np.all(t1 <= t0) else (low, high)
+        stops = hazards.stops(values, t0, t1, math.inf if dt is None else float(dt))
+        if stops and stops.horizon and not any(event.terminal for event in self.events):
+            stops.horizon.check(t1)
+        return stops
+
+    def next_pole(self, row: int, t: float, t1: float) -> tuple[float, sp.Expr]:
+        """Its time, which is ∞ if there is none before t1, and the divisor that vanishes there."""
+        hazards, rows = self._hazards(False), self.layout.rows
+        values = [np.broadcast_to(self.by_row(x), rows)[row] for x in hazards.parameters]
+        return hazards.pole_near(values, t, t1)
+
+    def evaluate(self, expression: Any, t: Any, y: Any) -> Any:
+        ops, equations = self.layout.ops, self.equations
+        if isinstance(expression, str):
+            expression = resolve(expression, [*self.system.states, *self.system.parameters], "name")
+        if not isinstance(expression, sp.Basic):
+            raise TypeError("Index a solution with a sympy expression, as in sol[x]; use sol.y[k].")
+        expression = self.system.in_symbols(expression)
+        if expression in equations.states:
+            return y[..., equations.states.index(expression)]
+        laws = {x: v.policy for x, v in self.values.items() if isinstance(v, Feedback)}
+        expression = expression.xreplace({x: p for x, p in laws.items() if isinstance(p, sp.Basic)})
+        t = t.reshape(t.shape + (1,) * (y.ndim - 1 - t.ndim))
+        inputs = {equations.time: t} | {x: y[..., i] for i, x in enumerate(equations.states)}
+        for symbol in expression.free_symbols & self.values.keys():
+            # The NaN of a row that has ended must not reach the gradient of a shared parameter.
+            inputs[symbol] = ops.gate(
+                y[..., 0] == y[..., 0], self._along(self.values[symbol], t, y)
+            )
+        with np.errstate(all="ignore"):
+            (value,) = Program([expression], list(inputs))(ops, list(inputs.values()))
+        return (
+            value
+            if expression.is_Boolean or expression.is_Relational
+            else ops.array(value) + 0 * y[..., 0]
+        )
+
+    def _along(self, value: Any, t: Any, y: Any) -> Any:
+        """A parameter's values along a trajectory."""
+        layout, ops = self.layout, self.layout.ops
+        if isinstance(value, Signal):
+            return ops.array(value.elementwise(to_host(t)))
+        if isinstance(value, Feedback):
+            policy = per_row(layout, value.policy, "The feedback")
+            times = [s.reshape(-1, 1) if layout.batch else float(s) for s in t]
+            columns = [
+                policy(s, state) + 0 * state.reshape(layout.rows, -1)[:, :1]
+                for s, state in zip(times, y, strict=True)
+            ]
+            return ops.array(ops.xp.stack(columns)).reshape(y.shape[:-1])
+        return ops.precise(value)
+
+    def suspicion(self) -> str:
+        pieces = {piece for rate in self.equations.rates for piece in rate.atoms(sp.Piecewise)}
+        gaps = sorted(str(piece) for piece in pieces if piece.args[-1].cond is not sp.true)
+        return f" {gaps[0]} is NaN where no branch applies." if gaps else ""

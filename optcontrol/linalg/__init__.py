@@ -1,0 +1,1 @@
+"""Jacobians, and the linear solves of implicit methods."""

@@ -1,0 +1,1 @@
+"""Solving the rows of a batch in chunks, on an executor."""

@@ -1,0 +1,179 @@
+"""The right-hand side, as a stepper sees it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from optcontrol.backends.operations import (
+    UNIT_BLOCK,
+    Block,
+    BlockSolver,
+    Jacobian,
+    Operations,
+    Scalar,
+    Tally,
+    Vector,
+)
+from optcontrol.steppers.newton import StageEquations
+from optcontrol.steppers.tableau import Coupling
+from optcontrol.systems.dynamics import Dynamics, SignalTerms
+from optcontrol.systems.linear import LinearPart
+
+_ONE_STAGE = Coupling.of(UNIT_BLOCK)
+_NOT_SEPARABLE = (
+    "A splitting method needs a separable H = T(p) + V(q), and this one is not. Use "
+    "method='gauss4' or 'implicit_midpoint', which are symplectic for any H."
+)
+
+
+@dataclass
+class Context:
+    """What a field and its parts share. The loop keeps the window and `terms` up to date."""
+
+    rtol: Scalar
+    atol: Scalar | Vector
+    adaptive: bool
+    calls: Tally
+    y0: Vector
+    earliest: Scalar
+    latest: Scalar
+    reach: Scalar = math.inf
+    """A time farther than this outside the window is meant, and is not an effect of rounding."""
+    terms: SignalTerms = ()
+
+
+class Field:
+    """`f(t, y)`, with the solves and the parts of f that implicit and splitting methods need.
+
+    Times are held on the current side of any jump, and rounding never takes them out of the span.
+    """
+
+    def __init__(self, dynamics: Dynamics, context: Context, semilinear: bool = False) -> None:
+        self.dynamics, self.context = dynamics, context
+        self.ops: Operations = dynamics.ops
+        self._semilinear = dynamics.semilinear(context.y0) if semilinear else None
+
+    def confine(self, t: Scalar) -> Scalar:
+        ops, context = self.ops, self.context
+        inside = ops.clip(t, context.earliest, context.latest)
+        return t if inside is t else ops.where(abs(inside - t) > context.reach, t, inside)
+
+    def __call__(self, t: Scalar, y: Vector) -> Vector:
+        context = self.context
+        context.calls.add()
+        return self.dynamics.rate(self.confine(t), y, context.terms)
+
+    def scale(self, y: Vector, y_new: Vector) -> Vector:
+        """The error that the tolerances allow in each component on a step from y to y_new."""
+        size = self.ops.maximum(abs(y), abs(y_new))
+        return self.context.atol + self.context.rtol * size
+
+    def linearize(self, t: Scalar, y: Vector) -> Linearization:
+        return Linearization(self, t, y)
+
+    def implicit(self, t: Scalar, b: Vector, h: Scalar) -> Vector:
+        """The Y with Y = b + h f(t, Y), or NaN in a row where Newton's iteration fails."""
+        return b + self.implicit_stages([t], b, h, _ONE_STAGE, self.linearize(t, b))[0]
+
+    def implicit_stages(
+        self,
+        times: Sequence[Scalar],
+        b: Vector,
+        h: Scalar,
+        coupling: Coupling,
+        linearization: Linearization,
+        guess: Sequence[Vector] | None = None,
+    ) -> Sequence[Vector]:
+        """The Zᵢ with Zᵢ = h Σⱼ aᵢⱼ f(timesⱼ, b + Zⱼ), or NaN where Newton's iteration fails."""
+        start = guess or [self.ops.zeros_like(b)] * len(times)
+        return StageEquations(self, times, b, h, coupling).solve(linearization, start)
+
+    # Positions and momenta
+
+    @cached_property
+    def _halves(self) -> list[Field]:
+        return [type(self)(half, self.context) for half in self.dynamics.halves()]
+
+    @property
+    def velocity(self) -> Field:
+        """The field (q̇, 0)."""
+        return self._halves[0]
+
+    @property
+    def force(self) -> Field:
+        """The field (0, ṗ)."""
+        return self._halves[1]
+
+    @cached_property
+    def _separated(self) -> list[Field]:
+        halves = self._halves
+        if not self.dynamics.separable(self.context.earliest, self.context.y0):
+            raise ValueError(_NOT_SEPARABLE)
+        return halves
+
+    def kick(self, t: Scalar, y: Vector, h: Scalar, force: Vector | None = None) -> Vector:
+        """Move the momenta for a time h. Pass `force` if `f.force(t, y)` is already known."""
+        return y + h * (self._separated[1](t, y) if force is None else force)
+
+    def drift(self, t: Scalar, y: Vector, h: Scalar) -> Vector:
+        """Move the positions from t to t + h, with their velocity at the middle of that time."""
+        middle = t + 0.5 * h
+        moved = y + h * self._separated[0](middle, y)
+        if not self.dynamics.separable_along(self.confine(middle), y, moved):
+            raise ValueError(_NOT_SEPARABLE)
+        return moved
+
+    # y′ = Ly + N(t, y)
+
+    def _split(self) -> tuple[LinearPart, Dynamics]:
+        return self._semilinear or self.dynamics.semilinear(self.context.y0)
+
+    @property
+    def linear(self) -> LinearPart:
+        """L: call it, or use its `solve(h, b)` and `flow(h, y, forcing)`."""
+        return self._split()[0]
+
+    @property
+    def nonlinear(self) -> Field:
+        """The field N."""
+        return type(self)(self._split()[1], self.context)
+
+
+class Linearization:
+    """The field's derivatives at one point, computed when they are first needed."""
+
+    def __init__(self, field: Field, t: Scalar, y: Vector) -> None:
+        self._field, self._t, self._y = field, field.confine(t), y
+        self._solvers: dict[tuple[int, Block], tuple[Any, BlockSolver]] = {}
+
+    @cached_property
+    def _jacobian(self) -> Jacobian:
+        context = self._field.context
+        return self._field.dynamics.jacobian(self._t, self._y, context.terms, context.rtol)
+
+    def coupled(self, h: Scalar, block: Block) -> BlockSolver:
+        """Prepare to solve xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ. Asking twice factors once."""
+        if (id(h), block) not in self._solvers:
+            self._solvers[id(h), block] = h, self._jacobian.shifted(h, block)
+        return self._solvers[id(h), block][1]
+
+    def shifted(self, h: Scalar, gamma: float = 1.0) -> Callable[[Vector], Vector]:
+        """The function b ↦ (I − γhJ)⁻¹ b."""
+        solve = self.coupled(h, ((float(gamma),),))
+        return lambda b: solve([b])[0]
+
+    def time_derivative(self, dt: Scalar) -> Vector:
+        """∂f/∂t: exact for a symbolic system, and otherwise by differences within the step dt."""
+        f, t, y = self._field, self._t, self._y
+        exact = f.dynamics.time_derivative(t, y, f.context.terms)
+        if exact is not None:
+            return exact
+        ops = f.ops
+        step = (t + ops.epsilon ** (1 / 3) * dt) - t
+        value = f(t, y)
+        change = 4 * (f(t + step, y) - value) - (f(t + 2 * step, y) - value)
+        return change / ops.like_state(ops.where(step == 0, 1.0, 2 * step))
