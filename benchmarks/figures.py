@@ -47,6 +47,7 @@ def commands(data: Path | None, out: Path) -> dict[str, list[Command]]:
             [EXAMPLES / "demo.py", out / "demo"],
         ],
         **{name: [[HERE / f"{name}.py"]] for name in PLAIN},
+        "callables": [[HERE / "callables.py"], [HERE / "callables.py", "held_out"]],
         "streams": [[HERE / "streams.py", *with_data]],
         "flow": [[HERE / "flow.py", *with_data]],
         "flow_gpu": [[HERE / "flow_gpu.py"]],
