@@ -77,6 +77,7 @@ class PaperLearner(HamiltonianLearner):
         self.bfloat16 = config.precision == "bfloat16" or (
             config.precision == "auto" and has_bfloat16(self.device)
         )
+        self.flow_network = flow_network
         model = networks.Relaxation(flow_network, config.c, self.bfloat16, channels_last)
         self._g = networks.Modifier(input_network).to(self.device)
         modification = networks.FrameModification(

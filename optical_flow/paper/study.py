@@ -1,6 +1,5 @@
 """One run of the case study: a learner, a stream, and a folder from which it can be resumed."""
 
-import hashlib
 import time
 from collections.abc import Generator, Iterable
 from contextlib import closing
@@ -14,6 +13,7 @@ from tqdm import tqdm
 
 from optical_flow.io.atomic import write_atomically
 from optical_flow.io.checkpoint import read_checkpoint, write_checkpoint
+from optical_flow.paper import identity
 from optical_flow.paper.learner import PaperLearner
 from optical_flow.paper.results import COLUMNS, Measurement, Pair, Results, measure
 from optical_flow.paper.source import Source
@@ -22,7 +22,9 @@ from optical_flow.recording.folder import CHECKPOINT, METRICS
 
 FIGURE_1, FIGURE_2 = "figure1.png", "figure2.png"
 
+_VERSION = 2  # of the settings in a checkpoint; those of version 1 have no number
 _CHECKPOINT_SECONDS = 20.0
+_REMEDY = "Give the same input and options, or another folder, or --overwrite."
 
 
 class Study:
@@ -45,7 +47,7 @@ class Study:
         """Why the run cannot go on, if that has been recorded."""
         self._settings = {**asdict(learner.config), "network": network, **source.settings()}
         self._settings["precision"] = "bfloat16" if learner.bfloat16 else "float32"
-        self._settings["layers"] = hashlib.sha256(repr(learner.model).encode()).hexdigest()[:16]
+        self._layers = identity.layers(learner.flow_network)
         self._rows: list[list[float]] = []
         self._pictures: dict[int, dict[str, np.ndarray]] = {}
         self._unsaved, self._saved_at = False, time.monotonic()
@@ -108,7 +110,11 @@ class Study:
         for index, pictures in self._pictures.items():
             tensors |= {f"picture.{index}.{k}": torch.from_numpy(x) for k, x in pictures.items()}
         lines = [COLUMNS, *([f"{value:.7g}" for value in row] for row in self._rows)]
-        settings = self._settings | {"failure": self.failure}
+        settings = self._settings | {
+            "study": _VERSION,
+            "layers": self._layers,
+            "failure": self.failure,
+        }
         with deferred_interrupt():
             write_atomically(
                 self.folder / METRICS, "".join(",".join(line) + "\n" for line in lines).encode()
@@ -122,12 +128,19 @@ class Study:
         tensors, settings = read_checkpoint(path)
         if "table" not in tensors:
             raise ValueError(f"{path} is not a checkpoint of the case study.")
+        if (version := settings.get("study", 1)) not in (1, _VERSION):
+            raise ValueError(
+                f"{path} holds a study of version {version}; this release reads 1 and {_VERSION}."
+            )
         for name, value in self._settings.items():
             if settings.get(name) != value:
                 raise ValueError(
-                    f"{path} was made with {name} = {settings.get(name)}, not {value}. "
-                    "Give the same input and options, or another folder, or --overwrite."
+                    f"{path} was made with {name} = {settings.get(name)}, not {value}. {_REMEDY}"
                 )
+        network = self.learner.flow_network
+        own = identity.version_1_digest(network) if version == 1 else self._layers
+        if settings.get("layers") != own:
+            raise ValueError(f"{path} was made with another flow network. {_REMEDY}")
         self.learner.load_state_dict(_under("learner.", tensors))
         self._rows, self.failure = tensors["table"].tolist(), settings.get("failure")
         for name, picture in _under("picture.", tensors).items():

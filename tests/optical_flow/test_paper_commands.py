@@ -113,6 +113,28 @@ def test_resuming_after_ctrl_c_gives_the_unbroken_run(folder, monkeypatch):
         assert_same_results(folder / "whole", folder / "broken")
 
 
+@pytest.mark.usefixtures("no_drawing")
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("Small", "Renamed", None),
+        ("Dropout(0.1)", "Dropout(0.2)", "another flow network"),
+        ("Dropout(0.1)", "Tanh()", "another flow network"),
+        ("3, padding=1", "5, padding=2", "another flow network"),
+    ],
+)
+def test_a_checkpoint_knows_its_network_by_the_layers(old, new, message, monkeypatch):
+    assert invoke("paper", *SHORT).exit_code == 0
+    edited = {}
+    exec(NETWORKS.replace(old, new), edited)
+    monkeypatch.setattr("paper_networks.small", edited["small"])
+    result = invoke("paper", *SHORT, "--resume")
+    if message:
+        assert_fails(result, message)
+    else:
+        assert result.exit_code == 0
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 @pytest.mark.usefixtures("no_drawing")
 def test_resuming_after_a_kill_gives_the_unbroken_run(folder):
