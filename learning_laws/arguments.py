@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.arrays import as_array, is_complex, to_host
 from optcontrol._core.naming import unknown
-from optcontrol.integrate.posing.schedule import span_ends, to_host
-from optcontrol.systems.layout import as_array, is_complex
+from optcontrol.integrate.posing.schedule import span_ends
 
 if TYPE_CHECKING:
     from learning_laws.action import Action

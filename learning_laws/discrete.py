@@ -13,9 +13,9 @@ import sympy as sp
 import optcontrol as oc
 from learning_laws.arguments import weights_of
 from learning_laws.potential import V
+from optcontrol._core.arrays import to_host
 from optcontrol.backends.lowering import Program
 from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.euler_lagrange import Jet
 

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from optcontrol._core.errors import SolverError, Status
 from optcontrol._solve import solve, step
 from optcontrol.integrate.events import Event
-from optcontrol.integrate.output.failures import SolverError
 from optcontrol.integrate.output.solution import Solution, Stats
-from optcontrol.integrate.state import Status
-from optcontrol.steppers.base import Step, Stepper, StepperWithMemory, Traits
+from optcontrol.steppers.base import Step, Stepper, StepperWithMemory
 from optcontrol.steppers.field import Field
 from optcontrol.steppers.registry import RungeKutta, get_stepper, methods
+from optcontrol.steppers.traits import Traits
 from optcontrol.systems.callables import Diagonal, Semilinear
 from optcontrol.systems.hamiltonian import Hamiltonian
 from optcontrol.systems.ode import ODE

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from optcontrol._core.arrays import is_tensor, to_host
 from optcontrol._core.progress import progress_bar
-from optcontrol.integrate.dispatch import dispatch
+from optcontrol.adjoint.dispatch import run_stepper
+from optcontrol.integrate.dispatch import Drive
 from optcontrol.integrate.output.failures import first_failure
 from optcontrol.integrate.output.solution import Solution, assemble
 from optcontrol.integrate.posing.options import Options, refuse_unknown
 from optcontrol.integrate.posing.problem import Problem, pose
-from optcontrol.integrate.posing.schedule import to_host
-from optcontrol.integrate.run import Run
+from optcontrol.integrate.run import Run, Show
 from optcontrol.steppers.base import Stepper
-from optcontrol.systems.layout import is_tensor
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -148,12 +149,24 @@ def _widened(time: Any) -> Any:
     return array if array.ndim else float(array)
 
 
+def dispatch(problem: Problem, t_span: Any, show: Show) -> Run:
+    """Run a problem in this process. The run's states are arrays of the kind that the user gave."""
+    method = problem.options.method
+    if isinstance(method, str) and ":" in method:
+        from optcontrol.adapters import run_external
+
+        return run_external(problem, show, t_span)
+    return run_stepper(problem, t_span, show)
+
+
 def _run(problem: Problem, t_span: Any) -> Run:
-    drive = dispatch
+    drive: Drive = dispatch
     if problem.options.executor is not None:
-        from optcontrol.parallel.executor import run_on_executor as drive
+        from optcontrol.parallel.executor import run_on_executor
+
+        drive = partial(run_on_executor, dispatch)
     if problem.options.progress:
-        with progress_bar(problem.settings) as show:
+        with progress_bar(problem.settings.t0, problem.settings.t1) as show:
             run = drive(problem, t_span, show)
     else:
         run = drive(problem, t_span, None)

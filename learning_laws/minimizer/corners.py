@@ -10,9 +10,9 @@ from learning_laws.minimizer.path import Path
 from learning_laws.minimizer.problem import Problem
 from learning_laws.minimizer.scan import jump_times
 from learning_laws.potential import V
+from optcontrol._core.arrays import to_host
 from optcontrol.backends.lowering import Program
 from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.systems.euler_lagrange import Jet
 from optcontrol.systems.jumps import switches_in
 from optcontrol.systems.ode import name_of

@@ -16,10 +16,10 @@ from learning_laws.law import Law
 from learning_laws.minimizer.motion import Motion
 from learning_laws.potential import V
 from learning_laws.weight_law import WeightLaw
+from optcontrol._core.arrays import to_host
 from optcontrol.backends.lowering import Program
 from optcontrol.bvp.problem import Conditions
 from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.euler_lagrange import Jet
 from optcontrol.systems.ode import name_of

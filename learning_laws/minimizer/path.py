@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import optcontrol as oc
-from optcontrol.integrate.posing.schedule import to_host
-from optcontrol.systems.layout import is_tensor
+from optcontrol._core.arrays import is_tensor, to_host
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -17,11 +17,11 @@ from learning_laws.exponentials import without_overflow
 from learning_laws.minimizer.motion import Motion, SymbolicMotion
 from learning_laws.potential import V
 from learning_laws.terms import tidy
+from optcontrol._core.arrays import as_array, is_tensor
 from optcontrol._core.naming import unknown
 from optcontrol.backends.lowering import Program
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.euler_lagrange import Jet, growth_rate
-from optcontrol.systems.layout import as_array, is_tensor
 from optcontrol.systems.ode import name_of
 
 if TYPE_CHECKING:

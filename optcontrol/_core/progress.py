@@ -8,18 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from optcontrol.integrate.state import Settings
-
 
 @contextmanager
-def progress_bar(settings: Settings) -> Iterator[Callable[[Any], None]]:
+def progress_bar(t0: float | np.ndarray, t1: float | np.ndarray) -> Iterator[Callable[[Any], None]]:
     """Yield a function that takes the time of each row, and shows the share of the work done."""
     from tqdm.auto import tqdm
 
-    total = float(np.mean(abs(settings.t1 - settings.t0))) or 1.0
+    total = float(np.mean(abs(t1 - t0))) or 1.0
     with tqdm(total=1000, bar_format="{percentage:3.0f}%|{bar}| {elapsed}<{remaining}") as bar:
 
         def show(t: Any) -> None:
-            bar.update(round(1000 * float(np.mean(abs(t - settings.t0))) / total) - bar.n)
+            bar.update(round(1000 * float(np.mean(abs(t - t0))) / total) - bar.n)
 
         yield show

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from optcontrol.integrate.posing.schedule import rounding_slack, to_host
+from optcontrol._core.arrays import rounding_slack, to_host
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._core.arrays import to_host
 from optcontrol.backends.eager import DenseMatrix
 from optcontrol.backends.operations import Jacobian, Scalar, Vector
 from optcontrol.integrate.events import EventFunction
 from optcontrol.integrate.posing.models import Model
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.schedule import Segments, to_host
+from optcontrol.integrate.posing.schedule import Segments
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
 from optcontrol.systems.layout import FLOAT64, Layout

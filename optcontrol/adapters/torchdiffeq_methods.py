@@ -14,12 +14,13 @@ from torchdiffeq._impl.odeint import SOLVERS
 from torchdiffeq._impl.rk_common import _runge_kutta_step
 
 from optcontrol.adapters.filters import filtered
+from optcontrol.adjoint.dispatch import run_stepper
 from optcontrol.backends.operations import Scalar, Vector
-from optcontrol.integrate.dispatch import dispatch
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run, Show
-from optcontrol.steppers.base import Step, Stepper, StepperWithMemory, Traits
+from optcontrol.steppers.base import Step, Stepper, StepperWithMemory
 from optcontrol.steppers.field import Field
+from optcontrol.steppers.traits import Traits
 
 _UNCONVERGED = "Functional iteration did not converge"
 
@@ -156,4 +157,4 @@ def run(name: str, problem: Problem, t_span: Any, show: Show) -> Run:
             "cannot take a batch of independent rows."
         )
     options = problem.options._replace(method=stepper, backend=layout.ops.xp.__name__)
-    return dispatch(problem._replace(options=options), t_span, show)
+    return run_stepper(problem._replace(options=options), t_span, show)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from optcontrol._core.autograd import differentiated
 from optcontrol.adjoint.moving_times import MovingTimes
 from optcontrol.adjoint.probe import Probe
 from optcontrol.backends.operations import Scalar, Vector, leaves
 from optcontrol.backends.torch_operations import TorchOperations
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.linalg.autograd import differentiated
 from optcontrol.steppers.base import Step, Stepper, Wrapper
 from optcontrol.steppers.field import Field
 

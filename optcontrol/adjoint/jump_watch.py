@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optcontrol._core.autograd import differentiated
 from optcontrol.adjoint.jump_search import Arc, Jump, Point, Rate, find_jump, moves, unevenly
 from optcontrol.adjoint.probe import Probe
 from optcontrol.adjoint.refusals import Refusal, jump_in_state, jump_in_time, refusing
@@ -19,7 +20,6 @@ from optcontrol.backends.interception import Replacing, uncompiled
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.integrate.state import Progress
-from optcontrol.linalg.autograd import differentiated
 
 
 class JumpWatch:

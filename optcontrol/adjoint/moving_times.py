@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optcontrol._core.arrays import to_host
+from optcontrol._core.autograd import require_reverse_mode
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.integrate.run import Run
 from optcontrol.integrate.state import EVENT, FINISHED
-from optcontrol.linalg.autograd import require_reverse_mode
 
 
 class MovingTimes:

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from optcontrol._core.autograd import differentiated
 from optcontrol.backends.continuity import Survey
 from optcontrol.backends.interception import RandomState
 from optcontrol.integrate.controller import TIME_ROUNDING
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.linalg.autograd import differentiated
 
 
 class Probe:

@@ -11,9 +11,9 @@ import sympy as sp
 import torch
 from torch import Tensor
 
+from optcontrol._core.arrays import to_host
 from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
 from optcontrol.systems.equations import Equations, regular

@@ -12,11 +12,12 @@ import numpy as np
 import sympy as sp
 import torch
 
+from optcontrol._core.arrays import to_host
 from optcontrol.adjoint.refusals import jump_in_state
 from optcontrol.integrate.dispatch import run_on
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.schedule import Segments, to_host
+from optcontrol.integrate.posing.schedule import Segments
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Records
 from optcontrol.systems.calculus import gradient

@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.arrays import is_tensor
+from optcontrol._core.errors import SolverError
+from optcontrol._core.naming import unknown
 from optcontrol._solve import solve
 from optcontrol.analysis.labels import label
 from optcontrol.backends.operations import leaves
-from optcontrol.integrate.output.failures import SolverError
 from optcontrol.integrate.output.solution import Solution
 from optcontrol.integrate.posing.schedule import span_ends
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import get_stepper
 from optcontrol.systems.hamiltonian import Hamiltonian
-from optcontrol.systems.layout import is_tensor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -167,7 +168,13 @@ class WorkPrecision:
         """Draw "seconds", "evaluations" or "steps" against the error."""
         from optcontrol.analysis.plotting import plot_work_precision
 
-        return plot_work_precision(self, work, ax)
+        if work not in (kinds := ("seconds", "evaluations", "steps")):
+            raise ValueError(unknown("kind of work", work, kinds))
+        curves = {
+            method: [(m.error, getattr(m, work)) for m in measurements if m.error > 0]
+            for method, measurements in self.by_method().items()
+        }
+        return plot_work_precision(curves, work, ax)
 
 
 def work_precision(

@@ -1,32 +1,35 @@
 """Drawing stability regions and work–precision diagrams."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from optcontrol._core.naming import unknown
-from optcontrol.analysis.convergence import WorkPrecision
-from optcontrol.analysis.labels import label
-from optcontrol.analysis.stability import OscillatorStability, Stability
+StabilityFunction = Callable[[np.ndarray | float], np.ndarray]
 
-_WORK = ("seconds", "evaluations", "steps")
 _PIXELS = 400
 
 
-def plot_region(stability: Stability, points: np.ndarray, ax: Axes | None) -> Axes:
-    """A splitting method's region is a stretch of the imaginary axis."""
+def plot_region(
+    stability: StabilityFunction,
+    name: str,
+    limit: float | None,
+    points: np.ndarray,
+    ax: Axes | None,
+) -> Axes:
+    """Shade where |R(z)| ≤ 1, or for a splitting method the imaginary axis up to ±`limit`."""
     ax = ax or plt.subplots(layout="constrained")[1]
-    (line,) = ax.plot([], [], label=label(stability.stepper))
-    color, splitting = line.get_color(), isinstance(stability, OscillatorStability)
-    outline = np.array([1j * stability.max_step(1j)]) if splitting else _outline(stability)
+    (line,) = ax.plot([], [], label=name)
+    color = line.get_color()
+    outline = _outline(stability) if limit is None else np.array([1j * limit])
     shown = np.concatenate([outline[np.isfinite(outline)], points, [-1, 1 + 1j]])
     left, right, top = (
         1.2 * x for x in (shown.real.min(), shown.real.max(), abs(shown.imag).max())
     )
-    if splitting:
-        reach = min(stability.max_step(1j), top)
+    if limit is not None:
+        reach = min(limit, top)
         line.set(data=([0, 0], [-reach, reach]), linewidth=4, solid_capstyle="butt", alpha=0.6)
         left, right = -top, top
     else:
@@ -49,7 +52,7 @@ def plot_region(stability: Stability, points: np.ndarray, ax: Axes | None) -> Ax
     return ax
 
 
-def _outline(stability: Stability) -> np.ndarray:
+def _outline(stability: StabilityFunction) -> np.ndarray:
     """Points on the region's edge: all of it, or the part near the origin if it has no end."""
     radii = np.geomspace(0.1, 1e5, 600)
     rays = radii * np.exp(1j * np.linspace(0, np.pi, 180))[:, None]
@@ -59,13 +62,13 @@ def _outline(stability: Stability) -> np.ndarray:
     return edge if not stable[:, -1].any() or stable[:, -1].all() else edge[abs(edge) < 6]
 
 
-def plot_work_precision(result: WorkPrecision, work: str, ax: Axes | None) -> Axes:
-    if work not in _WORK:
-        raise ValueError(unknown("kind of work", work, _WORK))
+def plot_work_precision(
+    curves: Mapping[str, Sequence[tuple[float, float]]], work: str, ax: Axes | None
+) -> Axes:
+    """Draw each method's pairs (error, work) on logarithmic axes."""
     ax = ax or plt.subplots(layout="constrained")[1]
-    for method, measurements in result.by_method().items():
-        shown = [m for m in measurements if m.error > 0]
-        ax.plot([m.error for m in shown], [getattr(m, work) for m in shown], "o-", label=method)
+    for method, pairs in curves.items():
+        ax.plot(*np.reshape(pairs, (-1, 2)).T, "o-", label=method)
     ax.set(xscale="log", yscale="log", xlabel="error", ylabel=work)
     ax.grid(True, alpha=0.3)
     ax.legend()

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.arrays import is_tensor
 from optcontrol._solve import step
 from optcontrol.steppers.base import Stepper
 from optcontrol.systems.callables import Semilinear
-from optcontrol.systems.layout import is_tensor
 
 _EPSILON = math.ulp(1.0)
 _ON_THE_AXIS = 1e-12

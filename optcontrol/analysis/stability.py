@@ -124,7 +124,8 @@ class Stability(ABC):
             if not 0 < dt < math.inf:
                 raise ValueError(f"To mark the spectrum, give a positive, finite dt=; it is {dt}.")
             points = dt * eigenvalues(spectrum)
-        return plot_region(self, points, ax)
+        limit = self.max_step(1j) if isinstance(self, OscillatorStability) else None
+        return plot_region(self, label(self.stepper), limit, points, ax)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The trace is made again, since sympy's fields of fractions do not pickle."""

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from optcontrol._core.autograd import differentiated
 from optcontrol.backends.interception import uncompiled
-from optcontrol.linalg.autograd import differentiated
 
 Field = Callable[[Tensor, Tensor], Tensor]
 

@@ -19,7 +19,6 @@ from optcontrol.backends.lowering import Program
 from optcontrol.backends.operations import (
     Block,
     BlockSolver,
-    Jacobian,
     Mask,
     Operations,
     Scalar,
@@ -61,10 +60,6 @@ class EagerOperations(Operations):
     @abstractmethod
     def factor(self, matrix: Any) -> Callable[[Any], Any]:
         """Prepare to solve with (..., n, n) matrices for (..., n, k) right-hand sides."""
-
-    @abstractmethod
-    def jacobian(self, function: Callable[[Vector], Vector], y: Vector, rtol: float) -> Jacobian:
-        """Linearise a function. A large Jacobian is not stored, and solves well within `rtol`."""
 
     def stack(self, vectors: Sequence[Vector]) -> Vector:
         """Put vectors end to end."""

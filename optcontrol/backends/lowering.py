@@ -11,7 +11,7 @@ from typing import Any
 
 import sympy as sp
 
-from optcontrol.backends.operations import Operations
+from optcontrol.backends.elementwise import Elementwise
 
 _FUNCTIONS = {
     getattr(sp, name): name
@@ -115,7 +115,7 @@ class Program:
         """For each output, its value if that is fixed."""
         return [self._slots[slot] for slot in self._outputs]
 
-    def __call__(self, ops: Operations, inputs: Sequence[Any]) -> list[Any]:
+    def __call__(self, ops: Elementwise, inputs: Sequence[Any]) -> list[Any]:
         values = [*inputs, *self._slots[self._arity :]]
         for slot, function, arguments in self._instructions:
             run = getattr(ops, function) if isinstance(function, str) else function

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from optcontrol.backends.eager import EagerOperations
-from optcontrol.backends.operations import Jacobian, Scalar, Vector
-from optcontrol.linalg.differences import differenced_jacobian
+from optcontrol.backends.operations import Scalar, Vector
 
 _as_array = lru_cache(maxsize=1024)(np.array)
 
@@ -83,9 +82,6 @@ class NumpyOperations(EagerOperations):
         if base is not None:
             total += base
         return total
-
-    def jacobian(self, function: Callable[[Vector], Vector], y: Vector, rtol: float) -> Jacobian:
-        return differenced_jacobian(self, function, y, rtol)
 
     def factor(self, matrix: Any) -> Callable[[Any], Any]:
         if matrix.ndim == 2:

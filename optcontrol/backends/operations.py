@@ -154,14 +154,6 @@ class Operations(ABC):
         """Round to the precision of the state."""
         return x
 
-    def root(
-        self,
-        find: Callable[[], Sequence[Vector]],
-        residual: Callable[[Sequence[Vector]], Sequence[Vector]],
-    ) -> Sequence[Vector]:
-        """Return `find()`, differentiable as a zero of `residual` and not through the search."""
-        return find()
-
     @abstractmethod
     def zeros_like(self, y: Vector) -> Vector: ...
 

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from optcontrol.backends.eager import EagerOperations
-from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector, is_zero
-from optcontrol.linalg.autograd import autograd_jacobian, through_solution
+from optcontrol.backends.operations import Mask, Scalar, Vector, is_zero
 
 
 class TorchOperations(EagerOperations):
@@ -81,24 +80,6 @@ class TorchOperations(EagerOperations):
         if isinstance(scale, float):
             return torch.add(base, total, alpha=first * scale)
         return torch.addcmul(base, total, scale, value=first)
-
-    def jacobian(self, function: Callable[[Vector], Vector], y: Vector, rtol: float) -> Jacobian:
-        return autograd_jacobian(self, function, y, rtol)
-
-    def root(
-        self,
-        find: Callable[[], Sequence[Vector]],
-        residual: Callable[[Sequence[Vector]], Sequence[Vector]],
-    ) -> Sequence[Vector]:
-        with torch.no_grad():
-            found = find()
-        if not torch.is_grad_enabled():
-            return found
-
-        def stacked(x: Vector) -> Vector:
-            return self.stack(residual(self.unstack(x, len(found))))
-
-        return self.unstack(through_solution(self, stacked, self.stack(found).detach()), len(found))
 
     def factor(self, matrix: Any) -> Callable[[Any], Any]:
         factors, pivots, _ = torch.linalg.lu_factor_ex(matrix)

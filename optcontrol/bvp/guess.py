@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from scipy.interpolate import make_interp_spline
 
+from optcontrol._core.arrays import as_array, to_host
 from optcontrol.backends.lowering import Program
 from optcontrol.bvp.problem import Conditions, TwoPointProblem
 from optcontrol.bvp.solution import BoundaryValueSolution
 from optcontrol.integrate.output.solution import Solution
 from optcontrol.integrate.posing.binding import resolve
 from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.integrate.posing.schedule import to_host
-from optcontrol.systems.layout import as_array
 from optcontrol.systems.ode import ODE
 
 Guess = Callable[[np.ndarray], np.ndarray]

@@ -11,16 +11,16 @@ import numpy as np
 import sympy as sp
 from scipy import sparse
 
+from optcontrol._core.arrays import as_array, to_host
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.lowering import Program
 from optcontrol.integrate.posing.binding import resolve
 from optcontrol.integrate.posing.inputs import Inputs, evaluate
 from optcontrol.integrate.posing.models import CallableModel
-from optcontrol.integrate.posing.schedule import to_host
+from optcontrol.linalg.jacobians import jacobian_of
 from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.linalg.sparse import SparseJacobian
 from optcontrol.systems.equations import Equations, regular
-from optcontrol.systems.layout import as_array
 from optcontrol.systems.ode import ODE, as_expression, plain_symbol
 
 _DENSE_ENTRIES = 2**21  # in the Jacobians that a vectorised callable is asked for at once
@@ -183,7 +183,7 @@ def callable_conditions(model: CallableModel, given: Any) -> Conditions:
         def square(x: Any) -> Any:
             return ops.xp.concatenate([values(x), 0 * x[count:]])
 
-        return _stored(ops.jacobian(square, state, ops.epsilon))[:count]
+        return _stored(jacobian_of(ops, square, state, ops.epsilon))[:count]
 
     return Conditions(lambda y: to_host(values(ops.array(y.copy()))), slopes)
 

@@ -59,4 +59,4 @@ class BoundaryValueSolution:
         """Draw the states, or the given expressions, against time."""
         from optcontrol.integrate.output.plotting import plot_solution
 
-        return plot_solution(self, self._model, expressions, ax)  # type: ignore[arg-type]
+        return plot_solution(self, self._model, expressions, ax)

@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._core.arrays import is_complex, is_tensor, to_host
+from optcontrol._core.errors import SolverError
 from optcontrol._core.meshes import subdivided
+from optcontrol._core.options import checks_options
 from optcontrol.bvp import problem as posing
 from optcontrol.bvp.collocation import Residuals, collocate
 from optcontrol.bvp.estimate import errors
@@ -17,13 +20,11 @@ from optcontrol.bvp.mesh import parts_for, with_breakpoints, with_layers
 from optcontrol.bvp.polynomials import Spline
 from optcontrol.bvp.problem import TwoPointProblem
 from optcontrol.bvp.solution import BoundaryValueSolution
-from optcontrol.control.options import checks_options
-from optcontrol.integrate.output.failures import SolverError
 from optcontrol.integrate.posing.inputs import Inputs, breakpoints_within
 from optcontrol.integrate.posing.models import CallableModel, Model
-from optcontrol.integrate.posing.schedule import span_ends, to_host
+from optcontrol.integrate.posing.schedule import span_ends
 from optcontrol.integrate.posing.symbolic import SymbolicModel
-from optcontrol.systems.layout import FLOAT64, is_complex, is_tensor
+from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE
 
 _STAGES = 6

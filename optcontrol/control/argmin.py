@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+import sympy as sp
 
 from optcontrol.backends.lowering import Program
-from optcontrol.control.problem import ControlProblem, Values, as_written, values_at
+from optcontrol.control.statement import ProblemStatement, Values, as_written, values_at
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.calculus import gradient
 
@@ -37,17 +39,20 @@ def spread(lower: np.ndarray, upper: np.ndarray, count: int) -> np.ndarray:
     return np.clip(np.where(bounded, near, far), lower, upper)
 
 
-class Search:
+class HamiltonianMinimizer:
     """Takes the best of many trial controls, and improves it with scipy's SLSQP."""
 
-    def __init__(self, problem: ControlProblem) -> None:
-        self._problem, pontryagin = problem, problem.pontryagin()
-        controls, hamiltonian = problem.controls, pontryagin.control_hamiltonian
-        known = (problem.time, *problem.states, *pontryagin.costates, *problem.parameters)
-        self._closed_form = None
-        if pontryagin.closed_form:
-            laws = (*pontryagin.minimizer.values(), *pontryagin.convexity)
-            self._closed_form = Program(laws, known)
+    def __init__(
+        self,
+        problem: ProblemStatement,
+        hamiltonian: sp.Expr,
+        costates: Sequence[sp.Symbol],
+        closed_form: Sequence[sp.Expr] | None,
+    ) -> None:
+        """`closed_form` lists each control's law, then what must be positive for those to hold."""
+        self._problem, controls = problem, problem.controls
+        known = (problem.time, *problem.states, *costates, *problem.parameters)
+        self._closed_form = None if closed_form is None else Program(closed_form, known)
         inputs = (*controls, *known)
         self._objective = Program([hamiltonian, *gradient(hamiltonian, controls)], inputs)
         self._constraints = {

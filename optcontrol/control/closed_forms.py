@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import sympy as sp
 
-from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import ProblemStatement
 from optcontrol.systems.calculus import gradient
 
 FULL_TURN = 2 * math.pi - 1e-9
@@ -26,7 +26,7 @@ class ClosedForm:
     """Expressions that must be positive, where that cannot be proved."""
 
 
-def closed_forms(problem: ControlProblem, hamiltonian: sp.Expr) -> list[ClosedForm]:
+def closed_forms(problem: ProblemStatement, hamiltonian: sp.Expr) -> list[ClosedForm]:
     """One for each group of coupled controls that has one."""
     slopes = dict(zip(problem.controls, gradient(hamiltonian, problem.controls), strict=True))
     forms = [
@@ -35,7 +35,9 @@ def closed_forms(problem: ControlProblem, hamiltonian: sp.Expr) -> list[ClosedFo
     return [form for form in forms if form]
 
 
-def _groups(problem: ControlProblem, slopes: Mapping[sp.Symbol, sp.Expr]) -> list[list[sp.Symbol]]:
+def _groups(
+    problem: ProblemStatement, slopes: Mapping[sp.Symbol, sp.Expr]
+) -> list[list[sp.Symbol]]:
     """Controls are coupled by a mixed derivative, or by a constraint."""
     controls = problem.controls
     edges = [(u, v) for u in controls for v in controls if slopes[u].has(v)]
@@ -47,7 +49,7 @@ def _groups(problem: ControlProblem, slopes: Mapping[sp.Symbol, sp.Expr]) -> lis
 
 
 def _closed_form(
-    problem: ControlProblem,
+    problem: ProblemStatement,
     hamiltonian: sp.Expr,
     slopes: Mapping[sp.Symbol, sp.Expr],
     group: Sequence[sp.Symbol],

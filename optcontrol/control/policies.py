@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._core.arrays import to_host
 from optcontrol._core.spans import within_span
-from optcontrol.control.problem import ControlProblem, Values, as_written
-from optcontrol.integrate.posing.schedule import to_host
+from optcontrol.control.statement import ProblemStatement, Values, as_written
 from optcontrol.systems.ode import ODE
 from optcontrol.systems.signals import Feedback
 
@@ -18,7 +18,7 @@ Policy = Callable[[Any, Any], np.ndarray]
 
 
 def closed_loop(
-    problem: ControlProblem, system: ODE, values: Values, policy: Policy
+    problem: ProblemStatement, system: ODE, values: Values, policy: Policy
 ) -> dict[Any, Any]:
     """The `params` with which `solve` runs `system` under a policy that gives all the controls."""
     laws = {u: Feedback(partial(_control, policy, k)) for k, u in enumerate(problem.controls)}
@@ -31,7 +31,7 @@ def _control(policy: Policy, k: int, t: Any, y: Any) -> np.ndarray:
 
 
 def times_and_states(
-    s: Any, y: Any, t_span: tuple[float, float], size: int, problem: ControlProblem | None
+    s: Any, y: Any, t_span: tuple[float, float], size: int, problem: ProblemStatement | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Check the arguments of a value function, and broadcast them to (…) and (…, n)."""
     if isinstance(y, Mapping) and problem is not None:

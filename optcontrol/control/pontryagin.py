@@ -10,9 +10,11 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.spans import Free
+from optcontrol.control.argmin import HamiltonianMinimizer
 from optcontrol.control.closed_forms import closed_forms
+from optcontrol.control.latex import aligned, at_time, final_rows, rate_rows, tex
 from optcontrol.control.policies import closed_loop
-from optcontrol.control.problem import ControlProblem, Values, as_written
+from optcontrol.control.statement import ProblemStatement, Values, as_written
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.ode import ODE, name_of
 
@@ -28,7 +30,7 @@ class Pontryagin:
     Expressions are in plain symbols: the problem's, the `costates` and the `multipliers`.
     """
 
-    def __init__(self, problem: ControlProblem) -> None:
+    def __init__(self, problem: ProblemStatement) -> None:
         self.problem = problem
         self.costates = tuple(self._new(f"p_{name_of(as_written(x))}") for x in problem.states)
         work = (p * rate for p, rate in zip(self.costates, problem.rates, strict=True))
@@ -137,7 +139,7 @@ class Pontryagin:
 
         They come from the closed form where it holds, and otherwise from a numerical search.
         """
-        return self._search(t, y, p, self.problem.values(params))
+        return self.argmin(t, y, p, self.problem.values(params))
 
     def feedback(self, params: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
         """The `params` with which `solve` runs `system`: these, and the numerical minimiser."""
@@ -146,18 +148,31 @@ class Pontryagin:
 
     def _policy(self, values: Values, t: Any, z: Any) -> np.ndarray:
         size = len(self.costates)
-        return self._search(t, z[..., :size], z[..., size:], values)
+        return self.argmin(t, z[..., :size], z[..., size:], values)
 
     @cached_property
-    def _search(self) -> Any:
-        from optcontrol.control.argmin import Search
-
-        return self.problem.derived(Search)
+    def argmin(self) -> HamiltonianMinimizer:
+        """The numerical minimiser of ℋ over the controls."""
+        laws = (*self.minimizer.values(), *self.convexity) if self.closed_form else None
+        return HamiltonianMinimizer(self.problem, self.control_hamiltonian, self.costates, laws)
 
     def __repr__(self) -> str:
         return f"<Pontryagin with H = {self.hamiltonian}>"
 
     def _repr_latex_(self) -> str:
-        from optcontrol.control.latex import pontryagin_latex
-
-        return pontryagin_latex(self)
+        problem = self.problem
+        search = r"\operatorname{arg\,min} \mathcal{H}"
+        laws = {u: tex(law) for u, law in self.minimizer.items()}
+        return aligned(
+            [
+                rf"\mathcal{{H}} &= {tex(self.control_hamiltonian)}",
+                *(f"{tex(u)} &= {laws.get(u, search)}" for u in problem.controls),
+                *(f"0 &< {tex(x)}" for x in self.convexity),
+                f"H &= {tex(self.hamiltonian)}",
+                *rate_rows(problem.states, problem.rates, problem.time),
+                *rate_rows(self.costates, self.costate_rates, problem.time),
+                *at_time("T", (f"0 &= {tex(x)}" for x in self.transversality)),
+                *final_rows(problem),
+                f"0 &= {sp.latex(self.hjb.lhs)}",
+            ]
+        )

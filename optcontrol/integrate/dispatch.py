@@ -2,32 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from optcontrol._core.arrays import to_host
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.state import STEP_FAILED
 from optcontrol.systems.layout import FLOAT64, operations_for
 
-
-def dispatch(problem: Problem, t_span: Any, show: Show) -> Run:
-    """The run's states are arrays of the kind that the user gave."""
-    method = problem.options.method
-    if isinstance(method, str) and ":" in method:
-        from optcontrol.adapters import run_external
-
-        return run_external(problem, show, t_span)
-    if problem.model.layout.ops.recording:
-        from optcontrol.adjoint.gradients import run_with_gradients
-
-        return run_with_gradients(problem, t_span, show)
-    return run_on(choose_backend(problem), problem, show)
+Drive = Callable[[Problem, Any, Show], Run]
+"""Runs a problem, given its span as the user wrote it and a way to show progress."""
 
 
 def choose_backend(problem: Problem) -> str:

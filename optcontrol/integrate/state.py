@@ -2,26 +2,10 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
 from typing import Any, NamedTuple
 
+from optcontrol._core.errors import Status
 from optcontrol.backends.operations import Scalar, Sink, Table, Vector
-
-
-class Status(IntEnum):
-    """How a row ended. Failures are negative."""
-
-    FINISHED = 0
-    EVENT = 1
-    """A terminal event stopped it."""
-    NOT_FINITE_AT_START = -1
-    STEP_FAILED = -2
-    """The new state was not finite, or an implicit step had no solution."""
-    STEP_TOO_SMALL = -3
-    TOO_MANY_STEPS = -4
-    POLE = -5
-    """A symbolic field has a pole in time here."""
-
 
 # Inside the loop every number is a float, and a row can also be under way.
 FINISHED, EVENT, NOT_FINITE_AT_START, STEP_FAILED, STEP_TOO_SMALL, TOO_MANY_STEPS, POLE = map(

@@ -6,7 +6,8 @@ import numpy as np
 
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian, Vector
-from optcontrol.linalg.krylov import DENSE_LIMIT, MatrixFreeJacobian, linear_tolerance
+from optcontrol.linalg.krylov import DENSE_LIMIT
+from optcontrol.linalg.matrix_free import MatrixFreeJacobian, linear_tolerance
 
 
 def differenced_jacobian(

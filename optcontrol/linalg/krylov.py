@@ -1,14 +1,13 @@
 """Linear solves that need only products with the matrix."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
-from optcontrol.backends.operations import Block, BlockSolver, Scalar, Vector
+from optcontrol.backends.operations import Vector
 
 DENSE_LIMIT = 600
 """A callable with more unknowns than this is first tried without forming its Jacobian."""
@@ -16,35 +15,6 @@ DENSE_LIMIT = 600
 _RESTART = 40
 _CYCLES = 200
 _MOST_STORED = 6000**2  # entries of a matrix that stands in for a slow GMRES
-
-
-@dataclass(frozen=True)
-class MatrixFreeJacobian:
-    """A Jacobian known by its products, whose shifted systems are solved to a tolerance."""
-
-    ops: EagerOperations
-    product: Callable[[Vector], Vector]
-    tolerance: float
-
-    def shifted(self, h: Scalar, block: Block) -> BlockSolver:
-        ops = self.ops
-
-        def apply(x: Sequence[Vector]) -> list[Vector]:
-            products = [self.product(part) for part in x]
-            return [
-                ops.combine(row, products, -h, part) for row, part in zip(block, x, strict=True)
-            ]
-
-        count = len(block)
-        inverse = Inverse(ops, lambda x: ops.stack(apply(ops.unstack(x, count))), self.tolerance)
-
-        def solve(b: Sequence[Vector]) -> Sequence[Vector]:
-            return ops.root(
-                lambda: ops.unstack(inverse(ops.stack(b)), count),
-                lambda x: [u - v for u, v in zip(apply(x), b, strict=True)],
-            )
-
-        return solve
 
 
 class Inverse:
@@ -67,11 +37,6 @@ class Inverse:
             columns = [self._system(ops.zeros_like(b) + (index == j)) for j in range(size)]
             self._direct = DenseMatrix(ops, ops.xp.stack(columns, -1)).solver()
         return self._direct(b)
-
-
-def linear_tolerance(rtol: float, attainable: float) -> float:
-    """The relative residual that keeps a linear solve's error well within a step's tolerance."""
-    return max(min(0.1 * rtol, 1e-4), attainable)
 
 
 def gmres(

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._core.arrays import is_tensor
 from optcontrol.integrate.posing.models import CallableModel, Model
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.schedule import Segments
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.systems.callables import Diagonal, Semilinear
-from optcontrol.systems.layout import is_tensor
 
 
 def calls_python(model: Model) -> bool:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from optcontrol.integrate.dispatch import choose_backend, dispatch
+from optcontrol._core.arrays import to_host
+from optcontrol.integrate.dispatch import Drive, choose_backend
 from optcontrol.integrate.native.compiled import available_cores, default_lanes
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
 from optcontrol.parallel.chunks import calls_python, split
@@ -22,7 +22,7 @@ from optcontrol.parallel.independence import Independence
 _COMPILED_CHUNKS = 64
 
 
-def run_on_executor(problem: Problem, t_span: Any, show: Show) -> Run:
+def run_on_executor(drive: Drive, problem: Problem, t_span: Any, show: Show) -> Run:
     """The problem has been posed as a whole, so each row gets the steps that it would get here."""
     model, options, executor = problem.model, problem.options, problem.options.executor
     if not isinstance(executor, Executor):
@@ -41,7 +41,7 @@ def run_on_executor(problem: Problem, t_span: Any, show: Show) -> Run:
     futures: dict[Future[Run], slice] = {}
     try:
         for rows, chunk in chunks:
-            futures[executor.submit(_Task(chunk, ops.recording))] = rows
+            futures[executor.submit(_Task(drive, chunk, ops.recording))] = rows
         for future in as_completed(futures):
             reached[futures[future]] = future.result().t
             if show:
@@ -74,6 +74,7 @@ def _chunks(problem: Problem) -> list[tuple[slice, Problem]]:
 class _Task:
     """One callable with no arguments, since Dask looks for tasks of its own inside tuples."""
 
+    drive: Drive
     problem: Problem
     recording: bool
     """Whether the caller has autograd on, which a worker does not inherit."""
@@ -81,7 +82,7 @@ class _Task:
     def __call__(self) -> Run:
         ops, settings = self.problem.model.layout.ops, self.problem.settings
         with nullcontext() if ops.xp is np else ops.xp.set_grad_enabled(self.recording):
-            run = dispatch(self.problem, (settings.t0, settings.t1), None)
+            run = self.drive(self.problem, (settings.t0, settings.t1), None)
         if self.recording:
             _refuse_gradient([run.t, run.y, run.grid, run.event_times])
         return run._replace(t=to_host(run.t), event_times=None)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._core.arrays import to_host
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.integrate.run import Run
 
 Cut = Callable[[Problem], Sequence[tuple[slice, Problem]]]

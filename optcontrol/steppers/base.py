@@ -8,38 +8,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from optcontrol.backends.operations import Mask, Scalar, Vector
+from optcontrol.steppers.traits import Traits
 
 if TYPE_CHECKING:
     from optcontrol.steppers.field import Field
-
-
-@dataclass(frozen=True)
-class Traits:
-    """What a stepper claims about itself."""
-
-    order: int
-    a_stable: bool = False
-    l_stable: bool = False
-    symplectic: bool = False
-    implicit: bool = False
-    """It solves with the field's Jacobian."""
-    semilinear: bool = False
-    """It needs y′ = Ly + N(t, y), and its stability is that of the linear part."""
-    splitting: bool = False
-    """It needs positions and momenta."""
-    error_order: int | None = None
-    """The order of its error estimate, if it has one and that is below `order`."""
-
-    def __post_init__(self) -> None:
-        if self.order < 1:
-            raise ValueError(f"A method's order must be at least 1, not {self.order}.")
-        if self.l_stable:
-            object.__setattr__(self, "a_stable", True)
-
-    @property
-    def stiff(self) -> bool:
-        """Whether it suits stiff problems."""
-        return self.a_stable
 
 
 class Step(NamedTuple):

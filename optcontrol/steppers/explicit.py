@@ -12,8 +12,9 @@ from numpy.polynomial import Polynomial
 
 from optcontrol.backends.operations import Block, Scalar, Vector
 from optcontrol.steppers import coefficients
-from optcontrol.steppers.base import Step, StepperWithMemory, Traits
+from optcontrol.steppers.base import Step, StepperWithMemory
 from optcontrol.steppers.tableau import Tableau, as_block
+from optcontrol.steppers.traits import Traits
 
 if TYPE_CHECKING:
     from optcontrol.steppers.field import Field

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optcontrol.backends.operations import Block, Scalar, Vector
-from optcontrol.steppers.base import Step, Stepper, StepperWithMemory, Traits
+from optcontrol.steppers.base import Step, Stepper, StepperWithMemory
 from optcontrol.steppers.tableau import Coupling, Tableau, as_block
+from optcontrol.steppers.traits import Traits
 
 if TYPE_CHECKING:
     from optcontrol.steppers.field import Field

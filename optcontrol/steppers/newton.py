@@ -5,18 +5,46 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
-from optcontrol.backends.operations import Mask, Scalar, Vector
+from optcontrol.backends.operations import Block, BlockSolver, Mask, Operations, Scalar, Vector
+from optcontrol.linalg.roots import differentiable_root
 from optcontrol.steppers.tableau import Coupling
-
-if TYPE_CHECKING:
-    from optcontrol.steppers.field import Field, Linearization
 
 _ITERATIONS = 8.0  # with one Jacobian
 _JACOBIANS = 80.0  # on a fixed step; an adaptive one shrinks instead of taking a second
 _PATIENCE = 60.0  # Jacobians after which a small correction that does not shrink is accepted
 _SLOW = 0.5  # the rate of contraction at which a Jacobian is given up
+
+
+class Accuracy(Protocol):
+    """The tolerances of a solve, and whether its steps adapt to them."""
+
+    rtol: Scalar
+    atol: Scalar | Vector
+    adaptive: bool
+
+
+class Factorizable(Protocol):
+    """A Jacobian J at one point."""
+
+    def coupled(self, h: Scalar, block: Block) -> BlockSolver:
+        """Prepare to solve xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ."""
+
+
+class ImplicitField(Protocol):
+    """What Newton's iteration needs of a `Field`."""
+
+    ops: Operations
+
+    @property
+    def context(self) -> Accuracy: ...
+
+    def __call__(self, t: Scalar, y: Vector) -> Vector: ...
+
+    def scale(self, y: Vector, y_new: Vector) -> Vector: ...
+
+    def linearize(self, t: Scalar, y: Vector) -> Factorizable: ...
 
 
 class _Iterate(NamedTuple):
@@ -45,7 +73,7 @@ class StageEquations:
     so that the method keeps its invariants.
     """
 
-    f: Field
+    f: ImplicitField
     times: Sequence[Scalar]
     base: Vector
     h: Scalar
@@ -56,7 +84,7 @@ class StageEquations:
         rows = zip(self.coupling.a, offsets, strict=True)
         return [self.f.ops.combine(row, slopes, self.h, -z) for row, z in rows]
 
-    def solve(self, linearization: Linearization, guess: Sequence[Vector]) -> Sequence[Vector]:
+    def solve(self, linearization: Factorizable, guess: Sequence[Vector]) -> Sequence[Vector]:
         ops = self.f.ops
 
         def find() -> list[Vector]:
@@ -67,7 +95,7 @@ class StageEquations:
             poison = ops.like_state(ops.where(result.converged, 0.0, math.nan))
             return [z + poison for z in result.offsets]
 
-        return ops.root(find, self.residual)
+        return differentiable_root(ops, find, self.residual)
 
     def _scale(self, y: Vector) -> Vector:
         f, ops = self.f, self.f.ops
@@ -87,7 +115,7 @@ class StageEquations:
 
     def _iterate(
         self,
-        linearization: Linearization,
+        linearization: Factorizable,
         offsets: tuple[Vector, ...],
         wanted: Mask = True,
         damping: Scalar | None = None,

@@ -4,8 +4,9 @@ from typing import Any
 
 from optcontrol._core.naming import unknown
 from optcontrol.steppers import explicit, implicit, rosenbrock, semilinear, symplectic
-from optcontrol.steppers.base import Stepper, Traits
+from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.tableau import Tableau
+from optcontrol.steppers.traits import Traits
 
 STEPPERS: dict[str, Stepper] = {
     "euler": explicit.EULER,

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from optcontrol.backends.operations import Scalar, Vector
-from optcontrol.steppers.base import Stepper, Traits
+from optcontrol.steppers.base import Stepper
+from optcontrol.steppers.traits import Traits
 
 if TYPE_CHECKING:
     from optcontrol.steppers.field import Field

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from optcontrol.backends.operations import Scalar, Vector
-from optcontrol.steppers.base import Step, Stepper, StepperWithMemory, Traits
+from optcontrol.steppers.base import Step, Stepper, StepperWithMemory
+from optcontrol.steppers.traits import Traits
 
 if TYPE_CHECKING:
     from optcontrol.steppers.field import Field

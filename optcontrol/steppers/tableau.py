@@ -11,7 +11,7 @@ import numpy as np
 from numpy.polynomial import Polynomial
 
 from optcontrol.backends.operations import Block
-from optcontrol.steppers.base import Traits
+from optcontrol.steppers.traits import Traits
 
 _ROUNDING = 1e-10  # how closely an identity between coefficients must hold
 _HIGHEST_ORDER = 12

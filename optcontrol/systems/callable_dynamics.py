@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._core.arrays import as_array
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector
 from optcontrol.linalg.differences import differenced_jacobian
 from optcontrol.linalg.sparse import SparseJacobian, is_sparse
 from optcontrol.systems.callables import CallableHamiltonian
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
-from optcontrol.systems.layout import Layout, as_array
+from optcontrol.systems.layout import Layout
 from optcontrol.systems.linear import LinearPart
 
 

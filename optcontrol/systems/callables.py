@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from optcontrol.integrate.output.solution import Solution
+from optcontrol._core.trajectory import Trajectory
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +65,7 @@ class CallableHamiltonian:
             )
         return y[..., : y.shape[-1] // 2], y[..., y.shape[-1] // 2 :]
 
-    def energy(self, solution: Solution, **params: Any) -> Any:
+    def energy(self, solution: Trajectory, **params: Any) -> Any:
         """H at each time of a solution."""
         import torch
 

@@ -11,6 +11,7 @@ import sympy as sp
 
 from optcontrol.backends.lowering import Program
 from optcontrol.backends.operations import Jacobian, Mask, Operations, Scalar, Vector
+from optcontrol.linalg.jacobians import jacobian_of
 from optcontrol.systems.barriers import Barrier, barriers_of
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.linear import LinearPart, MatrixPart
@@ -43,7 +44,7 @@ class Dynamics(ABC):
 
     def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> Jacobian:
         """∂f/∂y. If it is too large to store, its systems are solved well within `rtol`."""
-        return self.ops.jacobian(lambda x: self.rate(t, x, terms), y, rtol)
+        return jacobian_of(self.ops, lambda x: self.rate(t, x, terms), y, rtol)
 
     def time_derivative(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector | None:
         """∂f/∂t, if it is known exactly."""

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sympy as sp
 
+from optcontrol._core.trajectory import Trajectory
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.callables import CallableHamiltonian
 from optcontrol.systems.euler_lagrange import Jet
 from optcontrol.systems.ode import ODE, as_expression, name_of, plain_symbol, time_of
-
-if TYPE_CHECKING:
-    from optcontrol.integrate.output.solution import Solution
 
 
 class Hamiltonian(ODE):
@@ -99,7 +97,7 @@ class Hamiltonian(ODE):
         )
         return sp.expand_mul(sp.Matrix(f_q).dot(g_p) - sp.Matrix(f_p).dot(g_q))
 
-    def energy(self, solution: Solution) -> Any:
+    def energy(self, solution: Trajectory) -> Any:
         """H at each time of a solution."""
         return solution[self.H]
 

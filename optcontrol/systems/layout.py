@@ -3,40 +3,19 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
+from optcontrol._core.arrays import as_array, common_format, is_complex, is_tensor
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.numpy_operations import NumpyOperations
 
 _numpy_operations = cache(NumpyOperations)
 FLOAT64 = _numpy_operations(np.dtype(np.float64))
-
-
-def is_tensor(x: Any) -> bool:
-    torch = sys.modules.get("torch")  # another thread may be halfway through importing it
-    return torch is not None and isinstance(x, getattr(torch, "Tensor", ()))
-
-
-def as_array(x: Any) -> Any:
-    """A tensor if there is one anywhere in x, and otherwise a numpy array."""
-    if isinstance(x, np.ndarray) or is_tensor(x):
-        return x
-    if "torch" in sys.modules and isinstance(x, list | tuple) and _holds_tensor(x):
-        parts = [as_array(part) for part in x]
-        ops = operations_for(parts)
-        return ops.xp.stack([part if is_tensor(part) else ops.array(part) for part in parts])
-    array = np.asarray(x)
-    return array.astype(float) if array.dtype == object else array
-
-
-def _holds_tensor(x: Any) -> bool:
-    return any(map(_holds_tensor, x)) if isinstance(x, list | tuple) else is_tensor(x)
 
 
 def operations_for(arrays: Iterable[Any]) -> EagerOperations:
@@ -45,21 +24,12 @@ def operations_for(arrays: Iterable[Any]) -> EagerOperations:
     if len(arrays) == 1 and arrays[0].dtype is FLOAT64.dtype:
         return FLOAT64
     if tensors := [x for x in arrays if is_tensor(x)]:
-        import torch
-
         from optcontrol.backends.torch_operations import TorchOperations
 
-        reals = [x.dtype.to_real() for x in tensors if x.is_floating_point() or x.is_complex()]
-        dtype = reduce(torch.promote_types, reals) if reals else torch.get_default_dtype()
-        device = next((x.device for x in tensors if x.device.type != "cpu"), tensors[0].device)
-        return TorchOperations(dtype, device)
+        return TorchOperations(*common_format(tensors))
     if all(x.dtype.char in "fF" for x in arrays):
         return _numpy_operations(np.dtype(np.float32))
     return FLOAT64
-
-
-def is_complex(x: Any) -> bool:
-    return x.dtype.kind == "c" if isinstance(x, np.ndarray) else x.is_complex()
 
 
 @dataclass(frozen=True)

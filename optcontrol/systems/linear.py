@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from optcontrol._core.arrays import as_array, is_complex
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import UNIT_BLOCK, Matrix, Operations, Scalar, Vector
 from optcontrol.systems.callables import Diagonal
-from optcontrol.systems.layout import Layout, as_array, is_complex
+from optcontrol.systems.layout import Layout
 
 _SERIES_RADIUS, _SERIES_TERMS = 0.02, 7  # the first term left out is below 1e-16
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._core.arrays import is_tensor
 from optcontrol._core.naming import unknown
-from optcontrol.systems.layout import is_tensor
 
 KINDS = ("linear", "previous", "cubic")
 

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
 from optcontrol.analysis.labels import label, source
-from optcontrol.steppers.base import Stepper, Traits
+from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import get_stepper
+from optcontrol.steppers.traits import Traits
 from optcontrol.systems.hamiltonian import Hamiltonian
 from optcontrol.systems.ode import ODE
 from optcontrol.testing import properties

@@ -9,9 +9,10 @@ import numpy as np
 
 from optcontrol._solve import solve
 from optcontrol.backends.operations import Scalar, Vector
-from optcontrol.steppers.base import Step, Stepper, Traits
+from optcontrol.steppers.base import Step, Stepper
 from optcontrol.steppers.field import Field
 from optcontrol.steppers.registry import get_stepper
+from optcontrol.steppers.traits import Traits
 from optcontrol.systems.ode import ODE
 
 START = 0.5

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from llvmlite import ir
-
-if TYPE_CHECKING:
-    from optcontrol.backends.llvm.emitter import Emitter
 
 _UFUNCS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
@@ -21,6 +18,28 @@ _UFUNCS: dict[str, Callable[[Any, Any], Any]] = {
     "greater": operator.gt,
     "greater_equal": operator.ge,
 }
+
+
+class Emits(Protocol):
+    """What a traced value needs from the emitter of its trace."""
+
+    builder: ir.IRBuilder
+    real: ir.Type
+    bits: ir.Type
+
+    def constant(self, kind: ir.Type, text: str) -> ir.Value: ...
+
+    def where(self, mask: Mask, a: Any, b: Any) -> Scalar: ...
+
+    def scalar(self, x: Any) -> Scalar: ...
+
+    def mask(self, x: Mask | bool) -> Mask: ...
+
+    def integer(self, x: Index | int) -> ir.Value: ...
+
+    def intrinsic(self, name: str, *arguments: ir.Value) -> ir.Value: ...
+
+    def libm(self, name: str, *arguments: Any) -> Scalar: ...
 
 
 def _refuse(action: str, remedy: str) -> Callable[..., NoReturn]:
@@ -89,7 +108,7 @@ def _comparison(sign: str) -> Callable[..., Any]:
 class Scalar(Traced):
     """One float64 in each lane."""
 
-    def __init__(self, emitter: Emitter, value: ir.Value) -> None:
+    def __init__(self, emitter: Emits, value: ir.Value) -> None:
         self.emitter, self.ir = emitter, value
 
     __add__ = __radd__ = _arithmetic("fadd", 0)
@@ -129,7 +148,7 @@ def _logic(instruction: str, neutral: bool) -> Callable[..., Any]:
 class Mask(Traced):
     """One truth value in each lane."""
 
-    def __init__(self, emitter: Emitter, value: ir.Value) -> None:
+    def __init__(self, emitter: Emits, value: ir.Value) -> None:
         self.emitter, self.ir = emitter, value
 
     __and__ = __rand__ = _logic("and_", True)
@@ -152,7 +171,7 @@ def _integer_arithmetic(instruction: str, reflected: bool = False) -> Callable[.
 class Index:
     """An integer that all lanes share: a loop counter, a size or an offset."""
 
-    def __init__(self, emitter: Emitter, value: ir.Value) -> None:
+    def __init__(self, emitter: Emits, value: ir.Value) -> None:
         self.emitter, self.ir = emitter, value
 
     __add__ = __radd__ = _integer_arithmetic("add")

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optcontrol._core.arrays import to_host
+from optcontrol._core.errors import SolverError, Status
 from optcontrol._solve import solve
 from optcontrol.compat.torchdiffeq.methods import (
     adaptive_arguments,
@@ -18,9 +20,6 @@ from optcontrol.compat.torchdiffeq.methods import (
     is_fixed,
 )
 from optcontrol.integrate.events import Event
-from optcontrol.integrate.output.failures import SolverError
-from optcontrol.integrate.posing.schedule import to_host
-from optcontrol.integrate.state import Status
 from optcontrol.steppers.base import Stepper
 from optcontrol.systems.layout import Layout
 

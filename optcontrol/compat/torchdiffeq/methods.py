@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._core.arrays import to_host
 from optcontrol._core.naming import unknown
 from optcontrol.backends.operations import Scalar, Vector
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.steppers.base import Step, Stepper, Wrapper
 from optcontrol.steppers.field import Field
 from optcontrol.steppers.registry import STEPPERS, RungeKutta, get_stepper

@@ -11,10 +11,12 @@ import numpy as np
 
 from optcontrol._solve import solve
 from optcontrol.control.argmin import spread
+from optcontrol.control.breakpoints import stops_within
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.hamiltonian import GridHamiltonian
-from optcontrol.control.problem import ControlProblem, Values, values_at
-from optcontrol.integrate.posing.inputs import evaluate, stops_within
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import Values, values_at
+from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.signals import Signal
 

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._core.errors import SolverError
 from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.scheme import Marcher
-from optcontrol.integrate.output.failures import SolverError
 
 CHECKPOINTS = 12
 """At most. As many recent steps are remembered, or more of a small grid."""

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optcontrol._core.errors import SolverError
 from optcontrol._solve import solve
 from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.grid import Grid
@@ -21,7 +22,6 @@ from optcontrol.control.hjb.history import History
 from optcontrol.control.hjb.scheme import SCHEMES, Marcher
 from optcontrol.control.hjb.scouting import shares_for_far_paths
 from optcontrol.control.hjb.value import ValueFunction
-from optcontrol.integrate.output.failures import SolverError
 
 _TOLERANCE = 0.01  # of the value's range
 _COARSENING = 4

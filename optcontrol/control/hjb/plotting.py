@@ -1,17 +1,34 @@
 """Drawing a value function."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from optcontrol.control.hjb.value import ValueFunction
-from optcontrol.control.problem import as_written
+from optcontrol.control.hjb.grid import Grid
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import as_written
 from optcontrol.integrate.output.plotting import math_label
 
 
-def plot_value(value: ValueFunction, quantity: Any, s: float, at: Any, ax: Axes | None) -> Axes:
+class GridValues(Protocol):
+    """A value function on a grid, with its gradient and its policy."""
+
+    @property
+    def problem(self) -> ControlProblem: ...
+
+    @property
+    def grid(self) -> Grid: ...
+
+    def __call__(self, s: Any, y: Any) -> np.ndarray: ...
+
+    def gradient(self, s: Any, y: Any) -> np.ndarray: ...
+
+    def policy(self, s: Any, y: Any) -> np.ndarray: ...
+
+
+def plot_value(value: GridValues, quantity: Any, s: float, at: Any, ax: Axes | None) -> Axes:
     """A curve over one state, or filled contours over two."""
     problem, axes = value.problem, value.grid.axes
     held = problem.by_state(at)

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 import psutil
 
+from optcontrol._core.errors import SolverError
 from optcontrol._core.naming import unknown
+from optcontrol._core.options import checks_options
 from optcontrol._core.spans import Free, checked_span
 from optcontrol.backends.lowering import Program
 from optcontrol.control.hjb.equation import Equation
@@ -21,10 +23,8 @@ from optcontrol.control.hjb.history import CHECKPOINTS, History
 from optcontrol.control.hjb.padding import margins
 from optcontrol.control.hjb.scheme import SCHEMES, Marcher
 from optcontrol.control.hjb.value import ValueFunction
-from optcontrol.control.options import checks_options
 from optcontrol.control.problem import ControlProblem
 from optcontrol.integrate.native.compiled import available_cores
-from optcontrol.integrate.output.failures import SolverError
 from optcontrol.integrate.posing.inputs import evaluate
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

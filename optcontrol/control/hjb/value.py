@@ -13,7 +13,8 @@ from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.history import History
 from optcontrol.control.policies import closed_loop, times_and_states
-from optcontrol.control.problem import ControlProblem, as_written
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import as_written
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

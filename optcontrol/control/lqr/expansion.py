@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.options import checks_options
 from optcontrol.backends.lowering import Program
+from optcontrol.control.breakpoints import jump_times, stops_within
 from optcontrol.control.lqr.impulses import Passage
 from optcontrol.control.lqr.leaps import first_leap
 from optcontrol.control.lqr.linear_quadratic import (
@@ -20,14 +22,9 @@ from optcontrol.control.lqr.linear_quadratic import (
     shift_by,
 )
 from optcontrol.control.lqr.surfaces import Surfaces, nudges, steps, with_plain_kinks
-from optcontrol.control.options import checks_options
-from optcontrol.control.problem import ControlProblem, values_at
-from optcontrol.integrate.posing.inputs import (
-    breakpoints_within,
-    evaluate,
-    jump_times,
-    stops_within,
-)
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import values_at
+from optcontrol.integrate.posing.inputs import breakpoints_within, evaluate
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.signals import Signal
 

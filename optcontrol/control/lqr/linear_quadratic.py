@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._core.arrays import to_host
 from optcontrol.control.problem import ControlProblem
 from optcontrol.integrate.posing.inputs import breakpoints_within
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.systems.signals import Signal
 
 

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from scipy.linalg import solve_continuous_are
 
+from optcontrol._core.errors import SolverError
+from optcontrol._core.options import checks_options
 from optcontrol._core.spans import Free, checked_span, within_span
 from optcontrol._solve import solve
 from optcontrol.control.lqr.expansion import is_linear_quadratic, linearize
 from optcontrol.control.lqr.linear_quadratic import Coefficients, LinearQuadratic
-from optcontrol.control.options import checks_options
 from optcontrol.control.policies import times_and_states
 from optcontrol.control.problem import ControlProblem
-from optcontrol.integrate.output.failures import SolverError
 
 _FEWEST_STEPS = 64  # of a problem that varies, so that a quiet start does not hide what follows
 _ALWAYS = (-math.inf, math.inf)

@@ -12,9 +12,9 @@ import torch
 from scipy.optimize import Bounds, minimize
 from torch import Tensor
 
+from optcontrol._core.arrays import to_host
+from optcontrol._core.errors import SolverError
 from optcontrol.backends.operations import leaves, map_tree
-from optcontrol.integrate.output.failures import SolverError
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.systems.layout import Layout
 
 Tensors: TypeAlias = Any

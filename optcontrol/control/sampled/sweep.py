@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optcontrol._core.arrays import to_host
+from optcontrol._core.errors import SolverError
 from optcontrol._core.naming import unknown
+from optcontrol._core.options import checks_options
 from optcontrol._solve import step
 from optcontrol.backends.operations import leaves, map_tree
-from optcontrol.control.options import checks_options
 from optcontrol.control.sampled.descent import (
     Descent,
     SampledOptimum,
@@ -22,8 +24,6 @@ from optcontrol.control.sampled.descent import (
     Tensors,
     arranged_like,
 )
-from optcontrol.integrate.output.failures import SolverError
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.steppers.base import Stepper
 from optcontrol.systems.callables import CallableHamiltonian, Semilinear
 

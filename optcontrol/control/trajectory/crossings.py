@@ -14,7 +14,8 @@ import sympy as sp
 
 from optcontrol._core.meshes import subdivided
 from optcontrol.backends.lowering import Program
-from optcontrol.control.problem import ControlProblem, as_written
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path
 from optcontrol.integrate.posing.inputs import evaluate

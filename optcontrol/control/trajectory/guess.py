@@ -11,7 +11,7 @@ import sympy as sp
 
 from optcontrol._solve import solve
 from optcontrol.backends.lowering import Program
-from optcontrol.control.problem import as_written
+from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path, evenly, magnitudes
 from optcontrol.systems.layout import FLOAT64

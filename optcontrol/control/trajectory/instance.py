@@ -12,9 +12,10 @@ import sympy as sp
 
 from optcontrol._core.spans import Free, checked_span
 from optcontrol.backends.lowering import Program
+from optcontrol.control.breakpoints import jump_times, switches_in_time
 from optcontrol.control.closed_forms import FULL_TURN
-from optcontrol.control.problem import ControlProblem, Derived, Values, as_written, values_at
-from optcontrol.integrate.posing.inputs import jump_times, switches_in_time
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import Derived, Values, as_written, values_at
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE, plain_symbol
 from optcontrol.systems.signals import Signal

@@ -8,8 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from optcontrol._core.errors import SolverError
 from optcontrol._core.naming import unknown
-from optcontrol.control.options import checks_options
+from optcontrol._core.options import checks_options
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.collocation.solver import Collocation, Solved
 from optcontrol.control.trajectory.crossings import crossed_jump
@@ -19,7 +20,6 @@ from optcontrol.control.trajectory.multistart import clear_of_obstacles, off_the
 from optcontrol.control.trajectory.optimum import Optimum
 from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path
 from optcontrol.control.trajectory.shooting.solver import Shooting, ShootingFailed, obstacle
-from optcontrol.integrate.output.failures import SolverError
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import get_stepper
 

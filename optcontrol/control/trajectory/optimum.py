@@ -101,7 +101,8 @@ class Optimum:
         """Draw the states, controls and costates, or the given expressions, against time."""
         from optcontrol.control.trajectory.plotting import plot_optimum
 
-        return plot_optimum(self, expressions)
+        title = f"cost {self.cost:.7g}" + f" ({self.status})" * (not self.success)
+        return plot_optimum(self.instance, self.t, self.__getitem__, expressions, title)
 
     def _within(self, times: Any) -> np.ndarray:
         """A free final time is only as exact as the solve, so a little beyond it counts as it."""

@@ -1,20 +1,26 @@
 """Drawing an optimum."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.figure import Figure
 
-from optcontrol.control.problem import as_written
-from optcontrol.control.trajectory.optimum import Optimum
+from optcontrol.control.statement import as_written
+from optcontrol.control.trajectory.instance import Instance
 from optcontrol.integrate.output.plotting import math_label
 
 
-def plot_optimum(best: Optimum, expressions: Sequence[Any]) -> Figure:
+def plot_optimum(
+    instance: Instance,
+    t: np.ndarray,
+    evaluate: Callable[[Any], np.ndarray],
+    expressions: Sequence[Any],
+    title: str,
+) -> Figure:
     """A panel for each kind of variable. A bound is dotted in if the path comes near it."""
-    instance, problem = best.instance, best.instance.problem
+    problem = instance.problem
     panels = {"": expressions}
     if not expressions:
         costates = problem.pontryagin().costates
@@ -29,16 +35,16 @@ def plot_optimum(best: Optimum, expressions: Sequence[Any]) -> Figure:
     )
     for ax, (name, shown) in zip(axes[:, 0], panels.items(), strict=True):
         for expression in shown:
-            values = best[expression]
+            values = evaluate(expression)
             label = math_label(
                 expression if isinstance(expression, str) else as_written(expression)
             )
-            (line,) = ax.plot(best.t, values, label=label)
+            (line,) = ax.plot(t, values, label=label)
             for bound in bounds.get(expression, ()):
                 if abs(values - bound).min() <= 0.25 * np.ptp(values):
                     ax.axhline(bound, color=line.get_color(), linestyle=":", linewidth=1)
         ax.set_ylabel(name)
         ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    axes[0, 0].set_title(f"cost {best.cost:.7g}" + f" ({best.status})" * (not best.success))
+    axes[0, 0].set_title(title)
     axes[-1, 0].set_xlabel("$t$")
     return figure

@@ -10,7 +10,8 @@ import sympy as sp
 
 from optcontrol.backends.llvm.function import NativeFunction
 from optcontrol.control.argmin import spread
-from optcontrol.control.problem import ControlProblem, as_written
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.instance import Instance
 
 _TRIALS_PER_CONTROL = 8

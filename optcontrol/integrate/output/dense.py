@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from optcontrol.integrate.posing.schedule import extent, rounding_slack, to_host
+from optcontrol._core.arrays import is_tensor, rounding_slack, to_host
+from optcontrol.integrate.posing.schedule import extent
 from optcontrol.integrate.run import Records
-from optcontrol.systems.layout import Layout, is_tensor
+from optcontrol.systems.layout import Layout
 
 
 @dataclass(frozen=True)

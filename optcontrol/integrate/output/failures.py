@@ -2,26 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
+from optcontrol._core.arrays import to_host
+from optcontrol._core.errors import SolverError, Status
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run
-from optcontrol.integrate.state import Status
 from optcontrol.steppers.registry import STEPPERS
-
-
-class SolverError(RuntimeError):
-    """The integration could not go on. `t` and `row` say where, if they are known."""
-
-    def __init__(
-        self, message: str, t: float | None = None, row: Any = None, status: Status | None = None
-    ) -> None:
-        super().__init__(message)
-        self.t, self.row, self.status = t, row, status
 
 
 def first_failure(problem: Problem, run: Run) -> SolverError:

@@ -8,9 +8,9 @@ import numpy as np
 import sympy as sp
 from matplotlib.axes import Axes
 
-from optcontrol.integrate.output.solution import Solution
+from optcontrol._core.arrays import to_host
+from optcontrol._core.trajectory import Trajectory
 from optcontrol.integrate.posing.models import Model
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 
 _MOST_CURVES = 12
@@ -18,7 +18,7 @@ _MOST_ROWS = 200
 
 
 def plot_solution(
-    solution: Solution, model: Model, expressions: Sequence[Any], ax: Axes | None
+    solution: Trajectory, model: Model, expressions: Sequence[Any], ax: Axes | None
 ) -> Axes:
     """One colour for each quantity, with a line for each of the first rows of a batch."""
     ax = ax or plt.subplots(layout="constrained")[1]

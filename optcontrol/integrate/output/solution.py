@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from optcontrol._core.arrays import is_tensor, to_host
+from optcontrol._core.errors import Status
 from optcontrol.integrate.output.dense import DenseOutput
 from optcontrol.integrate.posing.models import Model
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.integrate.run import Records, Run
-from optcontrol.integrate.state import Status
-from optcontrol.systems.layout import is_tensor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

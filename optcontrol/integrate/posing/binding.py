@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.arrays import as_array, is_complex, is_tensor
 from optcontrol._core.naming import unknown
 from optcontrol.backends.lowering import Program
 from optcontrol.integrate.events import Event
 from optcontrol.systems.equations import Equations
-from optcontrol.systems.layout import as_array, is_complex, is_tensor, operations_for
+from optcontrol.systems.layout import operations_for
 from optcontrol.systems.ode import ODE, name_of, plain_symbol
 from optcontrol.systems.signals import Feedback, Signal
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._core.arrays import to_host
 from optcontrol.integrate.events import Event, EventFunction
-from optcontrol.integrate.posing.schedule import to_host
 from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.systems.callable_dynamics import (
     CallableDynamics,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.arrays import to_host
 from optcontrol.integrate.controller import TIME_ROUNDING
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.posing.models import CallableModel, Model
@@ -20,7 +21,6 @@ from optcontrol.integrate.posing.schedule import (
     first_output,
     output_times,
     span_ends,
-    to_host,
 )
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.state import Plan, Progress, Settings

@@ -8,19 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optcontrol.systems.layout import as_array, is_tensor
+from optcontrol._core.arrays import as_array, rounding_slack, to_host
 from optcontrol.systems.signals import Signal
-
-
-def to_host(x: Any) -> np.ndarray:
-    """A float64 numpy array of the values, without their gradient."""
-    x = as_array(x)
-    if is_tensor(x):
-        from optcontrol.linalg.autograd import require_reverse_mode
-
-        require_reverse_mode(x)
-        x = x.detach().cpu().double()
-    return np.asarray(x, float)
 
 
 def span_ends(t_span: Any) -> tuple[Any, Any]:
@@ -60,11 +49,6 @@ def extent(t0: Any, t1: Any) -> tuple[float, float]:
     if isinstance(t0, float) and isinstance(t1, float):
         return (t0, t1) if t0 <= t1 else (t1, t0)
     return float(np.minimum(t0, t1).min()), float(np.maximum(t0, t1).max())
-
-
-def rounding_slack(times: Any, low: float, high: float) -> float:
-    """How far outside [low, high] the precision of these times alone could have put one."""
-    return (2.0**-50 if as_array(times).itemsize == 8 else 2.0**-22) * max(abs(low), abs(high))
 
 
 def output_times(t_eval: Any, t0: Any, t1: Any) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.arrays import is_tensor, to_host
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.lowering import Program
 from optcontrol.integrate.events import Event, EventFunction
@@ -22,12 +23,12 @@ from optcontrol.integrate.posing.binding import (
     resolve,
 )
 from optcontrol.integrate.posing.models import Model, per_row
-from optcontrol.integrate.posing.schedule import Segments, extent, to_host
+from optcontrol.integrate.posing.schedule import Segments, extent
 from optcontrol.systems.dynamics import Dynamics, SymbolicDynamics
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.hazards import Hazards, Stops
 from optcontrol.systems.jumps import Jumps
-from optcontrol.systems.layout import FLOAT64, Layout, is_tensor, operations_for
+from optcontrol.systems.layout import FLOAT64, Layout, operations_for
 from optcontrol.systems.ode import ODE
 from optcontrol.systems.signals import Feedback, Signal
 

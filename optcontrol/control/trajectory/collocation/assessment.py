@@ -10,7 +10,8 @@ import sympy as sp
 from optcontrol._solve import solve
 from optcontrol.backends.llvm.host import register_width
 from optcontrol.control.closed_forms import clip
-from optcontrol.control.problem import ControlProblem, as_written
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.collocation.polynomials import DEGREE, Polynomials
 from optcontrol.control.trajectory.collocation.program import NonlinearProgram
 from optcontrol.control.trajectory.collocation.scales import Scales

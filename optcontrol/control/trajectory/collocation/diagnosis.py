@@ -8,7 +8,8 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.lowering import Program
-from optcontrol.control.problem import ControlProblem, as_written
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.collocation.kinks import is_norm
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Outcome, Path, evenly

@@ -12,8 +12,9 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.lowering import Program
-from optcontrol.control.argmin import NoMinimum, Search, spread
-from optcontrol.control.problem import ControlProblem, values_at
+from optcontrol.control.argmin import NoMinimum, spread
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import values_at
 from optcontrol.control.trajectory.collocation.terms import Terms
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path, evenly
@@ -95,7 +96,7 @@ class Wells:
         instance, n, savings = self.instance, len(self.instance.problem.states), rivals.savings
         around = np.pad(savings, 1, constant_values=-np.inf)
         tops = np.flatnonzero((savings > around[:-2]) & (savings >= around[2:]))
-        search = instance.derived(Search)
+        search = instance.problem.pontryagin().argmin
         known = np.broadcast_arrays(t, *points[:n], *points[-n:], *values_at(instance.values, t))
         with np.errstate(all="ignore"):
             return [

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from optcontrol._solve import dispatch
 from optcontrol.backends.llvm.host import register_width
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.shooting.extremals import Extremals
-from optcontrol.integrate.dispatch import dispatch
 from optcontrol.integrate.posing.options import Options
 from optcontrol.integrate.posing.problem import Problem, pose
 from optcontrol.integrate.posing.symbolic import SymbolicModel

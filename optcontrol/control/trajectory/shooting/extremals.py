@@ -9,7 +9,8 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.llvm.function import NativeFunction
-from optcontrol.control.problem import ControlProblem, as_written
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import as_written
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.equations import regular
 from optcontrol.systems.ode import ODE

@@ -1,0 +1,21 @@
+"""Which derivatives a tensor carries."""
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+
+def differentiated(x: Tensor) -> bool:
+    """Whether it carries a derivative, in reverse or in forward mode."""
+    return x.requires_grad or unpack_dual(x).tangent is not None
+
+
+def require_reverse_mode(x: Tensor) -> None:
+    """For a value that is about to leave torch, and whose derivative only autograd can restore."""
+    detached = x.detach()
+    if unpack_dual(x).tangent is not None or torch.func.debug_unwrap(detached) is not detached:
+        raise RuntimeError(
+            "Forward-mode derivatives and torch.func transforms do not pass through compiled code, "
+            "times or events. Use backward(), or torch.autograd.functional.jacobian(f, x, "
+            "vectorize=True), which solves only once."
+        )

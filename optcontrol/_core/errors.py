@@ -1,0 +1,29 @@
+"""How a solve ends, and the error that it raises when it fails."""
+
+from enum import IntEnum
+from typing import Any
+
+
+class Status(IntEnum):
+    """How a row ended. Failures are negative."""
+
+    FINISHED = 0
+    EVENT = 1
+    """A terminal event stopped it."""
+    NOT_FINITE_AT_START = -1
+    STEP_FAILED = -2
+    """The new state was not finite, or an implicit step had no solution."""
+    STEP_TOO_SMALL = -3
+    TOO_MANY_STEPS = -4
+    POLE = -5
+    """A symbolic field has a pole in time here."""
+
+
+class SolverError(RuntimeError):
+    """The integration could not go on. `t` and `row` say where, if they are known."""
+
+    def __init__(
+        self, message: str, t: float | None = None, row: Any = None, status: Status | None = None
+    ) -> None:
+        super().__init__(message)
+        self.t, self.row, self.status = t, row, status

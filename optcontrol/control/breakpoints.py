@@ -1,0 +1,51 @@
+"""The times at which the terms of a control problem jump or have a narrow pulse."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import Values, as_written
+from optcontrol.integrate.posing.inputs import Inputs, breakpoints_within
+from optcontrol.systems.jumps import switches_in
+from optcontrol.systems.ode import ODE, plain_symbol
+from optcontrol.systems.signals import Signal
+
+
+def jump_times(
+    problem: ControlProblem, values: Values, start: float, end: float
+) -> np.ndarray | None:
+    """When a rate, the running cost or a constraint jumps or turns, whatever the path does."""
+    signals = (x for x, value in values.items() if isinstance(value, Signal))
+    if problem.derived(switches_in_time).isdisjoint([problem.time, *signals]):
+        return None
+    return _inputs_of_terms(problem, values).model.jumps(start, end)
+
+
+def stops_within(
+    problem: ControlProblem, values: Values, start: float, end: float, signals: Sequence[Signal]
+) -> np.ndarray:
+    """The breakpoints of the signals and of the problem's terms, with those terms' pulses."""
+    timed = any(term.has(problem.time) for term in problem.along_path)
+    pulses = _inputs_of_terms(problem, values).pulses(start, end) if timed else None
+    return breakpoints_within(start, end, signals, jump_times(problem, values, start, end), pulses)
+
+
+def switches_in_time(problem: ControlProblem) -> set[sp.Symbol]:
+    """The symbols in those switches along the path that no state or control enters."""
+    variables = (*problem.states, *problem.controls)
+    arguments = (x.argument for term in problem.along_path for x in switches_in(term))
+    return {symbol for x in arguments if not x.has(*variables) for symbol in x.free_symbols}
+
+
+def _inputs_of_terms(problem: ControlProblem, values: Values) -> Inputs:
+    system = problem.derived(_terms_as_rates)
+    return Inputs.of(system, {x: values[plain_symbol(x)] for x in system.parameters})
+
+
+def _terms_as_rates(problem: ControlProblem) -> ODE:
+    held = dict.fromkeys(map(as_written, (*problem.states, *problem.controls)), sp.S.Zero)
+    return ODE(held | {sp.Dummy(): as_written(term) for term in problem.along_path}, problem.time)

@@ -1,0 +1,274 @@
+"""The statement of an optimal control problem."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import sympy as sp
+
+from optcontrol._core.naming import unknown
+from optcontrol._core.options import checks_options
+from optcontrol._core.spans import Free, checked_span
+from optcontrol.backends.lowering import Program
+from optcontrol.systems.equations import Equations
+from optcontrol.systems.layout import FLOAT64
+from optcontrol.systems.ode import ODE, as_expression, name_of, plain_symbol
+from optcontrol.systems.signals import Signal
+
+Values = dict[sp.Symbol, float | Signal]
+Derived = TypeVar("Derived")
+
+
+class ProblemStatement:
+    """The checked terms of a `ControlProblem`, from which its optimality conditions are derived."""
+
+    @checks_options
+    def __init__(
+        self,
+        dynamics: Mapping[sp.Expr, Any],
+        controls: Sequence[sp.Expr] | sp.Expr,
+        running_cost: Any = 0,
+        terminal_cost: Any = 0,
+        *,
+        t_span: tuple[float, float | Free],
+        initial: Any = None,
+        final: Mapping[Any, Any] | None = None,
+        final_constraints: Iterable[sp.Basic] | sp.Basic = (),
+        bounds: Mapping[Any, tuple[Any, Any]] | None = None,
+        constraints: Iterable[sp.Basic] | sp.Basic = (),
+        time: sp.Symbol | None = None,
+    ) -> None:
+        self.system = ODE(dynamics, time)
+        """The dynamics as written, with the controls among its parameters."""
+        plain = self.system.in_symbols
+        self.time: sp.Symbol = self.system.time
+        self.states: tuple[sp.Symbol, ...] = self.system.equations.states
+        self.rates: tuple[sp.Expr, ...] = self.system.equations.rates
+        self.controls: tuple[sp.Symbol, ...] = tuple(map(plain, _listed(controls)))
+        self._check_controls()
+        self.running_cost: sp.Expr = _scalar(plain(running_cost), "running_cost")
+        self.terminal_cost: sp.Expr = _scalar(plain(terminal_cost), "terminal_cost")
+        self.t_span: tuple[float, float | Free] = checked_span(t_span)
+        self.initial: dict[sp.Symbol, sp.Expr | Free] = {
+            x: value if isinstance(value, Free) else plain(value)
+            for x, value in self.by_state(initial).items()
+        }
+        self.final: dict[sp.Symbol, sp.Expr] = {
+            self.resolve(x, self.states, "state"): plain(value)
+            for x, value in _dict(final, "final").items()
+        }
+        self.bounds: dict[sp.Symbol, tuple[sp.Expr, sp.Expr]] = self._read_bounds(bounds)
+        """(lower, upper) for every state and control: ±oo, numbers or parameters."""
+        equal, below = self._read_relations(final_constraints, "final_constraints")
+        self.final_equalities = (*(x - value for x, value in self.final.items()), *equal)
+        """Expressions that are zero at the final time, those of `final` first."""
+        self.final_inequalities = below
+        """Expressions that are at most zero at the final time."""
+        self.path_equalities, self.path_inequalities = self._read_relations(
+            constraints, "constraints"
+        )
+        self.parameters: tuple[sp.Symbol, ...] = self._find_parameters()
+        self._cache: dict[Hashable, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cache": {}}
+
+    def derived(self, make: Callable[..., Derived], *form: Hashable) -> Derived:
+        """`make(self, *form)`, such as compiled code, which is kept for the next time."""
+        if (key := (make, *form)) not in self._cache:
+            self._cache[key] = make(self, *form)
+        return self._cache[key]
+
+    @property
+    def free_time(self) -> bool:
+        return isinstance(self.t_span[1], Free)
+
+    @property
+    def along_path(self) -> tuple[sp.Expr, ...]:
+        """The rates, the running cost and the path constraints."""
+        return (*self.rates, self.running_cost, *self.path_equalities, *self.path_inequalities)
+
+    @cached_property
+    def equations(self) -> Equations:
+        """Those of `along_path`, in which the controls do not count as parameters."""
+        return Equations(self.states, self.along_path, self.time, self.parameters)
+
+    @cached_property
+    def state_constrained(self) -> bool:
+        """Whether a bound or a path constraint involves the state."""
+        path = (*self.path_equalities, *self.path_inequalities)
+        return any(self.bounds[x] != (-sp.oo, sp.oo) for x in self.states) or any(
+            constraint.has(*self.states) for constraint in path
+        )
+
+    def values(self, params: Mapping[Any, Any] | None) -> Values:
+        """Check `params`, and return a float or a `Signal` for each parameter, in order."""
+        given = {
+            self.resolve(key, self.parameters, "parameter"): value
+            for key, value in _dict(params, "params").items()
+        }
+        for symbol in self.parameters:
+            if symbol not in given:
+                raise ValueError(
+                    f"The parameter {symbol} has no value. Give params={{{symbol}: …}}, or if it "
+                    f"is the time, say time={symbol} when you state the problem."
+                )
+        return {symbol: _parameter_value(symbol, given[symbol]) for symbol in self.parameters}
+
+    def box(self, values: Values) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and the upper bounds as numbers: those of the states, then of the controls."""
+        program, symbols = self._box
+        for symbol in symbols:
+            if isinstance(values[symbol], Signal):
+                raise ValueError(f"A bound uses the Signal {symbol}. Put it in constraints=.")
+        lower, upper = np.array(program(FLOAT64, [values[x] for x in symbols])).reshape(-1, 2).T
+        if not (lower <= upper).all():
+            k = int(np.argmin(lower <= upper))
+            raise ValueError(
+                f"The bounds ({lower[k]:g}, {upper[k]:g}) of {[*self.bounds][k]} are not in order."
+            )
+        return lower, upper
+
+    @cached_property
+    def _box(self) -> tuple[Program, list[sp.Symbol]]:
+        ends = [end for pair in self.bounds.values() for end in pair]
+        symbols = [x for x in self.parameters if any(end.has(x) for end in ends)]
+        return Program(ends, symbols), symbols
+
+    def by_state(self, given: Any) -> dict[sp.Symbol, Any]:
+        """A dict by state or name, or a value for each state in order, as a dict by symbol."""
+        if given is None or isinstance(given, Mapping):
+            return {self.resolve(x, self.states, "state"): v for x, v in (given or {}).items()}
+        entries = given.tolist() if hasattr(given, "tolist") else given
+        entries = entries if isinstance(entries, Sequence) else [entries]
+        if len(entries) != len(self.states):
+            raise ValueError(
+                f"Expected a value for each of the states {self.states}, but got {len(entries)}."
+            )
+        return dict(zip(self.states, entries, strict=True))
+
+    def resolve(self, key: Any, symbols: Sequence[sp.Symbol], kind: str) -> sp.Symbol:
+        """Which of the plain symbols a key means: a symbol, a function of time or a name."""
+        if isinstance(key, sp.Basic) and plain_symbol(key) in symbols:
+            return plain_symbol(key)
+        named = {name_of(as_written(symbol)): symbol for symbol in symbols}
+        name = key if isinstance(key, str) else name_of(key)
+        if name not in named:
+            raise ValueError(unknown(kind, name, named))
+        if isinstance(key, sp.Basic):
+            raise ValueError(
+                f"Two different symbols are called {name}. Create it once and use it throughout."
+            )
+        return named[name]
+
+    def _check_controls(self) -> None:
+        if not self.controls or not all(u.is_Symbol for u in self.controls):
+            raise TypeError(f"controls must list symbols or functions u(t), not {self.controls}.")
+        if len({*self.states, *self.controls, self.time}) <= len(self.states) + len(self.controls):
+            raise ValueError(
+                f"The controls {self.controls} must be distinct, and be no state nor the time."
+            )
+
+    def _read_bounds(self, bounds: Any) -> dict[sp.Symbol, tuple[sp.Expr, sp.Expr]]:
+        variables = (*self.states, *self.controls)
+        box = dict.fromkeys(variables, (-sp.oo, sp.oo))
+        for key, pair in _dict(bounds, "bounds").items():
+            variable = self.resolve(key, variables, "state or control")
+            if np.shape(pair) != (2,):
+                raise TypeError(f"The bounds of {key} must be a pair (lower, upper), not {pair!r}.")
+            lower, upper = (
+                absent if end is None else self.system.in_symbols(end)
+                for end, absent in zip(pair, (-sp.oo, sp.oo), strict=True)
+            )
+            if any(end.has(*variables, self.time) for end in (lower, upper)):
+                raise ValueError(f"A bound of {key} is not constant. Put it in constraints=.")
+            if (upper - lower).is_negative or (upper - lower).has(sp.nan):
+                raise ValueError(f"The bounds ({lower}, {upper}) of {key} are not in order.")
+            box[variable] = lower, upper
+        return box
+
+    def _read_relations(
+        self, relations: Any, argument: str
+    ) -> tuple[tuple[sp.Expr, ...], tuple[sp.Expr, ...]]:
+        """The expressions that must be zero, and those that must be at most zero."""
+        equal, below = [], []
+        for relation in (part for x in _listed(relations) for part in _conjuncts(x)):
+            if isinstance(relation, sp.Eq):
+                equal.append(self.system.in_symbols(relation.lhs - relation.rhs))
+            elif isinstance(relation, sp.Le | sp.Lt | sp.Ge | sp.Gt):
+                below.append(self.system.in_symbols(relation.lts - relation.gts))
+            elif relation is not sp.true:
+                raise TypeError(
+                    f"{argument} takes relations such as x <= 1 and sp.Eq(x, 1), not {relation!r}."
+                    + " Python's == compares at once: write sp.Eq." * isinstance(relation, bool)
+                )
+        return tuple(equal), tuple(below)
+
+    def _find_parameters(self) -> tuple[sp.Symbol, ...]:
+        along = self.along_path
+        at_end = (self.terminal_cost, *self.final_equalities, *self.final_inequalities)
+        at_start = [value for value in self.initial.values() if not isinstance(value, Free)]
+        ends = [end for pair in self.bounds.values() for end in pair]
+        written = self.system.parameters_in([*along, *at_end, *at_start, *ends, *self.controls])
+        for u in self.controls:
+            if not any(expression.has(u) for expression in along):
+                raise ValueError(f"The control {u} is in no rate, running cost or constraint.")
+            if any(expression.has(u) for expression in at_end):
+                raise ValueError(
+                    f"The control {u} has no value at the single time T, so it cannot enter the "
+                    "terminal cost or a final condition. Make it a state, and control its rate."
+                )
+        for value in at_start:
+            if value.has(*self.states, *self.controls, sp.nan, sp.oo, -sp.oo):
+                raise ValueError(f"The initial value {value} must be finite, and known beforehand.")
+        return tuple(x for x in map(plain_symbol, written) if x not in self.controls)
+
+
+def values_at(values: Values, t: Any) -> list[Any]:
+    """Each parameter at the time or times t."""
+    return [x(t) if isinstance(x, Signal) else x for x in values.values()]
+
+
+def as_written(expression: sp.Basic) -> Any:
+    """Put back the functions of time that plain symbols stand for."""
+    functions = {x: x.function for x in expression.free_symbols if hasattr(x, "function")}
+    return expression.xreplace(functions)
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def _conjuncts(relation: Any) -> Sequence[Any]:
+    return relation.args if isinstance(relation, sp.And) else [relation]
+
+
+def _dict(given: Any, argument: str) -> Mapping[Any, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"{argument} must be a dict, not {given!r}.")
+    return given or {}
+
+
+def _scalar(value: Any, argument: str) -> sp.Expr:
+    if not isinstance(as_expression(value), sp.Expr):
+        raise TypeError(f"{argument} must be a number or an expression, not {value!r}.")
+    return value
+
+
+def _parameter_value(symbol: sp.Symbol, value: Any) -> float | Signal:
+    if isinstance(value, Signal) and value.values.ndim == 1:
+        return value
+    try:
+        number = float(None if isinstance(value, str) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(
+            f"The parameter {symbol} must be one number, or an oc.Signal of one number at each "
+            f"time, not {value!r}."
+        ) from None
+    if not math.isfinite(number):
+        raise ValueError(f"The parameter {symbol} is {number}, but must be finite.")
+    return number

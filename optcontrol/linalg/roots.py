@@ -1,0 +1,25 @@
+"""Roots of equations, differentiated by the implicit function theorem."""
+
+from collections.abc import Callable, Sequence
+
+from optcontrol.backends.eager import EagerOperations
+from optcontrol.backends.operations import Operations, Vector
+
+
+def differentiable_root(
+    ops: Operations,
+    find: Callable[[], Sequence[Vector]],
+    residual: Callable[[Sequence[Vector]], Sequence[Vector]],
+) -> Sequence[Vector]:
+    """Return `find()`, differentiable as a zero of `residual` and not through the search."""
+    if not ops.recording or not isinstance(ops, EagerOperations):
+        return find()
+    from optcontrol.linalg.implicit_function import through_solution
+
+    with ops.xp.no_grad():
+        found = find()
+
+    def stacked(x: Vector) -> Vector:
+        return ops.stack(residual(ops.unstack(x, len(found))))
+
+    return ops.unstack(through_solution(ops, stacked, ops.stack(found).detach()), len(found))
