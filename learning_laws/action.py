@@ -13,7 +13,7 @@ from learning_laws.law import Law
 from learning_laws.minimizer.path import Path
 from learning_laws.minimizer.problem import Problem, pose
 from learning_laws.terms import collect, terms
-from optcontrol.systems.euler_lagrange import Jet, boundary_terms, euler_lagrange
+from optcontrol.calculus import Jet, boundary_terms, euler_lagrange
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,9 @@ from functools import lru_cache
 import numpy as np
 import sympy as sp
 
+import optcontrol as oc
 from learning_laws.exponentials import without_overflow
 from learning_laws.weight_law import WeightLaw
-from optcontrol.backends.lowering import Program
-from optcontrol.integrate.posing.inputs import evaluate
 
 _WINDOWS = 2.0 ** np.arange(4, 28)  # the steps at which they start
 _STEPS, _SAMPLES = 64, 32  # in a window, and in a step
@@ -33,13 +32,13 @@ def aliasing(law: WeightLaw, t0: float, dt: float) -> str | None:
     if not frictions:
         return None
     try:
-        program = Program(frictions, [law.time])
+        function = oc.Function(frictions, [law.time])
     except ValueError:  # a special function that has no numerical form
         return None
     # At random, so that no oscillation keeps step with the samples.
     within = (np.arange(_SAMPLES) + np.random.default_rng(0).random((_STEPS, _SAMPLES))) / _SAMPLES
     steps = _WINDOWS[:, None, None] + np.arange(_STEPS)[:, None] + within
-    values = evaluate(program, [t0 + dt * steps])
+    values = function(t0 + dt * steps)
     with np.errstate(all="ignore"):
         means, swing = values.mean(2), np.median(values.std(2), axis=1)
         fast = np.median(abs(np.diff(means, axis=1)), axis=1) < _NYQUIST * swing

@@ -12,7 +12,6 @@ import sympy as sp
 
 import optcontrol as oc
 from learning_laws.hurwitz import Verdict
-from optcontrol.analysis.spectra import search_limit
 
 _ROUNDING = 1e-12
 
@@ -62,7 +61,9 @@ class Amplification:
         stable = samples[self.radius(samples) < 1 + _ROUNDING]
         if not len(stable):
             return 0.0
-        return float(stable[0] + search_limit(lambda k: self.radius(stable[0] + k), 1 / scales))
+        return float(
+            stable[0] + oc.stability_limit(lambda k: self.radius(stable[0] + k), 1 / scales)
+        )
 
     def max_step(self, curvature: float) -> float:
         linear, whole = companions(self.coefficients, np.array([0.0, curvature]))

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sympy as sp
+import torch
 
-from optcontrol._core.arrays import as_array, is_complex, to_host
-from optcontrol._core.naming import unknown
-from optcontrol.integrate.posing.schedule import span_ends
+from optcontrol.arguments import as_array, span_ends, to_host, unknown
 
 if TYPE_CHECKING:
     from learning_laws.action import Action
@@ -55,7 +54,9 @@ def forward_span(t_span: Any) -> tuple[float, float]:
 
 def weights_of(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Finite real numbers, broadcast to the shape and flattened."""
-    if is_complex(as_array(given)) or not np.isfinite(values := to_host(given)).all():
+    array = as_array(given)
+    is_complex = array.is_complex() if torch.is_tensor(array) else np.iscomplexobj(array)
+    if is_complex or not np.isfinite(values := to_host(array)).all():
         raise ValueError(f"{name} must be real and finite.")
     fits = values.squeeze().shape in (tuple(n for n in shape if n != 1), (math.prod(shape),))
     if values.ndim and not fits:

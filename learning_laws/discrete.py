@@ -13,11 +13,8 @@ import sympy as sp
 import optcontrol as oc
 from learning_laws.arguments import weights_of
 from learning_laws.potential import V
-from optcontrol._core.arrays import to_host
-from optcontrol.backends.lowering import Program
-from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.systems.calculus import gradient
-from optcontrol.systems.euler_lagrange import Jet
+from optcontrol.arguments import to_host
+from optcontrol.calculus import Jet, gradient
 
 if TYPE_CHECKING:
     from learning_laws.action import Action
@@ -136,7 +133,7 @@ class DiscreteAction:
         """L, each L_q and each L_p, on the intervals between the rows."""
         differences = np.diff(rows, axis=0) / self.dt
         times = self.times[: len(differences)]
-        return evaluate(self._program, [times, *rows[:-1].T, *differences.T])
+        return self._function(times, *rows[:-1].T, *differences.T)
 
     @cached_property
     def _jet(self) -> Jet:
@@ -147,13 +144,13 @@ class DiscreteAction:
         return self.action.kernel * self._jet.to_symbols(self.action.lagrangian)
 
     @cached_property
-    def _program(self) -> Program:
+    def _function(self) -> oc.Function:
         if self._lagrangian.has(V):
             raise ValueError(
                 "The action holds the abstract loss V. Build it with a potential, such as "
                 "lambda t, q: q**2 / 2."
             )
-        kernel = evaluate(Program([self.action.kernel], [self.action.time]), [self.times[:-1]])
+        kernel = oc.Function(self.action.kernel, [self.action.time])(self.times[:-1])
         if not (np.isfinite(kernel) & (kernel > 0)).all():
             raise ValueError(
                 f"The discrete action forms the kernel {self.action.kernel}, which is not a "
@@ -161,4 +158,4 @@ class DiscreteAction:
             )
         variables = [self._jet.symbol(q, k) for k in (0, 1) for q in self.action.coordinates]
         slopes = gradient(self._lagrangian, variables)
-        return Program([self._lagrangian, *slopes], [self.action.time, *variables])
+        return oc.Function([self._lagrangian, *slopes], [self.action.time, *variables])

@@ -6,12 +6,11 @@ from functools import lru_cache
 import numpy as np
 import sympy as sp
 
+import optcontrol as oc
 from learning_laws.exponentials import without_overflow
 from learning_laws.law import Law
 from learning_laws.linearization import limit_in_time
 from learning_laws.weight_law import WeightLaw
-from optcontrol.backends.lowering import Program
-from optcontrol.integrate.posing.inputs import evaluate
 
 _LATE_TIMES = (1e6, 1e4, 1e2)
 _GRID_SIZES = (4001, 5003, 6007, 7001)  # primes, so that no oscillation keeps step with them all
@@ -89,12 +88,12 @@ def _mean_is_negative(expression: sp.Expr, time: sp.Symbol) -> bool:
 
     def mean(start: float, size: int) -> float:
         x = np.arange(1, size) / size
-        values = evaluate(program, [start * (1 + x)])[:, 0]
+        values = formula(start * (1 + x))
         window = np.exp(-1 / (x * (1 - x)))
         return np.average(values, weights=window) if abs(values).max() < 1e300 else np.nan
 
     with suppress(ValueError):  # a special function that has no numerical form
-        program = Program([without_overflow(expression, time)], [time])
+        formula = oc.Function(without_overflow(expression, time), [time])
         for start in _LATE_TIMES:
             if np.isfinite(means := [mean(start, size) for size in _GRID_SIZES]).all():
                 return bool(np.mean(means) + 5 * np.ptp(means) < -_ROUNDING)

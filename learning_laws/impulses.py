@@ -8,8 +8,7 @@ import numpy as np
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
-import optcontrol as oc
-from optcontrol.systems.jumps import Jumps, switches_in
+from optcontrol.calculus import may_jump, switching_times
 
 HAIR = 1e-14  # of the time
 _ROUNDING = 1e-10  # of a value
@@ -23,11 +22,10 @@ def require_continuous(
     momentum: sp.Expr, time: sp.Symbol, span: tuple[float, float] | None
 ) -> None:
     """Of a momentum in a jet's symbols, the kernel included."""
-    if momentum.has(AppliedUndef) or all(x.continuous for x in switches_in(momentum)):
+    if momentum.has(AppliedUndef) or not may_jump(momentum, [time]):
         return
     momentum = generic(momentum, {time})
-    jumps = Jumps(oc.ODE({sp.Dummy(): momentum}, time=time).equations, frozenset())
-    for instant in _switch_times(jumps, span).tolist():
+    for instant in _times_to_check(momentum, time, span).tolist():
         hair = HAIR * (abs(instant) or 1.0)
         sides = (sp.Float(instant + k * hair, _DIGITS) for k in (-1, 1, -100, 100))
         if is_jump(*(momentum.subs(time, t) for t in sides)):
@@ -38,12 +36,14 @@ def require_continuous(
             )
 
 
-def _switch_times(jumps: Jumps, span: tuple[float, float] | None) -> np.ndarray:
+def _times_to_check(
+    momentum: sp.Expr, time: sp.Symbol, span: tuple[float, float] | None
+) -> np.ndarray:
     if span is not None:
         hair = HAIR * max(map(abs, span))
-        return jumps.times([], span[0] + hair, span[1] - hair).ravel()
+        return switching_times(momentum, time, (span[0] + hair, span[1] - hair))
     for horizon in _HORIZONS:
-        if len(times := jumps.times([], HAIR, horizon).ravel()) >= _FIRST_SWITCHES:
+        if len(times := switching_times(momentum, time, (HAIR, horizon))) >= _FIRST_SWITCHES:
             break
     return times[:_FIRST_SWITCHES]
 

@@ -13,7 +13,7 @@ from learning_laws.normal_form import solve_for_highest
 from learning_laws.potential import V, loss_derivatives
 from learning_laws.stability import LawStability, stability
 from learning_laws.terms import collect, equation_text
-from optcontrol.systems.euler_lagrange import Jet
+from optcontrol.calculus import Jet
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ import sympy as sp
 from learning_laws.arguments import exact
 from learning_laws.hurwitz import s
 from learning_laws.potential import V, loss_derivatives
-from optcontrol.systems.calculus import gradient
-from optcontrol.systems.euler_lagrange import Jet
+from optcontrol.calculus import Jet, gradient
 
 if TYPE_CHECKING:
     from learning_laws.law import Law

@@ -3,8 +3,7 @@
 import sympy as sp
 
 from learning_laws.terms import terms
-from optcontrol.systems.calculus import gradient
-from optcontrol.systems.euler_lagrange import Jet
+from optcontrol.calculus import Jet, gradient
 
 
 def solve_for_highest(

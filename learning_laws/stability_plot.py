@@ -12,7 +12,7 @@ import sympy as sp
 from matplotlib.axes import Axes
 
 from learning_laws.amplification import Amplification, companions
-from optcontrol.analysis.labels import label
+from optcontrol.arguments import label
 
 if TYPE_CHECKING:
     from learning_laws.stability import LawStability

@@ -5,7 +5,7 @@ from collections import defaultdict
 import sympy as sp
 
 from learning_laws.potential import V, loss_derivatives
-from optcontrol.systems.euler_lagrange import Jet
+from optcontrol.calculus import Jet
 
 
 def terms(expression: sp.Expr, jet: Jet) -> dict[sp.Expr, sp.Expr]:

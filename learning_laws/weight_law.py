@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import mpmath
 import numpy as np
@@ -18,10 +18,7 @@ from learning_laws.exponentials import without_overflow
 from learning_laws.normal_form import solve_for_highest
 from learning_laws.potential import V, loss_derivatives
 from learning_laws.terms import terms
-from optcontrol.backends.lowering import Program
-from optcontrol.systems.calculus import gradient
-from optcontrol.systems.euler_lagrange import Jet
-from optcontrol.systems.layout import operations_for
+from optcontrol.calculus import Jet, gradient
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -140,13 +137,12 @@ class WeightLaw:
 
     def remainder_at(self, t: float, y: Tensor, slope: Tensor) -> Tensor:
         """The remainder for states (weights, n) and gradients (weights,)."""
-        ops = operations_for([y])
-        return self._program(ops, [ops.precise(float(t)), *y.unbind(-1), slope])[0]
+        return cast("Tensor", self._remainder(t, *y.unbind(-1), slope))
 
     @cached_property
-    def _program(self) -> Program:
+    def _remainder(self) -> oc.Function:
         remainder = without_overflow(self.remainder, self.time, self.variables)
-        return Program([remainder], [self.time, *self.variables])
+        return oc.Function(remainder, [self.time, *self.variables])
 
     def unknowns(self) -> list[sp.Expr]:
         """The symbols and abstract functions that stand between the law and numbers."""

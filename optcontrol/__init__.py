@@ -17,9 +17,12 @@ from optcontrol.systems.ode import ODE
 from optcontrol.systems.signals import Feedback, Signal
 
 if TYPE_CHECKING:
+    from optcontrol import calculus
     from optcontrol._core.spans import Free
     from optcontrol.analysis.convergence import WorkPrecision, observed_order, work_precision
+    from optcontrol.analysis.spectra import stability_limit
     from optcontrol.analysis.stability import Stability, stability
+    from optcontrol.bvp.problem import Conditions
     from optcontrol.bvp.solution import BoundaryValueSolution
     from optcontrol.bvp.solve import solve_bvp
     from optcontrol.compat.torchdiffeq.calls import odeint, odeint_adjoint, odeint_event
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
     from optcontrol.control.trajectory.optimize import optimize
     from optcontrol.control.trajectory.optimum import Optimum
     from optcontrol.control.trajectory.path import Outcome
+    from optcontrol.function import Function
 
 # These modules are slow to import, so each waits until one of its names is used.
 _LAZY: dict[str, tuple[str, ...]] = {
@@ -47,6 +51,9 @@ _LAZY: dict[str, tuple[str, ...]] = {
     "optcontrol.control.sampled.descent": ("SampledOptimum", "Sweep"),
     "optcontrol.control.sampled.sweep": ("SampledProblem",),
     "optcontrol.bvp.solution": ("BoundaryValueSolution",),
+    "optcontrol.analysis.spectra": ("stability_limit",),
+    "optcontrol.function": ("Function",),
+    "optcontrol.bvp.problem": ("Conditions",),
     "optcontrol.bvp.solve": ("solve_bvp",),
     "optcontrol.compat.torchdiffeq.calls": ("odeint", "odeint_adjoint", "odeint_event"),
     "optcontrol.control.trajectory.optimize": ("optimize",),
@@ -59,12 +66,14 @@ _LAZY: dict[str, tuple[str, ...]] = {
 __all__ = [
     "ODE",
     "BoundaryValueSolution",
+    "Conditions",
     "ControlProblem",
     "Diagonal",
     "Event",
     "Feedback",
     "Field",
     "Free",
+    "Function",
     "Hamiltonian",
     "LinearQuadratic",
     "Optimum",
@@ -87,6 +96,7 @@ __all__ = [
     "Traits",
     "ValueFunction",
     "WorkPrecision",
+    "calculus",
     "get_stepper",
     "linearize",
     "lqr",
@@ -100,12 +110,15 @@ __all__ = [
     "solve_bvp",
     "solve_hjb",
     "stability",
+    "stability_limit",
     "step",
     "work_precision",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "calculus":
+        return import_module("optcontrol.calculus")
     for module, names in _LAZY.items():
         if name in names:
             return getattr(import_module(module), name)

@@ -11,7 +11,7 @@ from torch import Tensor
 from learning_laws.hamiltonian.checks import require_count, require_positive
 from learning_laws.hamiltonian.stepping import gain
 from learning_laws.hamiltonian.transition import Memory
-from optcontrol._core.naming import unknown
+from optcontrol.arguments import unknown
 
 _INNER_METHODS = ("adam", "gradient", "newton")
 _MOST_NEWTON_WEIGHTS = 1000

@@ -10,12 +10,8 @@ from learning_laws.minimizer.path import Path
 from learning_laws.minimizer.problem import Problem
 from learning_laws.minimizer.scan import jump_times
 from learning_laws.potential import V
-from optcontrol._core.arrays import to_host
-from optcontrol.backends.lowering import Program
-from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.systems.euler_lagrange import Jet
-from optcontrol.systems.jumps import switches_in
-from optcontrol.systems.ode import name_of
+from optcontrol.arguments import to_host
+from optcontrol.calculus import Jet, may_jump, name_of
 
 
 def require_no_crossing(problem: Problem, path: Path) -> None:
@@ -23,17 +19,16 @@ def require_no_crossing(problem: Problem, path: Path) -> None:
     jet, time = Jet(problem.action.coordinates), problem.action.time
     lagrangian = jet.to_symbols(problem.action.lagrangian)
     positions = [jet.symbol(q) for q in jet.coordinates]
-    steps = (x.argument for x in switches_in(lagrangian) if not x.continuous)
-    if lagrangian.has(V) or not any(x.has(*positions) for x in steps):
+    if lagrangian.has(V) or not may_jump(lagrangian, positions):
         return
     signals = {name_of(x): signal for x, signal in problem.inputs.items()}
     inputs = [x for x in lagrangian.atoms(sp.Symbol, AppliedUndef) if name_of(x) in signals]
     variables = [time, *inputs, *positions]
-    program = Program([generic(lagrangian, set(variables))], variables)
+    function = oc.Function(generic(lagrangian, set(variables)), variables)
 
     def value(t: float, weights_at: float) -> float:
         known = [signals[name_of(x)](t) for x in inputs]
-        return evaluate(program, [t, *known, *to_host(path(weights_at)).ravel()]).item()
+        return function(t, *known, *to_host(path(weights_at)).ravel()).item()
 
     for t in jump_times(lambda t: value(t, t), *problem.span).tolist():
         hair = 1000 * HAIR * max(map(abs, problem.span))

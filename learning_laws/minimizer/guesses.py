@@ -14,8 +14,7 @@ from learning_laws.arguments import weights_of
 from learning_laws.law import Law
 from learning_laws.minimizer.motion import Motion
 from learning_laws.minimizer.problem import Problem
-from optcontrol.systems.calculus import gradient
-from optcontrol.systems.euler_lagrange import Jet
+from optcontrol.calculus import Jet, gradient
 
 _MOST_INTERVALS = 30
 _DESCENT_TIME = 100

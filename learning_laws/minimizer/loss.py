@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from learning_laws.minimizer.scan import jump_times
-from optcontrol._core.arrays import to_host
+from optcontrol.arguments import to_host
 
 _MOST_NUMBERS = 2**21  # in the intermediate results of one batch
 

@@ -16,13 +16,8 @@ from learning_laws.law import Law
 from learning_laws.minimizer.motion import Motion
 from learning_laws.potential import V
 from learning_laws.weight_law import WeightLaw
-from optcontrol._core.arrays import to_host
-from optcontrol.backends.lowering import Program
-from optcontrol.bvp.problem import Conditions
-from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.systems.calculus import gradient
-from optcontrol.systems.euler_lagrange import Jet
-from optcontrol.systems.ode import name_of
+from optcontrol.arguments import to_host
+from optcontrol.calculus import Jet, gradient, name_of
 
 if TYPE_CHECKING:
     from learning_laws.minimizer.loss import Loss
@@ -63,13 +58,13 @@ class LossMotion(Motion):
 
     def _rate(self, t: Any, y: np.ndarray) -> np.ndarray:
         times, known, rows = self._points(t, y)
-        highest = evaluate(self._highest, [*known, *rows, self._loss.gradients(times, rows[0])])
-        return np.hstack([*rows[1:], highest[..., 0]]).reshape(y.shape)
+        highest = self._highest(*known, *rows, self._loss.gradients(times, rows[0]))
+        return np.hstack([*rows[1:], highest]).reshape(y.shape)
 
     def _jacobian(self, t: Any, y: np.ndarray) -> Any:
         (times, known, rows), count = self._points(t, y), self._loss.size
         gradients, hessians = self._loss.derivatives(times, rows[0])
-        slopes = evaluate(self._slopes, [*known, *rows, gradients])
+        slopes = self._slopes(*known, *rows, gradients)
         matrices = np.tile(np.eye(self.size, k=count), (len(times), 1, 1))
         matrices[:, -count:, :count] = slopes[..., -1:] * hessians
         matrices[:, self.places[-1], self.places] += slopes[..., :-1].mT
@@ -80,18 +75,18 @@ class LossMotion(Motion):
 
     def vanishing(self, conditions: Sequence[sp.Expr], t: float) -> Any:
         written = list(map(self._jet.to_symbols, conditions))
-        program = self._program(written)
-        entries = self._program([x for each in written for x in gradient(each, self._symbols)])
+        function = self._function(written)
+        entries = self._function([x for each in written for x in gradient(each, self._symbols)])
 
-        def run(program: Program, y: np.ndarray) -> np.ndarray:
+        def run(function: oc.Function, y: np.ndarray) -> np.ndarray:
             _, known, rows = self._points(t, y)
-            return evaluate(program, [*known, *rows])[0].T
+            return function(*known, *rows)[0].T
 
         def slopes(y: np.ndarray) -> np.ndarray:
             diagonals = run(entries, y).reshape(len(written), 1, *self.places.shape)
             return (diagonals * np.eye(self._loss.size)[:, None]).reshape(-1, self.size)
 
-        return Conditions(lambda y: run(program, y).ravel(), slopes)
+        return oc.Conditions(lambda y: run(function, y).ravel(), slopes)
 
     def hessians(
         self, lagrangian: sp.Expr, order: int, times: np.ndarray, states: np.ndarray
@@ -99,31 +94,31 @@ class LossMotion(Motion):
         loss, variables = sp.Dummy(), self._symbols[: order + 1]
         plain = self._jet.to_symbols(lagrangian).replace(V, lambda *_: loss)
         entries = [x for first in gradient(plain, variables) for x in gradient(first, variables)]
-        program, each = self._program([plain.diff(loss), *entries]), self.places[0]
+        function, each = self._function([plain.diff(loss), *entries]), self.places[0]
         size = _MOST_ENTRIES // len(each) ** 2
         for k in range(0, len(times), size):
             some, known, rows = self._points(times[k : k + size], states[k : k + size])
             _, curvatures = self._loss.derivatives(some, rows[0])
-            factors = evaluate(program, [*known, *rows])
+            factors = function(*known, *rows)
             for values, curvature in zip(factors, curvatures, strict=True):
                 hessian = np.zeros((order + 1, len(each)) * 2)
                 hessian[:, each, :, each] = values[:, 1:].reshape(-1, order + 1, order + 1)
                 hessian[0, :, 0] += values[:, :1] * curvature
                 yield hessian
 
-    def _program(self, expressions: Sequence[sp.Expr]) -> Program:
+    def _function(self, expressions: Sequence[sp.Expr]) -> oc.Function:
         time = self._jet.time
         finite = [without_overflow(x, time, self._symbols) for x in expressions]
-        return Program(finite, [time, *self._unknowns, *self._symbols])
+        return oc.Function(finite, [time, *self._unknowns, *self._symbols])
 
 
 @lru_cache(maxsize=16)
 def _lowered(
     equations: tuple[sp.Expr, ...], coordinates: tuple[sp.Expr, ...]
-) -> tuple[int, list[sp.Expr], Program, Program]:
-    """The order, the unknowns, and programs for the highest derivative and for its slopes."""
+) -> tuple[int, list[sp.Expr], oc.Function, oc.Function]:
+    """The order, the unknowns, and functions for the highest derivative and for its slopes."""
     law = WeightLaw.from_law(Law(list(equations), coordinates))
     highest, unknowns = without_overflow(law.highest, law.time, law.variables), law.unknowns()
     arguments = [law.time, *unknowns, *law.variables]
     slopes = gradient(highest, law.variables)
-    return law.order, unknowns, Program([highest], arguments), Program(slopes, arguments)
+    return law.order, unknowns, oc.Function(highest, arguments), oc.Function(slopes, arguments)

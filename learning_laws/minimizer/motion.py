@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sympy as sp
+from sympy.core.function import AppliedUndef
 
+import optcontrol as oc
 from learning_laws.exponentials import without_overflow
-from optcontrol.integrate.posing.inputs import Inputs, evaluate
-from optcontrol.systems.euler_lagrange import Jet
-from optcontrol.systems.ode import name_of
+from optcontrol.calculus import Jet, gradient, name_of
 
 if TYPE_CHECKING:
     from learning_laws.law import Law
@@ -72,6 +72,8 @@ class SymbolicMotion(Motion):
         names = set(map(name_of, self.system.parameters))
         read = {x: value for x, value in inputs.items() if name_of(x) in names}
         self.options = {"params": read, "breakpoints": breakpoints}
+        self._inputs = {name_of(x): value for x, value in inputs.items()}
+        self._coordinates = tuple(law.coordinates)
         jet, self._time = Jet(law.coordinates), law.time
         keys = [next(iter(jet.variables(jet.to_symbols(x)).values())) for x in self.system.states]
         self.places = np.full((1 + max(k for _, k in keys), len(law.coordinates)), -1)
@@ -87,17 +89,36 @@ class SymbolicMotion(Motion):
     def hessians(
         self, lagrangian: sp.Expr, order: int, times: np.ndarray, states: np.ndarray
     ) -> Iterator[np.ndarray]:
-        equations = self.system.equations
-        if ("hessian", lagrangian) not in equations.cache:
-            written = self.system.in_symbols(without_overflow(lagrangian, self._time))
-            first = equations.partials([written], equations.states)
-            program, pattern = replace(equations, rates=tuple(first.values())).jacobian
-            rows = [self._keys[i] for _, i in first]
-            where = tuple(np.transpose([(*rows[i], *self._keys[j]) for i, j in pattern]))
-            equations.cache["hessian", lagrangian] = program, where
-        program, where = equations.cache["hessian", lagrangian]
-        inputs = Inputs.of(self.system, self.options["params"]).at(times, equations.parameters)
-        for values in evaluate(program, [*states.T, times, *inputs]):
+        function, inputs, where = _hessian(lagrangian, self._coordinates, tuple(self._keys))
+        if missing := [x for x in inputs if name_of(x) not in self._inputs]:
+            raise ValueError(f"The action has no value for {missing[0]}; give one in params.")
+        given = (self._inputs[name_of(x)] for x in inputs)
+        known = [x(times) if isinstance(x, oc.Signal) else x for x in given]
+        for values in function(times, *known, *states.T):
             hessian = np.zeros((order + 1, self.places.shape[1]) * 2)
             hessian[where] = values
             yield hessian
+
+
+@lru_cache(maxsize=16)
+def _hessian(
+    lagrangian: sp.Expr, coordinates: tuple[sp.Expr, ...], keys: tuple[tuple[int, int], ...]
+) -> tuple[oc.Function, list[sp.Expr], tuple[np.ndarray, ...]]:
+    """The entries that are not zero, the inputs that they read, and their indices [j, a, k, b].
+
+    The function takes the time, those inputs and the states, whose (order, coordinate) are `keys`.
+    """
+    jet = Jet(coordinates)
+    states = {jet.symbol(coordinates[a], j): (j, a) for j, a in keys}
+
+    def slopes(expression: sp.Expr) -> Iterator[tuple[tuple[int, int], sp.Expr]]:
+        present = list(jet.variables(expression))
+        pairs = zip(present, gradient(expression, present), strict=True)
+        return ((states[x], slope) for x, slope in pairs if slope != 0)
+
+    written = jet.to_symbols(without_overflow(lagrangian, jet.time))
+    entries = {(*row, *column): x for row, first in slopes(written) for column, x in slopes(first)}
+    read = sp.Tuple(*entries.values()).atoms(sp.Symbol, AppliedUndef)
+    inputs = sorted(read - {jet.time, *states}, key=str)
+    function = oc.Function(entries.values(), [jet.time, *inputs, *states])
+    return function, inputs, tuple(np.transpose(list(entries)))

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 import optcontrol as oc
-from optcontrol._core.arrays import is_tensor, to_host
+from optcontrol.arguments import to_host
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,7 +49,7 @@ class Path:
         times = to_host(times)
         values = self.solution(times)[..., self._columns[derivative]]
         values = values.reshape((*times.shape, *self._like.shape))
-        if is_tensor(self._like):
+        if torch.is_tensor(self._like):
             return self._like.new_tensor(values)
         return values[()]
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sympy as sp
+import torch
 from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
@@ -17,12 +18,8 @@ from learning_laws.exponentials import without_overflow
 from learning_laws.minimizer.motion import Motion, SymbolicMotion
 from learning_laws.potential import V
 from learning_laws.terms import tidy
-from optcontrol._core.arrays import as_array, is_tensor
-from optcontrol._core.naming import unknown
-from optcontrol.backends.lowering import Program
-from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.systems.euler_lagrange import Jet, growth_rate
-from optcontrol.systems.ode import name_of
+from optcontrol.arguments import as_array, unknown
+from optcontrol.calculus import Jet, growth_rate, name_of
 
 if TYPE_CHECKING:
     from learning_laws.action import Action
@@ -77,7 +74,7 @@ class Problem:
         if missing := self.growth.free_symbols - {self.action.time}:
             raise ValueError(f"The action has no value for {missing.pop()}; give one in params.")
         time, times = self.action.time, np.linspace(*self.span, 201)[1::2]
-        return evaluate(Program([without_overflow(self.growth, time)], [time]), [times])[:, 0]
+        return oc.Function(without_overflow(self.growth, time), [time])(times)
 
 
 def pose(
@@ -91,7 +88,7 @@ def pose(
 ) -> Problem:
     span, like = forward_span(t_span), as_array(q0)
     start = np.stack([weights_of("q0", q0, like.shape), weights_of("v0", v0, like.shape)])
-    like = like.detach().double() if is_tensor(like) else like.astype(float)
+    like = like.detach().double() if torch.is_tensor(like) else like.astype(float)
     count = start.shape[1]
     if not 1 <= count <= MOST_WEIGHTS:
         raise ValueError(

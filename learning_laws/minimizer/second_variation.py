@@ -11,20 +11,18 @@ then some variation lowers the action (Rayleigh–Ritz).
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import sympy as sp
 from scipy.interpolate import BSpline
 from scipy.linalg import cholesky_banded
 
+import optcontrol as oc
 from learning_laws.exponentials import without_overflow
 from learning_laws.minimizer.guesses import Guess
 from learning_laws.minimizer.problem import Problem
-from optcontrol._core.meshes import subdivided, times_within
-from optcontrol.backends.lowering import Program
-from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.systems.calculus import derivative
+from optcontrol.calculus import derivative
 
 _FEWEST_INTERVALS = 24
 _ROUNDING = 1e-11
@@ -46,10 +44,13 @@ class SecondVariation:
         motion, mesh = problem.own_motion, path.mesh
         order, weights, time = int(problem.orders.max()), len(problem.orders), problem.action.time
         lengths, degree = np.diff(mesh), order + 1
-        mesh = subdivided(mesh, np.ceil(_FEWEST_INTERVALS * lengths / lengths.sum()).astype(int))
+        pieces = np.ceil(_FEWEST_INTERVALS * lengths / lengths.sum()).astype(int)
+        finer = map(partial(np.linspace, endpoint=False), mesh[:-1], mesh[1:], pieces)
+        mesh = np.concatenate([*finer, mesh[-1:]])
         nodes, shares = np.polynomial.legendre.leggauss(degree + 1)
-        times, shares = times_within(mesh, (nodes + 1) / 2), np.diff(mesh)[:, None] * shares / 2
-        mixing = evaluate(_conjugated(problem.growth, time, order), [times])
+        halves = np.diff(mesh)[:, None] / 2
+        times, shares = mesh[:-1, None] + halves * (nodes + 1), halves * shares
+        mixing = _conjugated(problem.growth, time, order)(times)
         states = motion.state(path.derivatives(times.ravel()))
         hessians = motion.hessians(problem.action.lagrangian, order, times.ravel(), states)
 
@@ -82,10 +83,10 @@ class SecondVariation:
 
 
 @lru_cache(maxsize=16)
-def _conjugated(growth: sp.Expr, time: sp.Symbol, order: int) -> Program:
+def _conjugated(growth: sp.Expr, time: sp.Symbol, order: int) -> oc.Function:
     """The cₖⱼ of Dᵏu = Σⱼ cₖⱼ u⁽ʲ⁾, row by row."""
     rows = [[sp.S.One, *[sp.S.Zero] * order]]
     for _ in range(order):
         pairs = zip(rows[-1], [0, *rows[-1][:-1]], strict=True)
         rows.append([derivative(c, time) - growth * c / 2 + lower for c, lower in pairs])
-    return Program([without_overflow(c, time) for row in rows for c in row], [time])
+    return oc.Function([without_overflow(c, time) for row in rows for c in row], [time])

@@ -16,8 +16,7 @@ from learning_laws.minimizer.proximal import convex_guesses
 from learning_laws.minimizer.second_variation import SecondVariation
 from learning_laws.minimizer.stationary import stationary
 from learning_laws.potential import V
-from optcontrol.systems.calculus import derivative
-from optcontrol.systems.euler_lagrange import Jet
+from optcontrol.calculus import Jet, derivative
 
 _ATTEMPTS = 4
 _NO_MINIMUM = (

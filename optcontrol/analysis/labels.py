@@ -16,7 +16,7 @@ def _built_in_name(stepper: Stepper) -> str | None:
 
 
 def label(stepper: Stepper) -> str:
-    """A short name."""
+    """A short name for a legend: the built-in method's, or else the call that makes it."""
     code = source(stepper).removeprefix("oc.")
     return _built_in_name(stepper) or (code if len(code) <= _LONGEST_LABEL else code.split("(")[0])
 

@@ -61,8 +61,15 @@ def rays(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return upper[first], abs(values[first])
 
 
-def search_limit(growth: Callable[[np.ndarray], np.ndarray], rates: np.ndarray) -> float:
-    """The step at which `growth(steps)` first exceeds 1, looking well past every 1/rate."""
+def stability_limit(growth: Callable[[np.ndarray], np.ndarray], rates: np.ndarray) -> float:
+    """The least x > 0 at which an amplification factor exceeds 1, or infinity if it never does.
+
+    `growth` maps an array of x, such as step sizes, to their factors. It is sampled from well below
+    to well above 1/rate for each of the positive `rates`, and the first crossing is then refined.
+    """
+    rates = np.atleast_1d(rates)
+    if not (rates.size and np.isfinite(rates).all() and (rates > 0).all()):
+        raise ValueError(f"rates must be positive and finite, not {rates}.")
     low, high = 1e-5 / rates.max(), 1e6 / rates.min()
     steps = np.geomspace(low, high, round(_SAMPLES_PER_DECADE * math.log10(high / low)))
     factors = growth(steps)
@@ -92,4 +99,4 @@ def semilinear_limit(stepper: Stepper, linear: np.ndarray, explicit: np.ndarray)
         return np.where(finite, radii, math.inf)
 
     rates = abs(np.concatenate([eigenvalues(x) for x in (linear, explicit, linear + explicit)]))
-    return search_limit(spectral_radius, rates) if len(rates) else math.inf
+    return stability_limit(spectral_radius, rates) if len(rates) else math.inf

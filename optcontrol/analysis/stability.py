@@ -17,8 +17,8 @@ from optcontrol.analysis.spectra import (
     as_numbers,
     eigenvalues,
     rays,
-    search_limit,
     semilinear_limit,
+    stability_limit,
 )
 from optcontrol.analysis.tracing import Terms, trace, z
 from optcontrol.backends.operations import UNIT_BLOCK
@@ -189,7 +189,7 @@ class ExponentialStability(Stability):
         return self.a_stable and bool(abs(self(-1e14)) < 1e-10)
 
     def _reach(self, direction: complex) -> float:
-        return search_limit(lambda steps: abs(self(steps * direction)), np.ones(1))
+        return stability_limit(lambda steps: abs(self(steps * direction)), np.ones(1))
 
     def _limit(self, values: np.ndarray) -> float:
         if self.a_stable:

@@ -28,7 +28,10 @@ _DENSE_ENTRIES = 2**21  # in the Jacobians that a vectorised callable is asked f
 
 @dataclass(frozen=True)
 class Conditions:
-    """g(y) = 0 at one end."""
+    """The conditions g(y) = 0 at one end of a callable system, with their exact Jacobian.
+
+    Both take the state as a numpy vector. `values` returns g, (m,), and `slopes` ∂g/∂y, (m, n).
+    """
 
     values: Callable[[np.ndarray], np.ndarray]
     slopes: Callable[[np.ndarray], np.ndarray]

@@ -59,7 +59,8 @@ def solve_bvp(
     Args:
         system: An `ODE`, or a callable `f(t, y)` on a numpy or torch vector in float64.
         initial, final: For an `ODE`, a dict {state: value}, or sympy equations or expressions
-            that are zero. For a callable, a dict {index: value} or a function `g(y)` that is zero.
+            that are zero. For a callable, a dict {index: value}, a function `g(y)` that is zero,
+            or `Conditions`, which add its Jacobian.
         guess: One state, a state for each time of `mesh`, a function of the time, or an earlier
             solution. For an `ODE` it is optional, and may be a dict of expressions in the time.
         mesh: The times to start from, ends included. Boundary layers are graded unasked.

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from optcontrol._core.naming import unknown
+from optcontrol.arguments import unknown
 
 PIXELS = 256 * 256
 """The P of equations 16 and 19. It is kept at every frame size, so each pixel behaves alike."""

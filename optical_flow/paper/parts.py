@@ -12,7 +12,7 @@ import optcontrol as oc
 from learning_laws import hamiltonian
 from learning_laws.hamiltonian import CostatePolicy, Transition, WeightControl
 from learning_laws.hamiltonian.transition import Memory
-from optcontrol._core.naming import unknown
+from optcontrol.arguments import unknown
 from optical_flow.devices import seeded
 from optical_flow.paper.config import PIXELS, PaperConfig
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any
 
-from optcontrol._core.naming import unknown
+from optcontrol.arguments import unknown
 from optical_flow.paper.config import PaperConfig
 
 TYPES = {field.name: field.type for field in fields(PaperConfig)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optcontrol._core.naming import unknown
+from optcontrol.arguments import unknown
 from optical_flow.frames import Frame
 
 _FRAME_RATE = 20

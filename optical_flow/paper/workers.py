@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 from uuid import uuid4
 
-from optcontrol.integrate.native.compiled import available_cores
+from optcontrol.arguments import available_cores
 
 Result = TypeVar("Result")
 

@@ -1,7 +1,7 @@
 import pytest
 import sympy as sp
 
-from optcontrol.systems.euler_lagrange import Jet, boundary_terms, euler_lagrange
+from optcontrol.calculus import Jet, boundary_terms, euler_lagrange
 
 t = sp.Symbol("t")
 q, w = sp.Function("q")(t), sp.Function("w")(t)

@@ -1,0 +1,46 @@
+"""Real calculus on sympy expressions: derivatives, variations and jumps."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import sympy as sp
+
+from optcontrol.systems.calculus import derivative, gradient
+from optcontrol.systems.euler_lagrange import Jet, boundary_terms, euler_lagrange, growth_rate
+from optcontrol.systems.jumps import Jumps, switches_in
+from optcontrol.systems.ode import ODE, name_of
+
+__all__ = [
+    "Jet",
+    "boundary_terms",
+    "derivative",
+    "euler_lagrange",
+    "gradient",
+    "growth_rate",
+    "may_jump",
+    "name_of",
+    "switching_times",
+]
+
+
+def may_jump(expression: sp.Expr, variables: Iterable[sp.Expr]) -> bool:
+    """Whether it holds a step, a rounding or a condition that depends on any of the variables.
+
+    If not, it is continuous in them wherever it is finite. If so, its branches may still meet.
+    """
+    variables = list(variables)
+    return any(x.argument.has(*variables) for x in switches_in(expression) if not x.continuous)
+
+
+def switching_times(expression: sp.Expr, time: sp.Symbol, span: tuple[float, float]) -> np.ndarray:
+    """The times in `span`, in order, at which an expression in the time alone changes branch.
+
+    Each of its jumps and kinks is at one of them.
+    """
+    if others := expression.free_symbols - {time}:
+        raise ValueError(
+            f"{expression} must depend on {time} alone, not on {min(map(str, others))}."
+        )
+    jumps = Jumps(ODE({sp.Dummy(): expression}, time=time).equations, frozenset())
+    times = jumps.times([], min(span), max(span)).ravel()
+    return times[np.isfinite(times)]

@@ -1,0 +1,80 @@
+"""A sympy formula, compiled for numbers, numpy arrays and torch tensors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, overload
+
+import numpy as np
+import sympy as sp
+
+from optcontrol._core.arrays import as_array, is_complex, is_tensor
+from optcontrol.backends.lowering import Program
+from optcontrol.integrate.posing.inputs import evaluate
+from optcontrol.systems.layout import operations_for
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    Value = float | Sequence[float] | np.ndarray | Tensor
+
+
+class Function:
+    """Computes `expressions` from a real value for each of `inputs`.
+
+    An input is a symbol, or a function such as z(t). The values broadcast together, and the result
+    has their shape. For a list of expressions it has one more axis, the last, with an entry for
+    each. Outside an expression's domain the value is NaN or infinite, without a warning.
+
+    Numbers and arrays give an array in float64. If any value is a tensor, the result is a tensor of
+    that precision and device, which autograd can differentiate.
+
+    Raises:
+        ValueError: If an expression holds a symbol that is not an input, or a function that has no
+            numerical form.
+
+    >>> x, y = sp.symbols("x y")
+    >>> Function([x + y, x * y], [x, y])([1, 2], 3).tolist()
+    [[4.0, 3.0], [5.0, 6.0]]
+    """
+
+    def __init__(
+        self, expressions: sp.Expr | float | Iterable[sp.Expr | float], inputs: Iterable[sp.Expr]
+    ) -> None:
+        listed = list(expressions) if np.iterable(expressions) else [expressions]
+        self._single = not np.iterable(expressions)
+        self.inputs = tuple(inputs)
+        if repeated := [x for x, count in Counter(self.inputs).items() if count > 1]:
+            raise ValueError(f"The input {repeated[0]} is listed twice.")
+        self._program = Program([sp.sympify(x, strict=True) for x in listed], self.inputs)
+
+    @overload
+    def __call__(self, *values: float | np.ndarray) -> np.ndarray: ...
+
+    @overload
+    def __call__(self, *values: Value) -> np.ndarray | Tensor: ...
+
+    def __call__(self, *values: Value) -> np.ndarray | Tensor:
+        if len(values) != len(self.inputs):
+            raise TypeError(
+                f"The function takes values for {list(self.inputs)}, but got {len(values)}."
+            )
+        arrays = list(map(as_array, values))
+        if any(map(is_complex, arrays)):
+            raise TypeError("The function's inputs are real, but a value is complex.")
+        in_torch = any(map(is_tensor, arrays))
+        result = self._on_tensors(arrays) if in_torch else evaluate(self._program, arrays)
+        return result[..., 0] if self._single else result
+
+    def _on_tensors(self, arrays: Sequence[np.ndarray | Tensor]) -> Tensor:
+        """A plain number stays in float64 until it meets a tensor, lest exp(t) overflow."""
+        import torch
+
+        ops = operations_for(arrays)
+        tensors = [
+            ops.array(x) if is_tensor(x) or x.ndim else ops.precise(float(x)) for x in arrays
+        ]
+        shape = torch.broadcast_shapes(*(x.shape for x in tensors))
+        outputs = [ops.array(x).expand(shape) for x in self._program(ops, tensors)]
+        return torch.stack(outputs, -1) if outputs else ops.array(np.empty((*shape, 0)))
