@@ -28,8 +28,10 @@ def solve(
     *,
     method: str | Stepper = "auto",
     dt: float | None = None,
-    rtol: float | None = None,
+    rtol: Any = None,
     atol: Any = None,
+    first_step: float | None = None,
+    min_step: float | None = None,
     max_step: float | None = None,
     max_steps: float | None = None,
     t_eval: Any = None,
@@ -60,8 +62,10 @@ def solve(
             is explicit until a row turns out stiff, and then implicit.
         dt: Take fixed steps of this length.
         rtol, atol: Keep each component's local error within atol + rtol |y|. rtol defaults to
-            1e-8 (1e-5 in float32), and atol, which may be given by component, to rtol/100, and
-            less in proportion while the whole state has been below 0.01.
+            1e-8 (1e-5 in float32), and atol to rtol/100, and less in proportion while the whole
+            state has been below 0.01. Either may be given by component.
+        first_step: The length of the first adaptive attempt. By default it is estimated.
+        min_step: Fail rather than take a shorter adaptive step, other than to land on a time.
         max_step: The longest adaptive step.
         max_steps: Fail after this many attempts; by default 10⁶ adaptive ones, 10⁷ if compiled.
         t_eval: The times to report. They do not change the steps. By default one trajectory
@@ -97,7 +101,7 @@ def solve(
     options = Options(
         method, dt, rtol, atol, max_step, max_steps, t_eval, dense, events, breakpoints, params,
         jacobian, batch_dims, backend, gradient, on_failure, progress, threads, lanes,
-        executor, chunks,
+        executor, chunks, first_step, min_step,
     )
     # fmt: on
     options.check()

@@ -67,16 +67,27 @@ class _ScipyLoop(Loop):
         # scipy's atol cannot grow with the state, so one at rest does not scale it down.
         atol = self.context.atol if self.context.y0.any() else settings.atol
         atol = np.where(atol > FLOAT64.tiny, atol, _NO_ATOL)
+        rtol = settings.rtol if settings.rtols is None else settings.rtols
+        options: dict[str, Any] = {"jac": self._jacobian} if method.has_jacobian else {}
+        if progress.dt and not progress.steps:
+            options["first_step"] = min(progress.dt, abs(end - progress.t))
+        if self.plan.has_min_step:
+            options["min_step"] = settings.min_step
         return getattr(integrate, method.name)(
             lambda t, y: self.f(float(t), y),
             progress.t,
             progress.y.copy(),
             end,
             max_step=settings.dt,
-            rtol=max(method.tightening * settings.rtol, _LEAST_RTOL),
+            rtol=np.maximum(method.tightening * rtol, _LEAST_RTOL),
             atol=method.tightening * atol,
-            **({"jac": self._jacobian} if method.has_jacobian else {}),
+            **options,
         )
+
+    def start(self, progress: Progress) -> Carry:
+        """Keep `dt` as it was given: scipy estimates its own first step."""
+        started, memory = super().start(progress)
+        return Carry(started._replace(dt=progress.dt), memory)
 
     def _attempt(self, carry: Carry, active: Mask) -> Carry:
         (before, solver), segment = carry, self._segment(carry.progress.segment)
@@ -84,11 +95,16 @@ class _ScipyLoop(Loop):
         if abs(end - t) <= 4 * TIME_ROUNDING * abs(end):  # too short for LSODA to start on
             step = Step(y, interpolant=lambda: [0 * y])
             return self._accept(carry, True, Attempt(end - t, end, True), step)
+        jacobians, factorizations = (solver.njev, solver.nlu) if solver else (0, 0)
         if not solver:
             self._enter(segment, end - t)
             solver = self._solver(before, end)
         status = _advance(solver)
-        before = before._replace(evaluations=before.evaluations + self.context.calls.take())
+        before = before._replace(
+            evaluations=before.evaluations + self.context.calls.take(),
+            jacobians=before.jacobians + float(solver.njev - jacobians),
+            factorizations=before.factorizations + float(solver.nlu - factorizations),
+        )
         if status != RUNNING:
             return Carry(before._replace(status=status), ())
         if before.steps + 1 >= self.settings.max_steps:
@@ -144,6 +160,8 @@ def run(name: str, problem: Problem, t_span: Any, show: Show) -> Run:
     model, options = problem.model, problem.options
     if options.dt is not None:
         raise ValueError(f"scipy:{name} chooses its own steps and cannot take dt=; give max_step=.")
+    if options.min_step is not None and name != "LSODA":
+        raise ValueError(f"scipy:{name} cannot take min_step=; of scipy's methods only LSODA does.")
     if problem.settings.rtol < _LEAST_RTOL:
         raise ValueError(f"scipy:{name} cannot take an rtol below {_LEAST_RTOL:.3g}.")
     refuse_gradient(problem, model.y0, *t_span, options.t_eval)

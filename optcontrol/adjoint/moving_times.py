@@ -6,6 +6,7 @@ is added as a term whose value is zero.
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -90,9 +91,11 @@ class MovingTimes:
         ops, problem, (rows, scalars, vectors) = self._layout.ops, self._problem, run.events
         times, states = ops.precise(scalars[:, 1]), vectors[:, 0].clone()
         t_final, y_final, start = run.t.clone(), run.y.clone(), problem.model.y0.detach()
-        for k, (_, terminal) in enumerate(problem.plan.events):
+        for k, kind in enumerate(problem.plan.events):
             pending = np.flatnonzero(scalars[:, 0] == k)
-            while len(pending):
+            for occurrence in itertools.count(1):
+                if not len(pending):
+                    break
                 present, first = np.unique(rows[pending], return_index=True)
                 index, pending = pending[first], np.delete(pending, first)
                 t = np.broadcast_to(problem.settings.t0, len(y_final)).copy()
@@ -104,7 +107,7 @@ class MovingTimes:
                     break
                 times[index] += shift[present, 0]
                 states[index] = self._moved(t, y, shift, chosen)[present]
-                if terminal:
+                if occurrence == kind.terminal:
                     ended = index[run.status[present] == EVENT]
                     t_final[rows[ended]], y_final[rows[ended]] = times[ended], states[ended]
         events = run.events._replace(vectors=states[:, None])

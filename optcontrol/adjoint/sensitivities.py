@@ -47,6 +47,8 @@ def run_with_sensitivities(problem: Problem, parameters: Sequence[sp.Symbol], sh
     magnitudes[1 + size * by_state :] = np.nanmax(abs(values), 0, initial=1)
     atol = np.broadcast_to(problem.settings.atol, size) / magnitudes[:, None]
     settings = problem.settings._replace(atol=np.maximum(atol.ravel(), FLOAT64.tiny))
+    if settings.rtols is not None:
+        settings = settings._replace(rtols=np.tile(settings.rtols, 1 + count))
     run = run_compiled(problem._replace(model=widened, settings=settings), show)
 
     def attach(states: np.ndarray, rows: np.ndarray) -> Tensor:

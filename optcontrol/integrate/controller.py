@@ -110,7 +110,7 @@ class AdaptiveSteps:
     def start(
         self, progress: Progress, end: Scalar, slope_at_start: Callable[[], Vector]
     ) -> Progress:
-        """The first step, from two slopes (Hairer, Nørsett and Wanner, section II.4)."""
+        """The first step as given, or from two slopes (Hairer, Nørsett and Wanner, II.4)."""
         f, ops, t, y = self.f, self.f.ops, progress.t, progress.y
         if self.tolerance:
             progress = progress._replace(unit=self.tolerance.at_start(progress.unit, y))
@@ -128,6 +128,8 @@ class AdaptiveSteps:
             # A pulse such as t exp(−kt) is over before either slope could show it.
             dt = ops.where(decay * dt > 1, ops.maximum(1 / (decay + 1e-300), shortest), dt)
         dt = self.watch.at_start(speed, dt) if self.watch else dt
+        given = (progress.dt > 0) & (progress.evaluations == 0)
+        dt = ops.maximum(ops.where(given, progress.dt, dt), self.settings.min_step)
         status = ops.where(ops.finite(y) & ops.finite(slope), RUNNING, NOT_FINITE_AT_START)
         return progress._replace(dt=dt, ideal=0.0, strain=0.0, status=status)
 

@@ -101,9 +101,9 @@ class EagerDriver:
 
     def loop(self, stage: Stage, ports: Ports) -> Loop:
         ops, model = self.ops, self.problem.model
-        *scalars, atol = self.problem.settings
-        atol = atol if isinstance(atol, float) else ops.array(atol)
-        settings = Settings._make([*map(self._scalar, scalars), atol])
+        *scalars, atol, rtols = self.problem.settings
+        atol, rtols = (ops.array(x) if isinstance(x, np.ndarray) else x for x in (atol, rtols))
+        settings = Settings._make([*map(self._scalar, scalars), atol, rtols])
         dynamics, functions = model.eager()
         events = [lambda *at, g=g: ops.measure(g(*at)) for g in functions]
         stepper = equip(stage.stepper, stage.plan)
@@ -141,9 +141,9 @@ class EagerDriver:
 
     def collect(self, progress: Progress, ports: Any, names: tuple[str, ...]) -> Run:
         ops, rows, times = self.ops, self.problem.model.layout.rows, self.problem.times
-        t, status, steps, rejected, evaluations = (
+        t, status, *counts = (
             np.full(rows, x) if isinstance(x, float) else np.resize(ops.to_numpy(x), rows)
-            for x in progress[:5]
+            for x in progress[:7]
         )
         y, grid = progress.y.reshape(rows, -1), None
         if times is not None and self.problem.plan.has_times:
@@ -151,7 +151,7 @@ class EagerDriver:
             if written := ports.grid.records():
                 grid[written.scalars[:, 0].astype(int), written.rows] = written.vectors[:, 0]
         logs = (log.records() for log in (ports.steps, ports.events, ports.pieces))
-        return Run(t, y, status, steps, rejected, evaluations, names, ops.xp.__name__, grid, *logs)
+        return Run._make([t, y, status, *counts, names, ops.xp.__name__, grid, *logs, None])
 
 
 def advance(loop: Loop, carry: Carry, steps: int, watch: Watch | None) -> Carry:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import sympy as sp
 
 from optcontrol.backends.operations import Mask, Operations, Scalar, Sink, Vector
 from optcontrol.integrate.recorder import AcceptedStep
+from optcontrol.integrate.state import EventKind
 from optcontrol.steppers.field import Field
 from optcontrol.systems.dynamics import SignalTerms
 
 EventFunction: TypeAlias = Callable[[Scalar, Vector, SignalTerms], Scalar]
+Found: TypeAlias = Callable[[Mask, Scalar], None]
 
 _WIDEST, _FIRST, _NARROWEST = 2.0**-2, 2.0**-8, 2.0**-12  # windows, as fractions of the step
 _PROBE = (3 - math.sqrt(5)) / 2  # off centre, so that no symmetry hides a wiggle
@@ -28,22 +32,28 @@ class Event:
 
     `direction` 1 takes only crossings from below as the integration goes, −1 only those from
     above, and 0 both. A relation such as `x > 1` happens when it becomes true. A terminal event
-    ends its row. A zero at the very start is not an event.
+    ends its row, and `terminal=n` does so the n-th time. A zero at the very start is an event only
+    with `at_start`, and then has the direction in which the condition leaves it.
     """
 
     condition: Any
     direction: int = 0
-    terminal: bool = False
+    terminal: int = False
+    at_start: bool = False
 
     def __post_init__(self) -> None:
         if self.direction not in (-1, 0, 1):
             raise ValueError(f"An event's direction is -1, 0 or 1, not {self.direction!r}.")
-        if self.terminal not in (False, True):
-            raise ValueError(f"An event's terminal is True or False, not {self.terminal!r}.")
+        if not (
+            isinstance(self.terminal, Real | np.bool_) and self.terminal >= 0 == self.terminal % 1
+        ):
+            raise ValueError(
+                f"An event's terminal is True, False or a count, not {self.terminal!r}."
+            )
 
-    def kind(self) -> tuple[int, bool]:
+    def kind(self) -> EventKind:
         """What a kernel needs to know about it, beside its condition."""
-        return self.direction, bool(self.terminal)
+        return EventKind(self.direction, int(self.terminal), bool(self.at_start))
 
     @classmethod
     def of(cls, given: Any) -> Event:
@@ -53,9 +63,11 @@ class Event:
             given = cls(given, (direction > 0) - (direction < 0), getattr(given, "terminal", False))
         condition = given.condition
         if isinstance(condition, sp.Eq):
-            return cls(condition.lhs - condition.rhs, given.direction, given.terminal)
+            return replace(given, condition=condition.lhs - condition.rhs)
         if isinstance(condition, sp.Lt | sp.Le | sp.Gt | sp.Ge):
-            return cls(condition.gts - condition.lts, given.direction or 1, given.terminal)
+            return replace(
+                given, condition=condition.gts - condition.lts, direction=given.direction or 1
+            )
         if not (isinstance(condition, sp.Expr) or callable(condition)):
             raise TypeError(
                 f"An event is a sympy expression or a callable g(t, y), not {condition!r}."
@@ -66,14 +78,16 @@ class Event:
 def find_events(
     f: Field,
     functions: Sequence[EventFunction],
-    kinds: Sequence[tuple[int, bool]],
+    kinds: Sequence[EventKind],
     step: AcceptedStep,
     t0: Scalar,
     last_terms: SignalTerms,
     sink: Sink,
-) -> tuple[Mask, Scalar, Vector]:
-    """Record the events in a step. Return where one was terminal, and the (t, y) it ends at.
+    occurrences: Scalar,
+) -> tuple[Mask, Scalar, Vector, Scalar]:
+    """Record the events in a step.
 
+    Return where one was terminal, the (t, y) that the step ends at, and the new `occurrences`.
     Signs at the start are taken with the signals of the last step, so none changes unseen.
     """
     ops = f.ops
@@ -84,14 +98,18 @@ def find_events(
         t = ops.where(at_end, step.t_new, step.t + fraction * step.h)
         return t, ops.where(at_end, step.y_new, step.at(fraction))
 
-    def scan(index: int, limit: Scalar, found: Callable[[Mask, Scalar], None] | None) -> Scalar:
+    def scan(index: int, limit: Scalar, found: Found | None, wanted: Scalar = 1.0) -> _Window:
         def g(fraction: Scalar) -> Scalar:
             return functions[index](*point(fraction), f.context.terms)
 
+        kind, first = kinds[index], functions[index](step.t, step.y, last_terms)
         rounding = 1e-12 + 16 * 2.0**-52 * abs(t0) / (abs(step.h) + 1e-300)
-        earliest = ops.where(step.t == t0, rounding, -1.0)
-        first = functions[index](step.t, step.y, last_terms)
-        return _Scan(ops, g, kinds[index][0], earliest, limit).run(step.rows, first, found)
+        earliest = -1.0 if kind.at_start else ops.where(step.t == t0, rounding, -1.0)
+        search = _Scan(ops, g, kind.direction, earliest, limit, found, wanted)
+        window = _Window(0.0, first, _FIRST)
+        if kind.at_start:
+            window = search.leave_zero(window, step.rows & (step.t == t0) & (first == 0))
+        return search.run(step.rows, window)
 
     def record(index: int, rows: Mask, fraction: Scalar) -> None:
         def write() -> tuple[()]:
@@ -101,25 +119,39 @@ def find_events(
 
         ops.when(rows, write, ())
 
-    terminal = {k: scan(k, 1.0, None) for k, (_, is_terminal) in enumerate(kinds) if is_terminal}
+    terminal, place = {}, 1.0
+    for k, (_, count, _) in enumerate(kinds):
+        if count == 1:
+            terminal[k] = scan(k, 1.0, None).root
+        elif count:
+            digits = ops.floor(occurrences / place)
+            window = scan(k, 1.0, None, count - (digits - count * ops.floor(digits / count)))
+            terminal[k] = window.root
+            occurrences = occurrences + place * ops.where(window.root <= 1, 0.0, window.count)
+            place *= count
+    if place > 2**52:
+        raise ValueError("The product of the events' terminal counts must be below 2⁵².")
     stop: Scalar = math.inf
     for first in terminal.values():
         stop = ops.minimum(stop, first)
     for k in range(len(kinds)):
-        if k in terminal:
+        if kinds[k].terminal == 1:
             record(k, (terminal[k] <= 1) & (terminal[k] <= stop + 1e-12), terminal[k])
         else:
             scan(k, ops.minimum(stop + 1e-12, 1.0), lambda rows, at, k=k: record(k, rows, at))  # type: ignore[misc]
     stopped = stop <= 1
     end = ops.when(stopped, lambda: point(ops.minimum(stop, 1.0)), (step.t_new, step.y_new))
-    return stopped, *end
+    return stopped, *end, occurrences
 
 
 class _Window(NamedTuple):
     start: Scalar
     value: Scalar
     width: Scalar
-    first_root: Scalar
+    count: Scalar = 0.0
+    """The zeros found so far."""
+    root: Scalar = math.inf
+    """The zero that is looked for, once it is found."""
 
 
 class _Bracket(NamedTuple):
@@ -144,15 +176,35 @@ class _Scan:
     direction: int
     earliest: Scalar
     limit: Scalar
+    found: Found | None
+    """Takes each zero. Without it, the scan stops at the one whose number is `wanted`."""
+    wanted: Scalar
 
-    def run(
-        self, rows: Mask, value: Scalar, found: Callable[[Mask, Scalar], None] | None
-    ) -> Scalar:
-        """From g(0) = value, pass each zero to `found`, or else stop at the first (∞ if none)."""
+    def _count(self, window: _Window, rows: Mask, root: Scalar) -> tuple[Scalar, Scalar]:
+        """The window's `count` and `root` after a zero in these rows."""
+        if self.found:
+            self.found(rows, root)
+        where = self.ops.where
+        count = where(rows, window.count + 1, window.count)
+        return count, where(rows & (count == self.wanted), root, window.root)
+
+    def leave_zero(self, window: _Window, rows: Mask) -> _Window:
+        """Count the zero at the start of these rows, unless g leaves it in the wrong direction."""
+        ops = self.ops
+
+        def departure() -> Scalar:
+            near = self.g(_FIRST)
+            return ops.where(near == 0, self.g(1.0), near)
+
+        if self.direction:
+            rows = rows & (self.direction * ops.when(rows, departure, 0.0) >= 0)
+        return _Window(*window[:3], *self._count(window, rows, 0.0))
+
+    def run(self, rows: Mask, first: _Window) -> _Window:
         ops = self.ops
 
         def look(window: _Window, active: Mask) -> _Window:
-            start, a, width, first_root = window
+            start, a, width, _, _ = window
             end = ops.minimum(start + width, 1.0)
             middle, b = self.g(start + _PROBE * (end - start)), self.g(end)
             bend = abs(middle - (a + _PROBE * (b - a)))
@@ -164,19 +216,16 @@ class _Scan:
             bracket = _Bracket(start, end, a, b, 0.0)
             root = ops.when(crossed, lambda: self._refine(bracket, crossed), math.inf)
             counts = crossed & (root > self.earliest) & (root <= self.limit)
-            if found:
-                found(counts, root)
-            first_root = ops.where(counts, ops.minimum(first_root, root), first_root)
+            zeros = self._count(window, counts, root)
             growth = ops.where(bend > room / 64, ops.where(bend > room / 16, 1.0, 1.5), 3.0)
-            onward = _Window(end, b, ops.minimum(growth * width, _WIDEST), first_root)
+            onward = _Window(end, b, ops.minimum(growth * width, _WIDEST), *zeros)
             narrower = window._replace(width=ops.maximum(0.5 * width, _NARROWEST))
             return ops.select(active, ops.select(resolved, onward, narrower), window)
 
         def unfinished(window: _Window) -> Mask:
-            return rows & (window.start < self.limit) & (bool(found) | (window.first_root > 1))
+            return rows & (window.start < self.limit) & (bool(self.found) | (window.root > 1))
 
-        first = _Window(0.0, value, _FIRST, math.inf)
-        return ops.while_loop(unfinished, look, first).first_root
+        return ops.while_loop(unfinished, look, first)
 
     def _refine(self, bracket: _Bracket, rows: Mask) -> Scalar:
         """False position with the Illinois rule, and bisection if one end keeps moving."""

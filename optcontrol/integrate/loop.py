@@ -23,6 +23,7 @@ from optcontrol.integrate.state import (
     NOT_FINITE_AT_START,
     POLE,
     RUNNING,
+    STEP_TOO_SMALL,
     STIFF,
     TOO_MANY_STEPS,
     Carry,
@@ -88,6 +89,9 @@ class Loop:
         self.context = Context(
             settings.rtol, settings.atol, plan.adaptive, ops.tally(), y0, *self.span[:2]
         )
+        self.context.rtols, self._implicit = settings.rtols, traits.implicit
+        if traits.implicit:
+            self.context.jacobians, self.context.factorizations = ops.tally(), ops.tally()
         self.f = Field(dynamics, self.context, traits.semilinear)
         order = traits.error_order or traits.order
         tolerance = ScaledTolerance(self.f, settings) if plan.scale_atol else None
@@ -168,6 +172,13 @@ class Loop:
             verdict = verdict._replace(dt=dt)
 
         status = verdict.status
+        if self.plan.has_min_step:
+            shortest = self.settings.min_step
+            stuck = ops.invert(verdict.accepted) & (before.dt <= shortest)
+            status = ops.where(
+                stuck, STIFF if self.plan.watch_stiffness else STEP_TOO_SMALL, status
+            )
+            verdict = verdict._replace(dt=ops.maximum(verdict.dt, shortest))
         if self.plan.watch_stiffness:  # not even one explicit step was possible
             status = ops.where((verdict.strain > 0) & (before.ideal == 0), STIFF, status)
         if self.plan.has_poles:
@@ -186,8 +197,19 @@ class Loop:
         after, memory = ops.when(
             accepted, lambda: self._accept(carry, accepted, attempt, step), carry
         )
-        calls = ops.where(active, self.context.calls.take(), 0.0)
-        return Carry(after._replace(evaluations=after.evaluations + calls), memory)
+        return Carry(self._count_work(after, active), memory)
+
+    def _count_work(self, progress: Progress, rows: Mask) -> Progress:
+        where, context = self.ops.where, self.context
+        evaluations = progress.evaluations + where(rows, context.calls.take(), 0.0)
+        if not self._implicit:
+            return progress._replace(evaluations=evaluations)
+        return progress._replace(
+            evaluations=evaluations,
+            jacobians=progress.jacobians + where(rows, context.jacobians.take(), 0.0),
+            factorizations=progress.factorizations
+            + where(rows, context.factorizations.take(), 0.0),
+        )
 
     def _accept(self, carry: Carry, accepted: Mask, attempt: Attempt, step: Step) -> Carry:
         ops, plan, progress = self.ops, self.plan, carry.progress
@@ -206,7 +228,10 @@ class Loop:
             taken = taken.with_polynomial()
         if plan.events:
             before, t0, sink = self._last_terms(progress), self.settings.t0, self.ports.events
-            stopped, t, y = find_events(self.f, self.events, plan.events, taken, t0, before, sink)
+            stopped, t, y, occurrences = find_events(
+                self.f, self.events, plan.events, taken, t0, before, sink, progress.occurrences
+            )
+            progress = progress._replace(occurrences=occurrences)
             status = ops.where(stopped, EVENT, status)
         output = self.recorder.record_step(taken, progress.output, t, y)
         progress = progress._replace(

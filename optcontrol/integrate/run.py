@@ -50,6 +50,8 @@ class Run(NamedTuple):
     steps: np.ndarray
     rejected: np.ndarray
     evaluations: np.ndarray
+    jacobians: np.ndarray
+    factorizations: np.ndarray
     methods: tuple[str, ...]
     backend: str
     grid: Any = None
@@ -65,7 +67,15 @@ class Run(NamedTuple):
         """The run of a batch, from those of its consecutive parts."""
         joined: dict[str, Any] = {
             name: np.concatenate([getattr(run, name) for run in runs])
-            for name in ("t", "status", "steps", "rejected", "evaluations")
+            for name in (
+                "t",
+                "status",
+                "steps",
+                "rejected",
+                "evaluations",
+                "jacobians",
+                "factorizations",
+            )
         }
         joined["y"] = xp.concatenate([run.y for run in runs])
         joined["methods"] = tuple(dict.fromkeys(name for run in runs for name in run.methods))

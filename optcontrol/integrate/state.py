@@ -14,6 +14,14 @@ FINISHED, EVENT, NOT_FINITE_AT_START, STEP_FAILED, STEP_TOO_SMALL, TOO_MANY_STEP
 RUNNING, STIFF = 2.0, 3.0
 
 
+class EventKind(NamedTuple):
+    """What a kernel knows about an event, beside its condition. See `Event`."""
+
+    direction: int
+    terminal: int
+    at_start: bool
+
+
 class Plan(NamedTuple):
     """What is fixed when a kernel is compiled."""
 
@@ -22,8 +30,7 @@ class Plan(NamedTuple):
     has_times: bool = False
     dense: bool = False
     has_segments: bool = False
-    events: tuple[tuple[int, bool], ...] = ()
-    """The direction of each event, and whether it is terminal."""
+    events: tuple[EventKind, ...] = ()
     may_double: bool = False
     """A stepper without an error estimate gets one by step doubling."""
     scale_atol: bool = False
@@ -33,6 +40,8 @@ class Plan(NamedTuple):
     """A state that is not finite is a failure. Checking makes a GPU synchronise."""
     has_poles: bool = False
     """The field may have a pole at the end of a segment."""
+    has_min_step: bool = False
+    has_rtols: bool = False
 
 
 class Settings(NamedTuple):
@@ -42,9 +51,13 @@ class Settings(NamedTuple):
     t1: Scalar
     dt: Scalar
     """The fixed step, or the longest adaptive one."""
+    min_step: Scalar
     max_steps: Scalar
     rtol: Scalar
+    """The least of any component."""
     atol: Scalar | Vector
+    rtols: Vector | None = None
+    """That of each component, if they differ."""
 
 
 class Progress(NamedTuple):
@@ -55,6 +68,8 @@ class Progress(NamedTuple):
     steps: Scalar = 0.0
     rejected: Scalar = 0.0
     evaluations: Scalar = 0.0
+    jacobians: Scalar = 0.0
+    factorizations: Scalar = 0.0
     segment: Scalar = 0.0
     """The index of the stretch between breakpoints that it is in."""
     output: Scalar = 0.0
@@ -69,6 +84,8 @@ class Progress(NamedTuple):
     """What atol is scaled by: the size of a small state, or else 1. It is 0 before the start."""
     strain: Scalar = 0.0
     """The work spent here on steps too short to move the time."""
+    occurrences: Scalar = 0.0
+    """How often each event with a count has happened, as the digits of a mixed-radix number."""
     y: Vector = None
 
 

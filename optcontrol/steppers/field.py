@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from optcontrol.backends.eager import PythonTally
 from optcontrol.backends.operations import (
     UNIT_BLOCK,
     Block,
@@ -44,6 +45,10 @@ class Context:
     reach: Scalar = math.inf
     """A time farther than this outside the window is meant, and is not an effect of rounding."""
     terms: SignalTerms = ()
+    rtols: Vector | None = None
+    """rtol by component, if it differs between them. `rtol` is then the least."""
+    jacobians: Tally = field(default_factory=PythonTally)
+    factorizations: Tally = field(default_factory=PythonTally)
 
 
 class Field:
@@ -69,8 +74,8 @@ class Field:
 
     def scale(self, y: Vector, y_new: Vector) -> Vector:
         """The error that the tolerances allow in each component on a step from y to y_new."""
-        size = self.ops.maximum(abs(y), abs(y_new))
-        return self.context.atol + self.context.rtol * size
+        context, size = self.context, self.ops.maximum(abs(y), abs(y_new))
+        return context.atol + (context.rtol if context.rtols is None else context.rtols) * size
 
     def linearize(self, t: Scalar, y: Vector) -> Linearization:
         return Linearization(self, t, y)
@@ -146,18 +151,20 @@ class Field:
 class Linearization:
     """The field's derivatives at one point, computed when they are first needed."""
 
-    def __init__(self, field: Field, t: Scalar, y: Vector) -> None:
-        self._field, self._t, self._y = field, field.confine(t), y
+    def __init__(self, f: Field, t: Scalar, y: Vector) -> None:
+        self._field, self._t, self._y = f, f.confine(t), y
         self._solvers: dict[tuple[int, Block], tuple[Any, BlockSolver]] = {}
 
     @cached_property
     def _jacobian(self) -> Jacobian:
         context = self._field.context
+        context.jacobians.add()
         return self._field.dynamics.jacobian(self._t, self._y, context.terms, context.rtol)
 
     def coupled(self, h: Scalar, block: Block) -> BlockSolver:
         """Prepare to solve xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ. Asking twice factors once."""
         if (id(h), block) not in self._solvers:
+            self._field.context.factorizations.add()
             self._solvers[id(h), block] = h, self._jacobian.shifted(h, block)
         return self._solvers[id(h), block][1]
 

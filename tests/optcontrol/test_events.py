@@ -97,3 +97,49 @@ def test_a_sign_change_at_the_knot_of_a_signal_is_an_event(backend):
 def test_an_oscillating_event_is_not_aliased_by_long_steps(frequency):
     solution = oc.solve(oc.ODE({x: 1}, time=t), (0, 100.1), [0], events=[sp.sin(frequency * t)])
     assert len(solution.t_events[0]) == int(100.1 * frequency / np.pi)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "rk4", "dt": 20}])
+def test_events_count_their_own_occurrences_in_each_row(options, backend):
+    events = [oc.Event(sp.sin(x), terminal=4), oc.Event(sp.sin(a * x), terminal=3), sp.cos(x)]
+    params, ends = {a: np.array([0.5, 2])}, np.array([4, 1.5]) * np.pi
+    clock = oc.solve(
+        oc.ODE({x: 1}), (0, 20), [0], params=params, events=events, backend=backend, **options
+    )
+    assert clock.t_final == pytest.approx(ends)
+    assert (clock.status == oc.Status.EVENT).all()
+    assert [np.bincount(rows).tolist() for rows in clock.event_rows] == [[4, 1], [2, 3], [4, 2]]
+
+
+def test_a_count_goes_on_after_the_switch_to_a_stiff_method():
+    system = oc.ODE({x: -1e4 * (x - sp.cos(t))}, time=t)
+    event = oc.Event((t - 1e-4) * (t - 1) * (t - 2), terminal=2)
+    solution = oc.solve(system, (0, 3), [1], events=event)
+    assert solution.stats.methods[-1] == "radau5"
+    assert solution.t_events[0] == pytest.approx([1e-4, 1])
+
+
+def test_the_end_moves_with_the_occurrence_that_was_terminal():
+    import torch
+
+    rate = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+    events = [oc.Event(sp.sin(x), terminal=2), oc.Event(x - 1, terminal=2)]
+    oc.solve(oc.ODE({x: a}), (0, 9), [0], params={a: rate}, events=events).t_final.backward()
+    assert rate.grad.item() == pytest.approx(-2 * np.pi / 4)
+
+
+@pytest.mark.parametrize(
+    ("speed", "direction", "expected"),
+    [(1, 0, [0, 1]), (1, 1, [0]), (1, -1, [1]), (0, -1, [0]), (0, 1, [])],
+)
+def test_a_zero_at_the_start_counts_on_request(speed, direction, expected, backend):
+    events = [oc.Event(x, direction, at_start=True), oc.Event(x, direction)]
+    asked, plain = oc.solve(FALL, (0, 2), [0, speed], events=events, backend=backend).t_events
+    assert asked == pytest.approx(expected)
+    assert plain == pytest.approx([time for time in expected if time])
+
+
+@pytest.mark.parametrize("terminal", [-1, 2.5, "yes", np.inf])
+def test_terminal_is_a_count(terminal):
+    with pytest.raises(ValueError, match="terminal"):
+        oc.Event(x, terminal=terminal)

@@ -24,7 +24,7 @@ _BLOCKS_PER_THREAD = 4
 _LARGEST_BLOCK = 2**14  # components of state, which bounds the memory beyond the output
 _ENTRY = {name: 2 * k for k, name in enumerate(Ports._fields)}
 _Directory = ctypes.c_int64 * (2 * len(_ENTRY))
-_SUMMARY = slice(PROGRESS.t, PROGRESS.evaluations + 1)
+_SUMMARY = slice(PROGRESS.t, PROGRESS.factorizations + 1)
 
 
 def run_compiled(problem: Problem, show: Show) -> Run:
@@ -71,10 +71,10 @@ class _Job:
         self.scalars: list[Any] = [
             1.0,
             *problem.initial_progress()[:-1],
-            *problem.settings[:-1],
+            *problem.settings[:-2],
             *parameters,
         ]
-        self.summary, self.y = np.empty((5, rows)), np.empty((rows, size))
+        self.summary, self.y = np.empty((7, rows)), np.empty((rows, size))
         if show:
             self.summary[0] = problem.settings.t0
         self.logs: dict[str, list[Records]] = {}
@@ -112,20 +112,9 @@ class _Job:
             self.cancelled = True
         if self.show:
             self.show(self.summary[0])
-        t, status, steps, rejected, evaluations = map(self.summary.__getitem__, range(5))
         logs = [Records.join(self.logs[name], np) if name in self.logs else None for name in LOGS]
-        return Run(
-            t,
-            self.y,
-            status,
-            steps,
-            rejected,
-            evaluations,
-            (*self.names,),
-            "llvm",
-            self.grid,
-            *logs,
-        )
+        t, *counts = map(self.summary.__getitem__, range(len(self.summary)))
+        return Run._make([t, self.y, *counts, (*self.names,), "llvm", self.grid, *logs, None])
 
     def _supervise(self, first: int, state: np.ndarray, seconds: float) -> None:
         """What the calling thread does between calls of the kernel."""
@@ -171,6 +160,8 @@ class _Job:
                 by_row[:, slot] = x if type(x) is float else x[first:last]
         by_row[:, start : start + size] = self.y0[first:last]
         by_row[:, start + size : start + 2 * size] = self.problem.settings.atol
+        if self.problem.plan.has_rtols:
+            by_row[:, start + 2 * size : start + 3 * size] = self.problem.settings.rtols
         if count < state.shape[1]:
             state.T[count:] = by_row[-1]
             state[PROGRESS.status, count:] = FINISHED
@@ -210,7 +201,7 @@ class _Job:
 
 def _hand_over(state: np.ndarray, kernel: Kernel) -> np.ndarray:
     """Restart the stiff rows, for a kernel whose stepper remembers other things."""
-    shared = kernel.first_state + 2 * kernel.size
+    shared = kernel.first_memory
     resized = np.zeros((kernel.slots, state.shape[1]))
     resized[:shared] = state[:shared]
     resized[FRESH] = stiff = state[PROGRESS.status] == STIFF

@@ -28,10 +28,11 @@ _WORKSPACE_LIMIT = 4 * 2**30  # bytes
 _COMPILING = threading.Lock()
 
 # The state of a run is an array (slots, rows). Its slots are: whether the row is yet to start,
-# the scalars of Progress, those of Settings, the parameters, y, atol, and the stepper's memory.
+# the scalars of Progress, those of Settings, the parameters, y, atol, rtols if the plan has them,
+# and the stepper's memory.
 FRESH = 0
 PROGRESS = Progress(*range(1, len(Progress._fields)))
-FIRST_PARAMETER = len(Progress._fields) + len(Settings._fields) - 1
+FIRST_PARAMETER = len(Progress._fields) + Settings._fields.index("atol")
 LOGS = ("steps", "events", "pieces")
 
 
@@ -56,7 +57,7 @@ class Kernel:
     def __init__(self, equations: Equations, stepper: Stepper, plan: Plan, lanes: int) -> None:
         self.lanes, self.size = lanes, len(equations.states)
         self.first_state = FIRST_PARAMETER + len(equations.parameters)
-        self.slots = self.first_state + 2 * self.size
+        self.slots = self.first_memory = self.first_state + (2 + plan.has_rtols) * self.size
         self.logs: dict[str, tuple[int, ...]] = {}
         """For each log in use: the scalars and the vectors of a record, and the room it needs."""
         self._equations, self._stepper, self._plan = equations, equip(stepper, plan), plan
@@ -102,9 +103,13 @@ class Kernel:
         """Start or resume the rows in the lanes, and return their status."""
         equations, size = self._equations, self.size
         scalars = [slots[k] for k in range(self.first_state)]
-        y, atol = (Vector.read(slots, size, self.first_state + k * size) for k in (0, 1))
+        y, *tolerances = (
+            Vector.read(slots, size, k) for k in range(self.first_state, self.first_memory, size)
+        )
         progress = Progress._make([*scalars[1 : len(Progress._fields)], y])
-        settings = Settings._make([*scalars[len(Progress._fields) : FIRST_PARAMETER], atol.copy()])
+        settings = Settings(
+            *scalars[len(Progress._fields) : FIRST_PARAMETER], *(x.copy() for x in tolerances)
+        )
         dynamics = SymbolicDynamics(LLVMOperations(emitter), equations, scalars[FIRST_PARAMETER:])
         events = [partial(dynamics.scalar, program) for program in equations.event_programs]
         loop = Loop(dynamics, events, self._stepper, self._plan, settings, ports, y)

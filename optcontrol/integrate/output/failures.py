@@ -60,6 +60,8 @@ def _cause(problem: Problem, name: str, status: Status, state: np.ndarray) -> st
             "switches back and forth across a jump needs smoothing, or a terminal event. "
             "Otherwise raise max_steps=, with t_eval= so that not every step is kept."
         )
+    if status == Status.STEP_TOO_SMALL and problem.plan.has_min_step:
+        return f"a step of min_step = {problem.settings.min_step:g} missed the tolerance.{stiff}"
     if status == Status.STEP_TOO_SMALL:
         return (
             f"the step fell below what float64 can resolve. {size} The solution probably blows up "

@@ -31,6 +31,9 @@ class Stats:
     methods: tuple[str, ...]
     """The steppers used, in order."""
     backend: str
+    jacobians: Any = 0
+    factorizations: Any = 0
+    """The linear systems prepared by an implicit method: for `radau5`, two at a time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,8 +103,15 @@ def assemble(problem: Problem, run: Run, t_span: Any) -> Solution:
     t, y = _outputs(problem, run, y0)
     if ops.recording:
         t = _with_gradient(problem, t, t_span)
-    counts = (run.status, run.steps, run.rejected, run.evaluations)
-    status, steps, rejected, evaluations = [
+    counts = (
+        run.status,
+        run.steps,
+        run.rejected,
+        run.evaluations,
+        run.jacobians,
+        run.factorizations,
+    )
+    status, steps, rejected, evaluations, jacobians, factorizations = [
         x.astype(int).reshape(batch) if batch else int(x.item()) for x in counts
     ]
     dense = None
@@ -113,7 +123,7 @@ def assemble(problem: Problem, run: Run, t_span: Any) -> Solution:
         float(run.t[0]) if ops.xp is np and not batch else ops.precise(run.t).reshape(batch),
         layout.unpack(run.y),
         status if batch else _STATUSES[int(status)],
-        Stats(steps, rejected, evaluations, run.methods, run.backend),
+        Stats(steps, rejected, evaluations, run.methods, run.backend, jacobians, factorizations),
         *_events(model, run),
         model,
         dense,

@@ -60,7 +60,7 @@ class Model(ABC):
         """Without the Python functions that only solving needs, and which may not pickle."""
         return self
 
-    def flat_tolerance(self, atol: Any) -> np.ndarray:
+    def flat_tolerance(self, atol: Any, name: str = "atol") -> np.ndarray:
         """A tolerance for each component, (n,), from one that broadcasts against a row's state."""
         layout, pieces = self.layout, []
         parts = (
@@ -71,7 +71,7 @@ class Model(ABC):
                 pieces += [np.broadcast_to(to_host(part), shape).ravel()] * (1 + paired)
         except ValueError:
             shapes = layout.join(layout.shapes)
-            raise ValueError(f"atol must broadcast against one row's state, {shapes}.") from None
+            raise ValueError(f"{name} must broadcast against one row's state, {shapes}.") from None
         return np.concatenate(pieces)
 
     def suspicion(self) -> str:

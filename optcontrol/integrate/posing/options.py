@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import sys
 from numbers import Integral
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from optcontrol._core.naming import unknown
 from optcontrol.steppers.base import Stepper
@@ -22,7 +25,7 @@ class Options(NamedTuple):
 
     method: str | Stepper = "auto"
     dt: float | None = None
-    rtol: float | None = None
+    rtol: Any = None
     atol: Any = None
     max_step: float | None = None
     max_steps: float | None = None
@@ -41,12 +44,14 @@ class Options(NamedTuple):
     lanes: int | None = None
     executor: Any = None
     chunks: int | None = None
+    first_step: float | None = None
+    min_step: float | None = None
 
     def check(self) -> None:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(unknown(name, getattr(self, name), choices))
-        for name in ("dt", "max_step", "max_steps", "threads"):
+        for name in ("dt", "max_step", "max_steps", "threads", "first_step", "min_step"):
             value = getattr(self, name)
             if value is not None and not value > 0:
                 hint = " The span sets the direction." if name == "dt" else ""
@@ -58,10 +63,20 @@ class Options(NamedTuple):
                 raise ValueError("chunks= divides a batch for an executor, so it needs executor=.")
             if not isinstance(self.chunks, Integral) or self.chunks < 1:
                 raise ValueError(f"chunks must be a whole number, 1 or more, not {self.chunks!r}.")
-        if self.rtol is not None and not 0 <= self.rtol < 1:
+        rtols = () if self.rtol is None else (self.rtol,)
+        if rtols and not isinstance(self.rtol, float):
+            rtols = np.ravel(self.rtol).tolist()
+        if any(not 0 <= rtol < 1 for rtol in rtols):
             raise ValueError(f"rtol must be at least 0 and below 1, not {self.rtol}.")
         if self.dt is not None and not (self.dt < math.inf and self.max_step is None):
             raise ValueError("dt= asks for fixed steps: it must be finite, and without max_step=.")
+        if self.first_step or self.min_step:
+            if self.dt is not None:
+                raise ValueError("first_step= and min_step= are for adaptive steps; leave dt= out.")
+            if not (self.min_step or 0) <= (self.max_step or sys.float_info.max):
+                raise ValueError(
+                    f"min_step must be finite and at most max_step, not {self.min_step}."
+                )
 
 
 def refuse_unknown(name: str) -> None:

@@ -54,6 +54,7 @@ class Problem(NamedTuple):
             output=first_output(self.times, t0, t1)
             if self.times is not None and self.plan.has_times
             else 0.0,
+            dt=float(self.options.first_step or 0.0),
         )
 
     def time_table(self) -> np.ndarray:
@@ -80,7 +81,12 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
     else:
         dt, max_steps = _fixed_step(options.dt, t0, t1), math.inf
     settings = Settings(
-        t0, t1, dt, float(options.max_steps or max_steps), *_tolerances(model, options)
+        t0,
+        t1,
+        dt,
+        float(options.min_step or 0.0),
+        float(options.max_steps or max_steps),
+        *_tolerances(model, options),
     )
     plan = Plan(
         adaptive,
@@ -94,6 +100,8 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
         scale_atol=adaptive and options.atol is None and _has_small_row(model),
         check=check,
         has_poles=stops is not None and stops.has_poles,
+        has_min_step=options.min_step is not None,
+        has_rtols=settings.rtols is not None,
     )
     return Problem(
         model, plan, settings, segments, times, options, stops.horizon if stops else None
@@ -164,14 +172,18 @@ def _fixed_step(dt: Any, t0: Any, t1: Any) -> float:
     return float(dt)
 
 
-def _tolerances(model: Model, options: Options) -> tuple[float, Any]:
+def _tolerances(model: Model, options: Options) -> tuple[float, Any, np.ndarray | None]:
     """Half the digits of the state's precision by default, and never more than it can hold."""
     ops, rtol, atol = model.layout.ops, options.rtol, options.atol
     if rtol is None:
         rtol = 1e-8 if ops.epsilon < 1e-15 else max(1e-5, 4 * ops.epsilon)
-    rtol = max(float(rtol), ops.epsilon)
+    rtols = None
+    if not isinstance(rtol, float) and np.ndim(rtol):
+        flat = model.flat_tolerance(rtol, "rtol")
+        rtol, rtols = flat.min(), np.maximum(flat, ops.epsilon)
+    absolute, rtol = rtol == 0, max(float(rtol), ops.epsilon)
     if atol is None:
-        atol = 0.01 * rtol if options.rtol != 0 else 1e-10
+        atol = 1e-10 if absolute else 0.01 * rtol
     if isinstance(atol, (float, int)):
         valid, floored = 0 <= atol < math.inf, max(float(atol), ops.tiny)
     else:
@@ -179,4 +191,4 @@ def _tolerances(model: Model, options: Options) -> tuple[float, Any]:
         valid, floored = bool(((flat >= 0) & (flat < math.inf)).all()), np.maximum(flat, ops.tiny)
     if not valid:
         raise ValueError(f"atol must be finite and not negative, not {options.atol}.")
-    return rtol, floored
+    return rtol, floored, rtols
