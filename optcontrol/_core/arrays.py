@@ -5,20 +5,22 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
+
+from optcontrol._core.types import Array, ArrayLike
 
 if TYPE_CHECKING:
     import torch
 
 
-def is_tensor(x: Any) -> bool:
+def is_tensor(x: object) -> TypeGuard[torch.Tensor]:
     torch = sys.modules.get("torch")  # another thread may be halfway through importing it
     return torch is not None and isinstance(x, getattr(torch, "Tensor", ()))
 
 
-def as_array(x: Any) -> Any:
+def as_array(x: ArrayLike) -> Any:
     """A tensor if there is one anywhere in x, and otherwise a numpy array."""
     if isinstance(x, np.ndarray) or is_tensor(x):
         return x
@@ -33,15 +35,15 @@ def as_array(x: Any) -> Any:
     return array.astype(float) if array.dtype == object else array
 
 
-def _holds_tensor(x: Any) -> bool:
+def _holds_tensor(x: ArrayLike) -> bool:
     return any(map(_holds_tensor, x)) if isinstance(x, list | tuple) else is_tensor(x)
 
 
-def is_complex(x: Any) -> bool:
+def is_complex(x: Array) -> bool:
     return x.dtype.kind == "c" if isinstance(x, np.ndarray) else x.is_complex()
 
 
-def to_host(x: Any) -> np.ndarray:
+def to_host(x: ArrayLike) -> np.ndarray:
     """A float64 numpy array of the values, without their gradient."""
     x = as_array(x)
     if is_tensor(x):
@@ -52,7 +54,7 @@ def to_host(x: Any) -> np.ndarray:
     return np.asarray(x, float)
 
 
-def rounding_slack(times: Any, low: float, high: float) -> float:
+def rounding_slack(times: ArrayLike, low: float, high: float) -> float:
     """How far outside [low, high] the precision of these times alone could have put one."""
     return (2.0**-50 if as_array(times).itemsize == 8 else 2.0**-22) * max(abs(low), abs(high))
 

@@ -1,7 +1,6 @@
 """How a solve ends, and the error that it raises when it fails."""
 
 from enum import IntEnum
-from typing import Any
 
 
 class Status(IntEnum):
@@ -23,7 +22,11 @@ class SolverError(RuntimeError):
     """The integration could not go on. `t` and `row` say where, if they are known."""
 
     def __init__(
-        self, message: str, t: float | None = None, row: Any = None, status: Status | None = None
+        self,
+        message: str,
+        t: float | None = None,
+        row: int | tuple[int, ...] | None = None,
+        status: Status | None = None,
     ) -> None:
         super().__init__(message)
         self.t, self.row, self.status = t, row, status

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
+from optcontrol._core.types import Floats
+
 
 @contextmanager
-def progress_bar(t0: float | np.ndarray, t1: float | np.ndarray) -> Iterator[Callable[[Any], None]]:
+def progress_bar(t0: Floats, t1: Floats) -> Iterator[Callable[[np.ndarray], None]]:
     """Yield a function that takes the time of each row, and shows the share of the work done."""
     from tqdm.auto import tqdm
 
-    total = float(np.mean(abs(t1 - t0))) or 1.0
+    total = float(np.mean(np.abs(t1 - t0))) or 1.0
     with tqdm(total=1000, bar_format="{percentage:3.0f}%|{bar}| {elapsed}<{remaining}") as bar:
 
-        def show(t: Any) -> None:
-            bar.update(round(1000 * float(np.mean(abs(t - t0))) / total) - bar.n)
+        def show(t: np.ndarray) -> None:
+            bar.update(round(1000 * float(np.mean(np.abs(t - t0))) / total) - bar.n)
 
         yield show

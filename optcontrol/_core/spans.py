@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from optcontrol._core.arrays import rounding_slack, to_host
+from optcontrol._core.types import ArrayLike
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def checked_span(t_span: Any) -> tuple[float, float | Free]:
     raise ValueError(f"t_span must be finite and run forward, not {t_span!r}.")
 
 
-def within_span(times: Any, start: float, end: float, beyond: float = 0.0) -> np.ndarray:
+def within_span(times: ArrayLike, start: float, end: float, beyond: float = 0.0) -> np.ndarray:
     """The times at which a result is read. Any that rounding or `beyond` excuses is pulled in."""
     slack, times = rounding_slack(times, start, end), to_host(times)
     inside = (start - slack <= times) & (times <= end + slack + beyond)

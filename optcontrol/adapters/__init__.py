@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Any
 
 from optcontrol._core.naming import unknown
+from optcontrol._core.types import Span
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run, Show
 
 _LIBRARIES = ("scipy", "torchdiffeq")
 
 
-def run_external(problem: Problem, show: Show, t_span: Any) -> Run:
+def run_external(problem: Problem, show: Show, t_span: Span) -> Run:
     """`t_span` is as the user gave it, with any gradient that it needs."""
     options, own = problem.options, problem.model.layout.ops.xp.__name__
     method = str(options.method)

@@ -23,7 +23,7 @@ from optcontrol.systems.layout import FLOAT64, Layout
 _MOST_ROWS_OF_A_CALLABLE = 10_000  # each row calls it on the whole batch
 
 
-def refuse_gradient(problem: Problem, *values: Any) -> None:
+def refuse_gradient(problem: Problem, *values: object) -> None:
     if problem.model.layout.ops.recording and any(
         getattr(value, "requires_grad", False) for value in values
     ):
@@ -40,7 +40,7 @@ class _Row(Model, Dynamics):
     problem: Problem
     row: int
     layout: Layout
-    y0: Any
+    y0: np.ndarray
 
     def __post_init__(self) -> None:
         self.ops = FLOAT64
@@ -49,7 +49,9 @@ class _Row(Model, Dynamics):
     def eager(self) -> tuple[Dynamics, list[EventFunction]]:
         return self, [partial(self._call, event) for event in self._events]
 
-    def _arguments(self, t: Scalar, y: Vector, terms: SignalTerms) -> tuple[Any, Any, Any]:
+    def _arguments(
+        self, t: Scalar, y: Vector, terms: SignalTerms
+    ) -> tuple[Scalar, Vector, SignalTerms]:
         model = self.problem.model
         ops, rows = model.layout.ops, model.layout.rows
         if not model.layout.batch:
@@ -58,7 +60,7 @@ class _Row(Model, Dynamics):
         times[self.row], states[self.row] = t, ops.array(y)
         return ops.precise(times[:, None]), states, terms
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> np.ndarray:
         value = function(*self._arguments(*arguments))
         refuse_gradient(self.problem, value)
         return to_host(value[self.row % len(value)] if np.ndim(value) == 2 else value)
@@ -70,7 +72,7 @@ class _Row(Model, Dynamics):
         jacobian = self._dynamics.jacobian(*self._arguments(t, y, terms), rtol)
         if not isinstance(jacobian, DenseMatrix):
             return jacobian
-        entries = jacobian.entries.reshape(-1, len(y), len(y))
+        entries = jacobian.entries.reshape(-1, len(self.y0), len(self.y0))
         return DenseMatrix(FLOAT64, to_host(entries[self.row % len(entries)]))
 
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from scipy import integrate
 
+from optcontrol._core.types import Span
 from optcontrol.adapters.filters import filtered
 from optcontrol.adapters.rows import refuse_gradient, split
 from optcontrol.backends.eager import DenseMatrix
-from optcontrol.backends.operations import Mask
+from optcontrol.backends.operations import Mask, Scalar
 from optcontrol.integrate.controller import TIME_ROUNDING, Attempt
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.loop import Loop
@@ -27,6 +28,7 @@ from optcontrol.integrate.state import (
     STEP_TOO_SMALL,
     TOO_MANY_STEPS,
     Carry,
+    HostSettings,
     Ports,
     Progress,
 )
@@ -34,6 +36,9 @@ from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.steppers.base import Step
 from optcontrol.steppers.wrappers import chebyshev_fit
 from optcontrol.systems.layout import FLOAT64
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
 
 # The degree of the polynomial that stands for each one's interpolant.
 METHODS = {"RK23": 3, "RK45": 4, "DOP853": 7, "Radau": 3, "BDF": 5, "LSODA": 8}
@@ -55,17 +60,17 @@ class _ScipyLoop(Loop):
 
     method: _Method
 
-    def _jacobian(self, t: float, y: np.ndarray) -> Any:
-        context = self.context
-        jacobian: Any = self.f.dynamics.jacobian(self.f.confine(t), y, context.terms, context.rtol)
+    def _jacobian(self, t: float, y: np.ndarray) -> np.ndarray | sparray:
+        context, rtol = self.context, cast(float, self.context.rtol)
+        jacobian: Any = self.f.dynamics.jacobian(self.f.confine(t), y, context.terms, rtol)
         if isinstance(jacobian, DenseMatrix):
             return np.nan_to_num(jacobian.entries, posinf=0, neginf=0)
         return jacobian.matrix.toarray() if self.method.name == "LSODA" else jacobian.matrix
 
-    def _solver(self, progress: Progress, end: float) -> Any:
-        method, settings = self.method, self.settings
+    def _solver(self, progress: Progress, end: Scalar) -> integrate.OdeSolver:
+        method, settings = self.method, cast(HostSettings, self.settings)
         # scipy's atol cannot grow with the state, so one at rest does not scale it down.
-        atol = self.context.atol if self.context.y0.any() else settings.atol
+        atol = np.asarray(self.context.atol if np.asarray(self.context.y0).any() else settings.atol)
         atol = np.where(atol > FLOAT64.tiny, atol, _NO_ATOL)
         rtol = settings.rtol if settings.rtols is None else settings.rtols
         options: dict[str, Any] = {"jac": self._jacobian} if method.has_jacobian else {}
@@ -121,7 +126,7 @@ class _ScipyLoop(Loop):
         return self._accept(Carry(before, solver), True, attempt, step)
 
 
-def _advance(solver: Any) -> float:
+def _advance(solver: integrate.OdeSolver) -> float:
     """Take a step, and return the status."""
     try:
         message = solver.step()
@@ -156,7 +161,7 @@ def _method(name: str, problem: Problem) -> _Method:
     return _Method(name, has_jacobian and name in _IMPLICIT, 1 if name == "LSODA" else rows**-0.5)
 
 
-def run(name: str, problem: Problem, t_span: Any, show: Show) -> Run:
+def run(name: str, problem: Problem, t_span: Span, show: Show) -> Run:
     model, options = problem.model, problem.options
     if options.dt is not None:
         raise ValueError(f"scipy:{name} chooses its own steps and cannot take dt=; give max_step=.")

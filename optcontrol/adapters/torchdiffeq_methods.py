@@ -13,6 +13,7 @@ import torch
 from torchdiffeq._impl.odeint import SOLVERS
 from torchdiffeq._impl.rk_common import _runge_kutta_step
 
+from optcontrol._core.types import Span
 from optcontrol.adapters.filters import filtered
 from optcontrol.adjoint.dispatch import run_stepper
 from optcontrol.backends.operations import Scalar, Vector
@@ -73,10 +74,10 @@ class _Embedded(StepperWithMemory):
     def traits(self) -> Traits:
         return Traits(self.order, error_order=self.order - 1)
 
-    def start(self, f: Field, t: Scalar, y: Vector) -> Any:
+    def start(self, f: Field, t: Scalar, y: Vector) -> tuple[Vector]:
         return (f(t, y),)
 
-    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: tuple[Vector]) -> Step:
         unit = _UnitStep(f, t, y, dt)
         solver = SOLVERS[self.name](unit, unit.y, rtol=0.0, atol=0.0, norm=None)
         y_new, _, error, stages = _runge_kutta_step(
@@ -108,15 +109,17 @@ class Adams(StepperWithMemory):
     max_iters: int = 50
     traits = Traits(order=4)
 
-    def start(self, f: Field, t: Scalar, y: Vector) -> Any:
+    def start(self, f: Field, t: Scalar, y: Vector) -> tuple[Scalar, tuple[Vector, ...]]:
         return 0.0, ()
 
-    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+    def resume(
+        self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: tuple[Scalar, tuple[Vector, ...]]
+    ) -> Step:
         unit, earlier = _UnitStep(f, t, y, dt), memory[1] if memory[0] == dt else ()
         solver = SOLVERS[self.name](
             unit,
             unit.y,
-            rtol=max(f.context.rtol, 10 * f.ops.epsilon),
+            rtol=f.ops.maximum(f.context.rtol, 10 * f.ops.epsilon),
             atol=f.context.atol,
             max_order=self.max_order,
             max_iters=self.max_iters,
@@ -149,7 +152,7 @@ _STEPPERS: tuple[_Plain | _Embedded | Adams, ...] = (
 METHODS = {stepper.name: stepper for stepper in _STEPPERS}
 
 
-def run(name: str, problem: Problem, t_span: Any, show: Show) -> Run:
+def run(name: str, problem: Problem, t_span: Span, show: Show) -> Run:
     stepper, layout = METHODS[name], problem.model.layout
     if isinstance(stepper, Adams) and (problem.plan.adaptive or layout.batch):
         raise ValueError(

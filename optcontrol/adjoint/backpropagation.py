@@ -12,10 +12,10 @@ import torch
 from optcontrol._core.autograd import differentiated
 from optcontrol.adjoint.moving_times import MovingTimes
 from optcontrol.adjoint.probe import Probe
+from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Scalar, Vector, leaves
-from optcontrol.backends.torch_operations import TorchOperations
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.steppers.base import Step, Stepper, Wrapper
+from optcontrol.steppers.base import Memory, Step, Stepper, Wrapper
 from optcontrol.steppers.field import Field
 
 _NEGLIGIBLE = 1e-6  # a perturbation that has decayed by this much no longer limits the steps
@@ -34,29 +34,29 @@ def differentiable_stepper(
     )
     if not flows:
         return None
-    shadowed = plan.adaptive and not (probe and probe.noisy)  # dropout would drown a perturbation
+    perturbed = plan.adaptive and not (probe and probe.noisy)  # dropout would drown it
 
     def wrap(stepper: Stepper) -> Stepper:
-        stepper = _Quarantined(stepper) if model.layout.batch else stepper
-        return _Shadowed(stepper, plan.scale_atol) if shadowed else stepper
+        stepper = _SkipsNonFinite(stepper) if model.layout.batch else stepper
+        return _ControlsPerturbation(stepper, plan.scale_atol) if perturbed else stepper
 
     return wrap
 
 
 @dataclass(frozen=True)
-class _Quarantined(Wrapper):
+class _SkipsNonFinite(Wrapper):
     """Repeats a step without the rows in which it was not finite.
 
     Rejecting them is not enough: their zero gradients would meet a NaN on the way back.
     """
 
-    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Memory) -> Step:
         step = self.inner.resume(f, t, y, dt, memory)
         sound = f.ops.finite(step.y)
         for leaf in leaves(step.memory):
             if isinstance(leaf, torch.Tensor):
                 sound = sound & f.ops.finite(leaf)
-        if sound.all():
+        if not cast(EagerOperations, f.ops).any(f.ops.invert(sound)):
             return step
         step = self.inner.resume(f, t, y, f.ops.like_state(f.ops.where(sound, dt, 0.0)), memory)
         return step._replace(success=step.success & sound)
@@ -72,7 +72,7 @@ class _Perturbation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Shadowed(Wrapper):
+class _ControlsPerturbation(Wrapper):
     """Follows a small perturbation of the state too, and keeps the steps short enough for it.
 
     The gradient is that of the steps taken. At an equilibrium the state has no error however long
@@ -83,7 +83,7 @@ class _Shadowed(Wrapper):
 
     scale_atol: bool
 
-    def start(self, f: Field, t: Scalar, y: Vector) -> Any:
+    def start(self, f: Field, t: Scalar, y: Any) -> tuple[Memory, _Perturbation]:
         uneven = 0.5 + torch.arange(1, y.shape[-1] + 1, device=y.device) * math.pi % 0.5
         direction = f.ops.like_state(f.ops.where(y < 0, -1.0, 1.0) * uneven)
         return self.inner.start(f, t, y), _Perturbation(_normalized(f, direction)[0])
@@ -91,8 +91,11 @@ class _Shadowed(Wrapper):
     def slope(self, f: Field, t: Scalar, y: Vector, memory: Any) -> Vector:
         return self.inner.slope(f, t, y, memory[0])
 
-    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
-        ops, rtol, (own, before) = cast(TorchOperations, f.ops), f.context.rtol, memory
+    def resume(
+        self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: tuple[Memory, _Perturbation]
+    ) -> Step:
+        ops, rtol = cast(EagerOperations, f.ops), cast(float, f.context.rtol)
+        own, before = memory
         step = self.inner.resume(f, t, y, dt, own)
         if step.error is None:
             return step

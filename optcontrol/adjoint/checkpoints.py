@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from optcontrol.backends.interception import RandomState, Replacing, map_tensors
-from optcontrol.backends.operations import leaves, map_tree
+from optcontrol.backends.operations import Scalar, leaves, map_tree
 from optcontrol.integrate.eager import EagerDriver, Watch, advance
 from optcontrol.integrate.loop import Loop
 from optcontrol.integrate.method_choice import Stage
@@ -37,7 +37,9 @@ class _Sources(TorchFunctionMode):
         if x.requires_grad and x not in self._made_inside:
             self.found[id(x)] = x
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         map_tensors(self.note, (args, kwargs))
         result = func(*args, **kwargs or {})
         map_tensors(lambda x: id(x) in self.found or self._made_inside.setdefault(x, True), result)
@@ -85,7 +87,9 @@ class _Recording(EagerDriver):
             before = carry
         return carry.progress
 
-    def replay(self, stretch: _Stretch, before: Any) -> tuple[Carry, list[list[Tensor]]]:
+    def replay(
+        self, stretch: _Stretch, before: Progress | Carry
+    ) -> tuple[Carry, list[list[Tensor]]]:
         ports = self.ports()
         with stretch.random_state.replayed():
             carry = self._take(self.loop(stretch.stage, ports), before, stretch.steps, None)
@@ -124,21 +128,21 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, recording: _Recording, values: list[Tensor], counts: list[int], *sources: Tensor
-    ) -> Any:
+    ) -> tuple[Tensor, ...]:
         ctx.recording, ctx.counts, ctx.sources = recording, counts, sources
         ctx.save_for_backward(*sources)
         return tuple(value.detach().clone() for value in values)
 
     @staticmethod
-    def backward(ctx: Any, final: Tensor, *logged: Tensor) -> Any:
+    def backward(ctx: Any, final: Tensor, *logged: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("gradient='checkpoint' gives first derivatives only; leave it out.")
         ctx.saved_tensors  # noqa: B018 (raises if a source has been changed in place)
         # The graph is cut at the sources, so that none gets a gradient by way of another.
-        stand_ins = Replacing(
+        detached = Replacing(
             {id(x): x if x.is_leaf else x.detach().requires_grad_() for x in ctx.sources}
         )
-        sources = list(stand_ins.by_id.values())
+        sources = list(detached.by_id.values())
         replaced = [x for x in ctx.sources if not x.is_leaf]
         totals: list[Tensor | None] = [None] * len(sources)
         offsets = list(itertools.accumulate(ctx.counts, initial=0))
@@ -146,11 +150,9 @@ class _Replayed(torch.autograd.Function):
         later: list[Tensor | None] = [None] * (len(Progress._fields) - 1) + [final]
         for number, stretch in reversed(list(enumerate(ctx.recording.stretches))):
             before = (
-                _restarted(stretch.before)
-                if number
-                else map_tree(stand_ins.replace, stretch.before)
+                _restarted(stretch.before) if number else map_tree(detached.replace, stretch.before)
             )
-            with torch.enable_grad(), stand_ins:
+            with torch.enable_grad(), detached:
                 after, written = ctx.recording.replay(stretch, before)
             pairs = list(zip(leaves(after), later, strict=False))
             for vectors, offset, start in zip(written, offsets, stretch.writes, strict=False):
@@ -176,7 +178,7 @@ def _restarted(before: Progress | Carry) -> Progress | Carry:
     progress = before.progress if isinstance(before, Carry) else before
     shape = progress.y.shape
 
-    def leaf(x: Any) -> Any:
+    def leaf(x: Scalar) -> Scalar:
         return x.detach().requires_grad_() if isinstance(x, Tensor) and x.shape == shape else x
 
     progress = progress._replace(y=leaf(progress.y))

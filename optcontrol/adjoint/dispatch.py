@@ -1,13 +1,14 @@
 """Running a stepper, under autograd if that is recording. Importing this does not load torch."""
 
-from typing import Any
+from __future__ import annotations
 
+from optcontrol._core.types import Span
 from optcontrol.integrate.dispatch import choose_backend, run_on
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run, Show
 
 
-def run_stepper(problem: Problem, t_span: Any, show: Show) -> Run:
+def run_stepper(problem: Problem, t_span: Span, show: Show) -> Run:
     """`t_span` is as the user gave it, with any gradient that it needs."""
     if problem.model.layout.ops.recording:
         from optcontrol.adjoint.gradients import run_with_gradients

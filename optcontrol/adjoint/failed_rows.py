@@ -20,13 +20,15 @@ from optcontrol.integrate.run import Run
 from optcontrol.integrate.state import NOT_FINITE_AT_START
 
 
-def with_stand_ins(problem: Problem, drive: Callable[[Problem], Run]) -> Run:
+def without_failed_rows(problem: Problem, drive: Callable[[Problem], Run]) -> Run:
+    """Run `drive` with each row that is not finite at the start replaced, then mark it failed."""
     model, settings = problem.model, problem.settings
     if problem.options.on_failure == "raise" or model.layout.rows < 2:
         return drive(problem)
     ops = model.layout.ops
     with torch.no_grad():
-        sound = ops.finite(model.y0) & ops.finite(MovingTimes(problem).slope_at_start())
+        finite = ops.finite(model.y0) & ops.finite(MovingTimes(problem).slope_at_start())
+    sound = ops.array(finite, torch.bool)
     kept = ops.to_numpy(sound).ravel()
     if kept.all() or not kept.any():
         return drive(problem)

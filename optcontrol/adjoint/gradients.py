@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from optcontrol._core.types import Span
 from optcontrol.adjoint.backpropagation import differentiable_stepper
 from optcontrol.adjoint.checkpoints import run_checkpointed
-from optcontrol.adjoint.failed_rows import with_stand_ins
+from optcontrol.adjoint.failed_rows import without_failed_rows
 from optcontrol.adjoint.jump_watch import JumpWatch
 from optcontrol.adjoint.moving_times import MovingTimes
 from optcontrol.adjoint.probe import Probe
@@ -24,11 +26,11 @@ from optcontrol.integrate.run import Run, Show
 from optcontrol.parallel.chunks import calls_python
 
 
-def _needs_gradient(x: Any) -> bool:
+def _needs_gradient(x: object) -> TypeGuard[Tensor]:
     return isinstance(x, torch.Tensor) and x.requires_grad
 
 
-def run_with_gradients(problem: Problem, t_span: Any, show: Show) -> Run:
+def run_with_gradients(problem: Problem, t_span: Span, show: Show) -> Run:
     t0, t1 = (end if _needs_gradient(end) else None for end in t_span)
     t_eval = problem.options.t_eval if _needs_gradient(problem.options.t_eval) else None
     if t0 is None and t1 is None and t_eval is None and not problem.plan.events:
@@ -41,7 +43,7 @@ def run_with_gradients(problem: Problem, t_span: Any, show: Show) -> Run:
         with np.errstate(all="ignore"):
             return times.finish(_run(problem, show), t1, t_eval)
 
-    return with_stand_ins(problem, drive)
+    return without_failed_rows(problem, drive)
 
 
 def _run(problem: Problem, show: Show) -> Run:
@@ -72,10 +74,10 @@ def _run(problem: Problem, show: Show) -> Run:
         run = run_checkpointed(driver, show) if checkpointed else driver.run(show)
         return watch.guard(run) if watch else run
 
-    return with_stand_ins(problem, drive)
+    return without_failed_rows(problem, drive)
 
 
 def _single_step(problem: Problem) -> bool:
     """One fixed step is a map in its own right, and is differentiated as it is written."""
     t0, t1, dt, *_ = problem.settings
-    return not problem.plan.adaptive and bool(np.all(abs(t1 - t0) < 1.5 * dt))
+    return not problem.plan.adaptive and bool(np.all(np.abs(t1 - t0) < 1.5 * dt))

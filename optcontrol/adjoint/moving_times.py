@@ -7,7 +7,8 @@ is added as a term whose value is zero.
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from optcontrol._core.arrays import to_host
 from optcontrol._core.autograd import require_reverse_mode
+from optcontrol._core.types import Array, Floats
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.integrate.state import EVENT, FINISHED
@@ -27,7 +29,9 @@ class MovingTimes:
         self._problem, self._layout = problem, problem.model.layout
         self._dynamics, self._events = problem.model.eager()
 
-    def _arguments(self, t: Any, y: Tensor, arriving: bool) -> tuple[Any, Tensor, list[Any]]:
+    def _arguments(
+        self, t: float | Array, y: Tensor, arriving: bool
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """(t, y, terms) as the field takes them, on the side of any jump that the row is on."""
         ops, layout, segments = self._layout.ops, self._layout, self._problem.segments
         settings, terms = self._problem.settings, []
@@ -41,8 +45,9 @@ class MovingTimes:
             terms = [ops.precise(column).reshape(t.shape) for column in entries.T[2:]]
         return t, y if layout.batch else y.reshape(-1), terms
 
-    def _slope(self, t: Any, y: Tensor, arriving: bool = True) -> Tensor:
-        return self._dynamics.rate(*self._arguments(t, y, arriving)).reshape(y.shape)
+    def _slope(self, t: float | Array, y: Tensor, arriving: bool = True) -> Tensor:
+        rate = self._dynamics.rate(*self._arguments(t, y, arriving))
+        return self._layout.ops.array(rate).reshape(y.shape)
 
     def slope_at_start(self) -> Tensor:
         return self._slope(self._problem.settings.t0, self._problem.model.y0, arriving=False)
@@ -52,7 +57,7 @@ class MovingTimes:
         t = self._layout.ops.precise(t)
         return (t - t.detach()).expand(self._layout.batch).reshape(-1, 1)
 
-    def _moved(self, t: Any, y: Tensor, shift: Tensor, rows: np.ndarray) -> Tensor:
+    def _moved(self, t: Floats, y: Tensor, shift: Tensor, rows: np.ndarray) -> Tensor:
         """Move the given rows. The others are evaluated where the field is known to be finite."""
         ops, problem = self._layout.ops, self._problem
         chosen = ops.array(rows[:, None], torch.bool)
@@ -115,7 +120,7 @@ class MovingTimes:
 
     def _event_shift(self, k: int, t: np.ndarray, y: Tensor, rows: np.ndarray) -> Tensor | None:
         """δt, or None if no gradient reaches the event."""
-        ops, event = self._layout.ops, self._events[k]
+        ops, event = self._layout.ops, cast(Callable[..., Tensor], self._events[k])
         value = event(*self._arguments(t, y, True))
         if not (y.requires_grad or getattr(value, "requires_grad", False)):
             return None

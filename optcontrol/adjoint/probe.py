@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import Tensor
 
 from optcontrol._core.autograd import differentiated
 from optcontrol.backends.continuity import Survey
 from optcontrol.backends.interception import RandomState
+from optcontrol.backends.operations import Scalar
 from optcontrol.integrate.controller import TIME_ROUNDING
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.posing.problem import Problem
@@ -46,19 +46,21 @@ class Probe:
     def repeatable(self) -> bool:
         return self._draws is not None or not self.noisy
 
-    def column(self, x: Any) -> Tensor:
+    def column(self, x: Scalar) -> Tensor:
         return self._layout.ops.precise(x).reshape(-1, 1).expand(self._layout.rows, 1)
 
-    def time(self, t: Any, segment: Any) -> Tensor:
+    def time(self, t: Scalar, segment: Scalar) -> Tensor:
         """Kept a hair inside the segment, as it is in the steps."""
         t = self.column(t)
         if not self._problem.segments:
             return t
         t0, t1 = map(self.column, self._problem.settings[:2])
         (low, high, *_), hair = self._segments.read(segment), 2 * TIME_ROUNDING * t.abs() + 1e-300
-        return t.clamp(t0.minimum(t1).clamp(min=low) + hair, t0.maximum(t1).clamp(max=high) - hair)
+        first = t0.minimum(t1).maximum(self.column(low))
+        last = t0.maximum(t1).minimum(self.column(high))
+        return t.clamp(first + hair, last - hair)
 
-    def field(self, segment: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    def field(self, segment: Scalar) -> Callable[[Tensor, Tensor], Tensor]:
         layout = self._layout
         terms = self._segments.read(segment)[2:] if self._problem.segments else ()
 
@@ -66,7 +68,7 @@ class Probe:
             at = (t, y) if layout.batch else (t.reshape(()), y.reshape(-1))
             if self._draws:
                 self._draws.restore()
-            return self._dynamics.rate(*at, terms).reshape(layout.rows, -1)
+            return layout.ops.array(self._dynamics.rate(*at, terms)).reshape(layout.rows, -1)
 
         return rate
 

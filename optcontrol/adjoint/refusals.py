@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optcontrol._core.types import ArrayLike
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 
@@ -48,7 +49,7 @@ def refusing(
     def guarded(states: Tensor, t: np.ndarray, rows: np.ndarray) -> Tensor:
         late = direction[rows] * (t - since[rows]) > 0
 
-        def check(used: Any) -> None:
+        def check(used: ArrayLike) -> None:
             for row in np.broadcast_to(rows, late.shape)[late & used]:
                 raise ValueError(refusals[row].reason)
 
@@ -70,7 +71,9 @@ class _Guarded(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(check: Callable[[Any], None], axes: int, states: Tensor, *_: Tensor) -> Tensor:
+    def forward(
+        check: Callable[[ArrayLike], None], axes: int, states: Tensor, *_: Tensor
+    ) -> Tensor:
         return states.clone()
 
     @staticmethod
@@ -80,12 +83,12 @@ class _Guarded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         try:
-            used: Any = (gradient != 0).flatten(ctx.axes).any(-1).tolist()
+            used: ArrayLike = (gradient != 0).flatten(ctx.axes).any(-1).tolist()
         except RuntimeError:  # a batch of gradients under vmap cannot be read
             used = True
         ctx.check(gradient.requires_grad or used)  # zeros that are differentiated stand for any
         return None, None, gradient, *[None] * ctx.sources
 
     @staticmethod
-    def jvp(ctx: Any, *_: Any) -> None:
+    def jvp(ctx: Any, *_: Tensor | None) -> None:
         ctx.check(True)

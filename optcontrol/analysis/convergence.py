@@ -96,7 +96,7 @@ def observed_order(
     elif system is None or t_span is None or y0 is None:
         raise TypeError("Give all of system, t_span and y0, or none of them.")
     run, (t0, t1) = _solver(system, t_span, y0, options), span_ends(t_span)
-    length, reference = float(np.max(abs(t1 - t0))), _reference(run, exact)
+    length, reference = float(np.max(np.abs(t1 - t0))), _reference(run, exact)
     doubt = abs(reference - _reference(run, exact, rtol=1e-12)).max()
     errors: list[float] = []
     for count in _STEP_COUNTS:

@@ -108,10 +108,11 @@ class _Linear(_Nonlinear):
 
 def _multiply(matrix: Sequence[Sequence[Any]], vectors: Sequence[Vector]) -> list[Vector]:
     """Apply a matrix to vectors that are put end to end."""
-    if not all(isinstance(vector, _Linear) for vector in vectors):
+    linear = [vector for vector in vectors if isinstance(vector, _Linear)]
+    if len(linear) < len(vectors):
         return [_Nonlinear() for _ in vectors]
     size = len(matrix) // len(vectors)
-    terms = [(k * size + j, c, r) for k, y in enumerate(vectors) for (j, c), r in y.terms.items()]
+    terms = [(k * size + j, c, r) for k, y in enumerate(linear) for (j, c), r in y.terms.items()]
     blocks = (enumerate(matrix[k : k + size]) for k in range(0, len(matrix), size))
     return [
         _Linear(((i, c), row[j] * r) for i, row in rows for j, c, r in terms) for rows in blocks
@@ -213,7 +214,7 @@ class _TestEquation(Dynamics):
         if not (isinstance(y, _Linear) and isinstance(forcing, _Linear)):
             return _Nonlinear()
         offset = forcing.times(1 / self._scaled(1.0))
-        return (y + offset).times(1, sp.Rational(float(h) / self.dt)) - offset
+        return (y + offset).times(1, sp.Rational(h / self.dt)) - offset
 
 
 class _ExactField(Field):
@@ -249,7 +250,7 @@ def _steps(stepper: Stepper, equation: _TestEquation, count: int) -> list[list[T
     size, dt = len(equation.pattern), equation.dt
     matrix: list[list[Terms]] = [[{} for _ in range(size)] for _ in range(size)]
     for j in range(size):
-        y = _Linear([((j, sp.S.Zero), _FUNCTIONS.one)])
+        y: Vector = _Linear([((j, sp.S.Zero), _FUNCTIONS.one)])
         f = _ExactField(equation, Context(1e-8, 1e-10, False, _Uncounted(), y, 0.0, count * dt))
         memory = stepper.start(f, 0.0, y)
         for k in range(count):

@@ -11,20 +11,27 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from optcontrol._core.types import Array, ArrayLike
 from optcontrol.backends.lowering import Program
 from optcontrol.backends.operations import (
     Block,
     BlockSolver,
     Mask,
+    Numbers,
+    Operand,
     Operations,
     Scalar,
     Tree,
     Vector,
 )
+
+if TYPE_CHECKING:
+    import torch
+    from numpy.typing import DTypeLike
 
 
 class PythonTally:
@@ -47,55 +54,57 @@ class EagerOperations(Operations):
     dtype: Any
 
     @abstractmethod
-    def array(self, x: Any, dtype: Any = None) -> Any:
+    def array(
+        self, x: Scalar | Mask | ArrayLike, dtype: DTypeLike | torch.dtype | None = None
+    ) -> Any:
         """Convert to this back end's arrays, by default in the state's dtype."""
 
     @abstractmethod
-    def to_numpy(self, x: Any) -> np.ndarray: ...
+    def to_numpy(self, x: Scalar | Mask | ArrayLike) -> np.ndarray: ...
 
     @abstractmethod
-    def measure(self, x: Any) -> Scalar:
+    def measure(self, x: Scalar | Mask | ArrayLike) -> Scalar:
         """A scalar to steer by: float64 and without a derivative."""
 
     @abstractmethod
-    def factor(self, matrix: Any) -> Callable[[Any], Any]:
+    def factor(self, matrix: Array) -> Callable[[Array], Array]:
         """Prepare to solve with (..., n, n) matrices for (..., n, k) right-hand sides."""
 
-    def stack(self, vectors: Sequence[Vector]) -> Vector:
+    def stack(self, vectors: Sequence[Vector]) -> Any:
         """Put vectors end to end."""
         return vectors[0] if len(vectors) == 1 else self.xp.concatenate(list(vectors), axis=-1)
 
-    def unstack(self, x: Vector, count: int) -> list[Vector]:
+    def unstack(self, x: Array, count: int) -> list[Vector]:
         size = x.shape[-1] // count
         return [x] if count == 1 else [x[..., k * size : (k + 1) * size] for k in range(count)]
 
-    def precise(self, x: Any) -> Any:
+    def precise(self, x: Scalar | Mask | ArrayLike) -> Any:
         """Convert to float64, as times are."""
         return self.array(x, self.xp.float64)
 
-    def where(self, mask: Mask, a: Any, b: Any) -> Any:
+    def where(self, mask: Mask, a: Operand, b: Scalar) -> Operand | Numbers:
         if isinstance(mask, bool):
             return a if mask else b
         if type(a) is float and type(b) is float:
             a = self.precise(a)
         return self.xp.where(mask, a, b)
 
-    def maximum(self, a: Any, b: Any) -> Any:
+    def maximum(self, a: Operand, b: Scalar) -> Operand | Numbers:
         if type(a) is float and type(b) is float:
             return b if a < b else a
         return super().maximum(a, b)
 
-    def minimum(self, a: Any, b: Any) -> Any:
+    def minimum(self, a: Operand, b: Scalar) -> Operand | Numbers:
         if type(a) is float and type(b) is float:
             return b if b < a else a
         return super().minimum(a, b)
 
-    def clip(self, x: Any, low: Any, high: Any) -> Any:
+    def clip(self, x: Operand, low: Scalar, high: Scalar) -> Operand | Numbers:
         if type(x) is float and type(low) is float and type(high) is float:
             return high if high < x or high < low else low if x < low else x
         return super().clip(x, low, high)
 
-    def sqrt(self, x: Any) -> Any:
+    def sqrt(self, x: Any) -> Operand | Numbers:
         return math.sqrt(x) if type(x) is float and x >= 0 else self.apply("sqrt", x)
 
     def like_state(self, x: Any) -> Any:
@@ -104,7 +113,7 @@ class EagerOperations(Operations):
     def zeros_like(self, y: Vector) -> Vector:
         return self.xp.zeros_like(y)
 
-    def any(self, mask: Mask) -> bool:
+    def any(self, mask: Any) -> bool:
         return mask if isinstance(mask, bool) else bool(mask.any())
 
     def while_loop(
@@ -114,7 +123,7 @@ class EagerOperations(Operations):
             carry = body(carry, active)
         return carry
 
-    def when(self, mask: Mask, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+    def when(self, mask: Any, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
         if isinstance(mask, bool):
             return compute() if mask else otherwise
         if not mask.any():
@@ -136,13 +145,13 @@ class EagerOperations(Operations):
     def tally(self) -> PythonTally:
         return PythonTally()
 
-    def scalars(self, program: Program, y: Vector, inputs: Sequence[Scalar]) -> list[Scalar]:
+    def scalars(self, program: Program, y: Any, inputs: Sequence[Scalar]) -> list[Scalar]:
         components = [y[..., i : i + 1] for i in range(y.shape[-1])]
         return program(
             self, components + [self.precise(x) if type(x) is float else x for x in inputs]
         )
 
-    def vector(self, program: Program, y: Vector, inputs: Sequence[Scalar]) -> Vector:
+    def vector(self, program: Program, y: Any, inputs: Sequence[Scalar]) -> Any:
         shape = (*y.shape[:-1], 1)
         columns = [
             self.xp.broadcast_to(self.array(x), shape) for x in self.scalars(program, y, inputs)
@@ -153,7 +162,7 @@ class EagerOperations(Operations):
         self,
         program: Program,
         pattern: Sequence[tuple[int, int]],
-        y: Vector,
+        y: Any,
         inputs: Sequence[Scalar],
     ) -> DenseMatrix:
         entries = self.xp.zeros((*y.shape, y.shape[-1]), dtype=y.dtype, device=y.device)
@@ -182,7 +191,7 @@ class DenseMatrix:
     def __matmul__(self, other: DenseMatrix) -> DenseMatrix:
         return DenseMatrix(self.ops, self.entries @ other.entries)
 
-    def _by_columns(self, function: Callable[[Any], Any], y: Any) -> Any:
+    def _by_columns(self, function: Callable[[Array], Array], y: Any) -> Any:
         columns = y.reshape(*self.entries.shape[:-2], -1, y.shape[-1]).mT
         return function(columns).mT.reshape(y.shape)
 
@@ -197,7 +206,7 @@ class DenseMatrix:
     def norm(self) -> Scalar:
         return self.ops.largest(abs(self.entries).sum(-2))
 
-    def solver(self) -> Callable[[Vector], Vector]:
+    def solver(self) -> Callable[[Vector], Any]:
         factors = self.ops.factor(self.entries)
         return lambda b: self._by_columns(factors, b)
 

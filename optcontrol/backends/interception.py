@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ class _EagerStance:
                 self._stack.enter_context(torch.compiler.set_stance("force_eager"))
             self._users += 1
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
@@ -36,7 +37,7 @@ class _EagerStance:
 _EAGER = _EagerStance()
 
 
-def uncompiled(mode: TorchFunctionMode, function: Callable[..., Tensor], *args: Any) -> Tensor:
+def uncompiled(mode: TorchFunctionMode, function: Callable[..., Tensor], *args: Tensor) -> Tensor:
     """Call a function under a mode, past any `torch.compile`, which would compile the mode too."""
     if "torch._dynamo" in sys.modules:  # without it nothing is compiled, and it is slow to import
         return _eager_call()(mode, function, args)
@@ -46,7 +47,9 @@ def uncompiled(mode: TorchFunctionMode, function: Callable[..., Tensor], *args: 
 
 @cache
 def _eager_call() -> Callable[..., Tensor]:
-    def call(mode: TorchFunctionMode, function: Callable[..., Tensor], args: Any) -> Tensor:
+    def call(
+        mode: TorchFunctionMode, function: Callable[..., Tensor], args: Sequence[Tensor]
+    ) -> Tensor:
         with _EAGER, mode:
             return function(*args)
 
@@ -71,7 +74,9 @@ class Replacing(TorchFunctionMode):
     def replace(self, x: Any) -> Any:
         return self.by_id.get(id(x), x)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         return func(*map_tensors(self.replace, args), **map_tensors(self.replace, kwargs or {}))
 
 

@@ -1,14 +1,20 @@
 """The numpy back end."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from optcontrol._core.types import ArrayLike, Floats
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Scalar, Vector
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 _as_array = lru_cache(maxsize=1024)(np.array)
 
@@ -19,7 +25,7 @@ class _Terms(list[Vector]):
     def __init__(self, matrix: np.ndarray) -> None:
         self.matrix = matrix
 
-    def append(self, vector: Vector) -> None:
+    def append(self, vector: np.ndarray) -> None:
         self.matrix[len(self)] = vector
         list.append(self, vector)
 
@@ -27,21 +33,21 @@ class _Terms(list[Vector]):
 class NumpyOperations(EagerOperations):
     xp = np
 
-    def __init__(self, dtype: Any = np.float64) -> None:
+    def __init__(self, dtype: DTypeLike = np.float64) -> None:
         self.dtype = np.dtype(dtype)
         self.epsilon = float(np.finfo(dtype).eps)
         self.tiny = float(np.finfo(dtype).tiny) / self.epsilon
 
-    def array(self, x: Any, dtype: Any = None) -> Any:
+    def array(self, x: Any, dtype: DTypeLike | None = None) -> np.ndarray:
         return np.asarray(x.numpy(force=True) if hasattr(x, "numpy") else x, dtype or self.dtype)
 
-    def measure(self, x: Any) -> Scalar:
+    def measure(self, x: Floats) -> Scalar:
         return x if isinstance(x, float) else x.item() if x.size == 1 else self.precise(x)
 
-    def to_numpy(self, x: Any) -> np.ndarray:
+    def to_numpy(self, x: ArrayLike) -> np.ndarray:
         return np.asarray(x)
 
-    def apply(self, name: str, *arguments: Any) -> Any:
+    def apply(self, name: str, *arguments: Floats) -> Floats:
         if name in ("erf", "erfc"):
             from scipy import special as library
         else:
@@ -49,27 +55,27 @@ class NumpyOperations(EagerOperations):
         result = getattr(library, name)(*arguments)
         return float(result) if all(type(x) is float for x in arguments) else result
 
-    def largest(self, y: Vector) -> Scalar:
+    def largest(self, y: np.ndarray) -> Scalar:
         if y.ndim == 1:
             sizes = abs(y)
             return sizes.item(sizes.argmax())  # quicker than max(), and it too finds a NaN
         return abs(y).max(-1, keepdims=True).astype(np.float64)
 
-    def dot(self, a: Vector, b: Vector) -> Scalar:
+    def dot(self, a: np.ndarray, b: np.ndarray) -> Scalar:
         return float(a.dot(b)) if a.ndim == 1 else np.vecdot(a, b, dtype=np.float64)[:, None]
 
     def maximum(self, a: Any, b: Any) -> Any:
         return (b if a < b else a) if type(a) is float and type(b) is float else np.maximum(a, b)
 
-    def terms(self, like: Vector, count: int) -> list[Vector]:
+    def terms(self, like: np.ndarray, count: int) -> list[Vector]:
         return _Terms(np.empty((count, len(like)), self.dtype)) if like.ndim == 1 else []
 
     def combine(
         self,
-        weights: Sequence[Scalar],
-        vectors: Sequence[Vector],
-        scale: Scalar = 1.0,
-        base: Vector | None = None,
+        weights: Sequence[Floats],
+        vectors: Sequence[np.ndarray],
+        scale: Any = 1.0,
+        base: np.ndarray | None = None,
     ) -> Vector:
         """A small state costs by the call, so one product takes the whole sum."""
         if type(vectors) is _Terms:
@@ -83,7 +89,7 @@ class NumpyOperations(EagerOperations):
             total += base
         return total
 
-    def factor(self, matrix: Any) -> Callable[[Any], Any]:
+    def factor(self, matrix: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         if matrix.ndim == 2:
             from scipy.linalg import get_lapack_funcs
 

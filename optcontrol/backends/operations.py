@@ -16,9 +16,42 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, TypeVar
 if TYPE_CHECKING:
     from optcontrol.backends.lowering import Program
 
-Scalar: TypeAlias = Any
-Mask: TypeAlias = Any
-Vector: TypeAlias = Any
+
+class Truths(Protocol):
+    """Truth values that a back end holds: an array, a tensor or a value in compiled code."""
+
+    def __and__(self, other: bool | Self, /) -> Self: ...
+    def __or__(self, other: bool | Self, /) -> Self: ...
+    def __xor__(self, other: bool | Self, /) -> Self: ...
+    def __rand__(self, other: bool, /) -> Self: ...
+    def __ror__(self, other: bool, /) -> Self: ...
+
+
+class Numbers(Protocol):
+    """Numbers that a back end holds. They cannot be indexed, branched on or given to numpy."""
+
+    def __add__(self, other: float | Self, /) -> Self: ...
+    def __sub__(self, other: float | Self, /) -> Self: ...
+    def __mul__(self, other: float | Self, /) -> Self: ...
+    def __truediv__(self, other: float | Self, /) -> Self: ...
+    def __pow__(self, other: float | Self, /) -> Self: ...
+    def __radd__(self, other: float, /) -> Self: ...
+    def __rsub__(self, other: float, /) -> Self: ...
+    def __rmul__(self, other: float, /) -> Self: ...
+    def __rtruediv__(self, other: float, /) -> Self: ...
+    def __neg__(self) -> Self: ...
+    def __abs__(self) -> Self: ...
+    def __lt__(self, other: float | Self, /) -> Truths: ...
+    def __le__(self, other: float | Self, /) -> Truths: ...
+    def __gt__(self, other: float | Self, /) -> Truths: ...
+    def __ge__(self, other: float | Self, /) -> Truths: ...
+
+
+Scalar: TypeAlias = float | Numbers
+Mask: TypeAlias = bool | Truths
+Vector: TypeAlias = Numbers
+Operand = TypeVar("Operand", bound=Scalar)
+"""A scalar or a vector. An elementwise operation on a vector gives a vector."""
 Block: TypeAlias = tuple[tuple[float, ...], ...]
 BlockSolver: TypeAlias = Callable[[Sequence[Vector]], Sequence[Vector]]
 Tree = TypeVar("Tree")
@@ -91,9 +124,9 @@ class Tally(Protocol):
         """Return the count, and start again from zero."""
 
 
-def _elementwise(name: str) -> Callable[..., Any]:
-    def method(self: Operations, *arguments: Any) -> Any:
-        return self.apply(name, *arguments)
+def _elementwise(name: str) -> Callable[[Operations, Operand], Operand | Numbers]:
+    def method(self: Operations, x: Operand) -> Operand | Numbers:
+        return self.apply(name, x)
 
     return method
 
@@ -112,7 +145,7 @@ class Operations(ABC):
         return False
 
     @abstractmethod
-    def apply(self, name: str, *arguments: Any) -> Any:
+    def apply(self, name: str, *arguments: Scalar) -> Any:
         """Apply the elementwise function that C's math library calls `name`."""
 
     sqrt = _elementwise("sqrt")
@@ -125,16 +158,16 @@ class Operations(ABC):
     floor = _elementwise("floor")
 
     @abstractmethod
-    def where(self, mask: Mask, a: Any, b: Any) -> Any:
+    def where(self, mask: Mask, a: Operand, b: Scalar) -> Operand | Numbers:
         """Take a where the mask holds and b elsewhere."""
 
-    def maximum(self, a: Any, b: Any) -> Any:
+    def maximum(self, a: Operand, b: Scalar) -> Operand | Numbers:
         return self.where(a < b, b, a)
 
-    def minimum(self, a: Any, b: Any) -> Any:
+    def minimum(self, a: Operand, b: Scalar) -> Operand | Numbers:
         return self.where(b < a, b, a)
 
-    def clip(self, x: Any, low: Any, high: Any) -> Any:
+    def clip(self, x: Operand, low: Scalar, high: Scalar) -> Operand | Numbers:
         return self.minimum(self.maximum(x, low), high)
 
     def invert(self, mask: Mask) -> Mask:
@@ -146,11 +179,11 @@ class Operations(ABC):
             return a if mask else b
         return map_tree(lambda x, y: x if x is y else self.where(mask, x, y), a, b)
 
-    def gate(self, mask: Mask, x: Any) -> Any:
+    def gate(self, mask: Mask, x: Operand) -> Operand:
         """Return x, letting derivatives through only where the mask holds."""
         return x
 
-    def like_state(self, x: Any) -> Any:
+    def like_state(self, x: Operand) -> Operand:
         """Round to the precision of the state."""
         return x
 

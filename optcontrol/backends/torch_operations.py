@@ -1,11 +1,15 @@
 """The torch back end: eager and differentiable, on any device."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from optcontrol._core.types import ArrayLike
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Mask, Scalar, Vector, is_zero
 
@@ -22,10 +26,10 @@ class TorchOperations(EagerOperations):
     def recording(self) -> bool:
         return torch.is_grad_enabled()
 
-    def measure(self, x: Any) -> Scalar:
+    def measure(self, x: float | Tensor) -> Scalar:
         return x if isinstance(x, float) else x.item() if x.numel() == 1 else x.detach().double()
 
-    def array(self, x: Any, dtype: Any = None) -> Any:
+    def array(self, x: ArrayLike, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype
         if isinstance(x, torch.Tensor):
             return x.to(self.device, dtype)
@@ -33,10 +37,10 @@ class TorchOperations(EagerOperations):
             return torch.full((), x, dtype=dtype, device=self.device)
         return torch.tensor(np.asarray(x, order="C"), dtype=dtype, device=self.device)
 
-    def to_numpy(self, x: Any) -> np.ndarray:
+    def to_numpy(self, x: ArrayLike) -> np.ndarray:
         return x.numpy(force=True) if isinstance(x, torch.Tensor) else np.asarray(x)
 
-    def apply(self, name: str, *arguments: Any) -> Any:
+    def apply(self, name: str, *arguments: Any) -> float | Tensor:
         tensors = [
             x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=torch.float64, device="cpu")
             for x in arguments
@@ -49,24 +53,24 @@ class TorchOperations(EagerOperations):
             tensors = [self.gate(tensors[0].detach().exp().isfinite(), tensors[0])]
         return getattr(torch, name)(*tensors)
 
-    def gate(self, mask: Mask, x: Any) -> Any:
+    def gate(self, mask: Mask, x: Tensor) -> Vector:
         return self.where(mask, x, x.detach()) if x.requires_grad else x
 
     def _per_row(self, values: torch.Tensor) -> Scalar:
         return float(values) if values.ndim == 0 else values.double()[:, None]
 
-    def largest(self, y: Vector) -> Scalar:
+    def largest(self, y: Tensor) -> Scalar:
         return self._per_row(y.detach().abs().amax(-1))
 
-    def dot(self, a: Vector, b: Vector) -> Scalar:
+    def dot(self, a: Tensor, b: Tensor) -> Scalar:
         return self._per_row(torch.linalg.vecdot(a.detach(), b.detach()))
 
     def combine(
         self,
-        weights: Sequence[Scalar],
-        vectors: Sequence[Vector],
-        scale: Scalar = 1.0,
-        base: Vector | None = None,
+        weights: Sequence[Any],
+        vectors: Sequence[Tensor],
+        scale: float | Tensor = 1.0,
+        base: Tensor | None = None,
     ) -> Vector:
         """Take one fused kernel a term, and add the base last so that it is rounded once."""
         terms = [(w, v) for w, v in zip(weights, vectors, strict=False) if not is_zero(w)]
@@ -81,6 +85,6 @@ class TorchOperations(EagerOperations):
             return torch.add(base, total, alpha=first * scale)
         return torch.addcmul(base, total, scale, value=first)
 
-    def factor(self, matrix: Any) -> Callable[[Any], Any]:
+    def factor(self, matrix: Tensor) -> Callable[[Tensor], Tensor]:
         factors, pivots, _ = torch.linalg.lu_factor_ex(matrix)
         return lambda columns: torch.linalg.lu_solve(factors, pivots, columns)

@@ -120,7 +120,7 @@ def callable_field(model: CallableModel) -> tuple[Any, Any]:
         return zip(t.tolist(), ops.array(y), strict=True)
 
     def rates(t: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return np.array([to_host(dynamics.rate(s, x, ())) for s, x in points(t, y)])
+        return np.array([to_host(ops.array(dynamics.rate(s, x, ()))) for s, x in points(t, y)])
 
     def jacobians(t: np.ndarray, y: np.ndarray) -> Any:
         blocks = [_stored(dynamics.jacobian(s, x, (), ops.epsilon)) for s, x in points(t, y)]

@@ -14,8 +14,8 @@ from optcontrol.integrate.state import (
     RUNNING,
     STEP_FAILED,
     STEP_TOO_SMALL,
+    LoopSettings,
     Progress,
-    Settings,
 )
 from optcontrol.integrate.tolerance import ScaledTolerance
 from optcontrol.steppers.base import Step
@@ -28,6 +28,7 @@ _EXPONENT_BITS = 5
 # Steps too short to move the time follow a transient smoothly, and each adds 1 to the strain. At a
 # singularity they are rejected, or longer ones relapse to them, and that adds much more.
 _MOST_STRAIN, _REJECTION, _RELAPSE = 10_000.0, 100.0, 3000.0
+_UNSTRAINED: tuple[Scalar, Scalar] = RUNNING, 0.0
 
 
 class Attempt(NamedTuple):
@@ -53,7 +54,7 @@ class FixedSteps:
     """Steps between the times t₀ + k dt, which breakpoints split and do not shift."""
 
     f: Field
-    settings: Settings
+    settings: LoopSettings
     direction: Scalar
 
     def start(
@@ -95,7 +96,7 @@ class AdaptiveSteps:
     """
 
     f: Field
-    settings: Settings
+    settings: LoopSettings
     direction: Scalar
     error_order: int
     tolerance: ScaledTolerance | None
@@ -178,9 +179,7 @@ class AdaptiveSteps:
             stuck = (strain > _MOST_STRAIN) | (dt <= TIME_ROUNDING * rounding + 1e-300)
             return ops.where(stuck, ops.where(sound, STEP_TOO_SMALL, STEP_FAILED), RUNNING), strain
 
-        status, strain = ops.when(
-            (dt <= rounding) | (progress.strain > 0), strained, (RUNNING, 0.0)
-        )
+        status, strain = ops.when((dt <= rounding) | (progress.strain > 0), strained, _UNSTRAINED)
         unit = progress.unit
         if tolerance := self.tolerance:
             unit = ops.when(unit < 1, lambda: tolerance.after(progress, accepted, step.y), unit)
@@ -196,7 +195,8 @@ def trusted_growth(error_order: int) -> float:
 
 def _root(ops: Operations, x: Scalar, degree: int) -> Scalar:
     """Nearly x^(1/degree), by square roots: unlike pow, they run in SIMD lanes."""
-    result, remainder = 1.0, max(2**_EXPONENT_BITS // degree, 1) / 2**_EXPONENT_BITS
+    result: Scalar = 1.0
+    remainder = max(2**_EXPONENT_BITS // degree, 1) / 2**_EXPONENT_BITS
     if isinstance(x, float):
         return x**remainder
     while remainder:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from optcontrol._core.arrays import to_host
+from optcontrol._core.types import Span
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.posing.problem import Problem
@@ -16,7 +16,7 @@ from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.state import STEP_FAILED
 from optcontrol.systems.layout import FLOAT64, operations_for
 
-Drive = Callable[[Problem, Any, Show], Run]
+Drive = Callable[[Problem, Span, Show], Run]
 """Runs a problem, given its span as the user wrote it and a way to show progress."""
 
 

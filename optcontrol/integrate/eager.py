@@ -15,7 +15,15 @@ from optcontrol.integrate.loop import Loop, equip
 from optcontrol.integrate.method_choice import Stage, stages
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Records, Run, Show
-from optcontrol.integrate.state import RUNNING, STIFF, Carry, Ports, Progress, Settings
+from optcontrol.integrate.state import (
+    RUNNING,
+    STIFF,
+    Carry,
+    LoopSettings,
+    Ports,
+    Progress,
+    Settings,
+)
 from optcontrol.steppers.base import Stepper
 
 _STEPS_BETWEEN_PAUSES = 20
@@ -44,7 +52,7 @@ class Log:
 
     def __init__(self, ops: EagerOperations) -> None:
         self._ops = ops
-        self.writes: list[tuple[Mask, Sequence[Scalar], Sequence[Vector]]] = []
+        self.writes: list[tuple[Mask, Sequence[Scalar], Sequence[Any]]] = []
         self.vector_count = 0
 
     def write(self, mask: Mask, scalars: Sequence[Scalar], vectors: Sequence[Vector]) -> None:
@@ -86,7 +94,7 @@ class EagerDriver:
     def ops(self) -> EagerOperations:
         return self.problem.model.layout.ops
 
-    def _scalar(self, x: Any) -> Scalar:
+    def _scalar(self, x: Scalar) -> Scalar:
         return x if isinstance(x, float) else self.ops.precise(x).reshape(-1, 1)
 
     def initial_progress(self) -> Progress:
@@ -103,7 +111,7 @@ class EagerDriver:
         ops, model = self.ops, self.problem.model
         *scalars, atol, rtols = self.problem.settings
         atol, rtols = (ops.array(x) if isinstance(x, np.ndarray) else x for x in (atol, rtols))
-        settings = Settings._make([*map(self._scalar, scalars), atol, rtols])
+        settings: LoopSettings = Settings._make([*map(self._scalar, scalars), atol, rtols])
         dynamics, functions = model.eager()
         events = [lambda *at, g=g: ops.measure(g(*at)) for g in functions]
         stepper = equip(stage.stepper, stage.plan)

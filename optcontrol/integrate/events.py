@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.types import ArrayLike
 from optcontrol.backends.operations import Mask, Operations, Scalar, Sink, Vector
 from optcontrol.integrate.recorder import AcceptedStep
 from optcontrol.integrate.state import EventKind
@@ -36,7 +38,7 @@ class Event:
     with `at_start`, and then has the direction in which the condition leaves it.
     """
 
-    condition: Any
+    condition: sp.Basic | Callable[..., ArrayLike]
     direction: int = 0
     terminal: int = False
     at_start: bool = False
@@ -56,7 +58,7 @@ class Event:
         return EventKind(self.direction, int(self.terminal), bool(self.at_start))
 
     @classmethod
-    def of(cls, given: Any) -> Event:
+    def of(cls, given: Event | sp.Basic | Callable[..., ArrayLike]) -> Event:
         """Accept a bare condition, and the attributes that scipy reads from a callable."""
         if not isinstance(given, Event):
             direction = getattr(given, "direction", 0)
@@ -138,7 +140,7 @@ def find_events(
         if kinds[k].terminal == 1:
             record(k, (terminal[k] <= 1) & (terminal[k] <= stop + 1e-12), terminal[k])
         else:
-            scan(k, ops.minimum(stop + 1e-12, 1.0), lambda rows, at, k=k: record(k, rows, at))  # type: ignore[misc]
+            scan(k, ops.minimum(stop + 1e-12, 1.0), partial(record, k))
     stopped = stop <= 1
     end = ops.when(stopped, lambda: point(ops.minimum(stop, 1.0)), (step.t_new, step.y_new))
     return stopped, *end, occurrences
@@ -214,7 +216,7 @@ class _Scan:
             wanted = {1: rising, -1: falling, 0: rising | falling}[self.direction]
             crossed = active & resolved & wanted
             bracket = _Bracket(start, end, a, b, 0.0)
-            root = ops.when(crossed, lambda: self._refine(bracket, crossed), math.inf)
+            root: Scalar = ops.when(crossed, lambda: self._refine(bracket, crossed), math.inf)
             counts = crossed & (root > self.earliest) & (root <= self.limit)
             zeros = self._count(window, counts, root)
             growth = ops.where(bend > room / 64, ops.where(bend > room / 16, 1.0, 1.5), 3.0)
@@ -242,7 +244,7 @@ class _Scan:
                 0.0,
             )
             value = self.g(x)
-            crossed = ops.where(a < 0, value >= 0, value <= 0)
+            crossed = ops.select(a < 0, value >= 0, value <= 0)
             earlier = _Bracket(
                 before, x, ops.where(moved > 0, 0.5 * a, a), value, ops.maximum(moved, 0.0) + 1
             )

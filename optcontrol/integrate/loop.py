@@ -27,10 +27,10 @@ from optcontrol.integrate.state import (
     STIFF,
     TOO_MANY_STEPS,
     Carry,
+    LoopSettings,
     Plan,
     Ports,
     Progress,
-    Settings,
 )
 from optcontrol.integrate.tolerance import ScaledTolerance
 from optcontrol.integrate.tunnelling import BarrierWatch
@@ -76,7 +76,7 @@ class Loop:
         events: Sequence[EventFunction],
         stepper: Stepper,
         plan: Plan,
-        settings: Settings,
+        settings: LoopSettings,
         ports: Ports,
         y0: Vector,
     ) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from optcontrol.backends.operations import Mask, Scalar, Vector
-from optcontrol.integrate.state import Progress, Settings
+from optcontrol.integrate.state import LoopSettings, Progress
 from optcontrol.steppers.field import Field
 
 _LOOKS = 50.0  # steps in a span that is quiet throughout
@@ -21,7 +21,7 @@ class QuietWatch:
     small error is not the test, since a short span of a lively problem has that too.
     """
 
-    def __init__(self, f: Field, settings: Settings, trusted_growth: float) -> None:
+    def __init__(self, f: Field, settings: LoopSettings, trusted_growth: float) -> None:
         self._f, self._span = f, abs(settings.t1 - settings.t0)
         latest = f.ops.maximum(abs(settings.t0), abs(settings.t1))
         looks = f.ops.minimum(settings.max_steps * _SHARE_OF_BUDGET, _LOOKS)

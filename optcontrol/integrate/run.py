@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-Show = Callable[[Any], None] | None
+from optcontrol._core.types import Array
+
+if TYPE_CHECKING:
+    pass
+
+Show = Callable[[np.ndarray], None] | None
 """Takes the time that each row has reached."""
 
 
@@ -21,7 +27,7 @@ class Records(NamedTuple):
     """(records, vectors, n)"""
 
     @classmethod
-    def join(cls, parts: Sequence[Records], xp: Any) -> Records:
+    def join(cls, parts: Sequence[Records], xp: ModuleType) -> Records:
         """Interpolants of lower degree than the others are padded with zeros."""
         if len(parts) == 1:
             return parts[0]
@@ -63,7 +69,7 @@ class Run(NamedTuple):
     """The times of `events` as a tensor, if they carry a gradient."""
 
     @classmethod
-    def join(cls, runs: Sequence[Run], xp: Any) -> Run:
+    def join(cls, runs: Sequence[Run], xp: ModuleType) -> Run:
         """The run of a batch, from those of its consecutive parts."""
         joined: dict[str, Any] = {
             name: np.concatenate([getattr(run, name) for run in runs])
@@ -88,10 +94,10 @@ class Run(NamedTuple):
             joined[name] = Records.join(parts, xp) if parts else None
         return runs[0]._replace(**joined)
 
-    def map_states(self, function: Callable[..., Any], *, with_rows: bool = False) -> Run:
+    def map_states(self, function: Callable[..., Array], *, with_rows: bool = False) -> Run:
         """Transform every array of states. `with_rows` also passes the row of each state."""
 
-        def transform(states: Any, rows: np.ndarray) -> Any:
+        def transform(states: Array, rows: np.ndarray) -> Any:
             return function(states, rows) if with_rows else function(states)
 
         every = np.arange(len(self.y))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from optcontrol._core.errors import Status
-from optcontrol.backends.operations import Scalar, Sink, Table, Vector
+from optcontrol._core.types import Floats
+from optcontrol.backends.operations import Scalar, Sink, Table
 
 # Inside the loop every number is a float, and a row can also be under way.
 FINISHED, EVENT, NOT_FINITE_AT_START, STEP_FAILED, STEP_TOO_SMALL, TOO_MANY_STEPS, POLE = map(
@@ -44,20 +45,28 @@ class Plan(NamedTuple):
     has_rtols: bool = False
 
 
-class Settings(NamedTuple):
-    """What is given at run time and stays the same."""
+Varying = TypeVar("Varying")
+Shared = TypeVar("Shared")
 
-    t0: Scalar
-    t1: Scalar
-    dt: Scalar
+
+class Settings(NamedTuple, Generic[Varying, Shared]):
+    """The span, the step and the tolerances: given at run time, and constant during a solve."""
+
+    t0: Varying
+    t1: Varying
+    dt: Shared
     """The fixed step, or the longest adaptive one."""
-    min_step: Scalar
-    max_steps: Scalar
-    rtol: Scalar
+    min_step: Shared
+    max_steps: Shared
+    rtol: Shared
     """The least of any component."""
-    atol: Scalar | Vector
-    rtols: Vector | None = None
+    atol: Varying
+    rtols: Varying | None = None
     """That of each component, if they differ."""
+
+
+HostSettings: TypeAlias = Settings[Floats, float]
+LoopSettings: TypeAlias = Settings[Scalar, Scalar]
 
 
 class Progress(NamedTuple):
@@ -86,7 +95,7 @@ class Progress(NamedTuple):
     """The work spent here on steps too short to move the time."""
     occurrences: Scalar = 0.0
     """How often each event with a count has happened, as the digits of a mixed-radix number."""
-    y: Vector = None
+    y: Any = None
 
 
 class Carry(NamedTuple):

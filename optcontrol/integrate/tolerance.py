@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from optcontrol.backends.operations import Mask, Scalar, Vector
-from optcontrol.integrate.state import Progress, Settings
+from optcontrol.integrate.state import LoopSettings, Progress
 from optcontrol.steppers.field import Field
 from optcontrol.steppers.tableau import as_block
 
@@ -23,6 +22,8 @@ _NODES = np.sqrt([1, 3, 7, 11, 17, 23, 31])
 _SLOPE = np.array([-1, 0, 0, 0, 0, 0, 1]) / np.ptp(_NODES)
 _RESIDUALS = np.linalg.svd(np.vander(_NODES, 4).T)[2][4:]
 _STENCIL = as_block(np.column_stack([_NODES, _SLOPE, *_RESIDUALS]))
+_Roughness = tuple[Scalar, Vector, Vector, Vector]
+_Sums = tuple[tuple[tuple[Scalar, ...], ...], tuple[Vector, ...]]
 
 
 class ScaledTolerance:
@@ -32,7 +33,7 @@ class ScaledTolerance:
     Then the field's rounding hides fine changes in it, and atol must stay above those.
     """
 
-    def __init__(self, f: Field, settings: Settings) -> None:
+    def __init__(self, f: Field, settings: LoopSettings) -> None:
         self._f, self._settings = f, settings
         self._primal = f.dynamics.primal(f.context.y0)
 
@@ -73,13 +74,13 @@ class ScaledTolerance:
         """
         ops = self._f.ops
 
-        def coarsen(carry: Any, _: Any) -> Any:
-            factor, least, most, _ = carry
+        def coarsen(carry: _Roughness, _: Mask) -> _Roughness:
+            factor, least, most = carry[:3]
             slope, rough = self._differences(t, y, factor * finest)
             return 10 * factor, ops.minimum(least, rough), ops.maximum(most, rough), slope
 
         zeros = ops.zeros_like(y)
-        start = 1.0, zeros + math.inf, zeros, zeros
+        start: _Roughness = 1.0, zeros + math.inf, zeros, zeros
         _, least, most, slope = ops.while_loop(lambda carry: carry[0] <= 100, coarsen, start)
         rounding = (most < 4 * least) & (most < 0.02 * slope) & self._primal
         return 100 * finest * ops.largest(ops.where(rounding, most / (slope + ops.tiny), 0.0))
@@ -89,12 +90,12 @@ class ScaledTolerance:
         f, ops = self._f, self._f.ops
         away = ops.like_state(ops.where(y < 0, -spacing, spacing))
 
-        def add(carry: Any, _: Any) -> Any:
+        def add(carry: _Sums, _: Mask) -> _Sums:
             ((node, *weights), *later), sums = carry
             rate = f(t, y + node * away)
             sums = tuple(total + w * rate for total, w in zip(sums, weights, strict=True))
             return (*later, (0.0,) * 5), sums
 
-        start = _STENCIL, (ops.zeros_like(y),) * 4
+        start: _Sums = _STENCIL, (ops.zeros_like(y),) * 4
         _, (slope, *residuals) = ops.while_loop(lambda carry: carry[0][0][0] > 0, add, start)
-        return abs(slope), sum(map(abs, residuals))
+        return abs(slope), sum(map(abs, residuals[1:]), abs(residuals[0]))

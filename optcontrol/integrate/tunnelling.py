@@ -62,7 +62,8 @@ class BarrierWatch:
         rejected = verdict._replace(
             accepted=False, dt=_RETRY * length, ideal=before.ideal, unit=before.unit
         )
-        return ops.select(ops.when(doubtful, retry, 0.0) > 0, rejected, verdict)
+        passed: Scalar = ops.when(doubtful, retry, 0.0)
+        return ops.select(passed > 0, rejected, verdict)
 
     def _passed(
         self,

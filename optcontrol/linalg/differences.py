@@ -1,9 +1,13 @@
 """Jacobians by finite differences."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from optcontrol._core.types import Array
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian, Vector
 from optcontrol.linalg.krylov import DENSE_LIMIT
@@ -11,7 +15,7 @@ from optcontrol.linalg.matrix_free import MatrixFreeJacobian, linear_tolerance
 
 
 def differenced_jacobian(
-    ops: EagerOperations, function: Callable[[Vector], Vector], y: Vector, rtol: float
+    ops: EagerOperations, function: Callable[[Any], Vector], y: Array, rtol: float
 ) -> Jacobian:
     """Stored if the state is small, and otherwise known by its products."""
     size, largest = y.shape[-1], ops.largest(y)
@@ -28,7 +32,7 @@ def differenced_jacobian(
     # Two steps away from zero give second order without crossing the edge of a domain such as
     # y ≥ 0. Each suits its own component, unless that is next to zero.
     away = ops.like_state(ops.where(y < 0, -1.0, 1.0))
-    steps = (y + away * root * ops.maximum(abs(y), 1e-3 * ops.minimum(magnitude, 10.0))) - y
+    steps = (y + away * root * ops.maximum(ops.xp.abs(y), 1e-3 * ops.minimum(magnitude, 10.0))) - y
     value, columns = function(y), []
     for j, unit in enumerate(ops.array(np.eye(size))):
         near, far = function(y + unit * steps), function(y + 2 * unit * steps)

@@ -25,7 +25,7 @@ def through_solution(ops: EagerOperations, residual: Function, x: Tensor) -> Ten
     linearized = Linearized(residual, x)
     if x.shape[-1] <= DENSE_LIMIT:
         matrix = DenseMatrix(ops, linearized.matrix())
-        solve = matrix.solver()
+        solve: Function = matrix.solver()
     else:
         products = linearized.product, linearized.transposed_product
         inverse, transposed = (Inverse(ops, f, ops.epsilon ** (2 / 3)) for f in products)

@@ -1,16 +1,19 @@
 """The Jacobian of a Python function, by whichever means its arrays allow."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from optcontrol.backends.eager import EagerOperations
-from optcontrol.backends.operations import Jacobian, Vector
+from optcontrol.backends.operations import Jacobian
 from optcontrol.linalg.differences import differenced_jacobian
 
 
 def jacobian_of(
-    ops: EagerOperations, function: Callable[[Vector], Vector], y: Vector, rtol: float
+    ops: EagerOperations, function: Callable[[Any], Any], y: Any, rtol: float
 ) -> Jacobian:
     """By differences on numpy, and by autograd on torch.
 

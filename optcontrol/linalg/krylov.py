@@ -1,11 +1,14 @@
 """Linear solves that need only products with the matrix."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from optcontrol._core.types import Array
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Vector
 
@@ -17,16 +20,18 @@ _CYCLES = 200
 _MOST_STORED = 6000**2  # entries of a matrix that stands in for a slow GMRES
 
 
+LinearMap = Callable[[Any], Any]
+"""From vectors to vectors, in the arrays of one back end."""
+
+
 class Inverse:
     """Solves with a linear map by GMRES, or by its matrix if GMRES is slow and that is small."""
 
-    def __init__(
-        self, ops: EagerOperations, system: Callable[[Any], Any], tolerance: float
-    ) -> None:
+    def __init__(self, ops: EagerOperations, system: LinearMap, tolerance: float) -> None:
         self._ops, self._system, self._tolerance = ops, system, tolerance
         self._direct: Callable[[Vector], Vector] | None = None
 
-    def __call__(self, b: Vector) -> Vector:
+    def __call__(self, b: Array) -> Any:
         ops, size = self._ops, b.shape[-1]
         storable = math.prod(b.shape) * size <= _MOST_STORED
         if self._direct is None:
@@ -40,19 +45,19 @@ class Inverse:
 
 
 def gmres(
-    ops: EagerOperations, system: Callable[[Any], Any], b: Any, tolerance: float, cycles: int
-) -> Any:
+    ops: EagerOperations, system: LinearMap, b: Array, tolerance: float, cycles: int
+) -> Array:
     """Solve system(x) = b in each row by restarted GMRES (Saad and Schultz, 1986).
 
     A row whose residual does not fall to `tolerance` times |b| is NaN.
     """
 
-    def product(rows: Any) -> Any:
+    def product(rows: Array) -> Array:
         return system(rows.reshape(b.shape)).reshape(rows.shape)
 
     scale = ops.like_state(ops.maximum(ops.largest(b), 1e-30))
     target = (b / scale).reshape(-1, b.shape[-1])
-    x, residual = ops.zeros_like(target), target
+    x, residual = ops.xp.zeros_like(target), target
     remaining = _length(ops, residual)
     goal = tolerance * remaining
     for _ in range(cycles):
@@ -65,13 +70,13 @@ def gmres(
     return (x + ops.array(np.where(remaining <= goal, 0, np.nan)[:, None])).reshape(b.shape) * scale
 
 
-def _length(ops: EagerOperations, rows: Any) -> np.ndarray:
+def _length(ops: EagerOperations, rows: Array) -> np.ndarray:
     return np.sqrt(ops.to_numpy((rows * rows).sum(-1)).astype(np.float64))
 
 
 def _cycle(
-    ops: EagerOperations, product: Callable[[Any], Any], residual: Any, goal: np.ndarray
-) -> tuple[Any, np.ndarray]:
+    ops: EagerOperations, product: Callable[[Array], Array], residual: Array, goal: np.ndarray
+) -> tuple[Array, np.ndarray]:
     """Minimise the residual over one Krylov space. Return the correction and what is left."""
     rows, size = residual.shape
     basis = ops.xp.empty((rows, _RESTART + 1, size), dtype=residual.dtype, device=residual.device)

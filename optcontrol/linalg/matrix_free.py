@@ -1,7 +1,10 @@
 """Jacobians that are known only by their products with vectors."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Block, BlockSolver, Scalar, Vector
@@ -14,7 +17,7 @@ class MatrixFreeJacobian:
     """A Jacobian known by its products, whose shifted systems are solved to a tolerance."""
 
     ops: EagerOperations
-    product: Callable[[Vector], Vector]
+    product: Callable[[Any], Vector]
     tolerance: float
 
     def shifted(self, h: Scalar, block: Block) -> BlockSolver:

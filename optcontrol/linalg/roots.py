@@ -1,9 +1,15 @@
 """Roots of equations, differentiated by the implicit function theorem."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Operations, Vector
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def differentiable_root(
@@ -19,7 +25,7 @@ def differentiable_root(
     with ops.xp.no_grad():
         found = find()
 
-    def stacked(x: Vector) -> Vector:
+    def stacked(x: Tensor) -> Tensor:
         return ops.stack(residual(ops.unstack(x, len(found))))
 
     return ops.unstack(through_solution(ops, stacked, ops.stack(found).detach()), len(found))

@@ -1,23 +1,28 @@
 """Shifted solves with a Jacobian that the user gives as a scipy sparse matrix."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Block, BlockSolver, Scalar, Vector
 
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
 
-def is_sparse(matrix: Any) -> bool:
+
+def is_sparse(matrix: sparray) -> bool:
     return hasattr(matrix, "tocsc")
 
 
 @dataclass(frozen=True)
 class SparseJacobian:
     ops: EagerOperations
-    matrix: Any
+    matrix: sparray
 
     def shifted(self, h: Scalar, block: Block) -> BlockSolver:
         from scipy import sparse

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from optcontrol._core.arrays import is_tensor
+from optcontrol._core.types import Array
 from optcontrol.integrate.posing.models import CallableModel, Model
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.schedule import Segments
 from optcontrol.integrate.posing.symbolic import SymbolicModel
-from optcontrol.systems.callables import Diagonal, Semilinear
+from optcontrol.systems.callables import Diagonal, Linear, Semilinear
 
 
 def calls_python(model: Model) -> bool:
@@ -104,12 +105,12 @@ class _Chunk:
         index = (*[slice(None)] * self.axis, slice(self.first, self.last))
         return _own(value[index]) if by_row else value
 
-    def _linear(self, linear: Any) -> Any:
+    def _linear(self, linear: Linear) -> Linear:
         if isinstance(linear, tuple):
             return tuple(map(self._linear, linear))
         return Diagonal(self._argument(linear.values)) if isinstance(linear, Diagonal) else linear
 
 
-def _own(part: Any) -> Any:
+def _own(part: Array) -> Array:
     """A view of a tensor would take the whole of its storage along when pickled."""
     return part.clone() if is_tensor(part) else part

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from concurrent.futures import Executor, Future, as_completed
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from optcontrol._core.arrays import to_host
+from optcontrol._core.types import Span
 from optcontrol.integrate.dispatch import Drive, choose_backend
 from optcontrol.integrate.native.compiled import available_cores, default_lanes
 from optcontrol.integrate.posing.problem import Problem
@@ -22,7 +22,7 @@ from optcontrol.parallel.independence import Independence
 _COMPILED_CHUNKS = 64
 
 
-def run_on_executor(drive: Drive, problem: Problem, t_span: Any, show: Show) -> Run:
+def run_on_executor(drive: Drive, problem: Problem, t_span: Span, show: Show) -> Run:
     """The problem has been posed as a whole, so each row gets the steps that it would get here."""
     model, options, executor = problem.model, problem.options, problem.options.executor
     if not isinstance(executor, Executor):
@@ -88,7 +88,7 @@ class _Task:
         return run._replace(t=to_host(run.t), event_times=None)
 
 
-def _refuse_gradient(values: Iterable[Any]) -> None:
+def _refuse_gradient(values: Iterable[object]) -> None:
     if any(getattr(value, "requires_grad", False) for value in values):
         raise ValueError(
             "Gradients do not pass through an executor, but an input, the field or an event "

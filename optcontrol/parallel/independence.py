@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from optcontrol._core.arrays import to_host
+from optcontrol._core.types import Floats
+from optcontrol.backends.operations import Vector
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
@@ -61,7 +62,7 @@ class Independence:
                 raise error
 
 
-def _instants(problem: Problem, run: Run) -> Iterator[tuple[np.ndarray, Any]]:
+def _instants(problem: Problem, run: Run) -> Iterator[tuple[np.ndarray, Vector]]:
     """Times and states along the line from each row's start to its end, and at some outputs.
 
     A row that has failed, or has no output at that time, stays at its start.
@@ -69,7 +70,7 @@ def _instants(problem: Problem, run: Run) -> Iterator[tuple[np.ndarray, Any]]:
     ops, t0, y0 = problem.model.layout.ops, problem.settings.t0, problem.model.y0
     count = int(min(_MOST_INSTANTS, run.steps.max()))
 
-    def instant(rows: np.ndarray, t: Any, y: Any) -> tuple[np.ndarray, Any]:
+    def instant(rows: np.ndarray, t: Floats, y: Vector) -> tuple[np.ndarray, Vector]:
         rows = rows & (run.status >= 0)
         moved = ops.where(ops.array(rows[:, None], ops.xp.bool), y, y0)
         return np.where(rows, t, t0), moved
@@ -95,5 +96,6 @@ def _at_the_start(problem: Problem) -> np.ndarray:
     start, (dynamics, events) = driver.initial_progress(), problem.model.eager()
     terms = driver.ports().segments.read(start.segment)[2:] if problem.segments else ()
     with np.errstate(all="ignore"):
-        values = [to_host(f(start.t, start.y, terms)) for f in (dynamics.rate, *events)]
+        found = [f(start.t, start.y, terms) for f in (dynamics.rate, *events)]
+        values = [to_host(driver.ops.precise(x)) for x in found]
     return np.hstack([x + np.zeros((len(start.y), 1)) for x in values])

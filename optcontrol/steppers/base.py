@@ -5,13 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from optcontrol.backends.operations import Mask, Scalar, Vector
 from optcontrol.steppers.traits import Traits
 
 if TYPE_CHECKING:
     from optcontrol.steppers.field import Field
+
+
+Memory: TypeAlias = "Scalar | tuple[Memory, ...]"
+"""What a stepper keeps from one step to the next: nested tuples of scalars and vectors."""
 
 
 class Step(NamedTuple):
@@ -30,6 +34,8 @@ class Step(NamedTuple):
     """An estimate of dt times the fastest rate of decay."""
 
     def local_error(self) -> Vector:
+        """The error estimate, which the step must have."""
+        assert self.error is not None
         return self.error() if callable(self.error) else self.error
 
 
@@ -87,7 +93,7 @@ class Wrapper(StepperWithMemory):
     def traits(self) -> Traits:
         return self.inner.traits
 
-    def start(self, f: Field, t: Scalar, y: Vector) -> Any:
+    def start(self, f: Field, t: Scalar, y: Vector) -> Memory:
         return self.inner.start(f, t, y)
 
     def slope(self, f: Field, t: Scalar, y: Vector, memory: Any) -> Vector:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -13,7 +13,7 @@ from numpy.polynomial import Polynomial
 from optcontrol.backends.operations import Block, Scalar, Vector
 from optcontrol.steppers import coefficients
 from optcontrol.steppers.base import Step, StepperWithMemory
-from optcontrol.steppers.tableau import Tableau, as_block
+from optcontrol.steppers.tableau import Tableau, WeightRows, Weights, as_block
 from optcontrol.steppers.traits import Traits
 
 if TYPE_CHECKING:
@@ -28,7 +28,9 @@ class Interpolation:
     extra_stages: Block = ()
 
     @classmethod
-    def hermite(cls, b: Sequence[float], bubbles: Any = (), extra: Any = ()) -> Interpolation:
+    def hermite(
+        cls, b: Sequence[float], bubbles: WeightRows = (), extra: WeightRows = ()
+    ) -> Interpolation:
         """The cubic through both ends' states and slopes, plus θ²(1−θ)², θ³(1−θ)², θ³(1−θ)³, …"""
         stages = np.eye(len(b) + len(extra))
         change, first, last = b @ stages[: len(b)], stages[0], stages[len(b) - 1]
@@ -59,13 +61,15 @@ class ExplicitRungeKutta(StepperWithMemory):
     def _first_same_as_last(self) -> bool:
         return self.tableau.a[-1] == self.tableau.b
 
-    def start(self, f: Field, t: Scalar, y: Vector) -> Any:
+    def start(self, f: Field, t: Scalar, y: Vector) -> tuple[Vector, ...]:
         return (f(t, y),) if self._first_same_as_last and f.context.adaptive else ()
 
-    def slope(self, f: Field, t: Scalar, y: Vector, memory: Any) -> Vector:
+    def slope(self, f: Field, t: Scalar, y: Vector, memory: tuple[Vector, ...]) -> Vector:
         return memory[0] if memory else f(t, y)
 
-    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+    def resume(
+        self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: tuple[Vector, ...]
+    ) -> Step:
         combine, stages, slopes = f.ops.combine, [y], f.ops.terms(y, len(self.tableau.b))
         slopes.append(self.slope(f, t, y, memory))
         spare = self._first_same_as_last and not memory  # a fixed step may not need its last slope
@@ -76,6 +80,9 @@ class ExplicitRungeKutta(StepperWithMemory):
 
         def all_slopes() -> list[Vector]:
             return [*slopes, f(t + dt, y_new)] if spare else slopes
+
+        def error() -> Vector:
+            return self._error(f, y, y_new, dt, all_slopes())
 
         def interpolant() -> list[Vector]:
             assert self.interpolation is not None
@@ -92,7 +99,7 @@ class ExplicitRungeKutta(StepperWithMemory):
 
         return Step(
             y_new,
-            error=self.tableau.b_error and (lambda: self._error(f, y, y_new, dt, all_slopes())),
+            error=error if self.tableau.b_error else None,
             interpolant=interpolant if self.interpolation else None,
             memory=(slopes[-1],) if memory else (),
             stiffness=stiffness if memory and self.tableau.c[-2] == 1 else None,
@@ -133,7 +140,11 @@ class Dop853(ExplicitRungeKutta):
 
 
 def _pair(
-    a: Any, b_error: Any, bubbles: Any = (), extra: Any = (), kind: type = ExplicitRungeKutta
+    a: WeightRows,
+    b_error: Weights,
+    bubbles: WeightRows = (),
+    extra: WeightRows = (),
+    kind: type = ExplicitRungeKutta,
 ) -> ExplicitRungeKutta:
     tableau = Tableau.of(a, [*a[-1], 0], b_error)
     return kind(tableau, Interpolation.hermite(tableau.b, bubbles, extra))

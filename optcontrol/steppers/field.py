@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import cast
 
 from optcontrol.backends.eager import PythonTally
 from optcontrol.backends.operations import (
@@ -153,13 +153,14 @@ class Linearization:
 
     def __init__(self, f: Field, t: Scalar, y: Vector) -> None:
         self._field, self._t, self._y = f, f.confine(t), y
-        self._solvers: dict[tuple[int, Block], tuple[Any, BlockSolver]] = {}
+        self._solvers: dict[tuple[int, Block], tuple[Scalar, BlockSolver]] = {}
 
     @cached_property
     def _jacobian(self) -> Jacobian:
         context = self._field.context
         context.jacobians.add()
-        return self._field.dynamics.jacobian(self._t, self._y, context.terms, context.rtol)
+        rtol = cast(float, context.rtol)  # only eager dynamics read it
+        return self._field.dynamics.jacobian(self._t, self._y, context.terms, rtol)
 
     def coupled(self, h: Scalar, block: Block) -> BlockSolver:
         """Prepare to solve xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ. Asking twice factors once."""

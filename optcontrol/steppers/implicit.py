@@ -7,9 +7,9 @@ instead would multiply what is left of Newton's error by the stiffness.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import sqrt
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -59,7 +59,7 @@ class ImplicitRungeKutta(Stepper):
                 increments.append((stage - known) / row[i] if row[i] else dt * f(s, known))
         return Step(
             stage if tableau.a[-1] == tableau.b else combine(tableau.b, increments, base=y),
-            error=tableau.b_error and (lambda: combine(tableau.b_error or (), increments)),
+            error=partial(combine, tableau.b_error, increments) if tableau.b_error else None,
         )
 
 
@@ -71,6 +71,8 @@ def collocation(nodes: list[float]) -> Tableau:
     return Tableau.of(a, b)
 
 
+_RadauMemory = tuple[Scalar, tuple[Vector, ...]]
+"""The length of the last step, and the coefficients of its collocation polynomial."""
 _RADAU = collocation([(4 - sqrt(6)) / 10, (4 + sqrt(6)) / 10, 1.0])
 
 
@@ -95,10 +97,10 @@ class Radau5(StepperWithMemory):
         """From the stages' offsets to the coefficients of θ, θ² and θ³."""
         return as_block(np.linalg.inv(np.array(_RADAU.c)[:, None] ** np.arange(1, 4)))
 
-    def start(self, f: Field, t: Scalar, y: Vector) -> Any:
+    def start(self, f: Field, t: Scalar, y: Vector) -> _RadauMemory:
         return 1.0, (f.ops.zeros_like(y),) * 3
 
-    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: _RadauMemory) -> Step:
         ops, (last_dt, last_powers) = f.ops, memory
         ahead = [1 + c * ops.like_state(dt / last_dt) for c in _RADAU.c]
         guess = [ops.combine([x - 1, x * x - 1, x * x * x - 1], last_powers) for x in ahead]

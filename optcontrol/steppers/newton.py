@@ -53,7 +53,7 @@ class _Iterate(NamedTuple):
     """What corrections are measured against. The first one fixes it."""
     correction: Scalar = math.inf
     rate: Scalar = 0.0
-    count: Scalar = 0.0
+    iterations: Scalar = 0.0
     converged: Mask = False
     going: Mask = True
 
@@ -62,7 +62,7 @@ class _Search(NamedTuple):
     offsets: tuple[Vector, ...]
     converged: Mask
     damping: Scalar = 1.0
-    count: Scalar = 0.0
+    iterations: Scalar = 0.0
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class StageEquations:
         target, noise = self._targets()
 
         def correct(last: _Iterate, active: Mask) -> _Iterate:
-            residual, first = self.residual(last.offsets), last.count == 0
+            residual, first = self.residual(last.offsets), last.iterations == 0
             decoupled = [ops.combine(row, residual) for row in coupling.inverse]
             solved: list[Vector] = []
             for size, solve in solvers:
@@ -136,7 +136,7 @@ class StageEquations:
             offsets = tuple(z + share * dz for z, dz in zip(last.offsets, changes, strict=True))
             scale = ops.when(first, lambda: self._scale(self.base + offsets[-1]), last.scale)
             correction = ops.largest(sum(map(abs, changes[1:]), abs(changes[0])) / scale)
-            rate, count = correction / last.correction, last.count + 1
+            rate, count = correction / last.correction, last.iterations + 1
             converged = (
                 (correction <= target)
                 | ((count > 1) & (correction * rate <= target * (1 - rate)))
@@ -162,18 +162,18 @@ class StageEquations:
             middle = ops.combine([1 / stages] * stages, last.offsets, base=self.base)
             linearization = f.linearize(sum(self.times) / stages, middle)
             end = self._iterate(linearization, last.offsets, active, last.damping)
-            closer = end.converged | (end.rate < 1) | ((end.count > 2) & (end.rate < math.inf))
+            closer = end.converged | (end.rate < 1) | ((end.iterations > 2) & (end.rate < math.inf))
             # Rounding inside the field can keep the corrections from ever reaching the target.
             tolerated = ops.largest(end.scale / f.scale(self.base, middle)) * end.correction <= 1e-3
-            stalled = (last.count >= _PATIENCE) & (tolerated | (end.correction <= 1e-4))
+            stalled = (last.iterations >= _PATIENCE) & (tolerated | (end.correction <= 1e-4))
             result = _Search(
                 ops.select(closer, end.offsets, last.offsets),
                 end.converged | (stalled & ops.invert(end.rate < _SLOW)),
                 ops.where(closer, ops.minimum(2 * last.damping, 1.0), 0.5 * last.damping),
-                last.count + 1,
+                last.iterations + 1,
             )
             return ops.select(active, result, last)
 
         return ops.while_loop(
-            lambda x: ops.invert(x.converged) & (x.count < _JACOBIANS), again, start
+            lambda x: ops.invert(x.converged) & (x.iterations < _JACOBIANS), again, start
         )

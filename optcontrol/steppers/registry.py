@@ -1,11 +1,9 @@
 """The built-in methods by name, and methods from a user's tableau."""
 
-from typing import Any
-
 from optcontrol._core.naming import unknown
 from optcontrol.steppers import explicit, implicit, rosenbrock, semilinear, symplectic
 from optcontrol.steppers.base import Stepper
-from optcontrol.steppers.tableau import Tableau
+from optcontrol.steppers.tableau import Tableau, WeightRows, Weights
 from optcontrol.steppers.traits import Traits
 
 STEPPERS: dict[str, Stepper] = {
@@ -49,7 +47,7 @@ def get_stepper(method: str | Stepper) -> Stepper:
     return method
 
 
-def RungeKutta(a: Any, b: Any, b_error: Any = None) -> Stepper:
+def RungeKutta(a: WeightRows, b: Weights, b_error: Weights | None = None) -> Stepper:
     """The method with this Butcher tableau, explicit or implicit. Its traits are derived.
 
     The nodes c are the row sums of `a`. `b_error` makes it adaptive: give the weights of an

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from optcontrol.backends.operations import Scalar, Vector
 from optcontrol.steppers.base import Step, Stepper, StepperWithMemory
@@ -45,10 +45,10 @@ class Verlet(StepperWithMemory):
 
     traits = Traits(order=2, symplectic=True, splitting=True)
 
-    def start(self, f: Field, t: Scalar, y: Vector) -> Any:
+    def start(self, f: Field, t: Scalar, y: Vector) -> Vector:
         return f.force(t, y)
 
-    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Vector) -> Step:
         y = f.drift(t, f.kick(t, y, 0.5 * dt, memory), dt)
         force = f.force(t + dt, y)
         return Step(f.kick(t + dt, y, 0.5 * dt, force), memory=force)

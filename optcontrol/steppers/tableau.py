@@ -5,19 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from numpy.polynomial import Polynomial
 
+from optcontrol._core.types import ArrayLike
 from optcontrol.backends.operations import Block
 from optcontrol.steppers.traits import Traits
+
+Weights: TypeAlias = Sequence[float] | np.ndarray
+WeightRows: TypeAlias = Sequence[Weights] | np.ndarray
 
 _ROUNDING = 1e-10  # how closely an identity between coefficients must hold
 _HIGHEST_ORDER = 12
 
 
-def as_block(matrix: Any) -> Block:
+def as_block(matrix: ArrayLike) -> Block:
     return tuple(map(tuple, np.asarray(matrix, float).tolist()))
 
 
@@ -30,7 +34,7 @@ class Tableau:
     b_error: tuple[float, ...] | None = None
 
     @classmethod
-    def of(cls, a: Any, b: Any, b_error: Any = None) -> Tableau:
+    def of(cls, a: WeightRows, b: Weights, b_error: Weights | None = None) -> Tableau:
         """Check the coefficients. Rows of `a` may leave out their trailing zeros."""
         weights = np.array(b, float)
         stages = weights.size

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from optcontrol.backends.operations import Block, Scalar, Vector
-from optcontrol.steppers.base import Step, Wrapper
+from optcontrol.backends.operations import Block, Mask, Scalar, Vector
+from optcontrol.steppers.base import Memory, Step, Wrapper
 from optcontrol.steppers.tableau import as_block
 
 if TYPE_CHECKING:
     from optcontrol.steppers.field import Field
 
 _HIGHEST_DEGREE = 8
+_Samples = tuple[tuple[Scalar, ...], tuple[Vector, ...], Mask]
+"""The nodes still to come, the changes of the state at the others, and whether all succeeded."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class StepDoubling(Wrapper):
     The difference is not scaled down by 2ᵖ − 1, because stiffness can reduce the order p.
     """
 
-    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Memory) -> Step:
         whole = self.inner.resume(f, t, y, dt, memory)
         if whole.error is not None:
             return whole
@@ -43,20 +45,20 @@ class Interpolating(Wrapper):
     steps too long to be interpolated.
     """
 
-    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Memory) -> Step:
         step = self.inner.resume(f, t, y, dt, memory)
         if step.interpolant is not None:
             return step
         degree = min(self.traits.order + 1, _HIGHEST_DEGREE)
         nodes, to_powers = chebyshev_fit(degree)
 
-        def sample(carry: Any, _: Any) -> Any:
+        def sample(carry: _Samples, _: Mask) -> _Samples:
             """A loop of the back end's, so that the step is compiled once for all the nodes."""
             (node, *later), changes, success = carry
             part = self.inner.resume(f, t, y, node * dt, memory)
             return (*later, 1.0), (*changes[1:], part.y - y), success & part.success
 
-        start = tuple(nodes), (y,) * (degree - 1), step.success
+        start: _Samples = tuple(nodes), (y,) * (degree - 1), step.success
         _, changes, success = f.ops.while_loop(lambda carry: carry[0][0] < 1, sample, start)
         powers = [f.ops.combine(row, (*changes, step.y - y)) for row in to_powers]
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from optcontrol._core.arrays import as_array
+from optcontrol._core.types import Array
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector
 from optcontrol.linalg.differences import differenced_jacobian
@@ -32,7 +33,7 @@ class CallableDynamics(Dynamics):
     def __post_init__(self) -> None:
         object.__setattr__(self, "ops", self.layout.ops)
 
-    def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
+    def rate(self, t: Scalar, y: Any, terms: SignalTerms) -> Any:
         """Small problems spend their time here, so the usual results skip the checks of `pack`."""
         layout = self.layout
         if type(y) is np.ndarray and y.shape == layout.plain_shape and not layout.batch:
@@ -48,7 +49,7 @@ class CallableDynamics(Dynamics):
             return value.reshape(y.shape)
         return layout.pack(value)
 
-    def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> Jacobian:
+    def jacobian(self, t: Scalar, y: Any, terms: SignalTerms, rtol: float) -> Jacobian:
         ops, layout = self.ops, self.layout
         if self.given_jacobian is None:
             return super().jacobian(t, y, terms, rtol)
@@ -69,14 +70,14 @@ class CallableDynamics(Dynamics):
             return SparseJacobian(ops, matrix)
         return DenseMatrix(ops, self._by_row(matrix))
 
-    def _differentiated(self, t: Scalar, y: Vector) -> bool:
+    def _differentiated(self, t: Scalar, y: Any) -> bool:
         return self.ops.recording and (y.requires_grad or self.rate(t, y, ()).requires_grad)
 
-    def _by_row(self, matrix: Any) -> Any:
+    def _by_row(self, matrix: Array) -> Array:
         matrix = self.ops.array(matrix)
         return matrix.reshape(-1, *matrix.shape[-2:]) if matrix.ndim > 2 else matrix
 
-    def _complex_jacobian(self, matrix: Any) -> Jacobian:
+    def _complex_jacobian(self, matrix: Array) -> Jacobian:
         if self.layout.is_tuple:
             raise ValueError("jacobian= cannot describe a tuple with complex parts; leave it out.")
         real, imaginary = self._by_row((matrix + 0j).real), self._by_row((matrix + 0j).imag)
@@ -126,7 +127,7 @@ class HamiltonianDynamics(CallableDynamics):
         positions, momenta = self._masks
         return _Half(self.ops, self._recall, positions), _Half(self.ops, self._recall, momenta)
 
-    def separable(self, t: Scalar, y: Vector) -> bool:
+    def separable(self, t: Scalar, y: Any) -> bool:
         """Near y, at a point in general position, the velocity must not feel the positions."""
         import torch
 

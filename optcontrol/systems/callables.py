@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from optcontrol._core.trajectory import Trajectory
+from optcontrol._core.types import ArrayLike, StateLike
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +18,9 @@ class Diagonal:
     """A linear part that multiplies the state elementwise, with broadcasting."""
 
     values: Any
+
+
+Linear: TypeAlias = "ArrayLike | Diagonal | tuple[Linear, ...]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,18 +31,20 @@ class Semilinear:
     it may be a tuple with one of these for each part.
     """
 
-    linear: Any
-    nonlinear: Callable[..., Any]
+    linear: Linear
+    nonlinear: Callable[..., StateLike]
 
 
 @dataclass(frozen=True, eq=False)
 class CallableHamiltonian:
     """What `Hamiltonian` makes of a torch callable. Autograd gives its equations."""
 
-    H: Callable[..., Any]
+    H: Callable[..., Tensor]
     time: bool = False
 
-    def __call__(self, t: Any, y: Any, **params: Any) -> Any:
+    def __call__(
+        self, t: Tensor, y: Tensor | tuple[Tensor, Tensor], **params: Any
+    ) -> Tensor | tuple[Tensor, Tensor]:
         import torch
 
         value = self._value(t, y, params) if torch.is_grad_enabled() else None
@@ -51,11 +60,11 @@ class CallableHamiltonian:
             )
         return (by_p, -by_q) if isinstance(y, tuple) else torch.cat((by_p, -by_q), -1)
 
-    def _value(self, t: Any, y: Any, params: dict[str, Any]) -> Any:
+    def _value(self, t: Any, y: Tensor | tuple[Tensor, Tensor], params: dict[str, Any]) -> Tensor:
         return self.H(*([t] if self.time else []), *self.halves(y), **params)
 
     @staticmethod
-    def halves(y: Any) -> tuple[Any, Any]:
+    def halves(y: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         if isinstance(y, tuple) and len(y) == 2 and y[0].shape == y[1].shape:
             return y
         if isinstance(y, tuple) or not y.shape or y.shape[-1] % 2:
@@ -65,7 +74,7 @@ class CallableHamiltonian:
             )
         return y[..., : y.shape[-1] // 2], y[..., y.shape[-1] // 2 :]
 
-    def energy(self, solution: Trajectory, **params: Any) -> Any:
+    def energy(self, solution: Trajectory, **params: Any) -> Tensor:
         """H at each time of a solution."""
         import torch
 

@@ -6,19 +6,24 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from optcontrol._core.arrays import as_array, common_format, is_complex, is_tensor
+from optcontrol._core.types import Array, ArrayLike
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.numpy_operations import NumpyOperations
+from optcontrol.backends.operations import Scalar
+
+if TYPE_CHECKING:
+    import torch
 
 _numpy_operations = cache(NumpyOperations)
 FLOAT64 = _numpy_operations(np.dtype(np.float64))
 
 
-def operations_for(arrays: Iterable[Any]) -> EagerOperations:
+def operations_for(arrays: Iterable[Array]) -> EagerOperations:
     """The eager back end that holds these arrays without losing precision."""
     arrays = list(arrays)
     if len(arrays) == 1 and arrays[0].dtype is FLOAT64.dtype:
@@ -27,7 +32,7 @@ def operations_for(arrays: Iterable[Any]) -> EagerOperations:
         from optcontrol.backends.torch_operations import TorchOperations
 
         return TorchOperations(*common_format(tensors))
-    if all(x.dtype.char in "fF" for x in arrays):
+    if all(np.asarray(x).dtype.char in "fF" for x in arrays):
         return _numpy_operations(np.dtype(np.float32))
     return FLOAT64
 
@@ -42,7 +47,7 @@ class Layout:
     """The shape of each part, without the batch."""
     complex: tuple[bool, ...] = (False,)
     is_tuple: bool = False
-    dtypes: tuple[Any, ...] = ()
+    dtypes: tuple[torch.dtype, ...] = ()
     """Those of tensors that differ in precision, which the solver holds at the highest."""
 
     @classmethod
@@ -131,7 +136,7 @@ class Layout:
         """The state for a user's function, which is free to overwrite it."""
         return self.unpack(flat.copy() if self.ops.xp is np else flat.clone())
 
-    def time(self, t: Any) -> Any:
+    def time(self, t: Scalar) -> Scalar:
         """The time as a callable gets it: float64, and in a batch shaped to broadcast with y."""
         ops = self.ops
         if not self.batch:
@@ -139,7 +144,7 @@ class Layout:
         column = ops.xp.broadcast_to(ops.precise(t), (self.rows, 1))
         return column.reshape(self.batch + (1,) * len(self.shapes[0]))
 
-    def per_row(self, value: Any, what: str) -> Any:
+    def per_row(self, value: ArrayLike, what: str) -> Array:
         """A scalar from what a callable returned, which must be one number for each row."""
         value = self.ops.precise(as_array(value))
         if math.prod(value.shape) == 1:

@@ -10,11 +10,12 @@ import numpy as np
 
 from optcontrol._core.arrays import as_array, is_complex
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
-from optcontrol.backends.operations import UNIT_BLOCK, Matrix, Operations, Scalar, Vector
-from optcontrol.systems.callables import Diagonal
+from optcontrol.backends.operations import UNIT_BLOCK, Mask, Matrix, Operations, Scalar, Vector
+from optcontrol.systems.callables import Diagonal, Linear
 from optcontrol.systems.layout import Layout
 
 _SERIES_RADIUS, _SERIES_TERMS = 0.02, 7  # the first term left out is below 1e-16
+_Doubled = tuple[Scalar, Matrix, Matrix]
 
 
 class LinearPart(Protocol):
@@ -58,30 +59,30 @@ class MatrixPart:
         for k in range(_SERIES_TERMS - 1, 0, -1):
             series = series @ scaled + identity * (1 / factorial(k))
 
-        def double(carry: Any, _: Any) -> Any:
+        def double(carry: _Doubled, _: Mask) -> _Doubled:
             fraction, change, integral = carry
             return 2 * fraction, change @ change + change * 2.0, integral @ change + integral * 2.0
 
-        start = fraction, series @ scaled, series * (h * fraction)
+        start: _Doubled = fraction, series @ scaled, series * (h * fraction)
         return ops.while_loop(lambda carry: carry[0] < 1, double, start)[1:]
 
 
 class DiagonalPart:
     """Elementwise multiplication of one part of a state, in the part's own shape."""
 
-    def __init__(self, ops: EagerOperations, values: Any, shape: tuple[int, ...]) -> None:
+    def __init__(self, ops: EagerOperations, values: Scalar, shape: tuple[int, ...]) -> None:
         self._ops, self._values, self._shape = ops, values, shape
 
-    def _aligned(self, h: Scalar) -> Any:
+    def _aligned(self, h: Any) -> Any:
         return h if isinstance(h, float) else h.reshape(self._shape)
 
-    def __call__(self, y: Any) -> Any:
+    def __call__(self, y: Vector) -> Vector:
         return self._values * y
 
-    def solve(self, h: Scalar, b: Any) -> Any:
+    def solve(self, h: Scalar, b: Vector) -> Vector:
         return b / (1 - self._aligned(h) * self._values)
 
-    def flow(self, h: Scalar, y: Any, forcing: Any) -> Any:
+    def flow(self, h: Scalar, y: Vector, forcing: Vector) -> Vector:
         ops, h = self._ops, self._aligned(h)
         z = h * self._values
         small = abs(z) < 1e-8
@@ -92,7 +93,7 @@ class DiagonalPart:
 class DeclaredPart:
     """The linear part that a `Semilinear` declares, applied to each part of the state."""
 
-    def __init__(self, layout: Layout, linear: Any) -> None:
+    def __init__(self, layout: Layout, linear: Linear) -> None:
         count = len(layout.shapes)
         declared = linear if layout.is_tuple and isinstance(linear, tuple) else (linear,) * count
         if len(declared) != count:
@@ -102,9 +103,9 @@ class DeclaredPart:
             self._part(*item) for item in zip(declared, layout.shapes, layout.complex, strict=True)
         ]
 
-    def _part(self, linear: Any, shape: tuple[int, ...], complex_state: bool) -> LinearPart:
+    def _part(self, linear: Linear, shape: tuple[int, ...], complex_state: bool) -> LinearPart:
         ops, batch = self._layout.ops, self._layout.batch
-        values = linear.values if isinstance(linear, Diagonal) else linear
+        values: Any = linear.values if isinstance(linear, Diagonal) else linear
         if isinstance(values, int | float):
             return DiagonalPart(ops, float(values), batch + (1,) * len(shape))
         values = as_array(values)
@@ -121,7 +122,7 @@ class DeclaredPart:
             f"{batch + shape}. Give a number, a square matrix for the last axis, or oc.Diagonal."
         )
 
-    def _each(self, act: Callable[..., Any], *vectors: Vector) -> Vector:
+    def _each(self, act: Callable[..., Vector], *vectors: Vector) -> Vector:
         layout = self._layout
         states = [layout.parts(layout.unpack(vector)) for vector in vectors]
         return layout.pack(layout.join(map(act, self._parts, *states)))

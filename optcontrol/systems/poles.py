@@ -94,7 +94,9 @@ class Poles:
                 divisor = self._formulas[0][k]
                 places = places.select(divisor.vanishes(values[places.rows], places.times)[0])
                 step = closest(FLOAT64, places.times, places.room.max(1))
-                places = places.select(self._diverge(values[places.rows], places.times, step))
+                places = places.select(
+                    self._diverge(values[places.rows], places.times, np.asarray(step))
+                )
             tables.append(tabulated(places.rows, places.times, len(values)))
         return tables
 
@@ -103,7 +105,7 @@ class Poles:
         for size in _STATE_SIZES if len(rates.state) else (1.0,):
             for side in (-1, 1):
                 near = rates(values, times[:, None] + side * step[:, None] * APPROACH, size)
-                found |= diverges(list(np.moveaxis(near, -1, 0))).any(0)
+                found |= np.asarray(diverges(list(np.moveaxis(near, -1, 0)))).any(0)
         return found
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from optcontrol._core.arrays import is_tensor
 from optcontrol._core.naming import unknown
+from optcontrol._core.types import ArrayLike, Floats, Key
 
 KINDS = ("linear", "previous", "cubic")
 
@@ -20,7 +22,7 @@ class Signal:
     as they are. Solvers stop at every knot, and never read outside the record.
     """
 
-    def __init__(self, times: Any, values: Any, kind: str = "linear") -> None:
+    def __init__(self, times: ArrayLike, values: ArrayLike, kind: str = "linear") -> None:
         if kind not in KINDS:
             raise ValueError(unknown("kind of signal", kind, KINDS))
         if any(getattr(x, "requires_grad", False) for x in (times, values)):
@@ -51,7 +53,7 @@ class Signal:
         slopes = (np.diff(self.values, axis=0).T / np.diff(self.times)).T
         return np.stack([self.values[:-1], slopes])
 
-    def check_covers(self, t: Any) -> None:
+    def check_covers(self, t: Floats) -> None:
         first, last = self.times[0], self.times[-1]
         slack = 4 * np.spacing(max(abs(first), abs(last)))
         outside = np.asarray(t)[(t < first - slack) | (t > last + slack)]
@@ -60,11 +62,11 @@ class Signal:
                 f"The Signal is read at t = {outside[0]}, outside its record [{first}, {last}]."
             )
 
-    def piece(self, t: Any) -> np.ndarray:
+    def piece(self, t: Floats) -> np.ndarray:
         """The index of the knot at or before t, short of the last."""
         return np.searchsorted(self.times[1:-1], t, side="right")
 
-    def __call__(self, t: Any) -> np.ndarray:
+    def __call__(self, t: ArrayLike) -> np.ndarray:
         """The values at times t, with shape (*t.shape, *values.shape[1:])."""
         t = np.asarray(t.numpy(force=True) if is_tensor(t) else t, float)
         return self.elementwise(t.reshape(t.shape + (1,) * (self.values.ndim - 1)))
@@ -88,3 +90,7 @@ class Feedback:
     """
 
     policy: Any
+
+
+Params: TypeAlias = "Mapping[Key, ArrayLike | Signal | Feedback]"
+"""The value of each parameter of a symbolic system."""

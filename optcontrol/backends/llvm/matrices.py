@@ -162,7 +162,7 @@ class Matrix:
             system[i, i] += 1.0
         factors = _Factors(system)
 
-        def solve(vectors: Sequence[Vector]) -> list[Vector]:
+        def solve(vectors: Sequence[Any]) -> list[Vector]:
             x = self._interleaved(vectors)
             factors.solve(x)
             return self._separated(x, stages)

@@ -130,7 +130,7 @@ class LLVMOperations(Operations):
 
     def combine(
         self, weights: Sequence[Any], vectors: Sequence[Vector], scale: Any = 1.0, base: Any = None
-    ) -> Vector:
+    ) -> Any:
         """The last vector is the newest, so only one multiply-add is left to wait for it."""
         if base is None or len(weights) < 2:
             return super().combine(weights, vectors, scale, base)

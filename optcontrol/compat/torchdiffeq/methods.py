@@ -66,10 +66,11 @@ class _Normed(Wrapper):
 
     def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
         step = self.inner.resume(f, t, y, dt, memory)
-        if (error := step.local_error()) is None:
+        if step.error is None:
             raise ValueError("The option 'norm' needs a method with an error estimate.")
-        scale = f.scale(y, step.y).detach()
-        ratio = self.norm(self.layout.unpack(error.detach() / scale))
+        tensor = self.layout.ops.array
+        error, scale = tensor(step.local_error()).detach(), tensor(f.scale(y, step.y)).detach()
+        ratio = self.norm(self.layout.unpack(error / scale))
         return step._replace(error=scale * ratio)
 
 

@@ -17,7 +17,7 @@ from optcontrol.integrate.events import MOST_ROOTS_IN_A_STEP
 from optcontrol.integrate.loop import Loop, equip
 from optcontrol.integrate.method_choice import Stage
 from optcontrol.integrate.native.identity import identity
-from optcontrol.integrate.state import RUNNING, Carry, Plan, Ports, Progress, Settings
+from optcontrol.integrate.state import RUNNING, Carry, LoopSettings, Plan, Ports, Progress, Settings
 from optcontrol.steppers.base import Stepper
 from optcontrol.systems.dynamics import SymbolicDynamics
 from optcontrol.systems.equations import Equations
@@ -31,7 +31,7 @@ _COMPILING = threading.Lock()
 # the scalars of Progress, those of Settings, the parameters, y, atol, rtols if the plan has them,
 # and the stepper's memory.
 FRESH = 0
-PROGRESS = Progress(*range(1, len(Progress._fields)))
+PROGRESS: Any = Progress(*range(1, len(Progress._fields)))
 FIRST_PARAMETER = len(Progress._fields) + Settings._fields.index("atol")
 LOGS = ("steps", "events", "pieces")
 
@@ -107,7 +107,7 @@ class Kernel:
             Vector.read(slots, size, k) for k in range(self.first_state, self.first_memory, size)
         )
         progress = Progress._make([*scalars[1 : len(Progress._fields)], y])
-        settings = Settings(
+        settings: LoopSettings = Settings(
             *scalars[len(Progress._fields) : FIRST_PARAMETER], *(x.copy() for x in tolerances)
         )
         dynamics = SymbolicDynamics(LLVMOperations(emitter), equations, scalars[FIRST_PARAMETER:])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from optcontrol._core.arrays import is_tensor, rounding_slack, to_host
+from optcontrol._core.types import Array, ArrayLike, Floats
 from optcontrol.integrate.posing.schedule import extent
 from optcontrol.integrate.run import Records
 from optcontrol.systems.layout import Layout
@@ -23,7 +24,7 @@ class DenseOutput:
 
     @classmethod
     def of(
-        cls, layout: Layout, pieces: Records | None, y0: Any, t0: Any, t_final: np.ndarray
+        cls, layout: Layout, pieces: Records | None, y0: Array, t0: Floats, t_final: np.ndarray
     ) -> DenseOutput:
         """A constant first piece serves the rows that took no step."""
         rows, t0 = np.arange(layout.rows), np.broadcast_to(t0, t_final.shape)
@@ -31,7 +32,7 @@ class DenseOutput:
         joined = Records.join([start, pieces] if pieces else [start], layout.ops.xp)
         return cls(layout, joined.sorted_by_row(), t0, t_final)
 
-    def __call__(self, times: Any) -> Any:
+    def __call__(self, times: ArrayLike) -> Any:
         """States with shape (*times.shape, *y0.shape), NaN outside a row's own span."""
         layout, ops, pieces = self.layout, self.layout.ops, self.pieces
         host, (low, high) = to_host(times), extent(self.t0, self.t_final)

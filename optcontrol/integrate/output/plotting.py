@@ -1,7 +1,8 @@
 """Drawing a solution."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -10,6 +11,7 @@ from matplotlib.axes import Axes
 
 from optcontrol._core.arrays import to_host
 from optcontrol._core.trajectory import Trajectory
+from optcontrol._core.types import Key
 from optcontrol.integrate.posing.models import Model
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 
@@ -18,7 +20,7 @@ _MOST_ROWS = 200
 
 
 def plot_solution(
-    solution: Trajectory, model: Model, expressions: Sequence[Any], ax: Axes | None
+    solution: Trajectory, model: Model, expressions: Sequence[Key], ax: Axes | None
 ) -> Axes:
     """One colour for each quantity, with a line for each of the first rows of a batch."""
     ax = ax or plt.subplots(layout="constrained")[1]
@@ -42,7 +44,7 @@ def plot_solution(
     return ax
 
 
-def math_label(expression: Any) -> str:
+def math_label(expression: Key) -> str:
     """LaTeX where matplotlib can set it, and plain text where it cannot."""
     from matplotlib.mathtext import MathTextParser
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import to_host
+from optcontrol._core.types import ArrayLike, Floats
 from optcontrol.backends.lowering import Program
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE
-from optcontrol.systems.signals import Feedback, Signal
+from optcontrol.systems.signals import Feedback, Params, Signal
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,7 @@ class Inputs:
     model: SymbolicModel
 
     @classmethod
-    def of(
-        cls, system: ODE, params: Mapping[Any, Any] | None, others: Iterable[sp.Expr] = ()
-    ) -> Inputs:
+    def of(cls, system: ODE, params: Params | None, others: Iterable[sp.Expr] = ()) -> Inputs:
         """Check `params` as `solve` does. `others` are expressions with more parameters."""
         events = [Event(x) for x in others if x.free_symbols - {*system.equations.states}]
         start = np.zeros(len(system.states))
@@ -37,7 +35,7 @@ class Inputs:
                 raise ValueError(f"The parameter {symbol} is {value}.")
         return cls(model)
 
-    def at(self, t: Any, symbols: Iterable[sp.Symbol]) -> list[Any]:
+    def at(self, t: Floats, symbols: Iterable[sp.Symbol]) -> list[Floats]:
         values = (self.model.values[symbol] for symbol in symbols)
         return [x(t) if isinstance(x, Signal) else float(to_host(x)) for x in values]
 
@@ -48,7 +46,7 @@ class Inputs:
 
 
 def breakpoints_within(
-    start: float, end: float, signals: Iterable[Signal], *known: Any
+    start: float, end: float, signals: Iterable[Signal], *known: ArrayLike | None
 ) -> np.ndarray:
     """The ends, and between them the signals' knots and the `known` times, which may be None."""
     found = [np.ravel(to_host(x)) for x in known if x is not None]
@@ -60,7 +58,7 @@ def breakpoints_within(
     return np.concatenate([[start], times[np.diff(times, prepend=start) > hair], [end]])
 
 
-def evaluate(program: Program, inputs: Sequence[Any]) -> np.ndarray:
+def evaluate(program: Program, inputs: Sequence[ArrayLike]) -> np.ndarray:
     """Run a program on inputs that broadcast together. Its outputs make the last axis."""
     with np.errstate(all="ignore"):
         outputs = program(FLOAT64, [np.asarray(x, float) for x in inputs])

@@ -23,7 +23,7 @@ from optcontrol.integrate.posing.schedule import (
     span_ends,
 )
 from optcontrol.integrate.posing.symbolic import SymbolicModel
-from optcontrol.integrate.state import Plan, Progress, Settings
+from optcontrol.integrate.state import HostSettings, Plan, Progress, Settings
 from optcontrol.integrate.tolerance import SMALL
 from optcontrol.systems.hazards import Horizon, Stops
 from optcontrol.systems.ode import ODE
@@ -37,7 +37,7 @@ class Problem(NamedTuple):
 
     model: Model
     plan: Plan
-    settings: Settings
+    settings: HostSettings
     segments: Segments | None
     times: np.ndarray | None
     """The output times, if they were given."""

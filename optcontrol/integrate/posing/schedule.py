@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optcontrol._core.arrays import as_array, rounding_slack, to_host
+from optcontrol._core.types import ArrayLike, Floats, Span
 from optcontrol.systems.signals import Signal
 
 
-def span_ends(t_span: Any) -> tuple[Any, Any]:
+def span_ends(t_span: Span) -> tuple[Floats, Floats]:
     """The start and the end, each a float or an array that broadcasts against the batch."""
     try:
         t0, t1 = t_span
@@ -31,7 +32,7 @@ def span_ends(t_span: Any) -> tuple[Any, Any]:
     return t0, t1
 
 
-def by_row(value: Any, batch: tuple[int, ...], what: str) -> Any:
+def by_row(value: Floats, batch: tuple[int, ...], what: str) -> Floats:
     """A float, or an array broadcast against the batch and flattened."""
     if isinstance(value, float):
         return value
@@ -44,14 +45,14 @@ def by_row(value: Any, batch: tuple[int, ...], what: str) -> Any:
         ) from None
 
 
-def extent(t0: Any, t1: Any) -> tuple[float, float]:
+def extent(t0: Floats, t1: Floats) -> tuple[float, float]:
     """The earliest and the latest time of any row."""
     if isinstance(t0, float) and isinstance(t1, float):
         return (t0, t1) if t0 <= t1 else (t1, t0)
     return float(np.minimum(t0, t1).min()), float(np.maximum(t0, t1).max())
 
 
-def output_times(t_eval: Any, t0: Any, t1: Any) -> np.ndarray:
+def output_times(t_eval: ArrayLike, t0: Floats, t1: Floats) -> np.ndarray:
     """Check `t_eval`, and pull in any times that only rounding has put outside the span."""
     given = as_array(t_eval)
     if given.shape == (0,) or (given.shape == (1,) and type(t1) is float and given[0] == t1):
@@ -71,7 +72,7 @@ def output_times(t_eval: Any, t0: Any, t1: Any) -> np.ndarray:
     return np.minimum(np.maximum(times, low), high)
 
 
-def first_output(times: np.ndarray, t0: Any, t1: Any) -> Any:
+def first_output(times: np.ndarray, t0: Floats, t1: Floats) -> Floats:
     """For each row, the index of the first output time in its span."""
     sign = -1 if np.any(t1 < t0) else 1
     index = np.searchsorted(sign * times, sign * t0)
@@ -115,7 +116,7 @@ class Segments(NamedTuple):
             columns += [signal.times[piece], *pieces[:, piece, np.arange(pieces.shape[2])[:, None]]]
         return cls(np.stack(np.broadcast_arrays(*columns), axis=-1))
 
-    def entered(self, t: Any, backward: Any) -> Any:
+    def entered(self, t: Floats, backward: bool | np.ndarray) -> Any:
         """For each row, the segment that it enters on leaving t."""
         ends = self.table[:, :-1, 1]
         if len(ends) == 1:
