@@ -8,7 +8,7 @@ import sympy as sp
 from optcontrol.systems.calculus import derivative, gradient
 from optcontrol.systems.euler_lagrange import Jet, boundary_terms, euler_lagrange, growth_rate
 from optcontrol.systems.jumps import Jumps, switches_in
-from optcontrol.systems.ode import ODE, name_of
+from optcontrol.systems.ode import name_of
 
 __all__ = [
     "Jet",
@@ -41,6 +41,6 @@ def switching_times(expression: sp.Expr, time: sp.Symbol, span: tuple[float, flo
         raise ValueError(
             f"{expression} must depend on {time} alone, not on {min(map(str, others))}."
         )
-    jumps = Jumps(ODE({sp.Dummy(): expression}, time=time).equations, frozenset())
+    jumps = Jumps([expression], time)
     times = jumps.times([], min(span), max(span)).ravel()
     return times[np.isfinite(times)]

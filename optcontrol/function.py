@@ -10,7 +10,7 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import as_array, is_complex, is_tensor
-from optcontrol.backends.lowering import Program
+from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.layout import operations_for
 
@@ -47,7 +47,7 @@ class Function:
         self.inputs = tuple(inputs)
         if repeated := [x for x, count in Counter(self.inputs).items() if count > 1]:
             raise ValueError(f"The input {repeated[0]} is listed twice.")
-        self._program = Program([sp.sympify(x, strict=True) for x in listed], self.inputs)
+        self._program = to_program([sp.sympify(x, strict=True) for x in listed], self.inputs)
 
     @overload
     def __call__(self, *values: float | np.ndarray) -> np.ndarray: ...

@@ -16,7 +16,6 @@ from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
-from optcontrol.systems.equations import Equations, regular
 from optcontrol.systems.layout import FLOAT64
 
 MOST_EQUATIONS = 2000
@@ -37,7 +36,6 @@ def run_with_sensitivities(problem: Problem, parameters: Sequence[sp.Symbol], sh
     start = np.hstack([to_host(y0), np.broadcast_to(seeds.ravel(), (len(y0), seeds.size))])
     widened = replace(
         model,
-        equations=_with_sensitivities(model.equations, by_state, tuple(parameters)),
         layout=replace(layout, ops=FLOAT64, shapes=(start.shape[-1:],)),
         y0=start,
     )
@@ -49,7 +47,12 @@ def run_with_sensitivities(problem: Problem, parameters: Sequence[sp.Symbol], sh
     settings = problem.settings._replace(atol=np.maximum(atol.ravel(), FLOAT64.tiny))
     if settings.rtols is not None:
         settings = settings._replace(rtols=np.tile(settings.rtols, 1 + count))
-    run = run_compiled(problem._replace(model=widened, settings=settings), show)
+    compiled, place = model.compiled(), {x: k for k, x in enumerate(model.equations.parameters)}
+    equations = compiled.equations.with_sensitivities(
+        by_state, tuple(map(place.__getitem__, parameters))
+    )
+    problem = problem._replace(model=widened, settings=settings)
+    run = run_compiled(problem, compiled._replace(equations=equations), show)
 
     def attach(states: np.ndarray, rows: np.ndarray) -> Tensor:
         parts = layout.ops.array(states).reshape(*states.shape[:-1], 1 + count, size)
@@ -74,34 +77,3 @@ class _Sensitive(torch.autograd.Function):
                 "higher derivatives, solve with backend='torch'."
             )
         return (ctx.derivatives @ gradient[..., None])[..., 0].sum_to_size(ctx.shape), None, None
-
-
-def _with_sensitivities(
-    equations: Equations, by_state: bool, parameters: tuple[sp.Symbol, ...]
-) -> Equations:
-    """Append s′ = (∂f/∂y) s + ∂f/∂p for each component of y0 if asked, then each parameter."""
-    key = "sensitivities", by_state, parameters
-    if key in equations.cache:
-        return equations.cache[key]
-    own, constants = equations.states, set(equations.parameters)
-    slopes = equations.partials(equations.rates, own)
-    jacobian = {place: regular(slope, constants) for place, slope in slopes.items()}
-    forcing = equations.partials(equations.rates, parameters)
-    states, rates, positions = list(own), list(equations.rates), set(equations.partition or ())
-    for k in range(-len(own) * by_state, len(parameters)):
-        tangent = [sp.Dummy(real=True) for _ in own]
-        terms = [[regular(forcing.get((i, k), sp.S.Zero), constants)] for i in range(len(own))]
-        for (i, j), slope in jacobian.items():
-            terms[i].append(slope * tangent[j])
-        states += tangent
-        rates += [sp.Add(*row) for row in terms]
-        positions |= {s for s, x in zip(tangent, own, strict=True) if x in positions}
-    partition = None if equations.partition is None else frozenset(positions)
-    widened = replace(
-        equations,
-        states=tuple(states),
-        rates=tuple(rates),
-        positions=partition,
-        tangents=len(states) - len(own),
-    )
-    return equations.cache.setdefault(key, widened)

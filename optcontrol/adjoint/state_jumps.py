@@ -14,16 +14,18 @@ import torch
 
 from optcontrol._core.arrays import to_host
 from optcontrol.adjoint.refusals import jump_in_state
+from optcontrol.graph.derivatives import gradients
+from optcontrol.graph.from_sympy import from_sympy
+from optcontrol.graph.program import Program
 from optcontrol.integrate.dispatch import run_on
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.schedule import Segments
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Records
-from optcontrol.systems.calculus import gradient
-from optcontrol.systems.equations import Equations
 from optcontrol.systems.jumps import Switch, switches_in
 from optcontrol.systems.layout import FLOAT64
+from optcontrol.systems.symbolic import SymbolicEquations
 
 _FAR, _NEAR = 1e-6, 1e-9  # distances from the surface, relative to the state
 
@@ -51,7 +53,7 @@ def refuse_state_jumps(problem: Problem, backend: str) -> None:
             raise ValueError(jump_in_state(t, f"it switches on {switch.argument}"))
 
 
-def _surfaces(equations: Equations) -> tuple[list[Switch], Equations]:
+def _surfaces(equations: SymbolicEquations) -> tuple[list[Switch], SymbolicEquations]:
     """The switches that follow the state and may be jumps, and equations with them as events."""
     if _surfaces not in equations.cache:
         switches = [
@@ -69,7 +71,7 @@ def _jumps(
     problem: Problem, model: SymbolicModel, switch: Switch, crossings: Records
 ) -> np.ndarray:
     """Where the change in the field across the surface does not shrink with the distance."""
-    equations, rows = model.equations, crossings.rows
+    equations, graph, rows = model.equations, model.equations.graph, crossings.rows
     t, y = crossings.scalars[:, 1], to_host(crossings.vectors[:, 0])
     inputs = [
         t,
@@ -82,10 +84,12 @@ def _jumps(
     size = abs(y) + abs(to_host(model.y0).reshape(-1, y.shape[1])[rows])
     size += 1e-3 * size.max(1, keepdims=True) + FLOAT64.tiny
     with np.errstate(all="ignore"):
-        normal = equations.lower(gradient(switch.argument, equations.states))
+        normal = Program(
+            gradients(from_sympy([switch.argument], equations.inputs), graph.states)[0]
+        )
         across = size * np.sign(FLOAT64.vector(normal, y, columns))
         rates = [
-            FLOAT64.vector(equations.rate, y + distance * across, columns)
+            FLOAT64.vector(graph.rate, y + distance * across, columns)
             for distance in (_FAR, -_FAR, _NEAR, -_NEAR)
         ]
         far, near = abs(rates[0] - rates[1]), abs(rates[2] - rates[3])

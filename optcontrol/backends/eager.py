@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optcontrol._core.types import Array, ArrayLike
-from optcontrol.backends.lowering import Program
 from optcontrol.backends.operations import (
     Block,
     BlockSolver,
@@ -24,10 +23,12 @@ from optcontrol.backends.operations import (
     Numbers,
     Operand,
     Operations,
+    Pattern,
     Scalar,
     Tree,
     Vector,
 )
+from optcontrol.graph.program import Program
 
 if TYPE_CHECKING:
     import torch
@@ -148,7 +149,7 @@ class EagerOperations(Operations):
     def scalars(self, program: Program, y: Any, inputs: Sequence[Scalar]) -> list[Scalar]:
         components = [y[..., i : i + 1] for i in range(y.shape[-1])]
         return program(
-            self, components + [self.precise(x) if type(x) is float else x for x in inputs]
+            self, [self.precise(x) if type(x) is float else x for x in inputs] + components
         )
 
     def vector(self, program: Program, y: Any, inputs: Sequence[Scalar]) -> Any:
@@ -161,14 +162,13 @@ class EagerOperations(Operations):
     def matrix(
         self,
         program: Program,
-        pattern: Sequence[tuple[int, int]],
+        pattern: Pattern,
         y: Any,
         inputs: Sequence[Scalar],
     ) -> DenseMatrix:
         entries = self.xp.zeros((*y.shape, y.shape[-1]), dtype=y.dtype, device=y.device)
-        if pattern:
-            rows, columns = zip(*pattern, strict=True)
-            entries[..., list(rows), list(columns)] = self.vector(program, y, inputs)
+        if program.size:
+            entries[..., *(x.tolist() for x in pattern)] = self.vector(program, y, inputs)
         return DenseMatrix(self, entries)
 
 

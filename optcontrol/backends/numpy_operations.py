@@ -19,6 +19,15 @@ if TYPE_CHECKING:
 _as_array = lru_cache(maxsize=1024)(np.array)
 
 
+def special(name: str, *arguments: np.ndarray | float) -> np.ndarray:
+    """A function of `scipy.special`. A name such as "airy:1" picks one of several results."""
+    import scipy.special
+
+    function, _, index = name.partition(":")
+    result: np.ndarray = getattr(scipy.special, function)(*arguments)
+    return result[int(index)] if index else result
+
+
 class _Terms(list[Vector]):
     """Vectors that are also kept as the rows of a matrix."""
 
@@ -48,11 +57,8 @@ class NumpyOperations(EagerOperations):
         return np.asarray(x)
 
     def apply(self, name: str, *arguments: Floats) -> Floats:
-        if name in ("erf", "erfc"):
-            from scipy import special as library
-        else:
-            library = np
-        result = getattr(library, name)(*arguments)
+        function = getattr(np, name, None)
+        result = function(*arguments) if function else special(name, *arguments)
         return float(result) if all(type(x) is float for x in arguments) else result
 
     def largest(self, y: np.ndarray) -> Scalar:

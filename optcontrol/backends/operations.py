@@ -13,8 +13,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, TypeVar
 
+import numpy as np
+
 if TYPE_CHECKING:
-    from optcontrol.backends.lowering import Program
+    from optcontrol.graph.program import Program
 
 
 class Truths(Protocol):
@@ -55,6 +57,9 @@ Operand = TypeVar("Operand", bound=Scalar)
 Block: TypeAlias = tuple[tuple[float, ...], ...]
 BlockSolver: TypeAlias = Callable[[Sequence[Vector]], Sequence[Vector]]
 Tree = TypeVar("Tree")
+
+Pattern: TypeAlias = tuple[np.ndarray, np.ndarray]
+"""The rows and the columns of a sparse matrix's entries."""
 
 UNIT_BLOCK: Block = ((1.0,),)
 
@@ -183,6 +188,9 @@ class Operations(ABC):
         """Return x, letting derivatives through only where the mask holds."""
         return x
 
+    def finite_or_zero(self, x: Scalar) -> Scalar:
+        return self.where(abs(x) < math.inf, x, 0.0)
+
     def like_state(self, x: Operand) -> Operand:
         """Round to the precision of the state."""
         return x
@@ -247,7 +255,7 @@ class Operations(ABC):
 
     @abstractmethod
     def scalars(self, program: Program, y: Vector, inputs: Sequence[Scalar]) -> list[Scalar]:
-        """Run a program on the components of y and further inputs."""
+        """Run a program on the inputs, followed by the components of y."""
 
     @abstractmethod
     def vector(self, program: Program, y: Vector, inputs: Sequence[Scalar]) -> Vector:
@@ -257,7 +265,7 @@ class Operations(ABC):
     def matrix(
         self,
         program: Program,
-        pattern: Sequence[tuple[int, int]],
+        pattern: Pattern,
         y: Vector,
         inputs: Sequence[Scalar],
     ) -> Matrix:

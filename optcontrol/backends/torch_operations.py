@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,38 @@ from torch import Tensor
 
 from optcontrol._core.types import ArrayLike
 from optcontrol.backends.eager import EagerOperations
+from optcontrol.backends.numpy_operations import special
 from optcontrol.backends.operations import Mask, Scalar, Vector, is_zero
+from optcontrol.graph.derivatives import derivative
+from optcontrol.graph.nodes import apply, inputs
+from optcontrol.graph.program import Program
+from optcontrol.graph.table import OPERATIONS
+
+
+class _Special(torch.autograd.Function):
+    """A function of `scipy.special`, computed on the host, with the slopes that its row gives."""
+
+    @staticmethod
+    def forward(ops: TorchOperations, name: str, *arguments: torch.Tensor) -> torch.Tensor:
+        like = max(arguments, key=lambda x: x.ndim)
+        result = special(name, *(x.double().numpy(force=True) for x in arguments))
+        return torch.as_tensor(result, dtype=like.dtype, device=like.device)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        ctx.ops, ctx.name, *arguments = inputs
+        ctx.save_for_backward(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        arguments, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        result = apply(ctx.name, *inputs(len(arguments)))
+
+        def by(k: int) -> torch.Tensor:
+            (slope,) = Program(derivative([result], k))(ctx.ops, arguments)
+            return (gradient * slope).sum_to_size(arguments[k].shape).to(arguments[k])
+
+        return None, None, *(by(k) if needed else None for k, needed in enumerate(wanted))
 
 
 class TorchOperations(EagerOperations):
@@ -45,13 +77,20 @@ class TorchOperations(EagerOperations):
             x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=torch.float64, device="cpu")
             for x in arguments
         ]
+        function = self._function(name)
         if not any(isinstance(x, torch.Tensor) for x in arguments):
-            return float(getattr(torch, name)(*tensors))
+            return float(function(*tensors))
         if name == "sqrt":  # so that |x| x has slope 0 at the origin, and not ∞ · 0
             tensors = [self.gate(tensors[0] != 0, tensors[0])]
         if name == "exp" and tensors[0].requires_grad:  # and a steep sigmoid where it overflows
             tensors = [self.gate(tensors[0].detach().exp().isfinite(), tensors[0])]
-        return getattr(torch, name)(*tensors)
+        return function(*tensors)
+
+    def _function(self, name: str) -> Callable[..., torch.Tensor]:
+        if name in OPERATIONS and OPERATIONS[name].special:
+            return partial(_Special.apply, self, name)
+        function: Callable[..., torch.Tensor] = getattr(torch, name)
+        return function
 
     def gate(self, mask: Mask, x: Tensor) -> Vector:
         return self.where(mask, x, x.detach()) if x.requires_grad else x

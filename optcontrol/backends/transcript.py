@@ -11,8 +11,8 @@ from typing import Any
 from optcontrol.backends.eager import PythonTally
 from optcontrol.backends.llvm.operations import LLVMOperations
 from optcontrol.backends.llvm.values import Traced
-from optcontrol.backends.lowering import Program
-from optcontrol.backends.operations import Block, BlockSolver, Operations, Tree, map_tree
+from optcontrol.backends.operations import Block, BlockSolver, Operations, Pattern, Tree, map_tree
+from optcontrol.graph.program import Program
 
 _BINARY = ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor", "matmul")
 _OTHERS = ("neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne")
@@ -124,12 +124,10 @@ class Transcript(Operations):
         return PythonTally()
 
     def scalars(self, program: Program, y: Any, inputs: Sequence[Any]) -> list[Any]:
-        return self.several(len(program.constants), "scalars", program, y, inputs)
+        return self.several(program.size, "scalars", program, y, inputs)
 
     def vector(self, program: Program, y: Any, inputs: Sequence[Any]) -> Any:
         return self.note("vector", (program, y, *inputs))
 
-    def matrix(
-        self, program: Program, pattern: Sequence[tuple[int, int]], y: Any, inputs: Sequence[Any]
-    ) -> Any:
+    def matrix(self, program: Program, pattern: Pattern, y: Any, inputs: Sequence[Any]) -> Any:
         return self.note("matrix", (program, y, *inputs), _Matrix)

@@ -9,9 +9,9 @@ import numpy as np
 from scipy.interpolate import make_interp_spline
 
 from optcontrol._core.arrays import as_array, to_host
-from optcontrol.backends.lowering import Program
 from optcontrol.bvp.problem import Conditions, TwoPointProblem
 from optcontrol.bvp.solution import BoundaryValueSolution
+from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.output.solution import Solution
 from optcontrol.integrate.posing.binding import resolve
 from optcontrol.integrate.posing.inputs import evaluate
@@ -81,7 +81,7 @@ def _by_state(
     known = [np.where(np.isnan(a), b, a) for a, b in ((first, last), (last, first))]
     straight = _lines(ends, np.nan_to_num(known))
     columns = [system.states.index(resolve(key, system.states, "state")) for key in given]
-    program = Program([system.in_symbols(x) for x in given.values()], [system.time])
+    program = to_program([system.in_symbols(x) for x in given.values()], [system.time])
 
     def function(t: np.ndarray) -> np.ndarray:
         values = straight(t)

@@ -13,15 +13,17 @@ from scipy import sparse
 
 from optcontrol._core.arrays import as_array, to_host
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
-from optcontrol.backends.lowering import Program
+from optcontrol.graph.derivatives import jacobian
+from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.binding import resolve
 from optcontrol.integrate.posing.inputs import Inputs, evaluate
 from optcontrol.integrate.posing.models import CallableModel
 from optcontrol.linalg.jacobians import jacobian_of
 from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.linalg.sparse import SparseJacobian
-from optcontrol.systems.equations import Equations, regular
 from optcontrol.systems.ode import ODE, as_expression, plain_symbol
+from optcontrol.systems.symbolic import SymbolicEquations
 
 _DENSE_ENTRIES = 2**21  # in the Jacobians that a vectorised callable is asked for at once
 
@@ -73,34 +75,32 @@ def written_conditions(system: ODE, given: Any) -> tuple[sp.Expr, ...]:
     return tuple(conditions)
 
 
-def symbolic_field(equations: Equations, inputs: Inputs) -> tuple[Any, Any]:
-    program, pattern = equations.jacobian
-    rows, columns = np.array(pattern, int).reshape(-1, 2).T
+def symbolic_field(equations: SymbolicEquations, inputs: Inputs) -> tuple[Any, Any]:
+    program, (rows, columns) = equations.graph.jacobian
 
     def run(program: Program, t: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return evaluate(program, [*y.T, t, *inputs.at(t, equations.parameters)])
+        return evaluate(program, [t, *inputs.at(t, equations.parameters), *y.T])
 
     def jacobians(t: np.ndarray, y: np.ndarray) -> Any:
         corners = np.arange(0, y.size, y.shape[1])[:, None]
         places = (corners + rows).ravel(), (corners + columns).ravel()
         return sparse.coo_array((run(program, t, y).ravel(), places), (y.size, y.size))
 
-    return partial(run, equations.rate), jacobians
+    return partial(run, equations.graph.rate), jacobians
 
 
 @lru_cache(maxsize=128)
-def _lowered(equations: Equations, conditions: tuple[sp.Expr, ...]) -> tuple[Any, ...]:
+def _lowered(equations: SymbolicEquations, conditions: tuple[sp.Expr, ...]) -> tuple[Any, ...]:
     known = {*equations.states, equations.time}
     parameters = list(set().union(*(x.free_symbols for x in conditions)) - known)
     symbols = [*equations.states, equations.time, *parameters]
-    entries = equations.partials(conditions, equations.states)
-    slopes = Program([regular(slope) for slope in entries.values()], symbols)
-    places = tuple(np.array(list(entries), int).reshape(-1, 2).T)
-    return Program(conditions, symbols), slopes, places, parameters
+    program = to_program(conditions, symbols)
+    rows, columns, entries = jacobian(program.outputs, range(len(equations.states)))
+    return program, Program(entries), (rows, columns), parameters
 
 
 def symbolic_conditions(
-    equations: Equations, conditions: tuple[sp.Expr, ...], inputs: Inputs, t: float
+    equations: SymbolicEquations, conditions: tuple[sp.Expr, ...], inputs: Inputs, t: float
 ) -> Conditions:
     program, entries, places, parameters = _lowered(equations, conditions)
     constants = [t, *inputs.at(t, parameters)]

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from optcontrol.backends.lowering import Program
 from optcontrol.control.statement import ProblemStatement, Values, as_written, values_at
+from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.calculus import gradient
 
@@ -52,11 +53,11 @@ class HamiltonianMinimizer:
         """`closed_form` lists each control's law, then what must be positive for those to hold."""
         self._problem, controls = problem, problem.controls
         known = (problem.time, *problem.states, *costates, *problem.parameters)
-        self._closed_form = None if closed_form is None else Program(closed_form, known)
+        self._closed_form = None if closed_form is None else to_program(closed_form, known)
         inputs = (*controls, *known)
-        self._objective = Program([hamiltonian, *gradient(hamiltonian, controls)], inputs)
+        self._objective = to_program([hamiltonian, *gradient(hamiltonian, controls)], inputs)
         self._constraints = {
-            kind: Program([-c for c in group if c.has(*controls)], inputs)
+            kind: to_program([-c for c in group if c.has(*controls)], inputs)
             for kind, group in (
                 ("eq", problem.path_equalities),
                 ("ineq", problem.path_inequalities),

@@ -13,8 +13,8 @@ import sympy as sp
 from optcontrol._core.naming import unknown
 from optcontrol._core.options import checks_options
 from optcontrol._core.spans import Free, checked_span
-from optcontrol.backends.lowering import Program
-from optcontrol.systems.equations import Equations
+from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.program import Program
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE, as_expression, name_of, plain_symbol
 from optcontrol.systems.signals import Signal
@@ -93,11 +93,6 @@ class ProblemStatement:
         return (*self.rates, self.running_cost, *self.path_equalities, *self.path_inequalities)
 
     @cached_property
-    def equations(self) -> Equations:
-        """Those of `along_path`, in which the controls do not count as parameters."""
-        return Equations(self.states, self.along_path, self.time, self.parameters)
-
-    @cached_property
     def state_constrained(self) -> bool:
         """Whether a bound or a path constraint involves the state."""
         path = (*self.path_equalities, *self.path_inequalities)
@@ -137,7 +132,7 @@ class ProblemStatement:
     def _box(self) -> tuple[Program, list[sp.Symbol]]:
         ends = [end for pair in self.bounds.values() for end in pair]
         symbols = [x for x in self.parameters if any(end.has(x) for end in ends)]
-        return Program(ends, symbols), symbols
+        return to_program(ends, symbols), symbols
 
     def by_state(self, given: Any) -> dict[sp.Symbol, Any]:
         """A dict by state or name, or a value for each state in order, as a dict by symbol."""

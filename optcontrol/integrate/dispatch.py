@@ -44,9 +44,8 @@ def run_on(backend: str, problem: Problem, show: Show) -> Run:
         return EagerDriver(problem).run(show)
     assert isinstance(model, SymbolicModel)
     if backend == "llvm":
-        run = run_compiled(
-            problem if ops is FLOAT64 else problem._replace(model=model.on(FLOAT64)), show
-        )
+        precise = problem if ops is FLOAT64 else problem._replace(model=model.on(FLOAT64))
+        run = run_compiled(precise, model.compiled(), show)
     else:
         import torch
 

@@ -10,8 +10,8 @@ from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
 from optcontrol.integrate.controller import TIME_ROUNDING, Attempt, Verdict
 from optcontrol.integrate.state import Progress
 from optcontrol.steppers.field import Field
-from optcontrol.systems.barriers import Barrier
-from optcontrol.systems.dynamics import SymbolicDynamics
+from optcontrol.systems.dynamics import GraphDynamics
+from optcontrol.systems.equations import Barrier
 
 _UNSEEN, _FELT = 3.0, 20.0  # in a steep argument: a dip that the ends do not show, and its reach
 _BLIND = 1e-3  # of the tolerance: a step with less error has met nothing
@@ -30,7 +30,7 @@ class BarrierWatch:
 
     def __init__(self, f: Field, barriers: Sequence[Barrier], t0: Scalar, stiff: bool) -> None:
         """The steps may be `stiff`, and then the slope at the start says little of the path."""
-        assert isinstance(f.dynamics, SymbolicDynamics)
+        assert isinstance(f.dynamics, GraphDynamics)
         self._f, self._scalar, self._barriers = f, f.dynamics.scalar, barriers
         self._t0, self._stiff = t0, stiff
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import sympy as sp
 
-from optcontrol.backends.lowering import Program
-from optcontrol.systems.equations import Equations, regular
+from optcontrol.graph.derivatives import jacobian
+from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.nodes import ZERO
+from optcontrol.graph.program import Program
+from optcontrol.systems.equations import Barrier
 from optcontrol.systems.jumps import switches_in
 
 MOST_BARRIERS = 32
@@ -16,25 +19,14 @@ MOST_BARRIERS = 32
 _LEVELLING = (sp.exp, sp.tanh, sp.cosh, sp.sinh, sp.sech, sp.erf, sp.erfc)
 
 
-class Barrier(NamedTuple):
-    """It lies where an argument is near zero, or if it is `sharp`, where that changes sign."""
-
-    argument: Program
-    sensitivity: Program
-    """The sum of the magnitudes of the argument's slopes by the states."""
-    sharp: bool
-
-
-def barriers_of(equations: Equations) -> list[Barrier] | None:
+def find_barriers(
+    rates: Sequence[sp.Expr],
+    inputs: Sequence[sp.Symbol],
+    states: range,
+    signal_terms: Sequence[sp.Symbol],
+) -> list[Barrier] | None:
     """Those that the state or a signal places, or None if they are too many to watch."""
-    if Barrier not in equations.cache:
-        equations.cache[Barrier] = _find(equations)
-    return equations.cache[Barrier]
-
-
-def _find(equations: Equations) -> list[Barrier] | None:
-    own = equations.states[: len(equations.states) - equations.tangents]
-    rates, placing = equations.rates[: len(own)], {*own, *equations.signal_terms}
+    placing = {*inputs[states.start :], *signal_terms}
     steep = {_signed(x.args[0], placing) for rate in rates for x in rate.atoms(*_LEVELLING)}
     sharp = {x.argument for rate in rates for x in switches_in(rate) if not x.periodic}
     found = [
@@ -46,20 +38,12 @@ def _find(equations: Equations) -> list[Barrier] | None:
     if len(found) > MOST_BARRIERS:
         return None
 
-    def sensitivity(argument: sp.Expr) -> sp.Expr:
-        slopes = equations.partials([_plain(argument)], own).values()
-        return sp.Add(*(sp.Abs(regular(slope), evaluate=False) for slope in slopes))
+    def barrier(argument: sp.Expr, is_sharp: bool) -> Barrier:
+        program = to_program([argument], inputs)
+        slopes = jacobian(program.outputs, states).entries
+        return Barrier(program, Program([sum(map(abs, slopes), ZERO)]), is_sharp)
 
-    return [
-        Barrier(equations.lower([argument]), equations.lower([sensitivity(argument)]), is_sharp)
-        for argument, is_sharp in sorted(found, key=sp.default_sort_key)
-    ]
-
-
-def _plain(argument: sp.Expr) -> sp.Expr:
-    """Without what sympy would leave undifferentiated, or differentiate in the complex plane."""
-    argument = argument.replace(sp.UnevaluatedExpr, lambda x: x)
-    return argument.replace(sp.Abs, lambda x: x * sp.sign(x, evaluate=False))
+    return [barrier(*x) for x in sorted(found, key=sp.default_sort_key)]
 
 
 def _signed(argument: sp.Expr, placing: set[sp.Symbol]) -> sp.Expr:

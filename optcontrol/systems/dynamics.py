@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import sympy as sp
-
-from optcontrol.backends.lowering import Program
 from optcontrol.backends.operations import Jacobian, Mask, Operations, Scalar, Vector
+from optcontrol.graph.nodes import ONE, ZERO, broadcast
+from optcontrol.graph.program import Program
 from optcontrol.linalg.jacobians import jacobian_of
-from optcontrol.systems.barriers import Barrier, barriers_of
-from optcontrol.systems.equations import Equations
+from optcontrol.systems.equations import Barrier, Equations
 from optcontrol.systems.linear import LinearPart, MatrixPart
 
 SignalTerms = Sequence[Scalar]
@@ -82,8 +80,11 @@ class Dynamics(ABC):
 
 
 @dataclass(frozen=True)
-class SymbolicDynamics(Dynamics):
-    """A parameter's value is a scalar, or for feedback a function of (t, y) that returns one."""
+class GraphDynamics(Dynamics):
+    """A parameter's value is a scalar, or for feedback a function of (t, y) that returns one.
+
+    Compiled code may hold several in one vector.
+    """
 
     ops: Operations
     equations: Equations
@@ -102,11 +103,11 @@ class SymbolicDynamics(Dynamics):
 
     @property
     def opaque(self) -> bool:
-        return not self._closed_form or barriers_of(self.equations) is None
+        return not self._closed_form or self.equations.barriers is None
 
     @property
     def barriers(self) -> Sequence[Barrier]:
-        return () if self.opaque else barriers_of(self.equations) or ()
+        return () if self.opaque else self.equations.barriers or ()
 
     def scalar(self, program: Program, t: Scalar, y: Vector, terms: SignalTerms) -> Scalar:
         return self.ops.scalars(program, y, self._inputs(t, y, terms))[0]
@@ -127,26 +128,29 @@ class SymbolicDynamics(Dynamics):
     def fastest_decay(self, t: Scalar, y: Vector, terms: SignalTerms) -> Scalar | None:
         if (program := self.equations.fastest_decay) is None:
             return None
-        return self.ops.largest(self.ops.vector(program, y, self._inputs(t, y, terms)))
+        return self.ops.largest(self.ops.zeros_like(y) + self.scalar(program, t, y, terms))
 
     def primal(self, y: Vector) -> Mask:
         if not (tangents := self.equations.tangents):
             return True
-        marks = [sp.S.One] * (len(self.equations.states) - tangents) + [sp.S.Zero] * tangents
-        return self.ops.vector(Program(marks, self.equations.states), y, ()) > 0
+        marks = broadcast(ONE, self.equations.size - tangents), broadcast(ZERO, tangents)
+        return self.ops.vector(Program(marks), y, ()) > 0
 
     def halves(self) -> tuple[Dynamics, Dynamics]:
-        if self.equations.partition is None:
+        if self.equations.halves is None:
             return super().halves()
         velocity, force = self.equations.halves
         return replace(self, equations=velocity), replace(self, equations=force)
 
     def separable(self, t: Scalar, y: Vector) -> bool:
-        return self.equations.separable and self._closed_form
+        formula = None if self.equations.traced else self.equations.formula
+        return formula is not None and formula.separable and self._closed_form
 
     def semilinear(self, y: Vector) -> tuple[LinearPart, Dynamics]:
+        if self.equations.formula is None:
+            return super().semilinear(y)
         program, pattern, remainder = self.equations.semilinear
         constants = [0.0 if callable(x) else x for x in self.parameters]
-        inputs = [0.0, *constants, *(0.0 for _ in self.equations.signal_terms)]
+        inputs = [0.0, *constants, *[0.0] * self.equations.signal_terms]
         matrix = self.ops.matrix(program, pattern, y, inputs)
         return MatrixPart(self.ops, matrix), replace(self, equations=remainder)

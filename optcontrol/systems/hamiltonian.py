@@ -47,7 +47,7 @@ class Hamiltonian(ODE):
         time = time_of((*self.q, *self.p), time)
         by_q, by_p = self._slopes(self.H)
         rates = dict(zip((*self.q, *self.p), (*by_p, *(-slope for slope in by_q)), strict=True))
-        self._define(rates, time, positions=self.q)
+        self._define(rates, time, positions=len(self.q))
 
     def _slopes(self, expression: sp.Expr) -> tuple[list[sp.Expr], list[sp.Expr]]:
         symbols = {state: plain_symbol(state) for state in (*self.q, *self.p)}

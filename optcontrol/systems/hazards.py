@@ -11,11 +11,11 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.systems.crossings import merged
-from optcontrol.systems.equations import Equations
 from optcontrol.systems.jumps import distinct_rows
 from optcontrol.systems.landmarks import MOST_TURNS, MOST_TURNS_IN_ALL, Known, Rows
 from optcontrol.systems.poles import Poles, divisors
 from optcontrol.systems.pulses import Pulses, steep_parts
+from optcontrol.systems.symbolic import SymbolicEquations
 
 
 class Horizon(NamedTuple):
@@ -47,7 +47,7 @@ class Hazards:
     """
 
     def __init__(
-        self, equations: Equations, constants: frozenset[sp.Symbol], adaptive: bool
+        self, equations: SymbolicEquations, constants: frozenset[sp.Symbol], adaptive: bool
     ) -> None:
         rates, events = equations.rates, equations.events
         known = Known(equations.time, tuple(x for x in equations.parameters if x in constants))

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from optcontrol.backends.lowering import Program
+from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.program import Program
 from optcontrol.systems.calculus import derivative
 from optcontrol.systems.crossings import Search, check_count, merged
-from optcontrol.systems.equations import Equations
 from optcontrol.systems.layout import FLOAT64
 
 MOST_JUMPS = 1_000_000
@@ -80,11 +80,11 @@ class Switches:
             slope = derivative(switch.argument, time)
             if slope.has(time) or switch.argument.has(*terms) or any(switches_in(switch.argument)):
                 inputs = [time, *parameters, *terms]
-                programs = Program([switch.argument], inputs), Program([slope], inputs)
+                programs = to_program([switch.argument], inputs), to_program([slope], inputs)
                 self._others.append((*programs, switch.periodic))
             else:
                 at_zero = switch.argument.xreplace({time: sp.S.Zero})
-                self._linear.append((Program([at_zero, slope], parameters), switch.periodic))
+                self._linear.append((to_program([at_zero, slope], parameters), switch.periodic))
 
     def __bool__(self) -> bool:
         return bool(self._linear or self._others)
@@ -150,16 +150,22 @@ class Switches:
 class Jumps(Switches):
     """The switches of a system that depend only on the time, signals and constant parameters."""
 
-    def __init__(self, equations: Equations, constants: frozenset[sp.Symbol]) -> None:
-        time, terms = equations.time, equations.signal_terms
+    def __init__(
+        self,
+        rates: Sequence[sp.Expr],
+        time: sp.Symbol,
+        constants: Sequence[sp.Symbol] = (),
+        terms: Sequence[sp.Symbol] = (),
+    ) -> None:
+        known = {time, *constants, *terms}
         switches = [
             switch
-            for switch in dict.fromkeys(s for rate in equations.rates for s in switches_in(rate))
-            if time in switch.argument.free_symbols <= {time, *constants, *terms}
+            for switch in dict.fromkeys(s for rate in rates for s in switches_in(rate))
+            if time in switch.argument.free_symbols <= known
             and not (switch.continuous and switch.argument.has(*terms))  # it is not stepped over
         ]
         symbols = {x for switch in switches for x in switch.argument.free_symbols}
-        super().__init__(switches, time, [x for x in equations.parameters if x in symbols], terms)
+        super().__init__(switches, time, [x for x in constants if x in symbols], terms)
         self.follow_signals = not symbols.isdisjoint(terms)
         self.moved_by = {x for s in switches if not s.continuous for x in s.argument.free_symbols}
         """The parameters on which the time of a jump, and not just of a kink, depends."""

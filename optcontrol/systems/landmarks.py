@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import sympy as sp
 
-from optcontrol.backends.lowering import Program
+from optcontrol.graph.from_sympy import to_program
 from optcontrol.systems.bounds import Bounds, Interval
 from optcontrol.systems.calculus import derivative
 from optcontrol.systems.crossings import CrowdedError
@@ -178,7 +178,7 @@ class Formula:
 
     def __init__(self, known: Known, expressions: Sequence[sp.Expr]) -> None:
         others = known.others(expressions)
-        self._program = Program(expressions, [known.time, *known.parameters, *others])
+        self._program = to_program(expressions, [known.time, *known.parameters, *others])
         self.state = _ordinary(len(others))
 
     def __call__(self, values: np.ndarray, t: np.ndarray, size: float = 1.0) -> np.ndarray:

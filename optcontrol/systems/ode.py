@@ -8,7 +8,7 @@ from typing import Any
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
-from optcontrol.systems.equations import Equations
+from optcontrol.systems.symbolic import SymbolicEquations
 
 _UNNAMED_TIME = sp.Dummy("t", dummy_index=0)  # the same in every process
 
@@ -36,8 +36,9 @@ class ODE:
         self,
         rates: Mapping[sp.Expr, Any],
         time: sp.Symbol | None,
-        positions: Iterable[sp.Expr] | None = None,
+        positions: int | None = None,
     ) -> None:
+        """The first `positions` states are positions, if that is given."""
         if not isinstance(rates, Mapping) or not rates:
             raise TypeError(f"An ODE takes a dict {{state: rate}}, not {rates!r}.")
         self.states: tuple[sp.Expr, ...] = tuple(rates)
@@ -46,12 +47,12 @@ class ODE:
         self.rates: tuple[sp.Expr, ...] = tuple(map(as_expression, rates.values()))
         plain = [self.in_symbols(rate) for rate in self.rates]
         self.parameters: tuple[sp.Expr, ...] = self.parameters_in(plain)
-        self.equations = Equations(
+        self.equations = SymbolicEquations(
             tuple(self._symbols[state] for state in self.states),
             tuple(plain),
             self.time,
             tuple(map(plain_symbol, self.parameters)),
-            None if positions is None else frozenset(map(plain_symbol, positions)),
+            None if positions is None else tuple(range(positions)),
         ).shared()
 
     def in_symbols(self, expression: Any) -> sp.Expr:

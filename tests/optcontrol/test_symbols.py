@@ -89,7 +89,7 @@ def test_states_may_be_functions_and_their_derivatives():
         ({2 * x: x}, TypeError, "state must be"),
         ({x: sp.Function("g")(x)}, ValueError, r"g\(x\) is an undefined function"),
         ({x: sp.I * x}, ValueError, "not a real number"),
-        ({x: sp.besselj(0, x)}, ValueError, "besselj is not supported"),
+        ({x: sp.mathieuc(1, 2, x)}, ValueError, "mathieuc is not supported"),
         ({x: t}, ValueError, "time=t"),
         ({x: sp.Piecewise((1, x < 0))}, oc.SolverError, r"Piecewise\(\(1, x < 0\)\)"),
         ({x: sp.Piecewise((1, x < 1.5))}, oc.SolverError, "no branch applies"),

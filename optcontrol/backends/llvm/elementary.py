@@ -9,27 +9,31 @@ from math import factorial
 from typing import Any
 
 from optcontrol.backends.llvm.emitter import Array, Emitter
+from optcontrol.backends.llvm.special import special
 from optcontrol.backends.llvm.values import Mask, Scalar
+from optcontrol.graph.table import OPERATIONS
 
 # Constants split so that the leading parts times a modest integer are exact (Cody and Waite).
 _HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
 _LOG_2 = (0.6931471803691238, 1.9082149292705877e-10)
 
-_INTRINSICS = ("sqrt", "floor", "ceil")
+_INTRINSICS = ("sqrt", "floor", "ceil", "trunc", "rint")
 
 
 def elementary(emitter: Emitter, name: str, *arguments: Any) -> Scalar:
-    """Emit the function that C's math library calls `name`."""
+    """Emit the function that C's math library, or else `scipy.special`, calls `name`."""
     x = emitter.scalar(arguments[0])
     if name in _INTRINSICS:
         return _intrinsic(name, x)
-    if name not in _SERIES or emitter.lanes == 1:
+    if name in OPERATIONS and OPERATIONS[name].special:
+        return special(emitter, name, *arguments)
+    if name not in SERIES or emitter.lanes == 1:
         return emitter.libm(name, *arguments)
 
     def body(argument: Any) -> Any:
         x = Scalar(emitter, argument)
         result = Array.allocate(emitter, 1)
-        result[0], beyond = _SERIES[name](x)
+        result[0], beyond = SERIES[name](x)
         with emitter.branch(beyond):
             exact = emitter.subroutine((name, "libm"), from_libm, [x.ir], emitter.real, False)
             result[0] = emitter.where(beyond, Scalar(emitter, exact), result[0])
@@ -110,10 +114,11 @@ def _logarithm(x: Scalar) -> tuple[Scalar, Mask]:
     return value, ~((x > 1e-300) & (x < 1e300))
 
 
-_SERIES: dict[str, Callable[[Scalar], tuple[Scalar, Mask]]] = {
+SERIES: dict[str, Callable[[Scalar], tuple[Scalar, Mask]]] = {
     "sin": _sine,
     "cos": lambda x: _sine(x, quarter_turns=1),
     "exp": _exponential,
     "tanh": _hyperbolic_tangent,
     "log": _logarithm,
 }
+"""Each gives its value, and where the argument is beyond its reach."""

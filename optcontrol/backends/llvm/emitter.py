@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from optcontrol.backends.llvm.values import Index, Mask, Scalar
@@ -37,7 +38,10 @@ class Emitter:
         self.workspace: ir.Value = None
         self.workspace_size = 0
         """How many float64 numbers the caller must provide at the `workspace` pointer."""
+        self.has_long_loops = False
+        """Whether it loops over states or vectors, which repays the full optimiser."""
         self._subroutines: dict[Hashable, ir.Function] = {}
+        self._tables: dict[bytes, ir.GlobalVariable] = {}
 
     def _wide(self, kind: ir.Type) -> ir.Type:
         return kind if self.lanes == 1 else ir.VectorType(kind, self.lanes)
@@ -100,21 +104,24 @@ class Emitter:
 
     # Calls
 
-    def _call_external(self, name: str, arguments: Sequence[ir.Value]) -> ir.Value:
+    def call_external(
+        self, name: str, arguments: Sequence[ir.Value], result: ir.Type | None = None
+    ) -> ir.Value:
+        """Call a function of another library. By default its result is like its first argument."""
         if name not in self.module.globals:
             kinds = [argument.type for argument in arguments]
-            ir.Function(self.module, ir.FunctionType(kinds[0], kinds), name)
+            ir.Function(self.module, ir.FunctionType(result or kinds[0], kinds), name)
         return self.builder.call(self.module.globals[name], arguments)
 
     def intrinsic(self, name: str, *arguments: ir.Value) -> ir.Value:
         width = "" if self.lanes == 1 else f"v{self.lanes}"
         element = "f64" if arguments[0].type == self.real else "i64"
-        return self._call_external(f"llvm.{name}.{width}{element}", arguments)
+        return self.call_external(f"llvm.{name}.{width}{element}", arguments)
 
     def libm(self, name: str, *arguments: Any) -> Scalar:
         """Call the C math library, once for each lane."""
         values = [self.scalar(argument).ir for argument in arguments]
-        return self.gather(lambda k: self._call_external(name, [self.lane(v, k) for v in values]))
+        return self.gather(lambda k: self.call_external(name, [self.lane(v, k) for v in values]))
 
     @contextmanager
     def function(
@@ -196,16 +203,40 @@ class Emitter:
                 pointer.type = POINTER
                 return pointer
             pointer = self.offset(self.workspace, self.workspace_size)
+        self.has_long_loops = True
         self.workspace_size += -(-count * self.lanes // 8) * 8  # whole cache lines
         return pointer
 
-    def lookup(self, table: Sequence[int]) -> Callable[[Index], Index]:
-        """A function that reads from a constant table of integers."""
-        kind = ir.ArrayType(INTEGER, len(table))
-        variable = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
-        variable.initializer, variable.global_constant = kind(list(table)), True
-        variable.linkage, variable.type = "internal", POINTER
-        return lambda i: Index(self, self.builder.load(self.offset(variable, i), typ=INTEGER))
+    def table(self, values: np.ndarray) -> ir.Value:
+        """A pointer to a constant copy of an array."""
+        content = values.tobytes()
+        if content not in self._tables:
+            kind = ir.ArrayType(ir.IntType(8), len(content))
+            variable = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
+            variable.initializer = _Literal(kind, 'c"\\' + content.hex("\\") + '"')
+            variable.global_constant, variable.linkage = True, "internal"
+            variable.align, variable.type = 8, POINTER
+            self._tables[content] = variable
+        return self._tables[content]
+
+    def lookup(self, values: np.ndarray) -> Callable[[Index | int], Index | int]:
+        """The function i ↦ values[i], which needs no table if they are evenly spaced."""
+        first, step = int(values[0]), int(values[1] - values[0]) if len(values) > 1 else 0
+        if (np.diff(values) == step).all():
+            return lambda i: first + i * step if step else first
+        table, kind = self.table(values.astype(np.int32)), ir.IntType(32)
+
+        def read(i: Index | int) -> Index | int:
+            if isinstance(i, int):
+                return int(values[i])
+            entry = self.builder.load(self.offset(table, i, kind), typ=kind)
+            return Index(self, self.builder.sext(entry, INTEGER))
+
+        return read
+
+    def shared(self, pointer: ir.Value, index: Index | int) -> Scalar:
+        """A number in memory, in every lane."""
+        return Scalar(self, self.splat(self.builder.load(self.offset(pointer, index), typ=DOUBLE)))
 
     def offset(self, pointer: ir.Value, index: Index | int, kind: ir.Type = DOUBLE) -> ir.Value:
         if isinstance(index, int) and index == 0:
@@ -232,14 +263,14 @@ class Array:
 
     def __init__(self, emitter: Emitter, pointer: ir.Value, stride: Index | None = None) -> None:
         self.emitter, self.pointer = emitter, pointer
-        self._stride = emitter.lanes if stride is None else stride
+        self.stride = emitter.lanes if stride is None else stride
 
     @classmethod
     def allocate(cls, emitter: Emitter, size: int, on_stack: bool = True) -> Array:
         return cls(emitter, emitter.allocate(emitter.real, size, on_stack))
 
     def _address(self, index: Index | int) -> ir.Value:
-        return self.emitter.offset(self.pointer, index * self._stride)
+        return self.emitter.offset(self.pointer, index * self.stride)
 
     def __getitem__(self, index: Index | int) -> Scalar:
         emitter = self.emitter

@@ -3,68 +3,58 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import sympy as sp
 from llvmlite import ir
 
 from optcontrol.backends.llvm.emitter import INTEGER, POINTER, Array, Counter, Emitter
-from optcontrol.backends.llvm.host import NativeCode, register_width
+from optcontrol.backends.llvm.host import Facts, NativeCode, address_of, register_width
 from optcontrol.backends.llvm.operations import LLVMOperations
+from optcontrol.backends.llvm.programs import Subroutines
 from optcontrol.backends.llvm.values import Index
-from optcontrol.backends.lowering import Program
+from optcontrol.graph.program import Program
 
-_MOST_ZEROS = 50  # more than these are written by a loop, which is far quicker to compile
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64)
 
 
 class NativeFunction:
-    """Evaluates expressions at many points, a SIMD register's worth at a time, without the GIL.
+    """Evaluates a program at many points, a SIMD register's worth at a time, without the GIL.
 
-    The argument has a row for each input, and the result a row for each expression.
-
-    >>> x, y = sp.symbols("x y")
-    >>> NativeFunction([x * y, 2], [x, y])([[1, 2, 3], [4, 5, 6]])
-    array([[ 4., 10., 18.],
-           [ 2.,  2.,  2.]])
+    The argument has a row for each input, and the result a row for each number of the output.
     """
 
-    def __init__(
-        self, expressions: Sequence[sp.Basic], inputs: Sequence[sp.Basic], lanes: int | None = None
-    ) -> None:
-        self.inputs, self.outputs = len(inputs), len(expressions)
+    def __init__(self, program: Program, inputs: int, lanes: int | None = None) -> None:
+        self.inputs, self.outputs = inputs, program.size
         self.lanes = lanes or register_width()
-        emitter = Emitter(self.lanes)
-        with emitter.function("columns", ir.VoidType(), [POINTER, POINTER, INTEGER]) as function:
-            self._trace(emitter, Program(expressions, inputs), *function.args)
-        self._code = NativeCode(emitter.module, vectorize_loops=False)
+        self._code = NativeCode(repr((program, inputs, self.lanes)), partial(self._write, program))
         self._run = _SIGNATURE(self._code.address("columns"))
+        (self._workspace_size,) = self._code.facts["workspace"]
 
-    def _trace(
-        self, emitter: Emitter, program: Program, source: ir.Value, target: ir.Value, size: ir.Value
-    ) -> None:
+    def _write(self, program: Program) -> tuple[Emitter, Facts]:
         """The last group of lanes steps back to end with the row, and repeats a few points."""
-        count, next_point, builder = Index(emitter, size), Counter(emitter, 0), emitter.builder
-        with emitter.repeat(lambda: next_point.get() < count):
-            point, last = next_point.get(), count - self.lanes
-            first = Index(emitter, builder.select(point < last, point.ir, last.ir))
-            given, results = (
-                Array(emitter, emitter.offset(x, first), count) for x in (source, target)
-            )
-            values = program(LLVMOperations(emitter), [given[i] for i in range(self.inputs)])
-            zeros = {i for i, value in enumerate(values) if isinstance(value, float) and not value}
-            if len(zeros) > _MOST_ZEROS:
-                for row in emitter.loop(0, self.outputs):
-                    results[row] = 0.0
-            for i, value in enumerate(values):
-                if i not in zeros or len(zeros) <= _MOST_ZEROS:
-                    results[i] = value
-            next_point.set(point + self.lanes)
-        builder.ret_void()
+        emitter = Emitter(self.lanes)
+        with emitter.function("columns", ir.VoidType(), [*[POINTER] * 4, INTEGER]) as function:
+            source, target, data, emitter.workspace, size = function.args
+            count, next_point, builder = Index(emitter, size), Counter(emitter, 0), emitter.builder
+            compute = Subroutines(LLVMOperations(emitter, data), emitter, program, [self.inputs])
+            with emitter.repeat(lambda: next_point.get() < count):
+                point, last = next_point.get(), count - self.lanes
+                first = Index(emitter, builder.select(point < last, point.ir, last.ir))
+                given, results = (
+                    Array(emitter, emitter.offset(x, first), count) for x in (source, target)
+                )
+                compute([given], data, results, small=True)
+                next_point.set(point + self.lanes)
+            builder.ret_void()
+        emitter.has_long_loops = False  # they stride over the points, so they would not vectorise
+        return emitter, {"workspace": [emitter.workspace_size]}
 
-    def __call__(self, columns: np.typing.ArrayLike) -> np.ndarray:
+    def _workspace(self) -> np.ndarray | None:
+        return np.empty(self._workspace_size) if self._workspace_size else None
+
+    def __call__(self, columns: np.typing.ArrayLike, data: np.ndarray | None = None) -> np.ndarray:
         """From (inputs, …) to (outputs, …)."""
         columns = np.ascontiguousarray(columns, float)
         if len(columns) != self.inputs:
@@ -72,11 +62,12 @@ class NativeFunction:
         results = np.empty((self.outputs, *columns.shape[1:]))
         count = columns.size // self.inputs
         if count >= self.lanes:
-            self._run(_address(columns), _address(results), count)
+            arrays = columns, results, data, self._workspace()
+            self._run(*map(address_of, arrays), count)
         else:
             padded = np.zeros((self.inputs, self.lanes))
             padded[:, :count] = columns.reshape(self.inputs, count)
-            results[...] = self(padded)[:, :count].reshape(results.shape)
+            results[...] = self(padded, data)[:, :count].reshape(results.shape)
         return results
 
     def bind(self, columns: np.ndarray, results: np.ndarray) -> Callable[[], None]:
@@ -87,10 +78,7 @@ class NativeFunction:
                 raise ValueError(f"Expected a contiguous float64 array of shape {rows, count}.")
         if count < self.lanes:
             return lambda: np.copyto(results, self(columns))
-        call = partial(self._run, _address(columns), _address(results), count)
-        vars(call)["owners"] = self, columns, results
+        arrays = columns, results, None, self._workspace()
+        call = partial(self._run, *map(address_of, arrays), count)
+        vars(call)["owners"] = self, arrays
         return call
-
-
-def _address(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]

@@ -1,12 +1,46 @@
 """The machine that we run on: its SIMD width, and native code for it."""
 
-import threading
-from functools import cache
+from __future__ import annotations
 
+import ctypes
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import TypeAlias
+
+import llvmlite
 import llvmlite.binding as llvm
+import numpy as np
 from llvmlite import ir
 
-_LOCK = threading.Lock()  # LLVM's global context is not thread-safe
+from optcontrol.backends.llvm import disk_cache, special
+from optcontrol.backends.llvm.emitter import Emitter
+
+Facts: TypeAlias = dict[str, list[int]]
+"""What the caller of some code needs to know about it, such as the sizes of its buffers."""
+
+COMPILING = threading.RLock()
+"""LLVM's global context is not thread-safe. A fork waits for it, so that the child can compile."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=COMPILING.acquire,
+        after_in_parent=COMPILING.release,
+        after_in_child=COMPILING.release,
+    )
+
+
+def address_of(array: np.ndarray | None) -> int:
+    """As `array.ctypes.data`, and for the usual array in a third of the time. None is null."""
+    if array is None:
+        return 0
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # it is read-only or empty
+        return array.ctypes.data
 
 
 @cache
@@ -23,25 +57,59 @@ def register_width() -> int:
     return 8 if features.get("avx512f") else 4 if features.get("avx") else 2
 
 
-class NativeCode:
-    """A compiled module. Its functions last as long as this object does."""
+def _machine() -> llvm.TargetMachine:
+    features = _features().flatten()
+    return llvm.Target.from_default_triple().create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=features, opt=2, jit=True
+    )
 
-    def __init__(self, module: ir.Module, vectorize_loops: bool) -> None:
-        text = str(module)
-        with _LOCK:
-            features = _features().flatten()
-            machine = llvm.Target.from_default_triple().create_target_machine(
-                cpu=llvm.get_host_cpu_name(), features=features, opt=2, jit=True
-            )
-            parsed = llvm.parse_assembly(text)
-            parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
-            parsed.verify()
-            _optimize(parsed, machine, vectorize_loops)
-            self._engine = llvm.create_mcjit_compiler(parsed, machine)
+
+@cache
+def _toolchain() -> str:
+    """All that shapes the code beside its formula: the CPU, the libraries and this package."""
+    package, sources = Path(__file__).parents[2], hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        sources.update(path.read_bytes())
+    cpu = _features().flatten(), llvm.get_host_cpu_name(), llvm.get_process_triple()
+    versions = llvmlite.__version__, llvm.llvm_version_info, np.__version__
+    return repr((cpu, versions, sources.hexdigest()))
+
+
+class NativeCode:
+    """A compiled module, from the disk cache if it is there. Its functions last as it does.
+
+    `key` must tell it from any other code that `write` could give.
+    """
+
+    def __init__(self, key: str, write: Callable[[], tuple[Emitter, Facts]]) -> None:
+        with COMPILING:
+            key = _toolchain() + key
+            entry = disk_cache.read(key)
+            if entry is None:
+                entry = _compile(*write())
+                disk_cache.write(key, entry)
+            header, _, code = entry.partition(b"\n")
+            facts, symbols = json.loads(header)
+            self.facts: Facts = facts
+            for symbol in symbols:
+                llvm.add_symbol(symbol, special.address(symbol))
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:
         return int(self._engine.get_function_address(name))
+
+
+def _compile(emitter: Emitter, facts: Facts) -> bytes:
+    """A line of JSON, and then an object file."""
+    module: ir.Module = emitter.module
+    machine, parsed = _machine(), llvm.parse_assembly(str(module))
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.verify()
+    _optimize(parsed, machine, emitter.has_long_loops)
+    symbols = [name for name in module.globals if name.startswith(special.PREFIX)]
+    return json.dumps([facts, symbols]).encode() + b"\n" + machine.emit_object(parsed)
 
 
 def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine, vectorize_loops: bool) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.vectors import Vector, components
-from optcontrol.backends.operations import Block, BlockSolver
+from optcontrol.backends.operations import Block, BlockSolver, Pattern
 
 _UNROLL_LIMIT = 8
 _REORDER_LIMIT = 40
@@ -41,15 +41,15 @@ class Matrix:
 
     @classmethod
     def for_pattern(
-        cls, emitter: Emitter, size: int, pattern: Sequence[tuple[int, int]]
-    ) -> tuple[Matrix, list[int]]:
+        cls, emitter: Emitter, size: int, pattern: Pattern
+    ) -> tuple[Matrix, np.ndarray]:
         """The zero matrix with room for these entries, and their positions in it."""
-        rows, columns = np.array([(0, 0), *pattern]).T
+        rows, columns = (np.append(0, indices) for indices in pattern)
         rank: Callable[[Any], Any] = lambda i: i  # noqa: E731
         if size > _REORDER_LIMIT and (ranks := _narrower_band(size, rows, columns)) is not None:
-            rows, columns, rank = ranks[rows], ranks[columns], emitter.lookup(ranks.tolist())
-        matrix = cls(emitter, size, int(max(rows - columns)), int(max(columns - rows)), rank)
-        return matrix.clear(), matrix.position(rows, columns).tolist()[1:]
+            rows, columns, rank = ranks[rows], ranks[columns], emitter.lookup(ranks)
+        matrix = cls(emitter, size, int((rows - columns).max()), int((columns - rows).max()), rank)
+        return matrix.clear(), matrix.position(rows, columns)[1:]
 
     def position(self, i: Any, j: Any) -> Any:
         return j * self._stride + i

@@ -6,18 +6,20 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
+
+import numpy as np
+from llvmlite import ir
 
 from optcontrol.backends.llvm.elementary import elementary
 from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.matrices import Matrix
+from optcontrol.backends.llvm.programs import Subroutines
 from optcontrol.backends.llvm.values import Mask, Scalar
 from optcontrol.backends.llvm.vectors import UNROLL_LIMIT, Looped, Unrolled, Vector, components
-from optcontrol.backends.lowering import Program
-from optcontrol.backends.operations import Operations, Tree, leaves, map_tree
-
-_INLINE_LIMIT = 100  # operations in a program; a longer one stays a function
-_PIECE_LENGTH = 400  # LLVM's time grows with the square of a function's length
+from optcontrol.backends.operations import Operations, Pattern, Tree, leaves, map_tree
+from optcontrol.graph.program import Program
 
 
 class Variable:
@@ -97,8 +99,10 @@ class LLVMOperations(Operations):
 
     epsilon, tiny = 2.0**-52, 1e-290
 
-    def __init__(self, emitter: Emitter) -> None:
-        self.emitter = emitter
+    def __init__(self, emitter: Emitter, data: ir.Value) -> None:
+        """`data` points to the numbers that all rows share."""
+        self.emitter, self._data = emitter, data
+        self._subroutines: dict[tuple[Program, tuple[int, ...]], Subroutines] = {}
         self._prologue = emitter.builder.block
 
     def _map(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -179,45 +183,40 @@ class LLVMOperations(Operations):
         return _Tally(self.emitter)
 
     def _run(
-        self, program: Program, y: Vector, inputs: Sequence[Any], out: Array, places: Sequence[int]
+        self,
+        program: Program,
+        y: Vector,
+        inputs: Sequence[Scalar | Vector | float],
+        out: Array,
+        places: np.ndarray | None = None,
     ) -> None:
-        """Call the program as functions, which are traced once however many stages use them."""
-        emitter = self.emitter
-
-        def body(piece: Program, first: int, state: Any, results: Any, *scalars: Any) -> None:
-            source, target, used = Array(emitter, state), Array(emitter, results), piece.reads()
-            values = [source[i] if i in used else None for i in range(y.size)]
-            outputs = piece(self, values + [Scalar(emitter, x) for x in scalars])
-            for k, value in enumerate(outputs, first):
-                target[places[k]] = value
-
-        def whole(*arguments: Any) -> None:
-            pieces, first = list(program.pieces(_PIECE_LENGTH)), 0
-            for piece in pieces:
-                emitter.subroutine(
-                    piece, partial(body, piece, first), arguments, inline=len(pieces) == 1
-                )
-                first += len(piece.constants)
-
-        arguments = [y.in_memory().pointer, out.pointer, *(emitter.scalar(x).ir for x in inputs)]
-        inline = len(program) <= _INLINE_LIMIT and isinstance(y, Unrolled)
-        emitter.subroutine(program, whole, arguments, inline=inline)
+        """Each vector among the inputs is one array, and so is each run of scalars."""
+        vectors: list[Vector] = []
+        for is_vector, run in groupby([*inputs, y], lambda x: isinstance(x, Vector)):
+            items: list[Any] = list(run)
+            vectors += items if is_vector else [Unrolled(self.emitter, items)]
+        sizes = tuple(vector.size for vector in vectors)
+        if (program, sizes) not in self._subroutines:
+            self._subroutines[program, sizes] = Subroutines(
+                self, self.emitter, program, sizes, places
+            )
+        arrays = [vector.in_memory() for vector in vectors]
+        self._subroutines[program, sizes](arrays, self._data, out, isinstance(y, Unrolled))
 
     def scalars(self, program: Program, y: Vector, inputs: Sequence[Any]) -> list[Any]:
-        constants = program.constants
-        out = Array.allocate(self.emitter, len(constants))
-        self._run(program, y, inputs, out, range(len(constants)))
-        return [out[i] if value is None else value for i, value in enumerate(constants)]
+        out = Array.allocate(self.emitter, program.size)
+        self._run(program, y, inputs, out)
+        return [out[i] if value is None else value for i, value in enumerate(program.constants)]
 
     def vector(self, program: Program, y: Vector, inputs: Sequence[Any]) -> Vector:
         if isinstance(y, Unrolled):
             return Unrolled(self.emitter, self.scalars(program, y, inputs))
         out = y.allocate()
-        self._run(program, y, inputs, out, range(y.size))
+        self._run(program, y, inputs, out)
         return Looped.owning(out, y.size)
 
     def matrix(
-        self, program: Program, pattern: Sequence[tuple[int, int]], y: Vector, inputs: Sequence[Any]
+        self, program: Program, pattern: Pattern, y: Vector, inputs: Sequence[Any]
     ) -> Matrix:
         matrix, positions = Matrix.for_pattern(self.emitter, y.size, pattern)
         self._run(program, y, inputs, matrix.entries, positions)

@@ -160,7 +160,11 @@ class Mask(Traced):
 
 
 def _integer_arithmetic(instruction: str, reflected: bool = False) -> Callable[..., Index]:
+    neutral = None if reflected else int(instruction == "mul")
+
     def method(self: Index, other: Index | int) -> Index:
+        if isinstance(other, int) and other == neutral:
+            return self
         a, b = self.ir, self.emitter.integer(other)
         emit = getattr(self.emitter.builder, instruction)
         return Index(self.emitter, emit(*((b, a) if reflected else (a, b)), flags=("nsw",)))

@@ -39,7 +39,7 @@ class Traced:
     __eq__, __ne__ = _operator("{} == {}"), _operator("{} != {}")  # type: ignore[assignment]
     __lt__, __gt__ = _operator("{} < {}"), _operator("{} > {}")
     __le__, __ge__ = _operator("{} <= {}"), _operator("{} >= {}")
-    __abs__ = _operator("abs({})")
+    __neg__, __abs__ = _operator("-{}"), _operator("abs({})")
 
 
 class Trace(NumpyOperations):

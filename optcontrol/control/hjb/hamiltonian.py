@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import sympy as sp
 
-from optcontrol.backends.lowering import Program
 from optcontrol.control.closed_forms import ball_radius
 from optcontrol.control.problem import ControlProblem
+from optcontrol.graph.from_sympy import to_program
 from optcontrol.systems.calculus import gradient
 
 
@@ -75,15 +75,15 @@ class GridHamiltonian:
             self._control_hamiltonian.xreplace(laws),
             map(self._speed, self._rates),
         )
-        self.program = Program(
+        self.program = to_program(
             [hamiltonian, *speeds], (*known, *self._costates, *self._centre, *self._width)
         )
         """H and each speed, from t, y, the parameters, p and the box."""
-        self.terminal = Program([problem.terminal_cost], known)
-        self.positive = Program([*self.convexity, *(r for _, r in self._balls)], known)
+        self.terminal = to_program([problem.terminal_cost], known)
+        self.positive = to_program([*self.convexity, *(r for _, r in self._balls)], known)
         """The weights and radii that the closed form takes to be positive."""
         terms = (*problem.rates, problem.running_cost, *(r for _, r in self._balls))
-        self.terms = Program(terms, (*known, *problem.controls))
+        self.terms = to_program(terms, (*known, *problem.controls))
         self.symbols = set().union(*(term.free_symbols for term in terms))
 
     def _quadratic_ranges(self) -> dict[sp.Symbol, tuple[sp.Expr, sp.Expr]]:

@@ -15,7 +15,6 @@ from optcontrol._core.errors import SolverError
 from optcontrol._core.naming import unknown
 from optcontrol._core.options import checks_options
 from optcontrol._core.spans import Free, checked_span
-from optcontrol.backends.lowering import Program
 from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.hamiltonian import refuse_unrepresentable
@@ -24,6 +23,7 @@ from optcontrol.control.hjb.padding import margins
 from optcontrol.control.hjb.scheme import SCHEMES, Marcher
 from optcontrol.control.hjb.value import ValueFunction
 from optcontrol.control.problem import ControlProblem
+from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.native.compiled import available_cores
 from optcontrol.integrate.posing.inputs import evaluate
 
@@ -118,7 +118,7 @@ def _require_path_inside(value: ValueFunction, equation: Equation) -> None:
     initial = [problem.initial.get(x, Free()) for x in problem.states]
     if any(isinstance(x, Free) for x in initial):
         return
-    program = Program(initial, (problem.time, *problem.parameters))
+    program = to_program(initial, (problem.time, *problem.parameters))
     state = evaluate(program, equation.known(start, []))
     if value.grid.holds(state) and not value.stays_inside(start, state, margin=-1):
         raise SolverError(

@@ -10,7 +10,6 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.options import checks_options
-from optcontrol.backends.lowering import Program
 from optcontrol.control.breakpoints import jump_times, stops_within
 from optcontrol.control.lqr.impulses import Passage
 from optcontrol.control.lqr.leaps import first_leap
@@ -24,6 +23,8 @@ from optcontrol.control.lqr.linear_quadratic import (
 from optcontrol.control.lqr.surfaces import Surfaces, nudges, steps, with_plain_kinks
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import values_at
+from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.inputs import breakpoints_within, evaluate
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.signals import Signal
@@ -197,13 +198,13 @@ class _Expansion:
         work = sp.Add(*(p * f for p, f in zip(costates, rates, strict=True)))
         form = _quadratic_form(cost, cost + work, y, u)
         self._size, self._m = len(y) + 1 + len(u), len(u)
-        self.running = Program([*rows, *form], inputs)
+        self.running = to_program([*rows, *form], inputs)
         self.may_have_wells = any(x.has(*u) for x in form[:: self._size + 1][-self._m :])
-        self.terminal = Program(_quadratic_form(final, final, y, ()), inputs)
+        self.terminal = to_program(_quadratic_form(final, final, y, ()), inputs)
         bounds = [x for v, (low, high) in problem.bounds.items() for x in (low - v, v - high)]
         limits = [x for x in (*bounds, *problem.path_inequalities) if not x.has(-sp.oo)]
-        self.limits = Program(limits, inputs)
-        self.final_limits = Program(problem.final_inequalities, inputs)
+        self.limits = to_program(limits, inputs)
+        self.final_limits = to_program(problem.final_inequalities, inputs)
         self.walls = Surfaces(problem, [], limits)
         self.final_walls = Surfaces(problem, [], problem.final_inequalities)
 

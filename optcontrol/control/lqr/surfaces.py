@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
-from optcontrol.backends.lowering import Program
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.collocation.kinks import is_norm
 from optcontrol.control.trajectory.crossings import narrowed
+from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.jumps import Switch, switches_in
@@ -53,10 +53,10 @@ class Surfaces:
             if x.argument.has(*variables)
         }
         self.arguments = list(zeros.values())
-        self._levels = Program(list(zeros), inputs)
-        self._slopes = Program([x for s in zeros for x in (s, *gradient(s, inputs))], inputs)
+        self._levels = to_program(list(zeros), inputs)
+        self._slopes = to_program([x for s in zeros for x in (s, *gradient(s, inputs))], inputs)
         rows = [x for term in terms if zeros for x in (term, *gradient(term, variables))]
-        self._terms = Program(rows, inputs)
+        self._terms = to_program(rows, inputs)
 
     def __len__(self) -> int:
         return len(self.arguments)

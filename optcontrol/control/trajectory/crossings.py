@@ -13,11 +13,12 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.meshes import subdivided
-from optcontrol.backends.lowering import Program
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path
+from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.jumps import switches_in
 
@@ -69,8 +70,10 @@ def _levels(problem: ControlProblem) -> tuple[Program, dict[sp.Expr, Program]]:
     """The rates and the cost; and for each switch on the state, the side that a point is on."""
     inputs = (*problem.states, *problem.controls, problem.time, *problem.parameters)
     terms = (*problem.rates, problem.running_cost)
-    return Program(terms, inputs), {
-        x.argument: Program([sp.floor(x.argument) if x.periodic else sp.sign(x.argument)], inputs)
+    return to_program(terms, inputs), {
+        x.argument: to_program(
+            [sp.floor(x.argument) if x.periodic else sp.sign(x.argument)], inputs
+        )
         for term in terms
         for x in switches_in(term)
         if not x.continuous and x.argument.has(*problem.states)

@@ -10,10 +10,10 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._solve import solve
-from optcontrol.backends.lowering import Program
 from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path, evenly, magnitudes
+from optcontrol.graph.from_sympy import to_program
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.signals import Signal
 
@@ -76,7 +76,9 @@ def _curve(instance: Instance, edges: np.ndarray, variable: sp.Symbol, value: An
     """From an expression in the time, a callable, a number, or evenly spaced samples."""
     if isinstance(value, sp.Basic):
         problem = instance.problem
-        program = Program([problem.system.in_symbols(value)], (problem.time, *problem.parameters))
+        program = to_program(
+            [problem.system.in_symbols(value)], (problem.time, *problem.parameters)
+        )
         return lambda t: program(FLOAT64, [*instance.columns(t, np.empty((0, len(t))))])[0]
     if callable(value):
         return value if isinstance(value, Signal) else np.vectorize(value, otypes=[float])

@@ -11,11 +11,11 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.spans import Free, checked_span
-from optcontrol.backends.lowering import Program
 from optcontrol.control.breakpoints import jump_times, switches_in_time
 from optcontrol.control.closed_forms import FULL_TURN
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import Derived, Values, as_written, values_at
+from optcontrol.graph.from_sympy import to_program
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE, plain_symbol
 from optcontrol.systems.signals import Signal
@@ -119,7 +119,7 @@ class Instance:
 def _evaluate(expression: sp.Expr, known: Mapping[sp.Symbol, Any]) -> float:
     if expression.is_number:
         return float(expression)
-    return float(Program([expression], list(known))(FLOAT64, list(known.values()))[0])
+    return float(to_program([expression], list(known))(FLOAT64, list(known.values()))[0])
 
 
 def _initial_range(state: sp.Symbol, value: Any, known: Mapping[sp.Symbol, Any]) -> list[float]:

@@ -11,9 +11,9 @@ import sympy as sp
 
 from optcontrol._core.meshes import subdivided
 from optcontrol._core.spans import within_span
-from optcontrol.backends.lowering import Program
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Outcome, Path, Residuals
+from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.posing.inputs import evaluate
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Optimum:
         if not isinstance(expression, sp.Basic):
             raise TypeError(f"Expected a sympy expression, as in best[x], not {expression!r}.")
         columns = self.instance.columns(times, np.moveaxis(self._at(times), -1, 0))
-        program = Program([problem.system.in_symbols(expression)], inputs)
+        program = to_program([problem.system.in_symbols(expression)], inputs)
         return evaluate(program, [*columns])[..., 0][()]
 
     def __getitem__(self, expression: Any) -> np.ndarray:

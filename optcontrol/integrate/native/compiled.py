@@ -1,4 +1,4 @@
-"""Running a symbolic problem on the compiled kernel, a block of rows at a time, across threads."""
+"""Running a problem on the compiled kernel, a block of rows at a time, across threads."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from optcontrol.backends.llvm.host import register_width
+from optcontrol.backends.llvm.host import address_of, register_width
 from optcontrol.integrate.method_choice import stages
 from optcontrol.integrate.native.kernel import FRESH, LOGS, PROGRESS, Kernel, kernel_for
+from optcontrol.integrate.posing.models import Compiled
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Records, Run, Show
 from optcontrol.integrate.state import FINISHED, RUNNING, STIFF, Ports
 
@@ -27,13 +27,8 @@ _Directory = ctypes.c_int64 * (2 * len(_ENTRY))
 _SUMMARY = slice(PROGRESS.t, PROGRESS.factorizations + 1)
 
 
-def run_compiled(problem: Problem, show: Show) -> Run:
-    return _Job(problem, show).run()
-
-
-def _address(array: Any) -> int:
-    """As `array.ctypes.data`, in a third of the time."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+def run_compiled(problem: Problem, compiled: Compiled, show: Show) -> Run:
+    return _Job(problem, compiled, show).run()
 
 
 def default_lanes(rows: int, size: int) -> int:
@@ -54,11 +49,11 @@ def available_cores() -> int:
 class _Job:
     """One solve. The calling thread works through the blocks, and calls in others if it pays."""
 
-    def __init__(self, problem: Problem, show: Show) -> None:
+    def __init__(self, problem: Problem, compiled: Compiled, show: Show) -> None:
         model, options = problem.model, problem.options
-        assert isinstance(model, SymbolicModel)
-        self.problem, self.show, self.equations = problem, show, model.equations
-        self.rows, self.size = rows, size = model.layout.rows, len(model.equations.states)
+        self.problem, self.show, self.equations = problem, show, compiled.equations
+        self.data = address_of(compiled.data)
+        self.rows, self.size = rows, size = model.layout.rows, compiled.equations.size
         self.lanes = lanes = options.lanes or default_lanes(rows, size)
         self.threads = (options.threads or available_cores()) if rows > lanes else 1
         blocks = 1 if self.threads == 1 else self.threads * _BLOCKS_PER_THREAD
@@ -67,12 +62,11 @@ class _Job:
         )
         self.pending = iter(range(0, rows, self.block))
         self.y0 = model.y0.reshape(rows, size)
-        parameters = map(model.by_row, model.equations.parameters)
         self.scalars: list[Any] = [
             1.0,
             *problem.initial_progress()[:-1],
             *problem.settings[:-2],
-            *parameters,
+            *compiled.parameters,
         ]
         self.summary, self.y = np.empty((7, rows)), np.empty((rows, size))
         if show:
@@ -178,16 +172,16 @@ class _Job:
         directory, stride = _Directory(*self.directory), state.shape[1]
         logs = [_Log(name, kernel, directory) for name in kernel.logs]
         workspace = np.empty(kernel.workspace_size + 8) if kernel.workspace_size else None
-        aligned = 0 if workspace is None else -(-_address(workspace) // 64) * 64
+        aligned = 0 if workspace is None else -(-address_of(workspace) // 64) * 64
         origin, row, last, budget = (
-            _address(state) - 8 * first,
+            address_of(state) - 8 * first,
             first,
             first + stride,
             kernel.budget,
         )
         while row < last and not self.cancelled:
             started = time.perf_counter()
-            row = kernel.run(origin, directory, aligned, stride, row, last, budget)
+            row = kernel.run(origin, directory, aligned, self.data, stride, row, last, budget)
             seconds = time.perf_counter() - started
             if seconds < _CALL_SECONDS and budget < 2**24:
                 budget *= 4
@@ -217,7 +211,7 @@ class _Log:
         self._scalars, self._vectors, self._room = kernel.logs[name]
         self._size, self._count = kernel.size, 0
         self._array = np.empty((self._room, 1 + self._scalars + self._vectors * self._size))
-        directory[self._entry] = _address(self._array)
+        directory[self._entry] = address_of(self._array)
 
     def make_room(self, for_more: bool) -> None:
         array = self._array
@@ -227,7 +221,7 @@ class _Log:
             return
         if self._count + self._room > len(array):
             array.resize((self._count * 9 // 8 + self._room, array.shape[1]), refcheck=False)
-        free = _address(array) + self._count * array.strides[0]
+        free = address_of(array) + self._count * array.strides[0]
         self._directory[self._entry : self._entry + 2] = free, 0
 
     def records(self) -> Records:

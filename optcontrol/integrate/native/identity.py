@@ -12,23 +12,26 @@ from optcontrol.steppers.field import Context, Field, Linearization
 from optcontrol.steppers.implicit import ImplicitRungeKutta
 from optcontrol.steppers.registry import STEPPERS
 from optcontrol.steppers.tableau import Coupling
-from optcontrol.systems.dynamics import SymbolicDynamics
+from optcontrol.systems.dynamics import GraphDynamics
 from optcontrol.systems.equations import Equations
 
-_BUILT_IN = frozenset(map(id, STEPPERS.values()))
+_BUILT_IN = {id(stepper): name for name, stepper in STEPPERS.items()}
 
 
 def identity(stage: Stage, equations: Equations) -> Hashable:
-    """A user's code may read anything, so it is run, and known by the transcript of one step."""
+    """A value whose `repr` is the same in every process.
+
+    A user's code may read anything, so it is run, and known by the transcript of one step.
+    """
     stepper = stage.stepper
     if id(stepper) in _BUILT_IN:
-        return id(stepper)
+        return _BUILT_IN[id(stepper)]
     if type(stepper) in (ExplicitRungeKutta, ImplicitRungeKutta):  # nothing but frozen numbers
         return stepper
     ops, traits = Transcript(), stepper.traits
     t, y, dt, rtol, atol, y0, earliest, latest = ops.several(8, "given")
     context = Context(rtol, atol, stage.plan.adaptive, ops.tally(), y0, earliest, latest)
-    f = _Outline(SymbolicDynamics(ops, equations, ()), context)
+    f = _Outline(GraphDynamics(ops, equations, ()), context)
     memory = ops.stored(stepper.start(f, t, y))
     if stage.plan.adaptive:
         ops.note("slope", [stepper.slope(f, t, y, memory)])

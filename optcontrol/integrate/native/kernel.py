@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from functools import partial
 from typing import Any
 
+from llvmlite import ir
+
 from optcontrol.backends.llvm import buffers
 from optcontrol.backends.llvm.emitter import INTEGER, POINTER, Array, Counter, Emitter
-from optcontrol.backends.llvm.host import NativeCode
+from optcontrol.backends.llvm.host import COMPILING, Facts, NativeCode
 from optcontrol.backends.llvm.operations import LLVMOperations, Variable
 from optcontrol.backends.llvm.values import Index, Mask
 from optcontrol.backends.llvm.vectors import UNROLL_LIMIT, Vector
+from optcontrol.graph.nodes import TooLargeError
 from optcontrol.integrate.events import MOST_ROOTS_IN_A_STEP
 from optcontrol.integrate.loop import Loop, equip
 from optcontrol.integrate.method_choice import Stage
 from optcontrol.integrate.native.identity import identity
-from optcontrol.integrate.state import RUNNING, Carry, LoopSettings, Plan, Ports, Progress, Settings
-from optcontrol.steppers.base import Stepper
-from optcontrol.systems.dynamics import SymbolicDynamics
+from optcontrol.integrate.state import RUNNING, Carry, LoopSettings, Ports, Progress, Settings
+from optcontrol.systems.dynamics import GraphDynamics
 from optcontrol.systems.equations import Equations
 
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4)
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 4)
 _LOG_CHUNK = 4096  # numbers in a log before the kernel pauses to have it grown
 _WORKSPACE_LIMIT = 4 * 2**30  # bytes
-_COMPILING = threading.Lock()
 
 # The state of a run is an array (slots, rows). Its slots are: whether the row is yet to start,
 # the scalars of Progress, those of Settings, the parameters, y, atol, rtols if the plan has them,
@@ -40,48 +40,67 @@ def kernel_for(equations: Equations, stage: Stage, lanes: int) -> Kernel:
     """Kernels are kept with their equations. Everything else is data when they run."""
     key = identity(stage, equations), stage.plan, lanes
     if key not in equations.cache:
-        with _COMPILING:
+        with COMPILING:
             if key not in equations.cache:
-                equations.cache[key] = Kernel(equations, stage.stepper, stage.plan, lanes)
+                equations.cache[key] = Kernel(equations, stage, lanes, repr(key))
     return equations.cache[key]
 
 
 class Kernel:
-    """`kernel.run(state, directory, workspace, stride, first, last, budget)`, without the GIL.
+    """`kernel.run(state, directory, workspace, data, stride, first, last, budget)`.
 
-    It takes the rows from `first` to `last`, `lanes` at a time, and returns the first that is not
-    done: it pauses after `budget` steps, or when a log is full. `stride` is the length of a slot,
-    and the directory describes the arrays of the `Ports`.
+    Without the GIL, it takes the rows from `first` to `last`, `lanes` at a time, and returns the
+    first that is not done: it pauses after `budget` steps, or when a log is full. `stride` is the
+    length of a slot. The directory describes the arrays of the `Ports`, and all rows share `data`.
     """
 
-    def __init__(self, equations: Equations, stepper: Stepper, plan: Plan, lanes: int) -> None:
-        self.lanes, self.size = lanes, len(equations.states)
-        self.first_state = FIRST_PARAMETER + len(equations.parameters)
-        self.slots = self.first_memory = self.first_state + (2 + plan.has_rtols) * self.size
-        self.logs: dict[str, tuple[int, ...]] = {}
+    def __init__(self, equations: Equations, stage: Stage, lanes: int, key: str) -> None:
+        self.size = equations.size
+        self.first_state = FIRST_PARAMETER + equations.parameters
+        self._code = NativeCode(
+            equations.digest + key, lambda: _Writer(equations, stage, lanes).write()
+        )
+        facts = self._code.facts
+        self.first_memory, self.slots, self.workspace_size = facts["sizes"]
+        self.logs = {name: facts[name] for name in LOGS if name in facts}
         """For each log in use: the scalars and the vectors of a record, and the room it needs."""
-        self._equations, self._stepper, self._plan = equations, equip(stepper, plan), plan
-        emitter = Emitter(lanes)
-        with emitter.function("kernel", INTEGER, [POINTER] * 3 + [INTEGER] * 4) as function:
-            for pointer in function.args[:3]:
-                pointer.add_attribute("noalias")
-            self._trace(emitter, *function.args)
-        self.workspace_size = emitter.workspace_size
-        if 8 * self.workspace_size > _WORKSPACE_LIMIT:
-            raise ValueError(
-                f"This method would store {8 * self.workspace_size / 2**30:.0f} GiB of matrices. "
-                "Give the system as a callable, which is solved matrix-free."
-            )
-        self._code = NativeCode(emitter.module, vectorize_loops=self.workspace_size > 0)
         self.run = _SIGNATURE(self._code.address("kernel"))
-        self.budget = 1 if self.size > UNROLL_LIMIT else 1000
+        self.budget = 1 if self.workspace_size else 1000
         """The steps in a first call, which should be over in about a millisecond."""
 
+
+class _Writer:
+    """Runs the loop once on the LLVM back end."""
+
+    def __init__(self, equations: Equations, stage: Stage, lanes: int) -> None:
+        self.lanes, self.size = lanes, equations.size
+        self.first_state = FIRST_PARAMETER + equations.parameters
+        self.slots = self.first_memory = self.first_state + (2 + stage.plan.has_rtols) * self.size
+        self.logs: Facts = {}
+        self._equations, self._plan = equations, stage.plan
+        self._stepper = equip(stage.stepper, stage.plan)
+
+    def write(self) -> tuple[Emitter, Facts]:
+        emitter = Emitter(self.lanes)
+        with emitter.function("kernel", INTEGER, [POINTER] * 4 + [INTEGER] * 4) as function:
+            for pointer in function.args[:4]:
+                pointer.add_attribute("noalias")
+            state, directory, emitter.workspace, self._data, *sizes = function.args
+            self._trace(emitter, state, directory, *sizes)
+        if 8 * emitter.workspace_size > _WORKSPACE_LIMIT:
+            raise TooLargeError(
+                f"This method would store {8 * emitter.workspace_size / 2**30:.0f} GiB of "
+                "matrices. Give the system as a callable, which is solved matrix-free."
+            )
+        return emitter, {
+            "sizes": [self.first_memory, self.slots, emitter.workspace_size],
+            **self.logs,
+        }
+
     def _trace(
-        self, emitter: Emitter, state: Any, directory: Any, workspace: Any, *sizes: Any
+        self, emitter: Emitter, state: ir.Value, directory: ir.Value, *sizes: ir.Value
     ) -> None:
         stride, first, last, steps = (Index(emitter, size) for size in sizes)
-        emitter.workspace = workspace
         row, budget = Counter(emitter, first), Counter(emitter, steps)
         with emitter.repeat(lambda: row.get() < last):
             slots = Array(emitter, emitter.offset(state, row.get()), stride)
@@ -96,13 +115,13 @@ class Kernel:
     def _ports(self, emitter: Emitter, directory: Any, row: Index) -> Ports:
         kinds = (buffers.Table, buffers.Table, buffers.Grid, *(buffers.Log for _ in LOGS))
         ports: list[Any] = [kind(emitter, directory, k, row) for k, kind in enumerate(kinds)]
-        ports[0].columns = 2 + len(self._equations.signal_terms)
+        ports[0].columns = 2 + self._equations.signal_terms
         return Ports(*ports)
 
     def _trace_rows(self, emitter: Emitter, slots: Array, ports: Ports, budget: Counter) -> Any:
         """Start or resume the rows in the lanes, and return their status."""
         equations, size = self._equations, self.size
-        scalars = [slots[k] for k in range(self.first_state)]
+        scalars = [slots[k] for k in range(FIRST_PARAMETER)]
         y, *tolerances = (
             Vector.read(slots, size, k) for k in range(self.first_state, self.first_memory, size)
         )
@@ -110,7 +129,14 @@ class Kernel:
         settings: LoopSettings = Settings(
             *scalars[len(Progress._fields) : FIRST_PARAMETER], *(x.copy() for x in tolerances)
         )
-        dynamics = SymbolicDynamics(LLVMOperations(emitter), equations, scalars[FIRST_PARAMETER:])
+        parameters: list[Any] = (
+            [slots[k] for k in range(FIRST_PARAMETER, self.first_state)]
+            if equations.parameters <= UNROLL_LIMIT
+            else [Vector.read(slots, equations.parameters, FIRST_PARAMETER)]
+        )
+        if equations.parameters > UNROLL_LIMIT:
+            parameters[0].in_memory()  # here, once, and not at each call of the field
+        dynamics = GraphDynamics(LLVMOperations(emitter, self._data), equations, parameters)
         events = [partial(dynamics.scalar, program) for program in equations.event_programs]
         loop = Loop(dynamics, events, self._stepper, self._plan, settings, ports, y)
 
@@ -140,7 +166,7 @@ class Kernel:
         saved.store(carry)
         most = {"events": MOST_ROOTS_IN_A_STEP * len(events)}
         for name, log in logs.items():
-            self.logs[name] = (*log.shape, chunk + self.lanes * most.get(name, 1))
+            self.logs[name] = [*log.shape, chunk + self.lanes * most.get(name, 1)]
         return carry.progress.status
 
     def _logs_in_use(self) -> list[str]:

@@ -12,12 +12,12 @@ import sympy as sp
 
 from optcontrol._core.arrays import as_array, is_complex, is_tensor
 from optcontrol._core.naming import unknown
-from optcontrol.backends.lowering import Program
+from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.events import Event
-from optcontrol.systems.equations import Equations
 from optcontrol.systems.layout import operations_for
 from optcontrol.systems.ode import ODE, name_of, plain_symbol
 from optcontrol.systems.signals import Feedback, Signal
+from optcontrol.systems.symbolic import SymbolicEquations
 
 
 def resolve(key: Any, variables: Sequence[sp.Expr], kind: str) -> sp.Expr:
@@ -47,7 +47,7 @@ def require_value(values: Mapping[sp.Symbol, Any], symbol: sp.Symbol) -> Any:
 
 def bind_parameters(
     system: ODE, params: Mapping[Any, Any], events: Sequence[Event]
-) -> tuple[Equations, dict[sp.Symbol, Any]]:
+) -> tuple[SymbolicEquations, dict[sp.Symbol, Any]]:
     """The equations with these events and kinds of parameter, and the values by plain symbol."""
     if not (params or events):
         return system.equations, {}
@@ -111,10 +111,10 @@ def _form(value: Signal | Feedback) -> int | sp.Expr | None:
 
 @lru_cache(maxsize=128)
 def _specialised(
-    equations: Equations,
+    equations: SymbolicEquations,
     varying: tuple[tuple[sp.Symbol, int | sp.Expr | None], ...],
     events: tuple[sp.Expr, ...],
-) -> Equations:
+) -> SymbolicEquations:
     """Write in the events, symbolic feedback, and each signal as a polynomial about its knot."""
     time, terms, signals = equations.time, [], {}
     for symbol, form in varying:
@@ -184,7 +184,7 @@ def _from_dict(system: ODE, y0: Mapping[Any, Any], values: Mapping[sp.Symbol, An
                 raise ValueError(f"y0 has no value for {state}.")
         given |= zip(
             momenta,
-            Program(list(momenta.values()), list(inputs))(ops, list(inputs.values())),
+            to_program(list(momenta.values()), list(inputs))(ops, list(inputs.values())),
             strict=True,
         )
     if missing := [state for state in system.states if state not in given]:

@@ -10,7 +10,7 @@ import sympy as sp
 
 from optcontrol._core.arrays import to_host
 from optcontrol._core.types import ArrayLike, Floats
-from optcontrol.backends.lowering import Program
+from optcontrol.graph.program import Program
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.systems.layout import FLOAT64

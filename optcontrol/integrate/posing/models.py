@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,20 @@ from optcontrol.systems.callable_dynamics import (
 )
 from optcontrol.systems.callables import CallableHamiltonian, Semilinear
 from optcontrol.systems.dynamics import Dynamics
+from optcontrol.systems.equations import Equations
 from optcontrol.systems.layout import Layout
 from optcontrol.systems.linear import DeclaredPart
 from optcontrol.systems.signals import Feedback, Signal
+
+
+class Compiled(NamedTuple):
+    """What a kernel needs from a model."""
+
+    equations: Equations
+    parameters: Sequence[float | np.ndarray]
+    """Each is a float, or has one value for each row."""
+    data: np.ndarray | None = None
+    """The numbers that all rows share."""
 
 
 class Model(ABC):

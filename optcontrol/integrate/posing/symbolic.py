@@ -13,7 +13,7 @@ import sympy as sp
 
 from optcontrol._core.arrays import is_tensor, to_host
 from optcontrol.backends.eager import EagerOperations
-from optcontrol.backends.lowering import Program
+from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.events import Event, EventFunction
 from optcontrol.integrate.posing.binding import (
     bind_parameters,
@@ -22,21 +22,21 @@ from optcontrol.integrate.posing.binding import (
     require_value,
     resolve,
 )
-from optcontrol.integrate.posing.models import Model, per_row
+from optcontrol.integrate.posing.models import Compiled, Model, per_row
 from optcontrol.integrate.posing.schedule import Segments, extent
-from optcontrol.systems.dynamics import Dynamics, SymbolicDynamics
-from optcontrol.systems.equations import Equations
+from optcontrol.systems.dynamics import Dynamics, GraphDynamics
 from optcontrol.systems.hazards import Hazards, Stops
 from optcontrol.systems.jumps import Jumps
 from optcontrol.systems.layout import FLOAT64, Layout, operations_for
 from optcontrol.systems.ode import ODE
 from optcontrol.systems.signals import Feedback, Signal
+from optcontrol.systems.symbolic import SymbolicEquations
 
 
 @dataclass(frozen=True)
 class SymbolicModel(Model):
     system: ODE
-    equations: Equations
+    equations: SymbolicEquations
     """With events, signals and symbolic feedback written in."""
     layout: Layout
     y0: Any
@@ -84,6 +84,9 @@ class SymbolicModel(Model):
             isinstance(self.values[symbol], Feedback) for symbol in self.equations.parameters
         )
 
+    def compiled(self) -> Compiled:
+        return Compiled(self.equations.graph, list(map(self.by_row, self.equations.parameters)))
+
     def on(self, ops: EagerOperations) -> SymbolicModel:
         """The same model on another eager back end."""
         y0 = to_host(self.y0) if ops is FLOAT64 else self.y0
@@ -115,8 +118,8 @@ class SymbolicModel(Model):
     def eager(self) -> tuple[Dynamics, list[EventFunction]]:
         equations = self.equations
         parameters = [self.column(symbol) for symbol in equations.parameters]
-        dynamics = SymbolicDynamics(self.layout.ops, equations, parameters)
-        programs = iter(equations.event_programs)
+        dynamics = GraphDynamics(self.layout.ops, equations.graph, parameters)
+        programs = iter(equations.graph.event_programs)
         return dynamics, [
             partial(dynamics.scalar, next(programs))
             if isinstance(event.condition, sp.Basic)
@@ -124,15 +127,15 @@ class SymbolicModel(Model):
             for event in self.events
         ]
 
-    def _constants(self) -> frozenset[sp.Symbol]:
-        parameters = self.equations.parameters
-        return frozenset(x for x in parameters if not isinstance(self.values[x], Feedback))
+    def _constants(self) -> list[sp.Symbol]:
+        return [x for x in self.equations.parameters if not isinstance(self.values[x], Feedback)]
 
     @property
     def switches(self) -> Jumps:
-        cache = self.equations.cache
+        equations, cache = self.equations, self.equations.cache
         if Jumps not in cache:
-            cache[Jumps] = Jumps(self.equations, self._constants())
+            rates = () if equations.autonomous else equations.rates
+            cache[Jumps] = Jumps(rates, equations.time, self._constants(), equations.signal_terms)
         return cache[Jumps]
 
     @property
@@ -151,7 +154,7 @@ class SymbolicModel(Model):
     def _hazards(self, adaptive: bool) -> Hazards:
         cache, key = self.equations.cache, (Hazards, adaptive)
         if key not in cache:
-            cache[key] = Hazards(self.equations, self._constants(), adaptive)
+            cache[key] = Hazards(self.equations, frozenset(self._constants()), adaptive)
         return cache[key]
 
     def stops(self, t0: Any, t1: Any, dt: float | None) -> Stops | None:
@@ -193,7 +196,7 @@ class SymbolicModel(Model):
                 y[..., 0] == y[..., 0], self._along(self.values[symbol], t, y)
             )
         with np.errstate(all="ignore"):
-            (value,) = Program([expression], list(inputs))(ops, list(inputs.values()))
+            (value,) = to_program([expression], list(inputs))(ops, list(inputs.values()))
         return (
             value
             if expression.is_Boolean or expression.is_Relational

@@ -15,6 +15,7 @@ from optcontrol.control.trajectory.collocation.scales import Scales
 from optcontrol.control.trajectory.guess import Guess
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.shooting.linearization import Linearizer
+from optcontrol.graph.from_sympy import to_program
 
 t, x, v, u, w, z = sp.symbols("t x v u w z")
 
@@ -28,7 +29,7 @@ def differences(function, point, step=1e-6):
 def test_a_native_function_takes_any_number_of_points(count):
     a, b = columns = np.random.default_rng(0).normal(size=(2, count))
     expected = [np.sin(a) * b, np.maximum(a, 0), 2 + 0 * a, b]
-    function = NativeFunction([sp.sin(x) * v, sp.Max(x, 0), 2, v], [x, v])
+    function = NativeFunction(to_program([sp.sin(x) * v, sp.Max(x, 0), 2, v], [x, v]), 2)
     results = np.empty((4, count))
     function.bind(columns, results)()
     assert_allclose([function(columns), results], [expected, expected], atol=1e-15)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import sympy as sp
 
-from optcontrol.backends.lowering import Program
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.collocation.kinks import is_norm
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Outcome, Path, evenly
 from optcontrol.control.trajectory.residuals import end_names, path_names
+from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.posing.inputs import evaluate
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def not_finite(instance: Instance, guess: Path) -> ValueError:
     times = evenly(guess, 100)[1:]
     columns = instance.columns(times, guess(times)[: len(instance.lower)])
     inputs = (*problem.states, *problem.controls, problem.time, *problem.parameters)
-    results = evaluate(Program(list(named.values()), inputs), [*columns]).T
+    results = evaluate(to_program(list(named.values()), inputs), [*columns]).T
     culprit = "A cost or a constraint is not finite"
     for name, values in zip(named, results, strict=True):
         if not (finite := np.isfinite(values)).all():

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 import sympy as sp
 
-from optcontrol.backends.lowering import Program
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.instance import Instance
+from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.calculus import derivative
 
@@ -31,7 +32,7 @@ class Slacks:
         """What must be at most zero."""
         self.of_norms = np.array([kink.is_Pow for kink in kinks], bool)
         """Which slacks divide, and so must stay positive."""
-        self._heights = Program([_sense(kink) * kink for kink in kinks], inputs)
+        self._heights = to_program([_sense(kink) * kink for kink in kinks], inputs)
 
     def start(self, columns: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Their values at some points, and their sizes given those of the variables."""
@@ -97,7 +98,7 @@ def _weights(
         slopes = [derivative(x, slack) for x in replaced]
         slopes = [sp.S.One if x.xreplace(real).is_positive else x for x in slopes]
         if not any(x.has(*real) for x in slopes):
-            weights[kink] = Program(slopes, (problem.time, *problem.parameters))
+            weights[kink] = to_program(slopes, (problem.time, *problem.parameters))
     return weights
 
 

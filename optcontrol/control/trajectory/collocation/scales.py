@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from optcontrol.backends.llvm.function import NativeFunction
+from optcontrol.control.native import native
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path, evenly, magnitudes
-from optcontrol.systems.calculus import gradient
-from optcontrol.systems.equations import regular
+from optcontrol.systems.calculus import gradient, regular
 
 
 class Scales(NamedTuple):
@@ -79,4 +79,4 @@ def _needed(
 def _jacobian(problem: ControlProblem) -> NativeFunction:
     variables = (*problem.states, *problem.controls)
     slopes = [regular(slope) for rate in problem.rates for slope in gradient(rate, variables)]
-    return NativeFunction(slopes, (*variables, problem.time, *problem.parameters))
+    return native(slopes, (*variables, problem.time, *problem.parameters))

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import sympy as sp
 
-from optcontrol.backends.llvm.function import NativeFunction
+from optcontrol.control.native import native
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.collocation.kinks import Kinks, Slacks
 from optcontrol.control.trajectory.collocation.polynomials import DEGREE
-from optcontrol.systems.calculus import gradient
-from optcontrol.systems.equations import regular
+from optcontrol.systems.calculus import gradient, partials, regular
 
 
 class Differentiated:
@@ -30,7 +29,6 @@ class Differentiated:
         lanes: int | None = None,
     ) -> None:
         self.count, self.variables = len(expressions), len(variables)
-        partials = problem.equations.partials
         multipliers = [sp.Dummy() for _ in expressions]
         jacobian = partials(expressions, variables)
         slopes = [sp.S.Zero] * len(variables)
@@ -46,8 +44,8 @@ class Differentiated:
         )
         """The rows and the columns of the entries."""
         inputs = (*variables, *data, *multipliers)
-        self.first = NativeFunction([*expressions, *map(regular, jacobian.values())], inputs, lanes)
-        self.second = NativeFunction([*map(regular, hessian.values())], inputs, lanes)
+        self.first = native([*expressions, *map(regular, jacobian.values())], inputs, lanes)
+        self.second = native([*map(regular, hessian.values())], inputs, lanes)
 
 
 class Terms:

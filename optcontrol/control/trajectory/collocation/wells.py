@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
-from optcontrol.backends.lowering import Program
 from optcontrol.control.argmin import NoMinimum, spread
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import values_at
@@ -19,6 +18,8 @@ from optcontrol.control.trajectory.collocation.terms import Terms
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path, evenly
 from optcontrol.control.trajectory.residuals import hamiltonians
+from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.jumps import switches_in
@@ -160,7 +161,7 @@ def _suspects(
     inputs = (*problem.states, *controls, *conditions.costates, problem.time, *problem.parameters)
     return (
         np.array([u in loose for u in controls]),
-        Program(conditions.convexity, inputs) if conditions.convexity else None,
+        to_program(conditions.convexity, inputs) if conditions.convexity else None,
         np.array([conditions.kinds[u] == "quadratic" for u in controls]),
     )
 

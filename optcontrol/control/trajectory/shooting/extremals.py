@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from optcontrol.backends.llvm.function import NativeFunction
+from optcontrol.control.native import native
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import as_written
-from optcontrol.systems.calculus import gradient
-from optcontrol.systems.equations import regular
+from optcontrol.systems.calculus import gradient, partials, regular
 from optcontrol.systems.ode import ODE
 
 
@@ -31,7 +30,7 @@ class Extremals:
 
         def along(expressions: Sequence[sp.Expr], variables: Any, changes: Any) -> list[sp.Expr]:
             sums = [sp.S.Zero] * len(expressions)
-            for (i, j), slope in problem.equations.partials(expressions, variables).items():
+            for (i, j), slope in partials(expressions, variables).items():
                 sums[i] += regular(slope) * changes[j]
             return sums
 
@@ -45,9 +44,9 @@ class Extremals:
         self.flow = system((*z, sp.Dummy(), sp.Dummy()), (*rates, problem.running_cost, sentinel))
         self.tangent = system((*z, *tangent, sp.Dummy()), (*rates, *linearized, sentinel))
         data = (time, *problem.parameters)
-        self.rates = NativeFunction(self.tangent.equations.rates[:-1], (*z, *tangent, *data))
+        self.rates = native(self.tangent.equations.rates[:-1], (*z, *tangent, *data))
         """Of `tangent`."""
-        self.controls = NativeFunction([*laws, *pontryagin.convexity], (*z, *data))
+        self.controls = native([*laws, *pontryagin.convexity], (*z, *data))
         """Followed by what must be positive for them to be a minimum."""
 
 
@@ -86,7 +85,7 @@ class EndConditions:
         normals = map(by_end, (*problem.final_equalities, *problem.final_inequalities))
         second = [pontryagin.minimized(x) for row in (*curvature, *normals) for x in row]
         first = [x for c in conditions for x in (c, *gradient(c, unknowns))]
-        self._function = NativeFunction(
+        self._function = native(
             [*map(regular, first + second)],
             (*states, *pontryagin.costates, *multipliers, time, *problem.parameters),
             lanes=1,

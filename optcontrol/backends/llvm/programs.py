@@ -1,0 +1,243 @@
+"""A `Program` as native functions, which are written once however many stages call them."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from optcontrol.backends.llvm.elementary import SERIES
+from optcontrol.backends.llvm.emitter import BIT, Array, Emitter
+from optcontrol.backends.llvm.schedule import Schedule, Statement, Write
+from optcontrol.backends.llvm.shared_data import DATA_OPERATIONS
+from optcontrol.backends.llvm.values import Index, Mask, Scalar
+from optcontrol.graph.nodes import Node
+from optcontrol.graph.program import Arithmetic, Program, evaluate
+from optcontrol.graph.rolling import compacted
+
+_INLINE_LIMIT = 100  # operations in a program; a longer one stays a function
+_STACK_LIMIT = 2048  # numbers of scratch memory
+_SHORT_SUM = 8  # terms, which are unrolled so that the loop around them runs in SIMD lanes
+
+Number = Scalar | Mask | float
+
+
+class Subroutines:
+    """A program for inputs in arrays of the given `sizes`. Output k goes to `places[k]`."""
+
+    def __init__(
+        self,
+        ops: Arithmetic,
+        emitter: Emitter,
+        program: Program,
+        sizes: Sequence[int],
+        places: np.ndarray | None = None,
+    ) -> None:
+        self.ops, self.emitter = ops, emitter
+        self.edges = [0, *accumulate(sizes[:-1])]
+        self.places = np.arange(program.size) if places is None else places
+        self.schedule = schedule = Schedule(compacted(program.outputs, self.edges))
+        on_stack = schedule.scratch_size * emitter.lanes <= _STACK_LIMIT
+        self._scratch = Array.allocate(emitter, schedule.scratch_size or 1, on_stack)
+        emitter.has_long_loops |= schedule.has_loops
+
+    def __call__(self, inputs: Sequence[Array], data: ir.Value, out: Array, small: bool) -> None:
+        """The inputs have the stride of `out`. Only a `small` state is worth inlining for."""
+        emitter, schedule = self.emitter, self.schedule
+        inline = (
+            small and schedule.length <= _INLINE_LIMIT + len(self.places) and not schedule.has_loops
+        )
+        strides = [out.stride.ir] if isinstance(out.stride, Index) else []
+        arguments = [
+            data,
+            self._scratch.pointer,
+            out.pointer,
+            *(x.pointer for x in inputs),
+            *strides,
+        ]
+
+        def piece(statements: list[Statement], *given: ir.Value) -> None:
+            data, scratch, *pointers = given[: len(given) - len(strides)]
+            stride = Index(emitter, given[-1]) if strides else None
+            out, *inputs = (Array(emitter, pointer, stride) for pointer in pointers)
+            _Piece(self, inputs, data, Array(emitter, scratch), out).write(statements)
+
+        def whole(*given: ir.Value) -> None:
+            alone = len(schedule.pieces) == 1
+            for k, statements in enumerate(schedule.pieces):
+                emitter.subroutine((self, k), partial(piece, statements), given, inline=alone)
+
+        emitter.subroutine(self, whole, arguments, inline=inline)
+
+
+class _Position(NamedTuple):
+    """Element `column` of row `row`, in a vector that is taken as rows of `width` elements."""
+
+    row: Index | int
+    column: Index | int = 0
+    width: int = 1
+
+    @property
+    def flat(self) -> Index | int:
+        return self.row * self.width + self.column
+
+
+class _Piece:
+    """Writes the body of one function."""
+
+    def __init__(
+        self, owner: Subroutines, inputs: list[Array], data: ir.Value, scratch: Array, out: Array
+    ) -> None:
+        self._owner, self._emitter, self._schedule = owner, owner.emitter, owner.schedule
+        self._inputs, self._data, self._scratch, self._out = inputs, data, scratch, out
+        self._scalars: dict[Node, Number] = {}
+        self._beyond: ir.Value | None = None
+        """While series stand in for the C library: a flag for an argument beyond their reach."""
+
+    def write(self, statements: Iterable[Statement]) -> None:
+        for statement in statements:
+            node = statement.node
+            if isinstance(statement, Write):
+                self._write(statement)
+                continue
+            if node.op == "sum":
+                total = Array.allocate(self._emitter, 1)
+                self._loop(node, partial(self._sum, node, total.__setitem__))
+                value: Number = total[0]
+            elif node.op == "take":
+                value = self._load(node.args[0], int(node.table[0]))
+            else:
+                value = self._apply(node.op, [self._scalar(x) for x in node.args])
+            self._scalars[node] = value
+            if node in self._schedule.places:
+                self._scratch[self._schedule.places[node]] = self._as_number(value)
+
+    def _as_number(self, value: Number) -> Number:
+        return self._emitter.where(value, 1.0, 0.0) if isinstance(value, Mask | bool) else value
+
+    def _scalar(self, node: Node) -> Number:
+        if node not in self._scalars:
+            value = self._load(node, 0) if node.value is None else node.value
+            self._scalars[node] = value != 0 if node.boolean else value
+        return self._scalars[node]
+
+    def _load(self, node: Node, index: Index | int) -> Scalar:
+        """An element of a node that is in memory."""
+        emitter, edges = self._emitter, self._owner.edges
+        if node.op == "input":
+            array = bisect_right(edges, node.start) - 1
+            return self._inputs[array][index + (node.start - edges[array])]
+        if node.op == "data":
+            return emitter.shared(self._data, index + node.start)
+        if node.op == "table":
+            return emitter.shared(emitter.table(node.table), index)
+        return self._scratch[index + self._schedule.places[node]]
+
+    def _apply(self, op: str, arguments: list[Number]) -> Number:
+        emitter = self._emitter
+        if op in DATA_OPERATIONS:
+            return DATA_OPERATIONS[op](emitter, self._data, *map(emitter.scalar, arguments))
+        if op in SERIES and self._beyond is not None:
+            value, beyond = SERIES[op](emitter.scalar(arguments[0]))
+            earlier = emitter.builder.load(self._beyond, typ=BIT)
+            emitter.builder.store(emitter.builder.or_(earlier, beyond.ir), self._beyond)
+            return value
+        if all(isinstance(x, float) for x in arguments):  # Python would raise where C gives ∞
+            arguments[0] = emitter.scalar(arguments[0])
+        result: Number = evaluate(self._owner.ops, op, arguments)
+        return result
+
+    def _write(self, statement: Write) -> None:
+        node, start = statement.node, statement.start
+        array, places = self._scratch, np.arange(start, start + node.size)
+        if statement.is_output:
+            array, places = self._out, self._owner.places[places]
+        place = self._emitter.lookup(places)
+
+        def store(index: Index | int, value: Number) -> None:
+            array[place(index)] = self._as_number(value)
+
+        def each() -> None:
+            for i in self._emitter.loop(0, node.size):
+                store(i, self._element(node, _Position(i), statement.fills))
+
+        if node.size == 1:
+            store(0, self._scalar(node))
+        elif statement.fills or node not in self._schedule.places:
+            self._loop(node, partial(self._sum, node, store) if node.op == "sum" else each)
+        else:
+            each()
+
+    def _loop(self, node: Node, write: Callable[[], None]) -> None:
+        """Calls to the C library keep a loop out of SIMD lanes, so series are tried first."""
+        emitter, nodes = self._emitter, [*self._schedule.fused(node), node]
+        for x in nodes[:-1]:
+            if x.size == 1:
+                self._scalar(x)
+        own = [node, *(x for x in nodes if x.size > 1 and x not in self._schedule.places)]
+        if emitter.lanes > 1 or not any(x.op in SERIES for x in own):
+            write()
+            return
+        self._beyond = flag = emitter.allocate(BIT)
+        emitter.builder.store(BIT(0), flag)
+        write()
+        self._beyond = None
+        with emitter.branch(emitter.builder.load(flag, typ=BIT)):
+            write()
+
+    def _element(self, vector: Node, at: _Position, compute: bool = False) -> Number:
+        """One element, from memory if the vector is stored and not to be computed here."""
+        places = self._schedule.places
+        values: dict[Node, Number] = {}
+        nodes = self._schedule.fused(vector) if compute or vector not in places else []
+        for node in [*nodes, vector]:
+            if node.size == 1:
+                values[node] = self._scalar(node)
+            elif not node.args or (node in places and not (compute and node is vector)):
+                continue
+            elif node.op == "take":
+                (source,) = node.args
+                values[node] = (
+                    values[source]
+                    if source.size == 1
+                    else self._load(source, self._index(node, at))
+                )
+            else:
+                for x in node.args:
+                    if x not in values:
+                        values[x] = self._load(x, at.flat)
+                values[node] = self._apply(node.op, [values[x] for x in node.args])
+        return values[vector] if vector in values else self._load(vector, at.flat)
+
+    def _index(self, take: Node, at: _Position) -> Index | int:
+        """A matrix of indices is often a column plus a row, which need little or no table."""
+        lookup, indices = self._emitter.lookup, take.table.reshape(-1, at.width)
+        across = indices[0] - indices[0, 0]
+        if (indices == indices[:, :1] + across).all():
+            return lookup(indices[:, 0])(at.row) + lookup(across)(at.column)
+        return lookup(take.table)(at.flat)
+
+    def _sum(self, node: Node, store: Callable[[Index | int, Number], None]) -> None:
+        emitter, (terms,), offsets = self._emitter, node.args, node.table
+        width, total = int(offsets[1]), Array.allocate(emitter, 1)
+        even = width > 0 and bool((np.diff(offsets) == width).all())
+        # Long even sums may be reordered into SIMD lanes. The others keep their order.
+        flags = ("contract", "reassoc") if even and width > _SHORT_SUM else ("contract",)
+        for row in emitter.loop(0, node.size):
+            positions: Iterable[_Position]
+            if even:
+                columns = range(width) if width <= _SHORT_SUM else emitter.loop(0, width)
+                positions = (_Position(row, column, width) for column in columns)
+            else:
+                ends = (emitter.lookup(x)(row) for x in (offsets[:-1], offsets[1:]))
+                positions = map(_Position, emitter.loop(*ends))
+            total[0] = 0.0
+            for position in positions:
+                term = emitter.scalar(self._element(terms, position)).ir
+                total[0] = Scalar(emitter, emitter.builder.fadd(total[0].ir, term, flags=flags))
+            store(row, total[0])

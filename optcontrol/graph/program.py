@@ -1,0 +1,115 @@
+"""A graph with its outputs, and its evaluation on any back end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Protocol, TypeAlias
+
+from optcontrol.graph.nodes import TRUE, Node, apply
+from optcontrol.graph.rolling import unrolled
+from optcontrol.graph.table import OPERATIONS
+from optcontrol.graph.traversal import (
+    Listing,
+    digest,
+    from_listing,
+    listed,
+    ordered,
+    with_arguments,
+)
+
+Value: TypeAlias = Any
+"""Whatever a back end computes with: a number, an array, a tensor or an instruction's result."""
+
+
+class Arithmetic(Protocol):
+    """A back end, which also has the methods that the table of operations names."""
+
+    @property
+    def recording(self) -> bool: ...
+
+    def apply(self, name: str, *arguments: Value) -> Value: ...
+
+
+def evaluate(ops: Arithmetic, op: str, arguments: Sequence[Value]) -> Value:
+    """One elementwise operation."""
+    value = OPERATIONS[op].value
+    if value is None:
+        return ops.apply(op, *arguments)
+    return getattr(ops, value)(*arguments) if isinstance(value, str) else value(*arguments)
+
+
+class Program:
+    """Computes its outputs, end to end, from a flat list of inputs, and each shared node once."""
+
+    def __init__(self, outputs: Sequence[Node]) -> None:
+        self.outputs = tuple(outputs)
+        self.size = sum(node.size for node in outputs)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.outputs)
+
+    def __repr__(self) -> str:
+        return f"Program({self.digest})"
+
+    def __reduce__(self) -> tuple[Callable[[Listing], Program], tuple[Listing]]:
+        return _from_listing, (listed(self.outputs),)
+
+    @cached_property
+    def constants(self) -> list[float | None]:
+        """For each number of the output, its value if that is fixed."""
+        return [node.value for node in self.outputs for _ in range(node.size)]
+
+    def __call__(self, ops: Arithmetic, inputs: Sequence[Value]) -> list[Value]:
+        """Run it a scalar at a time. The inputs may be arrays, which broadcast."""
+        return (self._gated if ops.recording else self._plain).run(ops, inputs)
+
+    @cached_property
+    def _scalars(self) -> list[Node]:
+        return unrolled(self.outputs, math.inf)
+
+    @cached_property
+    def _plain(self) -> _Instructions:
+        return _Instructions(self._scalars)
+
+    @cached_property
+    def _gated(self) -> _Instructions:
+        return _Instructions(_gated(self._scalars, TRUE))
+
+
+def _from_listing(listing: Listing) -> Program:
+    return Program(from_listing(listing))
+
+
+class _Instructions:
+    def __init__(self, outputs: Sequence[Node]) -> None:
+        slot = {node: k for k, node in enumerate(ordered(outputs))}
+        self._constants = [node.value for node in slot]
+        self._inputs = [(slot[node], node.start) for node in slot if node.op == "input"]
+        self._steps = [(slot[x], x.op, [slot[a] for a in x.args]) for x in slot if x.args]
+        self._outputs = [slot[node] for node in outputs]
+
+    def run(self, ops: Arithmetic, inputs: Sequence[Value]) -> list[Value]:
+        values: list[Value] = self._constants.copy()
+        for slot, index in self._inputs:
+            values[slot] = inputs[index]
+        for slot, op, arguments in self._steps:
+            values[slot] = evaluate(ops, op, [values[argument] for argument in arguments])
+        return [values[slot] for slot in self._outputs]
+
+
+def _gated(outputs: Sequence[Node], taken: Node) -> list[Node]:
+    """Give each branch its own gated inputs, so that autograd gets no NaN from an unused one."""
+    new: dict[Node, Node] = {}
+    for node in ordered(outputs, lambda node: node.op == "where"):
+        if node.op == "where":
+            mask, yes, no = node.args
+            branches = *_gated([yes], taken & mask), *_gated([no], taken & ~mask)
+            new[node] = apply("where", mask, *branches)
+        elif node.op == "input" and taken is not TRUE:
+            new[node] = apply("gate", taken, node)
+        else:
+            new[node] = with_arguments(node, [new[x] for x in node.args])
+    return [new[node] for node in outputs]

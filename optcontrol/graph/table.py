@@ -1,0 +1,169 @@
+"""The table of elementwise operations: for each, its value and its partial derivatives.
+
+A row with no `value` is a function that every back end applies by name: one of C's math library,
+or a `special` one of scipy's.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from optcontrol.graph.nodes import Node, Operand, apply, as_node, sign, where
+
+
+class Operation(NamedTuple):
+    partials: Callable[..., Sequence[Operand | None]] | None = None
+    """From the result and the arguments, the slope by each argument, or None where there is no
+    formula for it. Without this function, the result is constant between its jumps."""
+    value: Callable[..., object] | str | None = None
+    """A Python operator, or the name of a method of the back end."""
+    singular: tuple[int, ...] = ()
+    """The arguments at some values of which a slope is infinite."""
+    special: bool = False
+    """It is the function of `scipy.special` with this name. "airy:1" is airy's second result."""
+
+
+def call(name: str, *arguments: Operand) -> Node:
+    return apply(name, *map(as_node, arguments))
+
+
+def _special(partials: Callable[..., Sequence[Operand | None]], *singular: int) -> Operation:
+    return Operation(partials, singular=singular, special=True)
+
+
+def _share(a: Node, b: Node) -> tuple[Node, Node]:
+    """The slopes of the greater of two numbers. They share it evenly at a tie."""
+    return where(a < b, 0, where(b < a, 1, 0.5)), where(a < b, 1, where(b < a, 0, 0.5))
+
+
+def _bessel(name: str, lower: float, higher: float) -> Operation:
+    """Its slope is a combination of the neighbouring orders (DLMF 10.6.1 and 10.29.1)."""
+    return _special(
+        lambda _, order, x: [
+            None,
+            lower * call(name, order - 1, x) + higher * call(name, order + 1, x),
+        ]
+    )
+
+
+def _gamma_density(a: Node, x: Node) -> Node:
+    return call("exp", call("xlogy", a - 1, x) - x - call("gammaln", a))
+
+
+def _bell(x: Node) -> Node:
+    return 2 / math.sqrt(math.pi) * call("exp", x)
+
+
+def hurwitz_zeta(s: Node, q: Node) -> Node:
+    """Σ (q + k)⁻ˢ by the Euler–Maclaurin formula (DLMF 25.11.43), for q above −12."""
+    shifted = q + 24
+    total = sum(((q + k) ** -s for k in range(24)), shifted**-s * (shifted / (s - 1) + 0.5))
+    term = s * shifted ** (-s - 1)
+    for k, bernoulli in enumerate([1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730], 1):
+        total += bernoulli / math.factorial(2 * k) * term
+        term *= (s + (2 * k - 1)) * (s + 2 * k) / (shifted * shifted)
+    return where(q > -12, total, math.nan)
+
+
+def lambert_w(x: Node) -> Node:
+    """The principal branch, by Halley's iteration (Corless and others, 1996)."""
+    near, far = (2 * (math.e * x + 1)) ** 0.5, call("log1p", x)
+    w = where(x < -0.25, near - 1 - near * near / 3, far * (1 - call("log1p", far) / (2 + far)))
+    for _ in range(4):
+        excess = w - x * call("exp", -w)
+        w -= call("finite_or_zero", excess / (w + 1 - (w + 2) * excess / (2 * w + 2)))
+    return w
+
+
+def _beta_slopes(r: Node, a: Node, b: Node) -> list[Node]:
+    return [r * (call("psi", x) - call("psi", a + b)) for x in (a, b)]
+
+
+OPERATIONS: dict[str, Operation] = {
+    "add": Operation(lambda r, a, b: [1, 1], operator.add),
+    "sub": Operation(lambda r, a, b: [1, -1], operator.sub),
+    "neg": Operation(lambda r, x: [-1], operator.neg),
+    "mul": Operation(lambda r, a, b: [b, a], operator.mul),
+    "div": Operation(lambda r, a, b: [1 / b, -r / b], operator.truediv, singular=(1,)),
+    "pow": Operation(lambda r, a, b: [b * a ** (b - 1), r * call("log", a)], singular=(0, 1)),
+    "sqrt": Operation(lambda r, x: [0.5 / r], "sqrt", singular=(0,)),
+    "hypot": Operation(lambda r, a, b: [a / r, b / r], singular=(0, 1)),
+    # Comparisons, choices and steps
+    "lt": Operation(value=operator.lt),
+    "le": Operation(value=operator.le),
+    "eq": Operation(value=operator.eq),
+    "ne": Operation(value=operator.ne),
+    "and": Operation(value=operator.and_),
+    "or": Operation(value=operator.or_),
+    "xor": Operation(value=operator.xor),
+    "not": Operation(value="invert"),
+    "where": Operation(value="where"),  # its slope is the chosen branch's, even beside a NaN
+    "abs": Operation(lambda r, x: [sign(x)], abs),
+    "maximum": Operation(lambda r, a, b: _share(a, b), "maximum"),
+    "minimum": Operation(lambda r, a, b: _share(b, a), "minimum"),
+    "copysign": Operation(lambda r, a, b: [sign(a) * sign(r), 0]),
+    "floor": Operation(),
+    "ceil": Operation(),
+    "trunc": Operation(),
+    "rint": Operation(),
+    "fmod": Operation(lambda r, a, b: [1, -call("trunc", a / b)]),
+    # Elementary functions
+    "exp": Operation(lambda r, x: [r]),
+    "expm1": Operation(lambda r, x: [call("exp", x)]),
+    "log": Operation(lambda r, x: [1 / x], singular=(0,)),
+    "log1p": Operation(lambda r, x: [1 / (1 + x)], singular=(0,)),
+    "log2": Operation(lambda r, x: [1 / (math.log(2) * x)], singular=(0,)),
+    "log10": Operation(lambda r, x: [1 / (math.log(10) * x)], singular=(0,)),
+    "sin": Operation(lambda r, x: [call("cos", x)]),
+    "cos": Operation(lambda r, x: [-call("sin", x)]),
+    "tan": Operation(lambda r, x: [1 + r * r]),
+    "asin": Operation(lambda r, x: [(1 - x * x) ** -0.5], singular=(0,)),
+    "acos": Operation(lambda r, x: [-((1 - x * x) ** -0.5)], singular=(0,)),
+    "atan": Operation(lambda r, x: [1 / (1 + x * x)], singular=(0,)),
+    "atan2": Operation(
+        lambda r, y, x: [x / (x * x + y * y), -y / (x * x + y * y)], singular=(0, 1)
+    ),
+    "sinh": Operation(lambda r, x: [call("cosh", x)]),
+    "cosh": Operation(lambda r, x: [call("sinh", x)]),
+    "tanh": Operation(lambda r, x: [1 - r * r]),
+    "asinh": Operation(lambda r, x: [(x * x + 1) ** -0.5], singular=(0,)),
+    "acosh": Operation(lambda r, x: [(x * x - 1) ** -0.5], singular=(0,)),
+    "atanh": Operation(lambda r, x: [1 / (1 - x * x)], singular=(0,)),
+    "erf": Operation(lambda r, x: [_bell(-x * x)]),
+    "erfc": Operation(lambda r, x: [-_bell(-x * x)]),
+    # Special functions
+    "gamma": _special(lambda r, x: [r * call("psi", x)]),
+    "gammaln": _special(lambda r, x: [call("psi", x)]),
+    "psi": _special(lambda r, x: [hurwitz_zeta(as_node(2), x)]),
+    "beta": _special(_beta_slopes),
+    "gammainc": _special(lambda r, a, x: [None, _gamma_density(a, x)], 1),
+    "gammaincc": _special(lambda r, a, x: [None, -_gamma_density(a, x)], 1),
+    "xlogy": _special(lambda r, a, b: [call("log", b), a / b], 0, 1),
+    "erfi": _special(lambda r, x: [_bell(x * x)]),
+    "erfcx": _special(lambda r, x: [2 * x * r - 2 / math.sqrt(math.pi)]),
+    "erfinv": _special(lambda r, x: [1 / _bell(-r * r)]),
+    "expi": _special(lambda r, x: [call("exp", x) / x]),
+    "sici:0": _special(lambda r, x: [where(call("eq", x, 0), 1, call("sin", x) / x)]),
+    "sici:1": _special(lambda r, x: [call("cos", x) / x], 0),
+    "fresnel:0": _special(lambda r, x: [call("sin", math.pi / 2 * x * x)]),
+    "fresnel:1": _special(lambda r, x: [call("cos", math.pi / 2 * x * x)]),
+    "airy:0": _special(lambda r, x: [call("airy:1", x)]),
+    "airy:1": _special(lambda r, x: [x * call("airy:0", x)]),
+    "airy:2": _special(lambda r, x: [call("airy:3", x)]),
+    "airy:3": _special(lambda r, x: [x * call("airy:2", x)]),
+    "ellipk": _special(lambda r, m: [(call("ellipe", m) / (1 - m) - r) / (2 * m)]),
+    "ellipe": _special(lambda r, m: [(r - call("ellipk", m)) / (2 * m)]),
+    "jv": _bessel("jv", 0.5, -0.5),
+    "yv": _bessel("yv", 0.5, -0.5),
+    "iv": _bessel("iv", 0.5, 0.5),
+    "kv": _bessel("kv", -0.5, -0.5),
+    # What passes and front ends need
+    "finite_or_zero": Operation(lambda r, x: [1], "finite_or_zero"),
+    "gate": Operation(lambda r, mask, x: [0, 1], "gate"),
+    "read": Operation(),  # the data at a position
+    "search": Operation(),  # (x, position, count): which interval between the data there holds x
+    "checked": Operation(lambda r, x, fault: [1, 0]),  # x; a fault that is not 0 marks the data
+}

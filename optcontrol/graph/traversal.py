@@ -1,0 +1,85 @@
+"""Walking a graph without recursion: its order, substitution, and its flat form."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from optcontrol.graph.nodes import Detail, Node, Table, rebuilt
+
+Listing: TypeAlias = tuple[list[tuple[str, list[int], int, Detail]], list[int]]
+
+
+def ordered(outputs: Iterable[Node], is_leaf: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every node that the outputs need, each once and after its arguments."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    path: list[Node] = []
+    pending = [iter(outputs)]
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                if node.args and not (is_leaf and is_leaf(node)):
+                    path.append(node)
+                    pending.append(iter(node.args))
+                    break
+                order.append(node)
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
+    return order
+
+
+def use_counts(order: Iterable[Node], outputs: Iterable[Node]) -> Counter[Node]:
+    """How often each node is an argument or an output."""
+    return Counter([*(x for node in order for x in node.args), *outputs])
+
+
+def with_arguments(node: Node, args: Sequence[Node]) -> Node:
+    """The same operation on other arguments of the same sizes."""
+    return node if tuple(args) == node.args else rebuilt(node.op, args, node.size, node.detail)
+
+
+def substituted(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    new = dict(replacements)
+    for node in ordered(outputs, new.__contains__):
+        if node not in new:
+            new[node] = with_arguments(node, [new[x] for x in node.args])
+    return [new[node] for node in outputs]
+
+
+def inputs_read(outputs: Iterable[Node]) -> set[int]:
+    """The indices of the inputs that the outputs depend on."""
+    stretches = (node for node in ordered(outputs) if node.op == "input")
+    return {index for node in stretches for index in range(node.start, node.start + node.size)}
+
+
+def listed(outputs: Sequence[Node]) -> Listing:
+    """The graph as a list in which nodes refer to earlier ones by position, for pickling."""
+    place = {node: k for k, node in enumerate(ordered(outputs))}
+    rows = [(x.op, [place[a] for a in x.args], x.size, x.detail) for x in place]
+    return rows, [place[node] for node in outputs]
+
+
+def from_listing(listing: Listing) -> list[Node]:
+    rows, outputs = listing
+    nodes: list[Node] = []
+    for op, args, size, detail in rows:
+        nodes.append(rebuilt(op, [nodes[k] for k in args], size, detail))
+    return [nodes[k] for k in outputs]
+
+
+def digest(outputs: Sequence[Node]) -> str:
+    """A name for the graph that is the same in every process."""
+    rows, places = listed(outputs)
+    total = hashlib.sha256(repr(places).encode())
+    for *parts, detail in rows:
+        is_table = isinstance(detail, Table)
+        total.update(repr((parts, None if is_table else detail)).encode())
+        if isinstance(detail, Table):
+            total.update(detail.values.data)
+    return total.hexdigest()
