@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -27,11 +28,11 @@ class Free:
             raise ValueError(f"Free needs lower < upper, not {self.lower} and {self.upper}.")
 
 
-def checked_span(t_span: Any) -> tuple[float, float | Free]:
+def checked_span(t_span: Sequence[float | Free]) -> tuple[float, float | Free]:
     """The start as a float, and a later end: a float, or `Free` with bounds from the start on."""
     try:
         start, end = t_span
-        start, end = float(start), end if isinstance(end, Free) else float(end)
+        start, end = float(cast(float, start)), end if isinstance(end, Free) else float(end)
     except (TypeError, ValueError):
         raise TypeError(
             f"t_span must be two numbers, or a number and oc.Free(lower, upper), not {t_span!r}."

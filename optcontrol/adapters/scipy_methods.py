@@ -75,7 +75,7 @@ class _ScipyLoop(Loop):
         rtol = settings.rtol if settings.rtols is None else settings.rtols
         options: dict[str, Any] = {"jac": self._jacobian} if method.has_jacobian else {}
         if progress.dt and not progress.steps:
-            options["first_step"] = min(progress.dt, abs(end - progress.t))
+            options["first_step"] = self.ops.minimum(progress.dt, abs(end - progress.t))
         if self.plan.has_min_step:
             options["min_step"] = settings.min_step
         return getattr(integrate, method.name)(

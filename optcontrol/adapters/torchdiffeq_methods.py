@@ -7,6 +7,7 @@ it integrates dy/ds = dt f(t + s dt, y) from s = 0 to 1, so that each row has it
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 import torch
@@ -36,7 +37,9 @@ class _UnitStep:
         self.zero, self.one = self.y.new_zeros(()), self.y.new_ones(())
         self.slopes: list[Vector] = []
 
-    def __call__(self, s: torch.Tensor, y: torch.Tensor, perturb: Any = None) -> torch.Tensor:
+    def __call__(
+        self, s: torch.Tensor, y: torch.Tensor, perturb: Enum | None = None
+    ) -> torch.Tensor:
         self.slopes.append(self._f(self._t + float(s) * self._dt, self.ops.array(y)))
         return self.scaled(self.slopes[-1])
 

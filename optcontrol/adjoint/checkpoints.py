@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +66,7 @@ def _vectors(ports: Any) -> list[list[Tensor]]:
 class _Recording(EagerDriver):
     """Runs the problem and keeps the start of each stretch."""
 
-    stretches: Any = None
+    stretches: list[_Stretch] = field(default_factory=list)
 
     def _take(self, loop: Loop, before: Progress | Carry, steps: int, watch: Watch | None) -> Carry:
         carry = before if isinstance(before, Carry) else self.start(loop, before)
@@ -103,7 +103,7 @@ class _Recording(EagerDriver):
 
 
 def run_checkpointed(driver: EagerDriver, show: Show) -> Run:
-    recording = _Recording(driver.problem, driver.wrap, driver.watch, [])
+    recording = _Recording(driver.problem, driver.wrap, driver.watch)
     sources = _Sources()
     sources.note(driver.problem.model.y0)
     with torch.no_grad(), sources:
@@ -186,7 +186,7 @@ def _restarted(before: Progress | Carry) -> Progress | Carry:
 
 
 def _pull_back(
-    pairs: Sequence[tuple[Any, Tensor | None]], inputs: Sequence[Any]
+    pairs: Sequence[tuple[Tensor, Tensor | None]], inputs: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """The gradients by `inputs`, given those of some outputs. Anything constant is passed over."""
     pairs = [(x, g) for x, g in pairs if g is not None and getattr(x, "requires_grad", False)]

@@ -1,18 +1,18 @@
 """Keeping the rows that cannot even start out of the others' gradients.
 
 Every row is evaluated at every step, and a zero gradient times such a row's NaN would be NaN in
-whatever the rows share. So a sound row stands in for it, over a span of no length.
+whatever the rows share. So a finite row takes its place, over a span of no length.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
+from optcontrol._core.types import Array
 from optcontrol.adjoint.moving_times import MovingTimes
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.symbolic import SymbolicModel
@@ -49,7 +49,7 @@ def _replaced(problem: Problem, kept: np.ndarray) -> Problem:
     model, settings, layout = problem.model, problem.settings, problem.model.layout
     source = np.where(kept, np.arange(len(kept)), kept.argmax())
 
-    def by_source(value: Any) -> Any:
+    def by_source(value: float | Array) -> float | Array:
         if not getattr(value, "ndim", 0):
             return value
         return layout.ops.precise(value).expand(layout.batch).ravel()[source].reshape(layout.batch)

@@ -6,6 +6,7 @@ that moving time. A kink needs no such term, and nor does a jump at a fixed time
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from optcontrol.adjoint.probe import Probe
 from optcontrol.adjoint.refusals import Refusal, jump_in_state, jump_in_time, refusing
 from optcontrol.backends.continuity import detaches
 from optcontrol.backends.interception import Replacing, uncompiled
+from optcontrol.backends.operations import Scalar
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.integrate.state import Progress
@@ -45,7 +47,7 @@ class JumpWatch:
     def _rows(self, y: Tensor) -> Tensor:
         return y.detach().reshape(self._layout.rows, -1)
 
-    def _field(self, segment: Any) -> Rate:
+    def _field(self, segment: Scalar) -> Rate:
         rate = self._probe.field(segment)
         return lambda t, y: rate(t, y).detach()
 
@@ -65,7 +67,7 @@ class JumpWatch:
             with probe.aside(), torch.no_grad():
                 self._search(before, after)
 
-    def _point(self, progress: Progress, segment: Any) -> Point:
+    def _point(self, progress: Progress, segment: Scalar) -> Point:
         t, y = self._probe.time(progress.t, segment), self._rows(progress.y)
         return Point(t, y, self._field(segment)(t, y))
 
@@ -149,7 +151,9 @@ def _nonzero(size: Tensor) -> Tensor:
 class _Shifting(Replacing):
     """A source that the field detaches stays as it is."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         if detaches(func):
             return func(*args, **kwargs or {})
         return super().__torch_function__(func, types, args, kwargs)

@@ -39,7 +39,7 @@ class MovingTimes:
         t = ops.precise(t).expand(layout.rows).reshape((-1, 1) if layout.batch else ())
         if segments:
             earlier = (settings.t1 < settings.t0) != arriving
-            index = segments.entered(host, earlier).astype(int)
+            index = np.asarray(segments.entered(host, earlier), int)
             entries = segments.table[np.arange(len(segments.table)), index]
             t = t + ops.precise(np.where(earlier, -8, 8) * np.spacing(abs(host))).reshape(t.shape)
             terms = [ops.precise(column).reshape(t.shape) for column in entries.T[2:]]

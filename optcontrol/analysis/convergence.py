@@ -15,6 +15,7 @@ import sympy as sp
 from optcontrol._core.arrays import is_tensor
 from optcontrol._core.errors import SolverError
 from optcontrol._core.naming import unknown
+from optcontrol._core.types import ArrayLike, Span, StateLike
 from optcontrol._solve import solve
 from optcontrol.analysis.labels import label
 from optcontrol.backends.operations import leaves
@@ -22,6 +23,7 @@ from optcontrol.integrate.output.solution import Solution
 from optcontrol.integrate.posing.schedule import span_ends
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import get_stepper
+from optcontrol.systems.callables import System
 from optcontrol.systems.hamiltonian import Hamiltonian
 
 if TYPE_CHECKING:
@@ -35,18 +37,18 @@ _TIMING_SECONDS, _MOST_TIMINGS = 0.01, 20
 Solver = Callable[..., Solution]
 
 
-def _flat(state: Any) -> np.ndarray:
+def _flat(state: StateLike) -> np.ndarray:
     parts = (x.numpy(force=True) if is_tensor(x) else x for x in leaves(state))
     return np.concatenate([np.ravel(part) for part in parts])
 
 
-def _solver(system: Any, t_span: Any, y0: Any, options: Mapping[str, Any]) -> Solver:
+def _solver(system: System, t_span: Span, y0: StateLike, options: Mapping[str, Any]) -> Solver:
     if taken := sorted({"method", "dt", "rtol"} & options.keys()):
         raise TypeError(f"{taken[0]}= is what this comparison varies, so it is not an option here.")
     return partial(solve, system, t_span, y0, **{"t_eval": np.empty(0), **options})
 
 
-def _reference(run: Solver, exact: Any, rtol: float = 1e-13) -> np.ndarray:
+def _reference(run: Solver, exact: StateLike | None, rtol: float = 1e-13) -> np.ndarray:
     if exact is not None:
         return _flat(exact)
     try:
@@ -72,11 +74,11 @@ def _driven_particle() -> tuple[Hamiltonian, tuple[float, float], list[float]]:
 
 def observed_order(
     method: str | Stepper,
-    system: Any = None,
-    t_span: Any = None,
-    y0: Any = None,
+    system: System | None = None,
+    t_span: Span | None = None,
+    y0: StateLike | None = None,
     *,
-    exact: Any = None,
+    exact: StateLike | None = None,
     **options: Any,
 ) -> float:
     """The p with which the error at the end falls as dtᵖ, as fixed steps are halved.
@@ -178,14 +180,14 @@ class WorkPrecision:
 
 
 def work_precision(
-    system: Any,
-    t_span: Any,
-    y0: Any,
+    system: System,
+    t_span: Span,
+    y0: StateLike,
     methods: Sequence[str | Stepper] | Mapping[str, str | Stepper],
     *,
-    rtol: Any = None,
-    dt: Any = None,
-    exact: Any = None,
+    rtol: ArrayLike | None = None,
+    dt: ArrayLike | None = None,
+    exact: StateLike | None = None,
     **options: Any,
 ) -> WorkPrecision:
     """Solve one problem with several methods and settings, measuring each solve's error and cost.
@@ -213,7 +215,9 @@ def work_precision(
     return WorkPrecision(varied, tuple(measurements))
 
 
-def _labelled(methods: Any) -> Mapping[str, str | Stepper]:
+def _labelled(
+    methods: Sequence[str | Stepper] | Mapping[str, str | Stepper],
+) -> Mapping[str, str | Stepper]:
     if isinstance(methods, Mapping):
         return methods
     labelled: dict[str, str | Stepper] = {}

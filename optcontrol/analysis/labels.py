@@ -1,5 +1,7 @@
 """How a stepper is written in a legend, and in code."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any
 

@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import mpmath
 import numpy as np
 import sympy as sp
 from numpy.polynomial import Polynomial
 
+from optcontrol._core.types import ArrayLike
 from optcontrol.analysis.tracing import z
+
+if TYPE_CHECKING:
+    from sympy.polys.fields import FracElement
 
 _ROUNDING = sp.Rational(1, 10**10)  # what is smaller, in proportion, is taken for zero
 _PRECISION = sp.Rational(1, 2**64)  # to which roots are refined
@@ -49,7 +53,7 @@ class RationalFunction:
     denominator: sp.Poly
 
     @classmethod
-    def of(cls, traced: Any) -> RationalFunction:
+    def of(cls, traced: FracElement) -> RationalFunction:
         """From an element of sympy's field, scaled so that the lowest coefficient of Q is 1."""
         p, q = (sp.Poly.from_dict(dict(x), z, domain=sp.QQ) for x in (traced.numer, traced.denom))
         return cls(*(_without_rounding(x.quo_ground(q.EC())) for x in (p, q)))
@@ -75,7 +79,7 @@ class RationalFunction:
             for root in _complex_roots(factor)
         ]
 
-    def __call__(self, points: Any) -> np.ndarray:
+    def __call__(self, points: ArrayLike) -> np.ndarray:
         """Evaluate as a product, since the powers of a method with many stages cancel badly."""
         points = np.asarray(points, complex)
         values = np.full(points.shape, complex(self.numerator.EC()))
@@ -125,7 +129,7 @@ class RationalFunction:
         return first_excess(p, q)
 
 
-def _complex_roots(polynomial: sp.Poly) -> list[Any]:
+def _complex_roots(polynomial: sp.Poly) -> list[complex]:
     degree = polynomial.degree()
     with mpmath.workdps(20 + degree):
         coefficients = [mpmath.mpf(c.p) / c.q for c in polynomial.all_coeffs()]

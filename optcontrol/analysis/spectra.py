@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import is_tensor
+from optcontrol._core.types import ArrayLike
 from optcontrol._solve import step
 from optcontrol.steppers.base import Stepper
 from optcontrol.systems.callables import Semilinear
@@ -19,7 +19,7 @@ _ON_THE_AXIS = 1e-12
 _SAMPLES_PER_DECADE = 100
 
 
-def as_numbers(given: Any) -> np.ndarray:
+def as_numbers(given: ArrayLike) -> np.ndarray:
     """Eigenvalues (0 or 1 axes) or a square matrix (2 axes), as a complex array."""
     try:
         numbers = np.array(given.numpy(force=True) if is_tensor(given) else given, complex)
@@ -37,7 +37,7 @@ def as_numbers(given: Any) -> np.ndarray:
     return numbers
 
 
-def eigenvalues(spectrum: Any) -> np.ndarray:
+def eigenvalues(spectrum: ArrayLike) -> np.ndarray:
     """Those that are not zero. One within rounding of the imaginary axis is put on it."""
     values = as_numbers(spectrum)
     noise = np.zeros(1)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.types import ArrayLike
 from optcontrol.analysis.labels import label
 from optcontrol.analysis.rational import RationalFunction, first_excess, recognize
 from optcontrol.analysis.spectra import (
@@ -28,6 +30,7 @@ from optcontrol.steppers.tableau import is_a_stable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from sympy.polys.fields import FracElement
 
 _OSCILLATOR = ((0.0, 1.0), (-1.0, 0.0))
 
@@ -68,7 +71,7 @@ class Stability(ABC):
         """R(z), with coefficients that are exact where they are simple fractions or surds."""
 
     @abstractmethod
-    def __call__(self, points: Any) -> np.ndarray: ...
+    def __call__(self, points: ArrayLike) -> np.ndarray: ...
 
     @property
     @abstractmethod
@@ -84,7 +87,7 @@ class Stability(ABC):
     def _limit(self, values: np.ndarray) -> float:
         """`max_step` for eigenvalues that are not zero, and do not grow."""
 
-    def max_step(self, spectrum: Any, explicit: Any = None) -> float:
+    def max_step(self, spectrum: ArrayLike, explicit: ArrayLike | None = None) -> float:
         """The largest dt such that no step up to it amplifies any mode of y′ = Ay.
 
         It is infinite if every step is stable, and 0 if the shortest are not, as when a mode of
@@ -111,7 +114,9 @@ class Stability(ABC):
             return semilinear_limit(self.stepper, linear, explicit)
         return self._limit(values) if len(values) else math.inf
 
-    def plot(self, spectrum: Any = None, dt: float | None = None, ax: Axes | None = None) -> Axes:
+    def plot(
+        self, spectrum: ArrayLike | None = None, dt: float | None = None, ax: Axes | None = None
+    ) -> Axes:
         """Shade the stability region, and mark dt times a spectrum (by default at `max_step`).
 
         Drawing several methods on one `ax` compares them.
@@ -127,7 +132,7 @@ class Stability(ABC):
         limit = self.max_step(1j) if isinstance(self, OscillatorStability) else None
         return plot_region(self, label(self.stepper), limit, points, ax)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[Stepper], Stability], tuple[Stepper]]:
         """The trace is made again, since sympy's fields of fractions do not pickle."""
         return stability, (self.stepper,)
 
@@ -147,7 +152,7 @@ class RationalStability(Stability):
     def function(self) -> sp.Expr:
         return self._rational.expression()
 
-    def __call__(self, points: Any) -> np.ndarray:
+    def __call__(self, points: ArrayLike) -> np.ndarray:
         return self._rational(points)[()]
 
     @cached_property
@@ -174,7 +179,7 @@ class ExponentialStability(Stability):
     def function(self) -> sp.Expr:
         return sp.Add(*(r.expression() * sp.exp(recognize(c) * z) for c, r in self._terms))
 
-    def __call__(self, points: Any) -> np.ndarray:
+    def __call__(self, points: ArrayLike) -> np.ndarray:
         points = np.asarray(points, complex)
         with np.errstate(all="ignore"):
             return sum((r(points) * np.exp(float(c) * points) for c, r in self._terms), 0 * points)
@@ -208,13 +213,13 @@ class OscillatorStability(Stability):
     a_stable = l_stable = False
 
     @cached_property
-    def _entries(self) -> list[Any]:
+    def _entries(self) -> list[FracElement]:
         entries = [terms for row in self._traced for terms in row]
         zero = 0 * next(terms[0] for terms in entries if terms)
         return [terms.get(0, zero) for terms in entries]
 
     @cached_property
-    def _invariants(self) -> tuple[Any, Any]:
+    def _invariants(self) -> tuple[FracElement, FracElement]:
         """Half the trace and the determinant, in terms of ω·dt."""
         a, b, c, d = self._entries
         return (a + d) / 2, a * d - b * c
@@ -237,7 +242,7 @@ class OscillatorStability(Stability):
         a, b = (part.expression().xreplace({z: z / sp.I}) for part in self._parts)
         return a + z * sp.sqrt(b)
 
-    def __call__(self, points: Any) -> np.ndarray:
+    def __call__(self, points: ArrayLike) -> np.ndarray:
         points = np.asarray(points, complex)
         a, b = (part(points / 1j) for part in self._parts)
         root = points * np.sqrt(b)

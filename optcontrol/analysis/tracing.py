@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import sympy as sp
+from sympy.polys.fields import FracElement
 from sympy.polys.matrices import DomainMatrix
 
 from optcontrol.backends.operations import (
@@ -22,6 +23,7 @@ from optcontrol.backends.operations import (
     Block,
     BlockSolver,
     Mask,
+    Operand,
     Operations,
     Scalar,
     Tree,
@@ -36,7 +38,7 @@ z = sp.Symbol("z")
 _FUNCTIONS = sp.QQ.frac_field(z)
 _PROBE = -0.3671875  # a value of z in general position
 
-Terms = dict[sp.Rational, Any]
+Terms = dict[sp.Rational, FracElement]
 """Σ r(z)·exp(cz), as {c: r}."""
 
 
@@ -44,7 +46,7 @@ class NoStabilityFunction(ValueError):
     """A step of y′ = λy does not multiply y by a function of λ·dt alone."""
 
 
-def _refuse(*_: Any, **__: Any) -> NoReturn:
+def _refuse(*_: object, **__: object) -> NoReturn:
     raise NoStabilityFunction(
         "This method has no stability function: its step is not linear in y, even on y′ = λy. It "
         "takes a norm, product or other function of the state, or iterates to a tolerance (for "
@@ -52,7 +54,7 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-def _exact(x: Any) -> Any:
+def _exact(x: Any) -> FracElement:
     return _FUNCTIONS(sp.Rational(float(x)))
 
 
@@ -74,8 +76,8 @@ class _Nonlinear:
 class _Linear(_Nonlinear):
     """A vector, as {(component, c): r}."""
 
-    def __init__(self, terms: Iterable[tuple[tuple[int, sp.Rational], Any]] = ()) -> None:
-        self.terms: dict[tuple[int, sp.Rational], Any] = {}
+    def __init__(self, terms: Iterable[tuple[tuple[int, sp.Rational], FracElement]] = ()) -> None:
+        self.terms: dict[tuple[int, sp.Rational], FracElement] = {}
         for key, r in terms:
             self.terms[key] = self.terms[key] + r if key in self.terms else r
 
@@ -101,12 +103,12 @@ class _Linear(_Nonlinear):
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def times(self, factor: Any, exponent: Any = 0) -> _Linear:
+    def times(self, factor: FracElement | int, exponent: sp.Rational | int = 0) -> _Linear:
         """Multiply by factor·exp(exponent·z)."""
         return _Linear(((i, c + exponent), factor * r) for (i, c), r in self.terms.items())
 
 
-def _multiply(matrix: Sequence[Sequence[Any]], vectors: Sequence[Vector]) -> list[Vector]:
+def _multiply(matrix: Sequence[Sequence[FracElement]], vectors: Sequence[Vector]) -> list[Vector]:
     """Apply a matrix to vectors that are put end to end."""
     linear = [vector for vector in vectors if isinstance(vector, _Linear)]
     if len(linear) < len(vectors):
@@ -123,11 +125,11 @@ class _ExactOperations(Operations):
     epsilon, tiny = math.ulp(1.0), 0.0
     tally = scalars = vector = matrix = _refuse
 
-    def apply(self, name: str, *arguments: Any) -> Any:
+    def apply(self, name: str, *arguments: Scalar) -> Any:
         known = all(isinstance(x, Real) for x in arguments)
         return float(getattr(np, name)(*arguments)) if known else _Nonlinear()
 
-    def where(self, mask: Mask, a: Any, b: Any) -> Any:
+    def where(self, mask: Mask, a: Operand, b: Scalar) -> Any:
         return _Nonlinear() if isinstance(mask, _Nonlinear) else a if mask else b
 
     def zeros_like(self, y: Vector) -> Vector:
@@ -165,11 +167,11 @@ class _TestEquation(Dynamics):
     """y′ = (z/dt)·pattern·y. It serves as its own Jacobian, and as its own linear part."""
 
     pattern: Block
-    z: Any
+    z: FracElement
     dt: float
     ops = _ExactOperations()
 
-    def _scaled(self, h: Scalar) -> Any:
+    def _scaled(self, h: Scalar) -> FracElement:
         return self.z * _exact(h) / _exact(self.dt)
 
     def __call__(self, y: Vector) -> Vector:

@@ -5,7 +5,7 @@ Most networks are made only of functions that are known to be continuous, and ne
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -111,7 +111,9 @@ class _Following(TorchFunctionMode):
             self.sources[id(x)] = x
         return _GRADIENT * (id(x) in self.sources) | self._everywhere
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         result, survey = func(*args, **kwargs or {}), self._survey
         name = "float32" if func is Tensor.float else getattr(func, "__name__", "").strip("_")
         outputs = _tensors(result)

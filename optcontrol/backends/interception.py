@@ -57,6 +57,7 @@ def _eager_call() -> Callable[..., Tensor]:
 
 
 def map_tensors(function: Callable[[Tensor], Any], x: Any) -> Any:
+    """Apply a function to each tensor in nested tuples, lists and dicts."""
     if isinstance(x, Tensor):
         return function(x)
     if type(x) in (tuple, list):

@@ -61,6 +61,7 @@ Tree = TypeVar("Tree")
 Pattern: TypeAlias = tuple[np.ndarray, np.ndarray]
 """The rows and the columns of a sparse matrix's entries."""
 
+ZERO: Scalar = 0.0
 UNIT_BLOCK: Block = ((1.0,),)
 
 

@@ -73,7 +73,7 @@ class TorchOperations(EagerOperations):
         return x.numpy(force=True) if isinstance(x, torch.Tensor) else np.asarray(x)
 
     def apply(self, name: str, *arguments: Any) -> float | Tensor:
-        tensors = [
+        tensors: list[Any] = [
             x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=torch.float64, device="cpu")
             for x in arguments
         ]

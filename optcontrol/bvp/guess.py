@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy.interpolate import make_interp_spline
 
 from optcontrol._core.arrays import as_array, to_host
+from optcontrol._core.types import Array, ArrayLike, ExprLike, Floats, Key
 from optcontrol.bvp.problem import Conditions, TwoPointProblem
 from optcontrol.bvp.solution import BoundaryValueSolution
 from optcontrol.graph.from_sympy import to_program
@@ -18,9 +19,13 @@ from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.ode import ODE
 
 Guess = Callable[[np.ndarray], np.ndarray]
+Earlier = Solution | BoundaryValueSolution
+GivenGuess: TypeAlias = (
+    "ArrayLike | Mapping[Key, ExprLike] | Callable[..., ArrayLike] | Earlier | None"
+)
 
 
-def first_state(guess: Any, start: Any) -> Any:
+def first_state(guess: GivenGuess, start: Floats) -> Array:
     """A state of the guess's own kind and size, which is how a callable's are known."""
     if guess is None or isinstance(guess, Mapping):
         raise TypeError("A callable needs guess=, as an array or a function of the time.")
@@ -31,7 +36,12 @@ def first_state(guess: Any, start: Any) -> Any:
 
 
 def as_function(
-    guess: Any, mesh: np.ndarray, size: int, system: Any, problem: TwoPointProblem, vectorized: bool
+    guess: GivenGuess,
+    mesh: np.ndarray,
+    size: int,
+    system: Any,
+    problem: TwoPointProblem,
+    vectorized: bool,
 ) -> Guess:
     if guess is None or isinstance(guess, Mapping):
         return _by_state(guess or {}, mesh[[0, -1]], system, problem)
@@ -73,7 +83,7 @@ def _sized(function: Guess, size: int) -> Guess:
 
 
 def _by_state(
-    given: Mapping[Any, Any], ends: np.ndarray, system: ODE, problem: TwoPointProblem
+    given: Mapping[Key, ExprLike], ends: np.ndarray, system: ODE, problem: TwoPointProblem
 ) -> Guess:
     """Expressions in the time. A state that has none runs straight between its known values."""
     size = len(system.states)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import sympy as sp
 from scipy import sparse
 
 from optcontrol._core.arrays import as_array, to_host
+from optcontrol._core.types import Array, ArrayLike, ExprLike, Key
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
+from optcontrol.backends.operations import Jacobian
 from optcontrol.graph.derivatives import jacobian
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.program import Program
@@ -22,8 +24,17 @@ from optcontrol.integrate.posing.models import CallableModel
 from optcontrol.linalg.jacobians import jacobian_of
 from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.linalg.sparse import SparseJacobian
+from optcontrol.systems.callables import System
+from optcontrol.systems.dynamics import Dynamics
 from optcontrol.systems.ode import ODE, as_expression, plain_symbol
 from optcontrol.systems.symbolic import SymbolicEquations
+
+Rates = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Jacobians = Callable[[np.ndarray, np.ndarray], sparse.coo_array]
+GivenJacobian: TypeAlias = "Callable[..., ArrayLike | sparse.sparray] | str | None"
+WrittenConditions: TypeAlias = "Mapping[Key, ExprLike] | sp.Basic | Sequence[sp.Basic] | None"
+CallableConditions: TypeAlias = "Mapping[int, float] | Callable[..., ArrayLike] | Conditions | None"
+GivenConditions: TypeAlias = "WrittenConditions | CallableConditions"
 
 _DENSE_ENTRIES = 2**21  # in the Jacobians that a vectorised callable is asked for at once
 
@@ -43,9 +54,9 @@ class Conditions:
 class TwoPointProblem:
     rtol: float
     atol: np.ndarray
-    rates: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    rates: Rates
     """From times (k,) and states (k, n) to (k, n)."""
-    jacobians: Callable[[np.ndarray, np.ndarray], Any]
+    jacobians: Jacobians
     """From the same to a COO matrix with k diagonal blocks."""
     initial: Conditions
     final: Conditions
@@ -54,7 +65,7 @@ class TwoPointProblem:
         return self.atol + self.rtol * magnitude
 
 
-def written_conditions(system: ODE, given: Any) -> tuple[sp.Expr, ...]:
+def written_conditions(system: ODE, given: GivenConditions) -> tuple[sp.Expr, ...]:
     """Expressions that are zero, from {state or expression: value}, equations or expressions."""
     if isinstance(given, Mapping):
         sides = [
@@ -64,7 +75,7 @@ def written_conditions(system: ODE, given: Any) -> tuple[sp.Expr, ...]:
         given = [left - as_expression(right) for left, right in sides]
     elif isinstance(given, sp.Basic):
         given = [given]
-    elif callable(given):
+    elif callable(given) or isinstance(given, Conditions):
         raise TypeError("The conditions of an ODE are a dict, or sympy equations or expressions.")
     conditions, states = [], set(map(plain_symbol, system.states))
     for item in given or ():
@@ -75,13 +86,13 @@ def written_conditions(system: ODE, given: Any) -> tuple[sp.Expr, ...]:
     return tuple(conditions)
 
 
-def symbolic_field(equations: SymbolicEquations, inputs: Inputs) -> tuple[Any, Any]:
+def symbolic_field(equations: SymbolicEquations, inputs: Inputs) -> tuple[Rates, Jacobians]:
     program, (rows, columns) = equations.graph.jacobian
 
     def run(program: Program, t: np.ndarray, y: np.ndarray) -> np.ndarray:
         return evaluate(program, [t, *inputs.at(t, equations.parameters), *y.T])
 
-    def jacobians(t: np.ndarray, y: np.ndarray) -> Any:
+    def jacobians(t: np.ndarray, y: np.ndarray) -> sparse.coo_array:
         corners = np.arange(0, y.size, y.shape[1])[:, None]
         places = (corners + rows).ravel(), (corners + columns).ravel()
         return sparse.coo_array((run(program, t, y).ravel(), places), (y.size, y.size))
@@ -90,7 +101,9 @@ def symbolic_field(equations: SymbolicEquations, inputs: Inputs) -> tuple[Any, A
 
 
 @lru_cache(maxsize=128)
-def _lowered(equations: SymbolicEquations, conditions: tuple[sp.Expr, ...]) -> tuple[Any, ...]:
+def _lowered(
+    equations: SymbolicEquations, conditions: tuple[sp.Expr, ...]
+) -> tuple[Program, Program, tuple[np.ndarray, ...], list[sp.Symbol]]:
     known = {*equations.states, equations.time}
     parameters = list(set().union(*(x.free_symbols for x in conditions)) - known)
     symbols = [*equations.states, equations.time, *parameters]
@@ -113,16 +126,16 @@ def symbolic_conditions(
     return Conditions(lambda y: evaluate(program, [*y, *constants]), slopes)
 
 
-def callable_field(model: CallableModel) -> tuple[Any, Any]:
+def callable_field(model: CallableModel) -> tuple[Rates, Jacobians]:
     ops, (dynamics, _) = model.layout.ops, model.eager()
 
-    def points(t: np.ndarray, y: np.ndarray) -> Any:
+    def points(t: np.ndarray, y: np.ndarray) -> Iterator[tuple[float, Array]]:
         return zip(t.tolist(), ops.array(y), strict=True)
 
     def rates(t: np.ndarray, y: np.ndarray) -> np.ndarray:
         return np.array([to_host(ops.array(dynamics.rate(s, x, ()))) for s, x in points(t, y)])
 
-    def jacobians(t: np.ndarray, y: np.ndarray) -> Any:
+    def jacobians(t: np.ndarray, y: np.ndarray) -> sparse.coo_array:
         blocks = [_stored(dynamics.jacobian(s, x, (), ops.epsilon)) for s, x in points(t, y)]
         matrix = sparse.block_diag([sparse.coo_array(block) for block in blocks], "coo")
         matrix.sum_duplicates()
@@ -132,20 +145,20 @@ def callable_field(model: CallableModel) -> tuple[Any, Any]:
 
 
 def vectorized_field(
-    system: Any, ops: EagerOperations, params: Mapping[Any, Any], jacobian: Any
-) -> tuple[Any, Any]:
+    system: System, ops: EagerOperations, params: Mapping[Any, Any], jacobian: GivenJacobian
+) -> tuple[Rates, Jacobians]:
     """The points are the rows of a batch, as with `batch_dims=1` in `solve`."""
 
-    def batch(t: np.ndarray, y: np.ndarray) -> tuple[Any, Any, Any]:
+    def batch(t: np.ndarray, y: np.ndarray) -> tuple[Dynamics, Array, Array]:
         states = ops.array(y)
         dynamics, _ = CallableModel.of(system, states, params, (), 1, jacobian).eager()
         return dynamics, ops.array(t[:, None]), states
 
     def rates(t: np.ndarray, y: np.ndarray) -> np.ndarray:
         dynamics, times, states = batch(t, y)
-        return to_host(dynamics.rate(times, states, ()))
+        return to_host(ops.array(dynamics.rate(times, states, ())))
 
-    def jacobians(t: np.ndarray, y: np.ndarray) -> Any:
+    def jacobians(t: np.ndarray, y: np.ndarray) -> sparse.coo_array:
         n, parts = y.shape[1], []
         size = max(1, _DENSE_ENTRIES // n**2)
         for first in range(0, len(t), size):
@@ -161,7 +174,7 @@ def vectorized_field(
     return rates, jacobians
 
 
-def callable_conditions(model: CallableModel, given: Any) -> Conditions:
+def callable_conditions(model: CallableModel, given: GivenConditions) -> Conditions:
     """From {index: value} or a function of the state that must be zero, if not made already."""
     if isinstance(given, Conditions):
         return given
@@ -176,14 +189,14 @@ def callable_conditions(model: CallableModel, given: Any) -> Conditions:
         indices, targets = list(given), np.array([float(x) for x in given.values()])
         return Conditions(lambda y: y[indices] - targets, lambda y: np.eye(n)[indices])
 
-    def values(y: Any) -> Any:
+    def values(y: Array) -> Array:
         return ops.array(as_array(given(y))).reshape(-1)
 
     def slopes(y: np.ndarray) -> np.ndarray:
         state = ops.array(y)
         count = len(values(state))
 
-        def square(x: Any) -> Any:
+        def square(x: Array) -> Array:
             return ops.xp.concatenate([values(x), 0 * x[count:]])
 
         return _stored(jacobian_of(ops, square, state, ops.epsilon))[:count]
@@ -191,7 +204,7 @@ def callable_conditions(model: CallableModel, given: Any) -> Conditions:
     return Conditions(lambda y: to_host(values(ops.array(y.copy()))), slopes)
 
 
-def _stored(jacobian: Any) -> Any:
+def _stored(jacobian: Jacobian) -> np.ndarray | sparse.sparray:
     if isinstance(jacobian, SparseJacobian):
         return jacobian.matrix
     if isinstance(jacobian, DenseMatrix):

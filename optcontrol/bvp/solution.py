@@ -9,6 +9,7 @@ import numpy as np
 
 from optcontrol._core.meshes import times_within
 from optcontrol._core.spans import within_span
+from optcontrol._core.types import Array, ArrayLike, Key
 from optcontrol.bvp.polynomials import Spline
 from optcontrol.integrate.posing.models import Model
 
@@ -32,18 +33,18 @@ class BoundaryValueSolution:
     _model: Model = field(repr=False)
 
     @property
-    def t(self) -> Any:
+    def t(self) -> Array:
         times = np.append(times_within(self.mesh, np.arange(6) / 6), self.mesh[-1])
         return self._model.layout.ops.precise(times)
 
     @property
-    def y(self) -> Any:
+    def y(self) -> Array:
         return self(self.t)
 
-    def __call__(self, times: Any) -> Any:
+    def __call__(self, times: ArrayLike) -> Array:
         return self._model.layout.ops.array(self._path(within_span(times, *self.mesh[[0, -1]])))
 
-    def __getitem__(self, expression: Any) -> Any:
+    def __getitem__(self, expression: Key) -> Array:
         return self._model.evaluate(expression, self.t, self.y)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,7 +56,7 @@ class BoundaryValueSolution:
             f"intervals, with error below {self.error.max():.1e}>"
         )
 
-    def plot(self, *expressions: Any, ax: Axes | None = None) -> Axes:
+    def plot(self, *expressions: Key, ax: Axes | None = None) -> Axes:
         """Draw the states, or the given expressions, against time."""
         from optcontrol.integrate.output.plotting import plot_solution
 

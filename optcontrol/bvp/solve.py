@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from optcontrol._core.arrays import is_complex, is_tensor, to_host
+from optcontrol._core.arrays import is_complex, to_host
 from optcontrol._core.errors import SolverError
 from optcontrol._core.meshes import subdivided
 from optcontrol._core.options import checks_options
+from optcontrol._core.types import ArrayLike, Span
 from optcontrol.bvp import problem as posing
 from optcontrol.bvp.collocation import Residuals, collocate
 from optcontrol.bvp.estimate import errors
-from optcontrol.bvp.guess import Guess, as_function, first_state
+from optcontrol.bvp.guess import GivenGuess, Guess, as_function, first_state
 from optcontrol.bvp.mesh import parts_for, with_breakpoints, with_layers
 from optcontrol.bvp.polynomials import Spline
-from optcontrol.bvp.problem import TwoPointProblem
+from optcontrol.bvp.problem import (
+    Conditions,
+    GivenConditions,
+    GivenJacobian,
+    Jacobians,
+    Rates,
+    TwoPointProblem,
+)
 from optcontrol.bvp.solution import BoundaryValueSolution
 from optcontrol.integrate.posing.inputs import Inputs, breakpoints_within
 from optcontrol.integrate.posing.models import CallableModel, Model
 from optcontrol.integrate.posing.schedule import span_ends
 from optcontrol.integrate.posing.symbolic import SymbolicModel
+from optcontrol.systems.callables import System
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE
 
@@ -32,23 +41,24 @@ _FIRST_INTERVALS = 10
 _FRESH_STARTS = 3  # on ever finer meshes, when Newton's method fails
 _MOST_REFINEMENTS = 60
 _MEMORY = 4e9  # bytes, which set the default of max_intervals
+_Parts = tuple[Rates, Jacobians, Conditions, Conditions]
 
 
 @checks_options
 def solve_bvp(
-    system: Any,
-    t_span: Any,
-    initial: Any = None,
-    final: Any = None,
+    system: System,
+    t_span: Span,
+    initial: GivenConditions = None,
+    final: GivenConditions = None,
     *,
-    guess: Any = None,
-    mesh: Any = None,
+    guess: GivenGuess = None,
+    mesh: ArrayLike | None = None,
     params: Mapping[Any, Any] | None = None,
-    jacobian: Callable[..., Any] | str | None = None,
+    jacobian: GivenJacobian = None,
     vectorized: bool = False,
-    breakpoints: Any = None,
+    breakpoints: ArrayLike | None = None,
     rtol: float = 1e-8,
-    atol: Any = None,
+    atol: ArrayLike | None = None,
     max_intervals: int | None = None,
 ) -> BoundaryValueSolution:
     """Solve y′ = f(t, y) with conditions at both ends of `t_span`, as many as there are states.
@@ -85,9 +95,11 @@ def solve_bvp(
         raise ValueError(f"t_span must be two numbers, the smaller first, not {t_span}.")
     if not 1e-14 <= rtol < 1:
         raise ValueError(f"rtol must be at least 1e-14 and below 1, not {rtol}.")
-    posed = system, (start, end), (initial, final), params or {}, jacobian
+    posed = (start, end), (initial, final), params or {}, jacobian
     model, parts = (
-        _symbolic(*posed) if isinstance(system, ODE) else _callable(*posed, guess, vectorized)
+        _symbolic(system, *posed)
+        if isinstance(system, ODE)
+        else _callable(system, *posed, guess, vectorized)
     )
     atol, size = model.flat_tolerance(rtol / 100 if atol is None else atol), len(model.y0)
     if not ((atol >= 0) & (atol < np.inf)).all():
@@ -123,42 +135,46 @@ def solve_bvp(
 
 
 def _symbolic(
-    system: ODE, span: Any, ends: Any, params: Mapping[Any, Any], jacobian: Any
-) -> tuple[Model, Any]:
+    system: ODE,
+    span: tuple[float, float],
+    ends: Sequence[GivenConditions],
+    params: Mapping[Any, Any],
+    jacobian: GivenJacobian,
+) -> tuple[Model, _Parts]:
     if jacobian is not None:
         raise ValueError("A symbolic system's Jacobian is derived; leave jacobian= out.")
     written = [posing.written_conditions(system, given) for given in ends]
     inputs, equations = Inputs.of(system, params, [*written[0], *written[1]]), system.equations
-    conditions = [
+    initial, final = [
         posing.symbolic_conditions(equations, group, inputs, t)
         for group, t in zip(written, span, strict=True)
     ]
-    return inputs.model.on(FLOAT64), (*posing.symbolic_field(equations, inputs), *conditions)
+    return inputs.model.on(FLOAT64), (*posing.symbolic_field(equations, inputs), initial, final)
 
 
 def _callable(
-    system: Any,
-    span: Any,
-    ends: Any,
+    system: System,
+    span: tuple[float, float],
+    ends: Sequence[GivenConditions],
     params: Mapping[Any, Any],
-    jacobian: Any,
-    guess: Any,
+    jacobian: GivenJacobian,
+    guess: GivenGuess,
     vectorized: bool,
-) -> tuple[Model, Any]:
+) -> tuple[Model, _Parts]:
     state = first_state(guess, np.full((1, 1), span[0]) if vectorized else span[0])
     if is_complex(state):
         raise TypeError("The guess is complex. Split the state into real and imaginary parts.")
-    state = state.detach().double() if is_tensor(state) else state.astype(float)
+    state = state.astype(float) if isinstance(state, np.ndarray) else state.detach().double()
     model = CallableModel.of(system, state, params, (), 0, jacobian)
-    conditions = [posing.callable_conditions(model, given) for given in ends]
+    initial, final = [posing.callable_conditions(model, given) for given in ends]
     if vectorized:
         field = posing.vectorized_field(system, model.layout.ops, params, jacobian)
     else:
         field = posing.callable_field(model)
-    return model, (*field, *conditions)
+    return model, (*field, initial, final)
 
 
-def _first_mesh(given: Any, guess: Any, start: float, end: float) -> np.ndarray:
+def _first_mesh(given: ArrayLike | None, guess: GivenGuess, start: float, end: float) -> np.ndarray:
     if given is None:
         if isinstance(guess, BoundaryValueSolution) and (*guess.mesh[[0, -1]],) == (start, end):
             return guess.mesh

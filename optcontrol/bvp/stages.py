@@ -5,8 +5,6 @@ With W the slopes of the basis, the stages respond to their node through (W ⊗ 
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
@@ -17,7 +15,7 @@ _SMALL_GROUP = 8  # states
 
 
 def stage_solver(
-    basis: GaussBasis, lengths: np.ndarray, jacobians: Any, n: int
+    basis: GaussBasis, lengths: np.ndarray, jacobians: sparse.coo_array, n: int
 ) -> DenseStages | SparseStages:
     """For intervals of these lengths, from a COO matrix of the Jacobians at their stages."""
     coupled = _coupled_states(jacobians, n)
@@ -27,7 +25,7 @@ def stage_solver(
     return SparseStages(basis, jacobians, coupled)
 
 
-def _coupled_states(jacobians: Any, n: int) -> np.ndarray:
+def _coupled_states(jacobians: sparse.coo_array, n: int) -> np.ndarray:
     """A mask of states without which the others fall into small independent groups.
 
     In a higher-order equation written as a first-order system, these are the highest derivatives.
@@ -45,14 +43,14 @@ def _coupled_states(jacobians: Any, n: int) -> np.ndarray:
     return np.ones(n, bool)
 
 
-def _diagonal_blocks(matrix: Any, size: int, count: int) -> np.ndarray:
+def _diagonal_blocks(matrix: sparse.sparray, size: int, count: int) -> np.ndarray:
     blocks = np.zeros((count, size, size))
     blocks[(*np.divmod(matrix.row, max(size, 1)), matrix.col % max(size, 1))] = matrix.data
     return blocks
 
 
 class DenseStages:
-    def __init__(self, basis: GaussBasis, scaled: Any, n: int) -> None:
+    def __init__(self, basis: GaussBasis, scaled: sparse.coo_array, n: int) -> None:
         self._basis, self._identity, size = basis, np.eye(n), len(basis.points) * n
         blocks = _diagonal_blocks(scaled, size, scaled.shape[0] // size)
         self._inverse = np.linalg.inv(np.kron(basis.slopes, self._identity) - blocks)
@@ -74,7 +72,7 @@ class SparseStages:
     That leaves a dense Schur complement for each interval, which is where the time goes.
     """
 
-    def __init__(self, basis: GaussBasis, scaled: Any, coupled: np.ndarray) -> None:
+    def __init__(self, basis: GaussBasis, scaled: sparse.coo_array, coupled: np.ndarray) -> None:
         self._basis, self._n, stages = basis, len(coupled), len(basis.points)
         intervals = scaled.shape[0] // (stages * self._n)
         matrix = _repeated(basis.slopes, intervals, self._n) - scaled
@@ -87,7 +85,9 @@ class SparseStages:
         blocks = _diagonal_blocks(complement, len(self._dense) // intervals, intervals)
         self._blocks = np.linalg.inv(blocks)
 
-    def _parts(self, right: Any) -> tuple[Any, np.ndarray]:
+    def _parts(
+        self, right: np.ndarray | sparse.sparray
+    ) -> tuple[np.ndarray | sparse.sparray, np.ndarray]:
         """The sparse unknowns if the dense ones were zero, and the dense ones."""
         free = self._inverse @ right[self._sparse]
         rest = right[self._dense] - self._inward @ free
@@ -110,7 +110,7 @@ class SparseStages:
         return total.reshape(-1, self._n, self._n)
 
 
-def _repeated(by_stage: np.ndarray, intervals: int, n: int) -> Any:
+def _repeated(by_stage: np.ndarray, intervals: int, n: int) -> sparse.csr_array:
     """I ⊗ by_stage ⊗ Iₙ, written down row by row, which is far quicker than `sparse.kron`."""
     height, width = by_stage.shape
     interval, row, state, column = np.indices((intervals, height, n, width), sparse=True)
@@ -122,7 +122,7 @@ def _repeated(by_stage: np.ndarray, intervals: int, n: int) -> Any:
     )
 
 
-def _inverse_by_groups(matrix: Any) -> Any:
+def _inverse_by_groups(matrix: sparse.sparray) -> sparse.csr_array:
     """Invert a matrix that a permutation would make block diagonal, with small blocks."""
     _, groups = connected_components(matrix)
     order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)

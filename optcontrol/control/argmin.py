@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.types import ArrayLike
 from optcontrol.control.statement import ProblemStatement, Values, as_written, values_at
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.program import Program
@@ -65,7 +65,7 @@ class HamiltonianMinimizer:
             if any(c.has(*controls) for c in group)
         }
 
-    def __call__(self, t: Any, y: Any, p: Any, values: Values) -> np.ndarray:
+    def __call__(self, t: ArrayLike, y: ArrayLike, p: ArrayLike, values: Values) -> np.ndarray:
         size, count = len(self._problem.states), len(self._problem.controls)
         t, y, p = (np.asarray(x, float) for x in (t, y, p))
         if y.shape[-1:] != (size,) or p.shape[-1:] != (size,):

@@ -4,34 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from optcontrol._core.arrays import to_host
 from optcontrol._core.spans import within_span
+from optcontrol._core.types import ArrayLike, StateLike
 from optcontrol.control.statement import ProblemStatement, Values, as_written
 from optcontrol.systems.ode import ODE
-from optcontrol.systems.signals import Feedback
+from optcontrol.systems.signals import Feedback, Signal
 
-Policy = Callable[[Any, Any], np.ndarray]
+if TYPE_CHECKING:
+    import sympy as sp
+
+Policy = Callable[[ArrayLike, np.ndarray], np.ndarray]
 
 
 def closed_loop(
     problem: ProblemStatement, system: ODE, values: Values, policy: Policy
-) -> dict[Any, Any]:
+) -> dict[sp.Expr, float | Signal | Feedback]:
     """The `params` with which `solve` runs `system` under a policy that gives all the controls."""
     laws = {u: Feedback(partial(_control, policy, k)) for k, u in enumerate(problem.controls)}
     given = {as_written(x): value for x, value in (values | laws).items()}
     return {x: given[x] for x in system.parameters}
 
 
-def _control(policy: Policy, k: int, t: Any, y: Any) -> np.ndarray:
+def _control(policy: Policy, k: int, t: ArrayLike, y: np.ndarray) -> np.ndarray:
     return policy(np.reshape(t, y.shape[:-1]) if np.ndim(t) else t, y)[..., k]
 
 
 def times_and_states(
-    s: Any, y: Any, t_span: tuple[float, float], size: int, problem: ProblemStatement | None
+    s: ArrayLike,
+    y: StateLike,
+    t_span: tuple[float, float],
+    size: int,
+    problem: ProblemStatement | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Check the arguments of a value function, and broadcast them to (…) and (…, n)."""
     if isinstance(y, Mapping) and problem is not None:
@@ -39,7 +47,7 @@ def times_and_states(
         if missing := [x for x in problem.states if x not in given]:
             raise ValueError(f"There is no value for the state {missing[0]}.")
         y = np.stack(np.broadcast_arrays(*(to_host(given[x]) for x in problem.states)), -1)
-    s, y = within_span(s, *t_span), np.atleast_1d(to_host(y))
+    s, y = within_span(s, *t_span), np.atleast_1d(to_host(cast(ArrayLike, y)))
     if y.shape[-1] != size:
         raise ValueError(f"y has shape {y.shape}, but its last axis must hold the {size} states.")
     batch = np.broadcast_shapes(s.shape, y.shape[:-1])

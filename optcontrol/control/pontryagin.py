@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import sympy as sp
 
 from optcontrol._core.spans import Free
+from optcontrol._core.types import ArrayLike
 from optcontrol.control.argmin import HamiltonianMinimizer
 from optcontrol.control.closed_forms import closed_forms
 from optcontrol.control.latex import aligned, at_time, final_rows, rate_rows, tex
@@ -17,6 +16,7 @@ from optcontrol.control.policies import closed_loop
 from optcontrol.control.statement import ProblemStatement, Values, as_written
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.ode import ODE, name_of
+from optcontrol.systems.signals import Feedback, Params, Signal
 
 
 class Pontryagin:
@@ -133,7 +133,7 @@ class Pontryagin:
         return sp.Eq(value.diff(problem.time) + self.hamiltonian.xreplace(slopes), 0)
 
     def control(
-        self, t: Any, y: Any, p: Any, params: Mapping[Any, Any] | None = None
+        self, t: ArrayLike, y: ArrayLike, p: ArrayLike, params: Params | None = None
     ) -> np.ndarray:
         """The controls (…, m) that minimise ℋ at times t, states y (…, n) and costates p (…, n).
 
@@ -141,12 +141,12 @@ class Pontryagin:
         """
         return self.argmin(t, y, p, self.problem.values(params))
 
-    def feedback(self, params: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
+    def feedback(self, params: Params | None = None) -> dict[sp.Expr, float | Signal | Feedback]:
         """The `params` with which `solve` runs `system`: these, and the numerical minimiser."""
         values = self.problem.values(params)
         return closed_loop(self.problem, self.system, values, partial(self._policy, values))
 
-    def _policy(self, values: Values, t: Any, z: Any) -> np.ndarray:
+    def _policy(self, values: Values, t: ArrayLike, z: np.ndarray) -> np.ndarray:
         size = len(self.costates)
         return self.argmin(t, z[..., :size], z[..., size:], values)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import sympy as sp
@@ -13,14 +13,19 @@ import sympy as sp
 from optcontrol._core.naming import unknown
 from optcontrol._core.options import checks_options
 from optcontrol._core.spans import Free, checked_span
+from optcontrol._core.types import ArrayLike, ExprLike, Floats, Key
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.program import Program
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE, as_expression, name_of, plain_symbol
-from optcontrol.systems.signals import Signal
+from optcontrol.systems.signals import Params, Signal
 
 Values = dict[sp.Symbol, float | Signal]
+Initial: TypeAlias = "Mapping[Key, ExprLike | Free] | Sequence[ExprLike | Free] | ArrayLike | None"
+"""The initial state, by symbol or in order."""
+Bounds: TypeAlias = "Mapping[Key, tuple[ExprLike | None, ExprLike | None]]"
 Derived = TypeVar("Derived")
+Entry = TypeVar("Entry")
 
 
 class ProblemStatement:
@@ -29,16 +34,16 @@ class ProblemStatement:
     @checks_options
     def __init__(
         self,
-        dynamics: Mapping[sp.Expr, Any],
+        dynamics: Mapping[sp.Expr, ExprLike],
         controls: Sequence[sp.Expr] | sp.Expr,
-        running_cost: Any = 0,
-        terminal_cost: Any = 0,
+        running_cost: ExprLike = 0,
+        terminal_cost: ExprLike = 0,
         *,
         t_span: tuple[float, float | Free],
-        initial: Any = None,
-        final: Mapping[Any, Any] | None = None,
+        initial: Initial = None,
+        final: Mapping[Key, ExprLike] | None = None,
         final_constraints: Iterable[sp.Basic] | sp.Basic = (),
-        bounds: Mapping[Any, tuple[Any, Any]] | None = None,
+        bounds: Bounds | None = None,
         constraints: Iterable[sp.Basic] | sp.Basic = (),
         time: sp.Symbol | None = None,
     ) -> None:
@@ -100,7 +105,7 @@ class ProblemStatement:
             constraint.has(*self.states) for constraint in path
         )
 
-    def values(self, params: Mapping[Any, Any] | None) -> Values:
+    def values(self, params: Params | None) -> Values:
         """Check `params`, and return a float or a `Signal` for each parameter, in order."""
         given = {
             self.resolve(key, self.parameters, "parameter"): value
@@ -146,7 +151,7 @@ class ProblemStatement:
             )
         return dict(zip(self.states, entries, strict=True))
 
-    def resolve(self, key: Any, symbols: Sequence[sp.Symbol], kind: str) -> sp.Symbol:
+    def resolve(self, key: Key, symbols: Sequence[sp.Symbol], kind: str) -> sp.Symbol:
         """Which of the plain symbols a key means: a symbol, a function of time or a name."""
         if isinstance(key, sp.Basic) and plain_symbol(key) in symbols:
             return plain_symbol(key)
@@ -168,12 +173,12 @@ class ProblemStatement:
                 f"The controls {self.controls} must be distinct, and be no state nor the time."
             )
 
-    def _read_bounds(self, bounds: Any) -> dict[sp.Symbol, tuple[sp.Expr, sp.Expr]]:
+    def _read_bounds(self, bounds: Bounds | None) -> dict[sp.Symbol, tuple[sp.Expr, sp.Expr]]:
         variables = (*self.states, *self.controls)
         box = dict.fromkeys(variables, (-sp.oo, sp.oo))
         for key, pair in _dict(bounds, "bounds").items():
             variable = self.resolve(key, variables, "state or control")
-            if np.shape(pair) != (2,):
+            if np.shape(cast(ArrayLike, pair)) != (2,):
                 raise TypeError(f"The bounds of {key} must be a pair (lower, upper), not {pair!r}.")
             lower, upper = (
                 absent if end is None else self.system.in_symbols(end)
@@ -187,7 +192,7 @@ class ProblemStatement:
         return box
 
     def _read_relations(
-        self, relations: Any, argument: str
+        self, relations: Iterable[sp.Basic] | sp.Basic, argument: str
     ) -> tuple[tuple[sp.Expr, ...], tuple[sp.Expr, ...]]:
         """The expressions that must be zero, and those that must be at most zero."""
         equal, below = [], []
@@ -223,32 +228,32 @@ class ProblemStatement:
         return tuple(x for x in map(plain_symbol, written) if x not in self.controls)
 
 
-def values_at(values: Values, t: Any) -> list[Any]:
+def values_at(values: Values, t: Floats) -> list[Floats]:
     """Each parameter at the time or times t."""
     return [x(t) if isinstance(x, Signal) else x for x in values.values()]
 
 
-def as_written(expression: sp.Basic) -> Any:
+def as_written(expression: sp.Basic) -> sp.Basic:
     """Put back the functions of time that plain symbols stand for."""
     functions = {x: x.function for x in expression.free_symbols if hasattr(x, "function")}
     return expression.xreplace(functions)
 
 
-def _listed(given: Any) -> list[Any]:
+def _listed(given: Iterable[sp.Basic] | sp.Basic) -> list[sp.Basic]:
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
-def _conjuncts(relation: Any) -> Sequence[Any]:
+def _conjuncts(relation: sp.Basic) -> Sequence[sp.Basic]:
     return relation.args if isinstance(relation, sp.And) else [relation]
 
 
-def _dict(given: Any, argument: str) -> Mapping[Any, Any]:
+def _dict(given: Mapping[Key, Entry] | None, argument: str) -> Mapping[Key, Entry]:
     if given is not None and not isinstance(given, Mapping):
         raise TypeError(f"{argument} must be a dict, not {given!r}.")
     return given or {}
 
 
-def _scalar(value: Any, argument: str) -> sp.Expr:
+def _scalar(value: sp.Basic, argument: str) -> sp.Expr:
     if not isinstance(as_expression(value), sp.Expr):
         raise TypeError(f"{argument} must be a number or an expression, not {value!r}.")
     return value

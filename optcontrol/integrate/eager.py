@@ -110,8 +110,8 @@ class EagerDriver:
     def loop(self, stage: Stage, ports: Ports) -> Loop:
         ops, model = self.ops, self.problem.model
         *scalars, atol, rtols = self.problem.settings
-        atol, rtols = (ops.array(x) if isinstance(x, np.ndarray) else x for x in (atol, rtols))
-        settings: LoopSettings = Settings._make([*map(self._scalar, scalars), atol, rtols])
+        tolerances = (ops.array(x) if isinstance(x, np.ndarray) else x for x in (atol, rtols))
+        settings: LoopSettings = Settings._make([*map(self._scalar, scalars), *tolerances])
         dynamics, functions = model.eager()
         events = [lambda *at, g=g: ops.measure(g(*at)) for g in functions]
         stepper = equip(stage.stepper, stage.plan)
@@ -163,6 +163,7 @@ class EagerDriver:
 
 
 def advance(loop: Loop, carry: Carry, steps: int, watch: Watch | None) -> Carry:
+    """Attempt up to `steps` steps. `watch` gets the progress before and after each."""
     if watch is None:
         count = itertools.count()
         return loop.advance(carry, lambda: next(count) < steps)

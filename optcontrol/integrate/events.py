@@ -13,7 +13,7 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.types import ArrayLike
-from optcontrol.backends.operations import Mask, Operations, Scalar, Sink, Vector
+from optcontrol.backends.operations import ZERO, Mask, Operations, Scalar, Sink, Vector
 from optcontrol.integrate.recorder import AcceptedStep
 from optcontrol.integrate.state import EventKind
 from optcontrol.steppers.field import Field
@@ -24,6 +24,7 @@ Found: TypeAlias = Callable[[Mask, Scalar], None]
 
 _WIDEST, _FIRST, _NARROWEST = 2.0**-2, 2.0**-8, 2.0**-12  # windows, as fractions of the step
 _PROBE = (3 - math.sqrt(5)) / 2  # off centre, so that no symmetry hides a wiggle
+_NO_ROOT: Scalar = math.inf
 _RESOLUTION = 2.0**-50
 MOST_ROOTS_IN_A_STEP = int(1 / _NARROWEST) + 1
 
@@ -129,7 +130,7 @@ def find_events(
             digits = ops.floor(occurrences / place)
             window = scan(k, 1.0, None, count - (digits - count * ops.floor(digits / count)))
             terminal[k] = window.root
-            occurrences = occurrences + place * ops.where(window.root <= 1, 0.0, window.count)
+            occurrences = occurrences + place * ops.where(window.root <= 1, 0.0, window.zeros)
             place *= count
     if place > 2**52:
         raise ValueError("The product of the events' terminal counts must be below 2⁵².")
@@ -150,7 +151,7 @@ class _Window(NamedTuple):
     start: Scalar
     value: Scalar
     width: Scalar
-    count: Scalar = 0.0
+    zeros: Scalar = 0.0
     """The zeros found so far."""
     root: Scalar = math.inf
     """The zero that is looked for, once it is found."""
@@ -183,11 +184,11 @@ class _Scan:
     wanted: Scalar
 
     def _count(self, window: _Window, rows: Mask, root: Scalar) -> tuple[Scalar, Scalar]:
-        """The window's `count` and `root` after a zero in these rows."""
+        """The window's `zeros` and `root` after a zero in these rows."""
         if self.found:
             self.found(rows, root)
         where = self.ops.where
-        count = where(rows, window.count + 1, window.count)
+        count = where(rows, window.zeros + 1, window.zeros)
         return count, where(rows & (count == self.wanted), root, window.root)
 
     def leave_zero(self, window: _Window, rows: Mask) -> _Window:
@@ -199,7 +200,7 @@ class _Scan:
             return ops.where(near == 0, self.g(1.0), near)
 
         if self.direction:
-            rows = rows & (self.direction * ops.when(rows, departure, 0.0) >= 0)
+            rows = rows & (self.direction * ops.when(rows, departure, ZERO) >= 0)
         return _Window(*window[:3], *self._count(window, rows, 0.0))
 
     def run(self, rows: Mask, first: _Window) -> _Window:
@@ -216,7 +217,7 @@ class _Scan:
             wanted = {1: rising, -1: falling, 0: rising | falling}[self.direction]
             crossed = active & resolved & wanted
             bracket = _Bracket(start, end, a, b, 0.0)
-            root: Scalar = ops.when(crossed, lambda: self._refine(bracket, crossed), math.inf)
+            root = ops.when(crossed, lambda: self._refine(bracket, crossed), _NO_ROOT)
             counts = crossed & (root > self.earliest) & (root <= self.limit)
             zeros = self._count(window, counts, root)
             growth = ops.where(bend > room / 64, ops.where(bend > room / 16, 1.0, 1.5), 3.0)

@@ -42,7 +42,7 @@ from optcontrol.systems.poles import APPROACH, closest, diverges
 
 # A step that lasts more than one e-folding of a decaying mode is not following it. A run of such
 # steps, with many more to go, makes a problem stiff.
-_STIFF_STEP, _STIFF_EVIDENCE, _STIFF_STEPS_TO_GO = 1.0, 20.0, 200.0
+_STIFF_STEP, _STIFF_COUNT, _STIFF_STEPS_TO_GO = 1.0, 20.0, 200.0
 
 
 class _Segment(NamedTuple):
@@ -215,8 +215,8 @@ class Loop:
         ops, plan, progress = self.ops, self.plan, carry.progress
         t, y, status = attempt.t_new, ops.like_state(step.y), progress.status
         if plan.watch_stiffness:
-            evidence, stiff = self._weigh_stiffness(progress, attempt, step)
-            progress = progress._replace(stiffness=evidence)
+            count, stiff = self._detect_stiffness(progress, attempt, step)
+            progress = progress._replace(stiffness=count)
             status = ops.where(stiff & (status == RUNNING), STIFF, status)
         status = ops.where(t == self.settings.t1, FINISHED, status)
 
@@ -279,12 +279,13 @@ class Loop:
         margin = ops.minimum(end - self.span.low, self.span.high - end)
         return ops.when(rows & (margin > 2 * TIME_ROUNDING * abs(end)), look, 0.0) > 0
 
-    def _weigh_stiffness(
+    def _detect_stiffness(
         self, progress: Progress, attempt: Attempt, step: Step
     ) -> tuple[Scalar, Mask]:
+        """The running count of steps limited by stability, and which rows it shows to be stiff."""
         assert step.stiffness is not None
         ops = self.ops
         change = ops.where(step.stiffness() > _STIFF_STEP, 1.0, -2.0)
-        evidence = ops.clip(progress.stiffness + change, 0.0, _STIFF_EVIDENCE)
+        count = ops.clip(progress.stiffness + change, 0.0, _STIFF_COUNT)
         far = abs(self.settings.t1 - attempt.t_new) > _STIFF_STEPS_TO_GO * progress.dt
-        return evidence, far & (evidence >= _STIFF_EVIDENCE)
+        return count, far & (count >= _STIFF_COUNT)

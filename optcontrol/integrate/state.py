@@ -88,7 +88,7 @@ class Progress(NamedTuple):
     ideal: Scalar = 0.0
     """The length that the last accepted step should have had, or 0 if this segment has none."""
     stiffness: Scalar = 0.0
-    """Evidence that stability, and not accuracy, is limiting the step."""
+    """A running count of the recent steps that stability, and not accuracy, has limited."""
     unit: Scalar = 0.0
     """What atol is scaled by: the size of a small state, or else 1. It is 0 before the start."""
     strain: Scalar = 0.0

@@ -15,7 +15,7 @@ SMALL = 0.01
 """A state is small while all its components have been below this."""
 
 _PATIENCE = 50  # attempts between two looks at the field's rounding, if the state barely moves
-_MARGIN = 300  # atol over the field's graininess, as Newton's iteration needs
+_MARGIN = 300  # atol over the field's rounding noise, as Newton's iteration needs
 
 # Nodes in general position, each with its weight in a slope and in three sums that cancel a cubic.
 _NODES = np.sqrt([1, 3, 7, 11, 17, 23, 31])
@@ -53,8 +53,8 @@ class ScaledTolerance:
 
         def above_rounding() -> Scalar:
             stretch = 1 + (0.618 * looks - ops.floor(0.618 * looks))  # a fresh sample each time
-            grain = self._graininess(progress.t, progress.y, stretch * ops.epsilon ** (3 / 4))
-            return ops.maximum(unit, self._unit_for(_MARGIN * grain))
+            noise = self._rounding_noise(progress.t, progress.y, stretch * ops.epsilon ** (3 / 4))
+            return ops.maximum(unit, self._unit_for(_MARGIN * noise))
 
         moving = ops.largest(ops.where(self._primal, y_new - progress.y, 0.0)) > 1e-3 * unit
         return ops.when((looks == ops.floor(looks)) & ops.invert(moving), above_rounding, unit)
@@ -67,7 +67,7 @@ class ScaledTolerance:
         size = ops.largest(ops.where(self._primal, y, 0.0))
         return ops.where(size < SMALL, ops.maximum(size, unit), 1.0)
 
-    def _graininess(self, t: Scalar, y: Vector, finest: Scalar) -> Scalar:
+    def _rounding_noise(self, t: Scalar, y: Vector, finest: Scalar) -> Scalar:
         """The change in the state that the field's rounding amounts to.
 
         Rounding is equally rough at three spacings a decade apart. A field's own shape is not.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import or_
 
-from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
+from optcontrol.backends.operations import ZERO, Mask, Operations, Scalar, Vector
 from optcontrol.integrate.controller import TIME_ROUNDING, Attempt, Verdict
 from optcontrol.integrate.state import Progress
 from optcontrol.steppers.field import Field
@@ -62,8 +62,7 @@ class BarrierWatch:
         rejected = verdict._replace(
             accepted=False, dt=_RETRY * length, ideal=before.ideal, unit=before.unit
         )
-        passed: Scalar = ops.when(doubtful, retry, 0.0)
-        return ops.select(passed > 0, rejected, verdict)
+        return ops.select(ops.when(doubtful, retry, ZERO) > 0, rejected, verdict)
 
     def _passed(
         self,

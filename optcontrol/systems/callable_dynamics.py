@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from optcontrol._core.arrays import as_array
-from optcontrol._core.types import Array
+from optcontrol._core.types import Array, ArrayLike
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector
 from optcontrol.linalg.differences import differenced_jacobian
@@ -20,6 +20,9 @@ from optcontrol.systems.dynamics import Dynamics, SignalTerms
 from optcontrol.systems.layout import Layout
 from optcontrol.systems.linear import LinearPart
 
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
+
 
 @dataclass(frozen=True)
 class CallableDynamics(Dynamics):
@@ -27,7 +30,7 @@ class CallableDynamics(Dynamics):
 
     layout: Layout
     function: Callable[[Any, Any], Any]
-    given_jacobian: Any = None
+    given_jacobian: Callable[..., ArrayLike | sparray] | str | None = None
     ops: EagerOperations = field(init=False)
 
     def __post_init__(self) -> None:
@@ -55,7 +58,7 @@ class CallableDynamics(Dynamics):
             return super().jacobian(t, y, terms, rtol)
         if isinstance(self.given_jacobian, str):
             return differenced_jacobian(ops, lambda x: self.rate(t, x, terms), y, rtol)
-        matrix = self.given_jacobian(layout.time(t), layout.lend(y))
+        matrix: Any = self.given_jacobian(layout.time(t), layout.lend(y))
         sparse = is_sparse(matrix) and y.ndim == 1 and not self._differentiated(t, y)
         matrix = matrix if sparse else as_array(matrix.toarray() if is_sparse(matrix) else matrix)
         size = y.shape[-1] // 2 if all(layout.complex) else y.shape[-1]

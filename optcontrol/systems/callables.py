@@ -12,6 +12,8 @@ from optcontrol._core.types import ArrayLike, StateLike
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from optcontrol.systems.ode import ODE
+
 
 @dataclass(frozen=True, eq=False)
 class Diagonal:
@@ -81,3 +83,7 @@ class CallableHamiltonian:
         states = zip(*solution.y, strict=True) if isinstance(solution.y, tuple) else solution.y
         pairs = zip(solution.t, states, strict=True)
         return torch.stack([self._value(t, y, params) for t, y in pairs])
+
+
+System: TypeAlias = "ODE | Semilinear | Callable[..., StateLike]"
+"""Whatever `solve` can integrate."""

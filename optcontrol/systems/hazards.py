@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.types import Floats
 from optcontrol.systems.crossings import merged
 from optcontrol.systems.jumps import distinct_rows
 from optcontrol.systems.landmarks import MOST_TURNS, MOST_TURNS_IN_ALL, Known, Rows
@@ -21,10 +22,10 @@ from optcontrol.systems.symbolic import SymbolicEquations
 class Horizon(NamedTuple):
     """A span has so many pulses that they are listed only from its `first` time to this one."""
 
-    first: Any
-    time: Any
+    first: Floats
+    time: Floats
 
-    def check(self, *times: Any) -> None:
+    def check(self, *times: Floats) -> None:
         """Refuse times that lie beyond it."""
         if any(np.any((t - self.time) * np.sign(self.time - self.first) > 0) for t in times):
             raise ValueError(
@@ -87,7 +88,7 @@ class Hazards:
                 return None
         return self._remembered(tuple(values), first, last, dt)
 
-    def pole_near(self, values: Sequence[float], t: float, last: float) -> tuple[float, sp.Expr]:
+    def pole_near(self, values: Sequence[Any], t: float, last: float) -> tuple[float, sp.Expr]:
         """The next pole from t on, and the divisor that vanishes there. It is ±∞ if none is."""
         behind = t - 1e-9 * (last - t) - np.sign(last - t) * 1e-12 * abs(t)
         with np.errstate(all="ignore"):
@@ -108,7 +109,7 @@ class Hazards:
             found = [x.places(always)[0].times for x in self._landmarks]
         return [*np.sort(np.concatenate(found)).tolist(), np.inf]
 
-    def _find(self, values: Sequence[Any], first: Any, last: Any, dt: float) -> Stops | None:
+    def _find(self, values: Sequence[Any], first: Floats, last: Floats, dt: float) -> Stops | None:
         distinct, index = distinct_rows([first, last, *values])
         if not len(distinct) or np.all(first == last):
             return None

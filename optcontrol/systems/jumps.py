@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.types import Floats
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.program import Program
 from optcontrol.systems.calculus import derivative
@@ -46,7 +47,7 @@ def switches_in(node: sp.Basic) -> Iterator[Switch]:
         yield Switch(node.args[0] / node.args[1], periodic=True)
 
 
-def distinct_rows(values: Sequence[Any]) -> tuple[np.ndarray, np.ndarray | slice]:
+def distinct_rows(values: Sequence[Floats]) -> tuple[np.ndarray, np.ndarray | slice]:
     """The different rows (k, values) that floats and columns make, and which each row is."""
     if not any(isinstance(value, np.ndarray) for value in values):
         return np.array([values], float), slice(None)
@@ -96,7 +97,7 @@ class Switches:
 
     def times(
         self,
-        values: Sequence[Any],
+        values: Sequence[Floats],
         low: float | np.ndarray,
         high: float | np.ndarray,
         pieces: np.ndarray | None = None,

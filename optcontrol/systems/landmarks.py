@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.types import Floats
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.systems.bounds import Bounds, Interval
 from optcontrol.systems.calculus import derivative
@@ -156,7 +157,7 @@ class Landmarks(Switches):
         return Places(index[row], table[row, k], room), share
 
     def _table(
-        self, values: Sequence[Any], first: Any, last: Any, most: int
+        self, values: Sequence[Floats], first: Floats, last: Floats, most: int
     ) -> tuple[np.ndarray, float]:
         share, allowed = 1.0, most
         while True:
@@ -169,7 +170,7 @@ class Landmarks(Switches):
                     raise
 
 
-def _along(first: Any, last: Any, share: float) -> Any:
+def _along(first: Floats, last: Floats, share: float) -> Any:
     return last if share == 1 else first + share * (last - first)
 
 

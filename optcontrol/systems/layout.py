@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optcontrol._core.arrays import as_array, common_format, is_complex, is_tensor
-from optcontrol._core.types import Array, ArrayLike
+from optcontrol._core.types import Array, ArrayLike, State
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.numpy_operations import NumpyOperations
 from optcontrol.backends.operations import Scalar
@@ -132,7 +132,7 @@ class Layout:
             parts = [part.to(dtype) for part, dtype in zip(parts, self.dtypes, strict=True)]
         return self.join(parts)
 
-    def lend(self, flat: Any) -> Any:
+    def lend(self, flat: Any) -> State:
         """The state for a user's function, which is free to overwrite it."""
         return self.unpack(flat.copy() if self.ops.xp is np else flat.clone())
 

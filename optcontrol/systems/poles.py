@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from optcontrol.backends.operations import Mask, Operations, Scalar
+from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
 from optcontrol.systems.crossings import tabulated
 from optcontrol.systems.jumps import Switch
 from optcontrol.systems.landmarks import Formula, Known, Landmarks, Rows, as_real
@@ -35,7 +35,7 @@ def closest(ops: Operations, t: Scalar, room: Scalar) -> Scalar:
     return ops.maximum(2.0**-22 * ops.minimum(room, ops.maximum(abs(t), 1.0)), 2.0**-42 * abs(t))
 
 
-def diverges(rates: Sequence[Any]) -> Mask:
+def diverges(rates: Sequence[Vector]) -> Mask:
     """Whether rates along the `APPROACH` grow as 1/δᵖ with p ≥ 1, which has no integral.
 
     Differences take out a smooth background. Rounding near 0/0 can grow too, but not by a steady

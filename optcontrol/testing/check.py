@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sympy as sp
 from hypothesis import Phase, Verbosity, find, settings
@@ -19,7 +19,19 @@ from optcontrol.steppers.traits import Traits
 from optcontrol.systems.hamiltonian import Hamiltonian
 from optcontrol.systems.ode import ODE
 from optcontrol.testing import properties
-from optcontrol.testing.strategies import hamiltonians, odes, p, q, stable_linear_systems, t, x, y
+from optcontrol.testing.strategies import (
+    StableLinearSystem,
+    hamiltonians,
+    odes,
+    p,
+    q,
+    stable_linear_systems,
+    t,
+    x,
+    y,
+)
+
+Case = ODE | StableLinearSystem
 
 
 class _Claim(NamedTuple):
@@ -27,7 +39,7 @@ class _Claim(NamedTuple):
 
     name: str
     check: Callable[..., None]
-    systems: st.SearchStrategy[Any] | None = None
+    systems: st.SearchStrategy[Case] | None = None
     generic: ODE | None = None
     """If given, the claim is judged on this system alone, and `systems` only simplify a failure."""
 
@@ -85,7 +97,7 @@ def check_stepper(method: str | Stepper, *, examples: int = 15, seed: int = 0) -
             raise AssertionError(_report(stepper, claim, cases, error)) from cause
 
 
-def _failure(check: Callable[..., None], *arguments: Any) -> Exception | None:
+def _failure(check: Callable[..., None], *arguments: Stepper | Case) -> Exception | None:
     try:
         check(*arguments)
     except Exception as error:  # a step that raises breaks its promises too
@@ -95,12 +107,12 @@ def _failure(check: Callable[..., None], *arguments: Any) -> Exception | None:
 
 def _counter_example(
     stepper: Stepper, claim: _Claim, examples: int, seed: int
-) -> tuple[Any, ...] | None:
+) -> tuple[Case, ...] | None:
     """The arguments, after the stepper, with which the claim fails."""
 
     verdicts: dict[str, bool] = {}  # shrinking reaches the same system by many routes
 
-    def fails(*cases: Any) -> bool:
+    def fails(*cases: Case) -> bool:
         if (key := repr(cases)) not in verdicts:
             verdicts[key] = _failure(claim.check, stepper, *cases) is not None
         return verdicts[key]
@@ -127,7 +139,7 @@ def _counter_example(
             return None if claim.generic is None else (claim.generic,)
 
 
-def _report(stepper: Stepper, claim: _Claim, cases: tuple[Any, ...], error: Exception) -> str:
+def _report(stepper: Stepper, claim: _Claim, cases: tuple[Case, ...], error: Exception) -> str:
     what = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
     method = source(stepper)
     code = ["import optcontrol as oc", "from optcontrol import testing"]
@@ -142,7 +154,7 @@ def _report(stepper: Stepper, claim: _Claim, cases: tuple[Any, ...], error: Exce
     )
 
 
-def _definition(system: Any) -> list[str]:
+def _definition(system: Case) -> list[str]:
     if not isinstance(system, ODE):
         return [f"system = testing.{system!r}"]
     names = [str(symbol) for symbol in (system.time, *system.states)]

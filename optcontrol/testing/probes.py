@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -70,7 +69,7 @@ class Probe(Stepper):
         return sum(parts) + f.ops.where(success, 0.0, np.nan)
 
     def __call__(
-        self, system: ODE, lengths: np.ndarray, y0: Any = None, backend: str = "numpy"
+        self, system: ODE, lengths: np.ndarray, y0: np.ndarray | None = None, backend: str = "numpy"
     ) -> np.ndarray:
         """Run from states y0 (..., n) that broadcast against the lengths. A failure gives NaN."""
         y0 = initial_state(system) if y0 is None else y0

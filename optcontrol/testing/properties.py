@@ -36,7 +36,7 @@ class _Decay(NamedTuple):
     """The powers of dt with which a quantity shrinks, just before it is lost in rounding."""
 
     powers: np.ndarray
-    evidence: str
+    description: str
 
     @classmethod
     def of(cls, values: np.ndarray) -> _Decay:
@@ -67,7 +67,7 @@ def assert_order(method: str | Stepper, system: ODE) -> None:
         if error.slower_than(order + 1):
             raise AssertionError(
                 f"For order {order} the error of {what} must go as dt^{order + 1}, but it "
-                f"{error.evidence}."
+                f"{error.description}."
             )
 
 
@@ -80,10 +80,10 @@ def _estimate(stepper: Stepper, system: ODE) -> _Decay | None:
         return None
 
 
-def _misjudged(order: int, estimate: _Decay) -> AssertionError:
+def _wrong_error_order(order: int, estimate: _Decay) -> AssertionError:
     return AssertionError(
         f"With an error_order of {order} (by default, the order) the error estimate must go as "
-        f"dt^{order + 1}, but it {estimate.evidence}."
+        f"dt^{order + 1}, but it {estimate.description}."
     )
 
 
@@ -92,7 +92,7 @@ def assert_error_estimate(method: str | Stepper, system: ODE) -> None:
     stepper = get_stepper(method)
     order, estimate = stepper.traits.error_order or stepper.traits.order, _estimate(stepper, system)
     if estimate and estimate.slower_than(order + 1):
-        raise _misjudged(order, estimate)
+        raise _wrong_error_order(order, estimate)
 
 
 def assert_error_estimate_is_sharp(method: str | Stepper, system: ODE) -> None:
@@ -105,7 +105,7 @@ def assert_error_estimate_is_sharp(method: str | Stepper, system: ODE) -> None:
     # A method may understate its order, and then its estimate may follow the true error.
     understated = max(order, round(np.median(error.powers)) - 1)
     if estimate.faster_than((stepper.traits.error_order or understated) + 1):
-        raise _misjudged(order, estimate)
+        raise _wrong_error_order(order, estimate)
 
 
 def assert_interpolant(method: str | Stepper, system: ODE) -> None:
@@ -127,7 +127,7 @@ def assert_interpolant(method: str | Stepper, system: ODE) -> None:
         if error.slower_than(order):
             raise AssertionError(
                 f"For order {order} the interpolant's error must go as dt^{order}, but at "
-                f"θ = {theta} it {error.evidence}."
+                f"θ = {theta} it {error.description}."
             )
 
 

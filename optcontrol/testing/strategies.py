@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import sympy as sp
@@ -25,7 +25,10 @@ _ENTRIES = (0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 5.0)
 _SCALES = (1.0, 2.0, 0.5, 0.125)
 
 
-def _choice(draw: st.DrawFn, options: Sequence[Any]) -> Any:
+Option = TypeVar("Option")
+
+
+def _choice(draw: st.DrawFn, options: Sequence[Option]) -> Option:
     """One of the options. It shrinks toward the first."""
     while len(options) > 1:
         half = (len(options) + 1) // 2

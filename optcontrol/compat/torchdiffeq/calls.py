@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -23,7 +23,11 @@ from optcontrol.integrate.events import Event
 from optcontrol.steppers.base import Stepper
 from optcontrol.systems.layout import Layout
 
-Function = Callable[[Tensor, Any], Any]
+Tensors = Tensor | tuple[Tensor, ...]
+Function = Callable[..., Tensor | Sequence[Tensor]]
+"""Of the time and the state."""
+Condition = Callable[..., Tensor]
+Tolerance: TypeAlias = "float | Tensor | tuple[Tolerance, ...] | list[Tolerance]"
 
 # An event has no deadline. The search for it ends after this many fixed steps, or this long.
 _MOST_FIXED_STEPS, _LONGEST_WAIT = 20_000, 1e30
@@ -34,14 +38,14 @@ _CALLBACKS = [
 
 def odeint(
     func: Function,
-    y0: Any,
+    y0: Tensors,
     t: Tensor,
     *,
-    rtol: Any = 1e-7,
-    atol: Any = 1e-9,
+    rtol: Tolerance = 1e-7,
+    atol: Tolerance = 1e-9,
     method: str | Stepper | None = None,
     options: Mapping[str, Any] | None = None,
-    event_fn: Function | None = None,
+    event_fn: Condition | None = None,
 ) -> Any:
     """The solution of y′ = func(t, y), y(t[0]) = y0 at the times t, as torchdiffeq gives it.
 
@@ -64,16 +68,16 @@ def odeint(
 
 def odeint_adjoint(
     func: Function,
-    y0: Any,
+    y0: Tensors,
     t: Tensor,
     *,
-    rtol: Any = 1e-7,
-    atol: Any = 1e-9,
+    rtol: Tolerance = 1e-7,
+    atol: Tolerance = 1e-9,
     method: str | Stepper | None = None,
     options: Mapping[str, Any] | None = None,
-    event_fn: Function | None = None,
-    adjoint_rtol: Any = None,
-    adjoint_atol: Any = None,
+    event_fn: Condition | None = None,
+    adjoint_rtol: Tolerance | None = None,
+    adjoint_atol: Tolerance | None = None,
     adjoint_method: str | None = None,
     adjoint_options: Mapping[str, Any] | None = None,
     adjoint_params: Iterable[Tensor] | None = None,
@@ -95,12 +99,12 @@ def odeint_adjoint(
 
 def odeint_event(
     func: Function,
-    y0: Any,
+    y0: Tensors,
     t0: Tensor,
     *,
-    event_fn: Function,
+    event_fn: Condition,
     reverse_time: bool = False,
-    odeint_interface: Callable[..., Any] = odeint,
+    odeint_interface: Callable[..., tuple[Tensor, Tensors]] = odeint,
     **kwargs: Any,
 ) -> Any:
     """The time at which `event_fn(t, y)` first vanishes, and the states at t0 and then.
@@ -137,7 +141,7 @@ class _Field:
         aside = plain.nextafter(plain + (exact - plain).sign().to(plain) * (1 + plain.abs()))
         return rounded + torch.where(torch.isin(plain, self.jumps), aside - plain, 0)
 
-    def __call__(self, t: Tensor, y: Any) -> Any:
+    def __call__(self, t: Tensor, y: Tensors) -> Tensor | Sequence[Tensor]:
         layout, t = self.layout, self.time(t)
         if torch.is_grad_enabled():
             rate = self.func(t, y)
@@ -153,19 +157,19 @@ class _Field:
         )
 
 
-def _least(tolerance: Any) -> float:
+def _least(tolerance: Tolerance) -> float:
     if isinstance(tolerance, tuple | list):
         return min(map(_least, tolerance))
     return float(to_host(tolerance).min())
 
 
-def _absolute(atol: Any, most: float) -> Any:
+def _absolute(atol: Tolerance, most: float) -> Any:
     if isinstance(atol, tuple | list):
         return tuple(_absolute(part, most) for part in atol)
     return min(atol, most) if isinstance(atol, float | int) else np.minimum(to_host(atol), most)
 
 
-def _check(func: Function, y0: Any, t: Tensor, has_event: bool) -> None:
+def _check(func: Function, y0: Tensors, t: Tensor, has_event: bool) -> None:
     if not all(isinstance(x, Tensor) for x in (y0 if isinstance(y0, tuple) else (y0,))):
         raise TypeError("y0 must be a tensor or a tuple of tensors. For arrays, use oc.solve.")
     if not (isinstance(t, Tensor) and t.is_floating_point()):
@@ -183,7 +187,7 @@ def _check(func: Function, y0: Any, t: Tensor, has_event: bool) -> None:
         )
 
 
-def _grid(func: Function, y0: Any, t: Tensor, options: Mapping[str, Any]) -> Tensor:
+def _grid(func: Function, y0: Tensors, t: Tensor, options: Mapping[str, Any]) -> Tensor:
     if options.get("grid_constructor") is None:
         return t
     if options.get("step_size") is not None:
@@ -196,13 +200,13 @@ def _grid(func: Function, y0: Any, t: Tensor, options: Mapping[str, Any]) -> Ten
 
 def _integrate(
     func: Function,
-    y0: Any,
+    y0: Tensors,
     t: Tensor,
-    rtols: list[Any],
+    rtols: list[Tolerance],
     atols: list[Any],
     method: str | Stepper | None,
     options: Mapping[str, Any] | None,
-    event_fn: Function | None,
+    event_fn: Condition | None,
     gradient: str,
 ) -> Any:
     """The tightest tolerances hold. Any atol after the first is a number."""
@@ -236,8 +240,13 @@ def _integrate(
 
 
 def _until_event(
-    field: _Field, y0: Any, t0: Tensor, t1: float, event_fn: Function, arguments: dict[str, Any]
-) -> tuple[Tensor, Any]:
+    field: _Field,
+    y0: Tensors,
+    t0: Tensor,
+    t1: float,
+    event_fn: Condition,
+    arguments: dict[str, Any],
+) -> tuple[Tensor, Tensors]:
     layout = field.layout
     with torch.no_grad():
         signs = event_fn(field.time(layout.ops.precise(t0)), y0).sign()

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from optcontrol._core.arrays import to_host
 from optcontrol._core.naming import unknown
+from optcontrol._core.types import Array
 from optcontrol.backends.operations import Scalar, Vector
-from optcontrol.steppers.base import Step, Stepper, Wrapper
+from optcontrol.steppers.base import Memory, Step, Stepper, Wrapper
 from optcontrol.steppers.field import Field
 from optcontrol.steppers.registry import STEPPERS, RungeKutta, get_stepper
 from optcontrol.systems.layout import Layout
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _ON_GRID = {
     "euler": STEPPERS["euler"],
@@ -42,7 +46,7 @@ class _OnGrid(Wrapper):
     interp: str
     span: tuple[float, float] | None
 
-    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Memory) -> Step:
         if self.span:
             f = Field(f.dynamics, replace(f.context, earliest=self.span[0], latest=self.span[1]))
         step = self.inner.resume(f, t, y, dt, memory)
@@ -61,10 +65,10 @@ class _OnGrid(Wrapper):
 class _Normed(Wrapper):
     """Judges a step by the user's norm of its error, in units of the tolerance."""
 
-    norm: Callable[[Any], Any]
+    norm: Callable[..., Tensor]
     layout: Layout
 
-    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Memory) -> Step:
         step = self.inner.resume(f, t, y, dt, memory)
         if step.error is None:
             raise ValueError("The option 'norm' needs a method with an error estimate.")
@@ -74,7 +78,7 @@ class _Normed(Wrapper):
         return step._replace(error=scale * ratio)
 
 
-def check_options(method: Any, options: Mapping[str, Any]) -> None:
+def check_options(method: str | Stepper, options: Mapping[str, Any]) -> None:
     if isinstance(method, str) and ":" not in method and method not in _NAMES:
         raise ValueError(unknown("method", method, _NAMES))
     known: tuple[str, ...]
@@ -102,7 +106,7 @@ def check_options(method: Any, options: Mapping[str, Any]) -> None:
         raise ValueError(unknown("interp", interp, ("linear", "cubic")))
 
 
-def is_fixed(method: Any, options: Mapping[str, Any]) -> bool:
+def is_fixed(method: str | Stepper, options: Mapping[str, Any]) -> bool:
     return method in (*_ON_GRID, *_ADAMS) or options.get("step_size") is not None
 
 
@@ -112,7 +116,9 @@ def _torchdiffeq_stepper(name: str) -> Any:
     return METHODS[name]
 
 
-def fixed_arguments(method: Any, options: Mapping[str, Any], grid: Any) -> dict[str, Any]:
+def fixed_arguments(
+    method: str | Stepper, options: Mapping[str, Any], grid: Array
+) -> dict[str, Any]:
     """The steps are `step_size` long, or without it lie between the times of the grid."""
     times, step_size = to_host(grid), options.get("step_size")
     span = float(times.min()), float(times.max())

@@ -10,10 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from optcontrol._core.types import Floats
 from optcontrol.backends.numpy_operations import NumpyOperations
 from optcontrol.backends.operations import Operations
 
@@ -42,13 +43,16 @@ class Traced:
     __neg__, __abs__ = _operator("-{}"), _operator("abs({})")
 
 
+Term: TypeAlias = Traced | Floats
+
+
 class Trace(NumpyOperations):
     """The elementwise operations that a `Program` needs. In the source, `real` is the precision."""
 
     def __init__(self) -> None:
         super().__init__()
         self._lines: dict[str, Traced] = {}
-        self.coefficients: list[Any] = []
+        self.coefficients: list[Floats] = []
         """The source calls these c0, c1, …"""
 
     @property
@@ -69,7 +73,7 @@ class Trace(NumpyOperations):
         self.coefficients[index : index + 1] = [x]
         return f"(c{index} != 0)" if np.asarray(x).dtype == bool else f"c{index}"
 
-    def emit(self, template: str, *arguments: Any) -> Traced:
+    def emit(self, template: str, *arguments: Term) -> Traced:
         code = template.format(*map(self.spell, arguments))
         return self._lines.setdefault(code, Traced(self, f"v{len(self._lines)}"))
 

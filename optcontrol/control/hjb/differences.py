@@ -1,18 +1,25 @@
 """One-sided differences at a node, from the values along one axis. They are not divided by h."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from optcontrol.backends.operations import Scalar
+
+Differences = Callable[..., tuple[Scalar, Scalar]]
+"""From the values about a node to its differences from the left and from the right."""
 
 _SMOOTH = 1e-6  # a stencil this smooth, relative to the slopes, counts as wholly smooth
 _TINY = 1e-30
 
 
-def first_order(*values: Any) -> tuple[Any, Any]:
+def first_order(*values: Scalar) -> tuple[Scalar, Scalar]:
     """From the left and from the right, given three values."""
     before, here, after = values
     return here - before, after - here
 
 
-def weno5(*values: Any) -> tuple[Any, Any]:
+def weno5(*values: Scalar) -> tuple[Scalar, Scalar]:
     """From the left and from the right, given seven values.
 
     Each is the central difference of fourth order and a correction that blends three stencils
@@ -28,7 +35,7 @@ def weno5(*values: Any) -> tuple[Any, Any]:
     unit = 1 / sum((slope * slope for slope in slopes), _TINY)
     shared = [(13 / 3) * twist * twist for twist in twists]
 
-    def roughness(k: int, bend: Any) -> Any:
+    def roughness(k: int, bend: Scalar) -> Scalar:
         return (shared[k] + bend * bend) * unit + _SMOOTH
 
     left = (
@@ -44,11 +51,11 @@ def weno5(*values: Any) -> tuple[Any, Any]:
     return central - _correction(left, first, middle), central + _correction(right, last, middle)
 
 
-def _differences(values: Any) -> list[Any]:
+def _differences(values: Sequence[Scalar]) -> list[Scalar]:
     return [values[k + 1] - values[k] for k in range(len(values) - 1)]
 
 
-def _correction(roughness: tuple[Any, ...], outer: Any, inner: Any) -> Any:
+def _correction(roughness: tuple[Scalar, ...], outer: Scalar, inner: Scalar) -> Scalar:
     """The weights are (1, 6, 3) (1 + τ/β), put over a common denominator."""
     far, middle, near = roughness
     contrast = abs(far - near)

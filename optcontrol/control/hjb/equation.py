@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
+from optcontrol._core.types import Floats
 from optcontrol._solve import solve
 from optcontrol.control.argmin import spread
 from optcontrol.control.breakpoints import stops_within
@@ -47,7 +47,7 @@ class Equation:
     def autonomous(self) -> bool:
         return not self._signals and self.problem.time not in self.hamiltonian.symbols
 
-    def known(self, t: Any, states: Iterable[np.ndarray]) -> list[Any]:
+    def known(self, t: Floats, states: Iterable[Floats]) -> list[Floats]:
         """The first inputs of each program: the time, the states and the parameters."""
         return [np.asarray(x, float) for x in (t, *states, *values_at(self.values, t))]
 
@@ -70,14 +70,14 @@ class Equation:
         times, *states = np.stack(boxes).transpose(2, 0, 1)
         return [(_floor(*x), -_floor(*-x)) for x in self.costs(times, states)]
 
-    def costs(self, times: np.ndarray, states: Any) -> tuple[np.ndarray, np.ndarray]:
+    def costs(self, times: np.ndarray, states: Iterable[Floats]) -> tuple[np.ndarray, np.ndarray]:
         """g, and the least running cost H(y, 0, t)."""
         zeros = [0.0] * (3 * len(self.grid.axes))
         terminal = evaluate(self.hamiltonian.terminal, self.known(self.t_span[1], states))
         running = evaluate(self.hamiltonian.program, [*self.known(times, states), *zeros])
         return terminal[..., 0], running[..., 0]
 
-    def require_convex(self, known: Sequence[Any]) -> None:
+    def require_convex(self, known: Sequence[Floats]) -> None:
         hamiltonian = self.hamiltonian
         with np.errstate(all="ignore"):
             outputs = hamiltonian.positive(FLOAT64, known)
@@ -115,7 +115,7 @@ class Equation:
         ).T
         return points[: len(axes)], points[len(axes) :]
 
-    def _terms(self, t: Any, states: Any) -> np.ndarray:
+    def _terms(self, t: Floats, states: Iterable[Floats]) -> np.ndarray:
         """The rates and the running cost, with the sampled controls: (…, k, terms)."""
         return evaluate(self.hamiltonian.terms, [*self.known(t, states), *self._samples[1]])
 
@@ -123,7 +123,7 @@ class Equation:
         """The problem must look the same from the two ends of a periodic axis."""
         times, sampled = np.linspace(*self.t_span, _SAMPLES), self._samples[0]
 
-        def data(states: Any) -> np.ndarray:
+        def data(states: Iterable[Floats]) -> np.ndarray:
             final = evaluate(self.hamiltonian.terminal, self.known(self.t_span[1], states))
             return np.hstack([self._terms(times, states), final])
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.types import Key
 from optcontrol.control.problem import ControlProblem
 
 GHOSTS = 3
@@ -62,7 +62,12 @@ class Grid:
     axes: tuple[Axis, ...]
 
     @classmethod
-    def of(cls, problem: ControlProblem, given: Any, periodic: Any) -> Grid:
+    def of(
+        cls,
+        problem: ControlProblem,
+        given: Mapping[Key, tuple[float, float, int]],
+        periodic: Key | Iterable[Key],
+    ) -> Grid:
         if not isinstance(given, Mapping):
             raise TypeError(f"grid must be a dict {{state: (lower, upper, nodes)}}, not {given!r}.")
         ranges = problem.by_state(given)
@@ -141,7 +146,7 @@ class Grid:
         return result
 
 
-def _axis(state: sp.Symbol, given: Sequence[Any] | None, periodic: bool) -> Axis:
+def _axis(state: sp.Symbol, given: tuple[float, float, int] | None, periodic: bool) -> Axis:
     try:
         lower, upper, size = given  # type: ignore[misc]
         lower, upper = float(lower), float(upper)

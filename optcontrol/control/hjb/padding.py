@@ -1,7 +1,7 @@
-"""How far past the given grid the solve must reach.
+"""How many cells to add around a grid, so that its boundary does not affect the value.
 
-No rule at an edge can know of a cheaper path beyond it. So coarse solves look there first, on grids
-that share their nodes and differ only in width. What changes between them is the edges' doing.
+The equation is solved on coarse grids that share their nodes and differ only in width. The padding
+is the least whose value agrees with that on the widest.
 """
 
 from __future__ import annotations
@@ -44,12 +44,12 @@ class _Coarse(NamedTuple):
     """At the shared nodes, at the first time and halfway."""
 
 
-def margins(equation: Equation, dtype: np.dtype, threads: int, max_steps: int) -> list[int]:
+def padding_cells(equation: Equation, dtype: np.dtype, threads: int, max_steps: int) -> list[int]:
     """The cells to add at both ends of each axis, so that the edges leave the value alone."""
     axes = equation.grid.axes
     if all(axis.periodic for axis in axes):
         return [0] * len(axes)
-    shares = _Survey(equation, dtype, threads, max_steps).least_shares()
+    shares = _PaddingSearch(equation, dtype, threads, max_steps).least_shares()
     return _cells(equation.grid, shares)
 
 
@@ -58,7 +58,7 @@ def _cells(grid: Grid, shares: list[float]) -> list[int]:
     return [0 if axis.periodic else math.ceil(share * (axis.size - 1)) for axis, share in pairs]
 
 
-class _Survey:
+class _PaddingSearch:
     def __init__(self, equation: Equation, dtype: np.dtype, threads: int, max_steps: int) -> None:
         self._equation, self._dtype, self._threads = equation, dtype, threads
         self._max_steps, axes = max_steps, equation.grid.axes
@@ -73,7 +73,7 @@ class _Survey:
             return [0.0] * size
         solved = ((share, self._solve([share] * size)) for share in reversed(_SHARES) if share <= 1)
         widest, reference = next(((share, x) for share, x in solved if x), (0.0, given))
-        while 1 <= widest <= _FARTHEST[size - 1] and self._swept_away(reference):
+        while 1 <= widest <= _FARTHEST[size - 1] and self._drifts_off_grid(reference):
             if not (wider := self._solve([2 * widest] * size)):
                 break
             widest, reference = 2 * widest, wider
@@ -81,7 +81,7 @@ class _Survey:
         if not self._agree(given, reference):
             shares, reference = self._narrowest(widest, reference)
         value = partial(reference.function, self._equation.t_span[0])
-        far = shares_for_far_paths(self._equation, value, self._allowance(reference))
+        far = shares_for_far_paths(self._equation, value, self._tolerance(reference))
         if far.max() > 2 * _FARTHEST[size - 1]:
             raise SolverError(_TOO_FAR)
         return np.maximum(shares, far).tolist()
@@ -104,7 +104,7 @@ class _Survey:
                     break
         return shares, reference
 
-    def _swept_away(self, coarse: _Coarse) -> bool:
+    def _drifts_off_grid(self, coarse: _Coarse) -> bool:
         """Whether the drift takes an optimal path off the grid, which a flat value would hide."""
         function, (start, end) = coarse.function, self._equation.t_span
         corners = np.array([*product(*((x.lower, x.upper) for x in self._grid.axes))])
@@ -152,8 +152,8 @@ class _Survey:
     def _agree(self, coarse: _Coarse | None, reference: _Coarse) -> bool:
         if coarse is None:
             return False
-        return abs(coarse.values - reference.values).max() <= self._allowance(reference)
+        return abs(coarse.values - reference.values).max() <= self._tolerance(reference)
 
-    def _allowance(self, reference: _Coarse) -> float:
+    def _tolerance(self, reference: _Coarse) -> float:
         rounding = 100 * np.finfo(self._dtype).eps * abs(reference.values).max()
         return _TOLERANCE * max(map(np.ptp, reference.values)) + rounding

@@ -1,11 +1,15 @@
 """Drawing a value function."""
 
-from typing import Any, Protocol
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Protocol
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
+from optcontrol._core.types import ArrayLike, Key, StateLike
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import as_written
@@ -21,14 +25,20 @@ class GridValues(Protocol):
     @property
     def grid(self) -> Grid: ...
 
-    def __call__(self, s: Any, y: Any) -> np.ndarray: ...
+    def __call__(self, s: ArrayLike, y: StateLike) -> np.ndarray: ...
 
-    def gradient(self, s: Any, y: Any) -> np.ndarray: ...
+    def gradient(self, s: ArrayLike, y: StateLike) -> np.ndarray: ...
 
-    def policy(self, s: Any, y: Any) -> np.ndarray: ...
+    def policy(self, s: ArrayLike, y: StateLike) -> np.ndarray: ...
 
 
-def plot_value(value: GridValues, quantity: Any, s: float, at: Any, ax: Axes | None) -> Axes:
+def plot_value(
+    value: GridValues,
+    quantity: Key | None,
+    s: float,
+    at: Mapping[Key, float] | None,
+    ax: Axes | None,
+) -> Axes:
     """A curve over one state, or filled contours over two."""
     problem, axes = value.problem, value.grid.axes
     held = problem.by_state(at)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from optcontrol.control.hjb.codegen import Trace, Traced
-from optcontrol.control.hjb.differences import first_order, weno5
+from optcontrol._core.types import Floats
+from optcontrol.control.hjb.codegen import Term, Trace, Traced
+from optcontrol.control.hjb.differences import Differences, first_order, weno5
 from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.grid import GHOSTS
 from optcontrol.control.hjb.stencil import fill_ghosts, stage_kernel
@@ -21,7 +21,7 @@ _NODES_A_THREAD = 50_000  # fewer would not repay waking it
 
 @dataclass(frozen=True)
 class Scheme:
-    differences: Callable[..., Any]
+    differences: Differences
     reach: int
     """The nodes that the differences read on each side."""
     stages: tuple[tuple[float, float], ...]
@@ -180,7 +180,7 @@ class Marcher:
         with np.errstate(all="ignore"):
             program = self._equation.hamiltonian.program
             rate, *speeds = program(trace, [*known, *means, *centres, *widths])
-            total: Any = np.float64(0)
+            total: Term = np.float64(0)
             for axis, speed, gap in zip(self._grid.axes, speeds, gaps, strict=True):
                 rate, total = rate + speed * gap, total + speed * np.float64(1 / axis.spacing)
         greatest = None if isinstance(total, Traced) else float(np.max(total))
@@ -188,13 +188,13 @@ class Marcher:
         ending = f"rate, speed = {trace.spell(rate)}, {trace.spell(measured)}"
         return _Pass((*trace.lines, ending), list(map(self._table, trace.coefficients)), greatest)
 
-    def _real_nodes(self) -> Any:
+    def _real_nodes(self) -> bool | np.ndarray:
         """Which places in the innermost loop are not ghosts."""
         if len(self._mesh) == 1:
             return True
         return np.pad(np.ones(self._grid.shape[-1], bool), GHOSTS).reshape(self._mesh[-1].shape)
 
-    def _table(self, coefficient: Any) -> np.ndarray:
+    def _table(self, coefficient: Floats) -> np.ndarray:
         """Over the outer two axes and the plane, where it varies along them."""
         shape = np.shape(coefficient) or (1,) * len(self._mesh)
         plane = [x.size for x in self._mesh[-2:]] if math.prod(shape[-2:]) > 1 else shape[-2:]

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import product
-from typing import Any
 
 import numpy as np
 
@@ -27,13 +26,13 @@ _ROOM = 1.25  # times as far as a path goes
 
 
 def shares_for_far_paths(
-    equation: Equation, value: Callable[[np.ndarray], Any], tolerance: float
+    equation: Equation, value: Callable[[np.ndarray], np.ndarray], tolerance: float
 ) -> np.ndarray:
     """The margins, as shares of each axis, that hold the paths found to cost less than `value`."""
     lower, upper = np.array([(x.lower, x.upper) for x in equation.grid.axes]).T
     bounded = np.array([not x.periodic for x in equation.grid.axes])
 
-    def reach(initial: list[Any], place: np.ndarray) -> np.ndarray:
+    def reach(initial: list[float | Free], place: np.ndarray) -> np.ndarray:
         cost, states = _path(equation, initial, np.clip(place, lower, upper), place)
         if not cost < np.inf or cost >= value(np.clip(states[0], lower, upper)) - tolerance:
             return np.zeros(len(lower))
@@ -54,9 +53,9 @@ def _cheap_places(
 ) -> Iterator[np.ndarray]:
     """In each box, the state of least terminal or running cost, if that beats the boxes within."""
     (start, end), unit = equation.t_span, _unit_box(1 + len(lower))
-    margins = np.outer([not x.periodic for x in equation.grid.axes], _SHARES)[..., None]
+    padding_cells = np.outer([not x.periodic for x in equation.grid.axes], _SHARES)[..., None]
     states = lower[:, None, None] + (upper - lower)[:, None, None] * (
-        unit[1:, None] * (1 + 2 * margins) - margins
+        unit[1:, None] * (1 + 2 * padding_cells) - padding_cells
     )
     terminal, running = equation.costs(start + (end - start) * unit[0], states)
     for costs in (terminal, running * (end - start)):
@@ -72,7 +71,7 @@ def _unit_box(size: int) -> np.ndarray:
 
 
 def _path(
-    equation: Equation, initial: list[Any], near: np.ndarray, place: np.ndarray
+    equation: Equation, initial: list[float | Free], near: np.ndarray, place: np.ndarray
 ) -> tuple[float, np.ndarray]:
     """The cost and the states (k, n) of a local minimum, from a guess that goes to the place."""
     from optcontrol.control.trajectory.optimize import optimize

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import psutil
@@ -15,17 +15,22 @@ from optcontrol._core.errors import SolverError
 from optcontrol._core.naming import unknown
 from optcontrol._core.options import checks_options
 from optcontrol._core.spans import Free, checked_span
+from optcontrol._core.types import Key
 from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.hamiltonian import refuse_unrepresentable
 from optcontrol.control.hjb.history import CHECKPOINTS, History
-from optcontrol.control.hjb.padding import margins
+from optcontrol.control.hjb.padding import padding_cells
 from optcontrol.control.hjb.scheme import SCHEMES, Marcher
 from optcontrol.control.hjb.value import ValueFunction
 from optcontrol.control.problem import ControlProblem
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.native.compiled import available_cores
 from optcontrol.integrate.posing.inputs import evaluate
+from optcontrol.systems.signals import Params
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _TEMPORARIES = 8  # float64 arrays, while numpy computes the terminal cost and the coefficients
@@ -34,14 +39,14 @@ _TEMPORARIES = 8  # float64 arrays, while numpy computes the terminal cost and t
 @checks_options
 def solve_hjb(
     problem: ControlProblem,
-    grid: Mapping[Any, tuple[float, float, int]],
+    grid: Mapping[Key, tuple[float, float, int]],
     *,
-    periodic: Any = (),
-    params: Mapping[Any, Any] | None = None,
+    periodic: Key | Iterable[Key] = (),
+    params: Params | None = None,
     t_span: tuple[float, float] | None = None,
     method: str = "weno5",
     cfl: float = 0.9,
-    dtype: Any = np.float64,
+    dtype: DTypeLike = np.float64,
     threads: int | None = None,
     max_steps: int = 1_000_000,
     widen: bool = True,
@@ -91,7 +96,7 @@ def solve_hjb(
     _require_memory(equation.grid, np.dtype(dtype))
     equation.require_periodic()
     given, threads = equation.grid, threads or available_cores()
-    if widen and any(cells := margins(equation, np.dtype(dtype), threads, max_steps)):
+    if widen and any(cells := padding_cells(equation, np.dtype(dtype), threads, max_steps)):
         equation = replace(equation, grid=given.widened(cells))
         _require_memory(equation.grid, np.dtype(dtype), ", with the margins that its paths need,")
     marcher = Marcher(equation, SCHEMES[method], np.dtype(dtype), threads)

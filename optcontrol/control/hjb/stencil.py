@@ -15,6 +15,7 @@ import numba
 import numpy as np
 
 from optcontrol.control.hjb.codegen import Trace
+from optcontrol.control.hjb.differences import Differences
 from optcontrol.control.hjb.grid import GHOSTS
 
 _jit = numba.njit(nogil=True, error_model="numpy", fastmath={"contract"}, forceinline=True)
@@ -25,24 +26,26 @@ def _select(mask: bool, a: float, b: float) -> float:
     return a if mask else b
 
 
-def _compile(lines: Sequence[str], dtype: np.dtype, **functions: Any) -> Any:
+def _compile(
+    lines: Sequence[str], dtype: np.dtype, **functions: Callable[..., int]
+) -> Callable[..., int]:
     bits = np.dtype(f"i{dtype.itemsize}").type
-    scope = {"math": math, "real": dtype.type, "bits": bits, "index": np.uint64}
+    scope: dict[str, Any] = {"math": math, "real": dtype.type, "bits": bits, "index": np.uint64}
     scope |= {"select": _select, **functions}
     exec("\n".join(lines), scope)
     return _jit(scope["function"])
 
 
 @cache
-def _one_sided(differences: Callable[..., Any], reach: int, dtype: np.dtype) -> Any:
+def _one_sided(differences: Differences, reach: int, dtype: np.dtype) -> Callable[..., int]:
     trace = Trace()
     ahead, behind = ([f"u[k {sign} s{m}]" for m in range(1, reach + 1)] for sign in "+-")
     values = [trace.emit(code) for code in (*reversed(behind), "u[k]", *ahead)]
-    left, right = differences(*values)
+    left, right = map(trace.spell, differences(*values))
     body = [
         *(f"s{m} = index({m}) * stride" for m in range(1, reach + 1)),
         *trace.lines,
-        f"return {left.name}, {right.name}",
+        f"return {left}, {right}",
     ]
     return _compile(["def function(u, k, stride):", *_indented(body)], dtype)
 
@@ -53,13 +56,13 @@ def _indented(lines: Sequence[str]) -> list[str]:
 
 @lru_cache(maxsize=64)
 def stage_kernel(
-    differences: Callable[..., Any],
+    differences: Differences,
     reach: int,
     dtype: np.dtype,
     size: int,
     body: tuple[str, ...],
     variation: tuple[tuple[bool, bool, bool], ...],
-) -> Any:
+) -> Callable[..., int]:
     """Compile out = u + dt·rate + keep·(base − u − dt·rate), for nodes first to last of axis 0.
 
     `body` makes `rate` and `speed` from the one-sided differences `left0`, `right0`, …, from

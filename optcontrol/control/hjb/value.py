@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from optcontrol._core.types import ArrayLike, Key, StateLike
 from optcontrol._solve import step
 from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.grid import Grid
@@ -15,8 +17,10 @@ from optcontrol.control.hjb.history import History
 from optcontrol.control.policies import closed_loop, times_and_states
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import as_written
+from optcontrol.systems.signals import Feedback, Signal
 
 if TYPE_CHECKING:
+    import sympy as sp
     from matplotlib.axes import Axes
 
 
@@ -47,14 +51,14 @@ class ValueFunction:
         """The ends of the steps, increasing."""
         return self._history.times[::-1].copy()
 
-    def __call__(self, s: Any, y: Any) -> np.ndarray:
+    def __call__(self, s: ArrayLike, y: StateLike) -> np.ndarray:
         return self._interpolate(*self._checked(s, y))[..., 0][()]
 
-    def gradient(self, s: Any, y: Any) -> np.ndarray:
+    def gradient(self, s: ArrayLike, y: StateLike) -> np.ndarray:
         """∇V (…, n), which along an optimal path is the costate."""
         return self._interpolate(*self._checked(s, y))[..., 1:]
 
-    def policy(self, s: Any, y: Any) -> np.ndarray:
+    def policy(self, s: ArrayLike, y: StateLike) -> np.ndarray:
         """The controls (…, m) that minimise the Hamiltonian."""
         return self._policy(*self._checked(s, y))
 
@@ -65,11 +69,11 @@ class ValueFunction:
         )
         return self._history.at(float(time))[self.grid.place_in(self.solved_grid)]
 
-    def feedback(self) -> dict[Any, Any]:
+    def feedback(self) -> dict[sp.Expr, float | Signal | Feedback]:
         """The `params` with which `solve` runs `problem.system` under the policy."""
         return closed_loop(self.problem, self.problem.system, self._equation.values, self.policy)
 
-    def stays_inside(self, s: float, y: Any, margin: float = 2) -> np.ndarray:
+    def stays_inside(self, s: float, y: StateLike, margin: float = 2) -> np.ndarray:
         """Whether the optimal path from each state never heads for an edge within `margin` cells.
 
         The edges are those of `solved_grid`. If it does, the value rests on extrapolation.
@@ -91,10 +95,10 @@ class ValueFunction:
 
     def plot(
         self,
-        quantity: Any = None,
+        quantity: Key | None = None,
         *,
         s: float | None = None,
-        at: Any = None,
+        at: Mapping[Key, float] | None = None,
         ax: Axes | None = None,
     ) -> Axes:
         """Draw the value; for a state, the gradient along it; or for a control, its policy.
@@ -110,7 +114,7 @@ class ValueFunction:
         shape = " × ".join(map(str, self.grid.shape))
         return f"<ValueFunction on {shape} nodes, in {len(self.t) - 1} steps>"
 
-    def _checked(self, s: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _checked(self, s: ArrayLike, y: StateLike) -> tuple[np.ndarray, np.ndarray]:
         s, y = times_and_states(s, y, self._equation.t_span, len(self.grid.axes), self.problem)
         self.grid.require(y.reshape(-1, y.shape[-1]))
         return s, y

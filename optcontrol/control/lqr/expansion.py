@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import sympy as sp
 
 from optcontrol._core.options import checks_options
+from optcontrol._core.types import Key
 from optcontrol.control.breakpoints import jump_times, stops_within
 from optcontrol.control.lqr.impulses import Passage
 from optcontrol.control.lqr.leaps import first_leap
@@ -17,6 +18,7 @@ from optcontrol.control.lqr.linear_quadratic import (
     Coefficients,
     Impulse,
     LinearQuadratic,
+    Varying,
     checked_array,
     shift_by,
 )
@@ -27,19 +29,22 @@ from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.inputs import breakpoints_within, evaluate
 from optcontrol.systems.calculus import gradient
-from optcontrol.systems.signals import Signal
+from optcontrol.systems.signals import Params, Signal
 
 _MOMENT = 1e-3  # of the span: a path that is off a kink again by then only crosses it
+
+Point: TypeAlias = "Varying | Mapping[Key, float] | None"
+"""A constant point or a path: in order, or by symbol with 0 for those left out."""
 
 
 @checks_options
 def linearize(
     problem: ControlProblem,
-    state: Any = None,
-    control: Any = None,
+    state: Point = None,
+    control: Point = None,
     *,
-    costate: Any = None,
-    params: Mapping[Any, Any] | None = None,
+    costate: Point = None,
+    params: Params | None = None,
 ) -> LinearQuadratic:
     """Expand the dynamics to first order and the costs to second, about a point or a path.
 
@@ -175,7 +180,7 @@ def _jumps(program: Program, inputs: np.ndarray, count: int) -> bool:
 
 
 def _path(
-    problem: ControlProblem, given: Any, symbols: tuple[sp.Symbol, ...], kind: str
+    problem: ControlProblem, given: Point, symbols: tuple[sp.Symbol, ...], kind: str
 ) -> Callable[[float], np.ndarray]:
     if isinstance(given, Mapping):
         named = {problem.resolve(key, symbols, kind): value for key, value in given.items()}
@@ -214,7 +219,9 @@ class _Expansion:
         return entries, entries.reshape(len(entries), -1, self._size)[:, -self._m :, -self._m :]
 
 
-def _quadratic_form(cost: sp.Expr, curved: sp.Expr, y: Any, u: Any) -> list[sp.Expr]:
+def _quadratic_form(
+    cost: sp.Expr, curved: sp.Expr, y: Sequence[sp.Symbol], u: Sequence[sp.Symbol]
+) -> list[sp.Expr]:
     """The symmetric matrix with the value and slope of `cost`, and the curvature of `curved`."""
     variables, n = (*y, *u), len(y)
     slopes = [slope / 2 for slope in gradient(cost, variables)]

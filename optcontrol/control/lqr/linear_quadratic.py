@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from optcontrol._core.arrays import to_host
+from optcontrol._core.types import ArrayLike
 from optcontrol.control.problem import ControlProblem
 from optcontrol.integrate.posing.inputs import breakpoints_within
 from optcontrol.systems.signals import Signal
+
+Varying: TypeAlias = "ArrayLike | Signal | Callable[[float], ArrayLike]"
+"""A constant array, or one that depends on the time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,13 +79,12 @@ class LinearQuadratic:
         return self._recipe
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> LinearQuadratic:
+    def of(cls, given: Mapping[str, Varying | None]) -> LinearQuadratic:
         """From the arguments of `lqr`, by name. Each is an array, a function of time or None."""
 
         def read(name: str, t: float, shape: tuple[int, ...] | None = None) -> np.ndarray:
-            return checked_array(
-                name, given[name](t) if callable(given[name]) else given[name], shape
-            )
+            value = given[name]
+            return checked_array(name, value(t) if callable(value) else value, shape)
 
         def at(t: float) -> Coefficients:
             n, b = len(np.atleast_1d(read("A", t))), read("B", t)
@@ -112,7 +115,7 @@ class LinearQuadratic:
         return cls(at, terminal, lambda a, b: breakpoints_within(a, b, signals), constant, recipe)
 
 
-def checked_array(name: str, given: Any, shape: tuple[int, ...] | None) -> np.ndarray:
+def checked_array(name: str, given: ArrayLike | None, shape: tuple[int, ...] | None) -> np.ndarray:
     """None is zero, a number for a weight is that multiple of I, and a vector may be a column."""
     value = np.zeros(shape or ()) if given is None else to_host(given)
     if not np.isfinite(value).all():
@@ -126,7 +129,9 @@ def checked_array(name: str, given: Any, shape: tuple[int, ...] | None) -> np.nd
     return value.reshape(shape)
 
 
-def shift_by(state: Any, control: Any) -> np.ndarray:
+def shift_by(
+    state: Sequence[float] | np.ndarray, control: Sequence[float] | np.ndarray
+) -> np.ndarray:
     """The matrix that takes (y, 1, u) to (y − state, 1, u − control)."""
     point = np.concatenate([state, [0], control])
     shift = np.eye(len(point))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import cast
 
 import numpy as np
 from scipy.linalg import solve_continuous_are
@@ -14,9 +14,10 @@ from scipy.linalg import solve_continuous_are
 from optcontrol._core.errors import SolverError
 from optcontrol._core.options import checks_options
 from optcontrol._core.spans import Free, checked_span, within_span
+from optcontrol._core.types import ArrayLike, StateLike
 from optcontrol._solve import solve
 from optcontrol.control.lqr.expansion import is_linear_quadratic, linearize
-from optcontrol.control.lqr.linear_quadratic import Coefficients, LinearQuadratic
+from optcontrol.control.lqr.linear_quadratic import Coefficients, LinearQuadratic, Varying
 from optcontrol.control.policies import times_and_states
 from optcontrol.control.problem import ControlProblem
 
@@ -38,33 +39,33 @@ class Regulator:
     """From times (…) to V as a quadratic form in (y, 1)."""
     _size: int = field(repr=False)
 
-    def riccati(self, s: Any = None) -> np.ndarray:
+    def riccati(self, s: ArrayLike | None = None) -> np.ndarray:
         """P (…, n, n), by default at the first time."""
         return self._form(self._times(s))[..., :-1, :-1].copy()
 
-    def gain(self, s: Any = None) -> np.ndarray:
+    def gain(self, s: ArrayLike | None = None) -> np.ndarray:
         """K (…, m, n), by default at the first time."""
         return self._gains(self._times(s))[..., :-1].copy()
 
-    def __call__(self, s: Any, y: Any) -> np.ndarray:
+    def __call__(self, s: ArrayLike, y: StateLike) -> np.ndarray:
         s, z = self._checked(s, y)
         return np.einsum("...i,...ij,...j", z, self._form(s), z)
 
-    def gradient(self, s: Any, y: Any) -> np.ndarray:
+    def gradient(self, s: ArrayLike, y: StateLike) -> np.ndarray:
         """∇V (…, n), which along an optimal path is the costate."""
         s, z = self._checked(s, y)
         return 2 * np.einsum("...ij,...j", self._form(s)[..., :-1, :], z)
 
-    def policy(self, s: Any, y: Any) -> np.ndarray:
+    def policy(self, s: ArrayLike, y: StateLike) -> np.ndarray:
         """The optimal controls (…, m)."""
         s, z = self._checked(s, y)
         return -np.einsum("...ij,...j", self._gains(s), z)
 
-    def _times(self, s: Any) -> np.ndarray:
+    def _times(self, s: ArrayLike | None) -> np.ndarray:
         first = 0.0 if self.t_span == _ALWAYS else self.t_span[0]
         return within_span(first if s is None else s, *self.t_span)
 
-    def _checked(self, s: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _checked(self, s: ArrayLike, y: StateLike) -> tuple[np.ndarray, np.ndarray]:
         _, y = times_and_states(s, y, self.t_span, self._size, self.model.problem)
         return self._times(s), np.concatenate([y, np.ones((*y.shape[:-1], 1))], -1)
 
@@ -79,16 +80,16 @@ class Regulator:
 
 @checks_options
 def lqr(
-    A: Any,
-    B: Any = None,
-    Q: Any = None,
-    R: Any = None,
+    A: Varying | ControlProblem | LinearQuadratic,
+    B: Varying | None = None,
+    Q: Varying | None = None,
+    R: Varying | None = None,
     *,
-    N: Any = None,
-    drift: Any = None,
-    reference: Any = None,
-    terminal: Any = None,
-    t_span: Any = None,
+    N: Varying | None = None,
+    drift: Varying | None = None,
+    reference: Varying | None = None,
+    terminal: ArrayLike | None = None,
+    t_span: tuple[float, float | Free] | None = None,
     rtol: float = 1e-10,
 ) -> Regulator:
     """Minimise ∫ eᵀQe + uᵀRu + 2eᵀNu dt + e(T)ᵀ terminal e(T) along ẏ = Ay + Bu + drift.
@@ -119,7 +120,7 @@ def lqr(
     model = _model(A, given)
     if t_span is None:
         t_span = model.problem.t_span if model.problem else (0, math.inf)
-    if np.shape(t_span) == (2,) and t_span[1] == math.inf:
+    if np.shape(cast(ArrayLike, t_span)) == (2,) and t_span[1] == math.inf:
         if not model.constant or terminal is not None:
             raise ValueError("A terminal cost, or a term that varies, needs a finite t_span.")
         form = _algebraic(_convex(model.at(0.0), 0.0))
@@ -133,7 +134,9 @@ def lqr(
     )
 
 
-def _model(first: Any, given: dict[str, Any]) -> LinearQuadratic:
+def _model(
+    first: Varying | ControlProblem | LinearQuadratic, given: dict[str, Varying | None]
+) -> LinearQuadratic:
     if not isinstance(first, ControlProblem | LinearQuadratic):
         if missing := [name for name in "BQR" if given[name] is None]:
             raise TypeError(f"lqr needs the matrix {missing[0]}.")
@@ -214,7 +217,7 @@ def _differential(
     units = np.append(np.ones(len(final) - 1), max(1, *(c.offset for c in survey)))
     atol = 1e-4 * rtol * min(weight for weight in weights if weight > 0) * np.outer(units, units)
     edges, form = np.array([start, *(x.t for x in impulses), end]), final
-    pieces: list[Callable[[Any], np.ndarray]] = []
+    pieces: list[Callable[[np.ndarray], np.ndarray]] = []
     for k in reversed(range(len(edges) - 1)):
         first, last = edges[k : k + 2].tolist()
         try:
@@ -246,13 +249,15 @@ def _at_all_times(form: np.ndarray, s: np.ndarray) -> np.ndarray:
     return np.broadcast_to(form, s.shape + form.shape)
 
 
-def _by_time_to_go(forms: Callable[[Any], np.ndarray], end: float, s: np.ndarray) -> np.ndarray:
+def _by_time_to_go(
+    forms: Callable[[np.ndarray], np.ndarray], end: float, s: np.ndarray
+) -> np.ndarray:
     return forms(end - s)
 
 
 def _by_piece(
     times: np.ndarray,
-    pieces: list[Callable[[Any], np.ndarray]],
+    pieces: list[Callable[[np.ndarray], np.ndarray]],
     shape: tuple[int, ...],
     s: np.ndarray,
 ) -> np.ndarray:

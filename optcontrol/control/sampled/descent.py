@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -14,16 +14,18 @@ from torch import Tensor
 
 from optcontrol._core.arrays import to_host
 from optcontrol._core.errors import SolverError
-from optcontrol.backends.operations import leaves, map_tree
+from optcontrol._core.types import ArrayLike
+from optcontrol.backends.operations import map_tree
 from optcontrol.systems.layout import Layout
 
-Tensors: TypeAlias = Any
-"""A tensor, or a tuple of tensors."""
+Tensors: TypeAlias = Tensor | tuple[Tensor, ...]
+Bound: TypeAlias = "ArrayLike | tuple[ArrayLike | None, ...] | None"
+"""None for no bound, or what broadcasts against the controls or against each of their parts."""
 
 _CURVATURE_PAIRS = 30
 
 
-def arranged_like(model: Tensors, parts: Sequence[Any]) -> Tensors:
+def arranged_like(model: Tensors, parts: Sequence[Tensor]) -> Tensors:
     return tuple(parts) if isinstance(model, tuple) else parts[0]
 
 
@@ -60,7 +62,7 @@ class Descent:
         sweep: Callable[[Tensors], Sweep],
         times: Sequence[float],
         controls: Tensors,
-        bounds: Any,
+        bounds: tuple[Bound, Bound],
         rtol: float,
         atol: float,
     ) -> None:
@@ -79,9 +81,9 @@ class Descent:
     def _flat(self, parts: Tensors) -> np.ndarray:
         return to_host(self._layout.pack(parts))
 
-    def _spread(self, bound: Any, default: float) -> Tensors:
+    def _spread(self, bound: Bound, default: float) -> Tensors:
         if not (isinstance(bound, tuple) and isinstance(self._like, tuple)):
-            bound = arranged_like(self._like, [bound] * len(leaves(self._like)))
+            bound = map_tree(lambda _: bound, self._like)
         return map_tree(
             lambda u, x: (
                 torch.as_tensor(default if x is None else x, dtype=u.dtype).to(u).expand_as(u)

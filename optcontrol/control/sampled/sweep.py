@@ -15,9 +15,11 @@ from optcontrol._core.arrays import to_host
 from optcontrol._core.errors import SolverError
 from optcontrol._core.naming import unknown
 from optcontrol._core.options import checks_options
+from optcontrol._core.types import ArrayLike
 from optcontrol._solve import step
 from optcontrol.backends.operations import leaves, map_tree
 from optcontrol.control.sampled.descent import (
+    Bound,
     Descent,
     SampledOptimum,
     Sweep,
@@ -40,15 +42,15 @@ class SampledProblem:
 
     dynamics: Any
     """f(t, y, u, z), a `Semilinear` with such a part, or a `Hamiltonian` H(q, p, u, z)."""
-    running_cost: Callable[..., Any] | None
+    running_cost: Callable[..., Tensor | float | None] | None
     """ℓ(t, y, u, z): one number, or None on a step that has no cost."""
     initial: Tensors
-    times: Any
+    times: ArrayLike
     """The ends of the steps, which need not be regular."""
     _: KW_ONLY
     inputs: Sequence[Any] | None = None
     """A sample z of any kind for each step. Without them z is None."""
-    terminal_cost: Callable[[Tensors], Any] | None = None
+    terminal_cost: Callable[..., Tensor | float] | None = None
     transport: Callable[..., Tensors] | None = None
     """A jump y ← transport(t, y, u, z) before each step."""
     method: str | Stepper = "rk4"
@@ -71,7 +73,7 @@ class SampledProblem:
         _require_tensors(self.initial, "initial")
         object.__setattr__(self, "_times", times.tolist())
 
-    def advance(self, k: int, y: Tensors, u: Tensors) -> tuple[Tensors, Any]:
+    def advance(self, k: int, y: Any, u: Any) -> tuple[Tensors, Tensor]:
         """The state after step k, and that step's cost. Override it to discretise another way."""
         t, end = self._times[k : k + 2]
         z = None if self.inputs is None else self.inputs[k]
@@ -79,7 +81,7 @@ class SampledProblem:
             y = self.transport(t, y, u, z)
         system, like = _held(self.dynamics, u, z), leaves(y)[0]
 
-        def cost(s: Any, state: Tensors) -> Tensor:
+        def cost(s: float | Tensor, state: Tensors) -> Tensor:
             s = torch.as_tensor(s, dtype=torch.float64)
             value = None if self.running_cost is None else self.running_cost(s, state, u, z)
             return _number(value, like, "running_cost")
@@ -130,7 +132,7 @@ class SampledProblem:
         self,
         controls: Tensors,
         *,
-        bounds: tuple[Any, Any] = (None, None),
+        bounds: tuple[Bound, Bound] = (None, None),
         rtol: float | None = None,
         atol: float | None = None,
         max_iterations: int = 1000,
@@ -192,7 +194,7 @@ class SampledProblem:
             )
 
 
-def _require_tensors(value: Any, name: str) -> None:
+def _require_tensors(value: Tensors, name: str) -> None:
     parts = value if isinstance(value, tuple) else (value,)
     if not parts or not all(isinstance(x, Tensor) and x.is_floating_point() for x in parts):
         raise TypeError(f"{name} must be a floating-point tensor or a tuple of them.")
@@ -203,7 +205,7 @@ def _watched(x: Tensor) -> Tensor:
     return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
 
 
-def _number(value: Any, like: Tensor, name: str) -> Tensor:
+def _number(value: Tensor | float | None, like: Tensor, name: str) -> Tensor:
     value = torch.as_tensor(0.0 if value is None else value, dtype=like.dtype, device=like.device)
     if value.numel() != 1:
         raise ValueError(f"{name} must return one number, not shape {tuple(value.shape)}.")
@@ -226,7 +228,7 @@ def _with_cost(system: Any, cost: Callable[..., Tensor], y: Tensors) -> Any:
         blocks = linear if isinstance(linear, tuple) else (linear,) * len(leaves(y))
         return Semilinear((*blocks, 0.0), _with_cost(system.nonlinear, cost, y))
 
-    def rate(t: Any, parts: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    def rate(t: float | Tensor, parts: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         state = arranged_like(y, parts[:-1])
         rates = system(t, state)
         return (*(rates if isinstance(y, tuple) else (rates,)), cost(t, state))

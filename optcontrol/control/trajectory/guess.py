@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.types import ArrayLike, ExprLike, Key
 from optcontrol._solve import solve
 from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.instance import Instance
@@ -19,6 +20,9 @@ from optcontrol.systems.signals import Signal
 
 Curve = Callable[[np.ndarray], Any]
 _SAMPLES = 101
+
+GivenCurve: TypeAlias = "ExprLike | ArrayLike | Signal | Callable[..., ArrayLike]"
+"""A guess for one state or control over time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +35,7 @@ class Guess:
     multipliers: np.ndarray = field(default_factory=lambda: np.empty(0))
 
     @classmethod
-    def of(cls, instance: Instance, given: Mapping[Any, Any]) -> Guess:
+    def of(cls, instance: Instance, given: Mapping[Key, GivenCurve]) -> Guess:
         """What is not given runs straight from its initial to its final value, or stays at zero."""
         problem, start = instance.problem, instance.start
         variables = (*problem.states, *problem.controls)
@@ -39,7 +43,8 @@ class Guess:
             problem.resolve(key, (*variables, problem.time), "variable in the guess"): value
             for key, value in given.items()
         }
-        end = float(np.clip(float(known.get(problem.time, _plain_end(instance))), *instance.end))
+        end = cast(float, known.get(problem.time, _plain_end(instance)))
+        end = float(np.clip(float(end), *instance.end))
         if not start < end < np.inf:
             raise ValueError(f"The guess {end} for the final time is not after the start {start}.")
         n, edges = len(problem.states), np.array([start, end])
@@ -72,7 +77,7 @@ def _plain_end(instance: Instance) -> float:
     return instance.start + (np.sqrt(shortest * longest) if shortest else longest / 2)
 
 
-def _curve(instance: Instance, edges: np.ndarray, variable: sp.Symbol, value: Any) -> Curve:
+def _curve(instance: Instance, edges: np.ndarray, variable: sp.Symbol, value: GivenCurve) -> Curve:
     """From an expression in the time, a callable, a number, or evenly spaced samples."""
     if isinstance(value, sp.Basic):
         problem = instance.problem
@@ -95,7 +100,7 @@ def _through(times: np.ndarray, samples: np.ndarray) -> Curve:
     return lambda t: np.interp(t, times, samples)
 
 
-def shaken(instance: Instance, path: Path, size: float, seed: int, stretch: float = 1) -> Guess:
+def perturbed(instance: Instance, path: Path, size: float, seed: int, stretch: float = 1) -> Guess:
     """The path with smooth noise on its states and controls, to break a symmetry that traps it.
 
     It lasts `stretch` times as long, as far as the final time is free.
@@ -112,7 +117,7 @@ def shaken(instance: Instance, path: Path, size: float, seed: int, stretch: floa
     return Guess(times[[0, -1]], curves, len(instance.problem.states))
 
 
-def nudged(instance: Instance, path: Path, shifts: np.ndarray) -> Guess:
+def with_control_offset(instance: Instance, path: Path, shifts: np.ndarray) -> Guess:
     """The path with a constant added to each control, and the states that then follow."""
     times, n = evenly(path, _SAMPLES - 1), len(instance.problem.states)
     rows = path(times)[:-n]

@@ -11,14 +11,15 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.spans import Free, checked_span
+from optcontrol._core.types import Floats
 from optcontrol.control.breakpoints import jump_times, switches_in_time
 from optcontrol.control.closed_forms import FULL_TURN
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.statement import Derived, Values, as_written, values_at
+from optcontrol.control.statement import Derived, Initial, Values, as_written, values_at
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE, plain_symbol
-from optcontrol.systems.signals import Signal
+from optcontrol.systems.signals import Params, Signal
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +38,16 @@ class Instance:
     """Bounds on the states, and then on the controls."""
     turns: Mapping[int, tuple[float, float]]
     """The bounds of angles that may go all the way round. They are solved for without them."""
-    landmarks: tuple[float, ...] = ()
+    extra_edges: tuple[float, ...] = ()
     """Times that a mesh should have edges at, although the problem is smooth there."""
 
     @classmethod
     def of(
-        cls, problem: ControlProblem, params: Mapping[Any, Any] | None, initial: Any, t_span: Any
+        cls,
+        problem: ControlProblem,
+        params: Params | None,
+        initial: Initial,
+        t_span: tuple[float, float | Free] | None,
     ) -> Instance:
         values = problem.values(params)
         start, end = problem.t_span if t_span is None else checked_span(t_span)
@@ -71,7 +76,7 @@ class Instance:
     def derived(self, make: Callable[..., Derived], *form: Hashable) -> Derived:
         return self.problem.derived(make, *form)
 
-    def columns(self, t: Any, rows: np.ndarray) -> np.ndarray:
+    def columns(self, t: Floats, rows: np.ndarray) -> np.ndarray:
         """Inputs for a native function: the given rows, then the time and the parameters."""
         count = len(rows)
         columns = np.empty((count + 1 + len(self.values), *rows.shape[1:]))
@@ -96,7 +101,7 @@ class Instance:
         """
         signals = [x for x in self.signals.values() if interpolated or x.kind == "previous"]
         found = [
-            np.array(self.landmarks if interpolated else ()),
+            np.array(self.extra_edges if interpolated else ()),
             *(signal.times for signal in signals),
         ]
         if (jumps := jump_times(self.problem, self.values, self.start, end)) is not None:
@@ -116,13 +121,15 @@ class Instance:
         }
 
 
-def _evaluate(expression: sp.Expr, known: Mapping[sp.Symbol, Any]) -> float:
+def _evaluate(expression: sp.Expr, known: Mapping[sp.Symbol, Floats]) -> float:
     if expression.is_number:
         return float(expression)
     return float(to_program([expression], list(known))(FLOAT64, list(known.values()))[0])
 
 
-def _initial_range(state: sp.Symbol, value: Any, known: Mapping[sp.Symbol, Any]) -> list[float]:
+def _initial_range(
+    state: sp.Symbol, value: sp.Expr | Free, known: Mapping[sp.Symbol, Floats]
+) -> list[float]:
     if isinstance(value, Free):
         return [value.lower, value.upper]
     if value is None:

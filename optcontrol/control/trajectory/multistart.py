@@ -1,4 +1,4 @@
-"""Searching again, where a path meets every local test and may still be wrong."""
+"""Restarts of a search whose result passes the local tests of optimality but may be wrong."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.collocation.scales import Scales
-from optcontrol.control.trajectory.guess import Moved, nudged
+from optcontrol.control.trajectory.guess import Moved, with_control_offset
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path, evenly
 from optcontrol.control.trajectory.residuals import check_points, of_state_alone, path_names
@@ -27,10 +27,10 @@ _STILL = 1e-6  # of a control's size
 _NUDGE = 0.5  # likewise
 
 
-def clear_of_obstacles(
+def resolve_brief_constraints(
     search: Searcher, instance: Instance, start: Path, tolerance: float, budget: Budget
 ) -> Candidate:
-    """A constraint can be so brief that no sample of a mesh meets it. Put edges on it, if so."""
+    """Search, then add mesh edges around any constraint broken between samples, and repeat."""
     found, detours = search(instance, start), 0
     while found.outcome is Outcome.OPTIMAL and instance.derived(_has_obstacles):
         times = evenly(found.path, _SURVEY)
@@ -55,8 +55,8 @@ def clear_of_obstacles(
                 ),
             )
         borders = np.flatnonzero(np.diff(broken.any(0)))
-        landmarks = (*instance.landmarks, *times[borders], *times[borders + 1])
-        instance, detours = replace(instance, landmarks=landmarks), detours + 1
+        extra_edges = (*instance.extra_edges, *times[borders], *times[borders + 1])
+        instance, detours = replace(instance, extra_edges=extra_edges), detours + 1
         found = search(instance, start)
     return found
 
@@ -82,12 +82,12 @@ def _has_obstacles(problem: ControlProblem) -> bool:
     )
 
 
-def off_the_guess(
+def restart_unmoved_controls(
     search: Searcher, instance: Instance, start: Path, tolerance: float, budget: Budget
 ) -> Candidate:
-    """A guess of zero often lies on a kink or an inflection, which derivatives take for a minimum.
+    """Search, then restart with each control that stayed at its guess offset either way.
 
-    So controls that the search leaves exactly as they were guessed are nudged each way.
+    A guess of zero often lies on a kink or an inflection, which derivatives take for a minimum.
     """
     found, n = search(instance, start), len(instance.problem.states)
     if isinstance(start, Moved):
@@ -96,14 +96,16 @@ def off_the_guess(
     for _ in instance.problem.controls:
         if found.outcome is not Outcome.OPTIMAL:
             break
-        sizes = Scales.judged(instance, start).variables[n:]
+        sizes = Scales.estimated(instance, start).variables[n:]
         moves = abs(found.path(evenly(found.path, _GLANCE)[1:-1])[n:-n] - guessed).max(1)
         nudge = np.where(moves <= _STILL * sizes, _NUDGE * sizes, 0)
         others = []
         for sign in (1, -1):
             if nudge.any() and budget.left:
                 with suppress(ValueError):  # the problem is not finite that way
-                    others.append(search(instance, nudged(instance, found.path, sign * nudge)))
+                    others.append(
+                        search(instance, with_control_offset(instance, found.path, sign * nudge))
+                    )
         slack = _LEEWAY * tolerance * abs(found.cost)
         cheaper = [x for x in others if x.cost < found.cost - slack]
         better = [x for x in cheaper if x.outcome is Outcome.OPTIMAL]

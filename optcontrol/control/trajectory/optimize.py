@@ -6,22 +6,32 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from optcontrol._core.errors import SolverError
 from optcontrol._core.naming import unknown
 from optcontrol._core.options import checks_options
+from optcontrol._core.spans import Free
+from optcontrol._core.types import Key
 from optcontrol.control.problem import ControlProblem
+from optcontrol.control.statement import Initial
 from optcontrol.control.trajectory.collocation.solver import Collocation, Solved
 from optcontrol.control.trajectory.crossings import crossed_jump
-from optcontrol.control.trajectory.guess import Guess, Moved
+from optcontrol.control.trajectory.guess import GivenCurve, Guess, Moved
 from optcontrol.control.trajectory.instance import Instance
-from optcontrol.control.trajectory.multistart import clear_of_obstacles, off_the_guess
+from optcontrol.control.trajectory.multistart import (
+    resolve_brief_constraints,
+    restart_unmoved_controls,
+)
 from optcontrol.control.trajectory.optimum import Optimum
 from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path
-from optcontrol.control.trajectory.shooting.solver import Shooting, ShootingFailed, obstacle
+from optcontrol.control.trajectory.shooting.solver import (
+    Shooting,
+    ShootingFailed,
+    unsupported_reason,
+)
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import get_stepper
+from optcontrol.systems.signals import Params
 
 _CHOICES = {"transcription": ("auto", "shooting", "collocation"), "on_failure": ("raise", "status")}
 _MOST_ARCS = {"auto": 500, "shooting": 50_000}
@@ -33,10 +43,10 @@ _WORSE = 0.1  # an extremal that costs this much more than its start is another 
 def optimize(
     problem: ControlProblem,
     *,
-    params: Mapping[Any, Any] | None = None,
-    initial: Any = None,
-    t_span: Any = None,
-    guess: Mapping[Any, Any] | Optimum | None = None,
+    params: Params | None = None,
+    initial: Initial = None,
+    t_span: tuple[float, float | Free] | None = None,
+    guess: Mapping[Key, GivenCurve] | Optimum | None = None,
     transcription: str = "auto",
     method: str | Stepper = "auto",
     rtol: float = 1e-7,
@@ -83,19 +93,19 @@ def optimize(
         raise ValueError(f"max_iterations must be a positive whole number, not {max_iterations}.")
     instance = Instance.of(problem, params, initial, t_span)
     start, budget = _start(instance, guess), Budget(int(max_iterations))
-    shoots = transcription != "collocation" and (reason := obstacle(instance)) is None
+    shoots = transcription != "collocation" and (reason := unsupported_reason(instance)) is None
     if transcription == "shooting" and not shoots:
         raise ValueError(f"Shooting does not suit this problem: {reason}. Use collocation.")
 
     def search(instance: Instance, start: Path) -> Candidate:
         shooting = None
-        if shoots and (transcription == "shooting" or not instance.landmarks):
+        if shoots and (transcription == "shooting" or not instance.extra_edges):
             shooting = Shooting(instance, method, rtol, budget, _MOST_ARCS[transcription])
         collocation = Collocation(instance, start, rtol, budget)
         return _Search(collocation, shooting, insist=transcription == "shooting").run()
 
-    admissible = partial(clear_of_obstacles, search, tolerance=rtol, budget=budget)
-    found = off_the_guess(admissible, instance, start, rtol, budget)
+    admissible = partial(resolve_brief_constraints, search, tolerance=rtol, budget=budget)
+    found = restart_unmoved_controls(admissible, instance, start, rtol, budget)
     if found.outcome is Outcome.OPTIMAL and (jump := crossed_jump(instance, found.path)):
         found = replace(found, outcome=Outcome.NOT_CONVERGED, cause=jump)
     message = found.cause or "A local minimum, checked to second order."
@@ -112,7 +122,7 @@ def optimize(
     )
 
 
-def _start(instance: Instance, guess: Mapping[Any, Any] | Optimum | None) -> Path:
+def _start(instance: Instance, guess: Mapping[Key, GivenCurve] | Optimum | None) -> Path:
     if guess is None or isinstance(guess, Mapping):
         return Guess.of(instance, guess or {})
     if not isinstance(guess, Optimum):
@@ -142,12 +152,12 @@ class _Search:
         if isinstance(start, Moved):
             if not getattr(start.path, "riding", False) and (shot := self._shoot(start, math.inf)):
                 return shot
-        elif self._shooting and (sketch := collocation.sketch()):
+        elif self._shooting and (coarse_solution := collocation.coarse_solution()):
             if not self._budget.left:
-                return collocation.failure(sketch, Outcome.ITERATION_LIMIT)
-            if sketch.converged and (shot := self._shoot_from(sketch)):
+                return collocation.failure(coarse_solution, Outcome.ITERATION_LIMIT)
+            if coarse_solution.converged and (shot := self._shoot_from(coarse_solution)):
                 return shot
-        for found in collocation.rounds():
+        for found in collocation.refinements():
             if isinstance(found, Candidate):
                 break
             if not found.path.riding and (shot := self._shoot_from(found)):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import sympy as sp
 
 from optcontrol._core.meshes import subdivided
 from optcontrol._core.spans import within_span
+from optcontrol._core.types import ArrayLike, Key
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Outcome, Path, Residuals
 from optcontrol.graph.from_sympy import to_program
@@ -24,7 +25,7 @@ _PLOTTED_POINTS = 400
 
 @dataclass(frozen=True, eq=False)
 class Optimum:
-    """A local minimum, if `success`, with the evidence for it in `residuals`.
+    """A local minimum, if `success`, with the errors of its conditions in `residuals`.
 
     `state(s)`, `control(s)` and `costate(s)` take any times s and add a last axis. `best[x]` is any
     expression in the states, controls, costates, parameters and time, at the times `best.t`.
@@ -65,23 +66,23 @@ class Optimum:
         share = _PLOTTED_POINTS * np.diff(edges) / (edges[-1] - edges[0])
         return subdivided(edges, np.maximum(share, 4).astype(int))
 
-    def state(self, times: Any) -> np.ndarray:
+    def state(self, times: ArrayLike) -> np.ndarray:
         return self._at(times)[..., : len(self.instance.problem.states)]
 
-    def control(self, times: Any) -> np.ndarray:
+    def control(self, times: ArrayLike) -> np.ndarray:
         """Where it jumps, the value from then on."""
         n = len(self.instance.problem.states)
         return self._at(times)[..., n:-n]
 
-    def costate(self, times: Any) -> np.ndarray:
+    def costate(self, times: ArrayLike) -> np.ndarray:
         """The gradient of the cost to go by the state."""
         return self._at(times)[..., len(self.instance.lower) :]
 
-    def hamiltonian(self, times: Any) -> np.ndarray:
+    def hamiltonian(self, times: ArrayLike) -> np.ndarray:
         """ℓ + p · f, which is constant if the problem is autonomous."""
         return self.evaluate(self.instance.problem.pontryagin().control_hamiltonian, times)
 
-    def evaluate(self, expression: Any, times: Any) -> np.ndarray:
+    def evaluate(self, expression: Key, times: ArrayLike) -> np.ndarray:
         """An expression, or a variable by its name, at any times."""
         problem, times = self.instance.problem, self._within(times)
         variables = (*problem.states, *problem.controls, *problem.pontryagin().costates)
@@ -94,22 +95,22 @@ class Optimum:
         program = to_program([problem.system.in_symbols(expression)], inputs)
         return evaluate(program, [*columns])[..., 0][()]
 
-    def __getitem__(self, expression: Any) -> np.ndarray:
+    def __getitem__(self, expression: Key) -> np.ndarray:
         return self.evaluate(expression, self.t)
 
-    def plot(self, *expressions: Any) -> Figure:
+    def plot(self, *expressions: Key) -> Figure:
         """Draw the states, controls and costates, or the given expressions, against time."""
         from optcontrol.control.trajectory.plotting import plot_optimum
 
         title = f"cost {self.cost:.7g}" + f" ({self.status})" * (not self.success)
         return plot_optimum(self.instance, self.t, self.__getitem__, expressions, title)
 
-    def _within(self, times: Any) -> np.ndarray:
+    def _within(self, times: ArrayLike) -> np.ndarray:
         """A free final time is only as exact as the solve, so a little beyond it counts as it."""
         start, end = self.path.edges[0], self.path.edges[-1]
         return within_span(times, start, end, 1e-6 * (end - start) * self.instance.free_time)
 
-    def _at(self, times: Any) -> np.ndarray:
+    def _at(self, times: ArrayLike) -> np.ndarray:
         times = self._within(times)
         rows = self.path(times.ravel())
         for k, (lower, upper) in self.instance.turns.items():

@@ -1,4 +1,4 @@
-"""What a solver hands on: a path, the evidence about it, and how the search ended."""
+"""A solver's result: a path, the residuals of its conditions, and how the search ended."""
 
 from __future__ import annotations
 

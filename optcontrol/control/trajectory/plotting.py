@@ -1,12 +1,14 @@
 """Drawing an optimum."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.figure import Figure
 
+from optcontrol._core.types import Key
 from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.integrate.output.plotting import math_label
@@ -15,8 +17,8 @@ from optcontrol.integrate.output.plotting import math_label
 def plot_optimum(
     instance: Instance,
     t: np.ndarray,
-    evaluate: Callable[[Any], np.ndarray],
-    expressions: Sequence[Any],
+    evaluate: Callable[[Key], np.ndarray],
+    expressions: Sequence[Key],
     title: str,
 ) -> Figure:
     """A panel for each kind of variable. A bound is dotted in if the path comes near it."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -116,7 +116,7 @@ class Segments(NamedTuple):
             columns += [signal.times[piece], *pieces[:, piece, np.arange(pieces.shape[2])[:, None]]]
         return cls(np.stack(np.broadcast_arrays(*columns), axis=-1))
 
-    def entered(self, t: Floats, backward: bool | np.ndarray) -> Any:
+    def entered(self, t: Floats, backward: bool | np.ndarray) -> Floats:
         """For each row, the segment that it enters on leaving t."""
         ends = self.table[:, :-1, 1]
         if len(ends) == 1:

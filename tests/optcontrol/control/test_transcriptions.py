@@ -52,7 +52,7 @@ def test_the_nonlinear_program_has_exact_sparse_derivatives():
     knots = np.linspace(0, 3, 7)
     instance = Instance.of(problem, {z: oc.Signal(knots, np.sin(knots), "cubic")}, None, None)
     guess, edges = Guess.of(instance, {u: 2, w: 0.3, t: 1.9}), np.array([0.2, 0.7, 1.1, 1.9])
-    program = NonlinearProgram(instance, edges, 0.7, guess, Scales.judged(instance, guess))
+    program = NonlinearProgram(instance, edges, 0.7, guess, Scales.estimated(instance, guess))
     rng = np.random.default_rng(0)
     point = program.start + 0.1 * rng.normal(size=len(program.start))
     multipliers = rng.normal(size=len(program.floor))

@@ -7,10 +7,10 @@ import numpy as np
 from optcontrol.control.trajectory.instance import Instance
 
 NO_LEAPS = np.empty(0)
-_REACH = 0.95  # of the way to a post, which is as far as a leap may go on one mesh
+_REACH = 0.95  # of the way to a fixed edge, which is as far as a leap may go on one mesh
 
 
-def posts(instance: Instance, leaps: np.ndarray, start: float, end: float) -> np.ndarray:
+def fixed_edges(instance: Instance, leaps: np.ndarray, start: float, end: float) -> np.ndarray:
     """(2, leaps): the times that stay put on each side of a leap.
 
     Each is the next time that the problem sets, or half way to the next one that is unknown.
@@ -21,11 +21,11 @@ def posts(instance: Instance, leaps: np.ndarray, start: float, end: float) -> np
     return np.where(unknown, (beside + leaps) / 2, beside)
 
 
-class Clock:
+class FreeTimes:
     """The final time, and then the time of each leap of the control from one well to another.
 
-    The edges after `pivot` move with the final time, and those between a leap's posts with that
-    leap. So each interval depends on one time T, its `owner`, and has edges a + bT.
+    The edges after `pivot` move with the final time, and those between a leap's fixed edges with
+    that leap. So each interval depends on one time T, its `owner`, and has edges a + bT.
     """
 
     def __init__(
@@ -37,9 +37,9 @@ class Clock:
         self.bounds[:, 0] = max(instance.end[0], pivot + 1e-6 * (end - pivot)), instance.end[1]
         self.owner = np.zeros(len(edges) - 1, int)
         self.stretch = np.maximum(edges - pivot, 0) / (end - pivot) * instance.free_time
-        self.posts = NO_LEAPS
+        self.fixed_edges = NO_LEAPS
         if len(leaps):
-            self.posts = around = posts(instance, leaps, start, end)
+            self.fixed_edges = around = fixed_edges(instance, leaps, start, end)
             self.bounds[:, 1:] = leaps + _REACH * (around - leaps)
             self.sizes[1:] = around[1] - around[0]
             middles = (edges[:-1] + edges[1:]) / 2

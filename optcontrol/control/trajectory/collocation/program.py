@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from optcontrol.control.trajectory.collocation import polynomials as radau
-from optcontrol.control.trajectory.collocation.free_times import NO_LEAPS, Clock
+from optcontrol.control.trajectory.collocation.free_times import NO_LEAPS, FreeTimes
 from optcontrol.control.trajectory.collocation.kinks import convex_kinks
 from optcontrol.control.trajectory.collocation.polynomials import (
     DEGREE,
@@ -50,7 +50,7 @@ class NonlinearProgram:
     """Minimise objective(x) with floor ≤ constraints(x) ≤ 0 and bounds on x, all scaled near 1.
 
     The unknowns are the intervals' windows, which overlap in the states at the edges, then the
-    slacks at the end, the final time if that is free, and the times of the `leaps`: see `Clock`.
+    slacks at the end, the final time if that is free, and the `leaps`: see `FreeTimes`.
     """
 
     def __init__(
@@ -69,9 +69,9 @@ class NonlinearProgram:
         self.terms = instance.derived(
             Terms, free, tuple(self._moving), convex_kinks(instance, edges[-1]), straight, leaping
         )
-        self.clock = Clock(instance, edges, pivot, leaps)
+        self.free_times = FreeTimes(instance, edges, pivot, leaps)
         self._lay_out()
-        self._set_clock(edges[-1])
+        self._set_free_times(edges[-1])
         start = self._sample(guess, edges, scales.variables)
         self.bounds = self._bounds() / self.size
         self.start = np.clip(start / self.size, *self.bounds)
@@ -83,7 +83,7 @@ class NonlinearProgram:
             self.start = np.clip(self.start, self.bounds[0] + push, self.bounds[1] - push)
         self._scale_rows(scales)
         costates = np.zeros(len(self.weight))
-        costates[self._defects + 1] = guess(self._node_times(self.clock.times))[-self.n :]
+        costates[self._defects + 1] = guess(self._node_times(self.free_times.times))[-self.n :]
         self.start_multipliers = (costates * self.weight[0] / self.weight)[1:]
 
     def _lay_out(self) -> None:
@@ -94,9 +94,9 @@ class NonlinearProgram:
         self.windows = np.arange(terms.width + terms.timed)[:, None] + self.stride * np.arange(
             count
         )
-        self.windows[terms.width :] = total + np.maximum(self.clock.owner - (not free), 0)
+        self.windows[terms.width :] = total + np.maximum(self.free_times.owner - (not free), 0)
         self._timing, self._unknown_times = slice(total, None), slice(not free, None)
-        self.size = np.ones(total + free + len(self.clock.times) - 1)
+        self.size = np.ones(total + free + len(self.free_times.times) - 1)
         by_interval = np.arange(count * DEGREE * per_node).reshape(count, DEGREE, per_node)
         rows = by_interval.T.reshape(per_node, -1)
         final = rows.size + np.arange(terms.end.count - 1)
@@ -132,25 +132,25 @@ class NonlinearProgram:
         self.jacobian_pattern = np.hstack([entries[:, self._of_rows] - [[1], [0]], linear])
         self.hessian_pattern = np.hstack([self.nodes.hessian, self.end.hessian])
 
-    def _set_clock(self, end: float) -> None:
+    def _set_free_times(self, end: float) -> None:
         """A node on a right edge lies a hair before it, where a jump has yet to happen."""
-        clock = np.stack([self.clock.anchor, self.clock.stretch])
-        steps, data = np.diff(clock), self.nodes.data[:6].reshape(6, DEGREE, -1)
-        data[:2] = clock[:, None, :-1] + NODES[:, None] * steps[:, None]
+        free_times = np.stack([self.free_times.anchor, self.free_times.stretch])
+        steps, data = np.diff(free_times), self.nodes.data[:6].reshape(6, DEGREE, -1)
+        data[:2] = free_times[:, None, :-1] + NODES[:, None] * steps[:, None]
         data[0, -1] -= 16 * np.spacing(max(abs(end), abs(self.instance.start)))
         data[2:4], data[4], data[5] = steps[:, None], NODES[:, None], WEIGHTS[:, None]
-        self._read_inputs(self.clock.times)
+        self._read_inputs(self.free_times.times)
 
     def times(self, x: np.ndarray) -> np.ndarray:
         """The final time, and then those of the leaps."""
-        times = self.clock.times.copy()
+        times = self.free_times.times.copy()
         times[self._unknown_times] = x[self._timing] * self.size[self._timing]
         times[0] = min(max(times[0], self.instance.end[0]), self.instance.end[1])
         return times
 
     def _node_times(self, times: np.ndarray) -> np.ndarray:
         a, b = self.nodes.data[:2].reshape(2, DEGREE, -1)
-        return (a + b * times[self.clock.owner]).ravel()
+        return (a + b * times[self.free_times.owner]).ravel()
 
     def _read_inputs(self, times: np.ndarray) -> None:
         for data, t in ((self.nodes.data[6:], self._node_times(times)), (self.end.data, times[:1])):
@@ -174,7 +174,7 @@ class NonlinearProgram:
     def _sample(self, guess: Path, edges: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """The guess as unknowns. Sets their sizes too."""
         n, unknowns = self.n, self.nodes.unknowns
-        times = self._node_times(self.clock.times)
+        times = self._node_times(self.free_times.times)
         points, x = guess(times)[: len(sizes)], np.full(len(self.size), edges[-1])
         x[:n], x[unknowns[:n]], row = guess(edges[:1])[:n, 0], points[:n], n
         for control, linear in zip(points[n:], self.terms.linear, strict=True):
@@ -190,8 +190,8 @@ class NonlinearProgram:
                 count = places.shape[1]
                 columns = self.instance.columns(times[-count:], points[:, -count:])
                 x[places], self.size[places] = slacks.start(columns, sizes)
-        x[self._timing] = self.clock.times[self._unknown_times]
-        self.size[self._timing] = self.clock.sizes[self._unknown_times]
+        x[self._timing] = self.free_times.times[self._unknown_times]
+        self.size[self._timing] = self.free_times.sizes[self._unknown_times]
         return x
 
     def _bounds(self) -> np.ndarray:
@@ -207,7 +207,7 @@ class NonlinearProgram:
         ]
         bounds[:, self.end.unknowns[inside, 0]] = [[-np.inf], [np.inf]]
         bounds[0, self.positive] = 0
-        bounds[:, self._timing] = self.clock.bounds[:, self._unknown_times]
+        bounds[:, self._timing] = self.free_times.bounds[:, self._unknown_times]
         return bounds
 
     def _scale_rows(self, scales: Scales) -> None:
@@ -288,7 +288,7 @@ class NonlinearProgram:
 
     def path(self, x: np.ndarray, multipliers: np.ndarray) -> Polynomials:
         """The polynomials through the unknowns and the multipliers."""
-        edges = self.clock.edges(self.times(x))
+        edges = self.free_times.edges(self.times(x))
         instance, n, x = self.instance, self.n, x * self.size
         multipliers = multipliers * self.weight[1:] / self.weight[0]
         at_nodes = multipliers[self._defects].reshape(n, DEGREE, -1)

@@ -24,7 +24,7 @@ class Scales(NamedTuple):
     """Zero if it is yet to be judged from the derivatives at the start."""
 
     @classmethod
-    def judged(cls, instance: Instance, guess: Path) -> Scales:
+    def estimated(cls, instance: Instance, guess: Path) -> Scales:
         """From a guess, the values at both ends, the bounds and the dynamics."""
         n = len(instance.problem.states)
         times = evenly(guess, 8)
@@ -43,9 +43,9 @@ class Scales(NamedTuple):
         return cls(sizes, 1e-3 * sizes)
 
 
-def fenced(instance: Instance, guess: Path) -> Instance:
+def with_finite_bounds(instance: Instance, guess: Path) -> Instance:
     """With every variable bounded by a few times its size, so that no iterate can run away."""
-    reach = 4 * Scales.judged(instance, guess).variables
+    reach = 4 * Scales.estimated(instance, guess).variables
     lower, upper = (np.clip(x, instance.lower, instance.upper) for x in (-reach, reach))
     return replace(instance, lower=lower, upper=upper)
 

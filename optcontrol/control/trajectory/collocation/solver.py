@@ -17,13 +17,13 @@ from optcontrol.control.trajectory.collocation.diagnosis import (
     infeasible_start,
     not_finite,
 )
-from optcontrol.control.trajectory.collocation.free_times import NO_LEAPS, posts
+from optcontrol.control.trajectory.collocation.free_times import NO_LEAPS, fixed_edges
 from optcontrol.control.trajectory.collocation.itinerary import Itinerary, chatters
 from optcontrol.control.trajectory.collocation.polynomials import Polynomials
 from optcontrol.control.trajectory.collocation.program import NonlinearProgram
-from optcontrol.control.trajectory.collocation.scales import Scales, fenced
+from optcontrol.control.trajectory.collocation.scales import Scales, with_finite_bounds
 from optcontrol.control.trajectory.collocation.wells import Wells
-from optcontrol.control.trajectory.guess import Guess, Moved, shaken, simulated
+from optcontrol.control.trajectory.guess import Guess, Moved, perturbed, simulated
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path, Residuals, evenly
 
@@ -37,9 +37,9 @@ _STALLS = 5  # meshes on which the solver may stop short of its tolerance
 _ESCAPES = 2  # attempts to leave a saddle point
 _DEEPER = 4  # tolerances that other wells must save, to be worth a visit
 _MOVES = 12  # meshes on which its leaps may move, before the errors are looked at again
-_COLD = uno.Effort(barrier=0.1, tolerance=0.0, iterations=400)
+_COLD = uno.RunOptions(barrier=0.1, tolerance=0.0, iterations=400)
 _WARM = _COLD._replace(barrier=1e-5)
-_SKETCH = uno.Effort(barrier=0.1, tolerance=1e-3, iterations=60)
+_SKETCH = uno.RunOptions(barrier=0.1, tolerance=1e-3, iterations=60)
 
 
 class Solved(NamedTuple):
@@ -76,11 +76,11 @@ class Collocation:
     straight: bool = False
     """Whether each control is a line on each interval, too stiff to exploit a coarse mesh."""
 
-    def sketch(self) -> Solved | None:
+    def coarse_solution(self) -> Solved | None:
         """A rough solution, quickly: enough to start shooting from."""
         return self._solve(evenly(self.guess, _SKETCH_INTERVALS), self.guess, _SKETCH)
 
-    def rounds(self) -> Iterator[Solved | Candidate]:
+    def refinements(self) -> Iterator[Solved | Candidate]:
         """The solution on each mesh that is too coarse, and then the result."""
         solved, escapes, stalls, visits = self._first(), 0, 0, list[int]()
         for _ in range(_MOST_MESHES):
@@ -99,7 +99,7 @@ class Collocation:
             if len(solved.leaps) or not (coarse and any(solved.program.terms.linear)):
                 # Where a short visit has left no leap to move, every other one is a long one.
                 whole = len(visits) % 2 == 1 and visits[-1] == len(solved.leaps)
-                residuals, deeper = self._sounded(solved, errors, whole)
+                residuals, deeper = self._with_other_minima(solved, errors, whole)
             # A gap that is less than the errors of the mesh may come from them.
             allowed = max(1, residuals.gap / solved.scales.cost / self.tolerance)
             if deeper and smooth.max() <= allowed:
@@ -122,7 +122,7 @@ class Collocation:
                 return
             elif escapes < _ESCAPES:
                 escapes += 1
-                away = shaken(self.instance, path, 0.1 * escapes**2, seed=escapes)
+                away = perturbed(self.instance, path, 0.1 * escapes**2, seed=escapes)
                 solved = self._solve(edges, away, _COLD) or solved
             else:
                 yield self.failure(solved, Outcome.NOT_A_MINIMUM)
@@ -136,7 +136,7 @@ class Collocation:
             if not (solved.wells and solved.converged and self.budget.left):
                 break
             freed = solved.leaps
-            held = freed[solved.program.clock.held(freed)]
+            held = freed[solved.program.free_times.held(freed)]
             itinerary = Itinerary.of(solved.path, solved.wells).pruned(freed, held)
             leaps = itinerary.leaps()
             at_rest = np.array_equal(leaps, freed) and not len(held)
@@ -148,13 +148,13 @@ class Collocation:
     def _follow(self, itinerary: Itinerary, leaps: np.ndarray, last: Solved) -> Solved | None:
         """Solve from an itinerary, on the last mesh without the posts of its leaps."""
         edges = itinerary.edges
-        inner = np.setdiff1d(edges[1:-1], last.program.clock.posts)
+        inner = np.setdiff1d(edges[1:-1], last.program.free_times.fixed_edges)
         solved = self._solve(
             np.r_[edges[0], inner, edges[-1]], itinerary, _WARM, last.scales, leaps
         )
         return solved if solved and solved.converged else None
 
-    def _sounded(
+    def _with_other_minima(
         self, solved: Solved, errors: Assessment, whole: bool = False
     ) -> tuple[Residuals, Itinerary | None]:
         """The residuals with other wells in view, and a path that visits any that are deeper."""
@@ -183,17 +183,19 @@ class Collocation:
             yield self._solve(evenly(guess, intervals), guess, _COLD)
             guess = Guess.of(instance, {instance.problem.time: guess.end})
         yield self._solve(evenly(guess, intervals), guess, _COLD)
-        other = simulated(instance, shaken(instance, guess, 0.1, seed=0))
+        other = simulated(instance, perturbed(instance, guess, 0.1, seed=0))
         yield self._solve(evenly(other, 3 * intervals), other, _COLD)
-        yield self._by_way_of(fenced(instance, guess), evenly(guess, 3 * intervals), guess)
+        yield self._continued_from(
+            with_finite_bounds(instance, guess), evenly(guess, 3 * intervals), guess
+        )
         for stretch in (4, 20, 1e3, 1e5):
             if not other.edges[-1] < instance.end[1]:
                 break
-            other = shaken(instance, guess, 0.1, seed=0, stretch=stretch)
+            other = perturbed(instance, guess, 0.1, seed=0, stretch=stretch)
             earliest = max(instance.end[0], float(other.edges @ [0.1, 0.9]))
             unhurried = replace(instance, end=(earliest, instance.end[1]))
-            yield self._by_way_of(unhurried, evenly(other, 3 * intervals), other)
-        other = shaken(instance, guess, 0.3, seed=1)
+            yield self._continued_from(unhurried, evenly(other, 3 * intervals), other)
+        other = perturbed(instance, guess, 0.3, seed=1)
         yield self._solve(evenly(other, 8 * intervals), other, _COLD)
 
     def _continue(self, last: Solved, edges: np.ndarray, error: float) -> Solved:
@@ -202,21 +204,23 @@ class Collocation:
         def attempts() -> Iterator[Solved | None]:
             # A loose solve leaves room under the slack of a norm, which would pass for an error.
             loose = error > 1e5 * self.tolerance and not last.program.positive.size
-            effort = _COLD._replace(
+            run_options = _COLD._replace(
                 barrier=float(np.clip(error, _WARM.barrier, _COLD.barrier)),
                 tolerance=10 * self.tolerance if loose else 0.0,
             )
             span = np.interp(edges, edges[[0, -1]], self.guess.edges[[0, -1]])
             if len(last.leaps):
-                gentle = effort._replace(barrier=_WARM.barrier)
+                gentle = run_options._replace(barrier=_WARM.barrier)
                 yield self._solve(edges, last.path, gentle, last.scales, last.leaps)
             if error > _MISLEADING:
-                yield self._by_way_of(self.instance, span, self.guess)
-                yield self._solve(span, self.guess, effort)
-            warm = effort._replace(lenient=last.iterate.lenient)
+                yield self._continued_from(self.instance, span, self.guess)
+                yield self._solve(span, self.guess, run_options)
+            warm = run_options._replace(lenient=last.iterate.lenient)
             yield self._solve(edges, last.path, warm, last.scales)
             yield self._solve(edges, last.path, _COLD)
-            yield self._by_way_of(fenced(self.instance, self.guess), span, self.guess)
+            yield self._continued_from(
+                with_finite_bounds(self.instance, self.guess), span, self.guess
+            )
             if error <= _MISLEADING:
                 yield self._solve(span, self.guess, _COLD)
 
@@ -233,7 +237,7 @@ class Collocation:
                 break
         return tried
 
-    def _by_way_of(self, narrower: Instance, edges: np.ndarray, guess: Path) -> Solved | None:
+    def _continued_from(self, narrower: Instance, edges: np.ndarray, guess: Path) -> Solved | None:
         """Solve with less freedom, and then from there with all of it."""
         held = replace(self, instance=narrower, straight=True)._solve(edges, guess, _COLD)
         if not (held and held.converged):
@@ -244,30 +248,34 @@ class Collocation:
         self,
         edges: np.ndarray,
         guess: Path,
-        effort: uno.Effort,
+        run_options: uno.RunOptions,
         scales: Scales | None = None,
         leaps: np.ndarray = NO_LEAPS,
     ) -> Solved | None:
         """None if the problem is not finite at the guess. `scales` come with a solution."""
         instance, budget, end = self.instance, self.budget, edges[-1]
         knots = instance.breakpoints(end)
-        if len(knots) and (effort is not _SKETCH or len(knots) < _FIRST_INTERVALS):
+        if len(knots) and (run_options is not _SKETCH or len(knots) < _FIRST_INTERVALS):
             edges = mesh.with_breakpoints(edges, knots)
         # Once the final time is roughly known, the mesh stays on the jumps that come before it.
         jumps = instance.breakpoints(end, interpolated=False) if instance.free_time else knots[:0]
         settled = jumps[jumps < end - 1e-3 * (end - edges[0])] if scales else jumps[:0]
         if len(leaps):
-            around = posts(instance, leaps, edges[0], end).ravel()
+            around = fixed_edges(instance, leaps, edges[0], end).ravel()
             edges = mesh.with_breakpoints(edges, np.unique([*knots, *leaps, *around]))
             settled = np.append(settled, around[around < end])
         pivot, anchored = settled.max(initial=edges[0]), bool(scales) or not len(jumps)
-        scales, finest = scales or Scales.judged(instance, guess), max(1e-3 * self.tolerance, 1e-13)
-        effort = effort._replace(
-            tolerance=max(effort.tolerance, finest), iterations=min(effort.iterations, budget.left)
+        scales, finest = (
+            scales or Scales.estimated(instance, guess),
+            max(1e-3 * self.tolerance, 1e-13),
+        )
+        run_options = run_options._replace(
+            tolerance=max(run_options.tolerance, finest),
+            iterations=min(run_options.iterations, budget.left),
         )
         try:
             program = NonlinearProgram(instance, edges, pivot, guess, scales, self.straight, leaps)
-            iterate = uno.minimize(program, effort)
+            iterate = uno.minimize(program, run_options)
             budget.spent += min(max(iterate.iterations, 1), budget.left)
             path = program.path(iterate.x, iterate.multipliers)
             cost, shown = program.cost(iterate.x, path)
@@ -278,7 +286,7 @@ class Collocation:
         shrunk = (scales.variables / shown.variables)[: program.n].max()
         well_scaled = max(shrunk, program.cost_unit / shown.cost) < 20
         held_back = len(settled) > 0 and path.edges[-1] < pivot + 0.01 * (end - pivot)
-        tight = effort.tolerance == finest and not iterate.stalled
+        tight = run_options.tolerance == finest and not iterate.stalled
         exact = tight and well_scaled and anchored and not held_back
         wells = Wells.along(instance, path, shown.cost, program.terms)
         return Solved(program, iterate, path, cost, shown, exact, wells)
@@ -288,7 +296,7 @@ class Collocation:
 
     def failure(self, solved: Solved, outcome: Outcome) -> Candidate:
         errors = self._assess(solved)
-        residuals, deeper = self._sounded(solved, errors)
+        residuals, deeper = self._with_other_minima(solved, errors)
         errors = replace(errors, residuals=residuals)
         if errors.at_start.max() > _LEEWAY * self.tolerance:
             outcome, cause = Outcome.INFEASIBLE, infeasible_start(self.instance.problem, errors)

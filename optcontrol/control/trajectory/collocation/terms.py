@@ -110,11 +110,11 @@ class Terms:
             z: z + z1 * (time - now) + z2 * (time - now) ** 2 / 2 for z, (z1, z2) in taylor.items()
         }
         data = (now, *problem.parameters, *(x for pair in taylor.values() for x in pair))
-        step, clock = (c + d * end, a + b * end) if self.timed else (c, now)
+        step, free_times = (c + d * end, a + b * end) if self.timed else (c, now)
         along = [step * weight * x for x in (cost, *problem.rates)] + path
         self.node = Differentiated(
             problem,
-            [x.xreplace(expanded).xreplace(lines | {time: clock}) for x in along],
+            [x.xreplace(expanded).xreplace(lines | {time: free_times}) for x in along],
             [*problem.states, *variables, *[end] * self.timed],
             (a, b, c, d, fraction, weight, *data),
         )

@@ -31,7 +31,7 @@ _OUTCOMES = {
 }
 
 
-class Effort(NamedTuple):
+class RunOptions(NamedTuple):
     barrier: float
     """The first barrier parameter. A small one says that the start is near the solution."""
     tolerance: float
@@ -54,17 +54,19 @@ class Iterate(NamedTuple):
     lenient: bool
 
 
-class _Watch:
+class _Termination:
     """Stops Uno when a callback has raised, which it would swallow, or when it is stuck."""
 
-    def __init__(self, program: NonlinearProgram, effort: Effort) -> None:
+    def __init__(self, program: NonlinearProgram, run_options: RunOptions) -> None:
         self.raised: BaseException | None = None
         self.stranded = self.stalled = self.crawling = self.on_tip = False
-        self._may_crawl = bool(program.instance.problem.path_inequalities) and not effort.lenient
-        self._patience = _PATIENCE * (4 if effort.lenient else 1)
+        self._may_crawl = (
+            bool(program.instance.problem.path_inequalities) and not run_options.lenient
+        )
+        self._patience = _PATIENCE * (4 if run_options.lenient else 1)
         # At the tip of a norm rounding blurs the slope, so it will do if the other errors are
         # small. The norms share the error of an objective whose size is the number of intervals.
-        tips, share = program.positive.size, _ACCEPTABLE * effort.tolerance
+        tips, share = program.positive.size, _ACCEPTABLE * run_options.tolerance
         self._enough = share * max(1, program.intervals / tips) if tips else 0
         self._least, self._idle = np.inf, 0
 
@@ -96,27 +98,33 @@ class _Watch:
         return any((self.stranded, self.stalled, self.crawling, self.on_tip, self.raised))
 
 
-def minimize(program: NonlinearProgram, effort: Effort) -> Iterate:
+def minimize(program: NonlinearProgram, run_options: RunOptions) -> Iterate:
     """Run Uno's emulation of IPOPT from `program.start`.
 
     A step along a curved constraint raises both the cost and the violation, so the line search
     cuts it short (the Maratos effect). A run that crawls in that way goes on with a lenient filter.
     """
-    watch = _Watch(program, effort)
-    first = _run(program, program.start, program.start_multipliers, effort, watch)
-    if not watch.crawling or first.iterations >= effort.iterations:
+    watch = _Termination(program, run_options)
+    first = _run(program, program.start, program.start_multipliers, run_options, watch)
+    if not watch.crawling or first.iterations >= run_options.iterations:
         return first
-    rest = Effort(_RECENTRING, effort.tolerance, effort.iterations - first.iterations, True)
-    second = _run(program, first.x, first.multipliers, rest, _Watch(program, rest))
+    rest = RunOptions(
+        _RECENTRING, run_options.tolerance, run_options.iterations - first.iterations, True
+    )
+    second = _run(program, first.x, first.multipliers, rest, _Termination(program, rest))
     settled = second.outcome is Outcome.OPTIMAL and not second.stalled
     best = first if first.stalled and not settled else second
     return best._replace(iterations=first.iterations + second.iterations)
 
 
 def _run(
-    program: NonlinearProgram, x: np.ndarray, multipliers: np.ndarray, effort: Effort, watch: _Watch
+    program: NonlinearProgram,
+    x: np.ndarray,
+    multipliers: np.ndarray,
+    run_options: RunOptions,
+    watch: _Termination,
 ) -> Iterate:
-    barrier, tolerance, max_iterations, lenient = effort
+    barrier, tolerance, max_iterations, lenient = run_options
     solver = unopy.UnoSolver()
     solver.set_preset("ipopt")
     options = {

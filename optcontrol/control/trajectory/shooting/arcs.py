@@ -33,7 +33,13 @@ def _posed(system: ODE, params: tuple[Any, ...], span: bytes) -> Problem:
 class Batch:
     """`solve` with a row for each arc, posed once and then run from any starts."""
 
-    def __init__(self, instance: Instance, system: ODE, span: Any, method: str | Stepper) -> None:
+    def __init__(
+        self,
+        instance: Instance,
+        system: ODE,
+        span: tuple[np.ndarray, np.ndarray],
+        method: str | Stepper,
+    ) -> None:
         params = tuple(instance.params_for(system).items())
         posed = _posed(system, params, np.concatenate(span).tobytes())
         assert isinstance(posed.model, SymbolicModel)

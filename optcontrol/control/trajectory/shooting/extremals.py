@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import sympy as sp
@@ -28,7 +27,9 @@ class Extremals:
         rates = (*problem.rates, *pontryagin.costate_rates)
         tangent = [sp.Dummy() for _ in z]
 
-        def along(expressions: Sequence[sp.Expr], variables: Any, changes: Any) -> list[sp.Expr]:
+        def along(
+            expressions: Sequence[sp.Expr], variables: Sequence[sp.Expr], changes: Sequence[sp.Expr]
+        ) -> list[sp.Expr]:
             sums = [sp.S.Zero] * len(expressions)
             for (i, j), slope in partials(expressions, variables).items():
                 sums[i] += regular(slope) * changes[j]

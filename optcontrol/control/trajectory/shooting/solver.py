@@ -31,16 +31,16 @@ class ShootingFailed(Exception):
     """The message completes "Shooting failed because …"."""
 
 
-def obstacle(instance: Instance) -> str | None:
+def unsupported_reason(instance: Instance) -> str | None:
     """Why this is no problem for shooting, if it is not."""
     if (instance.initial[0] < instance.initial[1]).any():
         return "an initial value is free"
     if instance.free_time and not instance.smooth_in_time:
         return "the final time is free, and an input is sampled or jumps"
-    return instance.derived(_obstacle)
+    return instance.derived(_structural_reason)
 
 
-def _obstacle(problem: ControlProblem) -> str | None:
+def _structural_reason(problem: ControlProblem) -> str | None:
     for u, kind in problem.pontryagin().kinds.items():
         if kind == "affine":
             return f"the Hamiltonian is affine in {u}, which is then bang-bang or singular"

@@ -1,4 +1,4 @@
-"""The evidence for a set of arcs, from an integration that had no part in finding them."""
+"""The residuals of a set of arcs, from an integration independent of the one that found them."""
 
 from __future__ import annotations
 
