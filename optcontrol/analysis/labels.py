@@ -9,6 +9,7 @@ from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.explicit import ExplicitRungeKutta
 from optcontrol.steppers.implicit import ImplicitRungeKutta
 from optcontrol.steppers.registry import STEPPERS
+from optcontrol.steppers.traits import Traits
 
 _LONGEST_LABEL = 40
 
@@ -36,5 +37,5 @@ def source(value: Any) -> str:
     else:
         return repr(value)
     kind = type(value).__name__
-    prefix = "oc." if type(value).__module__ == Stepper.__module__ else ""
+    prefix = "oc." if isinstance(value, Traits) else ""
     return f"{prefix}{kind}({', '.join(f'{name}={source(x)}' for name, x in given.items())})"
