@@ -19,12 +19,12 @@ from PIL import Image
 
 import optical_flow as of
 from optical_flow.cli import app
-from optical_flow.paper import figures
-from optical_flow.paper.results import Results
-from optical_flow.paper.source import Source
-from optical_flow.paper.study import Study
+from optical_flow.io.folder import METRICS
+from optical_flow.paper.experiment import figures
+from optical_flow.paper.experiment.results import Results
+from optical_flow.paper.experiment.source import Source
+from optical_flow.paper.experiment.study import Study
 from optical_flow.paper.tile import PRESETS
-from optical_flow.recording.folder import METRICS
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 PAPER, SMALL = PRESETS["paper"], PRESETS["small"]

@@ -25,8 +25,8 @@ import numpy as np
 import torch
 
 import optical_flow as of
+from optical_flow.commands.terminal import parse_size
 from optical_flow.devices import usable
-from optical_flow.terminal import parse_size
 
 H100_RATE, FULL_HD = 60.0, (1920, 1080)
 DISTINCT, WARM_UP = 16, 10

@@ -1,7 +1,6 @@
 """Laws of learning: from an action to its equations, and from those to a torch learner."""
 
 from learning_laws.action import Action
-from learning_laws.discrete import DiscreteAction
 from learning_laws.hamiltonian import (
     CostatePolicy,
     DivergenceError,
@@ -22,12 +21,13 @@ from learning_laws.hamiltonian import (
     from_cell,
     regret,
 )
-from learning_laws.law import Law
+from learning_laws.laws.law import Law
+from learning_laws.minimizer.discrete import DiscreteAction
 from learning_laws.minimizer.path import Path
-from learning_laws.optimizer import LawOptimizer
+from learning_laws.optim.optimizer import LawOptimizer
 from learning_laws.paper_actions import damped_action, decaying_action, growing_action
 from learning_laws.potential import V
-from learning_laws.stability import LawStability
+from learning_laws.stability.analysis import LawStability
 
 __all__ = [
     "Action",

@@ -7,12 +7,12 @@ from typing import Any
 import sympy as sp
 
 from learning_laws.arguments import forward_span, with_numbers
-from learning_laws.discrete import DiscreteAction
-from learning_laws.impulses import require_continuous
-from learning_laws.law import Law
+from learning_laws.laws.impulses import require_continuous
+from learning_laws.laws.law import Law
+from learning_laws.laws.terms import collect, terms
+from learning_laws.minimizer.discrete import DiscreteAction
 from learning_laws.minimizer.path import Path
 from learning_laws.minimizer.problem import Problem, pose
-from learning_laws.terms import collect, terms
 from optcontrol.calculus import Jet, boundary_terms, euler_lagrange
 
 

@@ -3,8 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from optical_flow.fields import angular_error, direction_error, endpoint_error, flow_to_color
-from optical_flow.frames import Frame
+from optical_flow.imaging.fields import (
+    angular_error,
+    direction_error,
+    endpoint_error,
+    flow_to_color,
+)
+from optical_flow.imaging.frames import Frame
 from optical_flow.io import (
     VideoError,
     VideoInfo,
@@ -16,23 +21,23 @@ from optical_flow.io import (
     write_flo,
     write_kitti,
 )
-from optical_flow.streams import layered_stream, translation_stream
+from optical_flow.synthetic.streams import layered_stream, translation_stream
 
 if TYPE_CHECKING:
-    from optical_flow.baselines import horn_schunck
-    from optical_flow.learner import FlowConfig, FlowLearner
+    from optical_flow.imaging.baselines import horn_schunck
+    from optical_flow.learner.online import FlowConfig, FlowLearner
     from optical_flow.paper.config import PaperConfig
     from optical_flow.paper.learner import CostateOverflow, PaperLearner
     from optical_flow.paper.tile import TileScene, tile_stream
 
 _LAZY = {
     "CostateOverflow": "paper.learner",
-    "FlowConfig": "learner",
-    "FlowLearner": "learner",
+    "FlowConfig": "learner.online",
+    "FlowLearner": "learner.online",
     "PaperConfig": "paper.config",
     "PaperLearner": "paper.learner",
     "TileScene": "paper.tile",
-    "horn_schunck": "baselines",
+    "horn_schunck": "imaging.baselines",
     "tile_stream": "paper.tile",
 }
 

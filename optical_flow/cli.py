@@ -2,10 +2,10 @@
 
 import typer
 
-from optical_flow.evaluation.command import evaluate
-from optical_flow.paper import commands
-from optical_flow.pretraining.command import pretrain
-from optical_flow.recording.command import run
+from optical_flow.commands.evaluate import evaluate
+from optical_flow.commands.paper import paper, sweep
+from optical_flow.commands.pretrain import pretrain
+from optical_flow.commands.run import run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -18,5 +18,5 @@ def main() -> None:
 app.command()(run)
 app.command()(evaluate)
 app.command()(pretrain)
-app.command()(commands.paper)
-app.command()(commands.sweep)
+app.command()(paper)
+app.command()(sweep)

@@ -1,14 +1,20 @@
 """Online learning as optimal control: the weights steer a state, guided by its costate."""
 
-from learning_laws.hamiltonian.cells import from_cell
-from learning_laws.hamiltonian.costates import CostatePolicy, Flipped, Forward, QuasiSteady, Window
 from learning_laws.hamiltonian.guard import DivergenceError
-from learning_laws.hamiltonian.horizon import RecedingHorizon
 from learning_laws.hamiltonian.learner import HamiltonianLearner, LearnerOutput
+from learning_laws.hamiltonian.model.cells import from_cell
+from learning_laws.hamiltonian.model.transition import Transition
 from learning_laws.hamiltonian.modification import InputModification
 from learning_laws.hamiltonian.offline import Regret, regret
-from learning_laws.hamiltonian.riccati import Riccati
-from learning_laws.hamiltonian.transition import Transition
+from learning_laws.hamiltonian.policies.costates import (
+    CostatePolicy,
+    Flipped,
+    Forward,
+    QuasiSteady,
+    Window,
+)
+from learning_laws.hamiltonian.policies.horizon import RecedingHorizon
+from learning_laws.hamiltonian.policies.riccati import Riccati
 from learning_laws.hamiltonian.weights import InnerMinimization, WeightControl, WeightVelocity
 
 __all__ = [

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import optcontrol as oc
-from learning_laws.hamiltonian.transition import Memory, copied
+from learning_laws.hamiltonian.model.transition import Memory, copied
 
 _REMEDIES = {
     "state": "Check the input, and declare any stiff part of the model as `linear`.",

@@ -11,15 +11,27 @@ from torch import Tensor, nn
 
 import optcontrol as oc
 from learning_laws.hamiltonian.checks import require_rule
-from learning_laws.hamiltonian.costates import CostatePolicy, Window, backward_from_rest
-from learning_laws.hamiltonian.dynamics import Dynamics, State, as_parts, shaped_like, trainable
+from learning_laws.hamiltonian.controlled import Steered
 from learning_laws.hamiltonian.guard import Guard, Proposal
-from learning_laws.hamiltonian.horizon import RecedingHorizon
+from learning_laws.hamiltonian.model.dynamics import (
+    Dynamics,
+    State,
+    as_parts,
+    shaped_like,
+    trainable,
+)
+from learning_laws.hamiltonian.model.stepping import Parts
+from learning_laws.hamiltonian.model.transition import (
+    Memory,
+    Transition,
+    as_leaves,
+    copied,
+    gradient,
+)
+from learning_laws.hamiltonian.model.trees import snapshot
 from learning_laws.hamiltonian.modification import InputModification
-from learning_laws.hamiltonian.steered import Steered
-from learning_laws.hamiltonian.stepping import Parts
-from learning_laws.hamiltonian.transition import Memory, Transition, as_leaves, copied, gradient
-from learning_laws.hamiltonian.trees import snapshot
+from learning_laws.hamiltonian.policies.costates import CostatePolicy, Window, backward_from_rest
+from learning_laws.hamiltonian.policies.horizon import RecedingHorizon
 from learning_laws.hamiltonian.weights import DEFAULT_WEIGHTS, WeightControl
 
 _STATE_VERSION = 1

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from learning_laws.hamiltonian.checks import require_positive
-from learning_laws.hamiltonian.stepping import Parts
-from learning_laws.hamiltonian.transition import Transition
-from learning_laws.hamiltonian.trees import leaves
+from learning_laws.hamiltonian.model.stepping import Parts
+from learning_laws.hamiltonian.model.transition import Transition
+from learning_laws.hamiltonian.model.trees import leaves
 from learning_laws.hamiltonian.weights import DEFAULT_WEIGHTS, WeightControl
 
 

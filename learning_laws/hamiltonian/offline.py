@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from learning_laws.hamiltonian.dynamics import as_parts
 from learning_laws.hamiltonian.learner import HamiltonianLearner
-from learning_laws.hamiltonian.trees import snapshot
+from learning_laws.hamiltonian.model.dynamics import as_parts
+from learning_laws.hamiltonian.model.trees import snapshot
 
 _MOST_CONTROLS = 5_000_000  # the descent keeps some seventy float64 copies of them
 

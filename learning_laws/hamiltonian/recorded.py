@@ -7,8 +7,8 @@ from torch import Tensor
 
 import optcontrol as oc
 from learning_laws.hamiltonian.learner import HamiltonianLearner
-from learning_laws.hamiltonian.stepping import Parts
-from learning_laws.hamiltonian.transition import as_leaves, flatten, gradient
+from learning_laws.hamiltonian.model.stepping import Parts
+from learning_laws.hamiltonian.model.transition import as_leaves, flatten, gradient
 
 Sample = tuple[Any, Any, float]
 """The input as the model saw it, the target and dt."""

@@ -5,10 +5,10 @@ import sympy as sp
 from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
-from learning_laws.impulses import HAIR, generic, is_jump
+from learning_laws.laws.impulses import HAIR, generic, is_jump
+from learning_laws.minimizer.jump_search import jump_times
 from learning_laws.minimizer.path import Path
 from learning_laws.minimizer.problem import Problem
-from learning_laws.minimizer.scan import jump_times
 from learning_laws.potential import V
 from optcontrol.arguments import to_host
 from optcontrol.calculus import Jet, may_jump, name_of

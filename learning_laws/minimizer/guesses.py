@@ -11,7 +11,7 @@ import sympy as sp
 
 import optcontrol as oc
 from learning_laws.arguments import weights_of
-from learning_laws.law import Law
+from learning_laws.laws.law import Law
 from learning_laws.minimizer.motion import Motion
 from learning_laws.minimizer.problem import Problem
 from optcontrol.calculus import Jet, gradient

@@ -9,7 +9,7 @@ import sympy as sp
 import torch
 from torch.overrides import TorchFunctionMode
 
-from learning_laws.minimizer.scan import jump_times
+from learning_laws.minimizer.jump_search import jump_times
 from optcontrol.arguments import to_host
 
 _MOST_NUMBERS = 2**21  # in the intermediate results of one batch

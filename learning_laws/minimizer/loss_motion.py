@@ -11,11 +11,11 @@ import sympy as sp
 from scipy import sparse
 
 import optcontrol as oc
-from learning_laws.exponentials import without_overflow
-from learning_laws.law import Law
+from learning_laws.laws.exponentials import without_overflow
+from learning_laws.laws.law import Law
+from learning_laws.laws.weight_law import WeightLaw
 from learning_laws.minimizer.motion import Motion
 from learning_laws.potential import V
-from learning_laws.weight_law import WeightLaw
 from optcontrol.arguments import to_host
 from optcontrol.calculus import Jet, gradient, name_of
 

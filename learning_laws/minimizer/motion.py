@@ -12,11 +12,11 @@ import sympy as sp
 from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
-from learning_laws.exponentials import without_overflow
+from learning_laws.laws.exponentials import without_overflow
 from optcontrol.calculus import Jet, gradient, name_of
 
 if TYPE_CHECKING:
-    from learning_laws.law import Law
+    from learning_laws.laws.law import Law
 
 
 class Motion(ABC):

@@ -14,16 +14,16 @@ from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
 from learning_laws.arguments import forward_span, weights_of, with_numbers
-from learning_laws.exponentials import without_overflow
+from learning_laws.laws.exponentials import without_overflow
+from learning_laws.laws.terms import tidy
 from learning_laws.minimizer.motion import Motion, SymbolicMotion
 from learning_laws.potential import V
-from learning_laws.terms import tidy
 from optcontrol.arguments import as_array, unknown
 from optcontrol.calculus import Jet, growth_rate, name_of
 
 if TYPE_CHECKING:
     from learning_laws.action import Action
-    from learning_laws.law import Law
+    from learning_laws.laws.law import Law
     from learning_laws.minimizer.loss import Loss
 
 MOST_WEIGHTS = 100

@@ -19,7 +19,7 @@ from scipy.interpolate import BSpline
 from scipy.linalg import cholesky_banded
 
 import optcontrol as oc
-from learning_laws.exponentials import without_overflow
+from learning_laws.laws.exponentials import without_overflow
 from learning_laws.minimizer.guesses import Guess
 from learning_laws.minimizer.problem import Problem
 from optcontrol.calculus import derivative

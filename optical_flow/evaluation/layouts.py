@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from optical_flow.evaluation.scenes import Scene
-from optical_flow.frames import Frame
+from optical_flow.imaging.frames import Frame
 from optical_flow.io import read_flo, read_kitti
 from optical_flow.io.png import decode_image
 

@@ -40,7 +40,7 @@ class Estimator(Protocol):
 
 def estimators(method: str, device: str) -> list[Estimator]:
     """A method's variants, of which the best on each scene counts."""
-    from optical_flow.baselines import Dis, farneback, horn_schunck
+    from optical_flow.imaging.baselines import Dis, farneback, horn_schunck
 
     if method in ("untrained", "frozen", "learning"):
         return [_Learner(device, pretrained=method != "untrained", learn=method == "learning")]
@@ -57,7 +57,7 @@ def estimators(method: str, device: str) -> list[Estimator]:
 
 class _Learner:
     def __init__(self, device: str, *, pretrained: bool, learn: bool) -> None:
-        from optical_flow.learner import FlowLearner
+        from optical_flow.learner.online import FlowLearner
 
         self._learner, self._learn = FlowLearner(device, pretrained=pretrained), learn
 

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from optical_flow.fields import angular_error, as_flow, endpoint_error, scored_pixels, speed
+from optical_flow.imaging.fields import angular_error, as_flow, endpoint_error, scored_pixels, speed
 
 _OUTLIER_PIXELS, _OUTLIER_SHARE = 3.0, 0.05
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from optical_flow.frames import Frame
+from optical_flow.imaging.frames import Frame
 
 
 @dataclass(frozen=True)

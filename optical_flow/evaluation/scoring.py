@@ -8,8 +8,8 @@ import numpy as np
 from optical_flow.evaluation.methods import METHODS, Estimator, estimators
 from optical_flow.evaluation.metrics import Score, pooled, score_flow
 from optical_flow.evaluation.scenes import Scene
-from optical_flow.fields import scored_pixels
-from optical_flow.frames import Frame
+from optical_flow.imaging.fields import scored_pixels
+from optical_flow.imaging.frames import Frame
 
 
 class Evaluation:

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from optical_flow.evaluation.scenes import Scene
-from optical_flow.frames import Frame
-from optical_flow.streams import layered_stream
+from optical_flow.imaging.frames import Frame
+from optical_flow.synthetic.streams import layered_stream
 
 _grey = partial(layered_stream, frames=40)
 _color = partial(_grey, color=True)

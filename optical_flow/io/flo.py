@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from optical_flow.fields import as_flow
+from optical_flow.imaging.fields import as_flow
 from optical_flow.io.atomic import write_atomically
 
 _HEADER = struct.Struct("<4sii")

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from optical_flow.fields import as_flow
+from optical_flow.imaging.fields import as_flow
 from optical_flow.io.png import decode_image, write_png
 
 _ZERO, _STEPS_PER_PIXEL = 2**15, 64

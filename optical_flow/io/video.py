@@ -7,10 +7,10 @@ from functools import cache
 
 import numpy as np
 
-from optical_flow.frames import Frame
-from optical_flow.io.paths import input_files
-from optical_flow.io.pixels import as_rgb
-from optical_flow.io.source import Sizing, Source, VideoError, VideoInfo
+from optical_flow.imaging.frames import Frame
+from optical_flow.io.decoding.paths import input_files
+from optical_flow.io.decoding.pixels import as_rgb
+from optical_flow.io.decoding.source import Sizing, Source, VideoError, VideoInfo
 
 
 def video_info(path: str | os.PathLike[str]) -> VideoInfo:
@@ -61,8 +61,8 @@ def read_video(
 def _source(path: str | os.PathLike[str], sizing: Sizing) -> Source:
     files = input_files(path)
     # The decoders take a while to import.
-    from optical_flow.io.movie import Movie
-    from optical_flow.io.stills import Stills, is_still
+    from optical_flow.io.decoding.movie import Movie
+    from optical_flow.io.decoding.stills import Stills, is_still
 
     first, *others = files
     return Stills(files, sizing) if others or is_still(first) else Movie(first, sizing)

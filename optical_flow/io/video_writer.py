@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from optical_flow.io.atomic import append_atomically, replacing
-from optical_flow.io.source import DEFAULT_RATE, VideoError
+from optical_flow.io.decoding.source import DEFAULT_RATE, VideoError
 
 if TYPE_CHECKING:
     from av import Packet

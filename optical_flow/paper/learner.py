@@ -17,9 +17,9 @@ from learning_laws.hamiltonian import (
     InnerMinimization,
     RecedingHorizon,
 )
-from learning_laws.hamiltonian.dynamics import State
-from optical_flow.brightness import brightness, require_fit
+from learning_laws.hamiltonian.model.dynamics import State
 from optical_flow.devices import Replay, has_bfloat16, seeded, usable
+from optical_flow.imaging.brightness import brightness, require_fit
 from optical_flow.paper import networks, parts
 from optical_flow.paper.config import PIXELS, PaperConfig
 from optical_flow.paper.loss import Signal, differentiate, flow_loss

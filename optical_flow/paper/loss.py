@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optical_flow import imaging
+from optical_flow.imaging import filters
 from optical_flow.paper.config import PIXELS
 
 
@@ -29,12 +29,12 @@ class Signal(NamedTuple):
 def differentiate(frame: Tensor, history: Tensor) -> Signal:
     """The signal at `frame`. `history` holds the frame before it, and then the one before that."""
     last, before_last = history.split(1)
-    b_t, gradient = frame - last, imaging.gradient(frame)
-    right, left, below, above = imaging.shifted(frame, imaging.AXES, 1)
-    b_xy = imaging.gradient(gradient[:, :1])[:, 1:]
+    b_t, gradient = frame - last, filters.gradient(frame)
+    right, left, below, above = filters.shifted(frame, filters.AXES, 1)
+    b_xy = filters.gradient(gradient[:, :1])[:, 1:]
     hessian = torch.cat([right + left - 2 * frame, b_xy, below + above - 2 * frame], dim=1)
     b_tt = b_t - (last - before_last)
-    return Signal(frame, b_t, b_tt, gradient, imaging.gradient(b_t), hessian)
+    return Signal(frame, b_t, b_tt, gradient, filters.gradient(b_t), hessian)
 
 
 def first_order(v: Tensor, z: Signal) -> Tensor:
@@ -54,7 +54,7 @@ def flow_loss(
     v: Tensor, z: Signal, rate: Tensor, *, lambda_der: float, smoothness: float
 ) -> Tensor:
     """ℓ = Σ (|first order| + smoothness |Dv| + λ_der |second order|) / P, with f as `rate`."""
-    dv = imaging.gradient(v)
+    dv = filters.gradient(v)
     total = _norm(first_order(v, z)) + smoothness * _norm(dv)
     if lambda_der:
         total = total + lambda_der * _norm(second_order(v, rate, dv, z))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import optcontrol as oc
 from learning_laws import hamiltonian
 from learning_laws.hamiltonian import CostatePolicy, Transition, WeightControl
-from learning_laws.hamiltonian.transition import Memory
+from learning_laws.hamiltonian.model.transition import Memory
 from optcontrol.arguments import unknown
 from optical_flow.devices import seeded
 from optical_flow.paper.config import PIXELS, PaperConfig

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from optcontrol.arguments import unknown
-from optical_flow.frames import Frame
+from optical_flow.imaging.frames import Frame
 
 _FRAME_RATE = 20
 _DIRECTIONS = ((0, 1), (1, 0), (0, -1), (-1, 0))  # down, right, up, left

@@ -8,7 +8,7 @@ import torch
 
 import learning_laws as ll
 import optcontrol as oc
-from learning_laws.exponentials import without_overflow
+from learning_laws.laws.exponentials import without_overflow
 
 t = sp.Symbol("t")
 q = sp.Function("q")(t)

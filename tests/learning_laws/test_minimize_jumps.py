@@ -9,7 +9,7 @@ import torch
 
 import learning_laws as ll
 import optcontrol as oc
-from learning_laws.minimizer.scan import jump_times
+from learning_laws.minimizer.jump_search import jump_times
 
 t = sp.Symbol("t")
 q, z = sp.Function("q")(t), sp.Function("z")(t)

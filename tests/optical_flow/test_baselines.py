@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import optical_flow as of
-from optical_flow.baselines import Dis, farneback
+from optical_flow.imaging.baselines import Dis, farneback
 
 CLASSICAL = {
     "horn-schunck": of.horn_schunck,

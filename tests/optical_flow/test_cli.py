@@ -21,11 +21,10 @@ import tifffile
 from typer.testing import CliRunner
 
 import optical_flow as of
-from optical_flow import pipeline
 from optical_flow.cli import app
+from optical_flow.commands.recording import metrics, pipeline, threads
+from optical_flow.commands.recording.results import Results
 from optical_flow.io.checkpoint import write_checkpoint
-from optical_flow.recording import metrics, threads
-from optical_flow.recording.results import Results
 
 PLOT = metrics.plot
 

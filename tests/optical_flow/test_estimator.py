@@ -3,12 +3,12 @@ import pytest
 import torch
 
 import optical_flow as of
-from optical_flow import imaging, warping
-from optical_flow.brightness import luma_chroma
-from optical_flow.estimator import matching, smoothing, upsampling
-from optical_flow.estimator.dominant import dominant_motion
-from optical_flow.estimator.pyramid import build_pyramid, depth
-from optical_flow.estimator.selection import rivalry
+from optical_flow.imaging import filters, warping
+from optical_flow.imaging.brightness import luma_chroma
+from optical_flow.learner.estimator import matching, smoothing, upsampling
+from optical_flow.learner.estimator.dominant import dominant_motion
+from optical_flow.learner.estimator.pyramid import build_pyramid, depth
+from optical_flow.learner.estimator.selection import rivalry
 
 CPU = torch.device("cpu")
 
@@ -36,7 +36,7 @@ def test_relaxation_approaches_the_minimum_of_its_energy():
 
 def test_five_point_slopes_are_exact_for_a_cubic():
     x, y = warping.coordinates(9, 10, CPU).double()
-    along_x, along_y = imaging.slopes((x**3 + x * y**2)[None, None])
+    along_x, along_y = filters.slopes((x**3 + x * y**2)[None, None])
     inner = (slice(2, -2), slice(2, -2))
     torch.testing.assert_close(along_x[0, 0][inner], (3 * x**2 + y**2)[inner])
     torch.testing.assert_close(along_y[0, 0][inner], (2 * x * y)[inner])
@@ -76,7 +76,7 @@ def test_untrained_upsampling_is_bilinear():
     flow = torch.randn(1, 2, 24, 32, generator=torch.Generator().manual_seed(2))
     outputs = torch.zeros(1, upsampling.OUTPUTS, 24, 32)
     found = upsampling.upsample(finest_level((0, 0)), flow, outputs)
-    torch.testing.assert_close(found, imaging.double(flow))
+    torch.testing.assert_close(found, filters.double(flow))
 
 
 @pytest.mark.parametrize("size", [(16, 16), (256, 256), (436, 1024), (2304, 4096), (16, 4096)])

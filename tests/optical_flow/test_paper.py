@@ -14,7 +14,7 @@ from torch import nn
 import learning_laws as ll
 import optcontrol as oc
 import optical_flow as of
-from optical_flow import imaging
+from optical_flow.imaging import filters
 from optical_flow.paper import loss
 from optical_flow.paper.config import PIXELS
 
@@ -44,7 +44,7 @@ def as_tensor(image):
 def hamiltonian(config, v, p, estimate, z):
     """Equations 16 and 17, typed from the paper, but for the second-order term's own test."""
     f = config.c * (estimate - v)
-    dv = imaging.gradient(v)
+    dv = filters.gradient(v)
     first = z.b_t + (v * z.gradient).sum(dim=1, keepdim=True)
     second = loss.second_order(v, f, dv, z)
     running = first.abs().sum() + dv.abs().sum() + config.lambda_der * second.abs().sum()
@@ -99,7 +99,7 @@ def test_the_second_order_term_is_the_second_derivative_along_the_flow():
 
     z = loss.differentiate(sampled(b), torch.cat([sampled(b, time=-1), sampled(b, time=-2)]))
     flow, inside = sampled(*v), np.s_[..., 1:-1, 1:-1]
-    found = loss.second_order(flow, sampled(*v.diff(t)), imaging.gradient(flow), z)
+    found = loss.second_order(flow, sampled(*v.diff(t)), filters.gradient(flow), z)
     torch.testing.assert_close(found[inside], sampled(along(along(b)))[inside])
     lagged = sampled(along(b) - b.diff(t, 2) / 2)
     torch.testing.assert_close(loss.first_order(flow, z)[inside], lagged[inside])

@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 import optical_flow as of
 from optical_flow.cli import app
 from optical_flow.io.checkpoint import read_checkpoint
-from optical_flow.paper import figures, workers
-from optical_flow.paper.results import Results
-from optical_flow.paper.source import Source
-from optical_flow.paper.study import Study
+from optical_flow.paper.experiment import figures, workers
+from optical_flow.paper.experiment.results import Results
+from optical_flow.paper.experiment.source import Source
+from optical_flow.paper.experiment.study import Study
 
 # A small network with dropout, which sends its own process a signal at a chosen call.
 NETWORKS = """
@@ -140,7 +140,7 @@ def test_a_checkpoint_knows_its_network_by_the_layers(old, new, message, monkeyp
 def test_resuming_after_a_kill_gives_the_unbroken_run(folder):
     script = (
         "import torch; torch.set_num_threads(1);"
-        "from optical_flow.paper import study; study._CHECKPOINT_SECONDS = 0;"
+        "from optical_flow.paper.experiment import study; study._CHECKPOINT_SECONDS = 0;"
         "from optical_flow.cli import app; app()"
     )
     command = [sys.executable, "-c", script, "paper", *SHORT, "--out", "broken", "--device", "cpu"]

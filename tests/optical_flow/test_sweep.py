@@ -20,7 +20,7 @@ import optcontrol as oc
 import optical_flow as of
 from optical_flow.cli import app
 from optical_flow.io.checkpoint import read_checkpoint
-from optical_flow.paper import figures, workers
+from optical_flow.paper.experiment import figures, workers
 
 # With dropout. It can press Ctrl-C, which a terminal sends to the command and to its workers.
 NETWORK = """

@@ -1,0 +1,1 @@
+"""The costate policies: causal estimates of the costate."""

@@ -1,0 +1,169 @@
+"""Causal stand-ins for the costate.
+
+The costate obeys ṗ = −ℓ_y − f_yᵀp backward from p(T) = 0, so it depends on samples that have not
+arrived. A policy estimates it from those that have.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+import optcontrol as oc
+from learning_laws.hamiltonian.checks import require_positive
+from learning_laws.hamiltonian.model.stepping import Parts, adjoint, advance, apply
+from learning_laws.hamiltonian.model.transition import Memory, Transition
+
+
+@dataclass(frozen=True)
+class Window:
+    """What a policy returns in place of p, to give the weights credit for several steps at once.
+
+    The gradient of `cost()`, taken at the weights that the model then holds, stands for H_w, and
+    acts on them for the time `duration`. If `cost` is None, they rest.
+    """
+
+    cost: Callable[[], Tensor] | None = None
+    duration: float = 0.0
+
+
+class CostatePolicy(Protocol):
+    """A rule for the costate. It changes none of its arguments, so that a step can be undone.
+
+    Two more methods are optional. Each takes what `update` does, and returns only the memory:
+    `observe` sees the steps with `learn=False`, and `conclude` sees each other step again, at the
+    weights that it led to. A policy that returns only `Window`s, and does not differentiate the
+    transition, may say `needs_graph = False`.
+    """
+
+    def init(self, state: Parts) -> Memory:
+        """The memory at the start of a stream."""
+
+    def update(self, memory: Memory, transition: Transition) -> tuple[Parts | Window, Memory]:
+        """The costate at this step, shaped like the state, and the new memory."""
+
+
+@dataclass(frozen=True)
+class Forward:
+    """The paper's policy: ṗ = −∂H/∂y, run forward from p = 0 (equations 18b and 21).
+
+    The weights answer the costate so far, which then takes its step at the new weights. It grows
+    as fast as the state decays, by 1 + c dt a step for ẏ = c (F − y). With p·f divided by
+    `average`, as ℓ is by the number of pixels, it grows by 1 + c dt / average, and an
+    `InputModification` can hold it near zero.
+
+    `method="euler"` is equation 21. "imex_euler" and "exponential_euler" take the declared linear
+    part implicitly or exactly; where c dt / average passes 1, only the latter follows the growth.
+    """
+
+    average: float = 1.0
+    method: str | oc.Stepper = "euler"
+
+    def __post_init__(self) -> None:
+        require_positive(self, "average")
+        oc.get_stepper(self.method)
+
+    def init(self, state: Parts) -> Memory:
+        return _named(_zeros(state))
+
+    def update(self, memory: Memory, transition: Transition) -> tuple[Parts, Memory]:
+        return self._averaged(tuple(memory.values())), memory
+
+    def conclude(self, memory: Memory, transition: Transition) -> Memory:
+        def rate(costate: Parts) -> Parts:
+            return tuple(-x for x in transition.hamiltonian_gradient(self._averaged(costate)))
+
+        linear = adjoint(transition.linear, -1 / self.average)
+        return _named(advance(rate, linear, tuple(memory.values()), transition.dt, self.method))
+
+    def _averaged(self, costate: Parts) -> Parts:
+        return tuple(part / self.average for part in costate)
+
+
+@dataclass(frozen=True)
+class Flipped:
+    """The costate equation with its sign flipped, and damped: ṗ = gain ∂H/∂y − damping p.
+
+    That is stable forward wherever the state is (Betti et al., "Hamiltonian Learning", 2024). The
+    declared linear part and the damping are implicit. p then averages past losses, where the true
+    costate averages future ones, so it gives no credit to earlier samples.
+    """
+
+    damping: float = 1.0
+    gain: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_positive(self, "damping", or_zero=True)
+        require_positive(self, "gain")
+
+    def init(self, state: Parts) -> Memory:
+        return _named(_zeros(state))
+
+    def update(self, memory: Memory, transition: Transition) -> tuple[Parts, Memory]:
+        def rate(costate: Parts) -> Parts:
+            slopes = zip(transition.hamiltonian_gradient(costate), costate, strict=True)
+            return tuple(torch.sub(self.gain * x, p, alpha=self.damping) for x, p in slopes)
+
+        linear = adjoint(transition.linear, self.gain, -self.damping)
+        costate = advance(rate, linear, tuple(memory.values()), transition.dt, "imex_euler")
+        return costate, _named(costate)
+
+
+@dataclass(frozen=True)
+class QuasiSteady:
+    """The costate at rest: ṗ = 0, so f_yᵀp = −ℓ_y.
+
+    This is exact when the state settles faster than the stream changes, and H_w is then the
+    gradient of the loss at the model's equilibrium. It gives no credit to earlier samples.
+
+    p is one implicit step, of length `horizon`, of the costate equation in reversed time:
+    (I/horizon − f_yᵀ) p = ℓ_y. The horizon therefore matters only to modes that decay more slowly
+    than that, and keeps p finite where f_y is singular.
+
+    With `linear_only`, the model's declared linear part stands in for f_y. That is exact for
+    ẏ = Ly + N(w, z), needs no Jacobian, and causes no host synchronisation.
+    """
+
+    horizon: float = 1e6
+    linear_only: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive(self, "horizon")
+
+    def init(self, state: Parts) -> Memory:
+        return {}
+
+    def update(self, memory: Memory, transition: Transition) -> tuple[Parts, Memory]:
+        if self.linear_only:
+            if not transition.dynamics.declares_linear:
+                raise ValueError("QuasiSteady(linear_only=True) needs a model that has `linear`.")
+            return backward_from_rest(transition, self.horizon), memory
+
+        def reversed_rate(t: Any, costate: Parts) -> Parts:
+            return transition.hamiltonian_gradient(costate)
+
+        zero = _zeros(transition.loss_gradient)
+        costate = oc.step(
+            reversed_rate, 0.0, zero, self.horizon, method="backward_euler", check=False
+        )
+        return costate, memory
+
+
+def backward_from_rest(transition: Transition, duration: float) -> Parts:
+    """One step back from p = 0, with only the declared linear part: (I/duration − Lᵀ) p = ℓ_y."""
+    forcing, linear = transition.loss_gradient, adjoint(transition.linear)
+
+    def rate(costate: Parts) -> Parts:
+        return tuple(map(torch.add, forcing, map(apply, linear, costate)))
+
+    return advance(rate, linear, _zeros(forcing), duration, "imex_euler", forcing)
+
+
+def _zeros(state: Parts) -> Parts:
+    return tuple(map(torch.zeros_like, state))
+
+
+def _named(costate: Parts) -> Memory:
+    return {str(index): part for index, part in enumerate(costate)}

@@ -1,0 +1,1 @@
+"""From an action to its law: the equations, their terms and their normal form."""

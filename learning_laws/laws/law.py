@@ -1,0 +1,192 @@
+"""Laws: the differential equations that an action imposes on its coordinates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy as sp
+
+import optcontrol as oc
+from learning_laws.arguments import named
+from learning_laws.laws.exponentials import without_overflow
+from learning_laws.laws.normal_form import solve_for_highest
+from learning_laws.laws.terms import collect, equation_text
+from learning_laws.potential import V, loss_derivatives
+from learning_laws.stability.analysis import LawStability, stability
+from optcontrol.calculus import Jet
+
+
+@dataclass(frozen=True)
+class Law:
+    """Differential equations, one per coordinate, as `Action.law` derives them.
+
+    `equations` and `boundary_conditions` are expressions equal to zero. The boundary conditions
+    hold at an end of the interval that is left free. For each coordinate they are the factors of
+    δq, δq̇, … in the variation of the action, in that order.
+    """
+
+    equations: list[sp.Expr]
+    coordinates: Sequence[sp.Expr]
+    boundary_conditions: list[sp.Expr] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "coordinates", Jet(self.coordinates).coordinates)
+        if len(self.equations) != len(self.coordinates):
+            raise ValueError(
+                f"A law has one equation per coordinate, not {len(self.equations)} equations "
+                f"for {len(self.coordinates)} coordinates."
+            )
+
+    @property
+    def time(self) -> sp.Symbol:
+        """The symbol that the coordinates are functions of."""
+        return self.coordinates[0].args[0]
+
+    @property
+    def parameters(self) -> list[sp.Symbol]:
+        """The symbols other than time, sorted by name."""
+        symbols = sp.Tuple(*self.equations, *self.boundary_conditions).free_symbols
+        return sorted(symbols - {self.time}, key=str)
+
+    def subs(self, old: Any, new: Any = None) -> "Law":
+        """Replace parameters or the loss: `subs(old, new)`, or a dict or list of such pairs.
+
+        A parameter is given by its symbol or its name, and one that the law lacks is refused.
+        `V` takes a function, as in `subs(V, lambda t, q: q**2 / 2)`, and `V(t, q)` an expression.
+        """
+        pairs = {old: new} if new is not None else old
+        if not isinstance(pairs, Mapping | list | tuple):
+            raise TypeError("subs takes an old and a new value, or a dict or list of such pairs.")
+        pairs, jet = dict(pairs), Jet(self.coordinates)
+        for key in pairs:
+            if key in (self.time, *self.coordinates) or isinstance(key, sp.Derivative):
+                raise ValueError(f"{key} is a variable of the law, not a parameter or a loss.")
+        values = {key: x for key, x in pairs.items() if isinstance(key, str | sp.Symbol)}
+        expressions = sp.Tuple(*self.equations, *self.boundary_conditions)
+        # The loss goes first, so that parameters which it brings in are replaced too.
+        for key in (key for key in pairs if key not in values):
+            expressions = _replace(expressions, key, pairs[key], jet)
+        known = expressions.free_symbols.union(self.parameters) - {self.time}
+        for key, value in values.items():
+            expressions = _replace(expressions, named(key, known), value, jet)
+            known |= expressions.free_symbols - {self.time}
+        if _is_infinite(expressions):
+            raise ValueError(f"The law is singular at {pairs}; take `limit` instead.")
+        results, count = [collect(x, jet) for x in expressions], len(self.equations)
+        return Law(results[:count], self.coordinates, results[count:])
+
+    def limit(self, parameter: sp.Symbol | str, value: sp.Expr | float) -> "Law":
+        """The law as a parameter tends to a value: from above, if the value is finite.
+
+        An equation that would vanish or diverge as a whole is rescaled to its dominant terms.
+        A limit is no longer the variation of an action, so it has no boundary conditions.
+        """
+        parameter = named(parameter, self.parameters)
+        jet = Jet(self.coordinates)
+        limits = [
+            _limit(jet.to_symbols(equation), parameter, sp.sympify(value, strict=True), jet)
+            for equation in self.equations
+        ]
+        return Law([collect(jet.to_functions(limit), jet) for limit in limits], self.coordinates)
+
+    def to_ode(self) -> oc.ODE:
+        """The law as a first-order system for `optcontrol.solve`.
+
+        The state is the coordinates, then their first derivatives, and so on, each up to the one
+        below its highest. `V` must have been replaced by an expression.
+        """
+        if any(equation.has(V) for equation in self.equations):
+            raise ValueError(
+                "The law still holds the abstract loss V. Give it a potential, as in "
+                "law.subs(V, lambda t, q: q**2 / 2), or train a torch model with LawOptimizer."
+            )
+        jet = Jet(self.coordinates)
+        orders, highest = solve_for_highest(list(map(jet.to_symbols, self.equations)), jet)
+        highest = {q: without_overflow(jet.to_functions(x), self.time) for q, x in highest.items()}
+        rates = {
+            q.diff(self.time, k): highest[q] if k + 1 == order else q.diff(self.time, k + 1)
+            for k in range(max(orders.values()))
+            for q, order in orders.items()
+            if k < order
+        }
+        return oc.ODE(rates, time=self.time)
+
+    def stability(
+        self,
+        curvature: sp.Expr | float | None = None,
+        method: str | oc.Stepper | None = None,
+        dt: float | None = None,
+        at: sp.Expr | float | Mapping[Any, Any] | None = None,
+    ) -> LawStability:
+        """Whether small motions about rest at a minimum of the loss die out, forward in time.
+
+        Args:
+            curvature: V_qq there, as a number or a symbol; by default any positive k. For
+                `LawOptimizer` it is `lr` times an eigenvalue of the loss's Hessian.
+            method, dt: Judge the steps of this integrator instead of the exact motion.
+            at: The time at which to freeze coefficients that vary, which may be `sp.oo`. For a
+                potential that is written out, a dict gives the point as well: {t: 0, q: 1}.
+        """
+        return stability(self, curvature, method, dt, at)
+
+    def __str__(self) -> str:
+        jet = Jet(self.coordinates)
+        return "\n".join(f"{equation_text(equation, jet)} = 0" for equation in self.equations)
+
+    def _latex(self, printer: object = None) -> str:
+        """What `sympy.latex(law)` returns."""
+        jet = Jet(self.coordinates)
+        sides = [equation_text(equation, jet, latex=True) for equation in self.equations]
+        if len(sides) == 1:
+            return f"{sides[0]} = 0"
+        rows = r" \\ ".join(f"{side} &= 0" for side in sides)
+        return rf"\begin{{aligned}} {rows} \end{{aligned}}"
+
+    def _repr_latex_(self) -> str:
+        return rf"$\displaystyle {self._latex()}$"
+
+
+def _replace(expressions: sp.Tuple, old: Any, new: Any, jet: Jet) -> sp.Tuple:
+    """Replace among the jet's symbols, where a derivative of V is plainly a partial one."""
+    before = jet.to_symbols(expressions)
+    if isinstance(old, sp.FunctionClass):
+        if not callable(new) or (isinstance(new, sp.Expr) and not isinstance(new, sp.Lambda)):
+            raise TypeError(f"{old} must be replaced by a function, such as lambda t, q: q**2 / 2.")
+        after = before.replace(old, lambda *args: sp.sympify(new(*args), strict=True))
+        found = before.has(old)
+    else:
+        sides = [jet.to_symbols(sp.sympify(side, strict=True)) for side in (old, new)]
+        after = before.subs(*sides)
+        found = sides[0].is_Symbol or before.has(sides[0]) or after != before
+    if not found:
+        raise ValueError(f"The law holds no {old} to replace.")
+    return jet.to_functions(after)
+
+
+def _limit(equation: sp.Expr, parameter: sp.Symbol, value: sp.Expr, jet: Jet) -> sp.Expr:
+    """The dominant part of an equation in the jet's symbols."""
+    slopes = {slope: sp.Dummy() for slope in loss_derivatives(equation)}
+    small = sp.Dummy(positive=True)
+    nearby = sp.sign(value) / small if value.is_infinite else value + small
+    near = equation.xreplace(slopes).xreplace({parameter: nearby})
+
+    def with_slopes(expression: sp.Expr) -> sp.Expr:
+        return expression.xreplace({dummy: slope for slope, dummy in slopes.items()})
+
+    failure = f"The law has no limit that sympy can find as {parameter} tends to {value}."
+    try:
+        limit = sp.limit(near, small, 0)
+        if _is_infinite(limit) or limit.is_zero:
+            limit, _ = near.leadterm(small)
+    except (NotImplementedError, ValueError, sp.PoleError) as error:
+        raise ValueError(failure) from error
+    if limit.has(small, sp.Limit, sp.AccumBounds) or not jet.variables(with_slopes(limit)):
+        raise ValueError(failure)
+    return with_slopes(limit)
+
+
+def _is_infinite(expression: sp.Expr) -> bool:
+    """Whether an infinity is a value in the expression, and not just a bound in a condition."""
+    if isinstance(expression, sp.logic.boolalg.Boolean) and not expression.is_Symbol:
+        return False
+    return expression in (sp.oo, -sp.oo, sp.zoo, sp.nan) or any(map(_is_infinite, expression.args))

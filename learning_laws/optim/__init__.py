@@ -1,0 +1,1 @@
+"""A law as a torch optimiser."""

@@ -1,0 +1,100 @@
+"""Recognising laws that no loss could be trained with."""
+
+from contextlib import suppress
+from functools import lru_cache
+
+import numpy as np
+import sympy as sp
+
+import optcontrol as oc
+from learning_laws.laws.exponentials import without_overflow
+from learning_laws.laws.law import Law
+from learning_laws.laws.weight_law import WeightLaw
+from learning_laws.stability.linearization import limit_in_time
+
+_LATE_TIMES = (1e6, 1e4, 1e2)
+_GRID_SIZES = (4001, 5003, 6007, 7001)  # primes, so that no oscillation keeps step with them all
+_ROUNDING = 1e-3
+
+
+def forward_instability(law: Law) -> str | None:
+    """Why a law runs away from the minimum of every loss, and a remedy; None if it need not.
+
+    Coefficients that vary in time are judged by their limits as t → ∞, and given the benefit of
+    the doubt where they have none, or where the pull of the loss fades away. Volumes of states grow
+    as exp(−∫ aₙ₋₁ dt) whatever the loss (Liouville), so aₙ₋₁ must not end with a mean below −c/t.
+    """
+    stability = law.stability()
+    _, friction, *_ = coefficients = sp.Poly(stability.polynomial, stability.s).all_coeffs()
+    gain = coefficients[-1].diff(stability.curvature)
+    if gain.subs(law.time, sp.Dummy(positive=True)).is_negative or _ends_negative(gain, law.time):
+        return (
+            "the potential has the wrong sign, so the weights climb the loss. The right sign flips "
+            "with the order: q̇²/2 − V, but q̈²/2 + V. Reverse the sign of V in the action"
+        )
+    eventual = law.stability(at=sp.oo)
+    if eventual.verdict == "unstable" and eventual.max_curvature is not None:
+        cause = (
+            "its characteristic polynomial has a root with a positive real part at every curvature "
+            "of the loss, so the weights grow exponentially"
+        )
+    elif not friction.has(stability.curvature) and _feeds_motion(friction, law.time):
+        cause = "its friction ends negative on average, so motions grow without bound"
+    else:
+        return None
+    return (
+        f"{cause}. Train with a limit that damps the motion, such as law.limit(epsilon, 0) for a "
+        "decaying kernel, or find the action's true minimiser with action.minimize. "
+        "law.stability().conditions shows which parameters would be stable"
+    )
+
+
+@lru_cache(maxsize=64)
+def imex_instability(law: WeightLaw, dt: float) -> str | None:
+    """Why `imex_euler` runs away from every minimum where the law itself need not; else None.
+
+    Its step divides volumes of states by 1 + aₙ₋₁ dt + … + a₀ dtⁿ, whatever the loss. So a friction
+    that swings about its mean takes less from the motion than it gives back.
+    """
+    if law.order < 2 or not law.varies:
+        return None
+    shrinking = sp.Add(1, *(a * dt ** (law.order - k) for k, a in enumerate(law.coefficients)))
+    if not _mean_is_negative(law.time * sp.log(shrinking**2) / (2 * dt), law.time):
+        return None
+    return (
+        f"its friction swings so far that steps of imex_euler with dt = {dt:g} amplify motions on "
+        "every loss. Use a smaller dt, a kernel that grows faster, or method='exponential_euler'"
+    )
+
+
+def _ends_negative(coefficient: sp.Expr, time: sp.Symbol) -> bool:
+    """Whether a coefficient is known to stay below some negative number as t → ∞."""
+    value = limit_in_time(coefficient, time, sp.oo)
+    return bool((value.max if isinstance(value, sp.AccumBounds) else value).is_extended_negative)
+
+
+def _feeds_motion(friction: sp.Expr, time: sp.Symbol) -> bool:
+    """Whether t · friction ends negative, or has a negative mean if it has no limit."""
+    limit = limit_in_time(time * friction, time, sp.oo)
+    return bool(limit < 0) if limit.is_comparable else _mean_is_negative(time * friction, time)
+
+
+def _mean_is_negative(expression: sp.Expr, time: sp.Symbol) -> bool:
+    """Whether it clearly is, over [T, 2T], for the latest T at which nothing overflows.
+
+    A smooth window cancels oscillations, as in a weighted Birkhoff average, and the spread between
+    grids shows what is left of them.
+    """
+
+    def mean(start: float, size: int) -> float:
+        x = np.arange(1, size) / size
+        values = formula(start * (1 + x))
+        window = np.exp(-1 / (x * (1 - x)))
+        return np.average(values, weights=window) if abs(values).max() < 1e300 else np.nan
+
+    with suppress(ValueError):  # a special function that has no numerical form
+        formula = oc.Function(without_overflow(expression, time), [time])
+        for start in _LATE_TIMES:
+            if np.isfinite(means := [mean(start, size) for size in _GRID_SIZES]).all():
+                return bool(np.mean(means) + 5 * np.ptp(means) < -_ROUNDING)
+    return False

@@ -1,0 +1,1 @@
+"""Whether a law's small motions die out, exactly or under an integrator."""

@@ -1,0 +1,257 @@
+"""Whether a law can be run forward in time, exactly or by an integrator.
+
+Near rest at a minimum of curvature k, a law's motions are exp(st), where s is a root of its
+characteristic polynomial. For a linear law that is sⁿ + aₙ₋₁ sⁿ⁻¹ + … + a₀ + gain · k.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import sympy as sp
+from sympy.core.function import AppliedUndef
+
+import optcontrol as oc
+from learning_laws.arguments import real_number
+from learning_laws.laws.weight_law import stepper_for
+from learning_laws.potential import V
+from learning_laws.stability.amplification import Amplification
+from learning_laws.stability.hurwitz import (
+    Verdict,
+    classify,
+    hurwitz_minors,
+    positivity,
+    rational,
+    regimes,
+    s,
+)
+from learning_laws.stability.linearization import (
+    characteristic_matrix,
+    frozen,
+    minimal_polynomial,
+    monic,
+)
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from learning_laws.laws.law import Law
+
+_k = sp.Dummy("k", positive=True, dummy_index=0)  # the same in every process
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LawStability:
+    """What `Law.stability` returns.
+
+    With a method, `verdict` and `max_curvature` describe its steps. `polynomial`, `conditions` and
+    `roots` always describe the exact motion.
+    """
+
+    curvature: sp.Expr
+    stepper: oc.Stepper | None
+    dt: float | None
+    time: sp.Symbol
+    _coefficients: list[sp.Expr]
+    """(1, aₙ₋₁, …, a₀), for any curvature."""
+    _modes: sp.Matrix | None
+    """The characteristic matrix of a law in several coordinates."""
+
+    s = s
+    """The variable in `polynomial`."""
+
+    @property
+    def polynomial(self) -> sp.Expr:
+        """The characteristic polynomial, with leading coefficient 1."""
+        return self._general.xreplace({_k: self.curvature})
+
+    @cached_property
+    def conditions(self) -> list[sp.Basic]:
+        """The Routh–Hurwitz inequalities, less any that always hold. All hold just if it is stable.
+
+        They say nothing about a law whose coefficients vary in time.
+        """
+        conditions = (
+            positivity(x.xreplace({_k: self.curvature}), self.curvature) for x in self._minors
+        )
+        return list(dict.fromkeys(x for x in conditions if x is not sp.true))
+
+    @cached_property
+    def roots(self) -> np.ndarray:
+        """The exponents s of the motions exp(st), from the fastest to decay to the slowest."""
+        self._require_numbers(self.polynomial, "roots")
+        factors = rational(self.polynomial).sqf_list()[1]
+        roots = [np.roots(np.array(f.all_coeffs(), float)).repeat(count) for f, count in factors]
+        return np.sort_complex(np.concatenate(roots))
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        """One of "stable", "marginal" and "unstable", if it holds for every value of every symbol.
+
+        It is "undetermined" otherwise, and where coefficients vary in time.
+        """
+        if self._general.has(self.time) or self.curvature.has(self.time):
+            return "undetermined"
+        if self.stepper is not None:
+            return "undetermined" if _unknowns(self.polynomial) else self._steps.verdict(self._load)
+        if not _unknowns(self.polynomial):
+            return classify(rational(self._minimal(self.curvature)))
+        if self.curvature.is_positive and not _unknowns(self._general) - {_k}:
+            verdicts = {verdict for _, verdict in self._regimes}
+            return verdicts.pop() if len(verdicts) == 1 else "undetermined"
+        signs = [x.xreplace({_k: self.curvature}) for x in (*self._coefficients, *self._minors)]
+        if any(x.is_negative for x in signs):
+            return "unstable"
+        return "undetermined" if self.conditions else "stable"
+
+    @cached_property
+    def max_curvature(self) -> Any:
+        """The curvature at which motions begin to grow: infinite if none, and 0 if they always do.
+
+        With symbolic parameters it is an expression, which holds where the other `conditions` do.
+        It is None where coefficients vary in time, or the law holds no abstract loss.
+        """
+        if self._general.has(self.time) or not self._general.has(_k):
+            return None
+        if self.stepper is not None:
+            return self._steps.max_curvature()
+        if _unknowns(self._general) - {_k}:
+            return self._symbolic_limit()
+        limit = 0.0
+        for edge, verdict in self._regimes:
+            if verdict != "unstable":
+                limit = edge
+            elif limit:
+                break
+        return limit
+
+    @cached_property
+    def max_step(self) -> float:
+        """The largest dt such that no step of the method up to it amplifies, at this curvature."""
+        self._require_numbers(self.polynomial, "max_step")
+        return self._steps.max_step(self._load)
+
+    def plot(self, ranges: Mapping[Any, Any] | None = None, ax: Axes | None = None) -> Axes:
+        """Shade the stable region.
+
+        With a method, it lies in the plane of step and curvature. With symbolic parameters it lies
+        in the plane of two symbols, the curvature included, and `ranges` may give each its (low,
+        high). With numbers alone it is the left half-plane, with the roots as the curvature grows.
+        """
+        from learning_laws.stability import plotting
+
+        if self._general.has(self.time):
+            raise ValueError("The law's coefficients vary in time; freeze them with at=.")
+        marked = float(self.curvature) if self.curvature.is_number else None
+        if self.stepper is not None:
+            return plotting.steps(self._steps, marked, ax)
+        if _unknowns(self._general) - {_k}:
+            return plotting.parameters(self, ranges or {}, ax)
+        roots = None if _unknowns(self.polynomial) else self.roots
+        return plotting.locus(self._coefficients, _k, self.max_curvature, roots, ax)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what has been derived, some of which is generated code."""
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
+    def __repr__(self) -> str:
+        detail = "" if self.stepper is None else f" in steps of {self.dt:g}"
+        if self._general.has(self.time):
+            detail += ", as its coefficients vary in time; at= freezes them where they are finite"
+        elif self.stepper is None and self.verdict == "undetermined":
+            detail = f", stable if {self.conditions}"
+        return f"<LawStability: {self.verdict}{detail}>"
+
+    @cached_property
+    def _general(self) -> sp.Expr:
+        return sp.Add(*(c * s**power for power, c in enumerate(reversed(self._coefficients))))
+
+    @cached_property
+    def _minors(self) -> list[sp.Expr]:
+        return hurwitz_minors(self._coefficients)
+
+    @property
+    def _load(self) -> float:
+        return float(self.curvature) if self._general.has(_k) else 0.0
+
+    def _minimal(self, curvature: sp.Expr) -> sp.Expr:
+        if self._modes is None:
+            return self._general.xreplace({_k: curvature})
+        return minimal_polynomial(self._modes.xreplace({_k: curvature}))
+
+    @cached_property
+    def _regimes(self) -> list[tuple[float, Verdict]]:
+        return regimes(rational(self._minimal(_k), _k).monic())
+
+    @cached_property
+    def _steps(self) -> Amplification:
+        if self.stepper is None or self.dt is None:
+            raise ValueError("This needs an integrator: pass method= and dt= to law.stability.")
+        self._require_numbers(self._general, "an integrator's stability")
+        return Amplification.of(self._coefficients, _k, self.stepper, self.dt)
+
+    def _symbolic_limit(self) -> sp.Expr | None:
+        """The least upper bound that the conditions set, if each is linear in the curvature."""
+        if self.verdict == "unstable":
+            return sp.S.Zero
+        minors = [sp.Poly(sp.expand(minor), _k) for minor in self._minors]
+        if any(minor.degree() not in (0, 1) for minor in minors):
+            return None
+        # Where its sign is not known, the pull of the loss in a₀ is taken to restore.
+        *inner, last = minors
+        falling = [x for x in inner if x.degree() and not x.LC().is_positive]
+        falling += [last] if last.degree() and last.LC().is_negative else []
+        return sp.Min(*(sp.factor(-minor.TC() / minor.LC()) for minor in falling))
+
+    def _require_numbers(self, expression: sp.Expr, purpose: str) -> None:
+        if unknowns := _unknowns(expression) - {_k}:
+            raise ValueError(
+                f"{purpose} needs a number for {', '.join(sorted(map(str, unknowns)))}. Give "
+                "parameters with law.subs, the curvature with curvature=, and the time with at=."
+            )
+
+
+def stability(law: Law, curvature: Any, method: Any, dt: float | None, at: Any) -> LawStability:
+    """See `Law.stability`."""
+    if (method is None) != (dt is None):
+        raise ValueError("Give method and dt together, or neither.")
+    if dt is not None and not 0 < dt < math.inf:
+        raise ValueError(f"dt must be positive and finite, not {dt}.")
+    if curvature is not None and not any(equation.has(V) for equation in law.equations):
+        raise ValueError(
+            "The law holds no abstract loss V, so its own potential sets the curvature. "
+            "Leave curvature= out, or leave the action's potential as V."
+        )
+    if curvature is None:
+        taken = any(parameter.name == "k" for parameter in law.parameters)
+        curvature = sp.Symbol("curvature" if taken else "k", positive=True)
+    point = dict(at) if isinstance(at, Mapping) else {} if at is None else {law.time: at}
+    if strangers := point.keys() - {law.time, *law.coordinates}:
+        raise ValueError(f"at= takes the time and the coordinates, not {strangers.pop()}.")
+    instant = point.pop(law.time, None)
+    point = {q: real_number(str(q), value) for q, value in point.items()}
+
+    matrix = characteristic_matrix(law, _k, point)
+    coefficients = monic(matrix.det(method="berkowitz"), law)
+    if instant is not None:
+        instant = sp.oo if instant in (sp.oo, math.inf) else real_number("at", instant)
+        coefficients = [frozen(c, law.time, instant) for c in coefficients]
+        matrix = matrix.applyfunc(lambda entry: frozen(entry, law.time, instant))
+    stepper = None if method is None else stepper_for(method)
+    if stepper is not None and stepper.traits.semilinear and len(law.coordinates) > 1:
+        raise ValueError(f"The steps of {method} can be judged for a law in one coordinate only.")
+    modes = matrix if len(law.coordinates) > 1 and not matrix.has(law.time) else None
+    curvature = real_number("curvature", curvature)
+    return LawStability(curvature, stepper, dt, law.time, coefficients, modes)
+
+
+def _unknowns(expression: sp.Expr) -> set[sp.Expr]:
+    """The symbols and functions in an expression. A function's time does not count by itself."""
+    functions = expression.atoms(AppliedUndef)
+    plain = expression.xreplace(dict.fromkeys(functions, sp.Dummy()))
+    return (plain.free_symbols & expression.free_symbols) - {s} | functions

@@ -1,0 +1,90 @@
+"""Small motions of a law about rest at a minimum of the loss."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import sympy as sp
+
+from learning_laws.arguments import exact
+from learning_laws.potential import V, loss_derivatives
+from learning_laws.stability.hurwitz import s
+from optcontrol.calculus import Jet, gradient
+
+if TYPE_CHECKING:
+    from learning_laws.laws.law import Law
+
+
+def characteristic_matrix(law: Law, curvature: sp.Symbol, point: Mapping[Any, Any]) -> sp.Matrix:
+    """A(s), such that δq = exp(st) c is a small motion if A(s) c = 0.
+
+    The abstract loss is taken as curvature · ‖δq‖²/2. A coordinate on which the entries depend
+    stays in them, unless `point` gives its value.
+    """
+    jet = Jet(law.coordinates)
+    equations = sp.Tuple(*map(jet.to_symbols, law.equations))
+    positions = [jet.symbol(q) for q in law.coordinates]
+    variables = {x: (q, 0) for x, q in zip(positions, law.coordinates, strict=True)}
+    variables |= jet.variables(equations)
+    rest = {x: sp.S.Zero for x, (_, order) in variables.items() if order}
+    where = {jet.symbol(q): value for q, value in point.items()}
+
+    matrix = sp.zeros(len(equations))
+    for i, equation in enumerate(equations):
+        slopes = zip(variables.values(), gradient(equation, list(variables)), strict=True)
+        for (q, order), slope in slopes:
+            bowl = {x: _of_a_bowl(x, positions, curvature) for x in loss_derivatives(slope)}
+            entry = slope.xreplace(bowl).subs(rest).subs(where)
+            if entry.has(V, sp.Subs, sp.zoo, sp.nan):
+                raise ValueError(f"The law {law} has no linearisation about rest in {q}.")
+            matrix[i, law.coordinates.index(q)] += jet.to_functions(exact(entry)) * s**order
+    return matrix
+
+
+def _of_a_bowl(slope: sp.Derivative, positions: list[sp.Symbol], curvature: sp.Symbol) -> sp.Expr:
+    first, *others = slope.variables
+    return curvature if first in positions and others == [first] else sp.S.Zero
+
+
+def monic(polynomial: sp.Expr, law: Law) -> list[sp.Expr]:
+    """The coefficients (1, aₙ₋₁, …, a₀) of a polynomial in s."""
+    coefficients = sp.Poly(sp.expand(polynomial), s).all_coeffs()
+    if len(coefficients) < 2:
+        raise ValueError(f"The law {law} has no small motions about rest, so it has no stability.")
+    return [sp.factor(c / coefficients[0]) for c in coefficients]
+
+
+def minimal_polynomial(matrix: sp.Matrix) -> sp.Expr:
+    """The denominator of A(s)⁻¹. Its roots repeat only if a motion grows like t · exp(st).
+
+    Those of the determinant also repeat when several coordinates share a frequency.
+    """
+    return sp.cancel(matrix.det(method="berkowitz") / sp.gcd_list(list(matrix.adjugate())))
+
+
+def frozen(coefficient: sp.Expr, time: sp.Symbol, instant: sp.Expr) -> sp.Expr:
+    """A coefficient's limit at one time; the coefficient itself if that is not real and finite."""
+    value = limit_in_time(coefficient, time, instant)
+    failed = value.has(sp.oo, -sp.oo, sp.zoo, sp.nan, sp.AccumBounds, sp.Limit, sp.I)
+    return coefficient if failed else value
+
+
+def limit_in_time(coefficient: sp.Expr, time: sp.Symbol, instant: sp.Expr) -> sp.Expr:
+    """A coefficient's limit at one time, or NaN if sympy cannot find it."""
+    try:
+        # Sympy takes seconds over a step function, and fails on branches.
+        switches = coefficient.atoms(sp.Heaviside, sp.sign, sp.Rel)
+        settled = coefficient.xreplace({x: _settled(x, time, instant) for x in switches})
+        return sp.limit(settled, time, instant) if settled.has(time) else settled
+    except (NotImplementedError, TypeError, ValueError, sp.PoleError):
+        return sp.nan
+
+
+def _settled(switch: sp.Basic, time: sp.Symbol, instant: sp.Expr) -> sp.Basic:
+    """A step function's or a comparison's value near a time, unless it switches there."""
+    compares = isinstance(switch, sp.Rel)
+    side = sp.sign(sp.limit(switch.lhs - switch.rhs if compares else switch.args[0], time, instant))
+    if side not in (-1, 1):
+        return switch
+    return switch.func(side, 0) if compares else switch.func(side)

@@ -1,0 +1,100 @@
+"""Drawing where a law is stable."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import sympy as sp
+from matplotlib.axes import Axes
+
+from learning_laws.stability.amplification import Amplification, companions
+from optcontrol.arguments import label
+
+if TYPE_CHECKING:
+    from learning_laws.stability.analysis import LawStability
+
+_PIXELS = 400
+_DEFAULT_RANGE = (0.0, 5.0)
+
+
+def steps(amplification: Amplification, curvature: float | None, ax: Axes | None) -> Axes:
+    """The plane of step and curvature. Several methods on one `ax` are compared."""
+    ax = ax or plt.subplots(layout="constrained")[1]
+    limit = amplification.max_curvature()
+    middle = limit if 0 < limit < math.inf else curvature or amplification.scales().min()
+    lengths = amplification.dt * np.geomspace(1 / 30, 10, 150)
+    curvatures = middle * np.geomspace(1e-2, 1e2, 150)
+    radii = np.stack([amplification.radius(curvatures, dt) for dt in lengths], -1)
+    margin = np.clip(1 + 1e-12 - np.nan_to_num(radii, nan=2), -1, 1)
+    color = _shade(ax, lengths, curvatures, margin, label(amplification.stepper))
+    if curvature is not None:
+        ax.scatter(amplification.dt, curvature, marker="x", color=color)
+    ax.set(xscale="log", yscale="log", xlabel="step", ylabel="curvature")
+    return ax
+
+
+def parameters(stability: LawStability, ranges: Mapping[Any, Any], ax: Axes | None) -> Axes:
+    """The plane of two symbols, with the curvature upright, or the line of one."""
+    symbols = sorted(
+        stability.polynomial.free_symbols - {stability.s},
+        key=lambda symbol: (symbol == stability.curvature, symbol.name),
+    )
+    spans = {str(name): span for name, span in ranges.items()}
+    if not 1 <= len(symbols) <= 2 or spans.keys() - {x.name for x in symbols}:
+        raise ValueError(
+            f"A region is drawn over one or two symbols, and these are {symbols}. "
+            "Give the others numbers with law.subs, and name only these in ranges."
+        )
+    ax = ax or plt.subplots(layout="constrained")[1]
+    limits = [spans.get(x.name, _DEFAULT_RANGE) for x in symbols]
+    axes = [np.linspace(low, high, _PIXELS) for low, high in limits]
+    x, y = np.meshgrid(axes[0], axes[1] if len(axes) == 2 else [0.0, 1.0])
+    margin = np.ones_like(x)
+    with np.errstate(all="ignore"):
+        for condition in stability.conditions:
+            side = -1 if condition is sp.false else condition.gts - condition.lts
+            values = sp.lambdify(symbols, side, "numpy", dummify=True)(*(x, y)[: len(symbols)])
+            margin = np.minimum(margin, np.nan_to_num(values, nan=-1).clip(-1, 1))
+    _shade(ax, x, y, margin, "stable")
+    for axis, symbol in zip((ax.xaxis, ax.yaxis), symbols, strict=False):
+        axis.set_label_text(f"${sp.latex(symbol)}$")
+    ax.yaxis.set_visible(len(symbols) == 2)
+    return ax
+
+
+def locus(
+    coefficients: list[sp.Expr],
+    curvature: sp.Symbol,
+    limit: float | None,
+    roots: np.ndarray | None,
+    ax: Axes | None,
+) -> Axes:
+    """The left half-plane, and the roots as the curvature grows to twice its limit."""
+    ax = ax or plt.subplots(layout="constrained")[1]
+    top = 2 * limit if limit and limit < math.inf else 10.0
+    matrices = companions(sp.lambdify(curvature, coefficients), np.linspace(0, top, _PIXELS))
+    points = np.linalg.eigvals(matrices).ravel()
+    ax.scatter(points.real, points.imag, s=2, label=f"curvature from 0 to {top:.3g}")
+    if roots is not None:
+        ax.scatter(roots.real, roots.imag, marker="x", color="black", label="roots")
+    ax.axvline(0, color="black", linewidth=0.8)
+    left, right = ax.get_xlim()
+    ax.axvspan(left, 0, alpha=0.15, linewidth=0)
+    ax.set(xlim=(left, right), xlabel="Re $s$", ylabel="Im $s$")
+    ax.legend(loc="upper left", fontsize="small")
+    return ax
+
+
+def _shade(ax: Axes, x: np.ndarray, y: np.ndarray, margin: np.ndarray, name: str) -> Any:
+    """Fill where the margin is positive, in the next colour, which is returned."""
+    (line,) = ax.plot([], [], label=name)
+    ax.contourf(x, y, margin, [0, 2], colors=[line.get_color()], alpha=0.15)
+    if margin.min() < 0 < margin.max():
+        ax.contour(x, y, margin, [0], colors=[line.get_color()])
+    ax.grid(True, alpha=0.3)
+    ax.legend(loc="upper right", fontsize="small")
+    return line.get_color()

@@ -1,0 +1,1 @@
+"""The subcommands of `optical-flow`. torch is imported only once one runs."""

@@ -1,0 +1,1 @@
+"""Images and flow fields: filters, warping, errors and the classical estimates."""

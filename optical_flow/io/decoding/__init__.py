@@ -1,0 +1,1 @@
+"""The decoders behind `read_video`, one for each kind of input."""

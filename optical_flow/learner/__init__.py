@@ -1,0 +1,1 @@
+"""The online flow learner: its estimator, its state equation and its training."""

@@ -1,0 +1,247 @@
+"""Optical flow learned online, from the video itself and without labels."""
+
+import math
+import os
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import optcontrol as oc
+from learning_laws.hamiltonian import HamiltonianLearner, QuasiSteady, WeightVelocity
+from optical_flow.devices import Replay, usable
+from optical_flow.imaging import filters, warping
+from optical_flow.imaging.brightness import exposed_like, luma_chroma, require_fit
+from optical_flow.io.checkpoint import read_checkpoint, write_checkpoint
+from optical_flow.learner.estimator.cascade import Cascade
+from optical_flow.learner.model import FlowModel, Pair, State
+
+SHIPPED_WEIGHTS = Path(__file__).parents[1] / "weights.safetensors"
+
+_VERSION = 2  # of the tensors and facts in a checkpoint
+_METHOD = "exponential_euler"
+_LAG = 0.1  # the most by which a step of the state may miss the exact one
+_SCRATCH_MASS = 0.1  # untrained weights have far to go, so they get this share of the mass
+
+
+@dataclass(frozen=True)
+class FlowConfig:
+    """The settings of a `FlowLearner`."""
+
+    lesson_every: int = 4
+    """How many pairs pass from one lesson to the next."""
+    mass: float = 7000.0
+    """The weights' adaptive mass: the inverse of a learning rate."""
+    tether: float = 0.03
+    """The stiffness with which the weights are held to the pretrained ones."""
+    relaxation: float = 50.0
+    """The rate c, for each frame, at which the state follows the estimator."""
+    max_pixels: int = 4096 * 2304
+    """Larger frames are refused, since memory grows with the frame."""
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if not 0 < value < math.inf:
+                raise ValueError(f"{name} must be positive and finite, not {value}.")
+        if self.lesson_every % 1:
+            raise ValueError(f"lesson_every must be a whole number, not {self.lesson_every}.")
+
+
+class _Findings(NamedTuple):
+    flow: Tensor
+    occlusion: Tensor
+    loss: Tensor
+    scene_cut: Tensor
+
+
+class FlowLearner:
+    """Estimates the flow between each frame and the last, and then learns from that pair.
+
+    Flow is (H, W, 2) float32, (u right, v down) in pixels per frame, from the previous frame to
+    this one, on the previous frame's grid. Across a scene cut it is zero.
+
+    It starts from the shipped weights, or those in the file `pretrained`, and adapts them to
+    noise. With `pretrained=False` it draws all the weights from `seed`, and learns them all.
+    `method` is the optcontrol stepper of the state, and `device="auto"` takes CUDA if there is one.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(
+        self,
+        device: str | torch.device = "auto",
+        seed: int = 0,
+        *,
+        config: FlowConfig | None = None,
+        method: str | oc.Stepper = _METHOD,
+        pretrained: bool | str | os.PathLike[str] = True,
+    ) -> None:
+        self.device = usable(device)
+        self.config = config = config or FlowConfig()
+        _require_settling(method, config.relaxation)
+        self.method, self.pretrained = method, bool(pretrained)
+        cascade = Cascade(seed)
+        if pretrained:
+            source = SHIPPED_WEIGHTS if isinstance(pretrained, bool) else pretrained
+            weights, _ = read_checkpoint(source)
+            if weights.keys() != cascade.state_dict().keys():
+                raise ValueError(f"{source} does not hold weights from `optical-flow pretrain`.")
+            cascade.load_state_dict(weights)
+        self.model = FlowModel(cascade, config.relaxation, config.tether if pretrained else None)
+        self.model.to(self.device, torch.float32)
+        mass = config.mass * (1 if pretrained else _SCRATCH_MASS)
+        self.hamiltonian = HamiltonianLearner(
+            self.model,
+            _running_cost,
+            self._at_rest(2, 2),
+            method=method,
+            costate=QuasiSteady(linear_only=True),
+            weights=WeightVelocity(mass, adaptive=True, epsilon=1e-6),
+        )
+        self._lesson = torch.full((), 1 + seed % 2**11 * 2**20, device=self.device)
+        self.reset_state()
+
+    @torch.inference_mode(False)
+    def reset_state(self) -> None:
+        """Start a new video, of any size, and keep what has been learned."""
+        self.pairs = 0
+        """How many pairs of this video have been seen."""
+        self._last_frame: Tensor | None = None
+        self._findings: _Findings | None = None
+        self._replays: dict[bool, Replay[_Findings]] = {}
+        self.hamiltonian.reset_state(self._at_rest(2, 2))
+
+    @property
+    def occlusion(self) -> np.ndarray | None:
+        """(H, W): the pixels of the pair's earlier frame that are covered or leave the frame."""
+        return None if self._findings is None else _to_numpy(self._findings.occlusion)
+
+    @property
+    def loss(self) -> float | None:
+        """The mean difference in brightness that the last flow leaves, for white = 1."""
+        return None if self._findings is None else float(self._findings.loss)
+
+    @property
+    def scene_cut(self) -> bool:
+        """Whether the last pair of frames was found to be unrelated."""
+        return self._findings is not None and bool(self._findings.scene_cut)
+
+    def step(self, image: np.ndarray | Tensor, *, learn: bool = True) -> np.ndarray | None:
+        """The flow from the last image to this one, or None for the first.
+
+        The image is grey, RGB or RGBA, and uint8, uint16 or float in [0, 1]. On CUDA the work is
+        replayed as a graph.
+        """
+        flow = self._step(image, learn, replay=self.device.type == "cuda")
+        self.hamiltonian.check()
+        return None if flow is None else _to_numpy(flow)
+
+    def step_on_device(self, image: np.ndarray | Tensor, *, learn: bool = True) -> Tensor | None:
+        """`step`, leaving the flow on the device and never waiting for it.
+
+        A step that is not finite is discarded, and `hamiltonian.check()` reports it.
+        """
+        return self._step(image, learn, replay=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint, atomically, from which `load` continues exactly."""
+        tensors = self.hamiltonian.state_dict() | {"lesson": self._lesson}
+        if self._last_frame is not None:
+            tensors["last_frame"] = self._last_frame
+        facts = {"config": asdict(self.config), "pretrained": self.pretrained, "pairs": self.pairs}
+        method = self.method if isinstance(self.method, str) else None
+        write_checkpoint(path, tensors, {"learner": _VERSION, "method": method, **facts})
+
+    @classmethod
+    @torch.inference_mode(False)
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        device: str | torch.device = "auto",
+        *,
+        method: str | oc.Stepper | None = None,
+    ) -> Self:
+        """The learner that `save` wrote, or a new one on the weights that `pretrain` wrote.
+
+        Call `reset_state` to use it on another video. A stepper that is not a name must be given.
+        """
+        tensors, facts = read_checkpoint(path)
+        if facts.keys() == {"steps", "seed"}:
+            return cls(device, method=method or _METHOD, pretrained=path)
+        if facts.get("learner") != _VERSION:
+            raise ValueError(f"{path} does not hold a FlowLearner of version {_VERSION}.")
+        if (method := method or facts["method"]) is None:
+            raise ValueError(f"{path} was made with a stepper object. Pass it as `method`.")
+        config = FlowConfig(**facts["config"])
+        learner = cls(device, config=config, method=method, pretrained=facts["pretrained"])
+        if "last_frame" in tensors:
+            learner._start(tensors.pop("last_frame").to(learner.device, copy=True))
+        learner._lesson.copy_(tensors.pop("lesson"))
+        learner.hamiltonian.load_state_dict(tensors)
+        learner.pairs = facts["pairs"]
+        return learner
+
+    def __getstate__(self) -> dict[str, Any]:
+        """CUDA graphs cannot be copied, so a copy captures its own."""
+        return vars(self) | {"_replays": {}}
+
+    @torch.inference_mode(False)
+    def _step(self, image: np.ndarray | Tensor, learn: bool, *, replay: bool) -> Tensor | None:
+        frame = luma_chroma(image, self.device)
+        require_fit(frame, self._last_frame, self.config.max_pixels)
+        if self._last_frame is None:
+            self._start(frame)
+            return None
+        learn = learn and self.pairs % self.config.lesson_every == 0
+        advance = partial(self._advance, self._last_frame, learn)
+        if replay and learn not in self._replays:
+            self._replays[learn] = Replay(advance, frame)
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            self._findings = self._replays[learn](frame) if replay else advance(frame)
+        self.pairs += 1
+        return self._findings.flow
+
+    def _advance(self, last: Tensor, learn: bool, frame: Tensor) -> _Findings:
+        """One step, with static shapes, that keeps all its state in place and on the device."""
+        height, width = frame.shape[-2:]
+        first, second = filters.to_even(last), filters.to_even(exposed_like(frame, last))
+        pair = Pair(first, second, self._lesson if learn else None)
+        flow, _ = self.hamiltonian.step(pair, learn=learn, check=False).prediction
+        flow = flow[..., :height, :width] * ~self.model.flowless
+        occlusion = self.model.hidden[..., :height, :width] | warping.leaves(flow)
+        loss = (warping.warp(frame[:, :1], flow) - last[:, :1]).abs_().mean()
+        last.copy_(torch.where(frame.sum().isfinite(), frame, last))
+        self._lesson += int(learn)
+        flow = flow[0].permute(1, 2, 0).contiguous()
+        return _Findings(flow, occlusion[0, 0], loss, self.model.scene_cut)
+
+    def _start(self, frame: Tensor) -> None:
+        self.hamiltonian.reset_state(self._at_rest(*frame.shape[-2:]))
+        self._last_frame = frame
+
+    def _at_rest(self, height: int, width: int) -> State:
+        shape = (1, 2, height + height % 2, width + width % 2)
+        flow = torch.zeros(shape, dtype=torch.float32, device=self.device)
+        return flow, flow.new_zeros(())
+
+
+def _require_settling(method: str | oc.Stepper, relaxation: float) -> None:
+    left = float(
+        oc.step(oc.Semilinear(-relaxation, lambda t, y: 0.0), 0.0, 1.0, 1.0, method=method)
+    )
+    if abs(left - math.exp(-relaxation)) > _LAG:
+        raise ValueError(
+            f"This method is unstable or rings at relaxation = {relaxation:g}: each flow would "
+            f"keep {left:.3g} times the last one's error. Use 'exponential_euler' or 'imex_euler'."
+        )
+
+
+def _running_cost(state: State) -> Tensor:
+    return state[1]
+
+
+def _to_numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.to("cpu", copy=True).numpy()

@@ -1,1 +1,0 @@
-"""Making the shipped weights, from generated clips alone."""

@@ -1,0 +1,1 @@
+"""Generated video with exact flow: streams to test on, and clips to pretrain on."""

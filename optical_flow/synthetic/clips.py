@@ -1,0 +1,135 @@
+"""Short clips of layers that move, bend and hide each other, with their exact flow."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from optical_flow.imaging import warping
+from optical_flow.synthetic import materials
+from optical_flow.synthetic.camera import photograph
+
+FRAMES = 3
+_WAVES = 4
+
+
+@dataclass(frozen=True)
+class Clip:
+    """FRAMES images, and the truth about each pair, on its earlier image."""
+
+    images: Tensor
+    """(FRAMES, 3, H, W) RGB in [0, 1]."""
+    flows: Tensor
+    """(FRAMES − 1, 2, H, W)."""
+    hidden: Tensor
+    """(FRAMES − 1, 1, H, W): whether a pixel is covered in the next image, or has left it."""
+
+
+class Studio:
+    """Films clips from a stock of random pictures and silhouettes."""
+
+    def __init__(self, rng: np.random.Generator, stock: int) -> None:
+        self._rng = rng
+        self._pictures = [
+            torch.from_numpy(materials.picture(rng)).permute(2, 0, 1).contiguous()[None]
+            for _ in range(stock)
+        ]
+        self._silhouettes = [
+            torch.from_numpy(materials.silhouette(rng))[None, None] for _ in range(stock)
+        ]
+
+    def film(self, height: int, width: int) -> Clip:
+        rng, extent = self._rng, (height * width) ** 0.5
+        pixels = warping.coordinates(height, width, torch.device("cpu")).flatten(1)
+        speed = np.exp(rng.uniform(np.log(0.5), np.log(extent / 3.5)))
+        unsteadiness = np.exp(rng.uniform(-3.5, 0.5))
+        pan = _motion(rng, speed * rng.choice([0, 0.5, 1], p=[0.12, 0.38, 0.5]), unsteadiness)
+        independence = speed * np.exp(rng.uniform(-1.5, 0.2))
+        darting = 0.35 if rng.random() < 0.3 else 0  # the share of objects that are very fast
+        palette, pictures = _palette(rng), rng.integers(len(self._pictures), size=3)
+
+        # Video sometimes repeats a frame.
+        moving = rng.random((FRAMES - 1, 1, 1)) > 0.02
+
+        images = torch.zeros(FRAMES, 3, height * width)
+        flows = torch.zeros(FRAMES - 1, 2, height * width)
+        owners = torch.zeros(FRAMES, 1, height * width)
+        for layer in range(rng.integers(1, 8)):
+            motion = pan
+            if layer:
+                own = extent * rng.uniform(0.08, 0.35) if rng.random() < darting else independence
+                motion = pan * rng.uniform(0.7, 1.5) + _motion(rng, own, unsteadiness)
+            middle = _tensor(rng.uniform(0, 1, (2, 1)) * [[width], [height]])
+            places, moves = _trace(rng, (pixels - middle) / extent, moving * motion / extent)
+            if rng.random() < 0.6:
+                palette = _palette(rng)
+            picture = self._pictures[rng.choice(pictures)]
+            zoom = extent * np.exp(rng.uniform(-0.9, 0.6)) * 2 / materials.SIZE
+            turn, offset = _turn(rng, zoom), _tensor(rng.uniform(-1, 1, (2, 1)))
+            texture = _read(picture, turn @ places + offset)
+            shades = palette[:, :3] @ texture + palette[:, 3:]
+            shades *= 1 + _tensor(rng.normal(0, 0.03 * rng.random() ** 3, (FRAMES, 1, 1)))
+            cover = torch.ones_like(owners)
+            if layer:
+                silhouette = self._silhouettes[rng.integers(len(self._silhouettes))]
+                cover = _read(
+                    silhouette, _turn(rng, np.exp(rng.uniform(-0.2, 1.6))) @ places, "zeros"
+                )
+            images.lerp_(shades, cover)
+            solid = cover.gt_(0.5)
+            flows.lerp_(moves * extent, solid[:-1])
+            owners = torch.maximum(owners, solid * layer)
+
+        images, flows, owners = (x.unflatten(2, (height, width)) for x in (images, flows, owners))
+        return Clip(photograph(rng, images, flows), flows, warping.hidden(owners, flows))
+
+
+def _tensor(values: np.ndarray) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32)
+
+
+def _motion(rng: np.random.Generator, speed: float, unsteadiness: float) -> np.ndarray:
+    """(FRAMES − 1, 2, 6 + _WAVES): each pair's flow, in the basis of `_trace`."""
+    linear, quadratic, waves = rng.random(3) ** [1.3, 2, 2] * [1.0, 0.6, 0.3]
+    scales = speed * 0.7 * np.repeat([1, linear, quadratic, waves], [1, 2, 3, _WAVES])
+    changes = unsteadiness * rng.normal(size=(FRAMES - 1, 2, len(scales)))
+    return scales * (rng.normal(size=(2, len(scales))) + changes) / np.hypot(1, unsteadiness)
+
+
+def _trace(rng: np.random.Generator, pixels: Tensor, motion: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Where the point at each pixel of each frame is in the last one, and its flow on the way."""
+    numbers = rng.normal(0, 1, (_WAVES, 2)) * np.exp(rng.uniform(0.7, 2.7, (_WAVES, 1)))
+    waves, phases = _tensor(numbers), _tensor(rng.uniform(0, 7, (_WAVES, 1)))
+    heights = _tensor(4 / np.linalg.norm(numbers, axis=1, keepdims=True).clip(4))
+    # Steeper flow than this would fold the layer over.
+    limits = np.repeat([np.inf, 0.2, 0.1, 0.02], [1, 2, 3, _WAVES])
+    places, moves = pixels[None], []
+    for coefficients in _tensor(motion.clip(-limits, limits)):
+        x, y = places.split(1, dim=1)
+        basis = [places, places * places, x * y, heights * (waves @ places + phases).sin()]
+        move = coefficients[:, 1:] @ torch.cat(basis, dim=1) + coefficients[:, :1]
+        moves.append(move[-1])
+        places = torch.cat([places + move, pixels[None]])
+    return places, torch.stack(moves)
+
+
+def _turn(rng: np.random.Generator, scale: float) -> Tensor:
+    angle = rng.uniform(0, 2 * np.pi) if rng.random() < 0.8 else rng.normal(0, 0.05)
+    cos, sin = scale * np.cos(angle), scale * np.sin(angle)
+    return _tensor(np.array([[cos, -sin], [sin, cos]]))
+
+
+def _palette(rng: np.random.Generator) -> Tensor:
+    """(3, 4): the affine map from a picture's values to RGB."""
+    contrast, saturation = np.exp(rng.uniform(-4, -1.4)), rng.uniform(0, 1.3)
+    mixing = 1 / 3 + saturation * (np.eye(3)[rng.permutation(3)] - 1 / 3)
+    tint = np.exp(rng.normal(0, 0.25 * saturation, (3, 1)))
+    return _tensor(tint * np.hstack([contrast * mixing, np.full((3, 1), rng.uniform(0.1, 0.7))]))
+
+
+def _read(image: Tensor, places: Tensor, padding: str = "reflection") -> Tensor:
+    grid = places.transpose(1, 2)[None]
+    values = functional.grid_sample(image, grid, padding_mode=padding, align_corners=False)
+    return values[0].transpose(0, 1)

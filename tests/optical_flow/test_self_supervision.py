@@ -1,0 +1,90 @@
+"""What the estimator learns from: the generated clips, and the lessons that it sets itself."""
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import optical_flow as of
+from optical_flow.cli import app
+from optical_flow.imaging import filters, warping
+from optical_flow.imaging.brightness import luma_chroma
+from optical_flow.io.checkpoint import read_checkpoint
+from optical_flow.learner import self_supervision
+from optical_flow.learner.online import SHIPPED_WEIGHTS
+from optical_flow.synthetic import clips
+
+
+def mismatch(first, second, flow, hidden):
+    errors = (warping.warp(second, flow) - first).abs()[:, :1]
+    return errors[~hidden].median()
+
+
+def assert_true_flow(*pair, flow, hidden):
+    """It explains the second frame better than any flow half a pixel away."""
+    pair = [image - filters.box(image, 2) for image in pair]  # the light may change
+    best = mismatch(*pair, flow, hidden)
+    for offset in filters.AXES:
+        assert best < mismatch(*pair, flow + torch.tensor(offset).view(2, 1, 1) / 2, hidden)
+
+
+def lesson(number, noise=0.0, size=(128, 128)):
+    stream = of.translation_stream((2.5, -1.25), frames=2, size=size, noise=noise)
+    first, second = (luma_chroma(frame.image, torch.device("cpu")) for frame in stream)
+    flow = torch.tensor([2.5, -1.25]).view(1, 2, 1, 1).expand(1, 2, *size[::-1])
+    return self_supervision.set_lesson(first, second, flow, flow, torch.tensor(number))
+
+
+@pytest.mark.parametrize(("number", "size"), [(1, (128, 128)), (2, (30, 20)), (10**9, (300, 96))])
+def test_a_lesson_s_flow_is_true(number, size):
+    made = lesson(number, size=size)
+    assert_true_flow(made.first, made.second, flow=made.flow, hidden=made.hidden)
+
+
+def test_a_lesson_has_the_noise_of_the_video():
+    made = lesson(1, noise=0.05)
+    # Two frames' noise, the second's thinned by interpolation, and a normal law's median size.
+    expected = 0.05 * np.sqrt(1 + 4 / 9) * 0.6745
+    found = mismatch(made.first, made.second, made.flow, made.hidden)
+    assert found == pytest.approx(expected, rel=0.25)
+
+
+def test_steady_motion_does_not_teach_that_the_previous_flow_is_the_answer():
+    told = [made for number in range(1, 41) if (made := lesson(number)).previous.any()]
+    misses = [(made.previous - made.flow).norm(dim=1).median() for made in told]
+    assert min(misses) < 0.1
+    assert max(misses) > 0.5
+
+
+def test_lessons_range_from_slow_to_fast():
+    speeds = [float(lesson(number).flow.norm(dim=1).mean()) for number in range(1, 25)]
+    assert min(speeds) < 0.7
+    assert max(speeds) > 5
+
+
+def test_a_clip_s_flow_is_true(monkeypatch):
+    monkeypatch.setattr(clips, "photograph", lambda rng, images, flows: images)
+    studio = clips.Studio(np.random.default_rng(0), 2)
+    for _ in range(5):
+        clip = studio.film(64, 96)
+        for n in range(clips.FRAMES - 1):
+            pair = clip.images[n : n + 2, None]
+            assert_true_flow(*pair, flow=clip.flows[n, None], hidden=clip.hidden[n, None])
+
+
+def test_pretraining_is_repeatable_and_overwrites_nothing(tmp_path):
+    def pretrain(name):
+        return CliRunner().invoke(app, ["pretrain", str(tmp_path / name), "--steps", "2"])
+
+    assert pretrain("a").exit_code == pretrain("b").exit_code == 0
+    made, again, shipped = (
+        read_checkpoint(path)[0] for path in (tmp_path / "a", tmp_path / "b", SHIPPED_WEIGHTS)
+    )
+    assert made.keys() == shipped.keys()
+    assert all(torch.equal(made[name], again[name]) for name in made)
+    assert made["fine.refiner.network.head.weight"].any()  # it starts at zero
+    loaded = of.FlowLearner.load(tmp_path / "a", "cpu").model.cascade.state_dict()
+    assert all(torch.equal(made[name], loaded[name]) for name in made)
+    refusal = pretrain("a")
+    assert refusal.exit_code == 1
+    assert "already exists" in refusal.output
