@@ -1,4 +1,4 @@
-"""Online learning as optimal control: the weights steer a state, guided by its costate."""
+"""Online learning as optimal control: the weights control a state, guided by its costate."""
 
 from learning_laws.hamiltonian.guard import DivergenceError
 from learning_laws.hamiltonian.learner import HamiltonianLearner, LearnerOutput

@@ -13,7 +13,7 @@ from learning_laws.hamiltonian.model.transition import copied, flatten, unflatte
 from learning_laws.hamiltonian.weights import WeightControl
 
 
-class Steered:
+class ControlledWeights:
     """Parameters, with their control and its memory. `name` is what an error calls them."""
 
     def __init__(self, name: str, parameters: Parts, control: WeightControl) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import optcontrol as oc
 from learning_laws.hamiltonian.checks import require_rule
-from learning_laws.hamiltonian.controlled import Steered
+from learning_laws.hamiltonian.controlled import ControlledWeights
 from learning_laws.hamiltonian.guard import Guard, Proposal
 from learning_laws.hamiltonian.model.dynamics import (
     Dynamics,
@@ -86,12 +86,14 @@ class HamiltonianLearner:
             self.costate, "default_weights", DEFAULT_WEIGHTS
         )
         self.dynamics = Dynamics(model, loss, method, state)
-        self.steered = Steered("weights", self.dynamics.parameters, self.weights)
+        self.controlled = ControlledWeights("weights", self.dynamics.parameters, self.weights)
         self._modules = {"model": model}
         if modification is not None:
             self._modules["modifier"] = modification.network
             parameters = trainable(modification.network, "The input modification")
-            self._modifier = Steered("input modification", parameters, modification.weights)
+            self._modifier = ControlledWeights(
+                "input modification", parameters, modification.weights
+            )
         layers = (layer for module in self._modules.values() for layer in module.modules())
         self._buffered = [layer for layer in layers if list(layer.buffers(recurse=False))]
         self._device = self.dynamics.parameters[0].device
@@ -205,7 +207,7 @@ class HamiltonianLearner:
             proposal.require("costate", costate)
             moved = self._lower_hamiltonian(transition, costate, proposal)
         if self.modification is not None or hasattr(self.costate, "conclude"):
-            with nullcontext() if moved is None else self.steered.holding(moved):
+            with nullcontext() if moved is None else self.controlled.holding(moved):
                 memory = self._conclude(z, transition, costate, memory, proposal)
         proposal.remember("costate", self._costate_memory, memory)
         return None if costate is None else self.dynamics.as_state(costate)
@@ -214,11 +216,11 @@ class HamiltonianLearner:
         self, transition: Transition, costate: Parts, proposal: Proposal
     ) -> Tensor | None:
         def force(step: Transition) -> Parts:
-            return gradient(step.loss, self.steered.parameters, step.reaction(costate))
+            return gradient(step.loss, self.controlled.parameters, step.reaction(costate))
 
         if transition.loss is None:
             return None
-        return self.steered.propose(
+        return self.controlled.propose(
             force(transition),
             lambda: force(transition.again(transition.z)),
             transition.dt,
@@ -231,9 +233,9 @@ class HamiltonianLearner:
 
         def force() -> Parts:
             with torch.enable_grad():
-                return gradient(cost(), self.steered.parameters)
+                return gradient(cost(), self.controlled.parameters)
 
-        return self.steered.propose(force(), force, window.duration, proposal)
+        return self.controlled.propose(force(), force, window.duration, proposal)
 
     def _conclude(
         self,
@@ -263,7 +265,7 @@ class HamiltonianLearner:
         return memory
 
     def _memories(self) -> dict[str, Memory]:
-        memories = {"costate": self._costate_memory, "weights": self.steered.memory}
+        memories = {"costate": self._costate_memory, "weights": self.controlled.memory}
         return memories | ({"modifier_weights": self._modifier.memory} if self.modification else {})
 
     def _tensors(self) -> dict[str, Tensor]:

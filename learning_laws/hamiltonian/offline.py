@@ -59,7 +59,7 @@ def regret(
     if not 0 <= mass < math.inf:
         raise ValueError(f"mass must be zero or positive, and finite, not {mass}.")
     learner.check()
-    initial = (learner.steered.vector(), *as_parts(learner.state))
+    initial = (learner.controlled.vector(), *as_parts(learner.state))
     # A copy would not do: a loss that refers to the model would go on reading the original.
     with _restored(learner):
         seen, path = _run(learner, samples)
@@ -104,7 +104,7 @@ def _run(learner: HamiltonianLearner, samples: Iterable[Any]) -> tuple[list[_Sam
         if not (isinstance(given, tuple | list) and 1 <= len(given) <= 3):
             raise TypeError("Each sample must be a tuple (z, target) or (z, target, dt).")
         z, target, dt = _Sample(*given)
-        path.append(learner.steered.vector())
+        path.append(learner.controlled.vector())
         if len(path) * len(path[0]) > _MOST_CONTROLS:
             raise ValueError(
                 f"regret takes up to {_MOST_CONTROLS:,} weights times samples, which is "

@@ -51,13 +51,13 @@ class _Step(torch.autograd.Function):
         with torch.enable_grad():
             results = _take(ctx.learner, ctx.sample, weights, state)
         terms = list(zip(costates, results, strict=True))
-        slopes = gradient(None, state + ctx.learner.steered.parameters, terms)
+        slopes = gradient(None, state + ctx.learner.controlled.parameters, terms)
         return None, None, flatten(slopes[len(state) :]), *slopes[: len(state)]
 
 
 def _take(learner: HamiltonianLearner, sample: Sample, weights: Tensor, state: Parts) -> Parts:
     dynamics, (z, target, dt) = learner.dynamics, sample
-    learner.steered.load(weights)
+    learner.controlled.load(weights)
     start = dynamics.transport(state, z)
     rate = dynamics.rate(start, z)
     end = dynamics.advance(start, z, dt, rate)

@@ -10,7 +10,7 @@ from sympy.core.function import AppliedUndef
 
 from optcontrol.calculus import may_jump, switching_times
 
-HAIR = 1e-14  # of the time
+TIME_OFFSET = 1e-14  # of the time
 _ROUNDING = 1e-10  # of a value
 _DIGITS = 40
 # With no span, the first switches after t = 0 stand for all of them.
@@ -26,8 +26,8 @@ def require_continuous(
         return
     momentum = generic(momentum, {time})
     for instant in _times_to_check(momentum, time, span).tolist():
-        hair = HAIR * (abs(instant) or 1.0)
-        sides = (sp.Float(instant + k * hair, _DIGITS) for k in (-1, 1, -100, 100))
+        offset = TIME_OFFSET * (abs(instant) or 1.0)
+        sides = (sp.Float(instant + k * offset, _DIGITS) for k in (-1, 1, -100, 100))
         if is_jump(*(momentum.subs(time, t) for t in sides)):
             raise ValueError(
                 f"The momentum jumps at {time} = {instant:g}, so a stationary path has a corner "
@@ -40,10 +40,10 @@ def _times_to_check(
     momentum: sp.Expr, time: sp.Symbol, span: tuple[float, float] | None
 ) -> np.ndarray:
     if span is not None:
-        hair = HAIR * max(map(abs, span))
-        return switching_times(momentum, time, (span[0] + hair, span[1] - hair))
+        offset = TIME_OFFSET * max(map(abs, span))
+        return switching_times(momentum, time, (span[0] + offset, span[1] - offset))
     for horizon in _HORIZONS:
-        if len(times := switching_times(momentum, time, (HAIR, horizon))) >= _FIRST_SWITCHES:
+        if len(times := switching_times(momentum, time, (TIME_OFFSET, horizon))) >= _FIRST_SWITCHES:
             break
     return times[:_FIRST_SWITCHES]
 

@@ -5,7 +5,7 @@ import sympy as sp
 from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
-from learning_laws.laws.impulses import HAIR, generic, is_jump
+from learning_laws.laws.impulses import TIME_OFFSET, generic, is_jump
 from learning_laws.minimizer.jump_search import jump_times
 from learning_laws.minimizer.path import Path
 from learning_laws.minimizer.problem import Problem
@@ -31,8 +31,8 @@ def require_no_crossing(problem: Problem, path: Path) -> None:
         return function(t, *known, *to_host(path(weights_at)).ravel()).item()
 
     for t in jump_times(lambda t: value(t, t), *problem.span).tolist():
-        hair = 1000 * HAIR * max(map(abs, problem.span))
-        sides = np.clip(t + hair * np.array([-1, 1, -100, 100]), *problem.span)
+        offset = 1000 * TIME_OFFSET * max(map(abs, problem.span))
+        sides = np.clip(t + offset * np.array([-1, 1, -100, 100]), *problem.span)
         if is_jump(*(value(t, side) for side in sides)):
             raise oc.SolverError(
                 f"At {time} = {t:.4g} the path crosses a jump of the Lagrangian in the weights, "

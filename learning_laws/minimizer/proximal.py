@@ -58,13 +58,13 @@ def convex_guesses(problem: Problem, path: Guess) -> Iterator[Guess]:
 
 
 class _Steps:
-    """The tethered problem, whose law is derived once."""
+    """The penalised problem, whose law is derived once."""
 
     def __init__(self, problem: Problem) -> None:
         action, self._pull = problem.action, sp.Symbol("[pull]")
         self._anchors = {q: sp.Function(f"[{q.name}]")(action.time) for q in action.coordinates}
-        tether = sp.Add(*(self._pull * (q - x) ** 2 / 2 for q, x in self._anchors.items()))
-        action = replace(action, lagrangian=action.lagrangian + tether)
+        penalty = sp.Add(*(self._pull * (q - x) ** 2 / 2 for q, x in self._anchors.items()))
+        action = replace(action, lagrangian=action.lagrangian + penalty)
         self._problem = replace(problem, action=action, law=action.law(problem.span))
 
     def take(

@@ -34,15 +34,19 @@ def characteristic_matrix(law: Law, curvature: sp.Symbol, point: Mapping[Any, An
     for i, equation in enumerate(equations):
         slopes = zip(variables.values(), gradient(equation, list(variables)), strict=True)
         for (q, order), slope in slopes:
-            bowl = {x: _of_a_bowl(x, positions, curvature) for x in loss_derivatives(slope)}
-            entry = slope.xreplace(bowl).subs(rest).subs(where)
+            quadratic = {
+                x: _of_a_quadratic(x, positions, curvature) for x in loss_derivatives(slope)
+            }
+            entry = slope.xreplace(quadratic).subs(rest).subs(where)
             if entry.has(V, sp.Subs, sp.zoo, sp.nan):
                 raise ValueError(f"The law {law} has no linearisation about rest in {q}.")
             matrix[i, law.coordinates.index(q)] += jet.to_functions(exact(entry)) * s**order
     return matrix
 
 
-def _of_a_bowl(slope: sp.Derivative, positions: list[sp.Symbol], curvature: sp.Symbol) -> sp.Expr:
+def _of_a_quadratic(
+    slope: sp.Derivative, positions: list[sp.Symbol], curvature: sp.Symbol
+) -> sp.Expr:
     first, *others = slope.variables
     return curvature if first in positions and others == [first] else sp.S.Zero
 

@@ -11,13 +11,13 @@ from optical_flow.learner import self_supervision
 from optical_flow.learner.estimator.cascade import Cascade
 from optical_flow.learner.estimator.loss import estimate_loss
 from optical_flow.learner.estimator.pyramid import build_pyramid
-from optical_flow.learner.estimator.scene_cuts import judge
+from optical_flow.learner.estimator.scene_cuts import detect_cut
 
 State = tuple[Tensor, Tensor]
-"""The flow, (1, 2, H, W) with even sides, and the cost of the last lesson."""
+"""The flow, (1, 2, H, W) with even sides, and the cost of the last training pair."""
 
 _NOISY = 0.02  # σ₀, for white = 1
-_BLANK = 1e-4  # the standard deviation of a frame that has nothing to teach
+_BLANK = 1e-4  # the standard deviation of a frame that has nothing to learn from
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Pair:
 
     first: Tensor
     second: Tensor
-    lesson: Tensor | None
-    """The number of the lesson to take from them, if any."""
+    seed: Tensor | None
+    """The number of the training pair to make from them, if any."""
 
 
 class FlowModel(nn.Module):
@@ -65,26 +65,26 @@ class FlowModel(nn.Module):
 
     def forward(self, state: State, pair: Pair) -> State:
         loss = state[1].detach()
-        if pair.lesson is not None:
+        if pair.seed is not None:
             flows = self._flow, self._previous
-            lesson = self_supervision.set_lesson(pair.first, pair.second, *flows, pair.lesson)
-            useless = self.scene_cut | (lesson.first[:, 0].std() < _BLANK)
-            loss = torch.where(useless, loss, self._cost(lesson))
+            made = self_supervision.training_pair(pair.first, pair.second, *flows, pair.seed)
+            useless = self.scene_cut | (made.first[:, 0].std() < _BLANK)
+            loss = torch.where(useless, loss, self._cost(made))
         return self.linear * (state[0] - self._flow), self.linear * (state[1] - loss)
 
-    def _cost(self, lesson: self_supervision.Lesson) -> Tensor:
-        """The lesson's loss L, or with a tether k, L σ⁴/(σ⁴ + σ₀⁴) + k‖w − w₀‖²/2 for noise σ.
+    def _cost(self, made: self_supervision.TrainingPair) -> Tensor:
+        """The pair's loss L, or with a tether k, L σ⁴/(σ⁴ + σ₀⁴) + k‖w − w₀‖²/2 for noise σ.
 
-        A lesson is true to the video's noise, but its motion is cruder than what trusted weights
+        The pair is true to the video's noise, but its motion is cruder than what trusted weights
         have seen. So they heed it as far as noise is what makes the video hard.
         """
-        pyramid = build_pyramid(lesson.first, lesson.second, self_supervision.LEVELS)
-        loss = estimate_loss(self.cascade(pyramid, lesson.previous), lesson.flow, lesson.hidden)
+        pyramid = build_pyramid(made.first, made.second, self_supervision.LEVELS)
+        loss = estimate_loss(self.cascade(pyramid, made.previous), made.flow, made.hidden)
         if self.tether is None:
             return loss
-        power = lesson.noise.square()
-        straying = (self._weights() - self.home).square().sum()
-        return loss * power / (power + _NOISY**4) + self.tether / 2 * straying
+        power = made.noise.square()
+        distance = (self._weights() - self.home).square().sum()
+        return loss * power / (power + _NOISY**4) + self.tether / 2 * distance
 
     def _weights(self) -> Tensor:
         return parameters_to_vector(p for p in self.parameters() if p.requires_grad)
@@ -94,7 +94,7 @@ class FlowModel(nn.Module):
         """The flow, which is zero across a cut and where nothing is seen to move."""
         pyramid = build_pyramid(pair.first, pair.second)
         estimate = self.cascade(pyramid, previous)
-        self.scene_cut, still = judge(pyramid, estimate)
+        self.scene_cut, still = detect_cut(pyramid, estimate)
         self.flowless = self.scene_cut | still
         self.hidden = ((estimate.hidden > 0) & ~still) | self.scene_cut
         return estimate.flow * ~self.flowless

@@ -33,7 +33,7 @@ class FlowConfig:
     """The settings of a `FlowLearner`."""
 
     lesson_every: int = 4
-    """How many pairs pass from one lesson to the next."""
+    """How many pairs of frames pass from one training step to the next."""
     mass: float = 7000.0
     """The weights' adaptive mass: the inverse of a learning rate."""
     tether: float = 0.03
@@ -51,7 +51,7 @@ class FlowConfig:
             raise ValueError(f"lesson_every must be a whole number, not {self.lesson_every}.")
 
 
-class _Findings(NamedTuple):
+class _Outputs(NamedTuple):
     flow: Tensor
     occlusion: Tensor
     loss: Tensor
@@ -101,7 +101,7 @@ class FlowLearner:
             costate=QuasiSteady(linear_only=True),
             weights=WeightVelocity(mass, adaptive=True, epsilon=1e-6),
         )
-        self._lesson = torch.full((), 1 + seed % 2**11 * 2**20, device=self.device)
+        self._training_seed = torch.full((), 1 + seed % 2**11 * 2**20, device=self.device)
         self.reset_state()
 
     @torch.inference_mode(False)
@@ -110,24 +110,24 @@ class FlowLearner:
         self.pairs = 0
         """How many pairs of this video have been seen."""
         self._last_frame: Tensor | None = None
-        self._findings: _Findings | None = None
-        self._replays: dict[bool, Replay[_Findings]] = {}
+        self._outputs: _Outputs | None = None
+        self._replays: dict[bool, Replay[_Outputs]] = {}
         self.hamiltonian.reset_state(self._at_rest(2, 2))
 
     @property
     def occlusion(self) -> np.ndarray | None:
         """(H, W): the pixels of the pair's earlier frame that are covered or leave the frame."""
-        return None if self._findings is None else _to_numpy(self._findings.occlusion)
+        return None if self._outputs is None else _to_numpy(self._outputs.occlusion)
 
     @property
     def loss(self) -> float | None:
         """The mean difference in brightness that the last flow leaves, for white = 1."""
-        return None if self._findings is None else float(self._findings.loss)
+        return None if self._outputs is None else float(self._outputs.loss)
 
     @property
     def scene_cut(self) -> bool:
         """Whether the last pair of frames was found to be unrelated."""
-        return self._findings is not None and bool(self._findings.scene_cut)
+        return self._outputs is not None and bool(self._outputs.scene_cut)
 
     def step(self, image: np.ndarray | Tensor, *, learn: bool = True) -> np.ndarray | None:
         """The flow from the last image to this one, or None for the first.
@@ -148,7 +148,7 @@ class FlowLearner:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, atomically, from which `load` continues exactly."""
-        tensors = self.hamiltonian.state_dict() | {"lesson": self._lesson}
+        tensors = self.hamiltonian.state_dict() | {"lesson": self._training_seed}
         if self._last_frame is not None:
             tensors["last_frame"] = self._last_frame
         facts = {"config": asdict(self.config), "pretrained": self.pretrained, "pairs": self.pairs}
@@ -179,7 +179,7 @@ class FlowLearner:
         learner = cls(device, config=config, method=method, pretrained=facts["pretrained"])
         if "last_frame" in tensors:
             learner._start(tensors.pop("last_frame").to(learner.device, copy=True))
-        learner._lesson.copy_(tensors.pop("lesson"))
+        learner._training_seed.copy_(tensors.pop("lesson"))
         learner.hamiltonian.load_state_dict(tensors)
         learner.pairs = facts["pairs"]
         return learner
@@ -200,23 +200,23 @@ class FlowLearner:
         if replay and learn not in self._replays:
             self._replays[learn] = Replay(advance, frame)
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            self._findings = self._replays[learn](frame) if replay else advance(frame)
+            self._outputs = self._replays[learn](frame) if replay else advance(frame)
         self.pairs += 1
-        return self._findings.flow
+        return self._outputs.flow
 
-    def _advance(self, last: Tensor, learn: bool, frame: Tensor) -> _Findings:
+    def _advance(self, last: Tensor, learn: bool, frame: Tensor) -> _Outputs:
         """One step, with static shapes, that keeps all its state in place and on the device."""
         height, width = frame.shape[-2:]
         first, second = filters.to_even(last), filters.to_even(exposed_like(frame, last))
-        pair = Pair(first, second, self._lesson if learn else None)
+        pair = Pair(first, second, self._training_seed if learn else None)
         flow, _ = self.hamiltonian.step(pair, learn=learn, check=False).prediction
         flow = flow[..., :height, :width] * ~self.model.flowless
         occlusion = self.model.hidden[..., :height, :width] | warping.leaves(flow)
         loss = (warping.warp(frame[:, :1], flow) - last[:, :1]).abs_().mean()
         last.copy_(torch.where(frame.sum().isfinite(), frame, last))
-        self._lesson += int(learn)
+        self._training_seed += int(learn)
         flow = flow[0].permute(1, 2, 0).contiguous()
-        return _Findings(flow, occlusion[0, 0], loss, self.model.scene_cut)
+        return _Outputs(flow, occlusion[0, 0], loss, self.model.scene_cut)
 
     def _start(self, frame: Tensor) -> None:
         self.hamiltonian.reset_state(self._at_rest(*frame.shape[-2:]))

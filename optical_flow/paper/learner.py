@@ -164,7 +164,9 @@ class PaperLearner(HamiltonianLearner):
         _, _, height, width = history.shape
         self.reset_state(history.new_zeros(1, 2, height, width))
         if self.config.weights == "inner":
-            self.weights = self.steered.control = parts.weight_control(self.config, height * width)
+            self.weights = self.controlled.control = parts.weight_control(
+                self.config, height * width
+            )
         self._history = history
         self._learn_from: Callable[[Tensor], Tensor] = partial(self._advance, learn=True)
         if self._cuda_graph:
@@ -181,7 +183,7 @@ class PaperLearner(HamiltonianLearner):
         costate = torch.full_like(output.loss, math.nan)
         if isinstance(output.costate, Tensor):
             costate = _mean_norm(output.costate) * getattr(self.costate, "average", 1)
-        steps = self.steered.memory.get("steps", torch.ones_like(output.loss)) * learn
+        steps = self.controlled.memory.get("steps", torch.ones_like(output.loss)) * learn
         loss = output.loss * (PIXELS / frame.numel())
         kept = self.duration > elapsed
         quantities = torch.stack([_mean_norm(flow), loss, modified.max(), costate, steps])

@@ -8,7 +8,7 @@ from optical_flow.imaging.brightness import luma_chroma
 from optical_flow.learner.estimator import matching, smoothing, upsampling
 from optical_flow.learner.estimator.dominant import dominant_motion
 from optical_flow.learner.estimator.pyramid import build_pyramid, depth
-from optical_flow.learner.estimator.selection import rivalry
+from optical_flow.learner.estimator.selection import occlusion_cue
 
 CPU = torch.device("cpu")
 
@@ -66,10 +66,10 @@ def test_the_dominant_motion_ignores_two_fifths_of_the_matches():
     assert (fit - affine).abs().max() < 0.1
 
 
-def test_of_two_cells_that_land_together_the_worse_has_a_rival():
+def test_of_two_cells_that_land_together_the_worse_is_occluded():
     flow, cost = torch.zeros(1, 2, 1, 4), torch.tensor([1.0, 2.0, 5.0, 3.0]).view(1, 1, 1, 4)
     flow[0, 0, 0, 0] = 4  # two cells
-    assert rivalry(flow, cost).flatten().tolist() == [0, 0, 4, 0]
+    assert occlusion_cue(flow, cost).flatten().tolist() == [0, 0, 4, 0]
 
 
 def test_untrained_upsampling_is_bilinear():

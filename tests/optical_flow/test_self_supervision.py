@@ -1,4 +1,4 @@
-"""What the estimator learns from: the generated clips, and the lessons that it sets itself."""
+"""What the estimator learns from: the generated clips, and the training pairs that it makes."""
 
 import numpy as np
 import pytest
@@ -28,21 +28,21 @@ def assert_true_flow(*pair, flow, hidden):
         assert best < mismatch(*pair, flow + torch.tensor(offset).view(2, 1, 1) / 2, hidden)
 
 
-def lesson(number, noise=0.0, size=(128, 128)):
+def training_pair(number, noise=0.0, size=(128, 128)):
     stream = of.translation_stream((2.5, -1.25), frames=2, size=size, noise=noise)
     first, second = (luma_chroma(frame.image, torch.device("cpu")) for frame in stream)
     flow = torch.tensor([2.5, -1.25]).view(1, 2, 1, 1).expand(1, 2, *size[::-1])
-    return self_supervision.set_lesson(first, second, flow, flow, torch.tensor(number))
+    return self_supervision.training_pair(first, second, flow, flow, torch.tensor(number))
 
 
 @pytest.mark.parametrize(("number", "size"), [(1, (128, 128)), (2, (30, 20)), (10**9, (300, 96))])
-def test_a_lesson_s_flow_is_true(number, size):
-    made = lesson(number, size=size)
+def test_a_training_pair_s_flow_is_true(number, size):
+    made = training_pair(number, size=size)
     assert_true_flow(made.first, made.second, flow=made.flow, hidden=made.hidden)
 
 
-def test_a_lesson_has_the_noise_of_the_video():
-    made = lesson(1, noise=0.05)
+def test_a_training_pair_has_the_noise_of_the_video():
+    made = training_pair(1, noise=0.05)
     # Two frames' noise, the second's thinned by interpolation, and a normal law's median size.
     expected = 0.05 * np.sqrt(1 + 4 / 9) * 0.6745
     found = mismatch(made.first, made.second, made.flow, made.hidden)
@@ -50,14 +50,14 @@ def test_a_lesson_has_the_noise_of_the_video():
 
 
 def test_steady_motion_does_not_teach_that_the_previous_flow_is_the_answer():
-    told = [made for number in range(1, 41) if (made := lesson(number)).previous.any()]
+    told = [made for number in range(1, 41) if (made := training_pair(number)).previous.any()]
     misses = [(made.previous - made.flow).norm(dim=1).median() for made in told]
     assert min(misses) < 0.1
     assert max(misses) > 0.5
 
 
-def test_lessons_range_from_slow_to_fast():
-    speeds = [float(lesson(number).flow.norm(dim=1).mean()) for number in range(1, 25)]
+def test_training_pairs_range_from_slow_to_fast():
+    speeds = [float(training_pair(number).flow.norm(dim=1).mean()) for number in range(1, 25)]
     assert min(speeds) < 0.7
     assert max(speeds) > 5
 

@@ -20,7 +20,7 @@ _NEAR = tuple((2 * dx, 2 * dy) for dx, dy in filters.AXES)
 _FAR = ((4, 4), (-4, 4), (4, -4), (-4, -4))
 _TOP_STRIDES = (2, 1)  # the top level has no coarser one, so good matches spread in two passes
 _CONTEXT = 6  # channels that each pass hands to the next
-_CREDIBLE = 0.1  # the trust at which a stray's flow takes the dominant motion's place
+_CREDIBLE = 0.1  # the trust at which a small object's flow takes the dominant motion's place
 _STILL = 1e-3  # pixels: a previous flow that is nowhere larger says nothing
 
 
@@ -106,8 +106,8 @@ class Cascade(nn.Module):
                 stage = self.middle
                 distant, trust = dominant, 0 * plane
                 if index == top - 1:
-                    stray, trust = matching.match_strays(level, guess)
-                    distant = torch.where(trust > _CREDIBLE, stray, dominant)
+                    small, trust = matching.match_small_objects(level, guess)
+                    distant = torch.where(trust > _CREDIBLE, small, dominant)
                 flows += [matching.match_nearby(level, guess), distant]
                 hints += [4 * trust]
             selection, refinement = stage(level, flows, hints, stride)
@@ -116,4 +116,4 @@ class Cascade(nn.Module):
 
         blending, hiding = refinement.extras
         flow = upsampling.upsample(pyramid[0], refinement.flow, blending)
-        return Estimate(flow, filters.double(2 * (hiding + refinement.rivalry - 1)), passes)
+        return Estimate(flow, filters.double(2 * (hiding + refinement.occlusion_cue - 1)), passes)

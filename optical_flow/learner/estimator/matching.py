@@ -12,10 +12,10 @@ _FLAT = 0.002  # the contrast below which a patch is not amplified to match
 _OWN = 0.25  # the weight of a cell's own score, beside each of the two rings around it
 _DISTANCE_COST = 0.015  # in score, for each cell of motion
 _RIVALRY = 0.1  # in score
-_CELLS_A_STRAY = 5  # of the cells in every second row and column, one in this many is sought
+_CELLS_A_SEED = 5  # of the cells in every second row and column, one in this many is sought
 _SPREAD = 6.0  # cells
-_DOUBT = 1.0  # a find is trusted as if so many more cells had not suited it
-_LEAD = 0.03  # in score: a find with a closer rival, as on a chessboard, is trusted less
+_PRIOR_WEIGHT = 1.0  # a find is trusted as if so many more cells had not suited it
+_LEAD = 0.03  # in score: a match with a closer runner-up, as on a chessboard, is trusted less
 _REACH = 2  # pixels
 
 
@@ -91,7 +91,7 @@ def _patches(image: Tensor) -> Tensor:
     return patches.unflatten(2, (image.shape[-2] + 1, -1))
 
 
-def match_strays(level: Level, guess: Tensor) -> tuple[Tensor, Tensor]:
+def match_small_objects(level: Level, guess: Tensor) -> tuple[Tensor, Tensor]:
     """Flows for small, fast objects, which coarser levels take for their background.
 
     The cells that `guess` explains worst are sought everywhere in the second frame. A find is
@@ -104,7 +104,7 @@ def match_strays(level: Level, guess: Tensor) -> tuple[Tensor, Tensor]:
     misfit = filters.box((first - second).abs_().sum(dim=2), 1).mul_(inside)
     misfit /= filters.box((first.abs() + second.abs_()).sum(dim=2), 1).add_(8 * _FLAT)
     misfit = misfit[..., ::2, ::2].flatten(1)
-    misfit, seeds = misfit[:, None].topk(-(-misfit.shape[1] // _CELLS_A_STRAY))
+    misfit, seeds = misfit[:, None].topk(-(-misfit.shape[1] // _CELLS_A_SEED))
 
     cells = warping.coordinates(height, width, guess.device)
     here = cells[None, :, ::2, ::2].flatten(2).take_along_dim(seeds, dim=2)
@@ -119,7 +119,7 @@ def match_strays(level: Level, guess: Tensor) -> tuple[Tensor, Tensor]:
     x, y = ((2 * here + 1)[..., None] + flows[:, :, None]).long().unbind(dim=1)
     fit = scores.gather(2, y.clamp_(0, 2 * height) * row + x.clamp_(0, row - 1)).clamp_(min=0)
     closeness = _closeness(here, here).mul_(misfit.transpose(1, 2))
-    trust = fit.square_().mul_(closeness).sum(dim=1) / closeness.sum(dim=1).add_(_DOUBT)
+    trust = fit.square_().mul_(closeness).sum(dim=1) / closeness.sum(dim=1).add_(_PRIOR_WEIGHT)
     trust *= lead.div_(_LEAD).clamp_(max=1)
     known = guess[..., ::2, ::2].flatten(2).take_along_dim(seeds, dim=2)
     trust *= (flows - known).abs_().amax(dim=1) > _REACH

@@ -10,7 +10,7 @@ from torch.nn import functional
 from optical_flow.imaging import filters
 from optical_flow.learner.estimator.network import Network
 from optical_flow.learner.estimator.pyramid import Level
-from optical_flow.learner.estimator.selection import rivalry
+from optical_flow.learner.estimator.selection import occlusion_cue
 from optical_flow.learner.estimator.smoothing import relax
 
 _TERMS = 3  # detail, luma and chroma
@@ -28,7 +28,7 @@ class Refinement:
     """A refined flow, and the network's other outputs."""
 
     flow: Tensor
-    rivalry: Tensor
+    occlusion_cue: Tensor
     """(N, 1, h, w): how much better another cell matches the place where this one lands."""
     extras: list[Tensor]
 
@@ -55,7 +55,7 @@ class Refiner(nn.Module):
         jumps = steps.square().unflatten(1, (2, 2)).sum(dim=2)
         slope = filters.box(steps.clamp(-_STEEPEST, _STEEPEST), 2)
         cost = filters.box(square.sum(dim=1, keepdim=True), 1).add_(_NOISE).log_().mul_(0.5).add_(4)
-        rival = rivalry(flow, cost)
+        cue = occlusion_cue(flow, cost)
         scale = trace + square + _NOISE
         luma = level.first[:, 1] - level.color[:, :1]
         features = [
@@ -70,7 +70,7 @@ class Refiner(nn.Module):
             3 * slope.abs().sum(dim=1, keepdim=True),
             filters.squash(50 * filters.box(errors.mean(dim=1, keepdim=True), 2)),
             cost,
-            rival,
+            cue,
             inside,
         ]
         _, logs, share, *extras = self.network(features, memory)
@@ -89,7 +89,7 @@ class Refiner(nn.Module):
             - mismatch
         )
         stiffness = torch.cat([diagonal + _ANCHOR * anchor, coupling], dim=1)
-        return Refinement(flow + relax(stiffness, pull, across, down), rival, extras)
+        return Refinement(flow + relax(stiffness, pull, across, down), cue, extras)
 
 
 def _moments(level: Level, flow: Tensor) -> tuple[Tensor, Tensor, Tensor]:

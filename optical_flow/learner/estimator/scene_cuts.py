@@ -15,14 +15,14 @@ _LEVELS = 3
 # The concordances below which frames are unlike: under the best flow, and as they stand.
 _UNRELATED, _UNRELATED_AT_REST = 0.33, 0.1
 _NOISE_SHARE = 0.3  # the most of a change by noise that is left at the coarsest level
-_DOUBT = 3.0  # standard errors, by which those three are raised
-_MOST_DOUBT = 0.5  # or in the tiniest frames no likeness would be enough
+_STANDARD_ERRORS = 3.0  # by which those three are raised
+_LARGEST_MARGIN = 0.5  # or in the tiniest frames no likeness would be enough
 _LEAST_SPREAD = 0.06  # of the frame: a change in less of it is an object's
 _PEAK = 10.0  # the most by which noise's power in one window exceeds its mean
 _ROUNDING = 3e-5
 
 
-class Verdict(NamedTuple):
+class Detection(NamedTuple):
     """Two reasons for a flow of zero."""
 
     cut: Tensor
@@ -31,31 +31,31 @@ class Verdict(NamedTuple):
     """The frames are equal, or share nothing that a flow could follow and differ only by noise."""
 
 
-def judge(pyramid: Sequence[Level], estimate: Estimate) -> Verdict:
-    """The verdict on one pair, from the coarsest levels of its estimate."""
+def detect_cut(pyramid: Sequence[Level], estimate: Estimate) -> Detection:
+    """Whether a pair is a cut or is still, from the coarsest levels of its estimate."""
     flows = {index: flow for index, _, flow in estimate.passes}
     details = [_aligned(pyramid[index], flows[index]) for index in sorted(flows)[-_LEVELS:]]
     frames = [(x.first[:, 1:], filters.by_corner(x.second[:, 1:])) for x in pyramid]
     changes = [first - second for first, second in frames]
 
-    doubt = _doubt(pyramid[0])
+    margin = _margin(pyramid[0])
     likeness = [_concordance(_without_bars(pair) * inside) for pair, inside in details]
     fine, coarse = (_unbanded(changes[index]).abs_().mean() for index in (0, -1))
-    changed = coarse > (_NOISE_SHARE + doubt) * fine + _ROUNDING
-    cut = changed & _widespread(changes[-1]) & (torch.stack(likeness).mean() < _UNRELATED + doubt)
+    changed = coarse > (_NOISE_SHARE + margin) * fine + _ROUNDING
+    cut = changed & _widespread(changes[-1]) & (torch.stack(likeness).mean() < _UNRELATED + margin)
 
-    doubt = _doubt(pyramid[-1])
+    margin = _margin(pyramid[-1])
     signs_of_a_scene = [
-        *(_concordance(pair * inside) > _UNRELATED + doubt for pair, inside in details),
-        _concordance(_unbanded(torch.cat(frames[-1])).flatten(1, 2)) > _UNRELATED_AT_REST + doubt,
+        *(_concordance(pair * inside) > _UNRELATED + margin for pair, inside in details),
+        _concordance(_unbanded(torch.cat(frames[-1])).flatten(1, 2)) > _UNRELATED_AT_REST + margin,
         *map(_stands_out, changes),
     ]
-    return Verdict(cut, ~(torch.stack(signs_of_a_scene).any() & changes[0].any()))
+    return Detection(cut, ~(torch.stack(signs_of_a_scene).any() & changes[0].any()))
 
 
-def _doubt(level: Level) -> float:
+def _margin(level: Level) -> float:
     """How far chance can move a statistic of this level's pixels."""
-    return min(_DOUBT / level.first[0, 0].numel() ** 0.5, _MOST_DOUBT)
+    return min(_STANDARD_ERRORS / level.first[0, 0].numel() ** 0.5, _LARGEST_MARGIN)
 
 
 def _aligned(level: Level, flow: Tensor) -> tuple[Tensor, Tensor]:

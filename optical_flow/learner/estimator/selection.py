@@ -93,12 +93,12 @@ class Selector(nn.Module):
             source[:, :, 3],
             filters.squash(torch.stack(parting, dim=1)),
             level.first[:, :1].abs().mean(dim=2).add_(_FLOOR).log_().add_(4),
-            rivalry(candidates[:, 0], own),
+            occlusion_cue(candidates[:, 0], own),
         ]
         return cost, features
 
 
-def rivalry(flow: Tensor, cost: Tensor) -> Tensor:
+def occlusion_cue(flow: Tensor, cost: Tensor) -> Tensor:
     """By how much each cell's cost exceeds the least among the cells that land where it does.
 
     Two surfaces cannot both be seen at one place, so the worse match is probably hidden there.
