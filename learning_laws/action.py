@@ -1,67 +1,27 @@
 """Actions: integrals over time whose stationary paths are laws of learning."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import sympy as sp
 
-from learning_laws.arguments import forward_span, with_numbers
-from learning_laws.laws.impulses import require_continuous
+from learning_laws.arguments import forward_span
+from learning_laws.laws.functional import Functional, with_numbers
 from learning_laws.laws.law import Law
-from learning_laws.laws.terms import collect, terms
 from learning_laws.minimizer.discrete import DiscreteAction
 from learning_laws.minimizer.path import Path
 from learning_laws.minimizer.problem import Problem, pose
-from optcontrol.calculus import Jet, boundary_terms, euler_lagrange
 
 
 @dataclass(frozen=True)
-class Action:
+class Action(Functional):
     """The integral ∫ kernel(t) · lagrangian(t, q, q̇, q̈, …) dt.
 
     The coordinates are functions of time, such as `sp.Function("q")(t)`. The Lagrangian may hold
     their derivatives of any order, and `V` for a loss that is given later. See equations 6 and 10
     of Betti and Gori, "On the Role of Time in Learning".
     """
-
-    lagrangian: sp.Expr
-    coordinates: Sequence[sp.Expr]
-    kernel: sp.Expr = sp.S.One
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "coordinates", Jet(self.coordinates).coordinates)
-        for name in ("lagrangian", "kernel"):
-            value = getattr(self, name)
-            if not isinstance(value, sp.Expr | int | float):
-                raise TypeError(
-                    f"{name} must be a sympy expression or a number, not {type(value).__name__}."
-                )
-            object.__setattr__(self, name, sp.sympify(value))
-
-    @property
-    def time(self) -> sp.Symbol:
-        """The symbol that the coordinates are functions of."""
-        return self.coordinates[0].args[0]
-
-    def law(self, t_span: tuple[float, float] | None = None) -> Law:
-        """Derive the Euler–Lagrange equations and the natural boundary conditions.
-
-        Each equation is signed so that its highest derivative has no leading minus. An action whose
-        kernel or kinetic energy jumps in time, after t = 0 or within `t_span`, is refused.
-        """
-        equations = euler_lagrange(self.lagrangian, self.coordinates, self.kernel)
-        momenta = boundary_terms(self.lagrangian, self.coordinates, self.kernel)
-        jet = Jet(self.coordinates)
-        conditions = [collect(momentum, jet) for row in momenta for momentum in row]
-        span = None if t_span is None else forward_span(t_span)
-        for condition in conditions:
-            require_continuous(self.kernel * jet.to_symbols(condition), self.time, span)
-        return Law(
-            equations=[collect(_leading_plus(equation, jet), jet) for equation in equations],
-            coordinates=self.coordinates,
-            boundary_conditions=[condition for condition in conditions if condition != 0],
-        )
 
     def minimize(
         self,
@@ -129,8 +89,3 @@ class CausalLimit(Action):
         from learning_laws.minimizer.solve import integrate
 
         return integrate(problem, rtol)
-
-
-def _leading_plus(equation: sp.Expr, jet: Jet) -> sp.Expr:
-    coefficient = next(iter(terms(jet.to_symbols(equation), jet).values()))
-    return -equation if coefficient.could_extract_minus_sign() else equation

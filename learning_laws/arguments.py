@@ -1,20 +1,17 @@
-"""Checking what a user gives: parameters and their values, spans and weights."""
+"""Checking what a user gives: parameters and their values, spans, weights and methods."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import sympy as sp
 import torch
 
+import optcontrol as oc
 from optcontrol.arguments import as_array, span_ends, to_host, unknown
-
-if TYPE_CHECKING:
-    from learning_laws.action import Action
 
 
 def named(key: object, parameters: Iterable[sp.Symbol]) -> sp.Symbol:
@@ -64,14 +61,12 @@ def weights_of(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(values.ravel(), math.prod(shape))
 
 
-def with_numbers(action: Action, numbers: Mapping[Any, Any]) -> Action:
-    """The action with its parameters, given by symbol or by name, replaced."""
-    symbols = sp.Tuple(action.lagrangian, action.kernel).free_symbols - {action.time}
-    values = {named(x, symbols): real_number(str(x), value) for x, value in numbers.items()}
-    lagrangian, kernel = action.lagrangian.xreplace(values), action.kernel.xreplace(values)
-    if sp.Tuple(lagrangian, kernel).has(sp.zoo, sp.nan):
+def stepper_for(method: str | oc.Stepper) -> oc.Stepper:
+    """The stepper, if it can run a law."""
+    stepper = oc.get_stepper(method)
+    if stepper.traits.splitting:
         raise ValueError(
-            f"The action is singular at {values}. For ε = 0, use decaying_action(epsilon=0), or "
-            "integrate action.law().limit(epsilon, 0).to_ode()."
+            f"The method {method} needs a Hamiltonian's positions and momenta, which a law "
+            "does not have. Use 'imex_euler', or 'implicit_midpoint' for a symplectic method."
         )
-    return replace(action, lagrangian=lagrangian, kernel=kernel)
+    return stepper

@@ -15,6 +15,7 @@ from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
 from learning_laws.laws.exponentials import without_overflow
+from learning_laws.laws.law import Law
 from learning_laws.laws.normal_form import solve_for_highest
 from learning_laws.laws.terms import terms
 from learning_laws.potential import V, loss_derivatives
@@ -22,19 +23,6 @@ from optcontrol.calculus import Jet, gradient
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from learning_laws.laws.law import Law
-
-
-def stepper_for(method: str | oc.Stepper) -> oc.Stepper:
-    """The stepper, if it can run a law."""
-    stepper = oc.get_stepper(method)
-    if stepper.traits.splitting:
-        raise ValueError(
-            f"The method {method} needs a Hamiltonian's positions and momenta, which a law "
-            "does not have. Use 'imex_euler', or 'implicit_midpoint' for a symplectic method."
-        )
-    return stepper
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import sympy as sp
 
 import optcontrol as oc
 from learning_laws.arguments import weights_of
+from learning_laws.laws.functional import Functional
 from learning_laws.potential import V
 from optcontrol.arguments import to_host
 from optcontrol.calculus import Jet, gradient
-
-if TYPE_CHECKING:
-    from learning_laws.action import Action
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class DiscreteAction:
     A path has a row for each of `times`, and for several coordinates a column for each.
     """
 
-    action: Action
+    action: Functional
     t_span: tuple[float, float]
     steps: int
 

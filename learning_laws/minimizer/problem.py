@@ -13,8 +13,9 @@ import torch
 from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
-from learning_laws.arguments import forward_span, weights_of, with_numbers
+from learning_laws.arguments import forward_span, weights_of
 from learning_laws.laws.exponentials import without_overflow
+from learning_laws.laws.functional import Functional, with_numbers
 from learning_laws.laws.terms import tidy
 from learning_laws.minimizer.motion import Motion, SymbolicMotion
 from learning_laws.potential import V
@@ -22,7 +23,6 @@ from optcontrol.arguments import as_array, unknown
 from optcontrol.calculus import Jet, growth_rate, name_of
 
 if TYPE_CHECKING:
-    from learning_laws.action import Action
     from learning_laws.laws.law import Law
     from learning_laws.minimizer.loss import Loss
 
@@ -31,7 +31,7 @@ MOST_WEIGHTS = 100
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    action: Action
+    action: Functional
     law: Law
     span: tuple[float, float]
     start: np.ndarray
@@ -78,7 +78,7 @@ class Problem:
 
 
 def pose(
-    action: Action,
+    action: Functional,
     t_span: Any,
     q0: Any,
     v0: Any,
@@ -122,7 +122,7 @@ def pose(
     return Problem(action, action.law(span), span, start, like, bound, signals, breakpoints)
 
 
-def _copies(action: Action, count: int) -> Action:
+def _copies(action: Functional, count: int) -> Functional:
     """The sum of an action in one coordinate over weights that do not interact."""
     (q,) = action.coordinates
     copies = [sp.Function(f"{q.name}[{i}]")(action.time) for i in range(count)]

@@ -10,8 +10,9 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 import optcontrol as oc
+from learning_laws.arguments import stepper_for
 from learning_laws.laws.law import Law
-from learning_laws.laws.weight_law import WeightLaw, stepper_for
+from learning_laws.laws.weight_law import WeightLaw
 from learning_laws.optim.aliasing import aliasing
 from learning_laws.optim.closure import step_with_closure
 from learning_laws.optim.divergence import forward_instability, imex_instability

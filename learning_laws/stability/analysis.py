@@ -17,8 +17,7 @@ import sympy as sp
 from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
-from learning_laws.arguments import real_number
-from learning_laws.laws.weight_law import stepper_for
+from learning_laws.arguments import real_number, stepper_for
 from learning_laws.potential import V
 from learning_laws.stability.amplification import Amplification
 from learning_laws.stability.hurwitz import (
@@ -31,6 +30,7 @@ from learning_laws.stability.hurwitz import (
     s,
 )
 from learning_laws.stability.linearization import (
+    Equations,
     characteristic_matrix,
     frozen,
     minimal_polynomial,
@@ -39,8 +39,6 @@ from learning_laws.stability.linearization import (
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from learning_laws.laws.law import Law
 
 _k = sp.Dummy("k", positive=True, dummy_index=0)  # the same in every process
 
@@ -151,7 +149,9 @@ class LawStability:
         if self.stepper is not None:
             return plotting.steps(self._steps, marked, ax)
         if _unknowns(self._general) - {_k}:
-            return plotting.parameters(self, ranges or {}, ax)
+            symbols = self.polynomial.free_symbols - {s}
+            upright_last = sorted(symbols, key=lambda x: (x == self.curvature, x.name))
+            return plotting.parameters(upright_last, self.conditions, ranges or {}, ax)
         roots = None if _unknowns(self.polynomial) else self.roots
         return plotting.locus(self._coefficients, _k, self.max_curvature, roots, ax)
 
@@ -216,7 +216,9 @@ class LawStability:
             )
 
 
-def stability(law: Law, curvature: Any, method: Any, dt: float | None, at: Any) -> LawStability:
+def stability(
+    law: Equations, curvature: Any, method: Any, dt: float | None, at: Any
+) -> LawStability:
     """See `Law.stability`."""
     if (method is None) != (dt is None):
         raise ValueError("Give method and dt together, or neither.")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import sympy as sp
 
@@ -12,11 +12,26 @@ from learning_laws.potential import V, loss_derivatives
 from learning_laws.stability.hurwitz import s
 from optcontrol.calculus import Jet, gradient
 
-if TYPE_CHECKING:
-    from learning_laws.laws.law import Law
+
+class Equations(Protocol):
+    """What the analysis reads of a `Law`."""
+
+    @property
+    def equations(self) -> list[sp.Expr]: ...
+
+    @property
+    def coordinates(self) -> Sequence[sp.Expr]: ...
+
+    @property
+    def time(self) -> sp.Symbol: ...
+
+    @property
+    def parameters(self) -> list[sp.Symbol]: ...
 
 
-def characteristic_matrix(law: Law, curvature: sp.Symbol, point: Mapping[Any, Any]) -> sp.Matrix:
+def characteristic_matrix(
+    law: Equations, curvature: sp.Symbol, point: Mapping[Any, Any]
+) -> sp.Matrix:
     """A(s), such that δq = exp(st) c is a small motion if A(s) c = 0.
 
     The abstract loss is taken as curvature · ‖δq‖²/2. A coordinate on which the entries depend
@@ -51,7 +66,7 @@ def _of_a_quadratic(
     return curvature if first in positions and others == [first] else sp.S.Zero
 
 
-def monic(polynomial: sp.Expr, law: Law) -> list[sp.Expr]:
+def monic(polynomial: sp.Expr, law: Equations) -> list[sp.Expr]:
     """The coefficients (1, aₙ₋₁, …, a₀) of a polynomial in s."""
     coefficients = sp.Poly(sp.expand(polynomial), s).all_coeffs()
     if len(coefficients) < 2:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -13,9 +13,6 @@ from matplotlib.axes import Axes
 
 from learning_laws.stability.amplification import Amplification, companions
 from optcontrol.arguments import label
-
-if TYPE_CHECKING:
-    from learning_laws.stability.analysis import LawStability
 
 _PIXELS = 400
 _DEFAULT_RANGE = (0.0, 5.0)
@@ -37,12 +34,10 @@ def steps(amplification: Amplification, curvature: float | None, ax: Axes | None
     return ax
 
 
-def parameters(stability: LawStability, ranges: Mapping[Any, Any], ax: Axes | None) -> Axes:
-    """The plane of two symbols, with the curvature upright, or the line of one."""
-    symbols = sorted(
-        stability.polynomial.free_symbols - {stability.s},
-        key=lambda symbol: (symbol == stability.curvature, symbol.name),
-    )
+def parameters(
+    symbols: list[sp.Symbol], conditions: list[sp.Basic], ranges: Mapping[Any, Any], ax: Axes | None
+) -> Axes:
+    """Where the conditions hold, in the plane of two symbols or on the line of one."""
     spans = {str(name): span for name, span in ranges.items()}
     if not 1 <= len(symbols) <= 2 or spans.keys() - {x.name for x in symbols}:
         raise ValueError(
@@ -55,7 +50,7 @@ def parameters(stability: LawStability, ranges: Mapping[Any, Any], ax: Axes | No
     x, y = np.meshgrid(axes[0], axes[1] if len(axes) == 2 else [0.0, 1.0])
     margin = np.ones_like(x)
     with np.errstate(all="ignore"):
-        for condition in stability.conditions:
+        for condition in conditions:
             side = -1 if condition is sp.false else condition.gts - condition.lts
             values = sp.lambdify(symbols, side, "numpy", dummify=True)(*(x, y)[: len(symbols)])
             margin = np.minimum(margin, np.nan_to_num(values, nan=-1).clip(-1, 1))

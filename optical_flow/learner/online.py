@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import optcontrol as oc
-from learning_laws.hamiltonian import HamiltonianLearner, QuasiSteady, WeightVelocity
+from learning_laws import HamiltonianLearner, QuasiSteady, WeightVelocity
 from optical_flow.devices import Replay, usable
 from optical_flow.imaging import filters, warping
 from optical_flow.imaging.brightness import exposed_like, luma_chroma, require_fit

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 
 import optcontrol as oc
-from learning_laws.hamiltonian import (
+from learning_laws import (
     DivergenceError,
     Forward,
     HamiltonianLearner,
     InnerMinimization,
     RecedingHorizon,
 )
-from learning_laws.hamiltonian.model.dynamics import State
 from optical_flow.devices import Replay, has_bfloat16, seeded, usable
 from optical_flow.imaging.brightness import brightness, require_fit
 from optical_flow.paper import networks, parts
@@ -141,7 +140,7 @@ class PaperLearner(HamiltonianLearner):
             error.args = (f"{error} Try a lower rate for F, or input_rate or lambda_p for G.",)
             raise
 
-    def reset_state(self, state: State | None = None) -> None:
+    def reset_state(self, state: Tensor | tuple[Tensor, ...] | None = None) -> None:
         """Start a new video, of any size, and keep what has been learned."""
         super().reset_state(state)
         self._history: Tensor | None = None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learning_laws.hamiltonian import InputModification
+from learning_laws import InputModification
 from optical_flow.paper.loss import Signal, differentiate
 
 _FEATURE_MAPS = (2, 16, 32, 32, 32, 32, 2)

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import learning_laws as ll
 import optcontrol as oc
-from learning_laws import hamiltonian
-from learning_laws.hamiltonian import CostatePolicy, Transition, WeightControl
-from learning_laws.hamiltonian.model.transition import Memory
+from learning_laws import CostatePolicy, Transition, WeightControl
 from optcontrol.arguments import unknown
 from optical_flow.devices import seeded
 from optical_flow.paper.config import PIXELS, PaperConfig
 
 # At the paper's cΔt the state keeps 1/51 of itself a frame, so a longer window adds nothing.
 _WINDOW = 2
+
+Memory = dict[str, Tensor]
 
 
 class Zero:
@@ -52,10 +53,10 @@ def network(name: str | None, seed: int) -> nn.Module | None:
 
 def costate_policy(config: PaperConfig) -> CostatePolicy:
     policies: dict[str, Callable[[], Any]] = {
-        "forward": lambda: hamiltonian.Forward(config.average),
-        "flipped": hamiltonian.Flipped,
-        "quasi_steady": lambda: hamiltonian.QuasiSteady(linear_only=True),
-        "receding_horizon": lambda: hamiltonian.RecedingHorizon(_WINDOW),
+        "forward": lambda: ll.Forward(config.average),
+        "flipped": ll.Flipped,
+        "quasi_steady": lambda: ll.QuasiSteady(linear_only=True),
+        "receding_horizon": lambda: ll.RecedingHorizon(_WINDOW),
         "zero": Zero,
     }
     return _chosen("costate policy", config.costate, policies)
@@ -64,7 +65,7 @@ def costate_policy(config: PaperConfig) -> CostatePolicy:
 def weight_control(config: PaperConfig, pixels: int) -> WeightControl:
     """H_w is a sum over the frame's `pixels`, so the tolerance on its square follows them."""
     controls: dict[str, Callable[[], Any]] = {
-        "inner": lambda: hamiltonian.InnerMinimization(
+        "inner": lambda: ll.InnerMinimization(
             config.rate,
             min_steps=config.min_steps,
             max_steps=config.max_steps,
@@ -79,7 +80,7 @@ def weight_control(config: PaperConfig, pixels: int) -> WeightControl:
 def input_control(config: PaperConfig) -> WeightControl:
     if config.input_method == "adam":
         return _adam(config.input_rate, config.dt)
-    return hamiltonian.InnerMinimization(config.input_rate, "gradient", min_steps=1, max_steps=1)
+    return ll.InnerMinimization(config.input_rate, "gradient", min_steps=1, max_steps=1)
 
 
 def integrator(config: PaperConfig) -> str | oc.Stepper:
@@ -100,7 +101,7 @@ def integrator(config: PaperConfig) -> str | oc.Stepper:
 
 def _adam(rate: float, dt: float) -> WeightControl:
     """The weights' velocity with the mass and friction that make each frame a step of Adam."""
-    return hamiltonian.WeightVelocity(
+    return ll.WeightVelocity(
         dt / rate, -math.log(0.9) / dt, adaptive=True, forgetting=-math.log(0.999) / dt
     )
 

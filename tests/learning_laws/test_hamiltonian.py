@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import optcontrol as oc
-from learning_laws.hamiltonian import (
+from learning_laws import (
     DivergenceError,
     HamiltonianLearner,
     QuasiSteady,

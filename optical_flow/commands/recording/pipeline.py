@@ -1,11 +1,9 @@
 """From frames to a folder of results: the learner steps while other threads read and write."""
 
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING
@@ -16,6 +14,7 @@ from optical_flow.commands.recording.journal import checksum
 from optical_flow.commands.recording.results import Pair, Results
 from optical_flow.commands.recording.threads import DEPTH, Behind, ahead
 from optical_flow.imaging.frames import Frame
+from optical_flow.interrupts import deferred_interrupt
 from optical_flow.io.atomic import partial_name
 from optical_flow.io.folder import CHECKPOINT
 
@@ -92,23 +91,3 @@ def _step(
 
 def _write(results: Results, pair: Pair, picture: Future[np.ndarray], *, flush: bool) -> None:
     results.write(pair, picture.result(), flush=flush)
-
-
-@contextmanager
-def deferred_interrupt() -> Iterator[list[int]]:
-    """Hold Ctrl-C back until the block ends, so that all the outputs stop at the same pair.
-
-    The block may watch the list that it is given, which is empty until Ctrl-C is pressed.
-    """
-    received: list[int] = []
-    ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
-    if ignored or threading.current_thread() is not threading.main_thread():
-        yield received
-        return
-    previous = signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
-    try:
-        yield received
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    if received:
-        signal.raise_signal(signal.SIGINT)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from optical_flow.commands.recording.pipeline import deferred_interrupt
+from optical_flow.interrupts import deferred_interrupt
 from optical_flow.io.atomic import write_atomically
 from optical_flow.io.checkpoint import read_checkpoint, write_checkpoint
 from optical_flow.io.folder import CHECKPOINT, METRICS

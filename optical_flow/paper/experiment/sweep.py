@@ -16,7 +16,7 @@ import safetensors.torch
 from tqdm import tqdm
 
 import optcontrol as oc
-from optical_flow.commands.recording.pipeline import deferred_interrupt
+from optical_flow.interrupts import deferred_interrupt
 from optical_flow.paper import parts
 from optical_flow.paper.config import PaperConfig
 from optical_flow.paper.experiment.results import Measurement, Pair, measure
