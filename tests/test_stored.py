@@ -32,9 +32,10 @@ def test_stored_data_continues_as_it_did(name, unpack):
             np.testing.assert_allclose(found[key], values, rtol=0, atol=allowed, err_msg=key)
 
 
-def test_a_stored_case_study_refuses_another_network_of_the_same_shapes(unpack):
-    unpack("case-study-1")
+@pytest.mark.parametrize("name", ["case-study-1", "case-study-2"])
+def test_a_stored_case_study_refuses_another_network_of_the_same_shapes(name, unpack):
+    unpack(name)
     module = Path("stored_network.py")
     module.write_text(module.read_text().replace("Tanh", "ReLU"))
     with pytest.raises(AssertionError, match="another flow network"):
-        FORMATS["case-study-1"][1]()
+        FORMATS[name][1]()

@@ -8,8 +8,8 @@ script with the release that introduces it first on the path:
 
     PYTHONPATH=<that release's checkout> python tests/stored/write.py NAME
 
-An archive is never written again, since it stands for the files that users have. Those named in
-`FORMATS` today were written by commit 7171853.
+An archive is never written again, since it stands for the files that users have. Commit 7171853
+wrote all but `case-study-2`.
 """
 
 import contextlib
@@ -212,6 +212,7 @@ FORMATS = {
     "hamiltonian-learner-1": (write_hamiltonian_learner, continue_hamiltonian_learner, 1e-9),
     "law-optimizer-1": (write_law_optimizer, continue_law_optimizer, 1e-9),
     "case-study-1": (write_case_study, continue_case_study, 1e-3),
+    "case-study-2": (write_case_study, continue_case_study, 1e-3),
     "case-study-settings-1": (write_case_study_settings, continue_case_study_settings, 0),
     "run-1-flow-learner-2": (write_run, continue_run, 1e-3),
 }
