@@ -19,7 +19,6 @@ import numpy as np
 import torch
 
 import optical_flow as of
-from optical_flow.devices import has_bfloat16
 
 SPEED_UP, H100_SECONDS = 2.0, 30.0
 WARM_UP, TIMED = 2, 6
@@ -57,7 +56,7 @@ def on_cpu() -> bool:
             for name in FORMS
         ],
     )
-    if not has_bfloat16(torch.device("cpu")):
+    if not of.PaperLearner(device="cpu").bfloat16:
         print("This CPU has no native bfloat16, so the target does not apply.")
         return True
     return best["plain float32"] >= SPEED_UP * best["default"]

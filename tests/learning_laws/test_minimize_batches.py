@@ -77,9 +77,11 @@ def test_the_jacobians_of_a_batch_match_differences():
 
 def test_a_missing_gradient_is_noticed_after_the_start():
     with pytest.raises(ValueError, match="has no gradient"):
-        Loss(lambda t, w: cubic(t, w.detach()), np.zeros(3), 0.0).gradients(TIMES, WEIGHTS)
+        ll.decaying_action(0.1).minimize((0, 2), WEIGHTS[0], loss=lambda t, w: cubic(t, w.detach()))
 
 
 def test_a_loss_that_fails_later_raises_its_own_error():
     with pytest.raises(IndexError):
-        Loss(lambda t, w: cubic([1][int(t)], w), np.zeros(3), 0.0).gradients(TIMES, WEIGHTS)
+        ll.decaying_action(0.1).minimize(
+            (0, 2), WEIGHTS[0], loss=lambda t, w: cubic([1][int(t)], w), breakpoints=[]
+        )

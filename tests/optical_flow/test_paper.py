@@ -16,7 +16,6 @@ import optcontrol as oc
 import optical_flow as of
 from optical_flow.imaging import filters
 from optical_flow.paper import loss
-from optical_flow.paper.config import PIXELS
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -48,7 +47,7 @@ def hamiltonian(config, v, p, estimate, z):
     first = z.b_t + (v * z.gradient).sum(dim=1, keepdim=True)
     second = loss.second_order(v, f, dv, z)
     running = first.abs().sum() + dv.abs().sum() + config.lambda_der * second.abs().sum()
-    return running / PIXELS + (p * f).sum() / config.average
+    return running / 256**2 + (p * f).sum() / config.average
 
 
 def test_the_defaults_are_the_papers():

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import matplotlib.image
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 import optical_flow as of
 from optical_flow.cli import app
-from optical_flow.io.checkpoint import read_checkpoint
 from optical_flow.paper.experiment import figures, workers
 from optical_flow.paper.experiment.results import Results
 from optical_flow.paper.experiment.source import Source
@@ -71,8 +71,8 @@ def assert_fails(result, message, code=1):
 
 
 def assert_same_results(first, second):
-    one, two = (read_checkpoint(x / "checkpoint.safetensors")[0] for x in (first, second))
-    np.testing.assert_equal(*({k: x.numpy() for k, x in d.items()} for d in (one, two)))
+    one, two = (load_file(x / "checkpoint.safetensors") for x in (first, second))
+    np.testing.assert_equal(one, two)
     assert rows(first) == rows(second)
 
 
@@ -92,10 +92,7 @@ def test_paper_runs_on_a_video(folder, make_video):
     video = make_video([frame.image for frame in of.translation_stream(frames=3, size=(48, 36))])
     assert invoke("paper", str(video), "--resize", "24x18", "--out", "v").exit_code == 0
     assert [row["angle"] for row in rows(folder / "v")] == ["nan", "nan"]
-    assert read_checkpoint(folder / "v/checkpoint.safetensors")[0]["picture.2.modified"].shape == (
-        18,
-        24,
-    )
+    assert load_file(folder / "v/checkpoint.safetensors")["picture.2.modified"].shape == (18, 24)
     assert_fails(invoke("paper", str(video), "--out", "v", "--resume"), "resize = [24, 18]")
 
 

@@ -1,17 +1,18 @@
 """What the estimator learns from: the generated clips, and the training pairs that it makes."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import optical_flow as of
 from optical_flow.cli import app
 from optical_flow.imaging import filters, warping
 from optical_flow.imaging.brightness import luma_chroma
-from optical_flow.io.checkpoint import read_checkpoint
 from optical_flow.learner import self_supervision
-from optical_flow.learner.online import SHIPPED_WEIGHTS
 from optical_flow.synthetic import clips
 
 
@@ -77,10 +78,8 @@ def test_pretraining_is_repeatable_and_overwrites_nothing(tmp_path):
         return CliRunner().invoke(app, ["pretrain", str(tmp_path / name), "--steps", "2"])
 
     assert pretrain("a").exit_code == pretrain("b").exit_code == 0
-    made, again, shipped = (
-        read_checkpoint(path)[0] for path in (tmp_path / "a", tmp_path / "b", SHIPPED_WEIGHTS)
-    )
-    assert made.keys() == shipped.keys()
+    made, again = load_file(tmp_path / "a"), load_file(tmp_path / "b")
+    assert made.keys() == load_file(Path(of.__file__).with_name("weights.safetensors")).keys()
     assert all(torch.equal(made[name], again[name]) for name in made)
     assert made["fine.refiner.network.head.weight"].any()  # it starts at zero
     loaded = of.FlowLearner.load(tmp_path / "a", "cpu").model.cascade.state_dict()

@@ -14,12 +14,12 @@ import sympy as sp
 import torch
 from distributed import Client, LocalCluster
 from PIL import Image
+from safetensors import safe_open
 from typer.testing import CliRunner
 
 import optcontrol as oc
 import optical_flow as of
 from optical_flow.cli import app
-from optical_flow.io.checkpoint import read_checkpoint
 from optical_flow.paper.experiment import figures, workers
 
 # With dropout. It can press Ctrl-C, which a terminal sends to the command and to its workers.
@@ -102,8 +102,10 @@ def table(path):
 
 
 def contents(folder):
-    tensors, settings = read_checkpoint(Path(folder, "checkpoint.safetensors"))
-    return {k: x.numpy() for k, x in tensors.items()}, settings, table(Path(folder, "metrics.csv"))
+    with safe_open(Path(folder, "checkpoint.safetensors"), "numpy") as file:
+        names, metadata = file.keys(), file.metadata()
+        tensors = {name: file.get_tensor(name) for name in names}
+    return tensors, metadata, table(Path(folder, "metrics.csv"))
 
 
 def assert_equal_to_local(out):
