@@ -28,6 +28,7 @@ PICTURES = {
 PLAIN = (
     "integrators",
     "gradients",
+    "scipy_suite",
     "optimal_control",
     "hjb",
     "optimizer_step",

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from optcontrol._core.errors import SolverError, Status
 from optcontrol._solve import solve, step
+from optcontrol.compat.scipy import solve_ivp
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.output.solution import Solution, Stats
 from optcontrol.steppers.base import Step, Stepper, StepperWithMemory
@@ -109,6 +110,7 @@ __all__ = [
     "solve",
     "solve_bvp",
     "solve_hjb",
+    "solve_ivp",
     "stability",
     "stability_limit",
     "step",

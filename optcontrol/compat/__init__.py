@@ -1,1 +1,1 @@
-"""torchdiffeq's calls, on `solve`."""
+"""scipy's and torchdiffeq's calls, on `solve`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,11 +50,34 @@ class DenseOutput:
         fraction = ops.array(ops.where(ops.array(inside, bool), (s - start) / length, 0.0))[
             ..., None
         ]
-        y = pieces.vectors[index, -1]
-        for power in reversed(range(pieces.vectors.shape[1] - 1)):
-            y = y * fraction + pieces.vectors[index, power]
-        y = y + ops.array(np.where(inside, 0, np.nan))[..., None]
+        y = self._polynomial(index, fraction) + ops.array(np.where(inside, 0, np.nan))[..., None]
         return layout.unpack(y, host.shape + layout.batch)
+
+    def step_starts(self) -> np.ndarray:
+        """Of a single trajectory. If it took no step, its start stands for one."""
+        starts = self.pieces.scalars[:, 0]
+        return starts[1:] if len(starts) > 1 else starts
+
+    def extrapolated(self, times: np.ndarray) -> np.ndarray:
+        """The states of a single trajectory on numpy, with its first and last steps continued."""
+        sign, later = self._later_starts
+        index = later.searchsorted(sign * times, "right") + (len(self.pieces.rows) > 1)
+        start, length = self.pieces.scalars[index].T
+        y = self._polynomial(index, ((times - start) / length)[..., None])
+        return self.layout.unpack(y, times.shape)
+
+    @cached_property
+    def _later_starts(self) -> tuple[float, np.ndarray]:
+        """The direction of time, and in that direction the start of each step after the first."""
+        sign = -1.0 if self.t_final[0] < self.t0[0] else 1.0
+        return sign, sign * self.step_starts()[1:]
+
+    def _polynomial(self, index: np.ndarray, fraction: Any) -> Any:
+        vectors = self.pieces.vectors
+        y = vectors[index, -1]
+        for power in reversed(range(vectors.shape[1] - 1)):
+            y = y * fraction + vectors[index, power]
+        return y
 
     def _piece(self, s: np.ndarray) -> np.ndarray:
         """For every time and row at once, bisect for the last piece that starts by that time."""

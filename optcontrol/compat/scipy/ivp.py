@@ -1,0 +1,147 @@
+"""`solve_ivp`: scipy's call and result, on `solve`."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from optcontrol._core.naming import unknown
+from optcontrol._solve import solve
+from optcontrol.compat.scipy import arguments
+from optcontrol.compat.scipy.arguments import Function
+from optcontrol.compat.scipy.jacobians import check_shape, eager_jacobian
+from optcontrol.compat.scipy.results import OdeResult, from_solution, without_states
+from optcontrol.steppers.base import Stepper
+from optcontrol.steppers.registry import STEPPERS
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+_OWN = frozenset({"backend", "breakpoints", "dt", "max_steps"})  # they go to `solve` as they are
+_EXPLICIT = _OWN | {"rtol", "atol", "first_step", "max_step"}
+_IMPLICIT = _EXPLICIT | {"jac", "jac_sparsity"}
+_LSODA = _EXPLICIT | {"jac", "lband", "uband", "min_step"}
+
+# For each of scipy's methods, ours and the options that have an effect.
+_METHODS = {
+    "RK23": ("bosh3", _EXPLICIT),
+    "RK45": ("dopri5", _EXPLICIT),
+    "DOP853": ("dop853", _EXPLICIT),
+    "Radau": ("radau5", _IMPLICIT),
+    "BDF": ("radau5", _IMPLICIT),
+    "LSODA": ("auto", _LSODA),
+}
+_MULTISTEP = ("BDF", "LSODA")  # they call an eager function far less often than ours would
+
+
+def solve_ivp(
+    fun: Function,
+    t_span: Iterable[float],
+    y0: ArrayLike,
+    method: str | type | Stepper = "RK45",
+    t_eval: ArrayLike | None = None,
+    dense_output: bool = False,
+    events: Function | Iterable[Function] | None = None,
+    vectorized: bool = False,
+    args: Iterable[object] | None = None,
+    **options: Any,
+) -> OdeResult:
+    """Integrate y′ = fun(t, y, *args), with the arguments and result of scipy's `solve_ivp`.
+
+    `fun` and the events are compiled if they can be traced, and then their Jacobian is derived.
+    Otherwise they run eagerly: in `solve`'s loop, or in scipy's own for "BDF" and "LSODA".
+
+    Args:
+        method: One of scipy's names or `OdeSolver` classes, or any method of `solve`.
+        options: scipy's `rtol`, `atol`, `first_step`, `max_step`, `min_step`, `jac`,
+            `jac_sparsity`, `lband` and `uband`, and `solve`'s `backend`, `breakpoints`, `dt` and
+            `max_steps`.
+
+    Returns:
+        scipy's fields, with `backend` ("llvm", "numpy" or "scipy") and `eager_reason`.
+
+    >>> solve_ivp(lambda t, y: -y, (0, 1), [1.0], t_eval=[0, 1]).y.round(3)
+    array([[1.   , 0.368]])
+    """
+    t0, t1 = map(float, t_span)
+
+    def on_scipy(reason: str | None) -> OdeResult:
+        from scipy.integrate import solve_ivp
+
+        options.pop("backend", None)
+        given = fun, (t0, t1), y0, method, t_eval, dense_output, events, vectorized, args
+        return OdeResult(solve_ivp(*given, **options), backend="scipy", eager_reason=reason)
+
+    if isinstance(method, type):
+        if method.__name__ not in _METHODS or not method.__module__.startswith("scipy."):
+            return on_scipy(f"{method.__name__} is a solver of the user's own")
+        method = method.__name__
+    ours, effective = _method(method)
+    if extraneous := [f"`{name}`" for name in options if name not in effective]:
+        message = "The following arguments have no effect for a chosen solver"
+        warnings.warn(f"{message}: {', '.join(extraneous)}.", stacklevel=2)
+        options = {name: value for name, value in options.items() if name in effective}
+
+    args, state = arguments.unpacked(args), arguments.initial_state(y0)
+    times = None if t_eval is None else arguments.output_times(t_eval, t0, t1)
+    if events is not None:
+        events = [events] if callable(events) else list(events)
+    settings: dict[str, Any] = {"max_steps": math.inf, "on_failure": "status"}
+    settings |= arguments.step_limits(options, abs(t1 - t0))
+    tolerances = arguments.tolerances(
+        options.get("rtol", 1e-3), options.get("atol", 1e-6), len(state)
+    )
+    options |= tolerances
+    if not len(state):
+        return without_states(t0, t1, times, None if events is None else len(events), dense_output)
+    jac = options.get("jac")
+    if effective is _IMPLICIT:
+        if jac is not None:
+            check_shape("jac", jac(t0, state.copy(), *args) if callable(jac) else jac, len(state))
+        elif (pattern := options.get("jac_sparsity")) is not None:
+            check_shape("jac_sparsity", pattern, len(state))
+    own = {name: options[name] for name in _OWN.intersection(options)}
+    backend = own.pop("backend", "auto")
+    settings |= tolerances | own
+    settings.update(method=ours, t_eval=times, dense=dense_output)
+    settings["events"] = events and arguments.as_events(events, args)
+    field, span = _field(fun, args, vectorized), (t0, arguments.finite_end(t1))
+
+    solution, reason = None, None
+    if backend != "numpy":
+        try:
+            solution = solve(
+                field, span, state, backend="llvm" if backend == "auto" else backend, **settings
+            )
+        except ValueError as error:  # a fault of the function's own is raised again below
+            if backend != "auto":
+                raise
+            reason = str(error)
+    if solution is None:
+        if method in _MULTISTEP and not own and (method == "BDF" or state.dtype.kind != "c"):
+            return on_scipy(reason)
+        jacobian = eager_jacobian(field, state, args, options)
+        solution = solve(field, span, state, backend="numpy", jacobian=jacobian, **settings)
+    result = from_solution(solution, times, events is not None)
+    result["eager_reason"] = reason
+    if not (jac is None or callable(jac)):
+        result["njev"] = 0
+    return result
+
+
+def _method(method: str | Stepper) -> tuple[str | Stepper, frozenset[str]]:
+    if isinstance(method, str) and method in _METHODS:
+        return _METHODS[method]
+    if isinstance(method, Stepper) or method == "auto" or method in STEPPERS:
+        return method, _IMPLICIT | _LSODA
+    raise ValueError(unknown("method", method, [*_METHODS, "auto", *STEPPERS]))
+
+
+def _field(fun: Function, args: tuple[object, ...], vectorized: bool) -> Function:
+    if vectorized:
+        return lambda t, y: np.asarray(fun(t, y[:, None], *args)).reshape(-1)
+    return arguments.with_args(fun, args)
