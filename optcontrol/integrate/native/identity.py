@@ -37,7 +37,8 @@ def identity(stage: Stage, equations: Equations) -> Hashable:
         ops.note("slope", [stepper.slope(f, t, y, memory)])
     step = stepper.resume(f, t, y, dt, memory)
     interpolant = step.interpolant and tuple(step.interpolant())
-    ops.note("step", (step.y, step.local_error(), interpolant, step.memory, step.success))
+    error = None if step.error is None else step.local_error()
+    ops.note("step", (step.y, error, interpolant, step.memory, step.success))
     return traits, tuple(ops.lines)
 
 
