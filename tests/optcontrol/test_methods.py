@@ -222,7 +222,7 @@ def test_a_subclass_of_any_method_has_a_steady_identity(name):
     stepper = copy.copy(ALL[name])
     object.__setattr__(stepper, "__class__", type("Own", (type(stepper),), {}))
     stage = Stage(name, stepper, Plan(adaptive=True))
-    assert len({identity(stage, FORCED.equations) for _ in range(2)}) == 1
+    assert len({identity(stage, FORCED.equations.graph) for _ in range(2)}) == 1
 
 
 def test_the_loop_shrinks_a_step_that_reports_failure(backend):
