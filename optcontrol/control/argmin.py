@@ -10,10 +10,10 @@ import sympy as sp
 
 from optcontrol._core.types import ArrayLike
 from optcontrol.control.statement import ProblemStatement, Values, as_written, values_at
-from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.derivatives import gradients
+from optcontrol.graph.from_sympy import from_sympy, to_program
 from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.systems.calculus import gradient
 
 _SAMPLES = 256
 _FARTHEST = 1e12  # a search that gets this far has found no minimum
@@ -55,7 +55,8 @@ class HamiltonianMinimizer:
         known = (problem.time, *problem.states, *costates, *problem.parameters)
         self._closed_form = None if closed_form is None else to_program(closed_form, known)
         inputs = (*controls, *known)
-        self._objective = to_program([hamiltonian, *gradient(hamiltonian, controls)], inputs)
+        level = from_sympy([hamiltonian], inputs)
+        self._objective = Program(level + gradients(level, range(len(controls)))[0])
         self._constraints = {
             kind: to_program([-c for c in group if c.has(*controls)], inputs)
             for kind, group in (

@@ -10,7 +10,8 @@ limit in the slope of v √(u² + v²) at rest, and in that of a steep sigmoid.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+import sys
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
@@ -30,12 +31,13 @@ from optcontrol.graph.nodes import (
     elements,
     number,
     segment_sums,
+    stretch,
     take,
     truth,
     where,
 )
 from optcontrol.graph.table import OPERATIONS
-from optcontrol.graph.traversal import ordered, use_counts
+from optcontrol.graph.traversal import inputs_read, ordered, substituted, use_counts
 
 MOST_ENTRIES = 2**22
 
@@ -58,9 +60,13 @@ class _Sparse(NamedTuple):
 _Slopes: TypeAlias = dict[int, Node] | _Sparse
 
 
-def jacobian(outputs: Sequence[Node], variables: Iterable[int]) -> Jacobian:
-    """The derivatives of the outputs, end to end, by the inputs with these indices."""
-    slopes = _forward(outputs, {index: column for column, index in enumerate(variables)})
+def jacobian(outputs: Sequence[Node], variables: Iterable[int], limits: bool = True) -> Jacobian:
+    """The derivatives of the outputs, end to end, by the inputs with these indices.
+
+    Without `limits`, a slope at a singular point is left infinite or NaN.
+    """
+    columns_of = {index: column for column, index in enumerate(variables)}
+    slopes = _forward(outputs, columns_of, () if limits else range(sys.maxsize))
     rows: list[int] = []
     columns: list[int] = []
     entries: list[Node] = []
@@ -77,10 +83,12 @@ def jacobian(outputs: Sequence[Node], variables: Iterable[int]) -> Jacobian:
     return Jacobian(np.array(rows, int), np.array(columns, int), entries)
 
 
-def gradients(outputs: Sequence[Node], variables: Sequence[int]) -> list[list[Node]]:
+def gradients(
+    outputs: Sequence[Node], variables: Sequence[int], limits: bool = True
+) -> list[list[Node]]:
     """For each scalar output, its derivative by each variable, with the zeros written out."""
     found = [[ZERO] * len(variables) for _ in outputs]
-    for row, column, entry in zip(*jacobian(outputs, variables), strict=True):
+    for row, column, entry in zip(*jacobian(outputs, variables, limits), strict=True):
         found[row][column] = entry
     return found
 
@@ -101,6 +109,14 @@ def derivative(
         return segment_sums(own.values, Table(own.rows.searchsorted(np.arange(node.size + 1))))
 
     return list(map(dense, outputs))
+
+
+def directional(outputs: Sequence[Node], direction: Mapping[int, Node]) -> list[Node]:
+    """Each scalar output's derivative along a direction, which is given by the inputs' indices."""
+    step = stretch("input", 1 + max(inputs_read([*outputs, *direction.values()]), default=0))
+    starts = {stretch("input", index): change for index, change in direction.items()}
+    moved = substituted(outputs, {x: x + step * change for x, change in starts.items()})
+    return substituted(derivative(moved, step.start), {step: ZERO})
 
 
 def products(matrix: Jacobian, vector: Sequence[Node], rows: int) -> list[Node]:

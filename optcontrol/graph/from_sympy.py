@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from itertools import groupby
 
@@ -23,13 +23,7 @@ from optcontrol.graph.nodes import (
 )
 from optcontrol.graph.program import Program
 from optcontrol.graph.table import call, hurwitz_zeta, lambert_w
-
-
-class FiniteOrZero(sp.Function):
-    """Its argument where that is finite, and zero elsewhere."""
-
-    def fdiff(self, argindex: int = 1) -> sp.Expr:
-        return sp.S.One
+from optcontrol.graph.traversal import substituted
 
 
 def _fold(op: str) -> Callable[..., Node]:
@@ -60,7 +54,6 @@ _SAME_NAME = (
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "gamma", "beta", "erfi", "erfinv"),
 )
 _OTHER_NAME = {
-    FiniteOrZero: "finite_or_zero",
     sp.ceiling: "ceil",
     sp.Abs: "abs",
     sp.Not: "not",
@@ -147,6 +140,14 @@ def from_sympy(expressions: Iterable[sp.Basic | float], symbols: Iterable[sp.Bas
         total(*(total(*map(convert, terms)) for terms in groups))
         for groups in _grouped_terms([sp.sympify(x) for x in expressions])
     ]
+
+
+def from_sympy_at(
+    expressions: Iterable[sp.Basic | float], values: Mapping[sp.Basic, Node]
+) -> list[Node]:
+    """A scalar for each expression, with these scalars in place of its symbols."""
+    given = {stretch("input", k): value for k, value in enumerate(values.values())}
+    return substituted(from_sympy(expressions, values), given)
 
 
 def _grouped_terms(expressions: Sequence[sp.Basic]) -> list[list[list[sp.Basic]]]:

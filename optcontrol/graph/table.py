@@ -88,7 +88,9 @@ OPERATIONS: dict[str, Operation] = {
     "neg": Operation(lambda r, x: [-1], operator.neg),
     "mul": Operation(lambda r, a, b: [b, a], operator.mul),
     "div": Operation(lambda r, a, b: [1 / b, -r / b], operator.truediv, singular=(1,)),
-    "pow": Operation(lambda r, a, b: [b * a ** (b - 1), r * call("log", a)], singular=(0, 1)),
+    "pow": Operation(
+        lambda r, a, b: [b * call("pow", a, b - 1), r * call("log", a)], singular=(0, 1)
+    ),
     "sqrt": Operation(lambda r, x: [0.5 / r], "sqrt", singular=(0,)),
     "hypot": Operation(lambda r, a, b: [a / r, b / r], singular=(0, 1)),
     # Comparisons, choices and steps
@@ -161,7 +163,7 @@ OPERATIONS: dict[str, Operation] = {
     "iv": _bessel("iv", 0.5, 0.5),
     "kv": _bessel("kv", -0.5, -0.5),
     # What passes and front ends need
-    "finite_or_zero": Operation(lambda r, x: [1], "finite_or_zero"),
+    "finite_or_zero": Operation(lambda r, x: [1], "finite_or_zero", singular=(0,)),
     "gate": Operation(lambda r, mask, x: [0, 1], "gate"),
     "read": Operation(),  # the data at a position
     "search": Operation(),  # (x, position, count): which interval between the data there holds x

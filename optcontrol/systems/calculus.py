@@ -1,10 +1,8 @@
 """Real calculus on sympy expressions, whatever their symbols were declared to be."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import sympy as sp
-
-from optcontrol.graph.from_sympy import FiniteOrZero
 
 
 def gradient(expression: sp.Expr, variables: Sequence[sp.Symbol]) -> list[sp.Expr]:
@@ -65,39 +63,3 @@ def _without_impulses(expression: sp.Expr) -> sp.Expr:
         if isinstance(term, sp.DiracDelta) or term.has(*steps)
     }
     return expression.xreplace(zeros)
-
-
-def partials(
-    expressions: Sequence[sp.Expr], variables: Sequence[sp.Symbol]
-) -> dict[tuple[int, int], sp.Expr]:
-    """The entries of a Jacobian that are not zero."""
-    column = {variable: j for j, variable in enumerate(variables)}
-    entries = {}
-    for i, expression in enumerate(expressions):
-        present = sorted(expression.free_symbols & column.keys(), key=column.__getitem__)
-        for variable, slope in zip(present, gradient(expression, present), strict=True):
-            if slope != 0:
-                entries[i, column[variable]] = slope
-    return entries
-
-
-def regular(slope: sp.Expr, constants: Collection[sp.Symbol] = ()) -> sp.Expr:
-    """Take each product in a slope as zero where its formula is 0/0 or ∞/∞.
-
-    That is its limit in the slope of v √(u² + v²) at rest, and in that of a steep sigmoid.
-    Dividing by the `constants` is left as it is.
-    """
-    if isinstance(slope, sp.Piecewise):
-        return sp.Piecewise(*((regular(value, constants), holds) for value, holds in slope.args))
-    if slope.is_Add:
-        return sp.Add(*(regular(term, constants) for term in slope.args))
-    if not slope.has(sp.Pow, sp.log):
-        return slope
-    factors = sp.Mul.make_args(slope)
-    product = sp.Mul(*(regular(x, constants) if x.is_Add or x.is_Piecewise else x for x in factors))
-    singular = any(
-        (isinstance(x, sp.log) or (x.is_Pow and not x.exp.is_nonnegative))
-        and x.args[0].free_symbols.difference(constants)
-        for x in factors
-    )
-    return FiniteOrZero(product) if singular else product

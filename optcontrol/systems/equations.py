@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from optcontrol.backends.operations import Pattern
-from optcontrol.graph.derivatives import Jacobian, derivative, jacobian, products
+from optcontrol.graph.derivatives import Jacobian, derivative, directional, jacobian, products
 from optcontrol.graph.linear_terms import split_linear
 from optcontrol.graph.nodes import ZERO, Node, inputs
 from optcontrol.graph.program import Program
@@ -143,6 +143,13 @@ class Equations:
             return replace(self, rates=tuple(rates))
 
         return keeping(True), keeping(False)
+
+    @cached_property
+    def with_tangent(self) -> Equations:
+        """Append s′ = (∂f/∂y) s for one vector s, without forming the Jacobian."""
+        tangent = dict(zip(self.states, inputs(self.size, self.states.stop), strict=True))
+        rates = (*self.rates, *directional(self.rates, tangent))
+        return replace(self, rates=rates, tangents=self.size)
 
     def with_sensitivities(self, by_state: bool, parameters: tuple[int, ...]) -> Equations:
         """Append s′ = (∂f/∂y) s + ∂f/∂p for each component of y0 if asked, then each parameter."""

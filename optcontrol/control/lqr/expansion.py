@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import TypeAlias
 
@@ -22,11 +22,20 @@ from optcontrol.control.lqr.linear_quadratic import (
     checked_array,
     shift_by,
 )
-from optcontrol.control.lqr.surfaces import Surfaces, nudges, steps, with_plain_kinks
+from optcontrol.control.lqr.surfaces import (
+    Surfaces,
+    nudges,
+    steps,
+    with_plain_kinks,
+    with_unsplit_powers,
+)
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import values_at
+from optcontrol.graph.derivatives import gradients
 from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.nodes import Node, stretch
 from optcontrol.graph.program import Program
+from optcontrol.graph.traversal import inputs_read
 from optcontrol.integrate.posing.inputs import breakpoints_within, evaluate
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.signals import Params, Signal
@@ -199,13 +208,17 @@ class _Expansion:
         self.timed = any(term.has(problem.time) for term in (*rates, cost))
         self.surfaces = Surfaces(problem, [*rates, cost])
         self.final_surfaces = Surfaces(problem, [final])
-        rows = [x for f in rates for x in (*gradient(f, y), f, *gradient(f, u))]
-        work = sp.Add(*(p * f for p, f in zip(costates, rates, strict=True)))
-        form = _quadratic_form(cost, cost + work, y, u)
-        self._size, self._m = len(y) + 1 + len(u), len(u)
-        self.running = to_program([*rows, *form], inputs)
-        self.may_have_wells = any(x.has(*u) for x in form[:: self._size + 1][-self._m :])
-        self.terminal = to_program(_quadratic_form(final, final, y, ()), inputs)
+        n, self._m, self._size = len(y), len(u), len(y) + 1 + len(u)
+        variables = range(1, self._size)
+        *field, running, terminal = with_unsplit_powers([*rates, cost, final], inputs)
+        pairs = zip(field, gradients(field, variables, limits=False), strict=True)
+        rows = [x for f, slopes in pairs for x in (*slopes[:n], f, *slopes[n:])]
+        work = (stretch("input", k) * f for k, f in enumerate(field, variables.stop))
+        form = _quadratic_form(running, sum(work, running), variables, n)
+        self.running = Program([*rows, *form])
+        weights = form[:: self._size + 1][-self._m :]
+        self.may_have_wells = not inputs_read(weights).isdisjoint(variables[n:])
+        self.terminal = Program(_quadratic_form(terminal, terminal, variables[:n], n))
         bounds = [x for v, (low, high) in problem.bounds.items() for x in (low - v, v - high)]
         limits = [x for x in (*bounds, *problem.path_inequalities) if not x.has(-sp.oo)]
         self.limits = to_program(limits, inputs)
@@ -219,13 +232,13 @@ class _Expansion:
         return entries, entries.reshape(len(entries), -1, self._size)[:, -self._m :, -self._m :]
 
 
-def _quadratic_form(
-    cost: sp.Expr, curved: sp.Expr, y: Sequence[sp.Symbol], u: Sequence[sp.Symbol]
-) -> list[sp.Expr]:
-    """The symmetric matrix with the value and slope of `cost`, and the curvature of `curved`."""
-    variables, n = (*y, *u), len(y)
-    slopes = [slope / 2 for slope in gradient(cost, variables)]
-    rows = [gradient(slope / 2, variables) for slope in gradient(curved, variables)]
+def _quadratic_form(cost: Node, curved: Node, variables: range, n: int) -> list[Node]:
+    """The symmetric matrix with the value and slope of `cost`, and the curvature of `curved`.
+
+    Its row and column for the constant follow those of the n states.
+    """
+    slopes, curved_slopes = gradients([0.5 * cost, 0.5 * curved], variables, limits=False)
+    rows = gradients(curved_slopes, variables, limits=False)
     rows = [[*row[:n], slope, *row[n:]] for row, slope in zip(rows, slopes, strict=True)]
     rows.insert(n, [*slopes[:n], cost, *slopes[n:]])
     return [entry for row in rows for entry in row]

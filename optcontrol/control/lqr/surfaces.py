@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain
@@ -13,9 +14,12 @@ import sympy as sp
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.collocation.kinks import is_norm
 from optcontrol.control.trajectory.crossings import narrowed
-from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.derivatives import gradients
+from optcontrol.graph.from_sympy import from_sympy, to_program
+from optcontrol.graph.nodes import Node, constant, stretch
+from optcontrol.graph.program import Program
+from optcontrol.graph.traversal import substituted
 from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.systems.calculus import gradient
 from optcontrol.systems.jumps import Switch, switches_in
 
 _SMALL, _TINY = 1e-5, 1e-8  # nudges, of each variable's size
@@ -54,9 +58,8 @@ class Surfaces:
         }
         self.arguments = list(zeros.values())
         self._levels = to_program(list(zeros), inputs)
-        self._slopes = to_program([x for s in zeros for x in (s, *gradient(s, inputs))], inputs)
-        rows = [x for term in terms if zeros for x in (term, *gradient(term, variables))]
-        self._terms = to_program(rows, inputs)
+        self._slopes = _with_slopes(list(zeros), inputs, range(len(inputs)))
+        self._terms = _with_slopes(terms if zeros else [], inputs, range(1, 1 + len(variables)))
 
     def __len__(self) -> int:
         return len(self.arguments)
@@ -122,6 +125,27 @@ class Surfaces:
             distances, slopes = levels / np.hypot(levels, lengths), slopes / lengths[:, None]
         distances = np.where(np.isnan(distances), levels != 0, distances)
         return distances, np.where(np.isfinite(slopes), slopes, 0)
+
+
+def with_unsplit_powers(terms: Sequence[sp.Expr], symbols: Sequence[sp.Symbol]) -> list[Node]:
+    """Their graphs, with x^2.5 as one operation: at 0, the slope of x² √x would be 0 · ∞."""
+
+    def is_fractional(x: sp.Basic) -> bool:
+        return isinstance(x, sp.Pow) and x.exp.is_Number and float(x.exp) % 1 > 0 and x.exp > 1
+
+    exponents: dict[sp.Expr, sp.Dummy] = defaultdict(sp.Dummy)
+    terms = [term.replace(is_fractional, lambda x: x.base ** exponents[x.exp]) for term in terms]
+    fixed = {stretch("input", k): constant(x) for k, x in enumerate(exponents, len(symbols))}
+    return substituted(from_sympy(terms, (*symbols, *exponents.values())), fixed)
+
+
+def _with_slopes(
+    terms: Sequence[sp.Expr], symbols: Sequence[sp.Symbol], variables: range
+) -> Program:
+    """Each term, and then its slopes, which are not finite where they do not exist."""
+    values = with_unsplit_powers(terms, symbols)
+    rows = zip(values, gradients(values, variables, limits=False), strict=True)
+    return Program([x for value, slopes in rows for x in (value, *slopes)])
 
 
 def nudges(point: np.ndarray, sizes: np.ndarray) -> np.ndarray:

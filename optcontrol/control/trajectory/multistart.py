@@ -14,7 +14,9 @@ from optcontrol.control.trajectory.guess import Moved, with_control_offset
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path, evenly
 from optcontrol.control.trajectory.residuals import check_points, of_state_alone, path_names
-from optcontrol.systems.calculus import gradient
+from optcontrol.graph.derivatives import jacobian
+from optcontrol.graph.from_sympy import from_sympy
+from optcontrol.graph.traversal import inputs_read
 
 Searcher = Callable[[Instance, Path], Candidate]
 
@@ -73,13 +75,10 @@ def _reach(instance: Instance, times: np.ndarray, points: np.ndarray) -> np.ndar
 
 def _has_obstacles(problem: ControlProblem) -> bool:
     """Whether a constraint on the state is curved or moves, and so can be finer than the path."""
-    variables = (*problem.states, problem.time)
-    return any(
-        slope.has(*variables)
-        for constraint in problem.path_inequalities
-        if not constraint.has(*problem.controls)
-        for slope in gradient(constraint, variables)
-    )
+    variables = range(len(problem.states) + 1)
+    constraints = [c for c in problem.path_inequalities if not c.has(*problem.controls)]
+    levels = from_sympy(constraints, (*problem.states, problem.time, *problem.parameters))
+    return not inputs_read(jacobian(levels, variables).entries).isdisjoint(variables)
 
 
 def restart_unmoved_controls(

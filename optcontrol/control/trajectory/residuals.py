@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
+from optcontrol.backends.llvm.function import NativeFunction
 from optcontrol.control.argmin import spread
-from optcontrol.control.native import native
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.instance import Instance
+from optcontrol.graph.from_sympy import to_program
 
 _TRIALS_PER_CONTROL = 8
 _ROUNDING = 1e-12
@@ -31,14 +32,15 @@ class _Checks:
     def __init__(self, problem: ControlProblem) -> None:
         pontryagin, data = problem.pontryagin(), (problem.time, *problem.parameters)
         path = (*map(sp.Abs, problem.path_equalities), *problem.path_inequalities)
-        self.along = native(
-            [pontryagin.control_hamiltonian, *path],
-            (*problem.states, *problem.controls, *pontryagin.costates, *data),
-        )
+        along = (*problem.states, *problem.controls, *pontryagin.costates, *data)
+        program = to_program([pontryagin.control_hamiltonian, *path], along)
+        self.along = NativeFunction(program, len(along))
         self.on_controls = [1 + k for k, c in enumerate(path) if c.has(*problem.controls)]
         self.of_state = np.array([not c.has(*problem.controls) for c in (*problem.bounds, *path)])
         final = (*map(sp.Abs, problem.final_equalities), *problem.final_inequalities)
-        self.at_end = native([problem.terminal_cost, *final], (*problem.states, *data), 1)
+        at_end = (*problem.states, *data)
+        program = to_program([problem.terminal_cost, *final], at_end)
+        self.at_end = NativeFunction(program, len(at_end), lanes=1)
         self._trials: tuple[bytes, np.ndarray] = b"", np.empty(0)
 
     def trials(self, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from optcontrol.backends.llvm.function import NativeFunction
-from optcontrol.control.native import native
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path, evenly, magnitudes
-from optcontrol.systems.calculus import gradient, regular
+from optcontrol.graph.derivatives import gradients
+from optcontrol.graph.from_sympy import from_sympy
+from optcontrol.graph.program import Program
 
 
 class Scales(NamedTuple):
@@ -78,5 +79,6 @@ def _needed(
 
 def _jacobian(problem: ControlProblem) -> NativeFunction:
     variables = (*problem.states, *problem.controls)
-    slopes = [regular(slope) for rate in problem.rates for slope in gradient(rate, variables)]
-    return native(slopes, (*variables, problem.time, *problem.parameters))
+    symbols = (*variables, problem.time, *problem.parameters)
+    rows = gradients(from_sympy(problem.rates, symbols), range(len(variables)))
+    return NativeFunction(Program([slope for row in rows for slope in row]), len(symbols))

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from optcontrol._solve import dispatch
 from optcontrol.backends.llvm.host import register_width
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.shooting.extremals import Extremals
+from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.posing.options import Options
 from optcontrol.integrate.posing.problem import Problem, pose
 from optcontrol.integrate.posing.symbolic import SymbolicModel
@@ -26,12 +26,15 @@ _KINK = 1e-2  # a step across a kink errs by about the square of its length
 def _posed(system: ODE, params: tuple[Any, ...], span: bytes) -> Problem:
     """A closed loop often comes back to the same parameters and the same window."""
     starts, ends = np.frombuffer(span).reshape(2, -1)
-    options = Options(rtol=1e-6, params=dict(params), threads=1, lanes=register_width())
+    options = Options(rtol=1e-6, atol=1e-6, params=dict(params), threads=1, lanes=register_width())
     return pose(system, (starts, ends), np.zeros((len(starts), len(system.states))), options)
 
 
 class Batch:
-    """`solve` with a row for each arc, posed once and then run from any starts."""
+    """`solve` with a row for each arc, posed once and then run from any starts.
+
+    With `tangent`, a change in the system's states follows those, and obeys its linearisation.
+    """
 
     def __init__(
         self,
@@ -39,13 +42,19 @@ class Batch:
         system: ODE,
         span: tuple[np.ndarray, np.ndarray],
         method: str | Stepper,
+        tangent: bool = False,
     ) -> None:
         params = tuple(instance.params_for(system).items())
         posed = _posed(system, params, np.concatenate(span).tobytes())
         assert isinstance(posed.model, SymbolicModel)
-        self._span, self._start = span, np.zeros(posed.model.y0.shape)
+        compiled, size = posed.model.compiled(), len(system.states)
+        equations = compiled.equations.with_tangent if tangent else compiled.equations
+        self._compiled = compiled._replace(equations=equations)
+        self._start = np.zeros((len(span[0]), equations.size))
+        self._reported = np.flatnonzero(np.arange(equations.size) % size < size - 1)
+        layout = replace(posed.model.layout, shapes=((equations.size,),))
         self._posed = posed._replace(
-            model=replace(posed.model, y0=self._start),
+            model=replace(posed.model, layout=layout, y0=self._start),
             options=posed.options._replace(method=method),
         )
         self._length = (span[1] - span[0]).max()
@@ -55,18 +64,20 @@ class Batch:
     def __call__(self, start: np.ndarray, rtol: float, atol: np.ndarray) -> np.ndarray:
         """The ends, or NaN for an arc that fails or takes far more steps than a tame one would.
 
-        Components beyond those in `start` begin at zero. The last, the sentinel, is left out.
+        Components beyond those in `start` begin at zero. The sentinel is left out.
         """
-        self._start[:, : start.shape[1]] = start
+        self._start[:, self._reported[: start.shape[1]]] = start
+        atols = np.full(self._start.shape[1], _KINK * rtol**0.5 * self._length + 1e-300)
+        atols[self._reported] = atol
         settings = self._posed.settings._replace(
             rtol=float(rtol),
-            atol=np.append(atol, _KINK * rtol**0.5 * self._length + 1e-300),
+            atol=atols,
             max_steps=float(500 + 4 * self._stops + 30 * rtol ** (-1 / (self._order + 1))),
         )
-        run = dispatch(self._posed._replace(settings=settings), self._span, None)
+        run = run_compiled(self._posed._replace(settings=settings), self._compiled, None)
         if run.status.min() < 0:
             run.y[run.status < 0] = np.nan
-        return run.y[:, :-1]
+        return run.y[:, self._reported]
 
 
 @dataclass(frozen=True, eq=False)

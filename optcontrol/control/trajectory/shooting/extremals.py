@@ -7,15 +7,19 @@ from collections.abc import Sequence
 import numpy as np
 import sympy as sp
 
-from optcontrol.control.native import native
+from optcontrol.backends.llvm.function import NativeFunction
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import as_written
-from optcontrol.systems.calculus import gradient, partials, regular
+from optcontrol.graph.derivatives import directional, gradients
+from optcontrol.graph.from_sympy import from_sympy, from_sympy_at, to_program
+from optcontrol.graph.nodes import ONE, Node, inputs, where
+from optcontrol.graph.program import Program
+from optcontrol.graph.traversal import substituted
 from optcontrol.systems.ode import ODE
 
 
 class Extremals:
-    """With z = (y, p): the systems for (z, cost) and (z, δz), and the minimising control.
+    """With z = (y, p): the systems for z and for (z, cost), and the minimising control.
 
     An error estimate can overlook the kink where a control saturates, but not a jump. So each
     system ends with a state whose rate jumps there, and whose tolerance keeps that step short.
@@ -24,30 +28,24 @@ class Extremals:
     def __init__(self, problem: ControlProblem) -> None:
         pontryagin, time = problem.pontryagin(), problem.time
         z, laws = (*problem.states, *pontryagin.costates), list(pontryagin.minimizer.values())
-        rates = (*problem.rates, *pontryagin.costate_rates)
-        tangent = [sp.Dummy() for _ in z]
-
-        def along(
-            expressions: Sequence[sp.Expr], variables: Sequence[sp.Expr], changes: Sequence[sp.Expr]
-        ) -> list[sp.Expr]:
-            sums = [sp.S.Zero] * len(expressions)
-            for (i, j), slope in partials(expressions, variables).items():
-                sums[i] += regular(slope) * changes[j]
-            return sums
+        rates = [pontryagin.minimized(x) for x in (*problem.rates, *pontryagin.costate_rates)]
 
         def system(states: Sequence[sp.Expr], rates: Sequence[sp.Expr]) -> ODE:
-            pairs = zip(states, map(pontryagin.minimized, rates), strict=True)
+            pairs = zip((*states, sp.Dummy()), (*rates, sentinel), strict=True)
             return ODE({as_written(x): as_written(rate) for x, rate in pairs}, time)
 
-        linearized = along(rates, (*z, *problem.controls), tangent + along(laws, z, tangent))
         kinks = sorted(sp.Tuple(*laws).atoms(sp.Max, sp.Min), key=sp.default_sort_key)
         sentinel = sp.Add(*(sp.Piecewise((1, x.args[0] > x.args[1]), (0, True)) for x in kinks))
-        self.flow = system((*z, sp.Dummy(), sp.Dummy()), (*rates, problem.running_cost, sentinel))
-        self.tangent = system((*z, *tangent, sp.Dummy()), (*rates, *linearized, sentinel))
-        data = (time, *problem.parameters)
-        self.rates = native(self.tangent.equations.rates[:-1], (*z, *tangent, *data))
-        """Of `tangent`."""
-        self.controls = native([*laws, *pontryagin.convexity], (*z, *data))
+        self.canonical = system(z, rates)
+        self.flow = system((*z, sp.Dummy()), (*rates, pontryagin.minimized(problem.running_cost)))
+        size, data = len(z), (time, *problem.parameters)
+        nodes = [*inputs(size), *inputs(len(data), 2 * size)]
+        field = from_sympy_at(rates, dict(zip((*z, *data), nodes, strict=True)))
+        field += directional(field, dict(enumerate(inputs(size, size))))
+        self.rates = NativeFunction(Program(field), 2 * size + len(data))
+        """Of z and of a change δz, from those, the time and the parameters."""
+        program = to_program([*laws, *pontryagin.convexity], (*z, *data))
+        self.controls = NativeFunction(program, size + len(data))
         """Followed by what must be positive for them to be a minimum."""
 
 
@@ -58,39 +56,44 @@ class EndConditions:
     """
 
     def __init__(self, problem: ControlProblem, free_time: bool) -> None:
-        pontryagin, time, states = problem.pontryagin(), problem.time, problem.states
-        cost, multipliers = pontryagin.endpoint_cost, pontryagin.multipliers
-        *slopes, by_time = gradient(cost, (*states, time))
-        count, ends = len(problem.final_equalities), [time] * free_time
-        pairs = zip(problem.final_inequalities, multipliers[count:], strict=True)
+        pontryagin, n = problem.pontryagin(), len(problem.states)
+        known = (*problem.states, *pontryagin.costates, *pontryagin.multipliers)
+        symbols = (*known, problem.time, *problem.parameters, *problem.controls)
+        nodes, time, count = inputs(len(symbols)), len(known), len(symbols) - len(problem.controls)
+        terms = (pontryagin.endpoint_cost, problem.running_cost, pontryagin.control_hamiltonian)
+        cost, running, hamiltonian, *rates = from_sympy([*terms, *problem.rates], symbols)
+        ends = from_sympy([*problem.final_equalities, *problem.final_inequalities], symbols)
+        laws = dict(
+            zip(nodes[count:], from_sympy(pontryagin.minimizer.values(), symbols), strict=True)
+        )
+
+        *slopes, by_time = gradients([cost], [*range(n), time])[0]
+        equalities = len(problem.final_equalities)
+        pairs = [*zip(ends, nodes[2 * n : time], strict=True)][equalities:]
         conditions = [
-            *pontryagin.transversality[: len(states)],
-            *[pontryagin.hamiltonian + by_time] * free_time,
-            *problem.final_equalities,
-            *(sp.Piecewise((psi, psi + nu > 0), (-nu, True)) for psi, nu in pairs),
+            *(p - slope for p, slope in zip(nodes[n : 2 * n], slopes, strict=True)),
+            *substituted([hamiltonian + by_time] * free_time, laws),
+            *ends[:equalities],
+            *(where(psi + nu > 0, psi, -nu) for psi, nu in pairs),
         ]
-        unknowns = (*states, *pontryagin.costates, *ends, *multipliers)
+        unknowns = [*range(2 * n), *[time] * free_time, *range(2 * n, time)]
+        rows = zip(conditions, gradients(conditions, unknowns), strict=True)
+        first = [x for condition, row in rows for x in (condition, *row)]
 
-        def rate(expression: sp.Expr) -> sp.Expr:
-            return sp.Matrix(gradient(expression, (*states, time))).dot([*problem.rates, 1])
+        def rate(x: Node) -> Node:
+            return directional([x], dict(enumerate(rates)) | {time: ONE})[0]
 
-        def by_end(expression: sp.Expr) -> list[sp.Expr]:
+        def by_end(x: Node) -> list[Node]:
             """Derivatives by the state at the present final time, and by going on beyond it."""
-            return gradient(expression, states) + ([rate(expression)] if free_time else [])
+            return gradients([x], range(n))[0] + ([rate(x)] if free_time else [])
 
         # The second variation at the end (Bryson and Ho, Applied Optimal Control, section 6.6).
-        curvature = [gradient(slope, states) for slope in slopes]
+        curvature = gradients(slopes, range(n))
         if free_time:
-            border = by_end(rate(cost) + problem.running_cost)
+            border = by_end(rate(cost) + running)
             curvature = [[*row, x] for row, x in zip(curvature, border, strict=False)] + [border]
-        normals = map(by_end, (*problem.final_equalities, *problem.final_inequalities))
-        second = [pontryagin.minimized(x) for row in (*curvature, *normals) for x in row]
-        first = [x for c in conditions for x in (c, *gradient(c, unknowns))]
-        self._function = native(
-            [*map(regular, first + second)],
-            (*states, *pontryagin.costates, *multipliers, time, *problem.parameters),
-            lanes=1,
-        )
+        second = substituted([x for row in (*curvature, *map(by_end, ends)) for x in row], laws)
+        self._function = NativeFunction(Program(first + second), count, lanes=1)
         self._split, self._widths = len(first), (1 + len(unknowns), len(curvature))
 
     def __call__(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -68,10 +68,8 @@ class Linearizer:
         instance, edges, sizes, size = arcs.instance, arcs.edges, arcs.sizes, len(arcs.sizes)
         if self._batch is None or self._batch[0] is not edges:
             span = edges[:-1].repeat(size), edges[1:].repeat(size)
-            self._batch = (
-                edges,
-                Batch(instance, instance.derived(Extremals).tangent, span, self._method),
-            )
+            system = instance.derived(Extremals).canonical
+            self._batch = edges, Batch(instance, system, span, self._method, tangent=True)
         starts, atol = _seeded(arcs)[:-1], np.concatenate([rtol * sizes, LOOSE * sizes])
         ends = self._batch[1](starts.reshape(-1, 2 * size), rtol, atol).reshape(starts.shape)
         transitions = (ends[..., size:] / sizes).mT
