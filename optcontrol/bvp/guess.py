@@ -14,7 +14,7 @@ from optcontrol.bvp.problem import Conditions, TwoPointProblem
 from optcontrol.bvp.solution import BoundaryValueSolution
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.output.solution import Solution
-from optcontrol.integrate.posing.binding import resolve
+from optcontrol.integrate.posing.binding import state_keys
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.ode import ODE
 
@@ -90,7 +90,8 @@ def _by_state(
     first, last = (_fixed_values(end, size) for end in (problem.initial, problem.final))
     known = [np.where(np.isnan(a), b, a) for a, b in ((first, last), (last, first))]
     straight = _lines(ends, np.nan_to_num(known))
-    columns = [system.states.index(resolve(key, system.states, "state")) for key in given]
+    given = state_keys(system).spread(given)
+    columns = list(map(system.equations.states.index, given))
     program = to_program([system.in_symbols(x) for x in given.values()], [system.time])
 
     def function(t: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from optcontrol.backends.operations import Jacobian
 from optcontrol.graph.derivatives import jacobian
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.program import Program
-from optcontrol.integrate.posing.binding import resolve
+from optcontrol.integrate.posing.binding import state_keys
 from optcontrol.integrate.posing.inputs import Inputs, evaluate
 from optcontrol.integrate.posing.models import CallableModel
 from optcontrol.linalg.jacobians import jacobian_of
@@ -26,7 +26,8 @@ from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.linalg.sparse import SparseJacobian
 from optcontrol.systems.callables import System
 from optcontrol.systems.dynamics import Dynamics
-from optcontrol.systems.ode import ODE, as_expression, plain_symbol
+from optcontrol.systems.expressions import ARRAYS, MATRICES, flattened
+from optcontrol.systems.ode import ODE, as_expression
 from optcontrol.systems.symbolic import SymbolicEquations
 
 Rates = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -68,22 +69,25 @@ class TwoPointProblem:
 def written_conditions(system: ODE, given: GivenConditions) -> tuple[sp.Expr, ...]:
     """Expressions that are zero, from {state or expression: value}, equations or expressions."""
     if isinstance(given, Mapping):
-        sides = [
-            (key if isinstance(key, sp.Expr) else resolve(key, system.states, "state"), value)
-            for key, value in given.items()
-        ]
-        given = [left - as_expression(right) for left, right in sides]
-    elif isinstance(given, sp.Basic):
+        keys = state_keys(system)
+        sides = {x: value for x, value in given.items() if _is_formula(x)}
+        sides |= keys.spread({x: value for x, value in given.items() if x not in sides})
+        given = [as_expression(left) - as_expression(right) for left, right in sides.items()]
+    elif isinstance(given, (sp.Basic, *MATRICES)):
         given = [given]
     elif callable(given) or isinstance(given, Conditions):
         raise TypeError("The conditions of an ODE are a dict, or sympy equations or expressions.")
-    conditions, states = [], set(map(plain_symbol, system.states))
-    for item in given or ():
-        condition = system.in_symbols(item.lhs - item.rhs if isinstance(item, sp.Eq) else item)
+    conditions, states = [], set(system.equations.states)
+    for item in flattened(x.lhs - x.rhs if isinstance(x, sp.Eq) else x for x in given or ()):
+        condition = system.in_symbols(item)
         if not isinstance(condition, sp.Expr) or not condition.free_symbols & states:
             raise ValueError(f"The condition {item} is not an equation in the states.")
         conditions.append(condition)
     return tuple(conditions)
+
+
+def _is_formula(key: object) -> bool:
+    return isinstance(key, sp.Expr) and not isinstance(key, ARRAYS)
 
 
 def symbolic_field(equations: SymbolicEquations, inputs: Inputs) -> tuple[Rates, Jacobians]:

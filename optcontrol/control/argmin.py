@@ -9,11 +9,12 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.types import ArrayLike
-from optcontrol.control.statement import ProblemStatement, Values, as_written, values_at
+from optcontrol.control.statement import ProblemStatement, Values, values_at
 from optcontrol.graph.derivatives import gradients
 from optcontrol.graph.from_sympy import from_sympy, to_program
 from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.inputs import evaluate
+from optcontrol.systems.ode import as_written
 
 _SAMPLES = 256
 _FARTHEST = 1e12  # a search that gets this far has found no minimum

@@ -8,10 +8,10 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.statement import Values, as_written
+from optcontrol.control.statement import Values
 from optcontrol.integrate.posing.inputs import Inputs, breakpoints_within
 from optcontrol.systems.jumps import switches_in
-from optcontrol.systems.ode import ODE, plain_symbol
+from optcontrol.systems.ode import ODE, as_written, plain_symbol
 from optcontrol.systems.signals import Signal
 
 

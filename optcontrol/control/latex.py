@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import sympy as sp
 
 from optcontrol._core.spans import Free
-from optcontrol.control.statement import ProblemStatement, as_written
+from optcontrol.control.statement import ProblemStatement
+from optcontrol.systems.ode import as_written
 
 
 def tex(expression: sp.Basic) -> str:

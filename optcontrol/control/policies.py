@@ -11,8 +11,8 @@ import numpy as np
 from optcontrol._core.arrays import to_host
 from optcontrol._core.spans import within_span
 from optcontrol._core.types import ArrayLike, StateLike
-from optcontrol.control.statement import ProblemStatement, Values, as_written
-from optcontrol.systems.ode import ODE
+from optcontrol.control.statement import ProblemStatement, Values
+from optcontrol.systems.ode import ODE, as_written
 from optcontrol.systems.signals import Feedback, Signal
 
 if TYPE_CHECKING:

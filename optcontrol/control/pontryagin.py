@@ -13,9 +13,9 @@ from optcontrol.control.argmin import HamiltonianMinimizer
 from optcontrol.control.closed_forms import closed_forms
 from optcontrol.control.latex import aligned, at_time, final_rows, rate_rows, tex
 from optcontrol.control.policies import closed_loop
-from optcontrol.control.statement import ProblemStatement, Values, as_written
+from optcontrol.control.statement import ProblemStatement, Values
 from optcontrol.systems.calculus import gradient
-from optcontrol.systems.ode import ODE, name_of
+from optcontrol.systems.ode import ODE, as_written, name_of
 from optcontrol.systems.signals import Feedback, Params, Signal
 
 

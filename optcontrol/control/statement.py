@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import sympy as sp
 
-from optcontrol._core.naming import unknown
 from optcontrol._core.options import checks_options
 from optcontrol._core.spans import Free, checked_span
 from optcontrol._core.types import ArrayLike, ExprLike, Floats, Key
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.program import Program
+from optcontrol.integrate.posing.keys import Block, Keys
+from optcontrol.systems.expressions import flattened
 from optcontrol.systems.layout import FLOAT64
-from optcontrol.systems.ode import ODE, as_expression, name_of, plain_symbol
+from optcontrol.systems.ode import ODE, Rates, as_expression, plain_symbol
 from optcontrol.systems.signals import Params, Signal
 
 Values = dict[sp.Symbol, float | Signal]
@@ -34,7 +35,7 @@ class ProblemStatement:
     @checks_options
     def __init__(
         self,
-        dynamics: Mapping[sp.Expr, ExprLike],
+        dynamics: Rates,
         controls: Sequence[sp.Expr] | sp.Expr,
         running_cost: ExprLike = 0,
         terminal_cost: ExprLike = 0,
@@ -47,13 +48,15 @@ class ProblemStatement:
         constraints: Iterable[sp.Basic] | sp.Basic = (),
         time: sp.Symbol | None = None,
     ) -> None:
+        self._cache: dict[Hashable, Any] = {}
         self.system = ODE(dynamics, time)
         """The dynamics as written, with the controls among its parameters."""
         plain = self.system.in_symbols
         self.time: sp.Symbol = self.system.time
         self.states: tuple[sp.Symbol, ...] = self.system.equations.states
         self.rates: tuple[sp.Expr, ...] = self.system.equations.rates
-        self.controls: tuple[sp.Symbol, ...] = tuple(map(plain, _listed(controls)))
+        controls = flattened(controls, self.system.parameters)
+        self.controls: tuple[sp.Symbol, ...] = tuple(map(plain, controls))
         self._check_controls()
         self.running_cost: sp.Expr = _scalar(plain(running_cost), "running_cost")
         self.terminal_cost: sp.Expr = _scalar(plain(terminal_cost), "terminal_cost")
@@ -63,8 +66,7 @@ class ProblemStatement:
             for x, value in self.by_state(initial).items()
         }
         self.final: dict[sp.Symbol, sp.Expr] = {
-            self.resolve(x, self.states, "state"): plain(value)
-            for x, value in _dict(final, "final").items()
+            x: plain(value) for x, value in self.by_state(_dict(final, "final")).items()
         }
         self.bounds: dict[sp.Symbol, tuple[sp.Expr, sp.Expr]] = self._read_bounds(bounds)
         """(lower, upper) for every state and control: ±oo, numbers or parameters."""
@@ -77,7 +79,6 @@ class ProblemStatement:
             constraints, "constraints"
         )
         self.parameters: tuple[sp.Symbol, ...] = self._find_parameters()
-        self._cache: dict[Hashable, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cache": {}}
@@ -107,10 +108,7 @@ class ProblemStatement:
 
     def values(self, params: Params | None) -> Values:
         """Check `params`, and return a float or a `Signal` for each parameter, in order."""
-        given = {
-            self.resolve(key, self.parameters, "parameter"): value
-            for key, value in _dict(params, "params").items()
-        }
+        given = self.keys(self.parameters, "parameter").spread(_dict(params, "params"))
         for symbol in self.parameters:
             if symbol not in given:
                 raise ValueError(
@@ -142,7 +140,8 @@ class ProblemStatement:
     def by_state(self, given: Any) -> dict[sp.Symbol, Any]:
         """A dict by state or name, or a value for each state in order, as a dict by symbol."""
         if given is None or isinstance(given, Mapping):
-            return {self.resolve(x, self.states, "state"): v for x, v in (given or {}).items()}
+            return self.keys(self.states, "state").spread(given or {})
+        given = list(given) if isinstance(given, sp.MatrixBase) else given
         entries = given.tolist() if hasattr(given, "tolist") else given
         entries = entries if isinstance(entries, Sequence) else [entries]
         if len(entries) != len(self.states):
@@ -151,19 +150,15 @@ class ProblemStatement:
             )
         return dict(zip(self.states, entries, strict=True))
 
+    def keys(self, symbols: Sequence[sp.Symbol], kind: str) -> Keys:
+        """Finds these plain symbols by what the user wrote."""
+        return self.derived(_keys, tuple(symbols), kind)
+
     def resolve(self, key: Key, symbols: Sequence[sp.Symbol], kind: str) -> sp.Symbol:
-        """Which of the plain symbols a key means: a symbol, a function of time or a name."""
-        if isinstance(key, sp.Basic) and plain_symbol(key) in symbols:
-            return plain_symbol(key)
-        named = {name_of(as_written(symbol)): symbol for symbol in symbols}
-        name = key if isinstance(key, str) else name_of(key)
-        if name not in named:
-            raise ValueError(unknown(kind, name, named))
-        if isinstance(key, sp.Basic):
-            raise ValueError(
-                f"Two different symbols are called {name}. Create it once and use it throughout."
-            )
-        return named[name]
+        """Which of the plain symbols a key means: a symbol, an entry, a function or a name."""
+        if isinstance(found := self.keys(symbols, kind)[key], Block):
+            raise TypeError(f"Expected one {kind}, but {key} is an array. Name an entry of it.")
+        return found
 
     def _check_controls(self) -> None:
         if not self.controls or not all(u.is_Symbol for u in self.controls):
@@ -176,18 +171,22 @@ class ProblemStatement:
     def _read_bounds(self, bounds: Bounds | None) -> dict[sp.Symbol, tuple[sp.Expr, sp.Expr]]:
         variables = (*self.states, *self.controls)
         box = dict.fromkeys(variables, (-sp.oo, sp.oo))
-        for key, pair in _dict(bounds, "bounds").items():
-            variable = self.resolve(key, variables, "state or control")
-            if np.shape(cast(ArrayLike, pair)) != (2,):
+        pairs = _dict(bounds, "bounds")
+        for key, pair in pairs.items():
+            if not (isinstance(pair, (tuple, list, np.ndarray)) and len(pair) == 2):
                 raise TypeError(f"The bounds of {key} must be a pair (lower, upper), not {pair!r}.")
+        keys = self.keys(variables, "state or control")
+        lowers, uppers = (keys.spread({x: pair[k] for x, pair in pairs.items()}) for k in (0, 1))
+        for variable in lowers:
+            pair = lowers[variable], uppers[variable]
             lower, upper = (
                 absent if end is None else self.system.in_symbols(end)
                 for end, absent in zip(pair, (-sp.oo, sp.oo), strict=True)
             )
             if any(end.has(*variables, self.time) for end in (lower, upper)):
-                raise ValueError(f"A bound of {key} is not constant. Put it in constraints=.")
+                raise ValueError(f"A bound of {variable} is not constant. Put it in constraints=.")
             if (upper - lower).is_negative or (upper - lower).has(sp.nan):
-                raise ValueError(f"The bounds ({lower}, {upper}) of {key} are not in order.")
+                raise ValueError(f"The bounds ({lower}, {upper}) of {variable} are not in order.")
             box[variable] = lower, upper
         return box
 
@@ -195,10 +194,11 @@ class ProblemStatement:
         self, relations: Iterable[sp.Basic] | sp.Basic, argument: str
     ) -> tuple[tuple[sp.Expr, ...], tuple[sp.Expr, ...]]:
         """The expressions that must be zero, and those that must be at most zero."""
-        equal, below = [], []
+        equal: list[sp.Expr] = []
+        below = []
         for relation in (part for x in _listed(relations) for part in _conjuncts(x)):
             if isinstance(relation, sp.Eq):
-                equal.append(self.system.in_symbols(relation.lhs - relation.rhs))
+                equal += map(self.system.in_symbols, flattened(relation.lhs - relation.rhs))
             elif isinstance(relation, sp.Le | sp.Lt | sp.Ge | sp.Gt):
                 below.append(self.system.in_symbols(relation.lts - relation.gts))
             elif relation is not sp.true:
@@ -233,10 +233,8 @@ def values_at(values: Values, t: Floats) -> list[Floats]:
     return [x(t) if isinstance(x, Signal) else x for x in values.values()]
 
 
-def as_written(expression: sp.Basic) -> sp.Basic:
-    """Put back the functions of time that plain symbols stand for."""
-    functions = {x: x.function for x in expression.free_symbols if hasattr(x, "function")}
-    return expression.xreplace(functions)
+def _keys(_: ProblemStatement, symbols: Sequence[sp.Symbol], kind: str) -> Keys:
+    return Keys(symbols, kind)
 
 
 def _listed(given: Iterable[sp.Basic] | sp.Basic) -> list[sp.Basic]:

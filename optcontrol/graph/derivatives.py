@@ -171,15 +171,8 @@ def _partials(node: Node, slopes: Container[Node]) -> list[tuple[Node, Node]]:
     operation = OPERATIONS[node.op]
     if operation.partials is None:
         return []
-    found = []
-    partials = operation.partials(node, *node.args)
-    for k, (argument, partial) in enumerate(zip(node.args, partials, strict=True)):
-        if argument in slopes:
-            if partial is None:
-                raise ValueError(f"{node.op} cannot be differentiated by its argument {k + 1}.")
-            if as_node(partial) is not ZERO:
-                found.append((argument, as_node(partial)))
-    return found
+    partials = zip(node.args, map(as_node, operation.partials(node, *node.args)), strict=True)
+    return [(x, partial) for x, partial in partials if x in slopes and partial is not ZERO]
 
 
 def _chained(partial: Node, slope: Node, singular: bool) -> Node:

@@ -22,7 +22,7 @@ from optcontrol.graph.nodes import (
     where,
 )
 from optcontrol.graph.program import Program
-from optcontrol.graph.table import call, hurwitz_zeta, lambert_w
+from optcontrol.graph.table import call, hurwitz_zeta, lambert_w, sinc
 from optcontrol.graph.traversal import substituted
 
 
@@ -46,12 +46,41 @@ def _polygamma(order: Node, x: Node) -> Node:
 
 
 def _binomial(n: Node, k: Node) -> Node:
+    """A polynomial if k is a whole number, and so defined for negative integers too."""
+    if k.value is not None and k.value in range(_LONGEST_PRODUCT):
+        return math.prod(((n - j) / (j + 1) for j in range(int(k.value))), start=ONE)
     return 1 / ((n + 1) * call("beta", n - k + 1, k + 1))
 
 
+def _zeta(s: Node, q: Node = ONE) -> Node:
+    """Riemann's is reflected from the right half plane (DLMF 25.4.2)."""
+    if q is not ONE:
+        return hurwitz_zeta(s, q)
+    left = s < -0.5
+    factor = 2 * constant(2 * math.pi) ** (s - 1) * call("sin", math.pi / 2 * s)
+    return where(left, factor * call("gamma", 1 - s), 1) * hurwitz_zeta(where(left, 1 - s, s), q)
+
+
+def _spherical(name: str, order: Node, x: Node, parity: Node) -> Node:
+    """From the Bessel function of half an order more (DLMF 10.47.3 and 10.47.14)."""
+    value = (math.pi / 2 / abs(x)) ** 0.5 * call(name, order + 0.5, abs(x))
+    return where(x < 0, constant(-1) ** parity, 1) * value
+
+
+def _spherical_j(n: Node, x: Node) -> Node:
+    """Its series stands in near zero (DLMF 10.53.1)."""
+    series = ONE
+    for k in (3, 2, 1):
+        series = 1 - series * x * x / (2 * k * (2 * n + (2 * k + 1)))
+    series *= math.sqrt(math.pi) / 2 * (x / 2) ** n / call("gamma", n + 1.5)
+    return where(abs(x) < 0.05, series, _spherical("jv", n, x, n))
+
+
+_LONGEST_PRODUCT = 64
 _SAME_NAME = (
     *("exp", "log", "erf", "erfc", "floor", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "gamma", "beta", "erfi", "erfinv"),
+    "erfcinv",
 )
 _OTHER_NAME = {
     sp.ceiling: "ceil",
@@ -94,7 +123,7 @@ _FUNCTIONS: dict[type, Callable[..., Node]] = {
     sp.Heaviside: _step,
     sp.Mod: lambda a, b: a - b * call("floor", a / b),
     sp.frac: lambda x: x - call("floor", x),
-    sp.sinc: lambda x: where(call("ne", x, 0), call("sin", x) / x, 1),
+    sp.sinc: sinc,
     sp.sec: lambda x: 1 / call("cos", x),
     sp.csc: lambda x: 1 / call("sin", x),
     sp.cot: lambda x: call("cos", x) / call("sin", x),
@@ -105,6 +134,8 @@ _FUNCTIONS: dict[type, Callable[..., Node]] = {
     sp.csch: lambda x: 1 / call("sinh", x),
     sp.coth: lambda x: 1 / call("tanh", x),
     sp.acoth: lambda x: call("atanh", 1 / x),
+    sp.asech: lambda x: call("acosh", 1 / x),
+    sp.acsch: lambda x: call("asinh", 1 / x),
     sp.re: lambda x: x,
     sp.im: lambda x: ZERO,
     sp.conjugate: lambda x: x,
@@ -115,10 +146,9 @@ _FUNCTIONS: dict[type, Callable[..., Node]] = {
     sp.digamma: lambda x: call("psi", x),
     sp.lowergamma: lambda a, x: call("gamma", a) * call("gammainc", a, x),
     sp.uppergamma: lambda a, x: call("gamma", a) * call("gammaincc", a, x),
-    sp.zeta: lambda s, q=ONE: hurwitz_zeta(s, q),
-    sp.erfcinv: lambda x: call("erfinv", 1 - x),
-    sp.jn: lambda n, x: (math.pi / 2 / x) ** 0.5 * call("jv", n + 0.5, x),
-    sp.yn: lambda n, x: (math.pi / 2 / x) ** 0.5 * call("yv", n + 0.5, x),
+    sp.zeta: _zeta,
+    sp.jn: _spherical_j,
+    sp.yn: lambda n, x: _spherical("yv", n, x, n + 1),
 }
 # These have other forms, with more arguments, that are not supported.
 _OF_ONE_ARGUMENT: dict[type, Callable[[Node], Node]] = {
@@ -204,7 +234,9 @@ class _Converter:
             return _FUNCTIONS[kind](*map(self, arguments))
         if kind in _OF_ONE_ARGUMENT and len(arguments) == 1:
             return _OF_ONE_ARGUMENT[kind](self(arguments[0]))
-        if expression.is_Symbol:
+        if kind is sp.expint and arguments[0] == 1:
+            return -call("expi", -self(arguments[1]))
+        if expression.is_symbol:
             raise ValueError(
                 f"{expression} has no value: it is not a state, the time or a parameter."
             )

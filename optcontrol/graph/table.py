@@ -9,15 +9,16 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
-from optcontrol.graph.nodes import Node, Operand, apply, as_node, sign, where
+from optcontrol.graph.nodes import ZERO, Node, Operand, apply, as_node, sign, where
 
 
 class Operation(NamedTuple):
-    partials: Callable[..., Sequence[Operand | None]] | None = None
-    """From the result and the arguments, the slope by each argument, or None where there is no
-    formula for it. Without this function, the result is constant between its jumps."""
+    partials: Callable[..., Sequence[Operand]] | None = None
+    """From the result and the arguments, the slope by each argument. Without this function, the
+    result is constant between its jumps."""
     value: Callable[..., object] | str | None = None
     """A Python operator, or the name of a method of the back end."""
     singular: tuple[int, ...] = ()
@@ -30,7 +31,7 @@ def call(name: str, *arguments: Operand) -> Node:
     return apply(name, *map(as_node, arguments))
 
 
-def _special(partials: Callable[..., Sequence[Operand | None]], *singular: int) -> Operation:
+def _special(partials: Callable[..., Sequence[Operand]], *singular: int) -> Operation:
     return Operation(partials, singular=singular, special=True)
 
 
@@ -39,18 +40,51 @@ def _share(a: Node, b: Node) -> tuple[Node, Node]:
     return where(a < b, 0, where(b < a, 1, 0.5)), where(a < b, 1, where(b < a, 0, 0.5))
 
 
+def _by_order(name: str, order: Node, x: Node, step: Operand) -> Node:
+    """A slope that has no closed form, to about ten digits by central differences."""
+    near, far = (call(name, order + k * step, x) - call(name, order - k * step, x) for k in (1, 2))
+    return (8 * near - far) / (12 * step)
+
+
 def _bessel(name: str, lower: float, higher: float) -> Operation:
     """Its slope is a combination of the neighbouring orders (DLMF 10.6.1 and 10.29.1)."""
     return _special(
         lambda _, order, x: [
-            None,
+            _by_order(name, order, x, 2.0**-11),
             lower * call(name, order - 1, x) + higher * call(name, order + 1, x),
         ]
     )
 
 
-def _gamma_density(a: Node, x: Node) -> Node:
-    return call("exp", call("xlogy", a - 1, x) - x - call("gammaln", a))
+def _incomplete_gamma(name: str, sign: float) -> Operation:
+    def partials(_: Node, a: Node, x: Node) -> list[Node]:
+        density = call("exp", call("xlogy", a - 1, x) - x - call("gammaln", a))
+        return [_by_order(name, a, x, 2.0**-11 * a / (1 + a) ** 0.5), sign * density]
+
+    return _special(partials, 1)
+
+
+def _near_zero(x: Node, reach: float, coefficients: Sequence[float], elsewhere: Node) -> Node:
+    """A power series where a formula is 0/0, or its slopes would lose their digits."""
+    series = reduce(lambda total, c: total * x + c, reversed(coefficients), ZERO)
+    return where(abs(x) < reach, series, elsewhere)
+
+
+def sinc(x: Node) -> Node:
+    terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(5)]
+    return _near_zero(x * x, 0.01, terms, call("sin", x) / x)
+
+
+def _elliptic_slope(m: Node, second_kind: bool) -> Node:
+    """Of a complete elliptic integral (DLMF 19.4.1, 19.4.2, 19.5.1 and 19.5.2)."""
+    first, second = call("ellipk", m), call("ellipe", m)
+    terms = [
+        math.pi / 2 * k * (math.comb(2 * k, k) / 4**k) ** 2 / (1 - 2 * k * second_kind)
+        for k in range(1, 9)
+    ]
+    return _near_zero(
+        m, 0.01, terms, ((second if second_kind else second / (1 - m)) - first) / (2 * m)
+    )
 
 
 def _bell(x: Node) -> Node:
@@ -58,14 +92,24 @@ def _bell(x: Node) -> Node:
 
 
 def hurwitz_zeta(s: Node, q: Node) -> Node:
-    """Σ (q + k)⁻ˢ by the Euler–Maclaurin formula (DLMF 25.11.43), for q above −12."""
-    shifted = q + 24
-    total = sum(((q + k) ** -s for k in range(24)), shifted**-s * (shifted / (s - 1) + 0.5))
-    term = s * shifted ** (-s - 1)
+    """Σ (q + k)⁻ˢ. Below s = −4 rounding would spoil it, so it is NaN.
+
+    The 24 terms nearest to the pole are added up. Those on either side are far from it.
+    """
+    far = q < -12
+    first = where(far, q - call("floor", q) - 12, q)
+    total = sum(((first + k) ** -s for k in range(24)), _zeta_tail(s, first + 24))
+    before = as_node(-1) ** s * (_zeta_tail(s, 1 - first) - _zeta_tail(s, 1 - q))
+    return where(s < -4, math.nan, total + where(far, before, 0))
+
+
+def _zeta_tail(s: Node, q: Node) -> Node:
+    """Σ (q + k)⁻ˢ for q above 12, by the Euler–Maclaurin formula (DLMF 25.11.43)."""
+    total, term = q**-s * (q / (s - 1) + 0.5), s * q ** (-s - 1)
     for k, bernoulli in enumerate([1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730], 1):
         total += bernoulli / math.factorial(2 * k) * term
-        term *= (s + (2 * k - 1)) * (s + 2 * k) / (shifted * shifted)
-    return where(q > -12, total, math.nan)
+        term *= (s + (2 * k - 1)) * (s + 2 * k) / (q * q)
+    return total
 
 
 def lambert_w(x: Node) -> Node:
@@ -141,14 +185,15 @@ OPERATIONS: dict[str, Operation] = {
     "gammaln": _special(lambda r, x: [call("psi", x)]),
     "psi": _special(lambda r, x: [hurwitz_zeta(as_node(2), x)]),
     "beta": _special(_beta_slopes),
-    "gammainc": _special(lambda r, a, x: [None, _gamma_density(a, x)], 1),
-    "gammaincc": _special(lambda r, a, x: [None, -_gamma_density(a, x)], 1),
+    "gammainc": _incomplete_gamma("gammainc", 1),
+    "gammaincc": _incomplete_gamma("gammaincc", -1),
     "xlogy": _special(lambda r, a, b: [call("log", b), a / b], 0, 1),
     "erfi": _special(lambda r, x: [_bell(x * x)]),
     "erfcx": _special(lambda r, x: [2 * x * r - 2 / math.sqrt(math.pi)]),
     "erfinv": _special(lambda r, x: [1 / _bell(-r * r)]),
+    "erfcinv": _special(lambda r, x: [-1 / _bell(-r * r)]),
     "expi": _special(lambda r, x: [call("exp", x) / x]),
-    "sici:0": _special(lambda r, x: [where(call("eq", x, 0), 1, call("sin", x) / x)]),
+    "sici:0": _special(lambda r, x: [sinc(x)]),
     "sici:1": _special(lambda r, x: [call("cos", x) / x], 0),
     "fresnel:0": _special(lambda r, x: [call("sin", math.pi / 2 * x * x)]),
     "fresnel:1": _special(lambda r, x: [call("cos", math.pi / 2 * x * x)]),
@@ -156,8 +201,8 @@ OPERATIONS: dict[str, Operation] = {
     "airy:1": _special(lambda r, x: [x * call("airy:0", x)]),
     "airy:2": _special(lambda r, x: [call("airy:3", x)]),
     "airy:3": _special(lambda r, x: [x * call("airy:2", x)]),
-    "ellipk": _special(lambda r, m: [(call("ellipe", m) / (1 - m) - r) / (2 * m)]),
-    "ellipe": _special(lambda r, m: [(r - call("ellipk", m)) / (2 * m)]),
+    "ellipk": _special(lambda r, m: [_elliptic_slope(m, second_kind=False)]),
+    "ellipe": _special(lambda r, m: [_elliptic_slope(m, second_kind=True)]),
     "jv": _bessel("jv", 0.5, -0.5),
     "yv": _bessel("yv", 0.5, -0.5),
     "iv": _bessel("iv", 0.5, 0.5),

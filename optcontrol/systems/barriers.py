@@ -11,6 +11,7 @@ from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.nodes import ZERO
 from optcontrol.graph.program import Program
 from optcontrol.systems.equations import Barrier
+from optcontrol.systems.expressions import instances, subexpressions
 from optcontrol.systems.jumps import switches_in
 
 MOST_BARRIERS = 32
@@ -27,16 +28,17 @@ def find_barriers(
 ) -> list[Barrier] | None:
     """Those that the state or a signal places, or None if they are too many to watch."""
     placing = {*inputs[states.start :], *signal_terms}
-    steep = {_signed(x.args[0], placing) for rate in rates for x in rate.atoms(*_LEVELLING)}
-    sharp = {x.argument for rate in rates for x in switches_in(rate) if not x.periodic}
-    found = [
-        (argument, group is sharp)
-        for group in (steep, sharp)
-        for argument in group
-        if argument.free_symbols & placing and not argument.has(sp.I)
-    ]
-    if len(found) > MOST_BARRIERS:
-        return None
+    levelling = (x.args[0] for x in instances(subexpressions(rates), *_LEVELLING))
+    sharp = (x.argument for x in switches_in(*rates) if not x.periodic)
+    found = set()
+    for group in (levelling, sharp):
+        for argument in group:
+            if argument.free_symbols & placing:
+                signed = argument if group is sharp else _signed(argument, placing)
+                if not signed.has(sp.I):
+                    found.add((signed, group is sharp))
+                if len(found) > MOST_BARRIERS:
+                    return None
 
     def barrier(argument: sp.Expr, is_sharp: bool) -> Barrier:
         program = to_program([argument], inputs)

@@ -11,11 +11,14 @@ from optcontrol._core.trajectory import Trajectory
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.callables import CallableHamiltonian
 from optcontrol.systems.euler_lagrange import Jet
-from optcontrol.systems.ode import ODE, as_expression, name_of, plain_symbol, time_of
+from optcontrol.systems.expressions import ENTRIES, flattened, instances, subexpressions
+from optcontrol.systems.ode import ODE, as_expression, as_written, name_of, plain_symbol, time_of
 
 
 class Hamiltonian(ODE):
     """q̇ = ∂H/∂p and ṗ = −∂H/∂q: an `ODE` whose state is (q, p).
+
+    q and p are each a variable, a matrix, an `IndexedBase`, or a list of those.
 
     H may also be a torch callable `H(q, p)`, or `H(t, q, p)` with `time=True`. Its state is then a
     pair (q, p), or one tensor with q and p as the halves of its last axis.
@@ -31,29 +34,35 @@ class Hamiltonian(ODE):
     """For a system from a Lagrangian, each p in terms of q and q̇."""
 
     def __new__(cls, H: Any = None, q: Any = (), p: Any = (), time: Any = None) -> Any:
-        if callable(H) and not isinstance(H, sp.Basic):
+        if callable(H) and not isinstance(H, sp.Basic | sp.MatrixBase):
             return CallableHamiltonian(H, time=bool(time))
         return super().__new__(cls)
 
     def __init__(
-        self, H: Any, q: Sequence[sp.Expr] = (), p: Sequence[sp.Expr] = (), time: Any = None
+        self, H: object, q: object = (), p: object = (), time: sp.Symbol | None = None
     ) -> None:
         self.H = as_expression(H)
-        self.q, self.p = (tuple([x] if isinstance(x, sp.Basic) else x) for x in (q, p))
+        self.q, self.p = (flattened(x, subexpressions([self.H])) for x in (q, p))
         if not self.q or len(self.q) != len(self.p) or len({*self.q, *self.p}) < 2 * len(self.q):
             raise ValueError(
                 f"q and p must list equally many distinct symbols; got q={q} and p={p}."
             )
         time = time_of((*self.q, *self.p), time)
         by_q, by_p = self._slopes(self.H)
-        rates = dict(zip((*self.q, *self.p), (*by_p, *(-slope for slope in by_q)), strict=True))
-        self._define(rates, time, positions=len(self.q))
+        rates = *by_p, *(-slope for slope in by_q)
+        self._define((*self.q, *self.p), rates, time, positions=len(self.q))
 
     def _slopes(self, expression: sp.Expr) -> tuple[list[sp.Expr], list[sp.Expr]]:
-        symbols = {state: plain_symbol(state) for state in (*self.q, *self.p)}
-        written = {symbol: state for state, symbol in symbols.items()}
-        slopes = gradient(expression.xreplace(symbols), list(written))
-        slopes = [slope.xreplace(written) for slope in slopes]
+        """Term by term, so that a long sum costs its length and not the square of that."""
+        states = *self.q, *self.p
+        entries = instances(subexpressions([expression]), *ENTRIES)
+        symbols = {x: plain_symbol(x) for x in dict.fromkeys([*states, *entries])}
+        parts: dict[sp.Symbol, list[sp.Expr]] = {symbols[x]: [] for x in states}
+        for term in sp.Add.make_args(expression.xreplace(symbols)):
+            present = [x for x in term.free_symbols if x in parts]
+            for x, slope in zip(present, gradient(term, present), strict=True):
+                parts[x].append(slope)
+        slopes = [as_written(sp.Add(*own)) for own in parts.values()]
         return slopes[: len(self.q)], slopes[len(self.q) :]
 
     @classmethod
@@ -63,7 +72,7 @@ class Hamiltonian(ODE):
         The momentum of `a` is the symbol `p_a`. A dict `y0` may give `a.diff(t)` in its place, and
         `sol[a.diff(t)]` is the velocity.
         """
-        jet = Jet(coordinates)
+        jet = Jet(flattened(coordinates))
         lagrangian = jet.to_symbols(as_expression(L))
         for q in jet.coordinates:
             if jet.order(lagrangian, q) > 1:
@@ -82,7 +91,7 @@ class Hamiltonian(ODE):
         }
         return system
 
-    def in_symbols(self, expression: Any) -> sp.Expr:
+    def in_symbols(self, expression: object) -> sp.Expr:
         return super().in_symbols(as_expression(expression).xreplace(self.velocities))
 
     @property
@@ -90,7 +99,7 @@ class Hamiltonian(ODE):
         """Whether H = T(p) + V(q), as the explicit symplectic methods need."""
         return self.equations.separable
 
-    def poisson_bracket(self, f: Any, g: Any) -> sp.Expr:
+    def poisson_bracket(self, f: object, g: object) -> sp.Expr:
         """{f, g} = Σ ∂f/∂q ∂g/∂p − ∂f/∂p ∂g/∂q. A conserved f(q, p) has {f, H} = 0."""
         (f_q, f_p), (g_q, g_p) = (
             self._slopes(as_expression(x).xreplace(self.velocities)) for x in (f, g)

@@ -12,13 +12,19 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.types import Floats
+from optcontrol.graph import derivatives
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.program import Program
 from optcontrol.systems.calculus import derivative
 from optcontrol.systems.crossings import Search, check_count, merged
+from optcontrol.systems.expressions import instances, subexpressions
 from optcontrol.systems.layout import FLOAT64
 
 MOST_JUMPS = 1_000_000
+_SWITCHING = (
+    *(sp.Rel, sp.Heaviside, sp.sign, sp.Abs, sp.Max, sp.Min),
+    *(sp.floor, sp.ceiling, sp.frac, sp.Mod),
+)
 _NO_SIGNALS = np.array([[[-np.inf, np.inf]]])
 
 
@@ -31,20 +37,19 @@ class Switch:
     continuous: bool = False
 
 
-def switches_in(node: sp.Basic) -> Iterator[Switch]:
+def switches_in(*expressions: sp.Basic) -> Iterator[Switch]:
     """Inner ones first, since an outer argument is smooth only between their times."""
-    for argument in node.args:
-        yield from switches_in(argument)
-    if isinstance(node, sp.Rel):
-        yield Switch(node.lhs - node.rhs)
-    elif isinstance(node, sp.Heaviside | sp.sign | sp.Abs):
-        yield Switch(node.args[0], continuous=isinstance(node, sp.Abs))
-    elif isinstance(node, sp.Max | sp.Min):
-        yield from (Switch(a - b, continuous=True) for a, b in combinations(node.args, 2))
-    elif isinstance(node, sp.floor | sp.ceiling | sp.frac):
-        yield Switch(node.args[0], periodic=True)
-    elif isinstance(node, sp.Mod):
-        yield Switch(node.args[0] / node.args[1], periodic=True)
+    for node in instances(subexpressions(expressions), *_SWITCHING):
+        if isinstance(node, sp.Rel):
+            yield Switch(node.lhs - node.rhs)
+        elif isinstance(node, sp.Heaviside | sp.sign | sp.Abs):
+            yield Switch(node.args[0], continuous=isinstance(node, sp.Abs))
+        elif isinstance(node, sp.Max | sp.Min):
+            yield from (Switch(a - b, continuous=True) for a, b in combinations(node.args, 2))
+        elif isinstance(node, sp.Mod):
+            yield Switch(node.args[0] / node.args[1], periodic=True)
+        else:
+            yield Switch(node.args[0], periodic=True)
 
 
 def distinct_rows(values: Sequence[Floats]) -> tuple[np.ndarray, np.ndarray | slice]:
@@ -80,9 +85,9 @@ class Switches:
         for switch in dict.fromkeys(switches):
             slope = derivative(switch.argument, time)
             if slope.has(time) or switch.argument.has(*terms) or any(switches_in(switch.argument)):
-                inputs = [time, *parameters, *terms]
-                programs = to_program([switch.argument], inputs), to_program([slope], inputs)
-                self._others.append((*programs, switch.periodic))
+                argument = to_program([switch.argument], [time, *parameters, *terms])
+                by_time = Program(derivatives.derivative(argument.outputs, 0))
+                self._others.append((argument, by_time, switch.periodic))
             else:
                 at_zero = switch.argument.xreplace({time: sp.S.Zero})
                 self._linear.append((to_program([at_zero, slope], parameters), switch.periodic))
@@ -161,7 +166,7 @@ class Jumps(Switches):
         known = {time, *constants, *terms}
         switches = [
             switch
-            for switch in dict.fromkeys(s for rate in rates for s in switches_in(rate))
+            for switch in dict.fromkeys(switches_in(*rates))
             if time in switch.argument.free_symbols <= known
             and not (switch.continuous and switch.argument.has(*terms))  # it is not stepped over
         ]

@@ -20,6 +20,13 @@ APPROACH = (81.0, 27.0, 9.0, 3.0, 1.0)
 """The distances from a pole at which the field is looked at, as multiples of `closest`."""
 
 _STATE_SIZES = (1.0, -3.0, 100.0)
+
+
+def _at_gamma_poles(x: sp.Expr) -> sp.Expr:
+    """Zero at 0, −1, −2 and so on, and nowhere else."""
+    return sp.sin(sp.pi * sp.Min(x, sp.S.Half))
+
+
 _DIVISORS: dict[type, Any] = {
     sp.tan: sp.cos,
     sp.sec: sp.cos,
@@ -27,6 +34,11 @@ _DIVISORS: dict[type, Any] = {
     sp.csc: sp.sin,
     sp.coth: sp.Id,
     sp.csch: sp.Id,
+    sp.gamma: _at_gamma_poles,
+    sp.factorial: lambda x: _at_gamma_poles(x + 1),
+    sp.polygamma: lambda _, x: _at_gamma_poles(x),
+    sp.zeta: lambda s, *_: s - 1,
+    sp.yn: lambda _, x: x,
 }
 
 
@@ -54,7 +66,7 @@ def divisors(known: Known, expressions: Iterable[sp.Basic]) -> list[sp.Expr]:
     found = []
     for node in known.nodes(expressions):
         if type(node) in _DIVISORS:
-            found.append(_DIVISORS[type(node)](node.args[0]))
+            found.append(_DIVISORS[type(node)](*node.args))
         elif node.is_Pow and not node.exp.is_nonnegative:
             mixed = node.base.is_Add and not known.timed(node.base)
             found += sp.Mul.make_args(sp.factor_terms(node.base)) if mixed else [node.base]

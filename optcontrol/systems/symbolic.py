@@ -15,6 +15,7 @@ from optcontrol.graph.traversal import inputs_read, ordered
 from optcontrol.systems.barriers import find_barriers
 from optcontrol.systems.calculus import derivative
 from optcontrol.systems.equations import Barrier, Equations
+from optcontrol.systems.expressions import instances, subexpressions
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,10 +75,12 @@ class SymbolicEquations:
         """The largest |k| of the factors exp(kt)."""
         if self.autonomous:
             return None
-        timed = (x for x in (*self.rates, *self.events) if x.has(self.time))
-        exponents = {x.args[0] for expression in timed for x in expression.atoms(sp.exp)}
+        factors = instances(subexpressions([*self.rates, *self.events]), sp.exp)
+        exponents = {x.args[0] for x in factors if x.has(self.time)}
         slopes = {derivative(x, self.time) for x in exponents} - {sp.S.Zero}
-        sizes = [sp.Abs(k, evaluate=False) for k in slopes if k.free_symbols <= {*self.parameters}]
+        constants = {*self.parameters}
+        fixed = sorted((k for k in slopes if k.free_symbols <= constants), key=sp.default_sort_key)
+        sizes = [sp.Abs(k, evaluate=False) for k in fixed]
         return from_sympy([sp.Max(*sizes, evaluate=False)], self.inputs)[0] if sizes else None
 
     @cached_property

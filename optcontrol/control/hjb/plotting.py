@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from optcontrol._core.types import ArrayLike, Key, StateLike
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.statement import as_written
 from optcontrol.integrate.output.plotting import math_label
+from optcontrol.systems.ode import as_written
 
 
 class GridValues(Protocol):

@@ -16,8 +16,8 @@ import numpy as np
 from optcontrol._core.spans import Free
 from optcontrol.control.argmin import spread
 from optcontrol.control.hjb.equation import Equation
-from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.path import Outcome, evenly
+from optcontrol.systems.ode import as_written
 
 _SHARES = np.array([0, 2, 4, 16, 64])  # of an axis's length, added at each of its ends
 _SAMPLES = 2048  # in each box

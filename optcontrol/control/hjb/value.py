@@ -16,7 +16,7 @@ from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.history import History
 from optcontrol.control.policies import closed_loop, times_and_states
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.statement import as_written
+from optcontrol.systems.ode import as_written
 from optcontrol.systems.signals import Feedback, Signal
 
 if TYPE_CHECKING:

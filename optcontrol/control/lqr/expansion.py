@@ -192,7 +192,7 @@ def _path(
     problem: ControlProblem, given: Point, symbols: tuple[sp.Symbol, ...], kind: str
 ) -> Callable[[float], np.ndarray]:
     if isinstance(given, Mapping):
-        named = {problem.resolve(key, symbols, kind): value for key, value in given.items()}
+        named = problem.keys(symbols, kind).spread(given)
         given = [named.get(x, 0.0) for x in symbols]
     return lambda t: checked_array(kind, given(t) if callable(given) else given, (len(symbols),))
 

@@ -18,7 +18,7 @@ import numpy as np
 from optcontrol._solve import solve
 from optcontrol.control.lqr.linear_quadratic import Impulse, shift_by
 from optcontrol.control.lqr.surfaces import Across, Surfaces
-from optcontrol.control.statement import as_written
+from optcontrol.systems.ode import as_written
 
 Function = Callable[[float], np.ndarray]
 

@@ -14,13 +14,13 @@ import sympy as sp
 
 from optcontrol._core.meshes import subdivided
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.jumps import switches_in
+from optcontrol.systems.ode import as_written
 
 _SAMPLES = 8  # in each interval of the mesh
 _BISECTIONS = 30

@@ -11,11 +11,11 @@ import sympy as sp
 
 from optcontrol._core.types import ArrayLike, ExprLike, Key
 from optcontrol._solve import solve
-from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path, evenly, magnitudes
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.systems.layout import FLOAT64
+from optcontrol.systems.ode import as_written
 from optcontrol.systems.signals import Signal
 
 Curve = Callable[[np.ndarray], Any]
@@ -39,10 +39,7 @@ class Guess:
         """What is not given runs straight from its initial to its final value, or stays at zero."""
         problem, start = instance.problem, instance.start
         variables = (*problem.states, *problem.controls)
-        known = {
-            problem.resolve(key, (*variables, problem.time), "variable in the guess"): value
-            for key, value in given.items()
-        }
+        known = problem.keys((*variables, problem.time), "variable in the guess").spread(given)
         end = cast(float, known.get(problem.time, _plain_end(instance)))
         end = float(np.clip(float(end), *instance.end))
         if not start < end < np.inf:

@@ -15,10 +15,10 @@ from optcontrol._core.types import Floats
 from optcontrol.control.breakpoints import jump_times, switches_in_time
 from optcontrol.control.closed_forms import FULL_TURN
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.statement import Derived, Initial, Values, as_written, values_at
+from optcontrol.control.statement import Derived, Initial, Values, values_at
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.systems.layout import FLOAT64
-from optcontrol.systems.ode import ODE, plain_symbol
+from optcontrol.systems.ode import ODE, as_written, plain_symbol
 from optcontrol.systems.signals import Params, Signal
 
 

@@ -16,6 +16,8 @@ from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Outcome, Path, Residuals
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.posing.inputs import evaluate
+from optcontrol.systems.expressions import MATRICES, as_entries, read_shape
+from optcontrol.systems.ode import as_written
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -88,12 +90,14 @@ class Optimum:
         variables = (*problem.states, *problem.controls, *problem.pontryagin().costates)
         inputs = (*variables, problem.time, *problem.parameters)
         if isinstance(expression, str):
-            expression = problem.resolve(expression, inputs, "name")
-        if not isinstance(expression, sp.Basic):
+            expression = problem.keys(inputs, "name").named(expression)
+        if not isinstance(expression, (sp.Basic, *MATRICES)):
             raise TypeError(f"Expected a sympy expression, as in best[x], not {expression!r}.")
         columns = self.instance.columns(times, np.moveaxis(self._at(times), -1, 0))
-        program = to_program([problem.system.in_symbols(expression)], inputs)
-        return evaluate(program, [*columns])[..., 0][()]
+        entries = as_entries(expression, map(as_written, inputs))
+        program = to_program(map(problem.system.in_symbols, entries.flat), inputs)
+        values = evaluate(program, [*columns])
+        return values.reshape((*values.shape[:-1], *read_shape(entries)))[()]
 
     def __getitem__(self, expression: Key) -> np.ndarray:
         return self.evaluate(expression, self.t)

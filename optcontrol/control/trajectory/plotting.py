@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from optcontrol._core.types import Key
-from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.integrate.output.plotting import math_label
+from optcontrol.systems.ode import as_written
 
 
 def plot_optimum(

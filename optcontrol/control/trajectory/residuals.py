@@ -11,9 +11,9 @@ import sympy as sp
 from optcontrol.backends.llvm.function import NativeFunction
 from optcontrol.control.argmin import spread
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.graph.from_sympy import to_program
+from optcontrol.systems.ode import as_written
 
 _TRIALS_PER_CONTROL = 8
 _ROUNDING = 1e-12

@@ -3,37 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import as_array, is_complex, is_tensor
-from optcontrol._core.naming import unknown
+from optcontrol._core.types import Array, ArrayLike
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.events import Event
+from optcontrol.integrate.posing.keys import Block, Keys
+from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols
 from optcontrol.systems.layout import operations_for
-from optcontrol.systems.ode import ODE, name_of, plain_symbol
+from optcontrol.systems.ode import ODE, as_written, plain_symbol
 from optcontrol.systems.signals import Feedback, Signal
 from optcontrol.systems.symbolic import SymbolicEquations
 
+_VARYING = (Signal, Feedback)
 
-def resolve(key: Any, variables: Sequence[sp.Expr], kind: str) -> sp.Expr:
-    """The variable that a key of a dict means: itself, or the one with that name."""
-    if not isinstance(key, str) and key in variables:
-        return key
-    named = {name_of(variable): variable for variable in variables}
-    name = key if isinstance(key, str) else name_of(key)
-    if name not in named:
-        raise ValueError(unknown(kind, name, named))
-    if isinstance(key, str | sp.FunctionClass):
-        return named[name]
-    raise ValueError(
-        f"Two different symbols are called {name}: {sp.srepr(key)} and the system's "
-        f"{sp.srepr(named[name])}. Create it once and use it throughout."
-    )
+
+def state_keys(system: ODE) -> Keys:
+    """The states, and the velocities that may stand in for momenta."""
+    velocities = tuple(getattr(system, "velocities", ()))
+    cache, key = system.equations.cache, (Keys, "states", velocities)
+    if key not in cache:
+        cache[key] = Keys([*system.equations.states, *map(plain_symbol, velocities)], "state")
+    keys: Keys = cache[key]
+    return keys
+
+
+def _parameter_keys(system: ODE, others: tuple[sp.Expr, ...]) -> Keys:
+    """The parameters of the system and of the other expressions."""
+    if others:
+        return _more_parameter_keys(system, others)
+    cache = system.equations.cache
+    if Keys not in cache:
+        cache[Keys] = Keys(system.equations.parameters, "parameter")
+    keys: Keys = cache[Keys]
+    return keys
+
+
+@lru_cache(maxsize=32)
+def _more_parameter_keys(system: ODE, others: tuple[sp.Expr, ...]) -> Keys:
+    written = system.parameters_in([*system.equations.parameters, *others])
+    return Keys(map(plain_symbol, written), "parameter")
 
 
 def require_value(values: Mapping[sp.Symbol, Any], symbol: sp.Symbol) -> Any:
@@ -51,34 +67,77 @@ def bind_parameters(
     """The equations with these events and kinds of parameter, and the values by plain symbol."""
     if not (params or events):
         return system.equations, {}
-    conditions = [
+    conditions = tuple(
         system.in_symbols(e.condition) for e in events if isinstance(e.condition, sp.Basic)
-    ]
-    values = _parameter_values(system, params, conditions)
-    varying = [(x, _form(v)) for x, v in values.items() if isinstance(v, Signal | Feedback)]
+    )
+    varying: tuple[tuple[sp.Symbol, int | sp.Expr | None], ...] = ()
+    if set(map(type, params.values())) <= {float}:
+        keys = _parameter_keys(system, conditions)
+        # Sets and dicts hand on their hashes, so the usual case runs no Python for a parameter.
+        values = dict(params) if set(params) <= keys.plain else _values(system, params, keys)
+    else:
+        laws = (law for value in params.values() for law in _laws(system, value))
+        values = _values(system, params, _parameter_keys(system, (*conditions, *laws)))
+        varying = tuple((x, _form(v)) for x, v in values.items() if isinstance(v, _VARYING))
     if not (varying or conditions):
         return system.equations, values
-    return _specialised(system.equations, tuple(varying), tuple(conditions)), values
+    return _specialised(system.equations, varying, conditions), values
 
 
-def _parameter_values(
-    system: ODE, params: Mapping[Any, Any], conditions: Sequence[sp.Expr]
-) -> dict[sp.Symbol, Any]:
-    if not params:
-        return {}
-    given = {key: _parameter_value(system, key, value) for key, value in params.items()}
-    others = [
-        *conditions,
-        *(
-            v.policy
-            for v in given.values()
-            if isinstance(v, Feedback) and isinstance(v.policy, sp.Basic)
-        ),
-    ]
-    known = system.parameters
-    if others:
-        known = system.parameters_in([*map(plain_symbol, known), *others])
-    return {plain_symbol(resolve(key, known, "parameter")): value for key, value in given.items()}
+def _is_symbolic(feedback: Feedback) -> bool:
+    return isinstance(feedback.policy, (sp.Basic, *MATRICES)) or not callable(feedback.policy)
+
+
+def _laws(system: ODE, value: object) -> Iterable[sp.Expr]:
+    """The symbolic feedback in a parameter's value."""
+    if isinstance(value, Feedback) and _is_symbolic(value):
+        return map(system.in_symbols, as_entries(value.policy).flat)
+    return [x for item in value for x in _laws(system, item)] if _is_mixed(value) else ()
+
+
+def _is_mixed(value: object) -> TypeGuard[list[object] | tuple[object, ...]]:
+    """Whether it is a list with a signal or feedback in it."""
+    return isinstance(value, (list, tuple)) and any(
+        isinstance(item, _VARYING) or _is_mixed(item) for item in value
+    )
+
+
+def _values(system: ODE, params: Mapping[Any, Any], keys: Keys) -> dict[sp.Symbol, Any]:
+    """An entry that is given alone overrides its array's."""
+    wholes: dict[sp.Symbol, object] = {}
+    values = {}
+    for key, value in params.items():
+        found = keys[key]
+        if not isinstance(found, Block):
+            values[found] = value if type(value) is float else _parameter_value(system, key, value)
+        elif isinstance(value, Feedback) and _is_symbolic(value):
+            wholes.update((x, Feedback(system.in_symbols(v))) for x, v in found.pairs(value.policy))
+        elif _is_mixed(value):
+            wholes.update((x, _parameter_value(system, x, v)) for x, v in found.pairs(value))
+        elif isinstance(value, _VARYING):
+            raise TypeError(f"{key} is an array, so give a list with a value for each entry.")
+        else:
+            columns = found.select(as_array(_parameter_value(system, key, _vector(value, found))))
+            if isinstance(columns, np.ndarray):
+                columns = columns.astype(float, copy=False)
+            wholes.update(zip(found.symbols, _unstacked(columns), strict=True))
+    return wholes | values if wholes else values
+
+
+def _vector(value: object, block: Block) -> object:
+    """A matrix is sympy's way to write a vector too."""
+    if isinstance(value, sp.MatrixBase) and len(block.shape) == 1 and 1 in value.shape:
+        return sp.Array(list(value))
+    return value
+
+
+def _unstacked(columns: Array) -> Iterable[Array | float]:
+    """Along the last axis. Single numbers in float32 stay in it."""
+    if not isinstance(columns, np.ndarray):
+        return columns.unbind(-1)
+    if columns.ndim > 1 or columns.dtype == np.float32:
+        return np.moveaxis(columns, -1, 0)
+    return list(map(float, columns.tolist()))
 
 
 def _parameter_value(system: ODE, key: Any, value: Any) -> Any:
@@ -87,19 +146,26 @@ def _parameter_value(system: ODE, key: Any, value: Any) -> Any:
     if isinstance(value, Signal):
         return value
     if isinstance(value, Feedback):
-        python = callable(value.policy) and not isinstance(value.policy, sp.Basic)
-        return value if python else Feedback(system.in_symbols(value.policy))
+        return Feedback(system.in_symbols(value.policy)) if _is_symbolic(value) else value
     if isinstance(value, str) or callable(value) or getattr(value, "free_symbols", None):
         raise TypeError(
             f"The parameter {key} must be a number or an array, not {value!r}. For one that "
             "changes, use oc.Signal or oc.Feedback."
         )
-    array = as_array(value)
+    array = _as_numbers(value)
     if is_complex(array):
         raise TypeError(f"The parameter {key} is complex, but symbolic systems are real.")
-    if is_tensor(array):
+    if not isinstance(array, np.ndarray):
         return array.clone()  # the solution keeps the values that it was solved with
     return array.copy() if array.ndim else float(array)
+
+
+def _as_numbers(value: ArrayLike | sp.Basic) -> Array:
+    """A matrix of one entry is a number, and not a batch."""
+    if not isinstance(value, MATRICES):
+        return as_array(value)
+    entries = as_entries(value)
+    return as_array(entries.reshape(()) if entries.shape == (1, 1) else entries).astype(float)
 
 
 def _form(value: Signal | Feedback) -> int | sp.Expr | None:
@@ -128,11 +194,7 @@ def _specialised(
         tuple(x.xreplace(laws).xreplace(signals) for x in group)
         for group in (equations.rates, events)
     )
-    symbols = set().union(*(x.free_symbols for x in (*rates, *events))) - {
-        *equations.states,
-        time,
-        *terms,
-    }
+    symbols = free_symbols([*rates, *events]) - {*equations.states, time, *terms}
     if circular := symbols & laws.keys():
         raise ValueError(f"A feedback law uses {circular.pop()}, which is itself feedback.")
     parameters = tuple(sorted(symbols, key=sp.default_sort_key))
@@ -144,8 +206,12 @@ def _specialised(
 def initial_state(system: ODE, y0: Any, values: dict[sp.Symbol, Any], t0: Any) -> Any:
     size = len(system.states)
     if hasattr(y0, "items"):
-        y0 = _from_dict(system, y0, values | {system.time: t0})
+        y0 = _from_dict(system, y0, values, t0)
+    elif isinstance(y0, sp.MatrixBase) and len(y0) == size:
+        y0 = list(y0)
     y0 = as_array(y0)
+    if (shape := system.shape) and y0.shape[-1:] != (size,) and y0.shape[-len(shape) :] == shape:
+        y0 = y0.reshape(*y0.shape[: -len(shape)], size)
     if y0.ndim == 0 and size == 1:
         y0 = y0.reshape(1)
     if y0.shape[-1:] != (size,):
@@ -162,23 +228,37 @@ def _require_real(parts: Iterable[Any]) -> None:
         raise TypeError("y0 is complex, but symbolic systems are real. Use a callable.")
 
 
-def _from_dict(system: ODE, y0: Mapping[Any, Any], values: Mapping[sp.Symbol, Any]) -> Any:
-    """States by symbol or name. Velocities may stand in for the momenta that they determine."""
-    velocities = list(getattr(system, "velocities", ()))
-    given = {
-        resolve(key, [*system.states, *velocities], "state"): as_array(x) for key, x in y0.items()
-    }
-    ops = operations_for([*given.values(), *filter(is_tensor, values.values())])
+def _from_dict(system: ODE, y0: Mapping[Any, Any], values: Mapping[sp.Symbol, Any], t0: Any) -> Any:
+    """States by symbol, name or array. Velocities may stand in for the momenta."""
+    keys, states = state_keys(system), system.equations.states
+    wholes: dict[sp.Symbol, Array | float] = {}
+    given: dict[sp.Expr, Any] = {}
+    for key, value in y0.items():
+        if isinstance(found := keys[key], Block):
+            array = found.select(_as_numbers(_vector(value, found)))
+            _require_real([array])
+            wholes.update(zip(found.symbols, _unstacked(array), strict=True))
+        else:
+            given[found] = value if type(value) in (float, int) else _as_numbers(value)
+    given = wholes | given
+    tensors = _tensors([*values.values(), t0])
+    if not tensors and set(map(type, given.values())) <= {float, int}:
+        with suppress(KeyError):
+            if len(given) == len(states):
+                return np.array([given[x] for x in states], float)
+    given = {state: as_array(x) for state, x in given.items()}
+    ops = operations_for([*given.values(), *tensors])
     _require_real(given.values())
-    given = {state: ops.array(x) for state, x in given.items()}
+    given = {as_written(state): ops.array(x) for state, x in given.items()}
+    velocities = list(getattr(system, "velocities", ()))
     if given.keys() & velocities:
         momenta = system.momenta  # type: ignore[attr-defined]
         if given.keys() & momenta.keys():
             raise ValueError("y0 may give the velocities or the momenta, but not some of each.")
-        constants = {
-            x: ops.array(v) for x, v in values.items() if not isinstance(v, Signal | Feedback)
+        constants = {**values, system.time: t0}.items()
+        inputs = given | {
+            as_written(x): ops.array(v) for x, v in constants if not isinstance(v, _VARYING)
         }
-        inputs = given | constants
         for state in (*system.states[: len(momenta)], *velocities):
             if state not in given:
                 raise ValueError(f"y0 has no value for {state}.")
@@ -192,8 +272,13 @@ def _from_dict(system: ODE, y0: Mapping[Any, Any], values: Mapping[sp.Symbol, An
         other = f", or for its velocity {stand_in[missing[0]]}" if missing[0] in stand_in else ""
         raise ValueError(f"y0 has no value for {missing[0]}{other}.")
     columns = [ops.array(given[state]) for state in system.states]
-    shape = common_batch((), [column.shape for column in columns])
-    return ops.xp.stack([ops.xp.broadcast_to(column, shape) for column in columns], -1)
+    shape = common_batch((), list(dict.fromkeys(column.shape for column in columns)))
+    columns = [x if x.shape == shape else ops.xp.broadcast_to(x, shape) for x in columns]
+    return ops.xp.stack(columns, -1)
+
+
+def _tensors(values: Iterable[object]) -> list[Array]:
+    return [x for x in values if type(x) is not float and is_tensor(x)]
 
 
 def common_batch(batch: tuple[int, ...], shapes: Sequence[Any]) -> tuple[int, ...]:

@@ -20,11 +20,12 @@ from optcontrol.integrate.posing.binding import (
     common_batch,
     initial_state,
     require_value,
-    resolve,
 )
+from optcontrol.integrate.posing.keys import Keys
 from optcontrol.integrate.posing.models import Compiled, Model, per_row
 from optcontrol.integrate.posing.schedule import Segments, extent
 from optcontrol.systems.dynamics import Dynamics, GraphDynamics
+from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols, read_shape
 from optcontrol.systems.hazards import Hazards, Stops
 from optcontrol.systems.jumps import Jumps
 from optcontrol.systems.layout import FLOAT64, Layout, operations_for
@@ -178,30 +179,40 @@ class SymbolicModel(Model):
         return hazards.pole_near(values, t, t1)
 
     def evaluate(self, expression: Any, t: Any, y: Any) -> Any:
-        ops, equations = self.layout.ops, self.equations
+        """An array's own axes come last."""
+        system = self.system
         if isinstance(expression, str):
-            expression = resolve(expression, [*self.system.states, *self.system.parameters], "name")
-        if not isinstance(expression, sp.Basic):
+            expression = Keys([*system.equations.states, *self.values], "name").named(expression)
+        if not isinstance(expression, (sp.Basic, *MATRICES)):
             raise TypeError("Index a solution with a sympy expression, as in sol[x]; use sol.y[k].")
-        expression = self.system.in_symbols(expression)
-        if expression in equations.states:
-            return y[..., equations.states.index(expression)]
+        entries = as_entries(expression, [*system.states, *system.parameters])
+        columns = self._columns(list(map(system.in_symbols, entries.flat)), t, y)
+        if not (shape := read_shape(entries)):
+            return columns[0]
+        return self.layout.ops.xp.stack(columns, -1).reshape(*y.shape[:-1], *shape)
+
+    def _columns(self, expressions: list[sp.Expr], t: Any, y: Any) -> list[Any]:
+        ops, equations = self.layout.ops, self.equations
+        places = {x: k for k, x in enumerate(equations.states)}
+        if all(x in places for x in expressions):
+            return [y[..., places[x]] for x in expressions]
         laws = {x: v.policy for x, v in self.values.items() if isinstance(v, Feedback)}
-        expression = expression.xreplace({x: p for x, p in laws.items() if isinstance(p, sp.Basic)})
+        laws = {x: policy for x, policy in laws.items() if isinstance(policy, sp.Basic)}
+        expressions = [x.xreplace(laws) for x in expressions]
         t = t.reshape(t.shape + (1,) * (y.ndim - 1 - t.ndim))
-        inputs = {equations.time: t} | {x: y[..., i] for i, x in enumerate(equations.states)}
-        for symbol in expression.free_symbols & self.values.keys():
+        symbols = free_symbols(expressions)
+        inputs = {equations.time: t} | {x: y[..., k] for x, k in places.items() if x in symbols}
+        for symbol in symbols & self.values.keys():
             # The NaN of a row that has ended must not reach the gradient of a shared parameter.
             inputs[symbol] = ops.gate(
                 y[..., 0] == y[..., 0], self._along(self.values[symbol], t, y)
             )
         with np.errstate(all="ignore"):
-            (value,) = to_program([expression], list(inputs))(ops, list(inputs.values()))
-        return (
-            value
-            if expression.is_Boolean or expression.is_Relational
-            else ops.array(value) + 0 * y[..., 0]
-        )
+            values = to_program(expressions, list(inputs))(ops, list(inputs.values()))
+        return [
+            value if x.is_Boolean or x.is_Relational else ops.array(value) + 0 * y[..., 0]
+            for x, value in zip(expressions, values, strict=True)
+        ]
 
     def _along(self, value: Any, t: Any, y: Any) -> Any:
         """A parameter's values along a trajectory."""

@@ -11,14 +11,13 @@ from optcontrol._solve import solve
 from optcontrol.backends.llvm.host import register_width
 from optcontrol.control.closed_forms import clip
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.collocation.polynomials import DEGREE, Polynomials
 from optcontrol.control.trajectory.collocation.program import NonlinearProgram
 from optcontrol.control.trajectory.collocation.scales import Scales
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Residuals
 from optcontrol.control.trajectory.residuals import check_ends, check_points, of_state_alone, peaks
-from optcontrol.systems.ode import ODE
+from optcontrol.systems.ode import ODE, as_written
 
 _FRACTIONS = np.linspace(0, 1, 13)
 _STOPS = np.array([0.25, 0.6, 1.0])  # between the nodes, and the right edge

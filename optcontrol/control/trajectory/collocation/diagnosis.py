@@ -8,13 +8,13 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.statement import as_written
 from optcontrol.control.trajectory.collocation.kinks import is_norm
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Outcome, Path, evenly
 from optcontrol.control.trajectory.residuals import end_names, path_names
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.posing.inputs import evaluate
+from optcontrol.systems.ode import as_written
 
 if TYPE_CHECKING:
     from optcontrol.control.trajectory.collocation.assessment import Assessment

@@ -9,13 +9,12 @@ import sympy as sp
 
 from optcontrol.backends.llvm.function import NativeFunction
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.statement import as_written
 from optcontrol.graph.derivatives import directional, gradients
 from optcontrol.graph.from_sympy import from_sympy, from_sympy_at, to_program
 from optcontrol.graph.nodes import ONE, Node, inputs, where
 from optcontrol.graph.program import Program
 from optcontrol.graph.traversal import substituted
-from optcontrol.systems.ode import ODE
+from optcontrol.systems.ode import ODE, as_written
 
 
 class Extremals:
