@@ -6,6 +6,7 @@ The part `held_out` runs only when it is named. The exit status is 1 if a target
 """
 
 import inspect
+import itertools
 import math
 import os
 import statistics
@@ -159,20 +160,26 @@ def counting(problem):
     return CallableProblem(problem.name, fun, problem.span, problem.y0, stiff=problem.stiff)
 
 
-def time_at_error(run, error, target):
-    """The time at the target error, from a power law fitted to the runs around it.
+def times_at_error(runs, error, target):
+    """Each solver's time at the target error, from power laws fitted to its runs around it.
 
-    Half-decades of tolerance are too coarse to compare two solvers that are nearly level.
+    Half-decades of tolerance are too coarse to compare solvers that are nearly level. They take
+    turns, so that a slow spell of the machine falls on all of them.
     """
-    run = cache(run)
-    first = next(k for k, tol in enumerate(TOLERANCES) if error(run(tol)) <= target)
-    near = TOLERANCES[max(first - 2, 0) : first + 3]
-    errors = np.log([max(error(run(tol)), 1e-15) for tol in near])
-    seconds = np.log([best_time(partial(run.__wrapped__, tol), 0.05) for tol in near])
-    rise = np.polyfit(np.log(near), seconds, 1)[0] / max(
-        np.polyfit(np.log(near), errors, 1)[0], 0.5
-    )
-    return math.exp(seconds.mean() + rise * (math.log(target) - errors.mean()))
+    tolerances, errors = [], []
+    for run in runs:
+        reached = cache(lambda tol, run=run: max(error(run(tol)), 1e-15))
+        first = next(k for k, tol in enumerate(TOLERANCES) if reached(tol) <= target)
+        tolerances.append(TOLERANCES[max(first - 2, 0) :][:4])
+        errors.append([reached(tol) for tol in tolerances[-1]])
+    seconds = np.full((len(runs), 4), np.inf)
+    for _, k, solver in itertools.product(range(3), range(4), range(len(runs))):
+        started = time.process_time()
+        runs[solver](tolerances[solver][k])
+        seconds[solver, k] = min(seconds[solver, k], time.process_time() - started)
+    for x, log_errors, log_times in zip(*np.log([tolerances, errors, seconds]), strict=True):
+        rise = np.polyfit(x, log_times, 1)[0] / max(np.polyfit(x, log_errors, 1)[0], 0.5)
+        yield math.exp(log_times.mean() + rise * (math.log(target) - log_errors.mean()))
 
 
 def eager():
@@ -180,7 +187,7 @@ def eager():
     ring = 8 + np.random.default_rng(0).normal(0, 1, 100)
     smooth = (
         by_name["Lorenz"],
-        CallableProblem("Lorenz-96", by_name["Lorenz-96"].fun, (0, 2), ring, (8.0,)),
+        CallableProblem("Lorenz-96", by_name["Lorenz-96"].fun, (0, 1), ring, (8.0,)),
     )
     stiff = by_name["HIRES"], by_name["Fisher's equation"]
     rows = []
@@ -188,14 +195,9 @@ def eager():
         error = judge(problem)
         for method in IMPLICIT if problem.stiff else ("RK23", *EXPLICIT):
             target = 1e-3 if method == "RK23" else ERROR
-            theirs, stand_in, ours = (
-                time_at_error(run, error, target)
-                for run in (
-                    through(solve_ivp, problem, method),
-                    through(oc.solve_ivp, problem, method),
-                    through_solve(problem, OURS[method]),
-                )
-            )
+            runs = [through(function, problem, method) for function in (solve_ivp, oc.solve_ivp)]
+            runs.append(through_solve(problem, OURS[method]))
+            theirs, stand_in, ours = times_at_error(runs, error, target)
             size = len(problem.y0)
             rows.append(
                 (problem.name, size, method, target, 1e3 * theirs, theirs / stand_in, theirs / ours)

@@ -71,6 +71,10 @@ class EagerOperations(Operations):
     def factor(self, matrix: Array) -> Callable[[Array], Array]:
         """Prepare to solve with (..., n, n) matrices for (..., n, k) right-hand sides."""
 
+    def shifted_solver(self, matrix: Array, h: Scalar, block: Block) -> BlockSolver | None:
+        """A quicker way to `Jacobian.shifted` for this matrix and block, if there is one."""
+        return None
+
     def stack(self, vectors: Sequence[Vector]) -> Any:
         """Put vectors end to end."""
         return vectors[0] if len(vectors) == 1 else self.xp.concatenate(list(vectors), axis=-1)
@@ -212,6 +216,8 @@ class DenseMatrix:
 
     def shifted(self, h: Scalar, block: Block) -> BlockSolver:
         ops = self.ops
+        if solver := ops.shifted_solver(self.entries, h, block):
+            return solver
         rows = [ops.stack([(self * (-weight * h)).entries for weight in row]) for row in block]
         system = DenseMatrix(ops, ops.xp.concatenate(rows, axis=-2))
         solve = (system + system.identity()).solver()

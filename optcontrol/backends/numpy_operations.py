@@ -11,7 +11,7 @@ import numpy as np
 
 from optcontrol._core.types import ArrayLike, Floats
 from optcontrol.backends.eager import EagerOperations
-from optcontrol.backends.operations import Scalar, Vector
+from optcontrol.backends.operations import Block, BlockSolver, Scalar, Vector
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -26,6 +26,14 @@ def special(name: str, *arguments: np.ndarray | float) -> np.ndarray:
     function, _, index = name.partition(":")
     result: np.ndarray = getattr(scipy.special, function)(*arguments)
     return result[int(index)] if index else result
+
+
+@lru_cache
+def _lapack(dtype: np.dtype) -> Sequence[Callable[..., Any]]:
+    """The LU factorisation, and the solve with its factors."""
+    from scipy.linalg import get_lapack_funcs
+
+    return get_lapack_funcs(("getrf", "getrs"), dtype=dtype)
 
 
 class _Terms(list[Vector]):
@@ -95,11 +103,27 @@ class NumpyOperations(EagerOperations):
             total += base
         return total
 
+    def shifted_solver(self, matrix: np.ndarray, h: Any, block: Block) -> BlockSolver | None:
+        """For one row. A block [[a, b], [−b, a]] makes one complex system, for half the work."""
+        paired = len(block) == 2 and block[1] == (-block[0][1], block[0][0])
+        if matrix.ndim > 2 or type(h) is not float or not (paired or len(block) == 1):
+            return None
+        weight = complex(block[0][0], -block[0][1]) if paired else block[0][0]
+        system = np.multiply(matrix, -weight * h, order="F")
+        system.ravel("F")[:: len(system) + 1] += 1
+        decompose, substitute = _lapack(system.dtype)
+        factors, pivots, _ = decompose(system, overwrite_a=True)
+
+        def solve(b: Sequence[Any]) -> list[Vector]:
+            x = b[0] + 1j * b[1] if paired else b[0]
+            x = substitute(factors, pivots, x.reshape(-1, len(system)).T)[0].T.reshape(x.shape)
+            return [x.real, x.imag] if paired else [x]
+
+        return solve
+
     def factor(self, matrix: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         if matrix.ndim == 2:
-            from scipy.linalg import get_lapack_funcs
-
-            decompose, substitute = get_lapack_funcs(("getrf", "getrs"), (matrix,))
+            decompose, substitute = _lapack(matrix.dtype)
             factors, pivots, _ = decompose(matrix)
             return lambda columns: substitute(factors, pivots, columns)[0]
         singular = np.linalg.slogdet(matrix).sign == 0

@@ -176,6 +176,17 @@ class Operations(ABC):
     def clip(self, x: Operand, low: Scalar, high: Scalar) -> Operand | Numbers:
         return self.minimum(self.maximum(x, low), high)
 
+    def dyadic_power(self, x: Scalar, exponent: float) -> Scalar:
+        """For an exponent of a few bits in (0, 1). Unlike pow, square roots run in SIMD lanes."""
+        if isinstance(x, float):
+            return x**exponent
+        result: Scalar = 1.0
+        while exponent:
+            x, exponent = self.sqrt(x), 2 * exponent
+            if exponent >= 1:
+                result, exponent = result * x, exponent - 1
+        return result
+
     def invert(self, mask: Mask) -> Mask:
         return mask ^ True
 

@@ -194,13 +194,5 @@ def trusted_growth(error_order: int) -> float:
 
 
 def _root(ops: Operations, x: Scalar, degree: int) -> Scalar:
-    """Nearly x^(1/degree), by square roots: unlike pow, they run in SIMD lanes."""
-    result: Scalar = 1.0
-    remainder = max(2**_EXPONENT_BITS // degree, 1) / 2**_EXPONENT_BITS
-    if isinstance(x, float):
-        return x**remainder
-    while remainder:
-        x, remainder = ops.sqrt(x), 2 * remainder
-        if remainder >= 1:
-            result, remainder = result * x, remainder - 1
-    return result
+    """Nearly x^(1/degree)."""
+    return ops.dyadic_power(x, max(2**_EXPONENT_BITS // degree, 1) / 2**_EXPONENT_BITS)

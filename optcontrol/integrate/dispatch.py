@@ -13,6 +13,7 @@ from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
+from optcontrol.integrate.specialized import SpecializedDriver
 from optcontrol.integrate.state import STEP_FAILED
 from optcontrol.systems.layout import FLOAT64, operations_for
 
@@ -41,7 +42,7 @@ def run_on(backend: str, problem: Problem, show: Show) -> Run:
     model = problem.model
     ops = model.layout.ops
     if backend == ops.xp.__name__:
-        return EagerDriver(problem).run(show)
+        return SpecializedDriver(problem).run(show)
     assert isinstance(model, SymbolicModel)
     if backend == "llvm":
         precise = problem if ops is FLOAT64 else problem._replace(model=model.on(FLOAT64))

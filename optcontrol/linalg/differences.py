@@ -71,6 +71,12 @@ def _magnitude(ops: EagerOperations, y: Vector) -> Scalar:
     return ops.like_state(ops.where(largest > ops.tiny, largest, 1.0))
 
 
+def outward_steps(ops: EagerOperations, y: Array, share: float) -> Any:
+    """Steps away from zero, each a share of its own component unless that is next to zero."""
+    size = ops.maximum(ops.xp.abs(y), 1e-3 * ops.minimum(_magnitude(ops, y), 10.0))
+    return share * ops.xp.where(y < 0, -size, size)
+
+
 def _differences(
     ops: EagerOperations,
     function: Callable[[Any], Any],
@@ -80,12 +86,8 @@ def _differences(
     """The function's linear change (…, n, directions) along each direction times the steps; those.
 
     Two steps away from zero give second order without crossing the edge of a domain such as y ≥ 0.
-    Each suits its own component, unless that is next to zero.
     """
-    away = ops.like_state(ops.where(y < 0, -1.0, 1.0)) * ops.epsilon ** (1 / 3)
-    steps = (
-        y + away * ops.maximum(ops.xp.abs(y), 1e-3 * ops.minimum(_magnitude(ops, y), 10.0))
-    ) - y
+    steps = (y + outward_steps(ops, y, ops.epsilon ** (1 / 3))) - y
     value, moves = function(y), (direction * steps for direction in directions)
     pairs = [(function(y + move), function(y + move + move)) for move in moves]
     near, far = (ops.xp.stack(x, -1) - value[..., None] for x in zip(*pairs, strict=True))

@@ -21,7 +21,7 @@ from optcontrol.backends.operations import (
 )
 from optcontrol.steppers.newton import StageEquations
 from optcontrol.steppers.tableau import Coupling
-from optcontrol.systems.dynamics import Dynamics, SignalTerms
+from optcontrol.systems.dynamics import Dynamics, Shift, SignalTerms
 from optcontrol.systems.linear import LinearPart
 
 _ONE_STAGE = Coupling.of(UNIT_BLOCK)
@@ -79,6 +79,10 @@ class Field:
 
     def linearize(self, t: Scalar, y: Vector) -> Linearization:
         return Linearization(self, t, y)
+
+    def linearize_for_newton(self, t: Scalar, y: Vector, h: Scalar, gamma: float) -> Linearization:
+        """On an adaptive step its Jacobian may be an earlier one, if that serves in I − γhJ."""
+        return Linearization(self, t, y, (h, gamma) if self.context.adaptive else None)
 
     def implicit(self, t: Scalar, b: Vector, h: Scalar) -> Vector:
         """The Y with Y = b + h f(t, Y), or NaN in a row where Newton's iteration fails."""
@@ -151,16 +155,24 @@ class Field:
 class Linearization:
     """The field's derivatives at one point, computed when they are first needed."""
 
-    def __init__(self, f: Field, t: Scalar, y: Vector) -> None:
-        self._field, self._t, self._y = f, f.confine(t), y
+    def __init__(self, f: Field, t: Scalar, y: Vector, shift: Shift | None = None) -> None:
+        self._field, self._t, self._y, self._shift = f, f.confine(t), y, shift
         self._solvers: dict[tuple[int, Block], tuple[Scalar, BlockSolver]] = {}
 
     @cached_property
     def _jacobian(self) -> Jacobian:
-        context = self._field.context
-        context.jacobians.add()
+        context, dynamics = self._field.context, self._field.dynamics
         rtol = cast(float, context.rtol)  # only eager dynamics read it
-        return self._field.dynamics.jacobian(self._t, self._y, context.terms, rtol)
+        jacobian, formed = dynamics.newton_jacobian(
+            self._t, self._y, context.terms, rtol, self._shift
+        )
+
+        def count() -> tuple[()]:
+            context.jacobians.add()
+            return ()
+
+        self._field.ops.when(formed, count, ())
+        return jacobian
 
     def coupled(self, h: Scalar, block: Block) -> BlockSolver:
         """Prepare to solve xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ. Asking twice factors once."""

@@ -104,14 +104,14 @@ class Radau5(StepperWithMemory):
         ops, (last_dt, last_powers) = f.ops, memory
         ahead = [1 + c * ops.like_state(dt / last_dt) for c in _RADAU.c]
         guess = [ops.combine([x - 1, x * x - 1, x * x * x - 1], last_powers) for x in ahead]
-        jacobian = f.linearize(t, y)
+        ((gamma,),) = min(self._coupling.blocks, key=len)
+        jacobian = f.linearize_for_newton(t, y, dt, gamma)
         times = [t + c * dt for c in _RADAU.c]
         offsets = f.implicit_stages(times, y, dt, self._coupling, jacobian, guess)
         powers = tuple(ops.combine(row, offsets) for row in self._to_powers)
 
         def error() -> Vector:
             """γ times the polynomial's defect at the start of the step, filtered."""
-            ((gamma,),) = min(self._coupling.blocks, key=len)
             return jacobian.shifted(dt, gamma)(gamma * (dt * f(t, y) - powers[0]))
 
         return Step(y + offsets[-1], error, memory=(ops.where(dt == 0, 1.0, dt), powers))

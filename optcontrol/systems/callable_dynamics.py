@@ -14,10 +14,11 @@ from optcontrol._core.types import Array, ArrayLike
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector
 from optcontrol.linalg.differences import differenced_jacobian
+from optcontrol.linalg.reuse import KeptJacobian
 from optcontrol.linalg.sparse import SparseJacobian, is_sparse
 from optcontrol.systems.callables import CallableHamiltonian
-from optcontrol.systems.dynamics import Dynamics, SignalTerms
-from optcontrol.systems.layout import Layout
+from optcontrol.systems.dynamics import Dynamics, Shift, SignalTerms
+from optcontrol.systems.layout import FLOAT64, Layout
 from optcontrol.systems.linear import LinearPart
 
 if TYPE_CHECKING:
@@ -32,25 +33,53 @@ class CallableDynamics(Dynamics):
     function: Callable[[Any, Any], Any]
     given_jacobian: Callable[..., ArrayLike | sparray] | str | None = None
     ops: EagerOperations = field(init=False)
+    _kept: list[KeptJacobian] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ops", self.layout.ops)
 
     def rate(self, t: Scalar, y: Any, terms: SignalTerms) -> Any:
-        """Small problems spend their time here, so the usual results skip the checks of `pack`."""
         layout = self.layout
-        if type(y) is np.ndarray and y.shape == layout.plain_shape and not layout.batch:
-            value = self.function(t, y.copy())
-            if type(value) is list or type(value) is np.ndarray:
-                result = np.array(value)
-                if result.shape == y.shape and result.dtype is y.dtype:
-                    return result
-            return layout.pack(value)
+        if type(y) is np.ndarray and not layout.batch:
+            return self.single_rate(t, y)
         value = self.function(layout.time(t), layout.lend(y))
         recorded = getattr(value, "grad_fn", None) is not None
         if recorded and value.shape == layout.plain_shape and value.dtype is y.dtype:
             return value.reshape(y.shape)
         return layout.pack(value)
+
+    @cached_property
+    def single_rate(self) -> Callable[[Scalar, np.ndarray], np.ndarray]:
+        """For one trajectory on numpy, where the usual results can skip the checks of `pack`."""
+        function, layout, shape = self.function, self.layout, self.layout.plain_shape
+        if shape is None or len(shape) != 1:
+            return lambda t, y: layout.pack(function(t, layout.lend(y)))
+        array, dtype, usual = np.array, self.ops.dtype, (list, np.ndarray, tuple)
+
+        def rate(t: Scalar, y: np.ndarray) -> np.ndarray:
+            value = function(t, y.copy())
+            if type(value) in usual:
+                result = array(value)
+                if result.dtype is dtype and result.shape == shape:
+                    return result
+            return layout.pack(value)
+
+        return rate
+
+    def newton_jacobian(
+        self, t: Scalar, y: Any, terms: SignalTerms, rtol: float, shift: Shift | None
+    ) -> tuple[Jacobian, Mask]:
+        """One trajectory keeps a matrix of differences, which costs two calls for each column."""
+        single = self.ops is FLOAT64 and not self.layout.batch
+        if shift is None or not single or callable(self.given_jacobian):
+            return self.jacobian(t, y, terms, rtol), True
+        if self._kept and self._kept[0].serves(lambda x: self.rate(t, x, terms), y, *shift):
+            return self._kept[0], False
+        jacobian = self.jacobian(t, y, terms, rtol)
+        if not isinstance(jacobian, DenseMatrix):
+            return jacobian, True
+        self._kept[:] = [KeptJacobian(jacobian, y)]
+        return self._kept[0], True
 
     def jacobian(self, t: Scalar, y: Any, terms: SignalTerms, rtol: float) -> Jacobian:
         ops, layout = self.ops, self.layout

@@ -15,6 +15,8 @@ from optcontrol.systems.equations import Barrier, Equations
 from optcontrol.systems.linear import LinearPart, MatrixPart
 
 SignalTerms = Sequence[Scalar]
+Shift = tuple[Scalar, float]
+"""(h, γ), for the matrix I − γhJ."""
 
 
 class Dynamics(ABC):
@@ -43,6 +45,12 @@ class Dynamics(ABC):
     def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> Jacobian:
         """∂f/∂y. If it is too large to store, its systems are solved well within `rtol`."""
         return jacobian_of(self.ops, lambda x: self.rate(t, x, terms), y, rtol)
+
+    def newton_jacobian(
+        self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float, shift: Shift | None
+    ) -> tuple[Jacobian, Mask]:
+        """∂f/∂y, or given a shift an earlier one that serves for it; and whether it is new."""
+        return self.jacobian(t, y, terms, rtol), True
 
     def time_derivative(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector | None:
         """∂f/∂t, if it is known exactly."""

@@ -20,7 +20,7 @@ from optcontrol.systems.callable_dynamics import (
 from optcontrol.systems.callables import CallableHamiltonian, Semilinear
 from optcontrol.systems.dynamics import Dynamics
 from optcontrol.systems.equations import Equations
-from optcontrol.systems.layout import Layout
+from optcontrol.systems.layout import FLOAT64, Layout
 from optcontrol.systems.linear import DeclaredPart
 from optcontrol.systems.signals import Feedback, Signal
 
@@ -177,4 +177,16 @@ def _is(value: Any, word: str) -> bool:
 
 def per_row(layout: Layout, function: Callable[[Any, Any], Any], what: str) -> Callable[..., Any]:
     """A user's function of (t, y), as a function from the solver's values to a scalar."""
+    if (
+        layout.ops is FLOAT64
+        and layout.plain_shape
+        and len(layout.plain_shape) == 1
+        and not layout.batch
+    ):
+
+        def single(t: float, y: np.ndarray, *_: object) -> Any:
+            value = function(t, y.copy())
+            return float(value) if isinstance(value, float) else layout.per_row(value, what)
+
+        return single
     return lambda t, y, *_: layout.per_row(function(layout.time(t), layout.lend(y)), what)

@@ -1,0 +1,264 @@
+"""A back end that writes Python source for one trajectory in float64.
+
+Running the loop on it once gives a function without the loop's own calls, closures and tuples.
+Scalars there are Python floats and vectors are numpy arrays, as on the numpy back end.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, NoReturn
+
+import numpy as np
+
+from optcontrol.backends.numpy_operations import NumpyOperations
+from optcontrol.backends.operations import Operations, Tree, leaves, map_tree
+
+_NUMPY = NumpyOperations()
+_BINARY = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**"}
+_BINARY |= {"and": "&", "or": "|", "xor": "^"}
+_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+
+
+class Local:
+    """A local variable of the function being written. Arithmetic on it writes a line."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, source: PythonSource, name: str, is_vector: bool) -> None:
+        self.source, self.name, self.is_vector = source, name, is_vector
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("Its value is not known yet: use ops.where, ops.when or ops.while_loop.")
+
+    def __neg__(self) -> Local:
+        return self.source.compute("-{}", self)
+
+    def __abs__(self) -> Local:
+        return self.source.compute("abs({})", self)
+
+
+def _operator(template: str) -> Callable[[Local, object], Local]:
+    return lambda a, b: a.source.compute(template, a, b)
+
+
+for _name, _sign in (_BINARY | _COMPARISONS).items():
+    setattr(Local, f"__{_name}__", _operator(f"{{0}} {_sign} {{1}}"))
+for _name, _sign in _BINARY.items():
+    setattr(Local, f"__r{_name}__", _operator(f"{{1}} {_sign} {{0}}"))
+
+
+def _has_vector(*operands: object) -> bool:
+    return any(isinstance(x, Local) and x.is_vector for x in operands)
+
+
+class _Terms(list[Local]):
+    """Vectors that are also copied into the rows of a matrix, which is allocated once."""
+
+    def __init__(self, source: PythonSource, rows: int) -> None:
+        self._source, self._matrix = source, source.once("np.empty(({}, size))", rows)
+
+    def append(self, vector: Local) -> None:
+        self._source.line("{}[{}] = {}", self._matrix, len(self), vector)
+        super().append(vector)
+
+    def first(self, rows: int) -> Local:
+        return self._source.once("{}[:{}]", self._matrix, rows)
+
+
+class _Tally:
+    def __init__(self, source: PythonSource) -> None:
+        self._source, self._count = source, source.once("0.0")
+
+    def add(self) -> None:
+        self._source.line("{} += 1.0", self._count)
+
+    def take(self) -> Any:
+        total = self._source.assign("{}", self._count)
+        self._source.line("{} = 0.0", self._count)
+        return total
+
+
+class PythonSource(Operations):
+    """The first argument of the function is the length of its vectors.
+
+    A template is Python source with `{}` for each operand: a `Local`, a constant, or a sequence.
+    """
+
+    epsilon, tiny = _NUMPY.epsilon, _NUMPY.tiny
+
+    def __init__(self) -> None:
+        self._arguments = ["size"]
+        self._prologue: list[str] = []
+        self._body: list[str] = []
+        self._globals: dict[str, Any] = {"np": np, "array": np.array, "sqrt": math.sqrt}
+        self._globals |= {"inf": math.inf, "nan": math.nan, "apply": _NUMPY.apply}
+        self._numbers = count()
+        self._known: ChainMap[str, Local] = ChainMap()
+        """The expressions already computed in this block and those around it."""
+
+    # Writing
+
+    def _local(self, is_vector: bool = False) -> Local:
+        return Local(self, f"v{next(self._numbers)}", is_vector)
+
+    def _spelled(self, x: object) -> str:
+        if isinstance(x, Local):
+            return x.name
+        if isinstance(x, tuple | list):
+            return f"({''.join(f'{self._spelled(item)}, ' for item in x)})"
+        if isinstance(x, float):
+            return f"({float(x)!r})"
+        if x is None or isinstance(x, int | str):
+            return f"({x!r})"
+        name = f"constant{next(self._numbers)}"
+        self._globals[name] = x
+        return name
+
+    def _filled(self, template: str, operands: Sequence[object]) -> str:
+        return template.format(*map(self._spelled, operands))
+
+    def line(self, template: str, *operands: object) -> None:
+        self._body.append(" " * len(self._known.maps) + self._filled(template, operands))
+
+    def argument(self, is_vector: bool = False) -> Any:
+        self._arguments.append((local := self._local(is_vector)).name)
+        return local
+
+    def once(self, template: str, *operands: object) -> Local:
+        """The value of an expression at the start of the function."""
+        local = self._local()
+        self._prologue.append(f" {local.name} = {self._filled(template, operands)}")
+        return local
+
+    def assign(self, template: str, *operands: object, is_vector: bool = False) -> Any:
+        local = self._local(is_vector)
+        self.line(f"{local.name} = {template}", *operands)
+        return local
+
+    def unpack(self, kinds: Sequence[bool], template: str, *operands: object) -> list[Any]:
+        """The items of an expression's value. `kinds` says which are vectors."""
+        items = [self._local(is_vector) for is_vector in kinds]
+        self.line(f"{self._spelled(items)} = {template}", *operands)
+        return items
+
+    def compute(self, template: str, *operands: object, is_vector: bool | None = None) -> Any:
+        """`assign` for an expression without side effects, which is then computed only once."""
+        expression = self._filled(template, operands)
+        if expression not in self._known:
+            is_vector = _has_vector(*operands) if is_vector is None else is_vector
+            self._known[expression] = self.assign(expression, is_vector=is_vector)
+        return self._known[expression]
+
+    @contextmanager
+    def _block(self, template: str, *operands: object) -> Iterator[None]:
+        self.line(template, *operands)
+        self._known = self._known.new_child()
+        self.line("pass")
+        yield
+        self._known = self._known.parents
+
+    def _variables(self, example: Tree) -> Tree:
+        return map_tree(lambda x: self._local(_has_vector(x)), example)
+
+    def _store(self, variables: object, values: object) -> None:
+        pairs = [
+            (a, b) for a, b in zip(leaves(variables), leaves(values), strict=True) if a is not b
+        ]
+        if {id(a) for a, _ in pairs} & {id(b) for _, b in pairs}:
+            self.line("{} = {}", *zip(*pairs, strict=True))
+        else:
+            for pair in pairs:
+                self.line("{} = {}", *pair)
+
+    def function(self, result: object) -> Callable[..., Any]:
+        """Finish with a `return` of these nested tuples, and compile."""
+        self.line("return {}", result)
+        lines = [f"def loop({', '.join(self._arguments)}):", *self._prologue, *self._body]
+        exec(compile("\n".join(lines), "<integration loop>", "exec"), self._globals)
+        return self._globals["loop"]
+
+    # Operations
+
+    def apply(self, name: str, *arguments: Any) -> Any:
+        return self.compute("apply({}, *{})", name, arguments, is_vector=_has_vector(*arguments))
+
+    def sqrt(self, x: Any) -> Any:
+        return self.compute(
+            "np.sqrt({})" if _has_vector(x) else "sqrt({0}) if {0} >= 0 else nan", x
+        )
+
+    def dyadic_power(self, x: Any, exponent: float) -> Any:
+        return self.compute("{} ** {}", x, exponent)
+
+    def where(self, mask: Any, a: Any, b: Any) -> Any:
+        if isinstance(mask, bool):
+            return a if mask else b
+        template = "np.where({0}, {1}, {2})" if mask.is_vector else "{1} if {0} else {2}"
+        return self.compute(template, mask, a, b)
+
+    def maximum(self, a: Any, b: Any) -> Any:
+        template = "np.maximum({}, {})" if _has_vector(a, b) else "{1} if {0} < {1} else {0}"
+        return self.compute(template, a, b)
+
+    def zeros_like(self, y: Any) -> Any:
+        return self.compute("np.zeros(size)", is_vector=True)
+
+    def largest(self, y: Any) -> Any:
+        return self.compute("{0}.item({0}.argmax())", abs(y), is_vector=False)
+
+    def dot(self, a: Any, b: Any) -> Any:
+        return self.compute("float({}.dot({}))", a, b, is_vector=False)
+
+    def terms(self, like: Any, count: int) -> list[Any]:
+        return _Terms(self, count)
+
+    def combine(
+        self, weights: Sequence[Any], vectors: Sequence[Any], scale: Any = 1.0, base: Any = None
+    ) -> Any:
+        if isinstance(vectors, _Terms):
+            matrix = vectors.first(len(weights))
+        elif len(weights) > 1:
+            matrix = self.compute("array({})", vectors[: len(weights)])
+        else:
+            return super().combine(weights, vectors, scale, base)
+        varying = any(isinstance(weight, Local) for weight in weights)
+        row = self.compute("array({})", weights) if varying else np.array(weights, float)
+        total = self.assign("{}.dot({})", row, matrix, is_vector=True)
+        if isinstance(scale, Local) or scale != 1:  # numpy is slow to take a Python float
+            self.line("{} *= {}", total, self.compute("array({})", scale))
+        if base is not None:
+            self.line("{} += {}", total, base)
+        return total
+
+    def while_loop(
+        self, condition: Callable[[Tree], Any], body: Callable[[Tree, Any], Tree], carry: Tree
+    ) -> Tree:
+        variables = self._variables(carry)
+        self._store(variables, carry)
+        with self._block("while True:"):
+            self.line("if not {}: break", condition(variables))
+            self._store(variables, body(variables, True))
+        return variables
+
+    def when(self, mask: Any, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+        if isinstance(mask, bool):
+            return compute() if mask else otherwise
+        variables = self._variables(otherwise)
+        with self._block("if {}:", mask):
+            self._store(variables, compute())
+        with self._block("else:"):
+            self._store(variables, otherwise)
+        return variables
+
+    def tally(self) -> _Tally:
+        return _Tally(self)
+
+    def _refuse_formulas(self, *arguments: Any, **named: Any) -> NoReturn:
+        raise TypeError("This back end calls Python functions; formulas and matrices are compiled.")
+
+    scalars = vector = matrix = cached = _refuse_formulas

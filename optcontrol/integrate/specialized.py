@@ -1,0 +1,106 @@
+"""One trajectory of a numpy function, on the loop written out as a single Python function.
+
+On a small state most of the eager driver's time goes to the loop's generality. The function
+written here does the same arithmetic, and is kept for each built-in stepper and plan.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from optcontrol.backends.operations import Block, BlockSolver, Jacobian, Mask, Scalar, Vector
+from optcontrol.backends.python_source import Local, PythonSource
+from optcontrol.integrate.eager import EagerDriver
+from optcontrol.integrate.loop import Loop, equip
+from optcontrol.integrate.method_choice import Stage
+from optcontrol.integrate.run import Show
+from optcontrol.integrate.state import RUNNING, LoopSettings, Plan, Ports, Progress, Settings
+from optcontrol.steppers.registry import STEPPERS
+from optcontrol.systems.callable_dynamics import CallableDynamics
+from optcontrol.systems.dynamics import Dynamics, Shift, SignalTerms
+from optcontrol.systems.layout import FLOAT64
+
+
+class SpecializedDriver(EagerDriver):
+    """It leaves to `EagerDriver` whatever the written function does not cover."""
+
+    def run_stage(self, stage: Stage, ports: Ports, progress: Progress, show: Show) -> Progress:
+        model, traits = self.problem.model, stage.stepper.traits
+        single = self.ops is FLOAT64 and not model.layout.batch
+        plain = STEPPERS.get(stage.name) is stage.stepper and not (
+            traits.splitting or traits.semilinear
+        )
+        if single and plain and not show:
+            dynamics, events = model.eager()
+            if type(dynamics) is CallableDynamics:
+                settings = self.problem.settings
+                loop = _written(stage.name, stage.plan, not isinstance(settings.atol, float))
+                given = *settings, *progress._replace(status=RUNNING), *ports, *events
+                return Progress(*loop(len(model.y0), dynamics, model.y0, *given))
+        return super().run_stage(stage, ports, progress, show)
+
+
+@lru_cache(maxsize=128)
+def _written(method: str, plan: Plan, atol_by_component: bool) -> Callable[..., Any]:
+    ops = PythonSource()
+    dynamics, y0 = _CalledDynamics(ops, ops.argument()), ops.argument(True)
+    *scalars, atol, rtols = (
+        ops.argument(name == "rtols" or (name == "atol" and atol_by_component))
+        for name in Settings._fields
+    )
+    settings: LoopSettings = Settings._make([*scalars, atol, rtols if plan.has_rtols else None])
+    progress = Progress._make(ops.argument(name == "y") for name in Progress._fields)
+    ports = Ports._make(
+        _Port(ops, ops.argument(), 2 if name == "segments" else 1) for name in Ports._fields
+    )
+    events = [partial(ops.assign, "float({}({}, {}, {}))", ops.argument()) for _ in plan.events]
+    loop = Loop(dynamics, events, equip(STEPPERS[method], plan), plan, settings, ports, y0)
+    return ops.function(loop.advance(loop.start(progress), lambda: True).progress)
+
+
+class _Port:
+    """Stands for a table with so many columns, or for a sink."""
+
+    def __init__(self, ops: PythonSource, port: Local, columns: int) -> None:
+        self._ops, self._port, self._columns = ops, port, columns
+
+    def read(self, index: Scalar) -> list[Scalar]:
+        return self._ops.unpack([False] * self._columns, "{}.read({})", self._port, index)
+
+    def write(self, mask: Mask, scalars: Sequence[Scalar], vectors: Sequence[Vector]) -> None:
+        self._ops.line("{}.write({}, {}, {})", self._port, mask, scalars, vectors)
+
+
+class _CalledDynamics(Dynamics):
+    """Writes calls of the `CallableDynamics` that the function is given."""
+
+    ops: PythonSource
+
+    def __init__(self, ops: PythonSource, dynamics: Local) -> None:
+        self.ops, self._dynamics = ops, dynamics
+        self._rate = ops.once("{}.single_rate", dynamics)
+
+    def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
+        return self.ops.assign("{}({}, {})", self._rate, t, y, is_vector=True)
+
+    def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> Jacobian:
+        call = "{}.jacobian({}, {}, (), {})"
+        return _CalledJacobian(self.ops, self.ops.assign(call, self._dynamics, t, y, rtol))
+
+    def newton_jacobian(
+        self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float, shift: Shift | None
+    ) -> tuple[Jacobian, Mask]:
+        call = "{}.newton_jacobian({}, {}, (), {}, {})"
+        jacobian, formed = self.ops.unpack([False] * 2, call, self._dynamics, t, y, rtol, shift)
+        return _CalledJacobian(self.ops, jacobian), formed
+
+
+class _CalledJacobian:
+    def __init__(self, ops: PythonSource, jacobian: Local) -> None:
+        self._ops, self._jacobian = ops, jacobian
+
+    def shifted(self, h: Scalar, block: Block) -> BlockSolver:
+        solve = self._ops.assign("{}.shifted({}, {})", self._jacobian, h, block)
+        return lambda vectors: self._ops.unpack([True] * len(block), "{}({})", solve, vectors)
