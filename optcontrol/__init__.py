@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from optcontrol._core.errors import SolverError, Status
+from optcontrol._core.errors import SolverError, Status, TracingError
 from optcontrol._solve import solve, step
 from optcontrol.compat.scipy import solve_ivp
 from optcontrol.integrate.events import Event
@@ -13,8 +13,6 @@ from optcontrol.steppers.field import Field
 from optcontrol.steppers.registry import RungeKutta, get_stepper, methods
 from optcontrol.steppers.traits import Traits
 from optcontrol.systems.callables import Diagonal, Semilinear
-from optcontrol.systems.hamiltonian import Hamiltonian
-from optcontrol.systems.ode import ODE
 from optcontrol.systems.signals import Feedback, Signal
 
 if TYPE_CHECKING:
@@ -39,6 +37,8 @@ if TYPE_CHECKING:
     from optcontrol.control.trajectory.optimum import Optimum
     from optcontrol.control.trajectory.path import Outcome
     from optcontrol.function import Function
+    from optcontrol.systems.hamiltonian import Hamiltonian
+    from optcontrol.systems.ode import ODE
 
 # These modules are slow to import, so each waits until one of its names is used.
 _LAZY: dict[str, tuple[str, ...]] = {
@@ -54,6 +54,8 @@ _LAZY: dict[str, tuple[str, ...]] = {
     "optcontrol.bvp.solution": ("BoundaryValueSolution",),
     "optcontrol.analysis.spectra": ("stability_limit",),
     "optcontrol.function": ("Function",),
+    "optcontrol.systems.hamiltonian": ("Hamiltonian",),
+    "optcontrol.systems.ode": ("ODE",),
     "optcontrol.bvp.problem": ("Conditions",),
     "optcontrol.bvp.solve": ("solve_bvp",),
     "optcontrol.compat.torchdiffeq.calls": ("odeint", "odeint_adjoint", "odeint_event"),
@@ -94,6 +96,7 @@ __all__ = [
     "Stepper",
     "StepperWithMemory",
     "Sweep",
+    "TracingError",
     "Traits",
     "ValueFunction",
     "WorkPrecision",

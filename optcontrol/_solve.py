@@ -140,6 +140,10 @@ def step(
     options.check()
     t_span = (t, _widened(t) + _widened(dt))
     problem = pose(system, t_span, y, options, check)
+    if backend == "auto" and problem.model.calls_python:  # one step would not repay tracing
+        problem = problem._replace(
+            options=options._replace(backend=problem.model.layout.ops.xp.__name__)
+        )
     return problem.model.layout.unpack(_run(problem, t_span).y)
 
 

@@ -1,4 +1,4 @@
-"""Reading numpy arrays and torch tensors alike, without importing torch."""
+"""Reading numpy arrays, torch tensors and sympy objects without importing torch or sympy."""
 
 from __future__ import annotations
 
@@ -12,12 +12,17 @@ import numpy as np
 from optcontrol._core.types import Array, ArrayLike
 
 if TYPE_CHECKING:
+    import sympy as sp
     import torch
 
 
 def is_tensor(x: object) -> TypeGuard[torch.Tensor]:
     torch = sys.modules.get("torch")  # another thread may be halfway through importing it
     return torch is not None and isinstance(x, getattr(torch, "Tensor", ()))
+
+
+def is_sympy(x: object) -> TypeGuard[sp.Basic]:
+    return isinstance(x, getattr(sys.modules.get("sympy"), "Basic", ()))
 
 
 def as_array(x: ArrayLike) -> Any:

@@ -1,4 +1,4 @@
-"""How a solve ends, and the error that it raises when it fails."""
+"""How a solve ends, and the errors that it raises."""
 
 from enum import IntEnum
 
@@ -30,3 +30,7 @@ class SolverError(RuntimeError):
     ) -> None:
         super().__init__(message)
         self.t, self.row, self.status = t, row, status
+
+
+class TracingError(ValueError):
+    """A Python function cannot be compiled faithfully. The message names the line and the cause."""

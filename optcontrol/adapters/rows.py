@@ -80,7 +80,7 @@ def _models(problem: Problem) -> Iterator[Model]:
     model = problem.model
     starts = to_host(model.y0).reshape(model.layout.rows, -1)
     layout = Layout(FLOAT64, (), (starts.shape[1:],))
-    if isinstance(model, SymbolicModel) and model.compilable:
+    if isinstance(model, SymbolicModel) and not model.calls_python:
         refuse_gradient(problem, *model.values.values())
         columns = {
             x: np.broadcast_to(model.by_row(x), len(starts)) for x in model.equations.parameters

@@ -20,7 +20,6 @@ from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.loop import Loop
 from optcontrol.integrate.method_choice import Stage
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.state import (
     RUNNING,
@@ -155,7 +154,7 @@ def _method(name: str, problem: Problem) -> _Method:
     """scipy differences the field itself only where that is all there is, or too large to store."""
     model, given = problem.model, problem.options.jacobian
     layout, size = model.layout, model.y0.shape[-1]
-    closed_form = callable(given) or (isinstance(model, SymbolicModel) and model.compilable)
+    closed_form = callable(given) or not model.calls_python
     has_jacobian = closed_form or (layout.ops is not FLOAT64 and size <= DENSE_LIMIT)
     rows = max(math.prod(shape[:-1]) for shape in layout.shapes)
     return _Method(name, has_jacobian and name in _IMPLICIT, 1 if name == "LSODA" else rows**-0.5)

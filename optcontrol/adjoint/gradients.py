@@ -23,7 +23,6 @@ from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
-from optcontrol.parallel.chunks import calls_python
 
 
 def _needs_gradient(x: object) -> TypeGuard[Tensor]:
@@ -50,7 +49,7 @@ def _run(problem: Problem, show: Show) -> Run:
     model, backend, options = problem.model, choose_backend(problem), problem.options
     if isinstance(model, SymbolicModel):
         parameters = [x for x in model.equations.parameters if _needs_gradient(model.values[x])]
-        if model.compilable and not parameters and not model.y0.requires_grad:
+        if not model.calls_python and not parameters and not model.y0.requires_grad:
             return run_on(backend, problem, show)
         if moving := model.switches.moved_by.intersection(parameters):
             raise ValueError(
@@ -67,7 +66,7 @@ def _run(problem: Problem, show: Show) -> Run:
             return run_with_sensitivities(problem, parameters, show)
 
     def drive(problem: Problem) -> Run:
-        probe = Probe(problem) if problem.plan.adaptive and calls_python(model) else None
+        probe = Probe(problem) if problem.plan.adaptive and model.calls_python else None
         watch = JumpWatch.if_needed(problem, probe) if probe else None
         driver = EagerDriver(problem, differentiable_stepper(problem, probe), watch)
         checkpointed = options.gradient == "checkpoint"

@@ -33,7 +33,7 @@ _FAR, _NEAR = 1e-6, 1e-9  # distances from the surface, relative to the state
 def refuse_state_jumps(problem: Problem, backend: str) -> None:
     """Solve again with the surfaces as events, and compare the field on their two sides."""
     model = problem.model
-    if not (isinstance(model, SymbolicModel) and model.compilable):
+    if not isinstance(model, SymbolicModel) or model.calls_python:
         return
     switches, watching = _surfaces(model.equations)
     if not switches:

@@ -7,14 +7,15 @@ from collections.abc import Callable
 import numpy as np
 
 from optcontrol._core.arrays import to_host
+from optcontrol._core.errors import TracingError
 from optcontrol._core.types import Span
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.specialized import SpecializedDriver
 from optcontrol.integrate.state import STEP_FAILED
+from optcontrol.integrate.tracing.run import run_traced
 from optcontrol.systems.layout import FLOAT64, operations_for
 
 Drive = Callable[[Problem, Span, Show], Run]
@@ -22,14 +23,17 @@ Drive = Callable[[Problem, Span, Show], Run]
 
 
 def choose_backend(problem: Problem) -> str:
+    """For Python functions, "llvm" means that they are to be traced."""
     model, backend = problem.model, problem.options.backend
     ops = model.layout.ops
     own = ops.xp.__name__
-    if not isinstance(model, SymbolicModel) or not model.compilable:
+    if model.calls_python:
+        if backend in ("auto", "llvm") and ops.xp is np:
+            return "llvm"
         if backend not in ("auto", own):
             raise ValueError(
                 f"A Python callable runs on the arrays that it is given, here {own}'s, and not on "
-                f"backend={backend!r}. Only a system that is all sympy can be moved or compiled."
+                f"backend={backend!r}. Only a function of numpy arrays can be compiled."
             )
         return own
     if backend == "auto":
@@ -38,23 +42,38 @@ def choose_backend(problem: Problem) -> str:
 
 
 def run_on(backend: str, problem: Problem, show: Show) -> Run:
-    """Run without recording gradients, moving a symbolic problem to the back end and back."""
+    """Run without recording gradients, moving the problem to the back end and back."""
     model = problem.model
     ops = model.layout.ops
     if backend == ops.xp.__name__:
         return SpecializedDriver(problem).run(show)
-    assert isinstance(model, SymbolicModel)
-    if backend == "llvm":
-        precise = problem if ops is FLOAT64 else problem._replace(model=model.on(FLOAT64))
-        run = run_compiled(precise, model.compiled(), show)
-    else:
+    if backend != "llvm":
         import torch
 
         y0 = torch.from_numpy(model.y0.copy()) if backend == "torch" else ops.to_numpy(model.y0)
         run = EagerDriver(problem._replace(model=model.on(operations_for([y0])))).run(show)
+    elif model.calls_python:
+        traced = _traced_or_reason(problem, show)
+        if isinstance(traced, str):
+            return SpecializedDriver(problem).run(show)._replace(eager_reason=traced)
+        run = traced
+    else:
+        compiled = model.compiled()
+        assert compiled is not None
+        precise = problem if ops is FLOAT64 else problem._replace(model=model.on(FLOAT64))
+        run = run_compiled(precise, compiled, show)
     if ops is FLOAT64 and backend == "llvm":
         return run
     with np.errstate(over="ignore"):
         run = run.map_states(ops.array)
     overflowed = (run.status >= 0) & ~np.isfinite(to_host(run.y)).all(-1)
     return run._replace(status=np.where(overflowed, STEP_FAILED, run.status))
+
+
+def _traced_or_reason(problem: Problem, show: Show) -> Run | str:
+    try:
+        return run_traced(problem, show)
+    except TracingError as error:
+        if problem.options.backend == "llvm":
+            raise
+        return str(error)

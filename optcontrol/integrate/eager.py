@@ -159,7 +159,7 @@ class EagerDriver:
             if written := ports.grid.records():
                 grid[written.scalars[:, 0].astype(int), written.rows] = written.vectors[:, 0]
         logs = (log.records() for log in (ports.steps, ports.events, ports.pieces))
-        return Run._make([t, y, status, *counts, names, ops.xp.__name__, grid, *logs, None])
+        return Run._make([t, y, status, *counts, names, ops.xp.__name__, grid, *logs, None, None])
 
 
 def advance(loop: Loop, carry: Carry, steps: int, watch: Watch | None) -> Carry:

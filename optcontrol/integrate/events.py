@@ -7,17 +7,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
-import sympy as sp
 
+from optcontrol._core.arrays import is_sympy
 from optcontrol._core.types import ArrayLike
 from optcontrol.backends.operations import ZERO, Mask, Operations, Scalar, Sink, Vector
 from optcontrol.integrate.recorder import AcceptedStep
 from optcontrol.integrate.state import EventKind
 from optcontrol.steppers.field import Field
 from optcontrol.systems.dynamics import SignalTerms
+
+if TYPE_CHECKING:
+    import sympy as sp
 
 EventFunction: TypeAlias = Callable[[Scalar, Vector, SignalTerms], Scalar]
 Found: TypeAlias = Callable[[Mask, Scalar], None]
@@ -65,13 +68,17 @@ class Event:
             direction = getattr(given, "direction", 0)
             given = cls(given, (direction > 0) - (direction < 0), getattr(given, "terminal", False))
         condition = given.condition
-        if isinstance(condition, sp.Eq):
-            return replace(given, condition=condition.lhs - condition.rhs)
-        if isinstance(condition, sp.Lt | sp.Le | sp.Gt | sp.Ge):
-            return replace(
-                given, condition=condition.gts - condition.lts, direction=given.direction or 1
-            )
-        if not (isinstance(condition, sp.Expr) or callable(condition)):
+        if is_sympy(condition):
+            import sympy as sp
+
+            if isinstance(condition, sp.Eq):
+                return replace(given, condition=condition.lhs - condition.rhs)
+            if isinstance(condition, sp.Lt | sp.Le | sp.Gt | sp.Ge):
+                difference = condition.gts - condition.lts
+                return replace(given, condition=difference, direction=given.direction or 1)
+            if isinstance(condition, sp.Expr):
+                return given
+        if not callable(condition):
             raise TypeError(
                 f"An event is a sympy expression or a callable g(t, y), not {condition!r}."
             )

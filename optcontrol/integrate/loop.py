@@ -37,8 +37,8 @@ from optcontrol.integrate.tunnelling import BarrierWatch
 from optcontrol.steppers.base import Step, Stepper
 from optcontrol.steppers.field import Context, Field
 from optcontrol.steppers.wrappers import Interpolating, StepDoubling
+from optcontrol.systems.divergence import APPROACH, closest, diverges
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
-from optcontrol.systems.poles import APPROACH, closest, diverges
 
 # A step that lasts more than one e-folding of a decaying mode is not following it. A run of such
 # steps, with many more to go, makes a problem stiff.

@@ -67,6 +67,7 @@ class Run(NamedTuple):
     pieces: Records | None = None
     event_times: Any = None
     """The times of `events` as a tensor, if they carry a gradient."""
+    eager_reason: str | None = None
 
     @classmethod
     def join(cls, runs: Sequence[Run], xp: ModuleType) -> Run:

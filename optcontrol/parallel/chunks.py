@@ -19,10 +19,6 @@ from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.systems.callables import Diagonal, Linear, Semilinear
 
 
-def calls_python(model: Model) -> bool:
-    return not (isinstance(model, SymbolicModel) and model.compilable)
-
-
 def split(problem: Problem, count: int, group: int) -> Iterator[tuple[slice, Problem]]:
     """At most `count` chunks of nearly equal size, each with its rows of the flattened batch.
 
@@ -35,7 +31,7 @@ def split(problem: Problem, count: int, group: int) -> Iterator[tuple[slice, Pro
     if layout.rows < 2:
         yield slice(None), problem
         return
-    batch = layout.batch if calls_python(problem.model) else (layout.rows,)
+    batch = layout.batch if problem.model.calls_python else (layout.rows,)
     axis = next(k for k, length in enumerate(batch) if length > 1)
     groups = math.ceil(batch[axis] / group)
     count = min(count, groups)

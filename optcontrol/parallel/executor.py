@@ -16,7 +16,7 @@ from optcontrol.integrate.native.compiled import available_cores, default_lanes
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
-from optcontrol.parallel.chunks import calls_python, split
+from optcontrol.parallel.chunks import split
 from optcontrol.parallel.independence import Independence
 
 _COMPILED_CHUNKS = 64
@@ -35,7 +35,7 @@ def run_on_executor(drive: Drive, problem: Problem, t_span: Span, show: Show) ->
         given = model.values.values() if isinstance(model, SymbolicModel) else ()
         _refuse_gradient([model.y0, *t_span, options.t_eval, *given])
     chunks = _chunks(problem)
-    doubtful = len(chunks) > 1 and calls_python(model)
+    doubtful = len(chunks) > 1 and model.calls_python
     independence = Independence(problem, _chunks) if doubtful else None
     reached = np.full(model.layout.rows, problem.settings.t0)
     futures: dict[Future[Run], slice] = {}
@@ -64,10 +64,11 @@ def _chunks(problem: Problem) -> list[tuple[slice, Problem]]:
     count, lanes = max(2, available_cores()), options.lanes
     external = isinstance(options.method, str) and ":" in options.method
     if not external and choose_backend(problem) == "llvm":
-        count = max(count, _COMPILED_CHUNKS)
+        count = count if model.calls_python else max(count, _COMPILED_CHUNKS)
         lanes = lanes or default_lanes(model.layout.rows, model.y0.shape[-1])
+    group = 1 if model.calls_python else lanes or 1
     own = options._replace(executor=None, threads=options.threads or 1, lanes=lanes)
-    return list(split(problem._replace(options=own), options.chunks or count, lanes or 1))
+    return list(split(problem._replace(options=own), options.chunks or count, group))
 
 
 @dataclass(frozen=True, eq=False)

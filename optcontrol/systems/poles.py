@@ -4,20 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import sympy as sp
 
-from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
 from optcontrol.systems.crossings import tabulated
+from optcontrol.systems.divergence import APPROACH, closest, diverges
 from optcontrol.systems.jumps import Switch
 from optcontrol.systems.landmarks import Formula, Known, Landmarks, Rows, as_real
 from optcontrol.systems.layout import FLOAT64
-
-APPROACH = (81.0, 27.0, 9.0, 3.0, 1.0)
-"""The distances from a pole at which the field is looked at, as multiples of `closest`."""
 
 _STATE_SIZES = (1.0, -3.0, 100.0)
 
@@ -40,25 +36,6 @@ _DIVISORS: dict[type, Any] = {
     sp.zeta: lambda s, *_: s - 1,
     sp.yn: lambda _, x: x,
 }
-
-
-def closest(ops: Operations, t: Scalar, room: Scalar) -> Scalar:
-    """Near enough to a pole that it outweighs all else, and far enough that rounding does not."""
-    return ops.maximum(2.0**-22 * ops.minimum(room, ops.maximum(abs(t), 1.0)), 2.0**-42 * abs(t))
-
-
-def diverges(rates: Sequence[Vector]) -> Mask:
-    """Whether rates along the `APPROACH` grow as 1/δᵖ with p ≥ 1, which has no integral.
-
-    Differences take out a smooth background. Rounding near 0/0 can grow too, but not by a steady
-    factor.
-    """
-    rises = [near - far for far, near in pairwise(rates)]
-    factors = [near / far for far, near in pairwise(rises)]
-    growing = (factors[-1] > 2.95) & (abs(rises[-1]) > 0.01 * abs(rates[-1]))
-    for factor in factors[:-1]:
-        growing = growing & (abs(factor - factors[-1]) < 0.03 * factors[-1])
-    return growing | (abs(rates[0]) == np.inf)
 
 
 def divisors(known: Known, expressions: Iterable[sp.Basic]) -> list[sp.Expr]:

@@ -90,9 +90,9 @@ def test_a_faulty_field_is_named(field, error, message):
         oc.solve(field, (0, 1), [1, 2])
 
 
-def test_a_callable_cannot_be_compiled():
-    with pytest.raises(ValueError, match="sympy"):
-        oc.solve(lambda t, y: -y, (0, 1), [1], backend="llvm")
+def test_a_callable_on_tensors_cannot_be_compiled():
+    with pytest.raises(ValueError, match="function of numpy arrays"):
+        oc.solve(lambda t, y: -y, (0, 1), torch.ones(1), backend="llvm")
 
 
 def robertson(t, y):

@@ -117,11 +117,14 @@ def test_a_faulty_signal_is_named(arguments, message):
 @pytest.mark.parametrize("method", ["auto", "rodas4"])
 @pytest.mark.parametrize("y0", [[1.0], [[1.0], [2.0]]])
 @pytest.mark.parametrize(
-    ("policy", "backend"), [(-3 * x, "llvm"), (lambda t, y: -3 * y[..., 0], "numpy")]
+    ("policy", "backend"),
+    [(-3 * x, "llvm"), *((lambda t, y: -3 * y[..., 0], name) for name in ("llvm", "numpy"))],
 )
 def test_feedback_closes_the_loop(policy, backend, y0, method):
     params = {u: oc.Feedback(policy)}
-    solution = oc.solve(oc.ODE({x: x + u}), (0, 1), y0, params=params, method=method)
+    solution = oc.solve(
+        oc.ODE({x: x + u}), (0, 1), y0, params=params, method=method, backend=backend
+    )
     assert solution.stats.backend == backend
     assert solution.y_final == pytest.approx(np.exp(-2) * np.array(y0))
     assert solution[u] == pytest.approx(-3 * solution[x])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from optcontrol._core.errors import TracingError
 from optcontrol._core.naming import unknown
 from optcontrol._solve import solve
 from optcontrol.compat.scipy import arguments
@@ -117,7 +118,7 @@ def solve_ivp(
             solution = solve(
                 field, span, state, backend="llvm" if backend == "auto" else backend, **settings
             )
-        except ValueError as error:  # a fault of the function's own is raised again below
+        except TracingError as error:  # a fault of the function's own is raised again below
             if backend != "auto":
                 raise
             reason = str(error)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optcontrol._core.errors import Status
+from optcontrol._core.errors import Status, TracingError
 from optcontrol._solve import solve
 from optcontrol.compat.scipy import arguments
 from optcontrol.compat.scipy.arguments import Function
@@ -111,7 +111,7 @@ def odeint(
     )
     try:
         solution = run(t_eval=times)
-    except ValueError:  # scipy raises any fault of the function's own again
+    except TracingError:  # scipy raises any fault of the function's own again
         return on_scipy()
     if solution.status < 0 or printmessg:
         from scipy.integrate import ODEintWarning

@@ -108,7 +108,7 @@ class _Job:
             self.show(self.summary[0])
         logs = [Records.join(self.logs[name], np) if name in self.logs else None for name in LOGS]
         t, *counts = map(self.summary.__getitem__, range(len(self.summary)))
-        return Run._make([t, self.y, *counts, (*self.names,), "llvm", self.grid, *logs, None])
+        return Run._make([t, self.y, *counts, (*self.names,), "llvm", self.grid, *logs, None, None])
 
     def _supervise(self, first: int, state: np.ndarray, seconds: float) -> None:
         """What the calling thread does between calls of the kernel."""

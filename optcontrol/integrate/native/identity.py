@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from optcontrol.backends.operations import UNIT_BLOCK, Scalar, Vector
 from optcontrol.backends.transcript import Transcript
 from optcontrol.integrate.method_choice import Stage
+from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.explicit import ExplicitRungeKutta
 from optcontrol.steppers.field import Context, Field, Linearization
 from optcontrol.steppers.implicit import ImplicitRungeKutta
@@ -18,16 +19,19 @@ from optcontrol.systems.equations import Equations
 _BUILT_IN = {id(stepper): name for name, stepper in STEPPERS.items()}
 
 
+def is_built_in(stepper: Stepper) -> bool:
+    """Whether it runs no code of the user's. A tableau is nothing but frozen numbers."""
+    return id(stepper) in _BUILT_IN or type(stepper) in (ExplicitRungeKutta, ImplicitRungeKutta)
+
+
 def identity(stage: Stage, equations: Equations) -> Hashable:
     """A value whose `repr` is the same in every process.
 
     A user's code may read anything, so it is run, and known by the transcript of one step.
     """
     stepper = stage.stepper
-    if id(stepper) in _BUILT_IN:
-        return _BUILT_IN[id(stepper)]
-    if type(stepper) in (ExplicitRungeKutta, ImplicitRungeKutta):  # nothing but frozen numbers
-        return stepper
+    if is_built_in(stepper):
+        return _BUILT_IN.get(id(stepper), stepper)
     ops, traits = Transcript(), stepper.traits
     t, y, dt, rtol, atol, y0, earliest, latest = ops.several(8, "given")
     context = Context(rtol, atol, stage.plan.adaptive, ops.tally(), y0, earliest, latest)

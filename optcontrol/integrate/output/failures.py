@@ -7,7 +7,6 @@ import numpy as np
 from optcontrol._core.arrays import to_host
 from optcontrol._core.errors import SolverError, Status
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run
 from optcontrol.steppers.registry import STEPPERS
 
@@ -33,7 +32,6 @@ def first_failure(problem: Problem, run: Run) -> SolverError:
 def _with_pole(problem: Problem, row: int, t: float, status: Status, cause: str) -> str:
     """Name the pole that stopped a row, or that it was closing in on when it failed."""
     model = problem.model
-    assert isinstance(model, SymbolicModel)
     t0, t1 = (float(np.broadcast_to(end, model.layout.rows)[row]) for end in problem.settings[:2])
     time, divisor = model.next_pole(row, t, t1)
     pole = f"has a pole at t = {time:.12g}, where it divides by {divisor}."

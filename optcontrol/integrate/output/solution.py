@@ -34,6 +34,8 @@ class Stats:
     jacobians: Any = 0
     factorizations: Any = 0
     """The linear systems prepared by an implicit method: for `radau5`, two at a time."""
+    eager_reason: str | None = None
+    """Why a function of numpy arrays was not compiled, with its line."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +125,16 @@ def assemble(problem: Problem, run: Run, t_span: Any) -> Solution:
         float(run.t[0]) if ops.xp is np and not batch else ops.precise(run.t).reshape(batch),
         layout.unpack(run.y),
         status if batch else _STATUSES[int(status)],
-        Stats(steps, rejected, evaluations, run.methods, run.backend, jacobians, factorizations),
+        Stats(
+            steps,
+            rejected,
+            evaluations,
+            run.methods,
+            run.backend,
+            jacobians,
+            factorizations,
+            run.eager_reason,
+        ),
         *_events(model, run),
         model,
         dense,

@@ -5,11 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from optcontrol._core.arrays import to_host
+from optcontrol._core.errors import TracingError
+from optcontrol._core.types import Floats
+from optcontrol.backends.eager import EagerOperations
 from optcontrol.integrate.events import Event, EventFunction
 from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.systems.callable_dynamics import (
@@ -24,6 +28,13 @@ from optcontrol.systems.layout import FLOAT64, Layout
 from optcontrol.systems.linear import DeclaredPart
 from optcontrol.systems.signals import Feedback, Signal
 
+if TYPE_CHECKING:
+    import sympy as sp
+
+    from optcontrol.systems.hazards import Stops
+
+Function = Callable[..., object]
+
 
 class Compiled(NamedTuple):
     """What a kernel needs from a model."""
@@ -33,6 +44,19 @@ class Compiled(NamedTuple):
     """Each is a float, or has one value for each row."""
     data: np.ndarray | None = None
     """The numbers that all rows share."""
+
+
+class PythonFunctions(NamedTuple):
+    """Those of a model, each of the time and the state."""
+
+    events: Sequence[Function | None]
+    """None for each that is symbolic."""
+    field: Function | None = None
+    jacobian: Function | None = None
+    params: Mapping[str, object] = MappingProxyType({})
+    """The keyword arguments of those two."""
+    feedback: Sequence[tuple[int, Function]] = ()
+    """Each law with the index of the symbolic system's parameter that it sets."""
 
 
 class Model(ABC):
@@ -55,6 +79,34 @@ class Model(ABC):
     def jumps(self, low: float, high: float) -> np.ndarray | None:
         """The times at which the field is seen to jump: one row, or one for each of the batch."""
         return None
+
+    def stops(self, t0: Floats, t1: Floats, dt: float | None) -> Stops | None:
+        """For the pulses and poles in time. `dt` is the length of the steps, if they are fixed."""
+        return None
+
+    def next_pole(self, row: int, t: float, t1: float) -> tuple[float, sp.Expr | None]:
+        """Its time, which is ∞ if there is none before t1, and the divisor that vanishes there."""
+        return np.inf, None
+
+    @property
+    def calls_python(self) -> bool:
+        return True
+
+    def compiled(self) -> Compiled | None:
+        """The part that is written in sympy, if any is."""
+        return None
+
+    def python_functions(self) -> PythonFunctions:
+        """What is left to trace. It raises `TracingError` if the model is not one to trace."""
+        raise NotImplementedError
+
+    def python_values(self) -> list[EventFunction]:
+        """The field if it is in Python, then the laws and events that are, on the flat state."""
+        raise NotImplementedError
+
+    def on(self, ops: EagerOperations) -> Model:
+        """The same model on another eager back end, if it is symbolic."""
+        raise NotImplementedError
 
     @abstractmethod
     def eager(self) -> tuple[Dynamics, list[EventFunction]]:
@@ -169,6 +221,16 @@ class CallableModel(Model):
     def eager(self) -> tuple[Dynamics, list[EventFunction]]:
         events = [per_row(self.layout, event.condition, "An event") for event in self.events]
         return self._dynamics(), events
+
+    def python_functions(self) -> PythonFunctions:
+        if isinstance(self.system, Semilinear) or isinstance(self.jacobian, str):
+            raise TracingError("oc.Semilinear and jacobian='differences' ask for Python's calls")
+        events = [event.condition for event in self.events]
+        return PythonFunctions(events, self.system, self.jacobian, self.params)
+
+    def python_values(self) -> list[EventFunction]:
+        dynamics, events = self.eager()
+        return [dynamics.rate, *events]
 
 
 def _is(value: Any, word: str) -> bool:

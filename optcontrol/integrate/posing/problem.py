@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import sympy as sp
 
-from optcontrol._core.arrays import to_host
+from optcontrol._core.arrays import is_sympy, to_host
 from optcontrol.integrate.controller import TIME_ROUNDING
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.posing.models import CallableModel, Model
@@ -22,11 +22,12 @@ from optcontrol.integrate.posing.schedule import (
     output_times,
     span_ends,
 )
-from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.state import HostSettings, Plan, Progress, Settings
 from optcontrol.integrate.tolerance import SMALL
-from optcontrol.systems.hazards import Horizon, Stops
-from optcontrol.systems.ode import ODE
+
+if TYPE_CHECKING:
+    from optcontrol.integrate.posing.symbolic import SymbolicModel
+    from optcontrol.systems.hazards import Horizon, Stops
 
 _MOST_STEPS, _MOST_COMPILED_STEPS = 1e6, 1e7
 _MOST_KEPT_NUMBERS = 2**28  # 2 GiB of steps
@@ -67,13 +68,13 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
     model = _model(system, y0, options, t_span, (t0, t1))
     batch = model.layout.batch
     t0, t1 = by_row(t0, batch, "The start of t_span"), by_row(t1, batch, "The end of t_span")
-    stops = model.stops(t0, t1, options.dt) if check and isinstance(model, SymbolicModel) else None
+    stops = model.stops(t0, t1, options.dt) if check else None
     segments = _segments(model, options.breakpoints, stops, t0, t1)
     times = None if options.t_eval is None else output_times(options.t_eval, t0, t1)
     adaptive = options.dt is None
     if adaptive:
         dt = math.inf if options.max_step is None else float(options.max_step)
-        compiled = isinstance(model, SymbolicModel) and options.backend in ("auto", "llvm")
+        compiled = not model.calls_python and options.backend in ("auto", "llvm")
         max_steps = _MOST_COMPILED_STEPS if compiled else _MOST_STEPS
         if times is None and not batch:
             max_steps = min(max_steps, max(1e3, _MOST_KEPT_NUMBERS // model.y0.shape[-1]))
@@ -128,10 +129,10 @@ def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[A
     given, params = options.events, {} if options.params is None else options.params
     if not isinstance(params, (dict, Mapping)):
         raise TypeError(f"params must be a dict, not {type(params).__name__}.")
-    if given is not None and (callable(given) or isinstance(given, Event | sp.Basic)):
+    if given is not None and (callable(given) or isinstance(given, Event) or is_sympy(given)):
         given = [given]
     events = list(map(Event.of, given or ()))
-    if not isinstance(system, ODE):
+    if not hasattr(system, "in_symbols"):
         return CallableModel.of(
             system, y0, params, events, options.batch_dims or 0, options.jacobian
         )
@@ -140,10 +141,18 @@ def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[A
     times = [x if getattr(x, "requires_grad", False) else ends[k] for k, x in enumerate(t_span)]
     if getattr(options.t_eval, "requires_grad", False):
         times.append(options.t_eval.new_zeros(()))  # it makes the result a tensor, not a batch
-    model = SymbolicModel.of(system, y0, params, events, times)
+    model = _symbolic_model().of(system, y0, params, events, times)
     if options.batch_dims not in (None, 0, len(model.layout.batch)):
         raise ValueError("A symbolic system's batch is every axis of y0 but the last.")
     return model
+
+
+@cache
+def _symbolic_model() -> type[SymbolicModel]:
+    """A script that has only callables never waits for sympy."""
+    from optcontrol.integrate.posing.symbolic import SymbolicModel
+
+    return SymbolicModel
 
 
 def _segments(

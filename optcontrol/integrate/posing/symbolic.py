@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import sympy as sp
 
-from optcontrol._core.arrays import is_tensor, to_host
+from optcontrol._core.arrays import is_sympy, is_tensor, to_host
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.events import Event, EventFunction
@@ -22,7 +22,7 @@ from optcontrol.integrate.posing.binding import (
     require_value,
 )
 from optcontrol.integrate.posing.keys import Keys
-from optcontrol.integrate.posing.models import Compiled, Model, per_row
+from optcontrol.integrate.posing.models import Compiled, Model, PythonFunctions, per_row
 from optcontrol.integrate.posing.schedule import Segments, extent
 from optcontrol.systems.dynamics import Dynamics, GraphDynamics
 from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols, read_shape
@@ -79,17 +79,32 @@ class SymbolicModel(Model):
         return self.signals
 
     @property
-    def compilable(self) -> bool:
-        """Whether there is no Python to call on the way."""
-        return len(self.events) == len(self.equations.events) and not any(
-            isinstance(self.values[symbol], Feedback) for symbol in self.equations.parameters
+    def calls_python(self) -> bool:
+        return len(self.events) > len(self.equations.events) or Feedback in map(
+            type, self._parameters
         )
 
+    @cached_property
+    def _parameters(self) -> list[Any]:
+        return [self.values[symbol] for symbol in self.equations.parameters]
+
     def compiled(self) -> Compiled:
-        return Compiled(self.equations.graph, list(map(self.by_row, self.equations.parameters)))
+        """A parameter that a Python function sets is 0."""
+        pairs = zip(self.equations.parameters, self._parameters, strict=True)
+        values = [0.0 if isinstance(x, Feedback) else self.by_row(symbol) for symbol, x in pairs]
+        return Compiled(self.equations.graph, values)
+
+    def python_functions(self) -> PythonFunctions:
+        events = [None if is_sympy(x.condition) else x.condition for x in self.events]
+        laws = [(k, x.policy) for k, x in enumerate(self._parameters) if isinstance(x, Feedback)]
+        return PythonFunctions(events, feedback=laws)
+
+    def python_values(self) -> list[EventFunction]:
+        python = self.python_functions()
+        functions = [*(law for _, law in python.feedback), *filter(None, python.events)]
+        return [per_row(self.layout, function, "A function") for function in functions]
 
     def on(self, ops: EagerOperations) -> SymbolicModel:
-        """The same model on another eager back end."""
         y0 = to_host(self.y0) if ops is FLOAT64 else self.y0
         return replace(self, layout=replace(self.layout, ops=ops), y0=ops.array(y0))
 
@@ -159,7 +174,6 @@ class SymbolicModel(Model):
         return cache[key]
 
     def stops(self, t0: Any, t1: Any, dt: float | None) -> Stops | None:
-        """For the pulses and poles in time. `dt` is the length of the steps, if they are fixed."""
         if self.equations.autonomous or not (hazards := self._hazards(dt is None)):
             return None
         values = [self.by_row(x) for x in hazards.parameters]
@@ -173,7 +187,6 @@ class SymbolicModel(Model):
         return stops
 
     def next_pole(self, row: int, t: float, t1: float) -> tuple[float, sp.Expr]:
-        """Its time, which is ∞ if there is none before t1, and the divisor that vanishes there."""
         hazards, rows = self._hazards(False), self.layout.rows
         values = [np.broadcast_to(self.by_row(x), rows)[row] for x in hazards.parameters]
         return hazards.pole_near(values, t, t1)

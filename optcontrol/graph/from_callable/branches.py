@@ -1,0 +1,92 @@
+"""Following a function down every path, and joining the results into selects.
+
+A path that raises, or cannot be traced, becomes a fault: the compiled code reports if it is ever
+taken, and the solve is then repeated in Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from optcontrol.graph.from_callable.recording import TooManyPathsError, current
+from optcontrol.graph.from_callable.values import Array, Held, Scalar, as_array, elementwise
+from optcontrol.graph.nodes import ONE, ZERO, Node, where
+
+_MOST_PATHS, _MOST_IN_ALL = 128, 10_000  # through one call, and beyond the first in all calls
+
+
+class _Outcome(NamedTuple):
+    value: Held
+    fault: Node
+    error: Exception | None = None
+    """Set if every path raised."""
+
+
+def explore(call: Callable[[], Held]) -> Held:
+    """Call a function once for each path. It must change nothing that outlives it."""
+    recording = current.get()
+    outer = recording.script, recording.trail, recording.decided, recording.fault
+    occurrences, paths = recording.occurrences, 0
+
+    def follow(script: list[bool]) -> _Outcome:
+        nonlocal paths
+        paths += 1
+        recording.paths += bool(script)
+        if paths > _MOST_PATHS or recording.paths > _MOST_IN_ALL:
+            raise TooManyPathsError(
+                f"its branches on the time or the state make more than {_MOST_PATHS} paths; "
+                "np.where, or a helper function for each branch, makes none"
+            )
+        trail: list[Node] = []
+        recording.script, recording.trail, recording.fault = script, trail, ZERO
+        recording.decided, recording.occurrences = outer[2].copy(), occurrences.copy()
+        try:
+            outcome = _Outcome(call(), recording.fault)
+        except TooManyPathsError:
+            raise
+        except Exception as error:
+            recording.first_error = recording.first_error or error
+            outcome = _Outcome(None, ONE, error)
+        choices = script + [True] * (len(trail) - len(script))
+        for k in reversed(range(len(script), len(trail))):
+            outcome = _joined(trail[k], outcome, follow([*choices[:k], False]))
+        return outcome
+
+    try:
+        value, fault, error = follow([])
+    finally:
+        recording.script, recording.trail, recording.decided, recording.fault = outer
+    if error:
+        raise error
+    recording.fault += fault
+    return value
+
+
+def _joined(mask: Node, yes: _Outcome, no: _Outcome) -> _Outcome:
+    fault = where(mask, yes.fault, no.fault)
+    if yes.error or no.error:
+        return _Outcome(no.value if yes.error else yes.value, fault, no.error and yes.error)
+    return _Outcome(_selected(Scalar(mask), yes.value, no.value), fault)
+
+
+def _selected(mask: Scalar, a: Held, b: Held) -> Held:
+    if a is b and not isinstance(a, float):
+        return a
+    if type(a) is type(b) and type(a) in (tuple, list) and len(a) == len(b):
+        return type(a)(_selected(mask, *pair) for pair in zip(a, b, strict=True))
+    numeric = all(
+        isinstance(x, Scalar | Array | int | float | complex | np.generic) for x in (a, b)
+    )
+    if not numeric or as_array(a).shape != as_array(b).shape:
+        raise TooManyPathsError(
+            "its branches on the time or the state return different kinds of value"
+        )
+    result = elementwise("where", np.where, mask, a, b)
+    if type(result) is Scalar:
+        result.python = any(
+            x.python if type(x) is Scalar else not isinstance(x, np.generic) for x in (a, b)
+        )
+    return result

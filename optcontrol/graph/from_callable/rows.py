@@ -1,0 +1,120 @@
+"""From the graph of a function of a whole batch to the graph of one row.
+
+Each element of a result is followed back to the inputs, in all rows at once. The rows are
+independent and alike if each takes the same way, and ends at its own time and state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from optcontrol._core.errors import TracingError
+from optcontrol.graph.nodes import (
+    Node,
+    Table,
+    apply,
+    broadcast,
+    concat,
+    segment_sums,
+    stretch,
+    take,
+)
+
+
+class Row(NamedTuple):
+    outputs: list[Node]
+    """Their inputs are the row's time, its states and then its parameters."""
+    parameters: np.ndarray
+    """(parameters, rows): where in the data each row's parameters are."""
+
+
+def one_row(outputs: Sequence[Node], rows: int, size: int) -> Row:
+    """The inputs are each row's time, then each row's states. Each output goes by row too."""
+    projection = _Projection(rows, size)
+    found = [projection.of(x, np.arange(x.size).reshape(rows, -1)) for x in outputs]
+    places = [np.frombuffer(column, np.int64) for column in projection.parameters]
+    return Row(found, np.array(places, int).reshape(len(places), rows))
+
+
+def _alike(values: np.ndarray) -> np.ndarray:
+    if (values != values[0]).any():
+        raise TracingError("its rows are not computed alike, each from its own time and state")
+    first: np.ndarray = values[0]
+    return first
+
+
+class _Projection:
+    def __init__(self, rows: int, size: int) -> None:
+        self._rows, self._size = rows, size
+        self._found: dict[tuple[Node, bytes], Node] = {}
+        self.parameters: dict[bytes, Node] = {}
+
+    def of(self, node: Node, places: np.ndarray) -> Node:
+        """The vector that holds, in row r, the node's elements places[r]."""
+        if node.size == 1:
+            return self._remembered(node, np.zeros((self._rows, 1), int))
+        return self._remembered(node, places)
+
+    def _remembered(self, node: Node, places: np.ndarray) -> Node:
+        key = node, places.tobytes()
+        if key not in self._found:
+            self._found[key] = self._project(node, places)
+        return self._found[key]
+
+    def _whole(self, node: Node, places: np.ndarray) -> Node:
+        return broadcast(self.of(node, places), places.shape[1])
+
+    def _project(self, node: Node, places: np.ndarray) -> Node:
+        if node.op == "constant":
+            return node
+        if node.op == "input":
+            return self._input(node.start + places)
+        if node.op == "data":
+            return self._data(node.start + places)
+        if node.op == "take":
+            _, firsts, order = np.unique(node.table[places[0]], True, True)
+            wanted = node.table[places]
+            if (wanted[:, firsts][:, order] != wanted).any():
+                return self._whole(node.args[0], wanted)
+            return take(self._whole(node.args[0], wanted[:, firsts]), Table(order))
+        if node.op == "concat":
+            owners = _alike(node.table.searchsorted(places, "right") - 1)
+            parts = (
+                self._whole(node.args[k], places[:, owners == k] - node.table[k])
+                for k in np.unique(owners)
+            )
+            return take(concat(parts), Table(np.argsort(np.argsort(owners, kind="stable"))))
+        if node.op == "sum":
+            counts = _alike(np.diff(node.table)[places])
+            offsets = np.append(0, counts.cumsum())
+            within = np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
+            terms = np.repeat(node.table[places], counts, axis=1) + within
+            return segment_sums(self._whole(node.args[0], terms), Table(offsets))
+        return apply(node.op, *(self.of(x, places) for x in node.args))
+
+    def _input(self, indices: np.ndarray) -> Node:
+        row = np.arange(self._rows)[:, None]
+        if (indices < self._rows).all():
+            if _alike(indices - row).any():
+                raise TracingError("a row reads another's time")
+            return broadcast(stretch("input", 0), indices.shape[1])
+        own = _alike(indices - self._rows - self._size * row)
+        if own.min() < 0 or own.max() >= self._size:
+            raise TracingError("a row reads another's state")
+        return take(stretch("input", 1, self._size), Table(own))
+
+    def _data(self, indices: np.ndarray) -> Node:
+        if (indices == indices[0]).all():
+            first = int(indices.min())
+            return take(
+                stretch("data", first, int(indices.max()) + 1 - first), Table(indices[0] - first)
+            )
+        return concat(
+            self.parameters.setdefault(
+                column.tobytes(), stretch("input", 1 + self._size + len(self.parameters))
+            )
+            for column in indices.T
+        )

@@ -1,0 +1,451 @@
+"""What a traced function holds in place of numbers and numpy arrays."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from optcontrol._core.errors import TracingError
+from optcontrol.graph.from_callable import terms
+from optcontrol.graph.from_callable.boxes import boxed, has_boxes, unboxed, unboxed_scalar
+from optcontrol.graph.from_callable.recording import check_size, current
+from optcontrol.graph.from_callable.rules import Complex
+from optcontrol.graph.from_callable.terms import Plain, Shape, Term, recorded
+from optcontrol.graph.nodes import Node, apply, concat, element, number, truth
+
+Held: TypeAlias = Any
+"""Whatever the user's code may hold."""
+
+METHODS: dict[str, Callable[..., Held]] = {}
+"""The methods of an array, and what `@` and an index that is traced do. `arrays` fills it."""
+
+_PYTHON_NUMBERS = (float, int, bool)
+_RAISING = frozenset({"divide", "floor_divide", "remainder", "power"})
+
+
+def refusal(what: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise TracingError(f"it {what}")
+
+    return refuse
+
+
+def _unary(name: str) -> Callable[[Held], Held]:
+    return lambda self: _operate(name, self)
+
+
+def _binary(name: str) -> Callable[[Held, Held], Held]:
+    return lambda self, other: _operate(name, self, other)
+
+
+def _reflected(name: str) -> Callable[[Held, Held], Held]:
+    return lambda self, other: _operate(name, other, self)
+
+
+class _Operators:
+    __slots__ = ()
+    __array_ufunc__ = None  # numpy's scalars then leave the operation to us
+    __hash__ = None  # type: ignore[assignment]
+
+    __add__, __radd__ = _binary("add"), _reflected("add")
+    __sub__, __rsub__ = _binary("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _binary("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _binary("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _binary("remainder"), _reflected("remainder")
+    __pow__, __rpow__ = _binary("power"), _reflected("power")
+    __and__, __rand__ = _binary("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _binary("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _binary("bitwise_xor"), _reflected("bitwise_xor")
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")
+    __neg__, __pos__ = _unary("negative"), _unary("positive")
+    __abs__, __invert__ = _unary("absolute"), _unary("invert")
+    __repr__ = __str__ = __format__ = refusal("turns a value into text")
+
+    def __divmod__(self, other: Held) -> tuple[Held, Held]:
+        return _operate("floor_divide", self, other), _operate("remainder", self, other)
+
+
+def _quick(op: str, name: str, reflected: bool = False) -> Callable[[Scalar, Held], Held]:
+    """Most of a trace is arithmetic between two numbers, which needs no more than this."""
+
+    def method(self: Scalar, other: Held) -> Held:
+        kind, node = type(other), self.node
+        if node.boolean or (other.node.boolean if kind is Scalar else kind not in _QUICK):
+            return _operate(name, other, self) if reflected else _operate(name, self, other)
+        if kind is Scalar:
+            second, python = other.node, self.python and other.python
+        else:
+            second, python = current.get().number(other), self.python and kind is not np.float64
+        node = apply(op, second, node) if reflected else apply(op, node, second)
+        if python and op == "div":
+            current.get().require_finite(node)
+        return Scalar(node, python)
+
+    return method
+
+
+_QUICK = frozenset({float, int, np.float64})
+
+
+class Scalar(_Operators):
+    """A real number or truth value. A `python` one may be Python's, which raises where numpy's
+    gives NaN or ∞."""
+
+    __slots__ = ("node", "python")
+    shape, ndim, size = (), 0, 1
+
+    def __init__(self, node: Node, python: bool = False) -> None:
+        self.node, self.python = node, python
+
+    __add__, __radd__ = _quick("add", "add"), _quick("add", "add", True)
+    __sub__, __rsub__ = _quick("sub", "subtract"), _quick("sub", "subtract", True)
+    __mul__, __rmul__ = _quick("mul", "multiply"), _quick("mul", "multiply", True)
+    __truediv__, __rtruediv__ = _quick("div", "divide"), _quick("div", "divide", True)
+    __lt__, __gt__ = _quick("lt", "less"), _quick("lt", "less", True)
+    __le__, __ge__ = _quick("le", "less_equal"), _quick("le", "less_equal", True)
+    __float__ = __complex__ = __array__ = refusal("needs the time or the state as a plain number")
+    __int__ = __index__ = refusal("needs the time or the state as an integer")
+
+    def __neg__(self) -> Held:
+        return _operate("negative", self) if self.node.boolean else Scalar(-self.node, self.python)
+
+    def __bool__(self) -> bool:
+        return current.get().decide(truth(self.node))
+
+    def __round__(self) -> Scalar:
+        current.get().require_finite(number(self.node))
+        return Scalar(apply("rint", number(self.node)), python=True)
+
+    def __getitem__(self, key: Held) -> Held:
+        return Array(Term(self.node, ()))[key]
+
+    __iter__ = None
+
+    def __getattr__(self, name: str) -> Held:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(Array(Term(self.node, ())), name)
+
+
+def _in_place(name: str) -> Callable[[Array, Held], Held]:
+    def method(self: Array, other: Held) -> Held:
+        result = _operate(name, self, other)
+        if not self.shape:  # it stands for a complex scalar, which is immutable
+            return result
+        self.update(result)
+        return self
+
+    return method
+
+
+class Array(_Operators):
+    """An array of plain or traced elements, or both.
+
+    A result stays a term until it is indexed or rearranged. From then on it is `cells`, which its
+    views share. Traced truth values are `boolean`, and their cells are 1 and 0.
+    """
+
+    __slots__ = ("_cells", "_term", "boolean", "frozen")
+
+    def __init__(
+        self, content: Term | np.ndarray, boolean: bool = False, frozen: bool = False
+    ) -> None:
+        """A `frozen` array is plain, and nothing can write to it."""
+        self._term: Term | None = None
+        self.boolean, self.frozen = boolean, frozen
+        if isinstance(content, Term):
+            self._term, self.boolean = (
+                content,
+                type(content.value) is Node and content.value.boolean,
+            )
+        else:
+            self._cells = content
+
+    @property
+    def cells(self) -> np.ndarray:
+        if self._term is not None:
+            value, shape = self._term
+            if isinstance(value, Complex):
+                self._cells = np.empty(shape, complex)
+                self._cells.real, self._cells.imag = (boxed(x).reshape(shape) for x in value)
+            else:
+                self._cells = boxed(number(value)).reshape(shape).copy()
+            self._term = None
+        return self._cells
+
+    def read(self) -> Term | np.ndarray:
+        """What it now holds: a term, or the numbers if they are all plain."""
+        if self._term is not None:
+            return self._term
+        cells = self._cells
+        if self.frozen or cells.dtype.char not in "dD":
+            return cells
+        if cells.dtype.char == "d":
+            if (node := unboxed(cells)) is None:
+                return cells.astype(bool) if self.boolean else cells
+            return Term(truth(node) if self.boolean else node, cells.shape)
+        nodes = [(unboxed(part), part) for part in (cells.real, cells.imag)]
+        if all(node is None for node, _ in nodes):
+            return cells
+        return Term(Complex(*(x or current.get().vector(part) for x, part in nodes)), cells.shape)
+
+    def update(self, result: Held) -> None:
+        """Take the result of an operation, as `out=` does."""
+        if result.shape != self.shape or not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            raise TracingError("it updates an array with values of another shape or type")
+        if self._term is not None and result.dtype == self.dtype:
+            self._term = recorded(operand(result))
+        else:
+            self[...] = result
+
+    @property
+    def shape(self) -> Shape:
+        return self._cells.shape if self._term is None else self._term.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        if self.boolean:
+            return np.dtype(bool)
+        if self._term is None:
+            return self._cells.dtype
+        return np.dtype(complex if isinstance(self._term.value, Complex) else float)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Held]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Held) -> Held:
+        term = self._term
+        if type(key) is int:
+            if term and len(term.shape) == 1 and 0 <= key < term.shape[0] and self._is_real(term):
+                return Scalar(element(term.value, key))  # type: ignore[arg-type]
+        elif isinstance(key, Scalar):
+            return METHODS["__getitem__"](self, key)
+        else:
+            key = _index(key)
+        return held(self.cells[key], self.boolean, self.frozen)
+
+    def _is_real(self, term: Term) -> bool:
+        return type(term.value) is Node and not self.boolean
+
+    def __setitem__(self, key: Held, value: Held) -> None:
+        cells = self.cells
+        if not cells.flags.writeable:
+            raise TracingError("it writes to an array outside the function")
+        masked = type(key) is Array and key.boolean and key.shape == self.shape
+        if masked and not as_array(value).shape:
+            value, key = elementwise("where", np.where, key, value, self), ...
+        traced: list[bool | None] = []
+        given = cells_of(value, traced)
+        if self.boolean or (set(traced) - {False} and cells.dtype.char not in "dD"):
+            raise TracingError(f"it stores the time or the state in an array of {self.dtype}")
+        cells[_index(key)] = given
+
+    __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
+    __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
+    __ifloordiv__, __imod__ = _in_place("floor_divide"), _in_place("remainder")
+    __ipow__, __iand__ = _in_place("power"), _in_place("bitwise_and")
+    __ior__, __ixor__ = _in_place("bitwise_or"), _in_place("bitwise_xor")
+    __imatmul__ = refusal("uses @=")
+
+    def __matmul__(self, other: Held) -> Held:
+        return METHODS["__matmul__"](self, other) if _is_operand(other) else NotImplemented
+
+    def __rmatmul__(self, other: Held) -> Held:
+        return METHODS["__matmul__"](other, self)
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError("The truth value of an array with more than one element is ambiguous.")
+        return bool(self[(0,) * self.ndim])
+
+    def __contains__(self, value: Held) -> bool:
+        return bool((self == value).any())
+
+    def __index__(self) -> int:
+        return operator.index(plain(self))
+
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(plain(self), dtype, copy=copy)
+
+    def __getattr__(self, name: str) -> Held:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in METHODS:
+            raise TracingError(f"it uses an array's {name}")
+        return (
+            METHODS[name](self)
+            if name in ("T", "mT", "real", "imag")
+            else partial(METHODS[name], self)
+        )
+
+
+def held(x: object, boolean: bool = False, frozen: bool = False) -> Held:
+    """What stands for a result of numpy's, which may have boxes in it."""
+    if isinstance(x, np.ndarray):
+        if type(x) is not np.ndarray or x.dtype.kind not in "biufc":
+            raise TracingError(f"it makes a {type(x).__name__} of {x.dtype}")
+        return Array(x, boolean, frozen and not x.flags.writeable)
+    if type(x) is np.float64:
+        if (node := unboxed_scalar(x)) is None:
+            return np.bool_(x) if boolean else x
+        return Scalar(truth(node) if boolean else node)
+    if type(x) is np.complex128 and x != x:
+        return Array(np.array(x))
+    if isinstance(x, (list, tuple)):
+        return (list if type(x) is list else tuple)(held(item, boolean) for item in x)
+    return x
+
+
+def is_traced(x: Held) -> bool:
+    """Whether anything in it depends on the time or the state."""
+    kind = type(x)
+    if kind is Array:
+        return x._term is not None or (not x.frozen and has_boxes(x.cells))
+    return kind is Scalar or (isinstance(x, (list, tuple)) and any(map(is_traced, x)))
+
+
+def from_term(term: Term) -> Held:
+    return Scalar(term.value) if not term.shape and type(term.value) is Node else Array(term)
+
+
+def cells_of(x: Held, kinds: list[bool | None]) -> Held:
+    """The same, with boxes for traced values. For each array or scalar that may hold some, `kinds`
+    gets True if it is a number and None if it is a truth value; for any other array, False."""
+    if type(x) is Scalar:
+        kinds.append(None if x.node.boolean else True)
+        return boxed(number(x.node))[0]
+    if type(x) is Array:
+        kinds.append(None if x.boolean else is_traced(x))
+        return x.cells
+    if isinstance(x, (list, tuple)):
+        return (list if isinstance(x, list) else tuple)(cells_of(item, kinds) for item in x)
+    return original(x)
+
+
+def original(x: Held) -> Held:
+    """The function or type that a stand-in replaces, as where `float` names a dtype."""
+    return getattr(x, "__wrapped__", x) if type(x) is type(original) else x
+
+
+def plain(x: Held) -> Held:
+    """The same without stand-ins, if nothing in it is traced."""
+    if type(x) is Array or type(x) is Scalar:
+        if isinstance(content := operand(x), Term):
+            raise TracingError("it needs the time or the state as plain numbers")
+        return content
+    if isinstance(x, (list, tuple)):
+        return (list if isinstance(x, list) else tuple)(map(plain, x))
+    return original(x)
+
+
+def _index(key: Held) -> Held:
+    if type(key) is slice:
+        return key
+    try:
+        return plain(key)
+    except TracingError:
+        raise TracingError("it indexes an array by the time or the state") from None
+
+
+def as_array(x: Held) -> Array:
+    """A new array from nested sequences, or the array itself."""
+    if type(x) is Array:
+        return x
+    if type(x) is Scalar:
+        return Array(Term(x.node, ()))
+    if type(x) in (list, tuple) and x:
+        kinds = set(map(type, x))
+        if Scalar in kinds and kinds - _QUICK == {Scalar}:
+            record = current.get().number
+            nodes = [item.node if type(item) is Scalar else record(item) for item in x]
+            if not any(node.boolean for node in nodes):
+                return Array(Term(concat(nodes), (len(nodes),)))
+    result: Array = moved(np.array, x)
+    return result
+
+
+def moved(function: Callable[..., object], *arguments: Held, **options: Held) -> Held:
+    """Call a function of numpy's that only moves its arguments' elements about."""
+    kinds: list[bool | None] = []
+    given = [cells_of(x, kinds) for x in arguments]
+    result = function(*given, **{name: cells_of(x, kinds) for name, x in options.items()})
+    if None in kinds and (len(set(kinds)) > 1 or options.get("dtype") is not None):
+        raise TracingError("it mixes traced truth values and numbers in one array")
+    if any(kinds) and isinstance(result, np.ndarray):
+        check_size(result.size or 1)
+        if result.dtype.char not in "dD":
+            raise TracingError(f"it converts the time or the state to {result.dtype}")
+    return held(result, boolean=None in kinds)
+
+
+def operand(x: Held) -> Term | Plain:
+    kind = type(x)
+    if kind is Scalar:
+        return Term(x.node, ())
+    if kind is Array or isinstance(x, (list, tuple)):
+        return as_array(x).read()
+    if isinstance(x, (int, float, complex, np.generic, np.ndarray)):
+        return x
+    raise TypeError(f"{kind.__name__} is not a number or an array")
+
+
+def _is_operand(x: Held) -> bool:
+    return isinstance(x, (_Operators, int, float, complex, np.generic, np.ndarray, list, tuple))
+
+
+def elementwise(name: str, function: Callable[..., object], *arguments: Held) -> Held:
+    """The rule with this name, or else the function itself if nothing is traced."""
+    given = list(map(operand, arguments))
+    if Term not in map(type, given):
+        return held(function(*given))
+    if any(isinstance(x, np.ndarray) and not x.size for x in given):
+        return Array(
+            np.zeros(
+                np.broadcast_shapes(
+                    *(np.shape(x) if not isinstance(x, Term) else x.shape for x in given)
+                )
+            )
+        )
+    if name in ("power", "float_power"):
+        given[1] = terms.exponent(given[1])
+    return from_term(terms.elementwise(name, list(map(recorded, given))))
+
+
+def _operate(name: str, *arguments: Held) -> Held:
+    """An operator, which on Python's own numbers does what Python does."""
+    if not all(map(_is_operand, arguments)):
+        return NotImplemented
+    if not all(x.python if type(x) is Scalar else type(x) in _PYTHON_NUMBERS for x in arguments):
+        if any(type(x) is Scalar for x in arguments) and any(
+            isinstance(x, (list, tuple)) for x in arguments
+        ):
+            raise TracingError("it combines a number with a list")
+        return elementwise(name, getattr(np, name), *arguments)
+    truths = all(x.node.boolean if type(x) is Scalar else type(x) is bool for x in arguments)
+    if truths and name in ("add", "invert"):
+        raise TracingError("it does arithmetic on truth values, where Python and numpy differ")
+    result = elementwise(name, getattr(np, name), *arguments)
+    if name in _RAISING:
+        current.get().require_finite(result.node)
+    return Scalar(result.node, python=True)

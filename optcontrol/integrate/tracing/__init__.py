@@ -1,0 +1,1 @@
+"""Compiling the Python functions of a problem, and checking the result against them."""

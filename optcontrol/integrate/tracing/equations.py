@@ -1,0 +1,91 @@
+"""The equations of a model whose Python functions have been traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from optcontrol._core.errors import TracingError
+from optcontrol.backends.llvm.function import NativeFunction
+from optcontrol.graph.derivatives import Jacobian
+from optcontrol.graph.from_callable.rows import one_row
+from optcontrol.graph.nodes import Node, Table, stretch
+from optcontrol.graph.program import Program
+from optcontrol.graph.traversal import ordered, substituted
+from optcontrol.systems.equations import Equations
+
+
+class Traces(NamedTuple):
+    """What the functions gave for a batch of `rows` states of this `size`."""
+
+    rows: int
+    size: int
+    rates: tuple[Node, ...]
+    """Empty if the system is symbolic."""
+    feedback: tuple[tuple[int, Node], ...]
+    """Each law with the index of the symbolic system's parameter that it sets."""
+    events: tuple[Node | None, ...]
+    """None for those that the symbolic system has."""
+    jacobian: tuple[Table, Table, Node] | None
+    symbolic: Equations | None
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    equations: Equations
+    """Its last parameters are those of the traced functions that differ between rows."""
+    parameter_places: np.ndarray
+    """(parameters, rows): where those are in the data."""
+    values: Program
+    """What the Python functions give, from a row's time, its states and those parameters."""
+
+    @cached_property
+    def probe(self) -> NativeFunction:
+        count = 1 + self.equations.size + len(self.parameter_places)
+        return NativeFunction(self.values, count, lanes=1)
+
+
+@lru_cache(maxsize=64)
+def traced(traces: Traces) -> Traced:
+    """It keeps the graphs alive, so that tracing again finds the same nodes."""
+    rows, size, rates, feedback, events, jacobian, symbolic = traces
+    values = [*rates, *(law for _, law in feedback), *filter(None, events)]
+    nodes, places = [*values, *(jacobian[2:] if jacobian else ())], np.empty((0, rows), int)
+    if rows > 1:
+        try:
+            nodes, places = one_row(nodes, rows, size)
+        except RecursionError:
+            raise TracingError("it does too long a chain of operations on the batch") from None
+    program = Program(nodes[: len(values)])
+
+    given, terms = (symbolic.parameters, symbolic.signal_terms) if symbolic else (0, 0)
+    first_state = 1 + given + len(places) + terms
+    own = iter(
+        _renumbered(nodes, lambda k: k and (k - 1 + first_state if k <= size else k - size + given))
+    )
+    own_rates = tuple(next(own) for _ in rates)
+    laws = {stretch("input", 1 + index): next(own) for index, _ in feedback}
+    base = symbolic or Equations(())
+    written = _renumbered([*base.rates, *base.events], lambda k: k + len(places) * (k > given))
+    written = substituted(written, laws)
+    written_events = iter(written[len(base.rates) :])
+    equations = replace(
+        base,
+        rates=own_rates or tuple(written[: len(base.rates)]),
+        events=tuple(next(written_events if event is None else own) for event in events),
+        parameters=given + len(places),
+        # The formula's own programs read the inputs where they were.
+        formula=None if len(places) else base.formula,
+        traced=bool(rates or feedback or len(places)),
+        given_jacobian=jacobian and Jacobian(jacobian[0].values, jacobian[1].values, [next(own)]),
+    )
+    return Traced(equations, places, program)
+
+
+def _renumbered(outputs: Sequence[Node], index: Callable[[int], int]) -> list[Node]:
+    old = (node for node in ordered(outputs) if node.op == "input")
+    return substituted(outputs, {x: stretch("input", index(x.start), x.size) for x in old})
