@@ -36,8 +36,6 @@ class Pontryagin:
         work = (p * rate for p, rate in zip(self.costates, problem.rates, strict=True))
         self.control_hamiltonian: sp.Expr = sp.Add(problem.running_cost, *work)
         """ℋ(y, p, u, t)."""
-        self.costate_rates = tuple(-x for x in gradient(self.control_hamiltonian, problem.states))
-        """−∂ℋ/∂y, with the controls still in it."""
         forms = closed_forms(problem, self.control_hamiltonian)
         laws = {u: law for form in forms for u, law in form.minimizer.items()}
         self.minimizer: dict[sp.Symbol, sp.Expr] = {
@@ -72,6 +70,11 @@ class Pontryagin:
     def minimized(self, expression: sp.Expr) -> sp.Expr:
         """The expression with each control that has a closed form replaced by it."""
         return expression.xreplace(self.minimizer)
+
+    @cached_property
+    def costate_rates(self) -> tuple[sp.Expr, ...]:
+        """−∂ℋ/∂y, with the controls still in it."""
+        return tuple(-x for x in gradient(self.control_hamiltonian, self.problem.states))
 
     @cached_property
     def hamiltonian(self) -> sp.Expr:

@@ -119,6 +119,17 @@ def test_a_kink_at_the_point_is_refused(rate, running, final):
     assert np.isfinite(oc.lqr(oc.linearize(problem, 1e-3)).riccati())
 
 
+def test_a_fractional_power_is_expanded_at_zero_only_if_it_has_a_curvature():
+    def weight(term):
+        problem = oc.ControlProblem({x: u}, [u], u**2 + x**2 + term, t_span=(0, 1))
+        return oc.linearize(problem).at(0).Q
+
+    assert weight(abs(x) ** 2.5) == weight(x ** sp.Rational(5, 2)) == 1
+    for term in (sp.sqrt(x), x**1.5):
+        with pytest.raises(ValueError, match="no finite derivatives"):
+            weight(term)
+
+
 def test_a_switch_that_is_smooth_enough_or_only_crossed_is_no_kink():
     drag = oc.ControlProblem({x: u - x * abs(x)}, [u], u**2 + x**2 + abs(x) ** 3, t_span=(0, 1))
     assert oc.lqr(oc.linearize(drag)).riccati() == pytest.approx(np.tanh(1))
