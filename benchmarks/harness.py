@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-for _variable in ("OMP", "MKL", "OPENBLAS", "NUMBA"):
+for _variable in ("OMP", "MKL", "OPENBLAS"):
     os.environ.setdefault(f"{_variable}_NUM_THREADS", "1")
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"

@@ -10,6 +10,7 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import as_array, is_complex, is_tensor
+from optcontrol.backends.llvm.ufunc import update
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.layout import operations_for
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     Value = float | Sequence[float] | np.ndarray | Tensor
+
+_PRECISIONS = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class Function:
@@ -66,6 +69,39 @@ class Function:
         in_torch = any(map(is_tensor, arrays))
         result = self._on_tensors(arrays) if in_torch else evaluate(self._program, arrays)
         return result[..., 0] if self._single else result
+
+    def update(self, groups: Iterable[Sequence[np.ndarray]], numbers: Sequence[float] = ()) -> None:
+        """Overwrite arrays with the expressions' values, in one native pass that frees the GIL.
+
+        The inputs take the arrays of a group, and then the numbers. The first expression replaces
+        the first array, and so on, and all are computed from the old values.
+
+        Args:
+            groups: Each holds contiguous arrays of one shape that do not overlap. They are all
+                float32 or all float64, and are computed with in that precision.
+            numbers: The values of the other inputs, for every group.
+
+        >>> x, v, dt = sp.symbols("x v dt")
+        >>> position, velocity = np.zeros(2), np.array([1.0, 2.0])
+        >>> Function([x + dt * v], [x, v, dt]).update([(position, velocity)], [0.5])
+        >>> position.tolist()
+        [0.5, 1.0]
+        """
+        groups, count, results = list(groups), len(self.inputs) - len(numbers), self._program.size
+        for arrays in groups:
+            if not 0 < results <= len(arrays) == count:
+                raise ValueError(
+                    f"Expected a value for each of {list(self.inputs)}, and an array to hold each "
+                    f"of {results} results, not {len(arrays)} arrays and {len(numbers)} numbers."
+                )
+            for k, x in enumerate(arrays):
+                if not (isinstance(x, np.ndarray) and x.dtype in _PRECISIONS):
+                    raise TypeError("Only numpy arrays of float32 or float64 can be updated.")
+                if (x.dtype, x.shape) != (arrays[0].dtype, arrays[0].shape):
+                    raise ValueError("The arrays of a group must have one shape and one dtype.")
+                if not (x.flags.carray if k < results else x.flags.c_contiguous):
+                    raise ValueError("The arrays must be contiguous, and the results writeable.")
+        update(self._program, groups, np.array(numbers, float))
 
     def _on_tensors(self, arrays: Sequence[np.ndarray | Tensor]) -> Tensor:
         """A plain number stays in float64 until it meets a tensor, lest exp(t) overflow."""

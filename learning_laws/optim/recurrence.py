@@ -19,7 +19,7 @@ Registers = Sequence[torch.Tensor]
 
 # Elements per CPU thread that stay in cache through all the operations of a step.
 _BLOCK = 262_144
-# With fewer weights, the native loop would not repay the second that it takes to compile.
+# With fewer weights, the native loop would not repay the time that it takes to compile.
 _WORTH_COMPILING = 2**20
 _ROUNDING = 1e-14
 

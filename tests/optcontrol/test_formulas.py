@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import sympy as sp
 import torch
+from scipy import special
 
 import optcontrol as oc
 from optcontrol import arguments
@@ -25,6 +26,34 @@ def test_values_broadcast_and_a_list_adds_the_last_axis():
     assert oc.Function(x, [x, y])(a, b).shape == (4, 3)
     assert oc.Function(sp.Matrix([t, z**2]), [t, z])(2, 3).tolist() == [2, 9]
     assert oc.Function([], [x])(b).shape == oc.Function([], [x])(torch.ones(3)).shape == (3, 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_update_reads_the_old_values_and_writes_nothing_else(dtype):
+    step = oc.Function([y + t * sp.sin(x), sp.gamma(x) * z, x > 1], [x, y, z, t])
+    old = np.random.default_rng(0).uniform(0.5, 2, (3, 200)).astype(dtype)
+    new, pieces = old.copy(), [slice(1, 1), slice(2, 3), slice(4, 36), slice(37, 198)]
+    step.update([tuple(new[:, piece]) for piece in pieces], [0.1])
+    expected, (a, b, c) = old.copy(), old
+    for piece in pieces:
+        expected[:, piece] = np.array([b + 0.1 * np.sin(a), special.gamma(a) * c, a > 1])[:, piece]
+    np.testing.assert_allclose(new, expected, rtol=4 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "error", "message"),
+    [
+        ([np.ones(3)], ValueError, "a value for each"),
+        ([np.ones(3), np.ones(4)], ValueError, "one shape"),
+        ([np.ones(3), np.ones(3, np.float32)], ValueError, "one dtype"),
+        ([np.ones(3, int), np.ones(3, int)], TypeError, "float32 or float64"),
+        ([np.ones(3), np.ones(6)[::2]], ValueError, "contiguous"),
+        ([np.frombuffer(bytes(24)), np.ones(3)], ValueError, "writeable"),
+    ],
+)
+def test_an_update_names_what_is_wrong_with_its_arrays(arrays, error, message):
+    with pytest.raises(error, match=message):
+        oc.Function(x + y, [x, y]).update([arrays])
 
 
 def test_tensors_keep_their_precision_and_gradient():

@@ -19,7 +19,7 @@ BLOW_UP = oc.ODE({x: x**2})
 
 
 def test_importing_is_light():
-    heavy = {"torch", "scipy", "numba", "matplotlib"}
+    heavy = {"torch", "scipy", "matplotlib"}
     code = f"import sys, optcontrol; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 

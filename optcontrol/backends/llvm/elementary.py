@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from math import factorial
 from typing import Any
 
-from optcontrol.backends.llvm.emitter import Array, Emitter
+from optcontrol.backends.llvm.emitter import DOUBLE, Array, Emitter
 from optcontrol.backends.llvm.special import special
 from optcontrol.backends.llvm.values import Mask, Scalar
 from optcontrol.graph.table import OPERATIONS
@@ -25,6 +25,8 @@ def elementary(emitter: Emitter, name: str, *arguments: Any) -> Scalar:
     x = emitter.scalar(arguments[0])
     if name in _INTRINSICS:
         return _intrinsic(name, x)
+    if emitter.element is not DOUBLE:
+        return _in_double_precision(emitter, name, arguments)
     if name in OPERATIONS and OPERATIONS[name].special:
         return special(emitter, name, *arguments)
     if name not in SERIES or emitter.lanes == 1:
@@ -43,6 +45,15 @@ def elementary(emitter: Emitter, name: str, *arguments: Any) -> Scalar:
         return emitter.libm(name, Scalar(emitter, argument)).ir
 
     return Scalar(emitter, emitter.subroutine(name, body, [x.ir], emitter.real))
+
+
+def _in_double_precision(
+    emitter: Emitter, name: str, arguments: Sequence[Scalar | float]
+) -> Scalar:
+    """A function of float32 numbers, which is computed in float64 and then rounded."""
+    builder, wide = emitter.builder, emitter.in_double_precision()
+    given = [Scalar(wide, builder.fpext(emitter.scalar(x).ir, wide.real)) for x in arguments]
+    return Scalar(emitter, builder.fptrunc(elementary(wide, name, *given).ir, emitter.real))
 
 
 def _intrinsic(name: str, x: Scalar) -> Scalar:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -28,10 +30,12 @@ class _Literal(ir.FormattedConstant):
 class Emitter:
     """Writes a module in which every scalar has `lanes` SIMD lanes, one for each trajectory."""
 
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, lanes: int, single: bool = False) -> None:
+        """Scalars are float64, or float32 if `single`. An `Array` holds only float64."""
         self.lanes = lanes
         self.module = ir.Module()
-        self.real, self.bits, self.truth = (self._wide(kind) for kind in (DOUBLE, INTEGER, BIT))
+        self.element = ir.FloatType() if single else DOUBLE
+        self.real, self.bits, self.truth = map(self._wide, (self.element, INTEGER, BIT))
         self.builder = ir.IRBuilder()
         self.regions: list[object] = []
         """The enclosing branches and loops. A value is usable while its region is among them."""
@@ -46,6 +50,12 @@ class Emitter:
     def _wide(self, kind: ir.Type) -> ir.Type:
         return kind if self.lanes == 1 else ir.VectorType(kind, self.lanes)
 
+    def in_double_precision(self) -> Emitter:
+        """An emitter of float64 scalars that writes to the same place."""
+        wide = copy(self)
+        wide.element, wide.real = DOUBLE, self._wide(DOUBLE)
+        return wide
+
     # Values
 
     def constant(self, kind: ir.Type, text: str) -> ir.Value:
@@ -56,7 +66,9 @@ class Emitter:
         if isinstance(x, Scalar):
             return x
         if isinstance(x, Index):
-            return Scalar(self, self.splat(self.builder.sitofp(x.ir, DOUBLE)))
+            return Scalar(self, self.splat(self.builder.sitofp(x.ir, self.element)))
+        if self.element is not DOUBLE:
+            x = ctypes.c_float(x).value
         return Scalar(self, self.constant(self.real, "0x" + struct.pack(">d", x).hex()))
 
     def mask(self, x: Mask | bool) -> Mask:
@@ -115,7 +127,7 @@ class Emitter:
 
     def intrinsic(self, name: str, *arguments: ir.Value) -> ir.Value:
         width = "" if self.lanes == 1 else f"v{self.lanes}"
-        element = "f64" if arguments[0].type == self.real else "i64"
+        element = self.element.intrinsic_name if arguments[0].type == self.real else "i64"
         return self.call_external(f"llvm.{name}.{width}{element}", arguments)
 
     def libm(self, name: str, *arguments: Any) -> Scalar:

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from optcontrol.backends.operations import Scalar
+from optcontrol.graph.nodes import Node, constant
 
-Differences = Callable[..., tuple[Scalar, Scalar]]
+Differences = Callable[..., tuple[Node, Node]]
 """From the values about a node to its differences from the left and from the right."""
 
 _SMOOTH = 1e-6  # a stencil this smooth, relative to the slopes, counts as wholly smooth
 _TINY = 1e-30
 
 
-def first_order(*values: Scalar) -> tuple[Scalar, Scalar]:
+def first_order(*values: Node) -> tuple[Node, Node]:
     """From the left and from the right, given three values."""
     before, here, after = values
     return here - before, after - here
 
 
-def weno5(*values: Scalar) -> tuple[Scalar, Scalar]:
+def weno5(*values: Node) -> tuple[Node, Node]:
     """From the left and from the right, given seven values.
 
     Each is the central difference of fourth order and a correction that blends three stencils
@@ -32,10 +32,10 @@ def weno5(*values: Scalar) -> tuple[Scalar, Scalar]:
     first, middle, last = _differences(twists)
     inner, outer = slopes[2] + slopes[3], slopes[1] + slopes[4]
     central = (7 / 12) * inner - (1 / 12) * outer
-    unit = 1 / sum((slope * slope for slope in slopes), _TINY)
+    unit = 1 / sum((slope * slope for slope in slopes), constant(_TINY))
     shared = [(13 / 3) * twist * twist for twist in twists]
 
-    def roughness(k: int, bend: Scalar) -> Scalar:
+    def roughness(k: int, bend: Node) -> Node:
         return (shared[k] + bend * bend) * unit + _SMOOTH
 
     left = (
@@ -51,11 +51,11 @@ def weno5(*values: Scalar) -> tuple[Scalar, Scalar]:
     return central - _correction(left, first, middle), central + _correction(right, last, middle)
 
 
-def _differences(values: Sequence[Scalar]) -> list[Scalar]:
+def _differences(values: Sequence[Node]) -> list[Node]:
     return [values[k + 1] - values[k] for k in range(len(values) - 1)]
 
 
-def _correction(roughness: tuple[Scalar, ...], outer: Scalar, inner: Scalar) -> Scalar:
+def _correction(roughness: tuple[Node, ...], outer: Node, inner: Node) -> Node:
     """The weights are (1, 6, 3) (1 + τ/β), put over a common denominator."""
     far, middle, near = roughness
     contrast = abs(far - near)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import sympy as sp
 
 from optcontrol.control.closed_forms import ball_radius
 from optcontrol.control.problem import ControlProblem
-from optcontrol.graph.from_sympy import to_program
-from optcontrol.systems.calculus import gradient
+from optcontrol.graph.derivatives import gradients
+from optcontrol.graph.from_sympy import from_sympy, to_program
+from optcontrol.graph.nodes import ONE, ZERO, Node, inputs, where
+from optcontrol.graph.program import Program
+from optcontrol.graph.table import call
+from optcontrol.graph.traversal import inputs_read, substituted
 
 
 def refuse_unrepresentable(problem: ControlProblem) -> None:
@@ -37,110 +42,133 @@ def refuse_unrepresentable(problem: ControlProblem) -> None:
 
 
 class GridHamiltonian:
-    """The programs that a sweep of the grid runs.
+    """The programs that a sweep of the grid runs."""
+
+    def __init__(self, problem: ControlProblem) -> None:
+        known = (problem.time, *problem.states, *problem.parameters)
+        radii: list[sp.Expr] = [
+            ball_radius(c, _controls_in(problem, c)) for c in problem.path_inequalities
+        ]
+        self.convexity = problem.pontryagin().convexity
+        self.program = _Speeds(problem, known, radii).program()
+        """H and each speed, from t, y, the parameters, p and a box that holds p."""
+        self.terminal = to_program([problem.terminal_cost], known)
+        self.positive = to_program([*self.convexity, *radii], known)
+        """The weights and radii that the closed form takes to be positive."""
+        terms = (*problem.rates, problem.running_cost, *radii)
+        self.terms = to_program(terms, (*known, *problem.controls))
+        self.symbols = set().union(*(term.free_symbols for term in terms))
+
+
+class _Speeds:
+    """H, and bounds on its slopes by p.
 
     Since ∂H/∂p = f(y, u*) and f is affine in the controls, a range for the minimiser u* gives one
     for each speed. That range is the set of controls itself unless their cost is quadratic. Then
     it depends on a box that holds p, given by its centre and its half-widths.
     """
 
-    def __init__(self, problem: ControlProblem) -> None:
-        self._problem, pontryagin = problem, problem.pontryagin()
-        self._costates = pontryagin.costates
-        self._centre, self._width = ([sp.Dummy() for _ in problem.states] for _ in range(2))
-        laws, compass = dict(pontryagin.minimizer), {}
-        self._balls: list[tuple[list[sp.Symbol], sp.Expr]] = []
-        for constraint in problem.path_inequalities:
-            group = [u for u in problem.controls if constraint.has(u)]
-            self._balls.append((group, ball_radius(constraint, group)))
-        for u in (u for u, kind in pontryagin.kinds.items() if kind == "angle"):
-            # A heading is a point on the unit circle, which spares the stencil any trigonometry.
-            group = [sp.Dummy(), sp.Dummy()]
-            compass[sp.cos(u)], compass[sp.sin(u)] = group
-            self._balls.append((group, sp.S.One))
-            del laws[u]
-        self._control_hamiltonian = pontryagin.control_hamiltonian.xreplace(compass)
-        self._rates = [rate.xreplace(compass) for rate in problem.rates]
-        self._controls = [*laws, *compass.values()]
-        self._at_rest = dict.fromkeys(self._controls, sp.S.Zero)
-        for group, _ in self._balls[len(problem.path_inequalities) :]:
-            slopes = gradient(self._control_hamiltonian, group)
+    def __init__(
+        self, problem: ControlProblem, known: Sequence[sp.Symbol], radii: Sequence[sp.Expr]
+    ) -> None:
+        pontryagin, n = problem.pontryagin(), len(problem.states)
+        # A heading is a point on the unit circle, which spares the stencil any trigonometry.
+        headings = [u for u, kind in pontryagin.kinds.items() if kind == "angle"]
+        compass = {f(u): sp.Dummy() for u in headings for f in (sp.cos, sp.sin)}
+        others = [u for u in problem.controls if u not in headings]
+        box = [sp.Dummy() for _ in range(2 * n)]
+        symbols = (*known, *pontryagin.costates, *box, *others, *compass.values())
+        node = dict(zip(symbols, inputs(len(symbols)), strict=True))
+        self._costates, self._centre, self._width = (
+            inputs(n, len(known) + k * n) for k in range(3)
+        )
+        self._at_rest = {node[u]: ZERO for u in (*others, *compass.values())}
+        terms = (x.xreplace(compass) for x in (pontryagin.control_hamiltonian, *problem.rates))
+        self._hamiltonian, *self._rates = from_sympy(terms, symbols)
+        laws = from_sympy([pontryagin.minimizer[u] for u in others], symbols)
+        self._laws = dict(zip(self._at_rest, laws, strict=False))
+        self._bounds = {node[u]: from_sympy(problem.bounds[u], symbols) for u in others}
+        self._balls = [
+            ([node[u] for u in _controls_in(problem, c)], radius)
+            for c, radius in zip(problem.path_inequalities, from_sympy(radii, symbols), strict=True)
+        ]
+        for u in headings:
+            group = [node[compass[sp.cos(u)]], node[compass[sp.sin(u)]]]
+            self._balls.append((group, ONE))
+            slopes = _slopes(self._hamiltonian, group)
             norm = _norm(slopes)
-            for u, slope in zip(group, slopes, strict=True):
-                laws[u] = sp.Piecewise((-slope / norm, sp.Gt(norm, 0, evaluate=False)), (0, True))
-        self._ranges = self._quadratic_ranges()
-        self.convexity = pontryagin.convexity
-        known = (problem.time, *problem.states, *problem.parameters)
-        hamiltonian, speeds = (
-            self._control_hamiltonian.xreplace(laws),
-            map(self._speed, self._rates),
-        )
-        self.program = to_program(
-            [hamiltonian, *speeds], (*known, *self._costates, *self._centre, *self._width)
-        )
-        """H and each speed, from t, y, the parameters, p and the box."""
-        self.terminal = to_program([problem.terminal_cost], known)
-        self.positive = to_program([*self.convexity, *(r for _, r in self._balls)], known)
-        """The weights and radii that the closed form takes to be positive."""
-        terms = (*problem.rates, problem.running_cost, *(r for _, r in self._balls))
-        self.terms = to_program(terms, (*known, *problem.controls))
-        self.symbols = set().union(*(term.free_symbols for term in terms))
-
-    def _quadratic_ranges(self) -> dict[sp.Symbol, tuple[sp.Expr, sp.Expr]]:
-        """The least and the greatest stationary point over the box, in which it is linear."""
-        for rate in self._rates:
-            if any(gain.has(*self._controls) for gain in gradient(rate, self._controls)):
+            self._laws |= zip(group, (where(norm > 0, -x / norm, 0) for x in slopes), strict=True)
+        controls = {u.start for u in self._at_rest}
+        for written, rate in zip(problem.rates, self._rates, strict=True):
+            if controls & inputs_read(_slopes(rate, [*self._at_rest])):
                 raise ValueError(
-                    f"solve_hjb cannot represent this problem: the rate {rate} is not affine in "
+                    f"solve_hjb cannot represent this problem: the rate {written} is not affine in "
                     "the controls."
                 )
-        group = [u for u, kind in self._problem.pontryagin().kinds.items() if kind == "quadratic"]
-        if not group:
-            return {}
-        slopes = gradient(self._control_hamiltonian, group)
-        curvature = sp.Matrix([gradient(slope, group) for slope in slopes])
-        stationary = curvature.LUsolve(-sp.Matrix(slopes).xreplace(self._at_rest))
-        ranges = {}
-        for u, law in zip(group, stationary, strict=True):
-            middle = law.xreplace(dict(zip(self._costates, self._centre, strict=True)))
-            reach = _reach(gradient(law, self._costates), self._width)
-            ranges[u] = middle - reach, middle + reach
-        return ranges
+        quadratic = [node[u] for u in others if pontryagin.kinds[u] == "quadratic"]
+        self._ranges = dict(zip(quadratic, self._stationary_ranges(quadratic), strict=True))
 
-    def _speed(self, rate: sp.Expr) -> sp.Expr:
-        gains = dict(zip(self._controls, gradient(rate, self._controls), strict=True))
-        middle, reach = rate.xreplace(self._at_rest), sp.S.Zero
+    def program(self) -> Program:
+        return Program(
+            [*substituted([self._hamiltonian], self._laws), *map(self._speed, self._rates)]
+        )
+
+    def _stationary_ranges(self, group: list[Node]) -> list[tuple[Node, Node]]:
+        """The centre and half-width of each stationary control over the box, in which it is linear.
+
+        The curvature is positive definite, so Gauss–Jordan elimination needs no pivoting.
+        """
+        slopes = _slopes(self._hamiltonian, group)
+        rows = [substituted([*_slopes(x, group), -x], self._at_rest) for x in slopes]
+        for k in range(len(rows)):
+            pivot = [x / rows[k][k] for x in rows[k]]
+            rows = [[x - row[k] * y for x, y in zip(row, pivot, strict=True)] for row in rows]
+            rows[k] = pivot
+        laws = [row[-1] for row in rows]
+        centres = substituted(laws, dict(zip(self._costates, self._centre, strict=True)))
+        widths = [_reach(_slopes(law, self._costates), self._width) for law in laws]
+        return list(zip(centres, widths, strict=True))
+
+    def _speed(self, rate: Node) -> Node:
+        gains = dict(zip(self._at_rest, _slopes(rate, [*self._at_rest]), strict=True))
+        (middle,), reach = substituted([rate], self._at_rest), ZERO
         for group, radius in self._balls:
             own = [gains.pop(u) for u in group]
             bound = radius * _norm(own)
             if group[0] in self._ranges:
-                sizes = [_max(-self._ranges[u][0], self._ranges[u][1]) for u in group]
-                bound = _min(bound, _reach(own, sizes))
+                sizes = [abs(self._ranges[u][0]) + self._ranges[u][1] for u in group]
+                bound = call("minimum", bound, _reach(own, sizes))
             reach += bound
         for u, gain in gains.items():
-            lower, upper = self._problem.bounds[u]
-            if u in self._ranges:
-                lower, upper = (_min(upper, _max(lower, end)) for end in self._ranges[u])
-            middle += gain * (lower + upper) / 2
-            reach += _reach([gain], [(upper - lower) / 2])
-        return _abs(middle) + reach
+            centre, width = self._range(u)
+            middle, reach = middle + gain * centre, reach + abs(gain) * width
+        return abs(middle) + reach
+
+    def _range(self, u: Node) -> tuple[Node, Node]:
+        """The centre and half-width of the values of a control that lies in no ball."""
+        lower, upper = self._bounds[u]
+        if u in self._ranges:
+            centre, width = self._ranges[u]
+            if (lower.value, upper.value) == (-math.inf, math.inf):
+                return centre, width
+            lower, upper = [
+                call("minimum", call("maximum", x, lower), upper)
+                for x in (centre - width, centre + width)
+            ]
+        return 0.5 * (lower + upper), 0.5 * (upper - lower)
 
 
-def _abs(x: sp.Expr) -> sp.Expr:
-    return sp.Abs(x, evaluate=bool(x.is_number))
+def _controls_in(problem: ControlProblem, constraint: sp.Expr) -> list[sp.Symbol]:
+    return [u for u in problem.controls if constraint.has(u)]
 
 
-def _max(a: sp.Expr, b: sp.Expr) -> sp.Expr:
-    return b if a == -sp.oo else sp.Max(a, b, evaluate=False)
+def _slopes(scalar: Node, variables: Sequence[Node]) -> list[Node]:
+    return gradients([scalar], [x.start for x in variables])[0]
 
 
-def _min(a: sp.Expr, b: sp.Expr) -> sp.Expr:
-    return b if a == sp.oo else sp.Min(a, b, evaluate=False)
+def _norm(components: Sequence[Node]) -> Node:
+    return sum((x * x for x in components), ZERO) ** 0.5
 
 
-def _norm(components: Sequence[sp.Expr]) -> sp.Expr:
-    return sp.sqrt(sp.Add(*(x**2 for x in components)))
-
-
-def _reach(gains: Sequence[sp.Expr], sizes: Sequence[sp.Expr]) -> sp.Expr:
-    return sp.Add(*(_abs(gain) * size for gain, size in zip(gains, sizes, strict=True)))
+def _reach(gains: Sequence[Node], sizes: Sequence[Node]) -> Node:
+    return sum((abs(gain) * size for gain, size in zip(gains, sizes, strict=True)), ZERO)

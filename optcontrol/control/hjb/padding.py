@@ -19,8 +19,9 @@ from optcontrol._solve import solve
 from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.history import History
-from optcontrol.control.hjb.scheme import SCHEMES, Marcher
+from optcontrol.control.hjb.scheme import Marcher
 from optcontrol.control.hjb.scouting import shares_for_far_paths
+from optcontrol.control.hjb.stencil import SCHEMES
 from optcontrol.control.hjb.value import ValueFunction
 
 _TOLERANCE = 0.01  # of the value's range

@@ -21,7 +21,8 @@ from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.hamiltonian import refuse_unrepresentable
 from optcontrol.control.hjb.history import CHECKPOINTS, History
 from optcontrol.control.hjb.padding import padding_cells
-from optcontrol.control.hjb.scheme import SCHEMES, Marcher
+from optcontrol.control.hjb.scheme import Marcher
+from optcontrol.control.hjb.stencil import SCHEMES
 from optcontrol.control.hjb.value import ValueFunction
 from optcontrol.control.problem import ControlProblem
 from optcontrol.graph.from_sympy import to_program

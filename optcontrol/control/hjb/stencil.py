@@ -1,158 +1,140 @@
-"""One fused pass over the grid: differences, Hamiltonian, dissipation and Runge–Kutta update.
-
-Arrays are flat, with their ghost nodes. The innermost loop runs over the last two axes as one,
-ghosts and all, so that it is long enough for SIMD whatever the grid's shape.
-"""
+"""What is computed at each node of the grid and at its edges, as graphs."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
-from typing import Any
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 
-import numba
-import numpy as np
-
-from optcontrol.control.hjb.codegen import Trace
-from optcontrol.control.hjb.differences import Differences
+from optcontrol.control.hjb.differences import Differences, first_order, weno5
 from optcontrol.control.hjb.grid import GHOSTS
+from optcontrol.control.hjb.hamiltonian import GridHamiltonian
+from optcontrol.control.problem import ControlProblem
+from optcontrol.graph.nodes import ZERO, Node, inputs, number, stretch, truth, where
+from optcontrol.graph.program import Program
+from optcontrol.graph.table import call
+from optcontrol.graph.traversal import inputs_read, ordered, substituted
 
-_jit = numba.njit(nogil=True, error_model="numpy", fastmath={"contract"}, forceinline=True)
+EXTRAPOLATED_FROM = 5
+"""The nodes at an edge that its ghosts depend on."""
 
 
-@_jit
-def _select(mask: bool, a: float, b: float) -> float:
-    return a if mask else b
+@dataclass(frozen=True)
+class Scheme:
+    differences: Differences
+    reach: int
+    """The nodes that the differences read on each side."""
+    stages: tuple[tuple[float, float], ...]
+    """For each Euler step, when it starts and the share of the step's first value that it keeps."""
+    monotone: bool
+    """Whether the dissipation covers every gradient on the grid, and not just those at the node."""
 
 
-def _compile(
-    lines: Sequence[str], dtype: np.dtype, **functions: Callable[..., int]
-) -> Callable[..., int]:
-    bits = np.dtype(f"i{dtype.itemsize}").type
-    scope: dict[str, Any] = {"math": math, "real": dtype.type, "bits": bits, "index": np.uint64}
-    scope |= {"select": _select, **functions}
-    exec("\n".join(lines), scope)
-    return _jit(scope["function"])
+# Crandall and Lions (1984); Osher and Shu (1991), with their third-order TVD Runge–Kutta method.
+SCHEMES = {
+    "weno5": Scheme(weno5, 3, ((0, 0), (1, 3 / 4), (1 / 2, 1 / 3)), monotone=False),
+    "monotone": Scheme(first_order, 1, ((0, 0),), monotone=True),
+}
+
+
+class Stencil:
+    """One stage at one node: u + dt·rate + keep·(base − u − dt·rate).
+
+    The rate is H at the mean of the one-sided gradients, plus each speed times half their gap.
+    Whatever does not depend on u is a coefficient, computed beforehand in float64. So the drift's
+    sines and cosines stay out of the innermost loop.
+    """
+
+    def __init__(self, problem: ControlProblem, scheme: Scheme) -> None:
+        size, span = len(problem.states), 2 * scheme.reach + 1
+        known = 1 + size + len(problem.parameters)
+        *scales, is_real = inputs(size + 1, known)
+        fixed = known + size + 1
+        varying = inputs(1 + size * span + 2 + 2 * size, fixed)
+        base, values = varying[0], varying[1 : 1 + size * span]
+        keep, dt, *box = varying[1 + size * span :]
+
+        sides = [scheme.differences(*values[k * span : (k + 1) * span]) for k in range(size)]
+        means = [(left + right) * x for (left, right), x in zip(sides, scales, strict=True)]
+        gaps = [(right - left) * x for (left, right), x in zip(sides, scales, strict=True)]
+        arguments = [*means, *(box if scheme.monotone else [*means, *map(abs, gaps)])]
+        rate, *speeds = substituted(
+            problem.derived(GridHamiltonian).program.outputs,
+            dict(zip(inputs(3 * size, known), arguments, strict=True)),
+        )
+        total = ZERO
+        for speed, gap, scale in zip(speeds, gaps, scales, strict=True):
+            rate, total = rate + speed * gap, total + speed * (2 * scale)
+        moved = values[scheme.reach] + dt * rate
+        outputs = [moved + keep * (base - moved)]
+        self.measures_speed = any(index >= fixed for index in inputs_read([total]))
+        """Whether Σ speed/spacing depends on the gradient, and so is `update`'s second output."""
+        if self.measures_speed:
+            outputs.append(where(truth(is_real), total, 0))
+
+        reads = {x: inputs_read([x]) for x in _independent_parts(outputs, set(varying))}
+        spatial = {*range(1, 1 + size), is_real.start}
+        scalars = [x for x, read in reads.items() if read.isdisjoint(spatial)]
+        tables = [x for x in reads if x not in scalars]
+        self.scalars, self.tables = len(scalars), [reads[x] for x in tables]
+        """How many coefficients are the same at all nodes, and the inputs that each other reads."""
+        self.coefficients = Program(
+            [*map(number, scalars + tables), *[total] * (not self.measures_speed)]
+        )
+        """The scalars, the tables, and Σ speed/spacing unless that is measured.
+
+        Its inputs are t, y, the parameters, each axis's 1/2h, and whether the node is no ghost.
+        """
+        places = {x: stretch("input", k) for k, x in enumerate(varying + scalars + tables)}
+        self.update = Program(
+            substituted(outputs, {x: truth(k) if x.boolean else k for x, k in places.items()})
+        )
+        """From base, u along each axis, keep, dt, a box of gradients, and the coefficients.
+
+        The box is given by its centre and its half-widths.
+        """
+
+
+def _independent_parts(outputs: list[Node], varying: set[Node]) -> list[Node]:
+    """The largest parts of a graph, other than constants, that depend on no varying node."""
+    parts: dict[Node, None] = {}
+    for node in ordered(outputs):
+        if not varying.isdisjoint(node.args):
+            varying.add(node)
+            parts |= {x: None for x in node.args if x not in varying and x.value is None}
+    return list(parts)
 
 
 @cache
-def _one_sided(differences: Differences, reach: int, dtype: np.dtype) -> Callable[..., int]:
-    trace = Trace()
-    ahead, behind = ([f"u[k {sign} s{m}]" for m in range(1, reach + 1)] for sign in "+-")
-    values = [trace.emit(code) for code in (*reversed(behind), "u[k]", *ahead)]
-    left, right = map(trace.spell, differences(*values))
-    body = [
-        *(f"s{m} = index({m}) * stride" for m in range(1, reach + 1)),
-        *trace.lines,
-        f"return {left}, {right}",
-    ]
-    return _compile(["def function(u, k, stride):", *_indented(body)], dtype)
+def wrapping() -> Program:
+    """The ghosts at both ends of a periodic axis, which are copies."""
+    return Program(inputs(2 * GHOSTS))
 
 
-def _indented(lines: Sequence[str]) -> list[str]:
-    return ["    " + line for line in lines]
+@cache
+def extrapolation() -> Program:
+    """The ghosts beyond an edge, from the nodes going inwards from it, a floor and a ceiling.
 
-
-@lru_cache(maxsize=64)
-def stage_kernel(
-    differences: Differences,
-    reach: int,
-    dtype: np.dtype,
-    size: int,
-    body: tuple[str, ...],
-    variation: tuple[tuple[bool, bool, bool], ...],
-) -> Callable[..., int]:
-    """Compile out = u + dt·rate + keep·(base − u − dt·rate), for nodes first to last of axis 0.
-
-    `body` makes `rate` and `speed` from the one-sided differences `left0`, `right0`, …, from
-    `numbers` and from the coefficients. Each of those is an array over the outer two axes and the
-    plane, and `variation` says along which it varies. The kernel returns the bits of the greatest
-    speed: they are ordered as the speeds are, and a maximum of integers runs in SIMD lanes.
-    """
-    per_plane: list[str] = []
-    per_node: list[str] = []
-    for c, (by_first, by_second, in_plane) in enumerate(variation):
-        place = f"{'i0' if by_first else 0}, {'i1' if by_second else 0}, {'j' if in_plane else 0}"
-        (per_node if in_plane else per_plane).append(f"c{c} = table{c}[{place}]")
-    strides = [*(f"s{axis}" for axis in range(size - 1)), "index(1)"]
-    per_node += [
-        "k = origin + j",
-        *(f"left{a}, right{a} = one_sided(u, k, {stride})" for a, stride in enumerate(strides)),
-        *body,
-        "moved = u[k] + dt * rate",
-        "out[k] = moved + keep * (base[k] - moved)",
-        "fastest = max(fastest, real(speed).view(bits))",
-    ]
-    outer = max(0, size - 2)
-    corner = [f"(i{axis} + {GHOSTS}) * strides[{axis}]" for axis in range(outer)]
-    nodes = "0, shape[-2] * strides[-2]" if outer else "first * strides[0], last * strides[0]"
-    lines = [
-        f"origin = index({' + '.join([*corner, f'{GHOSTS} * strides[{outer}]'])})",
-        *per_plane,
-        f"start, stop = {nodes}",
-        "for j in range(index(start), index(stop)):",
-        *_indented(per_node),
-    ]
-    for axis in reversed(range(outer)):
-        lines = [
-            f"for i{axis} in range({'shape[1]' if axis else 'first, last'}):",
-            *_indented(lines),
-        ]
-    tables = "".join(f", table{c}" for c in range(len(variation)))
-    lines = [
-        *(f"s{axis} = index(strides[{axis}])" for axis in range(size - 1)),
-        "fastest = bits(0)",
-        *lines,
-        "return fastest",
-    ]
-    header = f"def function(u, base, out, keep, dt, first, last, shape, strides, numbers{tables}):"
-    one_sided = _one_sided(differences, reach, dtype)
-    return _compile([header, *_indented(lines)], dtype, one_sided=one_sided)
-
-
-@numba.njit(nogil=True)
-def fill_ghosts(
-    u: np.ndarray, first: int, last: int, periodic: bool, floor: float, ceiling: float
-) -> None:
-    """Continue u[first:last] along its middle axis: round, or by extrapolation.
-
-    Extrapolation keeps the curvature that the last five nodes agree on, if it is convex. That is
-    exact for a quadratic, and linear past a kink. A concave extension could reach −∞ in finite
-    time where the true value does not.
+    They keep the curvature that those nodes agree on, if it is convex. That is exact for a
+    quadratic, and linear past a kink. A concave extension could reach −∞ in finite time where the
+    true value does not.
 
     A slope that leads down and out would draw paths off the grid, and steepen for ever. It is
-    eased until the parabola's fall is no more than twice the height above `floor`. One that leads
-    up is eased so as not to pass `ceiling`.
+    eased until the parabola's fall is no more than twice the height above the floor. One that leads
+    up is eased so as not to pass the ceiling.
     """
-    size = u.shape[1] - 2 * GHOSTS
-    for i in range(first, last):
-        for edge, outward in ((GHOSTS, -1), (GHOSTS + size - 1, 1)):
-            if periodic:
-                for m in range(1, GHOSTS + 1):
-                    to, source = (
-                        np.uint64(edge + m * outward),
-                        np.uint64(edge + (m - size) * outward),
-                    )
-                    for j in range(u.shape[2]):
-                        u[i, to, j] = u[i, source, j]
-                continue
-            a, inward = np.uint64(edge), np.uint64(-outward)  # unsigned indices need no checks
-            b, x = a + inward, a - inward
-            c, y = b + inward, x - inward
-            d, z = c + inward, y - inward
-            e = d + inward
-            for j in range(u.shape[2]):
-                slope, second = u[i, a, j] - u[i, b, j], u[i, b, j] - u[i, c, j]
-                third, fourth = u[i, c, j] - u[i, d, j], u[i, d, j] - u[i, e, j]
-                bend = min(slope - second, second - third, third - fourth)
-                bend = _select(bend > 0, bend, bend - bend)
-                steepest = 4 * bend * max(u[i, a, j] - floor, 0.0)  # NaN or ∞ if there is no floor
-                if slope < 0 and slope * slope > steepest:
-                    slope = -math.sqrt(steepest)
-                room = max(ceiling - u[i, a, j], 0.0)
-                if slope > 0 and 3 * slope + 6 * bend > room:
-                    slope, bend = min(slope, room / 3), bend - bend
-                u[i, x, j] = near = u[i, a, j] + (slope + bend)
-                u[i, y, j] = far = near + (slope + bend + bend)
-                u[i, z, j] = far + (slope + bend + bend + bend)
+    *values, floor, ceiling = inputs(EXTRAPOLATED_FROM + 2)
+    slopes = [outer - inner for outer, inner in pairwise(values)]
+    first, second, third = (outer - inner for outer, inner in pairwise(slopes))
+    edge, slope = values[0], slopes[0]
+    bend = call("maximum", call("minimum", call("minimum", first, second), third), 0)
+    steepest = 4 * bend * call("maximum", edge - floor, 0)  # NaN or ∞ if there is no floor
+    slope = where((slope < 0) & (slope * slope > steepest), -call("sqrt", steepest), slope)
+    room = call("maximum", ceiling - edge, 0)
+    too_high = (slope > 0) & (3 * slope + 6 * bend > room)
+    slope, bend = where(too_high, call("minimum", slope, room / 3), slope), where(too_high, 0, bend)
+    ghosts = [edge]
+    for _ in range(GHOSTS):
+        slope += bend
+        ghosts.append(ghosts[-1] + slope)
+    return Program(ghosts[1:])
