@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import TypeAlias
@@ -123,6 +124,9 @@ class Node:
 _TABLES: WeakValueDictionary[Hashable, Table] = WeakValueDictionary()
 # Tracing looks up a node for every operation, which a WeakValueDictionary would make twice as slow.
 _NODES: dict[Hashable, KeyedRef[Hashable, Node]] = {}
+# What a trace makes and does not keep would be made again by the next.
+_RECENT: deque[Node] = deque(maxlen=4096)
+_SMALL = 2**14  # elements
 
 
 def _forget(reference: KeyedRef[Hashable, Node], nodes: dict[Hashable, KeyedRef] = _NODES) -> None:
@@ -137,6 +141,8 @@ def _node(key: Hashable, op: str, args: tuple[Node, ...], size: int, detail: Det
     node.op, node.args, node.size, node.detail = op, args, size, detail
     node.boolean = op in _BOOLEAN or isinstance(detail, bool)
     _NODES[key] = KeyedRef(node, _forget, key)
+    if size <= _SMALL:
+        _RECENT.append(node)
     return node
 
 
@@ -163,6 +169,7 @@ def constants(values: np.ndarray) -> Node:
     return _node(("table", table), "table", (), len(table), table)
 
 
+@lru_cache(maxsize=2**14)
 def stretch(op: str, start: int, size: int = 1) -> Node:
     """Consecutive numbers of the "input" or the "data"."""
     return _node((op, start, size), op, (), size, start)

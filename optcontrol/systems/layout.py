@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,6 +53,14 @@ class Layout:
     @classmethod
     def of(cls, y: Any, batch_dims: int) -> Layout:
         """A tuple that holds an array is a state of several parts; anything else is one array."""
+        if (
+            type(y) is np.ndarray
+            and y.ndim == 1
+            and y.dtype.char in "dl"
+            and y.size
+            and not batch_dims
+        ):
+            return flat_layout(FLOAT64, (), y.size)
         is_tuple = isinstance(y, tuple) and any(
             isinstance(x, np.ndarray) or is_tensor(x) for x in y
         )
@@ -74,7 +82,7 @@ class Layout:
         paired = tuple(map(is_complex, parts))
         return cls(operations_for(parts), batch, inner, paired, is_tuple, tuple(inexact) * mixed)
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return math.prod(self.batch)
 
@@ -92,6 +100,8 @@ class Layout:
     def pack(self, y: Any, what: str = "The field's result") -> Any:
         """Check a value against the state's shape, and flatten it to (n,) or (rows, n)."""
         ops, leading = self.ops, (self.rows,) if self.batch else ()
+        if type(y) is np.ndarray and y.dtype is ops.dtype and y.shape == self.plain_shape:
+            return y.copy().reshape(*leading, -1)
         if self.is_tuple and not (isinstance(y, tuple | list) and len(y) == len(self.shapes)):
             raise ValueError(f"{what} must be a tuple of {len(self.shapes)} parts, as y0 is.")
         pieces = []
@@ -155,3 +165,9 @@ class Layout:
                 f"the batch {self.batch}."
             )
         return value.reshape(self.rows, 1)
+
+
+@lru_cache(maxsize=256)
+def flat_layout(ops: EagerOperations, batch: tuple[int, ...], size: int) -> Layout:
+    """That of one real vector in each row, which repeated solves share."""
+    return Layout(ops, batch, ((size,),))

@@ -35,7 +35,7 @@ def standing_for(function: Callable[..., object], rule: Callable[..., Held] | No
     """The function itself on plain arguments, and the rule if any is traced."""
 
     def stand_in(*arguments: Held, **options: Held) -> Held:
-        if is_traced((*arguments, *options.values())):
+        if any(map(is_traced, arguments)) or (options and any(map(is_traced, options.values()))):
             if rule is None:
                 raise TracingError(f"it calls {function.__name__}, which has no compiled form")
             return rule(*arguments, **options)

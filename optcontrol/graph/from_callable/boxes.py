@@ -48,7 +48,7 @@ def unboxed_scalar(cell: np.float64) -> Node | None:
 def has_boxes(cells: np.ndarray) -> bool:
     if cells.dtype == complex:
         return has_boxes(cells.real) or has_boxes(cells.imag)
-    return cells.dtype == float and bool(cells.view(np.uint64).max(initial=0) > _PLAIN)
+    return cells.dtype == float and bool(np.count_nonzero(cells.view(np.uint64) > _PLAIN))
 
 
 class _Gather(NamedTuple):
@@ -68,9 +68,7 @@ def unboxed(cells: np.ndarray) -> Node | None:
     if gather is None:
         return None
     recording = current.get()
-    parts = [
-        take(recording.boxed[k], x) for k, x in zip(gather.numbers, gather.indices, strict=True)
-    ]
+    parts = list(map(take, map(recording.boxed.__getitem__, gather.numbers), gather.indices))
     if len(gather.plain):
         parts.append(recording.vector(cells.take(gather.plain)))
     return concat(parts) if gather.order is None else take(concat(parts), gather.order)

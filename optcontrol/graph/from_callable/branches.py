@@ -61,12 +61,13 @@ def explore(call: Callable[[], Held]) -> Held:
         recording.script, recording.trail, recording.decided, recording.fault = outer
     if error:
         raise error
-    recording.fault += fault
+    if fault is not ZERO:
+        recording.fault += fault
     return value
 
 
 def _joined(mask: Node, yes: _Outcome, no: _Outcome) -> _Outcome:
-    fault = where(mask, yes.fault, no.fault)
+    fault = yes.fault if yes.fault is no.fault else where(mask, yes.fault, no.fault)
     if yes.error or no.error:
         return _Outcome(no.value if yes.error else yes.value, fault, no.error and yes.error)
     return _Outcome(_selected(Scalar(mask), yes.value, no.value), fault)

@@ -21,7 +21,7 @@ from optcontrol.graph.from_callable.values import (
     operand,
     plain,
 )
-from optcontrol.graph.nodes import Node, apply, number, where
+from optcontrol.graph.nodes import ONE, Node, apply, number, where
 
 
 def _real(x: Held) -> tuple[Node, tuple[int, ...]]:
@@ -82,18 +82,21 @@ def searchsorted(a: Held, v: Held, side: str = "left") -> Held:
 def interp(
     x: Held, xp: Held, fp: Held, left: Held = None, right: Held = None, period: None = None
 ) -> Held:
-    knots, values = _table(xp).astype(float), _table(fp).astype(float)
-    rises = knots[1:] - knots[:-1]
-    if period is not None or knots.shape != values.shape or not rises.min(initial=0) >= 0:
-        raise TracingError("it calls interp with a period, or with knots that do not rise")
-    slopes = np.append((values[1:] - values[:-1]) / np.where(rises, rises, math.inf), 0.0)
-    (at, shape), record = _real(x), current.get().number
-    inner, _ = _real(Pieces(knots, np.array([values, slopes]).T).at(at, shape))
-    below, above = (
-        _real(y[k] if x is None else x)[0] for x, y, k in ((left, values, 0), (right, values, -1))
-    )
-    value = where(at < record(knots[0]), below, where(at > record(knots[-1]), above, inner))
-    return from_term(Term(value, shape))
+    knots, values, (at, shape) = _table(xp), _table(fp), _real(x)
+    if period is not None or knots.shape != values.shape or knots.ndim != 1 or len(knots) < 2:
+        raise TracingError("it calls interp with a period, or without two lists of one length")
+    if np.count_nonzero(knots[1:] >= knots[:-1]) < len(knots) - 1:
+        raise TracingError("it calls interp with knots that do not rise")
+    recording = current.get()
+    record, xs, ys = recording.number, recording.table(knots), recording.table(values)
+    index = apply("search", at, xs, record(len(knots) - 1))
+    x0, x1, y0, y1 = [apply("read", start + k) for start in (xs, ys) for k in (index, index + ONE)]
+    first, last, end = record(knots[0]), record(knots[-1]), record(values[-1])
+    value = where(at >= last, end, y0 + (y1 - y0) / (x1 - x0) * (at - x0))
+    if right is not None:
+        value = where(at > last, _real(right)[0], value)
+    below = record(values[0]) if left is None else _real(left)[0]
+    return from_term(Term(where(at < first, below, value), shape))
 
 
 class Pieces(NamedTuple):

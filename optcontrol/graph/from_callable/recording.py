@@ -9,7 +9,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from optcontrol._core.errors import TracingError
-from optcontrol.graph.nodes import ZERO, Node, stretch
+from optcontrol.graph.nodes import ZERO, Node, apply, stretch
 
 MOST_ELEMENTS = 2**22
 """In one array. Beyond that numpy waits on memory, and compiling gains little."""
@@ -99,7 +99,8 @@ class Recording:
 
     def require_finite(self, scalar: Node) -> None:
         """Python raises, or leaves the real numbers, where this result is not finite."""
-        self.fault += scalar - scalar
+        fault = apply("sub", scalar, scalar)
+        self.fault = fault if self.fault is ZERO else apply("add", self.fault, fault)
 
 
 def check_size(size: int) -> None:

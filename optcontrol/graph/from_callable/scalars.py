@@ -38,6 +38,8 @@ _TOTAL = frozenset({"sin", "cos", "tanh", "atan", "atan2", "erf", "erfc", "absol
 
 def _as_float(x: Held) -> Node:
     """As Python converts it: an array of one or more dimensions will not do."""
+    if type(x) is Scalar:
+        return number(x.node)
     value, shape = recorded(operand(x))
     if shape or not isinstance(value, Node):
         raise TracingError("it needs a real number, and has an array or a complex one")

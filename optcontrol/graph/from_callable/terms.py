@@ -44,6 +44,8 @@ def recorded(x: Term | Plain) -> Term:
     x = np.asarray(x)
     if x.dtype.kind not in "biufc":
         raise TracingError(f"it computes with values of type {x.dtype}")
+    if x.dtype.kind == "c" and not x.shape:
+        return Term(Complex(recording.number(x.real.item()), recording.number(x.imag.item())), ())
     if x.dtype.kind == "c":
         return Term(Complex(recording.vector(x.real), recording.vector(x.imag)), x.shape)
     node = recording.vector(x)
@@ -80,11 +82,14 @@ _common_shape = lru_cache(maxsize=256)(np.broadcast_shapes)
 
 
 def elementwise(name: str, terms: Sequence[Term]) -> Term:
-    shape = _common_shape(*[x.shape for x in terms])
-    size = math.prod(shape)
-    value = applied(name, [x.value if not x.shape else spread(x, shape).value for x in terms])
+    values, shapes = zip(*terms, strict=True)
+    shape = max(shapes)
+    if not {shape, ()}.issuperset(shapes):
+        shape = _common_shape(*shapes)
+        values = tuple([spread(x, shape).value if x.shape else x.value for x in terms])
+    value, size = applied(name, values), math.prod(shape)
     if isinstance(value, Complex):
-        value = Complex(*(broadcast(part, size) for part in value))
+        value = Complex(broadcast(value.real, size), broadcast(value.imag, size))
     elif value.size < size:
         return spread(Term(value, ()), shape)
     return Term(value, shape)

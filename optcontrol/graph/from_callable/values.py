@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -16,7 +16,7 @@ from optcontrol.graph.from_callable.boxes import boxed, has_boxes, unboxed, unbo
 from optcontrol.graph.from_callable.recording import check_size, current
 from optcontrol.graph.from_callable.rules import Complex
 from optcontrol.graph.from_callable.terms import Plain, Shape, Term, recorded
-from optcontrol.graph.nodes import Node, apply, concat, element, number, truth
+from optcontrol.graph.nodes import Node, apply, concat, element, is_small_power, number, truth
 
 Held: TypeAlias = Any
 """Whatever the user's code may hold."""
@@ -24,6 +24,7 @@ Held: TypeAlias = Any
 METHODS: dict[str, Callable[..., Held]] = {}
 """The methods of an array, and what `@` and an index that is traced do. `arrays` fills it."""
 
+_DTYPES: dict[type, np.dtype] = {Node: np.dtype(float), Complex: np.dtype(complex)}
 _PYTHON_NUMBERS = (float, int, bool)
 _RAISING = frozenset({"divide", "floor_divide", "remainder", "power"})
 
@@ -78,6 +79,8 @@ def _quick(op: str, name: str, reflected: bool = False) -> Callable[[Scalar, Hel
 
     def method(self: Scalar, other: Held) -> Held:
         kind, node = type(other), self.node
+        if kind is Array:
+            return NotImplemented
         if node.boolean or (other.node.boolean if kind is Scalar else kind not in _QUICK):
             return _operate(name, other, self) if reflected else _operate(name, self, other)
         if kind is Scalar:
@@ -90,6 +93,11 @@ def _quick(op: str, name: str, reflected: bool = False) -> Callable[[Scalar, Hel
         return Scalar(node, python)
 
     return method
+
+
+@lru_cache(maxsize=1024)
+def _small_power(base: Node, exponent: float) -> Node:
+    return base**exponent
 
 
 _QUICK = frozenset({float, int, np.float64})
@@ -116,6 +124,14 @@ class Scalar(_Operators):
 
     def __neg__(self) -> Held:
         return _operate("negative", self) if self.node.boolean else Scalar(-self.node, self.python)
+
+    def __pow__(self, exponent: Held) -> Held:
+        if self.node.boolean or type(exponent) not in (int, float) or not is_small_power(exponent):
+            return _operate("power", self, exponent)
+        node = _small_power(self.node, exponent)
+        if self.python:
+            current.get().require_finite(node)
+        return Scalar(node, self.python)
 
     def __bool__(self) -> bool:
         return current.get().decide(truth(self.node))
@@ -159,15 +175,12 @@ class Array(_Operators):
         self, content: Term | np.ndarray, boolean: bool = False, frozen: bool = False
     ) -> None:
         """A `frozen` array is plain, and nothing can write to it."""
-        self._term: Term | None = None
-        self.boolean, self.frozen = boolean, frozen
+        self.frozen = frozen
         if isinstance(content, Term):
-            self._term, self.boolean = (
-                content,
-                type(content.value) is Node and content.value.boolean,
-            )
+            self._term: Term | None = content
+            self.boolean = type(content.value) is Node and content.value.boolean
         else:
-            self._cells = content
+            self._term, self._cells, self.boolean = None, content, boolean
 
     @property
     def cells(self) -> np.ndarray:
@@ -199,9 +212,10 @@ class Array(_Operators):
 
     def update(self, result: Held) -> None:
         """Take the result of an operation, as `out=` does."""
-        if result.shape != self.shape or not np.can_cast(result.dtype, self.dtype, "same_kind"):
+        given, own = result.dtype, self.dtype
+        if result.shape != self.shape or not (given == own or np.can_cast(given, own, "same_kind")):
             raise TracingError("it updates an array with values of another shape or type")
-        if self._term is not None and result.dtype == self.dtype:
+        if self._term is not None and given == own:
             self._term = recorded(operand(result))
         else:
             self[...] = result
@@ -224,7 +238,7 @@ class Array(_Operators):
             return np.dtype(bool)
         if self._term is None:
             return self._cells.dtype
-        return np.dtype(complex if isinstance(self._term.value, Complex) else float)
+        return _DTYPES[type(self._term.value)]
 
     def __len__(self) -> int:
         if not self.shape:
@@ -237,21 +251,28 @@ class Array(_Operators):
     def __getitem__(self, key: Held) -> Held:
         term = self._term
         if type(key) is int:
-            if term and len(term.shape) == 1 and 0 <= key < term.shape[0] and self._is_real(term):
-                return Scalar(element(term.value, key))  # type: ignore[arg-type]
+            if term is not None and not self.boolean:
+                node, shape = term
+                if len(shape) == 1 and 0 <= key < shape[0] and type(node) is Node:
+                    return Scalar(element(node, key))
         elif isinstance(key, Scalar):
             return METHODS["__getitem__"](self, key)
         else:
             key = _index(key)
         return held(self.cells[key], self.boolean, self.frozen)
 
-    def _is_real(self, term: Term) -> bool:
-        return type(term.value) is Node and not self.boolean
-
     def __setitem__(self, key: Held, value: Held) -> None:
         cells = self.cells
         if not cells.flags.writeable:
             raise TracingError("it writes to an array outside the function")
+        if (
+            type(value) is Scalar
+            and type(key) is int
+            and cells.dtype.char == "d"
+            and not self.boolean
+        ):
+            cells[key] = boxed(number(value.node))[0]
+            return
         masked = type(key) is Array and key.boolean and key.shape == self.shape
         if masked and not as_array(value).shape:
             value, key = elementwise("where", np.where, key, value, self), ...
@@ -403,7 +424,9 @@ def operand(x: Held) -> Term | Plain:
     kind = type(x)
     if kind is Scalar:
         return Term(x.node, ())
-    if kind is Array or isinstance(x, (list, tuple)):
+    if kind is Array:
+        return x._term or x.read()
+    if isinstance(x, (list, tuple)):
         return as_array(x).read()
     if isinstance(x, (int, float, complex, np.generic, np.ndarray)):
         return x
@@ -417,30 +440,25 @@ def _is_operand(x: Held) -> bool:
 def elementwise(name: str, function: Callable[..., object], *arguments: Held) -> Held:
     """The rule with this name, or else the function itself if nothing is traced."""
     given = list(map(operand, arguments))
-    if Term not in map(type, given):
+    kinds = list(map(type, given))
+    if Term not in kinds:
         return held(function(*given))
-    if any(isinstance(x, np.ndarray) and not x.size for x in given):
-        return Array(
-            np.zeros(
-                np.broadcast_shapes(
-                    *(np.shape(x) if not isinstance(x, Term) else x.shape for x in given)
-                )
-            )
-        )
-    if name in ("power", "float_power"):
+    if np.ndarray in kinds and not all(getattr(x, "size", 1) for x in given):
+        return Array(np.zeros(np.broadcast_shapes(*(getattr(x, "shape", ()) for x in given))))
+    if name == "power" or name == "float_power":
         given[1] = terms.exponent(given[1])
     return from_term(terms.elementwise(name, list(map(recorded, given))))
 
 
 def _operate(name: str, *arguments: Held) -> Held:
     """An operator, which on Python's own numbers does what Python does."""
-    if not all(map(_is_operand, arguments)):
+    if not (_is_operand(arguments[0]) and _is_operand(arguments[-1])):
         return NotImplemented
+    if Array in map(type, arguments):
+        return elementwise(name, getattr(np, name), *arguments)
+    if any(isinstance(x, (list, tuple)) for x in arguments):
+        raise TracingError("it combines a number with a list")
     if not all(x.python if type(x) is Scalar else type(x) in _PYTHON_NUMBERS for x in arguments):
-        if any(type(x) is Scalar for x in arguments) and any(
-            isinstance(x, (list, tuple)) for x in arguments
-        ):
-            raise TracingError("it combines a number with a list")
         return elementwise(name, getattr(np, name), *arguments)
     truths = all(x.node.boolean if type(x) is Scalar else type(x) is bool for x in arguments)
     if truths and name in ("add", "invert"):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import os
-import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,17 +18,28 @@ from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Records, Run, Show
 from optcontrol.integrate.state import FINISHED, RUNNING, STIFF, Ports
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+Supervise = Callable[[int, np.ndarray, float], None] | None
+"""Called between calls of the kernel with a block's first row, its state and the call's seconds."""
+
 _CALL_SECONDS = 0.02  # kernel calls grow until they last this long; Ctrl-C acts between them
 _THREAD_SECONDS = 5e-4  # less work than this does not repay starting threads
 _BLOCKS_PER_THREAD = 4
 _LARGEST_BLOCK = 2**14  # components of state, which bounds the memory beyond the output
 _ENTRY = {name: 2 * k for k, name in enumerate(Ports._fields)}
 _Directory = ctypes.c_int64 * (2 * len(_ENTRY))
+_FIELDS = dict(zip(LOGS, ("path", "events", "pieces"), strict=True))
 _SUMMARY = slice(PROGRESS.t, PROGRESS.factorizations + 1)
 
 
 def run_compiled(problem: Problem, compiled: Compiled, show: Show) -> Run:
-    return _Job(problem, compiled, show).run()
+    rows = problem.model.layout.rows
+    if rows != 1 or show or problem.options.lanes:
+        return _Blocks(problem, compiled, show).run()
+    job = _Job(problem, compiled, rows, 1)
+    return job.result(*job.solve(0, rows, None))
 
 
 def default_lanes(rows: int, size: int) -> int:
@@ -47,36 +58,22 @@ def available_cores() -> int:
 
 
 class _Job:
-    """One solve. The calling thread works through the blocks, and calls in others if it pays."""
+    """The kernel's arrays for one solve, and the calls that take a block of rows to its end."""
 
-    def __init__(self, problem: Problem, compiled: Compiled, show: Show) -> None:
-        model, options = problem.model, problem.options
-        self.problem, self.show, self.equations = problem, show, compiled.equations
-        self.data = address_of(compiled.data)
-        self.rows, self.size = rows, size = model.layout.rows, compiled.equations.size
-        self.lanes = lanes = options.lanes or default_lanes(rows, size)
-        self.threads = (options.threads or available_cores()) if rows > lanes else 1
-        blocks = 1 if self.threads == 1 else self.threads * _BLOCKS_PER_THREAD
-        self.block = lanes * max(
-            1, min(rows // blocks + lanes - 1, _LARGEST_BLOCK // size) // lanes
-        )
-        self.pending = iter(range(0, rows, self.block))
-        self.y0 = model.y0.reshape(rows, size)
-        self.scalars: list[Any] = [
+    grid: np.ndarray | None = None
+    cancelled = False
+    _directory: Sequence[int] = ()
+
+    def __init__(self, problem: Problem, compiled: Compiled, rows: int, lanes: int) -> None:
+        self.problem, self.compiled, self.rows, self.lanes = problem, compiled, rows, lanes
+        self.logs: dict[str, list[Records]] = {}
+        self.names: dict[str, None] = {}
+        self._scalars: list[Any] = [
             1.0,
             *problem.initial_progress()[:-1],
             *problem.settings[:-2],
             *compiled.parameters,
         ]
-        self.summary, self.y = np.empty((7, rows)), np.empty((rows, size))
-        if show:
-            self.summary[0] = problem.settings.t0
-        self.logs: dict[str, list[Records]] = {}
-        self.names: dict[str, None] = {}
-        self.others: list[Any] = []
-        self.cancelled = False
-        self.directory = [0] * (2 * len(_ENTRY))
-        self.grid: Any = None
         if problem.segments or problem.plan.has_times:
             self._enter_tables()
 
@@ -88,14 +85,97 @@ class _Job:
                 table = np.pad(table, ((0, self.lanes), (0, 0), (0, 0)), "edge")
             arrays["segments"] = table, table[0].size if len(table) > 1 else 0
         if problem.times is not None and problem.plan.has_times:
-            self.grid = np.full((len(problem.times), self.rows, self.size), np.nan)
+            shape = len(problem.times), self.rows, self.compiled.equations.size
+            self.grid = np.full(shape, np.nan)
             arrays |= {"times": (problem.time_table(), 0), "grid": (self.grid, self.rows)}
-        self._kept_alive = {
-            port: np.ascontiguousarray(array) for port, (array, _) in arrays.items()
-        }
+        self._tables = {port: np.ascontiguousarray(array) for port, (array, _) in arrays.items()}
+        self._directory = directory = [0] * (2 * len(_ENTRY))
         for port, (_, count) in arrays.items():
-            entry = _ENTRY[port]
-            self.directory[entry : entry + 2] = self._kept_alive[port].ctypes.data, count
+            directory[_ENTRY[port] : _ENTRY[port] + 2] = address_of(self._tables[port]), count
+
+    def solve(self, first: int, last: int, supervise: Supervise) -> tuple[np.ndarray, np.ndarray]:
+        """The time, status and counts (7, rows) of these rows, and their states (rows, n)."""
+        state = None
+        for stage in stages(self.problem):
+            kernel = kernel_for(self.compiled.equations, stage, self.lanes)
+            state = self._start(kernel, first, last) if state is None else _hand_over(state, kernel)
+            self.names[stage.name] = None
+            self._advance(kernel, state, first, supervise)
+            if not (stage.plan.watch_stiffness and STIFF in state[PROGRESS.status].tolist()):
+                break
+        assert state is not None
+        count = last - first
+        return state[_SUMMARY, :count], state[kernel.states, :count].T
+
+    def result(self, summary: np.ndarray, y: np.ndarray) -> Run:
+        logs = {_FIELDS[name]: Records.join(parts, np) for name, parts in self.logs.items()}
+        t, status, *counts = [summary[k] for k in range(len(summary))]
+        return Run(t, y, status, *counts, (*self.names,), "llvm", self.grid, **logs)
+
+    def _start(self, kernel: Kernel, first: int, last: int) -> np.ndarray:
+        """The state of a block. Lanes past the last row copy it, and count as finished."""
+        count, size, start = last - first, kernel.size, kernel.states.start
+        settings, y0 = self.problem.settings, self.problem.model.y0
+        state = np.zeros((kernel.slots, -(-count // self.lanes) * self.lanes))
+        if y0.ndim == 1:
+            by_slot = state[:, 0]
+            by_slot[:start], by_slot[kernel.states] = self._scalars, y0
+        else:
+            by_slot = state[:, :count]
+            for slot, x in enumerate(self._scalars):
+                by_slot[slot] = x if type(x) is float else x[first:last]
+            by_slot[kernel.states] = y0[first:last].T
+        by_slot.T[..., start + size : start + 2 * size] = settings.atol
+        if settings.rtols is not None:
+            by_slot.T[..., start + 2 * size : start + 3 * size] = settings.rtols
+        if count % self.lanes:
+            state[:, count:] = state[:, count - 1 : count]
+            state[PROGRESS.status, count:] = FINISHED
+        return state
+
+    def _advance(self, kernel: Kernel, state: np.ndarray, first: int, supervise: Supervise) -> None:
+        """Call the kernel until the block is done. It sees the block as part of all the rows."""
+        directory, stride = _Directory(*self._directory), state.shape[1]
+        logs = [_Log(name, kernel, directory) for name in kernel.logs] if kernel.logs else ()
+        aligned = 0
+        if kernel.workspace_size:
+            workspace = np.empty(kernel.workspace_size + 8)
+            aligned = -(-address_of(workspace) // 64) * 64
+        origin, data = address_of(state) - 8 * first, address_of(self.compiled.data)
+        row, last, budget = first, first + stride, kernel.budget
+        while row < last and not self.cancelled:
+            started = perf_counter()
+            row = kernel.run(origin, directory, aligned, data, stride, row, last, budget)
+            seconds = perf_counter() - started
+            if seconds < _CALL_SECONDS and budget < 2**24:
+                budget *= 4
+            for log in logs:
+                log.make_room(row < last)
+            if supervise:
+                supervise(first, state, seconds)
+        for log in logs:
+            self.logs.setdefault(log.name, []).append(log.records())
+
+
+class _Blocks:
+    """A batch. The calling thread works through its blocks, and calls in others if it pays."""
+
+    def __init__(self, problem: Problem, compiled: Compiled, show: Show) -> None:
+        options, rows, size = problem.options, problem.model.layout.rows, compiled.equations.size
+        lanes = options.lanes or default_lanes(rows, size)
+        self.job, self.show, self.rows = _Job(problem, compiled, rows, lanes), show, rows
+        self.threads = (options.threads or available_cores()) if rows > lanes else 1
+        blocks = 1 if self.threads == 1 else self.threads * _BLOCKS_PER_THREAD
+        self.block = lanes * max(
+            1, min(rows // blocks + lanes - 1, _LARGEST_BLOCK // size) // lanes
+        )
+        self.pending = iter(range(0, rows, self.block))
+        self.summary, self.y = (
+            np.empty((_SUMMARY.stop - _SUMMARY.start, rows)),
+            np.empty((rows, size)),
+        )
+        self.summary[0] = problem.settings.t0
+        self.others: list[Future[None]] = []
 
     def run(self) -> Run:
         try:
@@ -103,15 +183,12 @@ class _Job:
             for other in self.others:
                 other.result()
         finally:
-            self.cancelled = True
+            self.job.cancelled = True
         if self.show:
             self.show(self.summary[0])
-        logs = [Records.join(self.logs[name], np) if name in self.logs else None for name in LOGS]
-        t, *counts = map(self.summary.__getitem__, range(len(self.summary)))
-        return Run._make([t, self.y, *counts, (*self.names,), "llvm", self.grid, *logs, None, None])
+        return self.job.result(self.summary, self.y)
 
     def _supervise(self, first: int, state: np.ndarray, seconds: float) -> None:
-        """What the calling thread does between calls of the kernel."""
         blocks = -(-self.rows // self.block)
         if not self.others and self.threads > 1 and seconds * blocks > _THREAD_SECONDS:
             from concurrent.futures import ThreadPoolExecutor
@@ -124,73 +201,12 @@ class _Job:
             self.summary[0, first : first + self.block] = state[PROGRESS.t, : self.rows - first]
             self.show(self.summary[0])
 
-    def _work(self, supervise: Callable[[int, np.ndarray, float], None] | None) -> None:
+    def _work(self, supervise: Supervise) -> None:
         for first in self.pending:
-            last, state = min(first + self.block, self.rows), None
-            for stage in stages(self.problem):
-                kernel = kernel_for(self.equations, stage, self.lanes)
-                state = (
-                    self._start(kernel, first, last) if state is None else _hand_over(state, kernel)
-                )
-                self.names[stage.name] = None
-                self._advance(kernel, state, first, supervise)
-                if not (stage.plan.watch_stiffness and STIFF in state[PROGRESS.status].tolist()):
-                    break
-            if self.cancelled or state is None:
+            if self.job.cancelled:
                 return
-            start = kernel.first_state
-            self.summary[:, first:last] = state[_SUMMARY, : last - first]
-            self.y[first:last] = state[start : start + self.size, : last - first].T
-
-    def _start(self, kernel: Kernel, first: int, last: int) -> np.ndarray:
-        """The state of a block. Lanes past the last row copy it, and count as finished."""
-        count, size, start = last - first, self.size, kernel.first_state
-        state = np.zeros((kernel.slots, -(-count // self.lanes) * self.lanes))
-        by_row = state.T[:count]
-        if set(map(type, self.scalars)) == {float}:
-            by_row[:, :start] = self.scalars
-        else:
-            for slot, x in enumerate(self.scalars):
-                by_row[:, slot] = x if type(x) is float else x[first:last]
-        by_row[:, start : start + size] = self.y0[first:last]
-        by_row[:, start + size : start + 2 * size] = self.problem.settings.atol
-        if self.problem.plan.has_rtols:
-            by_row[:, start + 2 * size : start + 3 * size] = self.problem.settings.rtols
-        if count < state.shape[1]:
-            state.T[count:] = by_row[-1]
-            state[PROGRESS.status, count:] = FINISHED
-        return state
-
-    def _advance(
-        self,
-        kernel: Kernel,
-        state: np.ndarray,
-        first: int,
-        supervise: Callable[[int, np.ndarray, float], None] | None,
-    ) -> None:
-        """Call the kernel until the block is done. It sees the block as part of all the rows."""
-        directory, stride = _Directory(*self.directory), state.shape[1]
-        logs = [_Log(name, kernel, directory) for name in kernel.logs]
-        workspace = np.empty(kernel.workspace_size + 8) if kernel.workspace_size else None
-        aligned = 0 if workspace is None else -(-address_of(workspace) // 64) * 64
-        origin, row, last, budget = (
-            address_of(state) - 8 * first,
-            first,
-            first + stride,
-            kernel.budget,
-        )
-        while row < last and not self.cancelled:
-            started = time.perf_counter()
-            row = kernel.run(origin, directory, aligned, self.data, stride, row, last, budget)
-            seconds = time.perf_counter() - started
-            if seconds < _CALL_SECONDS and budget < 2**24:
-                budget *= 4
-            for log in logs:
-                log.make_room(row < last)
-            if supervise:
-                supervise(first, state, seconds)
-        for log in logs:
-            self.logs.setdefault(log.name, []).append(log.records())
+            last = min(first + self.block, self.rows)
+            self.summary[:, first:last], self.y[first:last] = self.job.solve(first, last, supervise)
 
 
 def _hand_over(state: np.ndarray, kernel: Kernel) -> np.ndarray:

@@ -30,8 +30,10 @@ def identity(stage: Stage, equations: Equations) -> Hashable:
     A user's code may read anything, so it is run, and known by the transcript of one step.
     """
     stepper = stage.stepper
+    if name := _BUILT_IN.get(id(stepper)):
+        return name
     if is_built_in(stepper):
-        return _BUILT_IN.get(id(stepper), stepper)
+        return stepper
     ops, traits = Transcript(), stepper.traits
     t, y, dt, rtol, atol, y0, earliest, latest = ops.several(8, "given")
     context = Context(rtol, atol, stage.plan.adaptive, ops.tally(), y0, earliest, latest)

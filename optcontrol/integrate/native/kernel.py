@@ -25,6 +25,7 @@ from optcontrol.systems.equations import Equations
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 4)
 _LOG_CHUNK = 4096  # numbers in a log before the kernel pauses to have it grown
+_FIRST_WORK = 2**18  # steps times the numbers in the workspace
 _WORKSPACE_LIMIT = 4 * 2**30  # bytes
 
 # The state of a run is an array (slots, rows). Its slots are: whether the row is yet to start,
@@ -39,11 +40,12 @@ LOGS = ("steps", "events", "pieces")
 def kernel_for(equations: Equations, stage: Stage, lanes: int) -> Kernel:
     """Kernels are kept with their equations. Everything else is data when they run."""
     key = identity(stage, equations), stage.plan, lanes
-    if key not in equations.cache:
+    if (kernel := equations.cache.get(key)) is None:
         with COMPILING:
             if key not in equations.cache:
                 equations.cache[key] = Kernel(equations, stage, lanes, repr(key))
-    return equations.cache[key]
+            kernel = equations.cache[key]
+    return kernel
 
 
 class Kernel:
@@ -56,7 +58,8 @@ class Kernel:
 
     def __init__(self, equations: Equations, stage: Stage, lanes: int, key: str) -> None:
         self.size = equations.size
-        self.first_state = FIRST_PARAMETER + equations.parameters
+        first = FIRST_PARAMETER + equations.parameters
+        self.states = slice(first, first + self.size)
         self._code = NativeCode(
             equations.digest + key, lambda: _Writer(equations, stage, lanes).write()
         )
@@ -65,7 +68,7 @@ class Kernel:
         self.logs = {name: facts[name] for name in LOGS if name in facts}
         """For each log in use: the scalars and the vectors of a record, and the room it needs."""
         self.run = _SIGNATURE(self._code.address("kernel"))
-        self.budget = 1 if self.workspace_size else 1000
+        self.budget = max(1, min(1000, _FIRST_WORK // (self.workspace_size + 1)))
         """The steps in a first call, which should be over in about a millisecond."""
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from optcontrol._core.arrays import to_host
+from optcontrol._core.arrays import as_array, to_host
 from optcontrol._core.errors import TracingError
 from optcontrol._core.types import Floats
 from optcontrol.backends.eager import EagerOperations
@@ -142,7 +142,7 @@ class Model(ABC):
         return ""
 
 
-@dataclass(frozen=True)
+@dataclass
 class CallableModel(Model):
     """`params` reach the field and its Jacobian as keyword arguments."""
 
@@ -169,12 +169,13 @@ class CallableModel(Model):
                 f"The system must be an oc.ODE or a callable f(t, y), not {type(system).__name__}."
                 " Wrap a dict of sympy rates in oc.ODE."
             )
-        if isinstance(y0, Mapping) or not all(isinstance(name, str) for name in params):
+        if isinstance(y0, Mapping) or (params and not all(isinstance(x, str) for x in params)):
             raise TypeError("A callable takes y0 as an array, and params by keyword name.")
-        if not all(callable(event.condition) for event in events):
+        if events and not all(callable(event.condition) for event in events):
             raise TypeError("The events of a callable must be callables g(t, y).")
         if not (jacobian is None or callable(jacobian) or _is(jacobian, "differences")):
             raise TypeError("jacobian must be a callable (t, y) or 'differences'.")
+        y0 = as_array(y0) if isinstance(y0, list) else y0
         layout = Layout.of(y0, batch_dims)
         if isinstance(system, CallableHamiltonian) and layout.ops.xp is np:
             raise TypeError("A callable Hamiltonian needs torch's autograd: give y0 as tensors.")

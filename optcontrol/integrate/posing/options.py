@@ -63,11 +63,10 @@ class Options(NamedTuple):
                 raise ValueError("chunks= divides a batch for an executor, so it needs executor=.")
             if not isinstance(self.chunks, Integral) or self.chunks < 1:
                 raise ValueError(f"chunks must be a whole number, 1 or more, not {self.chunks!r}.")
-        rtols = () if self.rtol is None else (self.rtol,)
-        if rtols and not isinstance(self.rtol, float):
-            rtols = np.ravel(self.rtol).tolist()
-        if any(not 0 <= rtol < 1 for rtol in rtols):
-            raise ValueError(f"rtol must be at least 0 and below 1, not {self.rtol}.")
+        if self.rtol is not None:
+            for rtol in (self.rtol,) if type(self.rtol) is float else np.ravel(self.rtol).tolist():
+                if not 0 <= rtol < 1:
+                    raise ValueError(f"rtol must be at least 0 and below 1, not {self.rtol}.")
         if self.dt is not None and not (self.dt < math.inf and self.max_step is None):
             raise ValueError("dt= asks for fixed steps: it must be finite, and without max_step=.")
         if self.first_step or self.min_step:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,13 +28,13 @@ from optcontrol.systems.dynamics import Dynamics, GraphDynamics
 from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols, read_shape
 from optcontrol.systems.hazards import Hazards, Stops
 from optcontrol.systems.jumps import Jumps
-from optcontrol.systems.layout import FLOAT64, Layout, operations_for
+from optcontrol.systems.layout import FLOAT64, Layout, flat_layout, operations_for
 from optcontrol.systems.ode import ODE
 from optcontrol.systems.signals import Feedback, Signal
 from optcontrol.systems.symbolic import SymbolicEquations
 
 
-@dataclass(frozen=True)
+@dataclass
 class SymbolicModel(Model):
     system: ODE
     equations: SymbolicEquations
@@ -61,7 +61,10 @@ class SymbolicModel(Model):
         for symbol in equations.parameters:
             require_value(values, symbol)
         y0 = initial_state(system, y0, values, times[0])
-        arrays = [x for x in (*values.values(), *times) if hasattr(x, "shape")]
+        numbers = {float}.issuperset(map(type, values.values()))
+        arrays = [
+            x for x in (times if numbers else (*values.values(), *times)) if hasattr(x, "shape")
+        ]
         batch, precise = tuple(y0.shape[:-1]), [y0]
         if arrays or signals:
             shapes = [x.shape for x in arrays] + [x.values.shape[1:] for x in signals]
@@ -69,7 +72,7 @@ class SymbolicModel(Model):
             if not (is_tensor(y0) and y0.is_floating_point()):
                 precise += filter(is_tensor, arrays)
         ops = operations_for(precise)
-        layout, y0 = Layout(ops, batch, (y0.shape[-1:],)), ops.array(y0)
+        layout, y0 = flat_layout(ops, batch, y0.shape[-1]), ops.array(y0)
         if batch:
             y0 = ops.xp.broadcast_to(y0, batch + y0.shape[-1:]).reshape(-1, y0.shape[-1])
         return cls(system, equations, layout, y0, values, events, signals)
@@ -80,23 +83,27 @@ class SymbolicModel(Model):
 
     @property
     def calls_python(self) -> bool:
-        return len(self.events) > len(self.equations.events) or Feedback in map(
-            type, self._parameters
+        if len(self.events) > len(self.equations.events):
+            return True
+        return Feedback in map(type, self.values.values()) and bool(
+            self.python_functions().feedback
         )
-
-    @cached_property
-    def _parameters(self) -> list[Any]:
-        return [self.values[symbol] for symbol in self.equations.parameters]
 
     def compiled(self) -> Compiled:
         """A parameter that a Python function sets is 0."""
-        pairs = zip(self.equations.parameters, self._parameters, strict=True)
-        values = [0.0 if isinstance(x, Feedback) else self.by_row(symbol) for symbol, x in pairs]
-        return Compiled(self.equations.graph, values)
+        equations, given = self.equations, self.values
+        values = list(map(given.__getitem__, equations.parameters))
+        if not {float}.issuperset(map(type, values)):
+            values = [
+                0.0 if isinstance(given[x], Feedback) else self.by_row(x)
+                for x in equations.parameters
+            ]
+        return Compiled(equations.graph, values)
 
     def python_functions(self) -> PythonFunctions:
         events = [None if is_sympy(x.condition) else x.condition for x in self.events]
-        laws = [(k, x.policy) for k, x in enumerate(self._parameters) if isinstance(x, Feedback)]
+        values = map(self.values.__getitem__, self.equations.parameters)
+        laws = [(k, x.policy) for k, x in enumerate(values) if isinstance(x, Feedback)]
         return PythonFunctions(events, feedback=laws)
 
     def python_values(self) -> list[EventFunction]:
@@ -156,7 +163,7 @@ class SymbolicModel(Model):
 
     @property
     def has_breakpoints(self) -> bool:
-        return bool(self.signals or self.switches)
+        return bool(self.signals or (not self.equations.autonomous and self.switches))
 
     def jumps(self, low: float, high: float) -> np.ndarray | None:
         if not (switches := self.switches):

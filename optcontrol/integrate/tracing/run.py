@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from optcontrol.graph.from_callable.lifting import explained
 from optcontrol.graph.from_callable.recording import FAULT
 from optcontrol.graph.from_callable.trace import tracing
 from optcontrol.graph.nodes import Table
+from optcontrol.integrate.events import EventFunction
 from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.native.identity import is_built_in
 from optcontrol.integrate.posing.models import Compiled, Model
@@ -70,23 +72,24 @@ def _compare_ends(
     """Hold the compiled functions against one plain call at the start and one at the end."""
     model = problem.model
     ops, rows, size = model.layout.ops, len(run.y), run.y.shape[1]
-    points = np.empty((1 + size + len(by_row), 2, rows))
-    points[0, 0], points[0, 1] = problem.settings.t0, run.t
-    points[1 : 1 + size, 0], points[1 : 1 + size, 1] = model.y0.reshape(rows, size).T, run.y.T
+    points = np.empty((2, rows, 1 + size + len(by_row)))
+    points[0, :, 0], points[1, :, 0] = problem.settings.t0, run.t
+    points[0, :, 1 : 1 + size], points[1, :, 1 : 1 + size] = model.y0, run.y
     for k, column in enumerate(by_row, 1 + size):
-        points[k] = column
-    compiled = found.probe(points, data)
-    call = _plain_calls(model)
+        points[..., k] = column
+    compiled = found.probe(points.reshape(2 * rows, -1).T, data).T
+    call = partial(_plain_values, model, model.python_values(), compiled.shape)
     expected = call(points)
-    error, largest = abs(compiled - expected), abs(expected).max()
-    if error.max() <= _AGREEMENT * ops.epsilon * largest < np.inf:
+    error, sizes = abs(compiled - expected).ravel(), abs(expected).ravel()
+    if error[error.argmax()] <= _AGREEMENT * ops.epsilon * sizes[sizes.argmax()] < np.inf:
         return
+    error = error.reshape(expected.shape)
     # A sum may cancel, or the end lie on a switch. Then the function itself varies as much nearby.
     allowed = _AGREEMENT * ops.epsilon * np.nan_to_num(abs(expected), posinf=0).max()
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (2, *points.shape))
     for nudge in _NUDGE * ops.epsilon * np.concatenate([signs, -signs]):
         nearby = points + nudge * np.where(points, points, 1.0)
-        nearby[0] = nearby[0].clip(points[0].min(0), points[0].max(0))
+        nearby[..., 0] = nearby[..., 0].clip(*np.sort(points[..., 0], axis=0))
         allowed = np.fmax(allowed, 2 * abs(call(nearby) - expected))
     alike = (
         (error <= allowed)
@@ -97,22 +100,23 @@ def _compare_ends(
         raise TracingError("its compiled form gave other values than a plain call")
 
 
-def _plain_calls(model: Model) -> Callable[[np.ndarray], np.ndarray]:
-    """From (inputs, 2, rows) to the functions' (values, 2, rows)."""
-    layout, shape, functions = model.layout, model.y0.shape, model.python_values()
-
-    def call(points: np.ndarray) -> np.ndarray:
-        results = []
-        for point in (points[:, 0], points[:, 1]):
-            t = point[0, :, None] if layout.batch else point.item(0)
-            y = layout.ops.array(point[1 : 1 + shape[-1]].T).reshape(shape)
+def _plain_values(
+    model: Model, functions: Sequence[EventFunction], shape: tuple[int, ...], points: np.ndarray
+) -> np.ndarray:
+    """From (2, rows, inputs) to the functions' values side by side, with the rows end to end."""
+    layout, size, results = model.layout, model.y0.shape[-1], np.empty(shape)
+    for k in (0, 1):
+        point, column = points[k] if layout.batch else points[k, 0], 0
+        t, y = (
+            point[:, :1] if layout.batch else point.item(0),
+            layout.ops.array(point[..., 1 : 1 + size]),
+        )
+        for function in functions:
             try:
-                values = [np.asarray(function(t, y, ())) for function in functions]
+                value = np.asarray(function(t, y, ()))
             except Exception as error:
                 raise TracingError(f"it raises {error!r}") from error
-            if layout.batch:
-                values = [np.broadcast_to(x, (shape[0], x.shape[-1])).T for x in values]
-            results.append(np.concatenate([x.reshape(-1, layout.rows) for x in values]))
-        return np.stack(results, 1)
-
-    return call
+            width = value.shape[-1] if value.ndim else 1
+            results[k * layout.rows : (k + 1) * layout.rows, column : column + width] = value
+            column += width
+    return results
