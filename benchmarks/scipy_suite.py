@@ -2,14 +2,16 @@
 
 python benchmarks/scipy_suite.py
 
-The tests run where they are, with the two names replaced in their modules. One that fails is run
-again with its checks of scipy's own `nfev`, `njev` and `nlu` waived. The exit status is 1 if a
-test still fails, and no reason is listed here.
+The two names are replaced in the tests' modules. A test that fails is run again with its checks of
+scipy's own `nfev`, `njev` and `nlu` waived. The exit status is 1 if it still fails.
 """
 
 import os
 import sys
+import tempfile
 from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
 
 from harness import command_line, print_table  # isort: skip
 
@@ -24,7 +26,6 @@ SELECTION = "test_ivp or odeint or test_repeated_t_values"
 PASSES = "Passes"
 INTERNAL = "Calls neither function: it tests scipy's solver classes or helpers"
 COUNTS = "Passes, but for its bounds on scipy's own `nfev`, `njev` and `nlu`"
-REASONS = {}
 
 
 class AnyCount(int):
@@ -64,9 +65,8 @@ class Substitution:
 
     def pytest_runtest_makereport(self, item, call):
         if call.excinfo:
-            line = next(x for x in reversed(call.excinfo.traceback) if x.path == item.path).lineno
             message = " ".join(call.excinfo.exconly().split())[:200]
-            self.outcomes[item.name] = f"**Fails** at line {line + 1}: {message}"
+            self.outcomes[item.name] = f"**Fails**: {message}"
         elif call.when == "call":
             self.outcomes[item.name] = PASSES if self.called else INTERNAL
 
@@ -74,7 +74,15 @@ class Substitution:
 def run(only=None):
     plugin = Substitution(only)
     quiet = ["-p", "no:cacheprovider", "--no-header", "--no-summary", "-qq", "-c", os.devnull]
-    pytest.main([*quiet, "-k", SELECTION, "--pyargs", *MODULES], [plugin])
+    # By way of links the modules are no part of scipy, so their functions are traced as a user's.
+    with tempfile.TemporaryDirectory() as folder:
+        for module in MODULES:
+            source = Path(find_spec(module).origin)
+            Path(folder, source.name).symlink_to(source)
+        options = ["-p", "scipy.conftest", "--import-mode=importlib", "-k", SELECTION]
+        code = pytest.main([*quiet, *options, folder], [plugin])
+    if code not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+        sys.exit(f"pytest could not run scipy's tests: {code!r}")
     return plugin
 
 
@@ -85,7 +93,7 @@ def main():
     outcomes = first.outcomes
     if failed := {name for name, x in outcomes.items() if x not in (PASSES, INTERNAL)}:
         for name, outcome in run(failed).outcomes.items():
-            outcomes[name] = COUNTS if outcome == PASSES else REASONS.get(name, outcome)
+            outcomes[name] = COUNTS if outcome == PASSES else outcome
     print(f"\n{len(outcomes)} tests of scipy {scipy.__version__}\n")
     rows = [
         (outcome, count, ", ".join(k for k, x in outcomes.items() if x == outcome != PASSES))
@@ -93,12 +101,7 @@ def main():
     ]
     print_table(["Outcome", "Tests", "Names"], rows)
     print_table(["`solve_ivp` ran on", "Times"], first.backends.most_common())
-    return bool(outcomes) and set(outcomes.values()) <= {
-        PASSES,
-        INTERNAL,
-        COUNTS,
-        *REASONS.values(),
-    }
+    return set(outcomes.values()) <= {PASSES, INTERNAL, COUNTS}
 
 
 if __name__ == "__main__":

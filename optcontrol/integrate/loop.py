@@ -223,7 +223,9 @@ class Loop:
         def shorter(h: Scalar) -> Vector:
             return self.stepper.resume(self.f, progress.t, progress.y, h, carry.memory).y
 
-        taken = AcceptedStep(ops, accepted, progress.t, progress.y, attempt.h, t, y, step, shorter)
+        taken = AcceptedStep(
+            ops, accepted, progress.t, progress.y, attempt.h, t, y, step, shorter, self.f.scale
+        )
         if plan.dense or plan.events:
             taken = taken.with_polynomial()
         if plan.events:

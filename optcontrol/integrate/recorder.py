@@ -24,6 +24,8 @@ class AcceptedStep(NamedTuple):
     step: Step
     shorter: Callable[[Scalar], Vector]
     """Takes a shorter step from the same start."""
+    scale: Callable[[Vector, Vector], Vector]
+    """The error that the tolerances allow between two states."""
     polynomial: Sequence[Vector] = ()
 
     def with_polynomial(self) -> AcceptedStep:
@@ -31,6 +33,18 @@ class AcceptedStep(NamedTuple):
         if self.polynomial or self.step.interpolant is None:
             return self
         return self._replace(polynomial=self.step.interpolant())
+
+    def interpolator(self) -> Callable[[Scalar, Mask], Vector]:
+        """`at` for the given rows, which takes a trial interpolant where it meets the tolerance."""
+        if self.step.interpolant is not None or self.step.trial_interpolant is None:
+            interpolated = self.with_polynomial()
+            return lambda fraction, rows: interpolated.at(fraction)
+        ops, (polynomial, error) = self.ops, self.step.trial_interpolant()
+        trial = self._replace(polynomial=polynomial)
+        poor = ops.invert(ops.largest(error / self.scale(self.y, self.y_new)) <= 1)
+        return lambda fraction, rows: ops.when(
+            rows & poor, lambda: self.at(fraction), trial.at(fraction)
+        )
 
     def at(self, fraction: Scalar) -> Vector:
         """The state at t + fraction · h, at the method's accuracy."""
@@ -90,11 +104,11 @@ class Recorder:
             return step.rows & (self._ahead(index, t) < -self.slack)
 
         def record() -> Scalar:
-            interpolated = step.with_polynomial()
+            at = step.interpolator()
 
             def state(index: Scalar, due: Mask) -> Vector:
                 elapsed = self.ports.times.read(index)[0] - step.t
-                return interpolated.at(ops.where(due, elapsed / step.h, 0.0))
+                return at(ops.where(due, elapsed / step.h, 0.0), due)
 
             return self._record_while(inside, state, output)
 

@@ -32,6 +32,8 @@ class Step(NamedTuple):
     """Where this is false an adaptive step shrinks, and a fixed one fails."""
     stiffness: Callable[[], Scalar] | None = None
     """An estimate of dt times the fastest rate of decay."""
+    trial_interpolant: Callable[[], tuple[Sequence[Vector], Vector]] | None = None
+    """Coefficients that may be less accurate than the step, and an estimate of their error."""
 
     def local_error(self) -> Vector:
         """The error estimate, which the step must have."""

@@ -74,6 +74,7 @@ def collocation(nodes: list[float]) -> Tableau:
 _RadauMemory = tuple[Scalar, tuple[Vector, ...]]
 """The length of the last step, and the coefficients of its collocation polynomial."""
 _RADAU = collocation([(4 - sqrt(6)) / 10, (4 + sqrt(6)) / 10, 1.0])
+_CHECK = 0.86  # the fraction of a step at which θ times the nodal polynomial is largest
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,15 @@ class Radau5(StepperWithMemory):
         """From the stages' offsets to the coefficients of θ, θ² and θ³."""
         return as_block(np.linalg.inv(np.array(_RADAU.c)[:, None] ** np.arange(1, 4)))
 
+    @cached_property
+    def _to_quartic(self) -> Block:
+        """From those and the error to a quartic's, by adding the nodal polynomial's integral."""
+        ((gamma,),) = min(self._coupling.blocks, key=len)
+        nodal = np.poly(_RADAU.c)[::-1]
+        return as_block(
+            np.column_stack([np.eye(4, 3), nodal / (gamma * nodal[0] * np.arange(1, 5))])
+        )
+
     def start(self, f: Field, t: Scalar, y: Vector) -> _RadauMemory:
         return 1.0, (f.ops.zeros_like(y),) * 3
 
@@ -114,7 +124,21 @@ class Radau5(StepperWithMemory):
             """γ times the polynomial's defect at the start of the step, filtered."""
             return jacobian.shifted(dt, gamma)(gamma * (dt * f(t, y) - powers[0]))
 
-        return Step(y + offsets[-1], error, memory=(ops.where(dt == 0, 1.0, dt), powers))
+        def quartic() -> tuple[list[Vector], Vector]:
+            """The polynomial without its defect at the start, and its filtered defect elsewhere."""
+            terms = (*powers, error())
+            better = [ops.combine(row, terms) for row in self._to_quartic]
+            state = ops.combine([_CHECK**k for k in range(1, 5)], better, base=y)
+            change = ops.combine([k * _CHECK ** (k - 1) for k in range(1, 5)], better)
+            defect = dt * f(t + _CHECK * dt, state) - change
+            return better, jacobian.shifted(dt, gamma)(gamma * defect)
+
+        return Step(
+            y + offsets[-1],
+            error,
+            memory=(ops.where(dt == 0, 1.0, dt), powers),
+            trial_interpolant=quartic if f.context.adaptive else None,
+        )
 
 
 BACKWARD_EULER = ImplicitRungeKutta(collocation([1.0]))

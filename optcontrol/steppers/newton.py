@@ -132,8 +132,11 @@ class StageEquations:
             for size, solve in solvers:
                 solved += solve(decoupled[len(solved) : len(solved) + size])
             changes = [ops.combine(row, solved) for row in coupling.basis]
-            share = 1.0 if damping is None else ops.like_state(ops.where(first, damping, 1.0))
-            offsets = tuple(z + share * dz for z, dz in zip(last.offsets, changes, strict=True))
+            moves = changes
+            if damping is not None:
+                share = ops.like_state(ops.where(first, damping, 1.0))
+                moves = [share * dz for dz in changes]
+            offsets = tuple(z + dz for z, dz in zip(last.offsets, moves, strict=True))
             scale = ops.when(first, lambda: self._scale(self.base + offsets[-1]), last.scale)
             correction = ops.largest(sum(map(abs, changes[1:]), abs(changes[0])) / scale)
             rate, count = correction / last.correction, last.iterations + 1

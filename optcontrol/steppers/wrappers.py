@@ -42,13 +42,20 @@ class Interpolating(Wrapper):
     """Without an interpolant of its own, fit a polynomial to shorter steps from the same start.
 
     Its last Chebyshev coefficient joins the error estimate, so that a stiff method cannot take
-    steps too long to be interpolated.
+    steps too long to be interpolated. A trial interpolant is used instead, with its own estimate.
     """
 
     def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Memory) -> Step:
         step = self.inner.resume(f, t, y, dt, memory)
         if step.interpolant is not None:
             return step
+        if step.trial_interpolant is not None:
+            trial, miss = step.trial_interpolant()
+            return step._replace(
+                error=lambda: f.ops.maximum(abs(step.local_error()), abs(miss)),
+                interpolant=lambda: trial,
+                success=step.success & f.ops.finite(miss),
+            )
         degree = min(self.traits.order + 1, _HIGHEST_DEGREE)
         nodes, to_powers = chebyshev_fit(degree)
 

@@ -63,11 +63,12 @@ def both(*arguments, **options):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("span", [(0, 3), (3, 0)])
-def test_outputs_events_and_dense_output_are_scipys(method, span):
+@pytest.mark.parametrize(("span", "eager"), [((0, 3), False), ((3, 0), False), ((3, 0), True)])
+def test_outputs_events_and_dense_output_are_scipys(method, span, eager):
+    field = counted(pendulum)[0] if eager else pendulum
     events = [lambda t, y, c: y[0], event(lambda t, y, c: y[0] - 50 * c, direction=1)]
     times = np.linspace(*span, 7)
-    ours, theirs = both(pendulum, span, [1, 0], method, times, True, events, args=[0.1], **TIGHT)
+    ours, theirs = both(field, span, [1, 0], method, times, True, events, args=[0.1], **TIGHT)
     assert np.array_equal(ours.t, times)
     assert ours.y == pytest.approx(theirs.y, abs=1e-5)
     for at in (1.5, [2.0], [2.5, 0.5, 1], [3.001, -1e-5]):
@@ -87,6 +88,16 @@ def test_without_t_eval_every_step_is_kept(method):
     assert (last.t_min, last.t_max) == tuple(result.t[-2:])
     expected = integrate.solve_ivp(pendulum, (0, 5), [1, 0], **TIGHT).y[:, -1]
     assert result.y[:, -1] == pytest.approx(expected, abs=5e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_plain_function_is_compiled_whatever_its_jacobian(method):
+    options = {"jac": counted(lambda t, y, c: np.eye(2))[0]} if method in METHODS[3:] else {}
+    events = [lambda t, y, c: y[0] - c]
+    result = oc.solve_ivp(
+        pendulum, (0, 2), [1, 0], method, events=events, vectorized=True, args=(0.1,), **options
+    )
+    assert (result.backend, result.eager_reason) == ("llvm", None)
 
 
 def test_the_result_is_a_dict_with_attributes_that_pickles():
@@ -237,10 +248,10 @@ def test_warnings_point_at_the_caller(options, message):
     assert caught[0].filename == __file__
 
 
-def test_an_explicit_solve_imports_neither_scipy_nor_torch():
+def test_a_solve_imports_neither_scipy_nor_sympy_nor_torch():
     script = (
         "import sys; from optcontrol import solve_ivp; solve_ivp(lambda t, y: -y, (0, 1), [1]); "
-        "assert not {'scipy', 'torch'} & set(sys.modules)"
+        "assert not {'scipy', 'sympy', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -289,6 +300,7 @@ def test_odeint_warns_of_failure():
     with pytest.warns(integrate.ODEintWarning, match="Excess work"):
         states = odeint(swing, [1, 0], [0, 1e-3, 500], (0.0,), mxstep=20)
     assert states[1] == pytest.approx([1, 0], abs=1e-3)
+    assert np.isnan(states[2]).all()
 
 
 @pytest.mark.parametrize(

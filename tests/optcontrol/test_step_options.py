@@ -1,4 +1,4 @@
-"""The first step, the shortest step, rtol by component, and the counts of linear algebra."""
+"""The first and shortest step, rtol by component, the counts of work, and radau5's outputs."""
 
 import numpy as np
 import pytest
@@ -80,3 +80,22 @@ def test_the_count_of_jacobians_is_that_of_the_calls(method):
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         oc.solve(SPRING, (0, 1), [1, 0], **options)
+
+
+@pytest.mark.parametrize("stiffness", [1, 1e2, 1e4, 1e8])
+@pytest.mark.parametrize("rtol", [1e-4, 1e-8])
+def test_radau_interpolates_within_the_tolerance_at_any_stiffness(stiffness, rtol):
+    rate = sp.Symbol("rate")
+    system, times = oc.ODE({x: sp.cos(t) - rate * (x - sp.sin(t))}, time=t), np.linspace(0, 9, 500)
+    options = {"method": "radau5", "rtol": rtol, "atol": rtol, "params": {rate: stiffness}}
+    sampled = oc.solve(system, (0, 9), [0], t_eval=times, **options).y
+    dense = oc.solve(system, (0, 9), [0], dense=True, **options)(times)
+    assert abs(np.array([sampled, dense])[..., 0] - np.sin(times)).max() < 4 * rtol
+
+
+def test_many_outputs_cost_radau_no_further_steps(backend):
+    options = {"method": "radau5", "rtol": 1e-5, "backend": backend}
+    times = np.linspace(0, 5, 400)
+    solution = oc.solve(SPRING, (0, 5), [1, 0], t_eval=times, **options)
+    assert solution.stats.jacobians == solution.stats.steps + solution.stats.rejected
+    assert np.asarray(solution.y[:, 0]) == pytest.approx(np.cos(times), abs=1e-6)

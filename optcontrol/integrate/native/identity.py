@@ -43,8 +43,9 @@ def identity(stage: Stage, equations: Equations) -> Hashable:
         ops.note("slope", [stepper.slope(f, t, y, memory)])
     step = stepper.resume(f, t, y, dt, memory)
     interpolant = step.interpolant and tuple(step.interpolant())
+    trial = step.trial_interpolant and step.trial_interpolant()
     error = None if step.error is None else step.local_error()
-    ops.note("step", (step.y, error, interpolant, step.memory, step.success))
+    ops.note("step", (step.y, error, interpolant, trial, step.memory, step.success))
     return traits, tuple(ops.lines)
 
 
