@@ -10,10 +10,11 @@ from optcontrol._core.arrays import is_tensor, to_host
 from optcontrol._core.progress import progress_bar
 from optcontrol.adjoint.dispatch import run_stepper
 from optcontrol.integrate.dispatch import Drive
+from optcontrol.integrate.native.repeats import remember, repeat
 from optcontrol.integrate.output.failures import first_failure
 from optcontrol.integrate.output.solution import Solution, assemble
 from optcontrol.integrate.posing.options import Options, refuse_unknown
-from optcontrol.integrate.posing.problem import Problem, pose
+from optcontrol.integrate.posing.problem import Problem, is_symbolic, pose
 from optcontrol.integrate.run import Run, Show
 from optcontrol.steppers.base import Stepper
 
@@ -104,9 +105,13 @@ def solve(
         executor, chunks, first_step, min_step,
     )
     # fmt: on
-    options.check()
-    problem = pose(system, t_span, y0, options)
-    return assemble(problem, _run(problem, t_span), t_span)
+    if repeated := is_symbolic(system) and repeat(system, t_span, y0, options):
+        problem, run = repeated
+    else:
+        options.check()
+        problem = pose(system, t_span, y0, options)
+        remember(problem, t_span, run := _run(problem, t_span))
+    return assemble(problem, _checked(problem, run), t_span)
 
 
 def step(
@@ -144,7 +149,7 @@ def step(
         problem = problem._replace(
             options=options._replace(backend=problem.model.layout.ops.xp.__name__)
         )
-    return problem.model.layout.unpack(_run(problem, t_span).y)
+    return problem.model.layout.unpack(_checked(problem, _run(problem, t_span)).y)
 
 
 def _widened(time: Any) -> Any:
@@ -175,11 +180,13 @@ def _run(problem: Problem, t_span: Any) -> Run:
         drive = partial(run_on_executor, dispatch)
     if problem.options.progress:
         with progress_bar(problem.settings.t0, problem.settings.t1) as show:
-            run = drive(problem, t_span, show)
-    else:
-        run = drive(problem, t_span, None)
+            return drive(problem, t_span, show)
+    return drive(problem, t_span, None)
+
+
+def _checked(problem: Problem, run: Run) -> Run:
     if problem.horizon:
         problem.horizon.check(problem.settings.t0, to_host(run.t))
-    if problem.options.on_failure == "raise" and min(run.status.tolist(), default=0) < 0:
+    if problem.options.on_failure == "raise" and min(run.status.tolist() or [0]) < 0:
         raise first_failure(problem, run)
     return run

@@ -116,6 +116,7 @@ def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine, vectorize_loo
     """Straight-line code needs only its variables put in registers, which is quick to do."""
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization, tuning.slp_vectorization, tuning.loop_unrolling = True, False, False
+    tuning.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, tuning)
     if vectorize_loops:
         passes = builder.getModulePassManager()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -30,8 +31,8 @@ _BLOCKS_PER_THREAD = 4
 _LARGEST_BLOCK = 2**14  # components of state, which bounds the memory beyond the output
 _ENTRY = {name: 2 * k for k, name in enumerate(Ports._fields)}
 _Directory = ctypes.c_int64 * (2 * len(_ENTRY))
-_FIELDS = dict(zip(LOGS, ("path", "events", "pieces"), strict=True))
 _SUMMARY = slice(PROGRESS.t, PROGRESS.factorizations + 1)
+_ROWS_OF_SUMMARY = itemgetter(*range(_SUMMARY.stop - _SUMMARY.start))
 
 
 def run_compiled(problem: Problem, compiled: Compiled, show: Show) -> Run:
@@ -108,9 +109,11 @@ class _Job:
         return state[_SUMMARY, :count], state[kernel.states, :count].T
 
     def result(self, summary: np.ndarray, y: np.ndarray) -> Run:
-        logs = {_FIELDS[name]: Records.join(parts, np) for name, parts in self.logs.items()}
-        t, status, *counts = [summary[k] for k in range(len(summary))]
-        return Run(t, y, status, *counts, (*self.names,), "llvm", self.grid, **logs)
+        t, *counts = _ROWS_OF_SUMMARY(summary)
+        logs = self.logs and [
+            Records.join(self.logs[name], np) if name in self.logs else None for name in LOGS
+        ]
+        return Run(t, y, *counts, (*self.names,), "llvm", self.grid, *logs)
 
     def _start(self, kernel: Kernel, first: int, last: int) -> np.ndarray:
         """The state of a block. Lanes past the last row copy it, and count as finished."""

@@ -17,6 +17,7 @@ from optcontrol.integrate.run import Records, Run
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_COUNTS = slice(Run._fields.index("status"), Run._fields.index("methods"))
 _STATUSES = {int(status): status for status in Status}
 
 
@@ -101,68 +102,53 @@ def assemble(problem: Problem, run: Run, t_span: Any) -> Solution:
     """Give a run the user's shapes. Its states are already arrays of the user's kind."""
     model = problem.model
     layout, ops, batch = model.layout, model.layout.ops, model.layout.batch
-    y0 = model.y0.reshape(run.y.shape)
-    t, y = _outputs(problem, run, y0)
+    t, y = _outputs(problem, run)
     if ops.recording:
         t = _with_gradient(problem, t, t_span)
-    counts = (
-        run.status,
-        run.steps,
-        run.rejected,
-        run.evaluations,
-        run.jacobians,
-        run.factorizations,
-    )
-    status, steps, rejected, evaluations, jacobians, factorizations = [
-        x.astype(int).reshape(batch) if batch else int(x.item()) for x in counts
-    ]
+    if batch:
+        status, *counts = [x.astype(int).reshape(batch) for x in run[_COUNTS]]
+    else:
+        code, *counts = map(int, map(np.ndarray.item, run[_COUNTS]))
+        status = _STATUSES[code]
     dense = None
     if problem.plan.dense:
+        y0 = model.y0.reshape(run.y.shape)
         dense = DenseOutput.of(layout, run.pieces, y0, problem.settings.t0, to_host(run.t))
     return Solution(
         t,
         layout.unpack(y, (len(t), *batch)),
-        float(run.t[0]) if ops.xp is np and not batch else ops.precise(run.t).reshape(batch),
+        run.t.item() if ops.xp is np and not batch else ops.precise(run.t).reshape(batch),
         layout.unpack(run.y),
-        status if batch else _STATUSES[int(status)],
-        Stats(
-            steps,
-            rejected,
-            evaluations,
-            run.methods,
-            run.backend,
-            jacobians,
-            factorizations,
-            run.eager_reason,
-        ),
+        status,
+        Stats(*counts[:3], run.methods, run.backend, *counts[3:], run.eager_reason),
         *_events(model, run),
         model,
         dense,
     )
 
 
-def _outputs(problem: Problem, run: Run, y0: Any) -> tuple[Any, Any]:
+def _outputs(problem: Problem, run: Run) -> tuple[Any, Any]:
     """The output times, and the states (times, rows, n)."""
-    layout, (t0, t1, *_) = problem.model.layout, problem.settings
+    layout, y0, (t0, t1) = problem.model.layout, problem.model.y0, problem.settings[:2]
     ops, join = layout.ops, layout.ops.xp.concatenate
     if run.path is not None:
         t, y = ops.precise(run.path.scalars[:, 0]), run.path.vectors
         if not ops.recording:
             return t, y
         # The two ends carry the derivatives by the span.
-        before_the_end = join([y0[None], y[1:]])[:-1]
+        before_the_end = join([y0.reshape(1, *run.y.shape), y[1:]])[:-1]
         return join([t[:-1], ops.precise(run.t)]), join([before_the_end, run.y[None]])
     if problem.times is not None and run.grid is not None:
         return ops.precise(problem.times), run.grid
     end = run.y
-    if np.count_nonzero(run.status):
+    if run.status.any() if layout.batch else run.status.item():
         early = to_host(run.t) != t1
         end = ops.where(ops.array(early[:, None], bool), np.nan, end)
     if problem.times is not None:
-        return ops.precise(problem.times), end[None][: len(problem.times)]
+        return ops.precise(problem.times), end[None] if len(problem.times) else end[None][:0]
     ends = np.stack(np.broadcast_arrays(t0, t1))
     return ops.precise(ends.reshape(2, *layout.batch) if ends.ndim > 1 else ends), join(
-        [y0[None], end[None]]
+        [y0.reshape(1, *end.shape), end[None]]
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from optcontrol.integrate.tolerance import SMALL
 if TYPE_CHECKING:
     from optcontrol.integrate.posing.symbolic import SymbolicModel
     from optcontrol.systems.hazards import Horizon, Stops
+    from optcontrol.systems.ode import ODE
 
 _MOST_STEPS, _MOST_COMPILED_STEPS = 1e6, 1e7
 _MOST_KEPT_NUMBERS = 2**28  # 2 GiB of steps
@@ -60,6 +61,11 @@ class Problem(NamedTuple):
 
     def time_table(self) -> np.ndarray:
         return np.append(self.times if self.times is not None else [], np.nan)[None, :, None]
+
+
+def is_symbolic(system: object) -> TypeGuard[ODE]:
+    """Whether it is an `ODE`, without importing sympy to tell."""
+    return hasattr(system, "in_symbols")
 
 
 def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True) -> Problem:
@@ -98,7 +104,7 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
         has_segments=segments is not None,
         events=tuple(map(Event.kind, model.events)),
         may_double=adaptive and not (options.rtol is None and options.atol is None),
-        scale_atol=adaptive and options.atol is None and _has_small_row(model),
+        scale_atol=adaptive and options.atol is None and has_small_row(model),
         check=check,
         has_poles=stops is not None and stops.has_poles,
         has_min_step=options.min_step is not None,
@@ -109,7 +115,7 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
     )
 
 
-def _has_small_row(model: Model) -> bool:
+def has_small_row(model: Model) -> bool:
     ops = model.layout.ops
     return ops.any(ops.largest(model.y0) < SMALL)
 
@@ -132,7 +138,7 @@ def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[A
     if given is not None and (callable(given) or isinstance(given, Event) or is_sympy(given)):
         given = [given]
     events = list(map(Event.of, given or ()))
-    if not hasattr(system, "in_symbols"):
+    if not is_symbolic(system):
         return CallableModel.of(
             system, y0, params, events, options.batch_dims or 0, options.jacobian
         )
