@@ -110,10 +110,10 @@ class _Job:
 
     def result(self, summary: np.ndarray, y: np.ndarray) -> Run:
         t, *counts = _ROWS_OF_SUMMARY(summary)
-        logs = self.logs and [
-            Records.join(self.logs[name], np) if name in self.logs else None for name in LOGS
-        ]
-        return Run(t, y, *counts, (*self.names,), "llvm", self.grid, *logs)
+        logs: list[Records | None] = [None] * len(LOGS)
+        for name, parts in self.logs.items():
+            logs[LOGS.index(name)] = Records.join(parts, np)
+        return Run._make([t, y, *counts, (*self.names,), "llvm", self.grid, *logs, None, None])
 
     def _start(self, kernel: Kernel, first: int, last: int) -> np.ndarray:
         """The state of a block. Lanes past the last row copy it, and count as finished."""

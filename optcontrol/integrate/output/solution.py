@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from operator import attrgetter, methodcaller
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from optcontrol.integrate.run import Records, Run
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COUNTS = slice(Run._fields.index("status"), Run._fields.index("methods"))
+_COUNTS = attrgetter("status", "steps", "rejected", "evaluations", "jacobians", "factorizations")
+_ITEM = methodcaller("item")
 _STATUSES = {int(status): status for status in Status}
 
 
@@ -105,11 +107,11 @@ def assemble(problem: Problem, run: Run, t_span: Any) -> Solution:
     t, y = _outputs(problem, run)
     if ops.recording:
         t = _with_gradient(problem, t, t_span)
-    if batch:
-        status, *counts = [x.astype(int).reshape(batch) for x in run[_COUNTS]]
-    else:
-        code, *counts = map(int, map(np.ndarray.item, run[_COUNTS]))
-        status = _STATUSES[code]
+    status, steps, rejected, evaluations, jacobians, factorizations = (
+        [x.astype(int).reshape(batch) for x in _COUNTS(run)]
+        if batch
+        else map(int, map(_ITEM, _COUNTS(run)))
+    )
     dense = None
     if problem.plan.dense:
         y0 = model.y0.reshape(run.y.shape)
@@ -119,8 +121,17 @@ def assemble(problem: Problem, run: Run, t_span: Any) -> Solution:
         layout.unpack(y, (len(t), *batch)),
         run.t.item() if ops.xp is np and not batch else ops.precise(run.t).reshape(batch),
         layout.unpack(run.y),
-        status,
-        Stats(*counts[:3], run.methods, run.backend, *counts[3:], run.eager_reason),
+        status if batch else _STATUSES[status],
+        Stats(
+            steps,
+            rejected,
+            evaluations,
+            run.methods,
+            run.backend,
+            jacobians,
+            factorizations,
+            run.eager_reason,
+        ),
         *_events(model, run),
         model,
         dense,
