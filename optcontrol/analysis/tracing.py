@@ -23,6 +23,7 @@ from optcontrol.backends.operations import (
     Block,
     BlockSolver,
     Mask,
+    Numbers,
     Operand,
     Operations,
     Scalar,
@@ -81,24 +82,24 @@ class _Linear(_Nonlinear):
         for key, r in terms:
             self.terms[key] = self.terms[key] + r if key in self.terms else r
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: Scalar) -> Any:
         if isinstance(other, _Linear):
             return _Linear([*self.terms.items(), *other.terms.items()])
         return self if isinstance(other, Real) and other == 0 else _Nonlinear()
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: Scalar) -> Any:
         return self.times(_exact(other)) if isinstance(other, Real) else _Nonlinear()
 
-    def __truediv__(self, other: Any) -> Any:
+    def __truediv__(self, other: Scalar) -> Any:
         return self.times(1 / _exact(other)) if isinstance(other, Real) else _Nonlinear()
 
     def __neg__(self) -> Any:
         return self * -1
 
-    def __sub__(self, other: Any) -> Any:
+    def __sub__(self, other: Scalar) -> Any:
         return self + -other
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: Scalar) -> Any:
         return -self + other
 
     __radd__, __rmul__ = __add__, __mul__
@@ -125,11 +126,11 @@ class _ExactOperations(Operations):
     epsilon, tiny = math.ulp(1.0), 0.0
     tally = scalars = vector = matrix = _refuse
 
-    def apply(self, name: str, *arguments: Scalar) -> Any:
+    def apply(self, name: str, *arguments: Scalar) -> Scalar:
         known = all(isinstance(x, Real) for x in arguments)
         return float(getattr(np, name)(*arguments)) if known else _Nonlinear()
 
-    def where(self, mask: Mask, a: Operand, b: Scalar) -> Any:
+    def where(self, mask: Mask, a: Operand, b: Scalar) -> Operand | Numbers:
         return _Nonlinear() if isinstance(mask, _Nonlinear) else a if mask else b
 
     def zeros_like(self, y: Vector) -> Vector:

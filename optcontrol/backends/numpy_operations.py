@@ -78,7 +78,7 @@ class NumpyOperations(EagerOperations):
     def dot(self, a: np.ndarray, b: np.ndarray) -> Scalar:
         return float(a.dot(b)) if a.ndim == 1 else np.vecdot(a, b, dtype=np.float64)[:, None]
 
-    def maximum(self, a: Any, b: Any) -> Any:
+    def maximum(self, a: Floats, b: Floats) -> Floats:
         return (b if a < b else a) if type(a) is float and type(b) is float else np.maximum(a, b)
 
     def terms(self, like: np.ndarray, count: int) -> list[Vector]:
@@ -103,7 +103,7 @@ class NumpyOperations(EagerOperations):
             total += base
         return total
 
-    def shifted_solver(self, matrix: np.ndarray, h: Any, block: Block) -> BlockSolver | None:
+    def shifted_solver(self, matrix: np.ndarray, h: Scalar, block: Block) -> BlockSolver | None:
         """For one row. A block [[a, b], [−b, a]] makes one complex system, for half the work."""
         paired = len(block) == 2 and block[1] == (-block[0][1], block[0][0])
         if matrix.ndim > 2 or type(h) is not float or not (paired or len(block) == 1):

@@ -16,12 +16,24 @@ from typing import Any, NoReturn
 import numpy as np
 
 from optcontrol.backends.numpy_operations import NumpyOperations
-from optcontrol.backends.operations import Operations, Tree, leaves, map_tree
+from optcontrol.backends.operations import (
+    Mask,
+    Numbers,
+    Operand,
+    Operations,
+    Scalar,
+    Tree,
+    Vector,
+    leaves,
+    map_tree,
+)
 
 _NUMPY = NumpyOperations()
-_BINARY = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**"}
-_BINARY |= {"and": "&", "or": "|", "xor": "^"}
-_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+
+
+def _operator(sign: str, reflected: bool = False) -> Callable[[Local, Scalar | Mask], Local]:
+    template = f"{{1}} {sign} {{0}}" if reflected else f"{{0}} {sign} {{1}}"
+    return lambda a, b: a.source.compute(template, a, b)
 
 
 class Local:
@@ -41,28 +53,30 @@ class Local:
     def __abs__(self) -> Local:
         return self.source.compute("abs({})", self)
 
-
-def _operator(template: str) -> Callable[[Local, object], Local]:
-    return lambda a, b: a.source.compute(template, a, b)
-
-
-for _name, _sign in (_BINARY | _COMPARISONS).items():
-    setattr(Local, f"__{_name}__", _operator(f"{{0}} {_sign} {{1}}"))
-for _name, _sign in _BINARY.items():
-    setattr(Local, f"__r{_name}__", _operator(f"{{1}} {_sign} {{0}}"))
+    __add__, __radd__ = _operator("+"), _operator("+", True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
+    __pow__, __rpow__ = _operator("**"), _operator("**", True)
+    __and__, __rand__ = _operator("&"), _operator("&", True)
+    __or__, __ror__ = _operator("|"), _operator("|", True)
+    __xor__, __rxor__ = _operator("^"), _operator("^", True)
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("<", "<=", ">", ">="))
+    __eq__, __ne__ = map(_operator, ("==", "!="))  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
 
 def _has_vector(*operands: object) -> bool:
     return any(isinstance(x, Local) and x.is_vector for x in operands)
 
 
-class _Terms(list[Local]):
+class _Terms(list[Vector]):
     """Vectors that are also copied into the rows of a matrix, which is allocated once."""
 
     def __init__(self, source: PythonSource, rows: int) -> None:
         self._source, self._matrix = source, source.once("np.empty(({}, size))", rows)
 
-    def append(self, vector: Local) -> None:
+    def append(self, vector: Vector) -> None:
         self._source.line("{}[{}] = {}", self._matrix, len(self), vector)
         super().append(vector)
 
@@ -77,7 +91,7 @@ class _Tally:
     def add(self) -> None:
         self._source.line("{} += 1.0", self._count)
 
-    def take(self) -> Any:
+    def take(self) -> Local:
         total = self._source.assign("{}", self._count)
         self._source.line("{} = 0.0", self._count)
         return total
@@ -125,7 +139,7 @@ class PythonSource(Operations):
     def line(self, template: str, *operands: object) -> None:
         self._body.append(" " * len(self._known.maps) + self._filled(template, operands))
 
-    def argument(self, is_vector: bool = False) -> Any:
+    def argument(self, is_vector: bool = False) -> Local:
         self._arguments.append((local := self._local(is_vector)).name)
         return local
 
@@ -135,18 +149,18 @@ class PythonSource(Operations):
         self._prologue.append(f" {local.name} = {self._filled(template, operands)}")
         return local
 
-    def assign(self, template: str, *operands: object, is_vector: bool = False) -> Any:
+    def assign(self, template: str, *operands: object, is_vector: bool = False) -> Local:
         local = self._local(is_vector)
         self.line(f"{local.name} = {template}", *operands)
         return local
 
-    def unpack(self, kinds: Sequence[bool], template: str, *operands: object) -> list[Any]:
+    def unpack(self, kinds: Sequence[bool], template: str, *operands: object) -> list[Local]:
         """The items of an expression's value. `kinds` says which are vectors."""
         items = [self._local(is_vector) for is_vector in kinds]
         self.line(f"{self._spelled(items)} = {template}", *operands)
         return items
 
-    def compute(self, template: str, *operands: object, is_vector: bool | None = None) -> Any:
+    def compute(self, template: str, *operands: object, is_vector: bool | None = None) -> Local:
         """`assign` for an expression without side effects, which is then computed only once."""
         expression = self._filled(template, operands)
         if expression not in self._known:
@@ -184,42 +198,46 @@ class PythonSource(Operations):
 
     # Operations
 
-    def apply(self, name: str, *arguments: Any) -> Any:
+    def apply(self, name: str, *arguments: Scalar) -> Local:
         return self.compute("apply({}, *{})", name, arguments, is_vector=_has_vector(*arguments))
 
-    def sqrt(self, x: Any) -> Any:
+    def sqrt(self, x: Scalar) -> Local:
         return self.compute(
             "np.sqrt({})" if _has_vector(x) else "sqrt({0}) if {0} >= 0 else nan", x
         )
 
-    def dyadic_power(self, x: Any, exponent: float) -> Any:
+    def dyadic_power(self, x: Scalar, exponent: float) -> Local:
         return self.compute("{} ** {}", x, exponent)
 
-    def where(self, mask: Any, a: Any, b: Any) -> Any:
+    def where(self, mask: Mask, a: Operand, b: Scalar) -> Operand | Numbers:
         if isinstance(mask, bool):
             return a if mask else b
-        template = "np.where({0}, {1}, {2})" if mask.is_vector else "{1} if {0} else {2}"
+        template = "np.where({0}, {1}, {2})" if _has_vector(mask) else "{1} if {0} else {2}"
         return self.compute(template, mask, a, b)
 
-    def maximum(self, a: Any, b: Any) -> Any:
+    def maximum(self, a: Scalar, b: Scalar) -> Local:
         template = "np.maximum({}, {})" if _has_vector(a, b) else "{1} if {0} < {1} else {0}"
         return self.compute(template, a, b)
 
-    def zeros_like(self, y: Any) -> Any:
+    def zeros_like(self, y: Vector) -> Local:
         return self.compute("np.zeros(size)", is_vector=True)
 
-    def largest(self, y: Any) -> Any:
+    def largest(self, y: Vector) -> Local:
         return self.compute("{0}.item({0}.argmax())", abs(y), is_vector=False)
 
-    def dot(self, a: Any, b: Any) -> Any:
+    def dot(self, a: Vector, b: Vector) -> Local:
         return self.compute("float({}.dot({}))", a, b, is_vector=False)
 
-    def terms(self, like: Any, count: int) -> list[Any]:
+    def terms(self, like: Vector, count: int) -> list[Vector]:
         return _Terms(self, count)
 
     def combine(
-        self, weights: Sequence[Any], vectors: Sequence[Any], scale: Any = 1.0, base: Any = None
-    ) -> Any:
+        self,
+        weights: Sequence[Scalar],
+        vectors: Sequence[Vector],
+        scale: Scalar = 1.0,
+        base: Vector | None = None,
+    ) -> Vector:
         if isinstance(vectors, _Terms):
             matrix = vectors.first(len(weights))
         elif len(weights) > 1:
@@ -236,7 +254,7 @@ class PythonSource(Operations):
         return total
 
     def while_loop(
-        self, condition: Callable[[Tree], Any], body: Callable[[Tree, Any], Tree], carry: Tree
+        self, condition: Callable[[Tree], Mask], body: Callable[[Tree, Mask], Tree], carry: Tree
     ) -> Tree:
         variables = self._variables(carry)
         self._store(variables, carry)
@@ -245,7 +263,7 @@ class PythonSource(Operations):
             self._store(variables, body(variables, True))
         return variables
 
-    def when(self, mask: Any, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+    def when(self, mask: Mask, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
         if isinstance(mask, bool):
             return compute() if mask else otherwise
         variables = self._variables(otherwise)
@@ -258,7 +276,7 @@ class PythonSource(Operations):
     def tally(self) -> _Tally:
         return _Tally(self)
 
-    def _refuse_formulas(self, *arguments: Any, **named: Any) -> NoReturn:
+    def _refuse_formulas(self, *arguments: object, **named: object) -> NoReturn:
         raise TypeError("This back end calls Python functions; formulas and matrices are compiled.")
 
     scalars = vector = matrix = cached = _refuse_formulas

@@ -72,7 +72,7 @@ class TorchOperations(EagerOperations):
     def to_numpy(self, x: ArrayLike) -> np.ndarray:
         return x.numpy(force=True) if isinstance(x, torch.Tensor) else np.asarray(x)
 
-    def apply(self, name: str, *arguments: Any) -> float | Tensor:
+    def apply(self, name: str, *arguments: float | Tensor) -> float | Tensor:
         tensors: list[Any] = [
             x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=torch.float64, device="cpu")
             for x in arguments

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeVar
 
 from optcontrol.graph.nodes import TRUE, Node, apply
 from optcontrol.graph.rolling import unrolled
@@ -19,7 +19,7 @@ from optcontrol.graph.traversal import (
     with_arguments,
 )
 
-Value: TypeAlias = Any
+Value = TypeVar("Value")
 """Whatever a back end computes with: a number, an array, a tensor or an instruction's result."""
 
 
@@ -29,11 +29,11 @@ class Arithmetic(Protocol):
     @property
     def recording(self) -> bool: ...
 
-    def apply(self, name: str, *arguments: Value) -> Value: ...
+    def apply(self, name: str, *arguments: Any) -> Any: ...
 
 
-def evaluate(ops: Arithmetic, op: str, arguments: Sequence[Value]) -> Value:
-    """One elementwise operation."""
+def evaluate(ops: Arithmetic, op: str, arguments: Sequence[Value]) -> Any:
+    """Apply the elementwise operation that the table calls `op`, on a back end."""
     value = OPERATIONS[op].value
     if value is None:
         return ops.apply(op, *arguments)
@@ -62,7 +62,7 @@ class Program:
         """For each number of the output, its value if that is fixed."""
         return [node.value for node in self.outputs for _ in range(node.size)]
 
-    def __call__(self, ops: Arithmetic, inputs: Sequence[Value]) -> list[Value]:
+    def __call__(self, ops: Arithmetic, inputs: Sequence[Value]) -> list[Value | float]:
         """Run it a scalar at a time. The inputs may be arrays, which broadcast."""
         return (self._gated if ops.recording else self._plain).run(ops, inputs)
 
@@ -91,8 +91,8 @@ class _Instructions:
         self._steps = [(slot[x], x.op, [slot[a] for a in x.args]) for x in slot if x.args]
         self._outputs = [slot[node] for node in outputs]
 
-    def run(self, ops: Arithmetic, inputs: Sequence[Value]) -> list[Value]:
-        values: list[Value] = self._constants.copy()
+    def run(self, ops: Arithmetic, inputs: Sequence[Value]) -> list[Value | float]:
+        values: list[Any] = self._constants.copy()
         for slot, index in self._inputs:
             values[slot] = inputs[index]
         for slot, op, arguments in self._steps:

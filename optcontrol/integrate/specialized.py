@@ -67,7 +67,7 @@ class _Port:
         self._ops, self._port, self._columns = ops, port, columns
 
     def read(self, index: Scalar) -> list[Scalar]:
-        return self._ops.unpack([False] * self._columns, "{}.read({})", self._port, index)
+        return [*self._ops.unpack([False] * self._columns, "{}.read({})", self._port, index)]
 
     def write(self, mask: Mask, scalars: Sequence[Scalar], vectors: Sequence[Vector]) -> None:
         self._ops.line("{}.write({}, {}, {})", self._port, mask, scalars, vectors)

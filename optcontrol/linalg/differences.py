@@ -71,7 +71,7 @@ def _magnitude(ops: EagerOperations, y: Vector) -> Scalar:
     return ops.like_state(ops.where(largest > ops.tiny, largest, 1.0))
 
 
-def outward_steps(ops: EagerOperations, y: Array, share: float) -> Any:
+def outward_steps(ops: EagerOperations, y: Array, share: float) -> Array:
     """Steps away from zero, each a share of its own component unless that is next to zero."""
     size = ops.maximum(ops.xp.abs(y), 1e-3 * ops.minimum(_magnitude(ops, y), 10.0))
     return share * ops.xp.where(y < 0, -size, size)
@@ -83,7 +83,7 @@ def _differences(
     y: Array,
     directions: Iterable[Array],
 ) -> tuple[Any, Any]:
-    """The function's linear change (…, n, directions) along each direction times the steps; those.
+    """Return J (direction · steps) for each direction, as (…, n, directions), and the steps.
 
     Two steps away from zero give second order without crossing the edge of a domain such as y ≥ 0.
     """

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from optcontrol.backends.eager import DenseMatrix
-from optcontrol.backends.operations import Block, BlockSolver, Scalar
+from optcontrol.backends.operations import Block, BlockSolver, Scalar, Vector
 from optcontrol.linalg.differences import outward_steps
 
 _SLOWEST_CONTRACTION = 0.03
@@ -36,7 +36,9 @@ class KeptJacobian:
             last = self._solvers[block] = h, self._matrix.shifted(h, block)
         return last[1]
 
-    def serves(self, function: Callable[[Any], Any], y: np.ndarray, h: Any, gamma: float) -> bool:
+    def serves(
+        self, function: Callable[[Vector], Vector], y: np.ndarray, h: Any, gamma: float
+    ) -> bool:
         """Whether Newton's iteration at y would contract quickly with I − γhJ."""
         if y is self._known_at and abs(h) <= self._known_up_to:
             return True

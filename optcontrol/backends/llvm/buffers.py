@@ -3,18 +3,21 @@
 Each array is described by two integers in a directory: its address, and a count.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
-from typing import Any
+
+from llvmlite import ir
 
 from optcontrol.backends.llvm.emitter import DOUBLE, INTEGER, POINTER, Emitter
-from optcontrol.backends.llvm.values import Index
+from optcontrol.backends.llvm.values import Component, Index, Mask, Number, Scalar
 from optcontrol.backends.llvm.vectors import Vector, components
 
 
 class Buffer:
     """One entry of the directory, as seen by the lanes whose first row is `row`."""
 
-    def __init__(self, emitter: Emitter, directory: Any, entry: int, row: Index) -> None:
+    def __init__(self, emitter: Emitter, directory: ir.Value, entry: int, row: Index) -> None:
         self._emitter, self._row = emitter, row
         self._data = emitter.builder.load(emitter.offset(directory, 2 * entry), typ=POINTER)
         self._count_at = emitter.offset(directory, 2 * entry + 1)
@@ -23,18 +26,18 @@ class Buffer:
     def count(self) -> Index:
         return Index(self._emitter, self._emitter.builder.load(self._count_at, typ=INTEGER))
 
-    def _index(self, scalar: Any, lane: Index | int) -> Index:
+    def _index(self, scalar: Number, lane: Index | int) -> Index:
         emitter = self._emitter
         number = emitter.lane(emitter.scalar(scalar).ir, lane)
         return Index(emitter, emitter.builder.fptosi(number, INTEGER))
 
-    def _lanes(self, mask: Any) -> Iterator[Index]:
+    def _lanes(self, mask: Mask | bool) -> Iterator[Index]:
         emitter = self._emitter
         for lane in emitter.loop(0, emitter.lanes):
             with emitter.branch(emitter.lane(emitter.mask(mask).ir, lane)):
                 yield lane
 
-    def _store(self, position: Index, value: Any, lane: Index) -> None:
+    def _store(self, position: Index, value: Component | Index, lane: Index) -> None:
         emitter = self._emitter
         number = emitter.lane(emitter.scalar(value).ir, lane)
         emitter.builder.store(number, emitter.offset(self._data, position))
@@ -50,14 +53,14 @@ class Table(Buffer):
 
     columns = 1
 
-    def read(self, index: Any) -> list[Any]:
+    def read(self, index: Number) -> list[Scalar]:
         emitter, stride = self._emitter, self.count
         starts = [
             (self._row + lane) * stride + self._index(index, lane) * self.columns
             for lane in range(emitter.lanes)
         ]
 
-        def column(c: int) -> Any:
+        def column(c: int) -> Scalar:
             addresses = [emitter.offset(self._data, start + c) for start in starts]
             return emitter.gather(lambda lane: emitter.builder.load(addresses[lane], typ=DOUBLE))
 
@@ -67,7 +70,9 @@ class Table(Buffer):
 class Grid(Buffer):
     """An array (times, rows, n), written at the index given as the scalar. The count is rows."""
 
-    def write(self, mask: Any, scalars: Sequence[Any], vectors: Sequence[Vector]) -> None:
+    def write(
+        self, mask: Mask | bool, scalars: Sequence[Number], vectors: Sequence[Vector]
+    ) -> None:
         for lane in self._lanes(mask):
             place = self._index(scalars[0], lane) * self.count + self._row + lane
             self._store_vectors(place * vectors[0].size, vectors, lane)
@@ -79,12 +84,15 @@ class Log(Buffer):
     shape = (0, 0)
     """How many scalars and vectors a record has, once a write has been traced."""
 
-    def write(self, mask: Any, scalars: Sequence[Any], vectors: Sequence[Vector]) -> None:
+    def write(
+        self, mask: Mask | bool, scalars: Sequence[Number], vectors: Sequence[Vector]
+    ) -> None:
         self.shape = len(scalars), len(vectors)
         width = 1 + len(scalars) + sum(vector.size for vector in vectors)
         for lane in self._lanes(mask):
             count = self.count
-            for k, value in enumerate([self._row + lane, *scalars]):
+            numbers: list[Number | Index] = [self._row + lane, *scalars]
+            for k, value in enumerate(numbers):
                 self._store(count * width + k, value, lane)
             self._store_vectors(count * width + 1 + len(scalars), vectors, lane)
             self._emitter.builder.store((count + 1).ir, self._count_at)

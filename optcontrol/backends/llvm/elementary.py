@@ -4,13 +4,16 @@ Each reduces its argument to a short interval and sums a series there, to within
 last place. Arguments beyond the reach of the reduction go to the C library.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from math import factorial
-from typing import Any
+
+from llvmlite import ir
 
 from optcontrol.backends.llvm.emitter import DOUBLE, Array, Emitter
 from optcontrol.backends.llvm.special import special
-from optcontrol.backends.llvm.values import Mask, Scalar
+from optcontrol.backends.llvm.values import Mask, Number, Scalar
 from optcontrol.graph.table import OPERATIONS
 
 # Constants split so that the leading parts times a modest integer are exact (Cody and Waite).
@@ -20,7 +23,7 @@ _LOG_2 = (0.6931471803691238, 1.9082149292705877e-10)
 _INTRINSICS = ("sqrt", "floor", "ceil", "trunc", "rint")
 
 
-def elementary(emitter: Emitter, name: str, *arguments: Any) -> Scalar:
+def elementary(emitter: Emitter, name: str, *arguments: Number) -> Scalar:
     """Emit the function that C's math library, or else `scipy.special`, calls `name`."""
     x = emitter.scalar(arguments[0])
     if name in _INTRINSICS:
@@ -32,7 +35,7 @@ def elementary(emitter: Emitter, name: str, *arguments: Any) -> Scalar:
     if name not in SERIES or emitter.lanes == 1:
         return emitter.libm(name, *arguments)
 
-    def body(argument: Any) -> Any:
+    def body(argument: ir.Value) -> ir.Value:
         x = Scalar(emitter, argument)
         result = Array.allocate(emitter, 1)
         result[0], beyond = SERIES[name](x)
@@ -41,7 +44,7 @@ def elementary(emitter: Emitter, name: str, *arguments: Any) -> Scalar:
             result[0] = emitter.where(beyond, Scalar(emitter, exact), result[0])
         return result[0].ir
 
-    def from_libm(argument: Any) -> Any:
+    def from_libm(argument: ir.Value) -> ir.Value:
         return emitter.libm(name, Scalar(emitter, argument)).ir
 
     return Scalar(emitter, emitter.subroutine(name, body, [x.ir], emitter.real))
@@ -60,8 +63,9 @@ def _intrinsic(name: str, x: Scalar) -> Scalar:
     return Scalar(x.emitter, x.emitter.intrinsic(name, x.ir))
 
 
-def _polynomial(coefficients: Sequence[float], x: Scalar) -> Any:
-    total: Any = 0.0
+def _polynomial(coefficients: Sequence[float], x: Scalar) -> Number:
+    """Σ coefficients[k] xᵏ, by Horner's rule."""
+    total: Number = 0.0
     for coefficient in reversed(coefficients):
         total = total * x + coefficient
     return total

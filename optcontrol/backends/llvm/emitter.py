@@ -7,12 +7,12 @@ import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from llvmlite import ir
 
-from optcontrol.backends.llvm.values import Index, Mask, Scalar
+from optcontrol.backends.llvm.values import Component, Index, Mask, Number, Scalar
 
 DOUBLE, INTEGER, BIT, POINTER = ir.DoubleType(), ir.IntType(64), ir.IntType(1), ir.PointerType()
 
@@ -62,13 +62,13 @@ class Emitter:
         """The same literal in every lane."""
         return _Literal(kind, text if self.lanes == 1 else f"splat ({kind.element} {text})")
 
-    def scalar(self, x: Any) -> Scalar:
+    def scalar(self, x: Component | Index) -> Scalar:
         if isinstance(x, Scalar):
             return x
         if isinstance(x, Index):
             return Scalar(self, self.splat(self.builder.sitofp(x.ir, self.element)))
         if self.element is not DOUBLE:
-            x = ctypes.c_float(x).value
+            x = ctypes.c_float(float(x)).value
         return Scalar(self, self.constant(self.real, "0x" + struct.pack(">d", x).hex()))
 
     def mask(self, x: Mask | bool) -> Mask:
@@ -82,7 +82,14 @@ class Emitter:
             return min(a, b)
         return Index(self, self.builder.select(a < b, a.ir, INTEGER(b)))
 
-    def where(self, mask: Mask | bool, a: Any, b: Any) -> Any:
+    @overload
+    def where(self, mask: Mask, a: Number | Index, b: Number) -> Scalar: ...
+
+    @overload
+    def where(self, mask: Mask | bool, a: Component, b: Component) -> Component: ...
+
+    def where(self, mask: Mask | bool, a: Component | Index, b: Any) -> Component | Index:
+        """Take a in the lanes where the mask holds, and b in the others."""
         if isinstance(mask, bool):
             return a if mask else b
         if isinstance(a, Mask | bool):
@@ -130,7 +137,7 @@ class Emitter:
         element = self.element.intrinsic_name if arguments[0].type == self.real else "i64"
         return self.call_external(f"llvm.{name}.{width}{element}", arguments)
 
-    def libm(self, name: str, *arguments: Any) -> Scalar:
+    def libm(self, name: str, *arguments: Component) -> Scalar:
         """Call the C math library, once for each lane."""
         values = [self.scalar(argument).ir for argument in arguments]
         return self.gather(lambda k: self.call_external(name, [self.lane(v, k) for v in values]))
@@ -290,5 +297,5 @@ class Array:
             emitter, emitter.builder.load(self._address(index), align=8, typ=emitter.real)
         )
 
-    def __setitem__(self, index: Index | int, value: Any) -> None:
+    def __setitem__(self, index: Index | int, value: Component | Index) -> None:
         self.emitter.builder.store(self.emitter.scalar(value).ir, self._address(index), align=8)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from optcontrol.backends.llvm.emitter import Array, Emitter
+from optcontrol.backends.llvm.values import Integer, Mask, Number, Scalar
 from optcontrol.backends.llvm.vectors import Vector, components
 from optcontrol.backends.operations import Block, BlockSolver, Pattern
 
 _UNROLL_LIMIT = 8
 _REORDER_LIMIT = 40
 _PIVOT_THRESHOLD = 4.0  # rows are exchanged only for a pivot this much larger, so seldom
+
+_Indices = TypeVar("_Indices", "Integer", np.ndarray)
 
 
 class Matrix:
@@ -30,7 +33,7 @@ class Matrix:
         size: int,
         lower: int,
         upper: int,
-        rank: Callable[[Any], Any] = lambda i: i,
+        rank: Callable[[Integer], Integer] = lambda i: i,
     ) -> None:
         self.emitter, self.size, self.rank = emitter, size, rank
         self.lower, self.upper = min(lower, size - 1), min(upper, size - 1)
@@ -45,36 +48,39 @@ class Matrix:
     ) -> tuple[Matrix, np.ndarray]:
         """The zero matrix with room for these entries, and their positions in it."""
         rows, columns = (np.append(0, indices) for indices in pattern)
-        rank: Callable[[Any], Any] = lambda i: i  # noqa: E731
+        rank: Callable[[Integer], Integer] = lambda i: i  # noqa: E731
         if size > _REORDER_LIMIT and (ranks := _narrower_band(size, rows, columns)) is not None:
             rows, columns, rank = ranks[rows], ranks[columns], emitter.lookup(ranks)
         matrix = cls(emitter, size, int((rows - columns).max()), int((columns - rows).max()), rank)
         return matrix.clear(), matrix.position(rows, columns)[1:]
 
-    def position(self, i: Any, j: Any) -> Any:
+    def position(self, i: _Indices, j: _Indices) -> _Indices:
+        """Where the entry in row i and column j lies in `entries`."""
         return j * self._stride + i
 
-    def __getitem__(self, place: tuple[Any, Any]) -> Any:
+    def __getitem__(self, place: tuple[Integer, Integer]) -> Scalar:
         return self.entries[self.position(*place)]
 
-    def __setitem__(self, place: tuple[Any, Any], value: Any) -> None:
+    def __setitem__(self, place: tuple[Integer, Integer], value: Number) -> None:
         self.entries[self.position(*place)] = value
 
-    def each(self, start: Any, stop: Any) -> Iterable[Any]:
+    def each(self, start: Any, stop: Any) -> Iterable[Integer]:
+        """The indices from start to stop: Python's for a small matrix, and else a traced loop."""
         return range(start, stop) if self._small else self.emitter.loop(start, stop)
 
-    def after(self, k: Any, count: int) -> Iterable[Any]:
+    def after(self, k: Integer, count: int) -> Iterable[Integer]:
         """The `count` indices after k, or as many as there are."""
         return self.each(k + 1, self.emitter.lesser(k + 1 + count, self.size))
 
-    def band(self, j: Any, below: int | None = None) -> Iterable[Any]:
+    def band(self, j: Integer, below: int | None = None) -> Iterable[Integer]:
         """The rows of column j that are stored, down to `below` under the diagonal."""
         stop = j + 1 + (self.lower if below is None else below)
         return self.each(
             j - self.emitter.lesser(j, self.upper), self.emitter.lesser(stop, self.size)
         )
 
-    def unless_zero(self, factor: Any) -> AbstractContextManager[None]:
+    def unless_zero(self, factor: Scalar) -> AbstractContextManager[None]:
+        """Skip the block, in a large matrix, if the factor is zero in every lane."""
         return nullcontext() if self._small else self.emitter.branch(factor != 0)
 
     def clear(self) -> Matrix:
@@ -86,7 +92,7 @@ class Matrix:
         """A full matrix of this size, not yet written."""
         return Matrix(self.emitter, self.size, self.size, self.size, self.rank)
 
-    def add(self, other: Matrix, factor: Any = 1.0) -> Matrix:
+    def add(self, other: Matrix, factor: Number = 1.0) -> Matrix:
         """Add a multiple of another matrix in place."""
         for j in self.each(0, self.size):
             for i in other.band(j):
@@ -96,7 +102,7 @@ class Matrix:
     def __add__(self, other: Matrix) -> Matrix:
         return self.blank().clear().add(self).add(other)
 
-    def __mul__(self, factor: Any) -> Matrix:
+    def __mul__(self, factor: Number) -> Matrix:
         return self.blank().clear().add(self, factor)
 
     def __matmul__(self, other: Matrix) -> Matrix:
@@ -137,7 +143,7 @@ class Matrix:
             identity[i, i] = 1.0
         return identity
 
-    def norm(self) -> Any:
+    def norm(self) -> Scalar:
         sums = Array.allocate(self.emitter, 2)
         sums[0] = 0.0
         for j in self.each(0, self.size):
@@ -147,7 +153,7 @@ class Matrix:
             sums[0] = self.emitter.where(sums[1] > sums[0], sums[1], sums[0])
         return sums[0]
 
-    def shifted(self, h: Any, block: Block) -> BlockSolver:
+    def shifted(self, h: Number, block: Block) -> BlockSolver:
         """Factor I − h (J ⊗ block). The stages of a component are adjacent, to keep the band."""
         stages = len(block)
         lower, upper = (stages * (width + 1) - 1 for width in (self.lower, self.upper))
@@ -197,7 +203,7 @@ class _Factors:
                 self._pivots[k] = emitter.where(larger, i, self._pivots[k])
                 best[0] = emitter.where(larger, abs(a[i, k]), best[0])
 
-            def exchange_rows(i: Any, chosen: Any, k: Any = k) -> None:
+            def exchange_rows(i: Integer, chosen: Mask, k: Integer = k) -> None:
                 for j in a.after(k - 1, a.upper + 1):
                     _exchange(a.entries, a.position(k, j), a.position(i, j), chosen)
 
@@ -211,7 +217,7 @@ class _Factors:
                     for i in a.after(k, a.lower):
                         a[i, j] -= a[i, k] * factor
 
-    def _for_pivots(self, k: Any, exchange: Callable[[Any, Any], None]) -> None:
+    def _for_pivots(self, k: Integer, exchange: Callable[[Integer, Mask], None]) -> None:
         """Call back with each row that some lane chose as its k-th pivot, and with those lanes."""
         emitter, pivot = self._a.emitter, self._pivots[k]
         with emitter.branch(pivot != k):
@@ -224,7 +230,7 @@ class _Factors:
         a = self._a
         for k in a.each(0, a.size):
 
-            def exchange_entries(i: Any, chosen: Any, k: Any = k) -> None:
+            def exchange_entries(i: Integer, chosen: Mask, k: Integer = k) -> None:
                 _exchange(x, k, i, chosen)
 
             self._for_pivots(k, exchange_entries)
@@ -238,6 +244,6 @@ class _Factors:
                 x[i] -= a[i, k] * factor
 
 
-def _exchange(array: Array, first: Any, second: Any, mask: Any) -> None:
+def _exchange(array: Array, first: Integer, second: Integer, mask: Mask) -> None:
     a, b, where = array[first], array[second], array.emitter.where
     array[first], array[second] = where(mask, b, a), where(mask, a, b)

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 from llvmlite import ir
@@ -16,13 +16,21 @@ from optcontrol.backends.llvm.elementary import elementary
 from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.matrices import Matrix
 from optcontrol.backends.llvm.programs import Subroutines
-from optcontrol.backends.llvm.values import Mask, Scalar
-from optcontrol.backends.llvm.vectors import UNROLL_LIMIT, Looped, Unrolled, Vector, components
-from optcontrol.backends.operations import Operations, Pattern, Tree, leaves, map_tree
+from optcontrol.backends.llvm.values import Mask, Number, Scalar
+from optcontrol.backends.llvm.vectors import (
+    UNROLL_LIMIT,
+    Elementwise,
+    Looped,
+    Operand,
+    Unrolled,
+    Vector,
+    components,
+)
+from optcontrol.backends.operations import Numbers, Operations, Pattern, Tree, leaves, map_tree
 from optcontrol.graph.program import Program
 
 
-class Variable:
+class Variable(Generic[Tree]):
     """Memory for nested tuples of values shaped like an example.
 
     `place(size)` returns the array and the offset in it for each leaf in turn; by default they
@@ -32,7 +40,7 @@ class Variable:
     def __init__(
         self,
         emitter: Emitter,
-        example: Any,
+        example: Tree,
         place: Callable[[int], tuple[Array, int]] | None = None,
     ) -> None:
         self._emitter, self._example, self._own = emitter, example, place is None
@@ -46,10 +54,10 @@ class Variable:
             else:
                 self._places.append((Array.allocate(emitter, size, size <= UNROLL_LIMIT), 0))
 
-    def load(self) -> Any:
+    def load(self) -> Tree:
         places = iter(self._places)
 
-        def read(example: Any) -> Any:
+        def read(example: Operand | Matrix) -> Operand | Matrix:
             if isinstance(example, Matrix):
                 return next(places)
             array, start = next(places)
@@ -61,7 +69,7 @@ class Variable:
 
         return map_tree(read, self._example)
 
-    def store(self, tree: Any) -> Variable:
+    def store(self, tree: Tree) -> Variable[Tree]:
         """Vectors may be expressions in the old contents: one loop reads and writes them all."""
         vectors, destinations = [], []
         for leaf, place in zip(leaves(tree), self._places, strict=True):
@@ -105,14 +113,14 @@ class LLVMOperations(Operations):
         self._subroutines: dict[tuple[Program, tuple[int, ...]], Subroutines] = {}
         self._prologue = emitter.builder.block
 
-    def _map(self, function: Callable[..., Any], *operands: Any) -> Any:
+    def _map(self, function: Elementwise, *operands: Operand) -> Operand:
         vector = next((x for x in operands if isinstance(x, Vector)), None)
         return function(*operands) if vector is None else vector.map(function, *operands)
 
-    def apply(self, name: str, *arguments: Any) -> Any:
+    def apply(self, name: str, *arguments: Number | Vector) -> Operand:
         return self._map(partial(elementary, self.emitter, name), *arguments)
 
-    def where(self, mask: Any, a: Any, b: Any) -> Any:
+    def where(self, mask: Mask | Vector | bool, a: Operand, b: Operand) -> Operand:
         return self._map(self.emitter.where, mask, a, b)
 
     def zeros_like(self, y: Vector) -> Vector:
@@ -133,8 +141,12 @@ class LLVMOperations(Operations):
         return (a * b).reduce(operator.add)
 
     def combine(
-        self, weights: Sequence[Any], vectors: Sequence[Vector], scale: Any = 1.0, base: Any = None
-    ) -> Any:
+        self,
+        weights: Sequence[Number],
+        vectors: Sequence[Vector],
+        scale: Number = 1.0,
+        base: Vector | None = None,
+    ) -> Numbers:
         """The last vector is the newest, so only one multiply-add is left to wait for it."""
         if base is None or len(weights) < 2:
             return super().combine(weights, vectors, scale, base)
@@ -142,7 +154,10 @@ class LLVMOperations(Operations):
         return earlier + (scale * weights[-1]) * vectors[len(weights) - 1]
 
     def while_loop(
-        self, condition: Callable[[Tree], Any], body: Callable[[Tree, Any], Tree], carry: Tree
+        self,
+        condition: Callable[[Tree], Mask | bool],
+        body: Callable[[Tree, Mask | bool], Tree],
+        carry: Tree,
     ) -> Tree:
         emitter = self.emitter
         variable = Variable(emitter, carry).store(carry)
@@ -158,7 +173,7 @@ class LLVMOperations(Operations):
             variable.store(body(current, True if emitter.lanes == 1 else active))  # type: ignore[arg-type]
         return variable.load()
 
-    def when(self, mask: Any, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+    def when(self, mask: Mask | bool, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
         if isinstance(mask, bool):
             return compute() if mask else otherwise
         variable = Variable(self.emitter, otherwise).store(otherwise)
@@ -166,10 +181,10 @@ class LLVMOperations(Operations):
             variable.store(self.select(self.emitter.lanes == 1 or mask, compute(), otherwise))
         return variable.load()
 
-    def cached(self, compute: Callable[[Any], Tree]) -> Callable[[Any], Tree]:
+    def cached(self, compute: Callable[[Number], Tree]) -> Callable[[Number], Tree]:
         """The result must live in memory, as matrices and their factors do."""
 
-        def call(argument: Any) -> Tree:
+        def call(argument: Number) -> Tree:
             last = Array.allocate(self.emitter, 1)
             with self.emitter.builder.goto_block(self._prologue):
                 last[0] = math.nan
@@ -203,12 +218,14 @@ class LLVMOperations(Operations):
         arrays = [vector.in_memory() for vector in vectors]
         self._subroutines[program, sizes](arrays, self._data, out, isinstance(y, Unrolled))
 
-    def scalars(self, program: Program, y: Vector, inputs: Sequence[Any]) -> list[Any]:
+    def scalars(
+        self, program: Program, y: Vector, inputs: Sequence[Number | Vector]
+    ) -> list[Number]:
         out = Array.allocate(self.emitter, program.size)
         self._run(program, y, inputs, out)
         return [out[i] if value is None else value for i, value in enumerate(program.constants)]
 
-    def vector(self, program: Program, y: Vector, inputs: Sequence[Any]) -> Vector:
+    def vector(self, program: Program, y: Vector, inputs: Sequence[Number | Vector]) -> Vector:
         if isinstance(y, Unrolled):
             return Unrolled(self.emitter, self.scalars(program, y, inputs))
         out = y.allocate()
@@ -216,7 +233,7 @@ class LLVMOperations(Operations):
         return Looped.owning(out, y.size)
 
     def matrix(
-        self, program: Program, pattern: Pattern, y: Vector, inputs: Sequence[Any]
+        self, program: Program, pattern: Pattern, y: Vector, inputs: Sequence[Number | Vector]
     ) -> Matrix:
         matrix, positions = Matrix.for_pattern(self.emitter, y.size, pattern)
         self._run(program, y, inputs, matrix.entries, positions)

@@ -15,7 +15,7 @@ from optcontrol.backends.llvm.elementary import SERIES
 from optcontrol.backends.llvm.emitter import BIT, Array, Emitter
 from optcontrol.backends.llvm.schedule import Schedule, Statement, Write
 from optcontrol.backends.llvm.shared_data import DATA_OPERATIONS
-from optcontrol.backends.llvm.values import Index, Mask, Scalar
+from optcontrol.backends.llvm.values import Component, Index, Mask, Scalar
 from optcontrol.graph.nodes import Node
 from optcontrol.graph.program import Arithmetic, Program, evaluate
 from optcontrol.graph.rolling import compacted
@@ -23,8 +23,6 @@ from optcontrol.graph.rolling import compacted
 _INLINE_LIMIT = 100  # operations in a program; a longer one stays a function
 _STACK_LIMIT = 2048  # numbers of scratch memory
 _SHORT_SUM = 8  # terms, which are unrolled so that the loop around them runs in SIMD lanes
-
-Number = Scalar | Mask | float
 
 
 class Subroutines:
@@ -95,7 +93,7 @@ class _Piece:
     ) -> None:
         self._owner, self._emitter, self._schedule = owner, owner.emitter, owner.schedule
         self._inputs, self._data, self._scratch, self._out = inputs, data, scratch, out
-        self._scalars: dict[Node, Number] = {}
+        self._scalars: dict[Node, Component] = {}
         self._beyond: ir.Value | None = None
         """While series stand in for the C library: a flag for an argument beyond their reach."""
 
@@ -108,7 +106,7 @@ class _Piece:
             if node.op == "sum":
                 total = Array.allocate(self._emitter, 1)
                 self._loop(node, partial(self._sum, node, total.__setitem__))
-                value: Number = total[0]
+                value: Component = total[0]
             elif node.op == "take":
                 value = self._load(node.args[0], int(node.table[0]))
             else:
@@ -117,10 +115,10 @@ class _Piece:
             if node in self._schedule.places:
                 self._scratch[self._schedule.places[node]] = self._as_number(value)
 
-    def _as_number(self, value: Number) -> Number:
+    def _as_number(self, value: Component) -> Component:
         return self._emitter.where(value, 1.0, 0.0) if isinstance(value, Mask | bool) else value
 
-    def _scalar(self, node: Node) -> Number:
+    def _scalar(self, node: Node) -> Component:
         if node not in self._scalars:
             value = self._load(node, 0) if node.value is None else node.value
             self._scalars[node] = value != 0 if node.boolean else value
@@ -138,7 +136,7 @@ class _Piece:
             return emitter.shared(emitter.table(node.table), index)
         return self._scratch[index + self._schedule.places[node]]
 
-    def _apply(self, op: str, arguments: list[Number]) -> Number:
+    def _apply(self, op: str, arguments: list[Component]) -> Component:
         emitter = self._emitter
         if op in DATA_OPERATIONS:
             return DATA_OPERATIONS[op](emitter, self._data, *map(emitter.scalar, arguments))
@@ -149,7 +147,7 @@ class _Piece:
             return value
         if all(isinstance(x, float) for x in arguments):  # Python would raise where C gives ∞
             arguments[0] = emitter.scalar(arguments[0])
-        result: Number = evaluate(self._owner.ops, op, arguments)
+        result: Component = evaluate(self._owner.ops, op, arguments)
         return result
 
     def _write(self, statement: Write) -> None:
@@ -159,7 +157,7 @@ class _Piece:
             array, places = self._out, self._owner.places[places]
         place = self._emitter.lookup(places)
 
-        def store(index: Index | int, value: Number) -> None:
+        def store(index: Index | int, value: Component) -> None:
             array[place(index)] = self._as_number(value)
 
         def each() -> None:
@@ -190,10 +188,10 @@ class _Piece:
         with emitter.branch(emitter.builder.load(flag, typ=BIT)):
             write()
 
-    def _element(self, vector: Node, at: _Position, compute: bool = False) -> Number:
+    def _element(self, vector: Node, at: _Position, compute: bool = False) -> Component:
         """One element, from memory if the vector is stored and not to be computed here."""
         places = self._schedule.places
-        values: dict[Node, Number] = {}
+        values: dict[Node, Component] = {}
         nodes = self._schedule.fused(vector) if compute or vector not in places else []
         for node in [*nodes, vector]:
             if node.size == 1:
@@ -222,7 +220,7 @@ class _Piece:
             return lookup(indices[:, 0])(at.row) + lookup(across)(at.column)
         return lookup(take.table)(at.flat)
 
-    def _sum(self, node: Node, store: Callable[[Index | int, Number], None]) -> None:
+    def _sum(self, node: Node, store: Callable[[Index | int, Component], None]) -> None:
         emitter, (terms,), offsets = self._emitter, node.args, node.table
         width, total = int(offsets[1]), Array.allocate(emitter, 1)
         even = width > 0 and bool((np.diff(offsets) == width).all())

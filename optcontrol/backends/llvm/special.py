@@ -9,7 +9,7 @@ from functools import cache
 from llvmlite import ir
 
 from optcontrol.backends.llvm.emitter import DOUBLE, Emitter
-from optcontrol.backends.llvm.values import Scalar
+from optcontrol.backends.llvm.values import Number, Scalar
 
 PREFIX = "scipy.special."
 """How the names of these functions begin in a module."""
@@ -17,7 +17,7 @@ PREFIX = "scipy.special."
 _RESULTS = {"airy": 4, "sici": 2, "fresnel": 2}  # those that write their results through pointers
 
 
-def special(emitter: Emitter, name: str, *arguments: Scalar | float) -> Scalar:
+def special(emitter: Emitter, name: str, *arguments: Number) -> Scalar:
     """Emit a call for each lane. A name such as "airy:1" picks one of several results."""
     function, _, index = name.partition(":")
     values = [emitter.scalar(x).ir for x in arguments]

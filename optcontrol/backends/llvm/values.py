@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias
 
 from llvmlite import ir
 
-_UFUNCS: dict[str, Callable[[Any, Any], Any]] = {
+if TYPE_CHECKING:
+    import numpy as np
+
+Number: TypeAlias = "Scalar | float"
+"""A traced number, or one that is known while tracing."""
+Component: TypeAlias = "Scalar | Mask | float"
+"""A number or a truth value, traced or known."""
+Integer: TypeAlias = "Index | int"
+
+_UFUNCS: dict[str, Callable[[float, Traced], Traced | float]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -29,9 +38,9 @@ class Emits(Protocol):
 
     def constant(self, kind: ir.Type, text: str) -> ir.Value: ...
 
-    def where(self, mask: Mask, a: Any, b: Any) -> Scalar: ...
+    def where(self, mask: Mask, a: Number, b: Number) -> Scalar: ...
 
-    def scalar(self, x: Any) -> Scalar: ...
+    def scalar(self, x: Component | Index) -> Scalar: ...
 
     def mask(self, x: Mask | bool) -> Mask: ...
 
@@ -39,11 +48,11 @@ class Emits(Protocol):
 
     def intrinsic(self, name: str, *arguments: ir.Value) -> ir.Value: ...
 
-    def libm(self, name: str, *arguments: Any) -> Scalar: ...
+    def libm(self, name: str, *arguments: Number) -> Scalar: ...
 
 
 def _refuse(action: str, remedy: str) -> Callable[..., NoReturn]:
-    def method(*_: Any, **__: Any) -> NoReturn:
+    def method(*_: object, **__: object) -> NoReturn:
         raise TypeError(
             f"A stepper cannot {action}: it is traced once and compiled, so its values are not "
             f"known yet. Use {remedy}."
@@ -62,7 +71,9 @@ class Traced:
     )
     __getitem__ = __len__ = _refuse("index a state", "whole states, f and f.ops")
 
-    def __array_ufunc__(self, ufunc: Any, _: str, *operands: Any, **__: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, _: str, *operands: Any, **__: object
+    ) -> Traced | float:
         """Let numpy's numbers act as Python's do, so that coefficients may come from arrays."""
         first = operands[0]
         if ufunc.__name__ in _UFUNCS and getattr(first, "shape", None) == ():
@@ -70,17 +81,21 @@ class Traced:
         return self.__array__()
 
 
-def _is(x: Any, number: float) -> bool:
+def _is(x: Number, number: float) -> bool:
     return not isinstance(x, Traced) and x == number
 
 
-def _operand(x: Any) -> bool:
+def _operand(x: Traced | Index | float) -> bool:
     """Whether a scalar can deal with x itself, or must leave the operation to a vector."""
     return isinstance(x, Scalar) or not isinstance(x, Traced)
 
 
-def _arithmetic(instruction: str, neutral: float, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Scalar, other: Any) -> Any:
+def _arithmetic(
+    instruction: str, neutral: float, reflected: bool = False
+) -> Callable[[Scalar, Number], Scalar]:
+    """An operator of scalars. It emits nothing for a neutral operand, and x · 0 is the float 0."""
+
+    def method(self: Scalar, other: Number) -> Any:
         if not _operand(other):
             return NotImplemented
         if _is(other, neutral) and not reflected:
@@ -94,8 +109,8 @@ def _arithmetic(instruction: str, neutral: float, reflected: bool = False) -> Ca
     return method
 
 
-def _comparison(sign: str) -> Callable[..., Any]:
-    def method(self: Scalar, other: Any) -> Any:
+def _comparison(sign: str) -> Callable[[Scalar, Number | Index], Mask]:
+    def method(self: Scalar, other: Number | Index) -> Mask:
         if not _operand(other):
             return NotImplemented
         builder = self.emitter.builder
@@ -116,7 +131,7 @@ class Scalar(Traced):
     __sub__, __rsub__ = _arithmetic("fsub", 0), _arithmetic("fsub", 0, reflected=True)
     __truediv__, __rtruediv__ = _arithmetic("fdiv", 1), _arithmetic("fdiv", 1, reflected=True)
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    __eq__, __ne__ = _comparison("=="), _comparison("!=")
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> Scalar:
         return Scalar(self.emitter, self.emitter.builder.fneg(self.ir))
@@ -124,17 +139,17 @@ class Scalar(Traced):
     def __abs__(self) -> Scalar:
         return Scalar(self.emitter, self.emitter.intrinsic("fabs", self.ir))
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: Number) -> Any:
         if isinstance(exponent, int) and 0 <= exponent <= 16:
             return self * self ** (exponent - 1) if exponent else 1.0
         return self.emitter.libm("pow", self, exponent)
 
-    def __rpow__(self, base: Any) -> Scalar:
+    def __rpow__(self, base: float) -> Scalar:
         return self.emitter.libm("pow", base, self)
 
 
-def _logic(instruction: str, neutral: bool) -> Callable[..., Any]:
-    def method(self: Mask, other: Any) -> Any:
+def _logic(instruction: str, neutral: bool) -> Callable[[Mask, Mask | bool], Mask]:
+    def method(self: Mask, other: Mask | bool) -> Mask:
         if other is neutral:
             return self
         if not isinstance(other, Mask | bool):
@@ -159,7 +174,9 @@ class Mask(Traced):
         return self ^ True
 
 
-def _integer_arithmetic(instruction: str, reflected: bool = False) -> Callable[..., Index]:
+def _integer_arithmetic(
+    instruction: str, reflected: bool = False
+) -> Callable[[Index, Integer], Index]:
     neutral = None if reflected else int(instruction == "mul")
 
     def method(self: Index, other: Index | int) -> Index:

@@ -5,17 +5,22 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from optcontrol.backends.llvm.emitter import Array, Emitter
-from optcontrol.backends.llvm.values import Index, Traced
+from optcontrol.backends.llvm.values import Component, Index, Integer, Scalar, Traced
 
 UNROLL_LIMIT = 20
 """Compile time grows faster than the state, so larger ones are looped over."""
 
+Elementwise: TypeAlias = Callable[..., Component]
+Operand: TypeAlias = "Vector | Component"
+Known: TypeAlias = dict[int, Component]
+"""The components computed so far at one index, by the `id` of their vector."""
 
-def _elementwise(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Vector, *others: Any) -> Vector:
+
+def _elementwise(function: Elementwise, reflected: bool = False) -> Callable[..., Vector]:
+    def method(self: Vector, *others: Operand) -> Vector:
         return self.map(function, *((*others, self) if reflected else (self, *others)))
 
     return method
@@ -28,7 +33,7 @@ class Vector(Traced, ABC):
     size: int
 
     @staticmethod
-    def of(emitter: Emitter, size: int, component: Callable[[Any], Any]) -> Vector:
+    def of(emitter: Emitter, size: int, component: Callable[[Integer], Component]) -> Vector:
         """The vector with these components, which must not change while it is in use."""
         if size <= UNROLL_LIMIT:
             return Unrolled(emitter, [component(i) for i in range(size)])
@@ -39,7 +44,7 @@ class Vector(Traced, ABC):
         return Vector.of(array.emitter, size, lambda i: array[start + i])
 
     @abstractmethod
-    def map(self, function: Callable[..., Any], *operands: Any) -> Vector:
+    def map(self, function: Elementwise, *operands: Operand) -> Vector:
         """Apply a function to each component of vectors like this one; scalars broadcast."""
 
     @abstractmethod
@@ -47,7 +52,7 @@ class Vector(Traced, ABC):
         """The index of each component, for the body of a `for`."""
 
     @abstractmethod
-    def component(self, index: Any, known: dict[int, Any]) -> Any:
+    def component(self, index: Any, known: Known) -> Component:
         """One component. `known` holds what has been computed at this index."""
 
     def allocate(self) -> Array:
@@ -64,7 +69,7 @@ class Vector(Traced, ABC):
         """The same values, now at hand and no longer tied to the memory that they came from."""
         return Vector.read(self.in_memory(), self.size)
 
-    def reduce(self, function: Callable[[Any, Any], Any]) -> Any:
+    def reduce(self, function: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
         """Fold the components with a function for which zero is neutral."""
         total = Array.allocate(self.emitter, 1)
         total[0] = 0.0
@@ -80,37 +85,37 @@ class Vector(Traced, ABC):
     __pow__, __rpow__ = _elementwise(operator.pow), _elementwise(operator.pow, True)
     __lt__, __le__ = _elementwise(operator.lt), _elementwise(operator.le)
     __gt__, __ge__ = _elementwise(operator.gt), _elementwise(operator.ge)
-    __eq__, __ne__ = _elementwise(operator.eq), _elementwise(operator.ne)
+    __eq__, __ne__ = _elementwise(operator.eq), _elementwise(operator.ne)  # type: ignore[assignment]
     __and__ = __rand__ = _elementwise(operator.and_)
     __or__ = __ror__ = _elementwise(operator.or_)
     __xor__, __invert__ = _elementwise(operator.xor), _elementwise(lambda mask: mask ^ True)
 
 
-def components(vectors: Sequence[Vector]) -> Iterator[tuple[Any, list[Any]]]:
+def components(vectors: Sequence[Vector]) -> Iterator[tuple[Integer, list[Component]]]:
     """Walk several vectors in one loop. Each index is read in all before the body writes it."""
     for index in vectors[0].indices() if vectors else ():
-        known: dict[int, Any] = {}
+        known: Known = {}
         yield index, [vector.component(index, known) for vector in vectors]
 
 
-def _arguments(operands: Sequence[Any], index: Any, known: dict[int, Any]) -> list[Any]:
+def _arguments(operands: Sequence[Operand], index: Integer, known: Known) -> list[Component]:
     return [x.component(index, known) if isinstance(x, Vector) else x for x in operands]
 
 
 class Unrolled(Vector):
     """One scalar for each component. Those known to be constant are Python numbers."""
 
-    def __init__(self, emitter: Emitter, scalars: Sequence[Any]) -> None:
+    def __init__(self, emitter: Emitter, scalars: Sequence[Component]) -> None:
         self.emitter, self.size, self._scalars = emitter, len(scalars), scalars
 
-    def map(self, function: Callable[..., Any], *operands: Any) -> Vector:
+    def map(self, function: Elementwise, *operands: Operand) -> Vector:
         scalars = [function(*_arguments(operands, i, {})) for i in range(self.size)]
         return Unrolled(self.emitter, scalars)
 
     def indices(self) -> Iterable[int]:
         return range(self.size)
 
-    def component(self, index: int, known: dict[int, Any]) -> Any:
+    def component(self, index: int, known: Known) -> Component:
         return self._scalars[index]
 
 
@@ -118,7 +123,7 @@ class Looped(Vector):
     """A recipe for the component at any index, so that a whole expression fuses into one loop."""
 
     def __init__(
-        self, emitter: Emitter, size: int, recipe: Callable[[Index, dict[int, Any]], Any]
+        self, emitter: Emitter, size: int, recipe: Callable[[Index, Known], Component]
     ) -> None:
         self.emitter, self.size, self._recipe = emitter, size, recipe
         self._copies: dict[object, Array] = {}
@@ -133,13 +138,13 @@ class Looped(Vector):
     def _copy(self) -> Array | None:
         return next((self._copies[r] for r in self.emitter.regions if r in self._copies), None)
 
-    def map(self, function: Callable[..., Any], *operands: Any) -> Vector:
+    def map(self, function: Elementwise, *operands: Operand) -> Vector:
         return Looped(self.emitter, self.size, lambda *at: function(*_arguments(operands, *at)))
 
     def indices(self) -> Iterable[Index]:
         return self.emitter.loop(0, self.size)
 
-    def component(self, index: Index, known: dict[int, Any]) -> Any:
+    def component(self, index: Index, known: Known) -> Component:
         if id(self) not in known:
             copy = self._copy()
             known[id(self)] = self._recipe(index, known) if copy is None else copy[index]

@@ -115,7 +115,7 @@ class _Writer:
             row.set(row.get() + self.lanes)
         emitter.builder.ret(last.ir)
 
-    def _ports(self, emitter: Emitter, directory: Any, row: Index) -> Ports:
+    def _ports(self, emitter: Emitter, directory: ir.Value, row: Index) -> Ports:
         kinds = (buffers.Table, buffers.Table, buffers.Grid, *(buffers.Log for _ in LOGS))
         ports: list[Any] = [kind(emitter, directory, k, row) for k, kind in enumerate(kinds)]
         ports[0].columns = 2 + self._equations.signal_terms
