@@ -11,7 +11,7 @@ import numpy as np
 
 from optcontrol._core.errors import TracingError
 from optcontrol.graph.from_callable import terms
-from optcontrol.graph.from_callable.recording import current
+from optcontrol.graph.from_callable.recording import check_size, current
 from optcontrol.graph.from_callable.rules import by_parts, parts
 from optcontrol.graph.from_callable.terms import Shape, Term, recorded
 from optcontrol.graph.from_callable.values import (
@@ -22,11 +22,12 @@ from optcontrol.graph.from_callable.values import (
     elementwise,
     from_term,
     held,
+    is_traced,
     moved,
     operand,
     plain,
 )
-from optcontrol.graph.nodes import Table, segment_sums
+from optcontrol.graph.nodes import Table, number, segment_sums
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -68,6 +69,8 @@ def matmul(a: Held, b: Held) -> Held:
     left, right = as_array(a).read(), as_array(b).read()
     if not (left.shape and right.shape) or left.shape[-1] != right.shape[-2:][0]:
         raise ValueError(f"matmul: the shapes {left.shape} and {right.shape} do not fit")
+    if as_array(a).dtype == as_array(b).dtype == bool:
+        return matmul(as_array(a) * 1.0, b) != 0
     if isinstance(left, np.ndarray) and len(right.shape) <= 2 and _is_mostly_zero(left):
         return _sparse_product(_Rows.of(left), recorded(right))
     x, y = recorded(left), recorded(right)
@@ -93,6 +96,20 @@ def dot(a: Held, b: Held) -> Held:
     if b.ndim > 2:
         raise TracingError("it takes dot with an array of more than two dimensions")
     return matmul(a, b) if a.ndim and b.ndim else a * b
+
+
+def matrix_power(a: Held, n: int) -> Held:
+    if n < 1:
+        raise TracingError(f"it takes a matrix to the power {n}")
+    return reduce(matmul, [as_array(a)] * n)
+
+
+def segment_totals(x: Array, offsets: np.ndarray) -> Held:
+    """Element k is the sum of x[offsets[k] : offsets[k + 1]]."""
+    sums = by_parts(
+        lambda part: segment_sums(number(part), Table(offsets)), recorded(x.read()).value
+    )
+    return Array(Term(sums, (len(offsets) - 1,)))
 
 
 def einsum(subscripts: str, *operands: Held, optimize: object = False) -> Held:
@@ -140,6 +157,21 @@ class Sparse:
     def T(self) -> Sparse:
         return Sparse(self.matrix.T, self.factor)
 
+    def transpose(self) -> Sparse:
+        return self.T
+
+    def tocsr(self) -> Sparse:
+        return self
+
+    tocsc = tocsr
+
+    def toarray(self) -> Held:
+        check_size(math.prod(self.shape))
+        return held(self._plain().toarray())
+
+    def diagonal(self, k: int = 0) -> Held:
+        return held(self._plain().diagonal(k).copy())
+
     def __mul__(self, other: Held) -> Held:
         from scipy.sparse import isspmatrix
 
@@ -161,6 +193,8 @@ class Sparse:
         return Sparse(-self.matrix, self.factor)
 
     def __add__(self, other: Sparse) -> Sparse:
+        if not isinstance(other, Sparse):
+            raise TracingError("it adds a sparse matrix to something else")
         return Sparse(self._plain() + other._plain())
 
     def __sub__(self, other: Sparse) -> Sparse:
@@ -176,6 +210,8 @@ def linear_map(
     function: Callable[..., np.ndarray], x: Held, *others: Held, **options: Held
 ) -> Held:
     """A function that is linear in its first argument, as the matrix that it gives on a basis."""
+    if function is np.convolve and not is_traced(x):
+        x, others = others[0], (x, *others[1:])
     term = recorded(as_array(x).read())
     if math.prod(term.shape) > _LARGEST_PROBED:
         raise TracingError(f"it calls {function.__name__} on more than {_LARGEST_PROBED} numbers")
@@ -215,6 +251,8 @@ def _probed(
     ]
     others, options = [x for name, x in values if not name], {name: x for name, x in values if name}
     matrices, size = [], math.prod(shape)
+    if np.any(function(np.zeros(shape), *others, **options)):
+        raise TracingError(f"it calls {function.__name__} with arguments that add a constant")
     for unit in (1.0,) if count == 1 else (1 + 0j, 1j):
         columns = [function(x.reshape(shape), *others, **options) for x in unit * np.eye(size)]
         if not isinstance(columns[0], np.ndarray | np.generic):

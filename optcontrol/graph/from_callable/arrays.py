@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from optcontrol._core.errors import TracingError
-from optcontrol.graph.from_callable import algebra, lookups, terms
+from optcontrol.graph.from_callable import algebra, lookups, selections, terms
 from optcontrol.graph.from_callable.values import (
     METHODS,
     Array,
@@ -41,7 +41,9 @@ def standing_for(function: Callable[..., object], rule: Callable[..., Held] | No
             return rule(*arguments, **options)
         return held(function(*plain(arguments), **{k: plain(x) for k, x in options.items()}))
 
-    stand_in.__wrapped__ = function  # type: ignore[attr-defined]
+    vars(stand_in).update(__wrapped__=function)
+    if isinstance(function, type) and issubclass(function, int | float | complex | np.generic):
+        vars(stand_in).update(dtype=np.dtype(function))  # so that it equals its dtype
     return stand_in
 
 
@@ -51,24 +53,67 @@ def ufunc(function: np.ufunc) -> Held:
     name = function.__name__
     direct = function.nin == 1 and name in OPERATIONS
 
-    def stand_in(*arguments: Held, out: Held = None) -> Held:
+    def stand_in(*arguments: Held, out: Held = None, where: Held = True) -> Held:
         if direct and out is None and len(arguments) == 1:
             (x,) = arguments
             if type(x) is Scalar and not x.node.boolean:
                 return Scalar(apply(name, x.node))
         if len(arguments) == function.nin + 1:
             arguments, out = arguments[:-1], arguments[-1]
+        if out is None and selections.Selection in map(type, arguments):
+            return selections.mapped(stand_in, *arguments)
         result = elementwise(name, function, *arguments)
-        if out is None:
+        if out is None and where is True:
             return result
-        out.update(result)
-        return out
+        return _stored(result if where is True else _where(where, result, out), out)
 
     def outer(a: Held, b: Held) -> Held:
         return stand_in(as_array(a)[(..., *[None] * as_array(b).ndim)], b)
 
-    vars(stand_in).update(__wrapped__=function, outer=outer)
+    def reduce(array: Held, axis: Axes = 0, **options: Held) -> Held:
+        if name not in _REDUCTIONS:
+            raise TracingError(f"it calls {name}.reduce")
+        rule = _sum if function is np.add else _folding(function)
+        return standing_for(function.reduce, rule)(array, axis, **options)
+
+    def at(a: Array, indices: Held, b: Held) -> None:
+        if name not in ("add", "subtract"):
+            raise TracingError(f"it calls {name}.at")
+        places = np.arange(a.size).reshape(a.shape)[plain(indices)]
+        weights = moved(np.broadcast_to, b, np.shape(places)).ravel()
+        stand_in(a, _bincount(np.ravel(places), weights, a.size).reshape(a.shape), out=a)
+
+    vars(stand_in).update(__wrapped__=function, outer=outer, reduce=reduce, at=at)
     return stand_in
+
+
+_REDUCTIONS = ("add", "multiply", "maximum", "minimum", "logical_and", "logical_or")
+
+
+def _stored(result: Held, out: Array | None) -> Held:
+    if out is None:
+        return result
+    out.update(as_array(result))
+    return out
+
+
+def _with_out(rule: Callable[..., Held]) -> Callable[..., Held]:
+    return lambda *arguments, out=None, **options: _stored(rule(*arguments, **options), out)
+
+
+def vectorized(function: Callable[..., Held], *arguments: Held) -> Held:
+    """What `np.vectorize` does with `otypes=[float]`."""
+    shape = np.broadcast_shapes(*(as_array(x).shape for x in arguments))
+    columns = (_tolist(moved(np.broadcast_to, x, shape).ravel()) for x in arguments)
+    return _reshape(as_array(list(map(function, *columns))) * 1.0, shape)
+
+
+def _bincount(x: Held, weights: Held, minlength: int = 0) -> Held:
+    bins = np.asarray(plain(x))
+    offsets = np.append(0, np.bincount(bins, minlength=minlength).cumsum())
+    if as_array(weights).shape != bins.shape:
+        raise ValueError("The weights and list don't have the same length.")
+    return algebra.segment_totals(as_array(weights)[np.argsort(bins, kind="stable")], offsets)
 
 
 def _axes(x: Array, axis: Axes) -> tuple[int, ...]:
@@ -92,7 +137,7 @@ def _mean(a: Held, axis: Axes = None, *, keepdims: bool = False) -> Held:
 
 
 def _var(a: Held, axis: Axes = None, *, ddof: int = 0) -> Held:
-    total = _sum(abs(a - _mean(a, axis, keepdims=True)) ** 2, axis)
+    total = _sum(abs(as_array(a) - _mean(a, axis, keepdims=True)) ** 2, axis)
     return total / (as_array(a).size // total.size - ddof)
 
 
@@ -120,21 +165,35 @@ def _folding(function: np.ufunc) -> Callable[..., Held]:
 
 
 def _cumsum(a: Held, axis: int | None = None) -> Held:
-    x = moved(np.ravel, a * 1.0) if axis is None else moved(np.moveaxis, a * 1.0, axis, 0)
+    a = as_array(a) * 1.0
+    x = moved(np.ravel, a) if axis is None else moved(np.moveaxis, a, axis, 0)
     for level in range(math.ceil(math.log2(len(x)))):
         x[2**level :] += x[: -(2**level)]
     return moved(np.moveaxis, x, 0, axis or 0)
 
 
-def _diff(a: Held, n: int = 1, axis: int = -1) -> Held:
+def _diff(a: Held, n: int = 1, axis: int = -1, prepend: Held = None, append: Held = None) -> Held:
     x = moved(np.moveaxis, a, axis, -1)
+    if n and not (prepend is None and append is None):
+        parts = (as_array(part) for part in (prepend, a, append) if part is not None)
+        edge = (*x.shape[:-1], 1)
+        x = moved(
+            np.concatenate,
+            [
+                moved(np.moveaxis, part, axis, -1)
+                if part.ndim
+                else moved(np.broadcast_to, part, edge)
+                for part in parts
+            ],
+            -1,
+        )
     for _ in range(n):
-        x = x[..., 1:] - x[..., :-1]
+        x = x[..., 1:] != x[..., :-1] if x.dtype == bool else x[..., 1:] - x[..., :-1]
     return moved(np.moveaxis, x, -1, axis)
 
 
 def _norm(a: Held, ord: float | None = None, axis: Axes = None, keepdims: bool = False) -> Held:
-    x = as_array(a)
+    x, ord = as_array(a), None if str(ord) == "fro" else ord
     if ord is not None and (len(_axes(x, axis)) > 1 or not ord > 0):
         raise TracingError(f"it takes a norm with ord={ord}")
     if ord == math.inf:
@@ -163,6 +222,52 @@ def _select(condlist: Held, choicelist: Held, default: Held = 0) -> Held:
     return default
 
 
+def _piecewise(x: Held, condlist: Held, funclist: Held) -> Held:
+    """Later conditions win, and a function beyond them is for the rest."""
+    x = as_array(x)
+    conditions = condlist if isinstance(condlist, list | tuple) else [condlist]
+    if x.dtype != float or not 0 <= len(funclist) - len(conditions) <= 1:
+        raise TracingError("it calls piecewise on what is not real, or with too many functions")
+    funclist = [_on_selection(f, x) if callable(f) else f for f in funclist]
+    rest = funclist[-1] if len(funclist) > len(conditions) else 0.0
+    return _select(
+        conditions[::-1], funclist[: len(conditions)][::-1], moved(np.full, x.shape, rest * 1.0)
+    )
+
+
+def _on_selection(function: Callable[[Held], Held], x: Array) -> Held:
+    """A function's value at each element. It is refused unless it works on each alone."""
+    everywhere = (x == x) | (x != x)
+    return selections.whole(
+        function(selections.selected(x, as_array(everywhere))), as_array(everywhere)
+    )
+
+
+def _nan_to_num(x: Held, *, nan: Held = 0.0, posinf: Held = None, neginf: Held = None) -> Held:
+    x, largest = as_array(x), np.finfo(float).max
+    finite = _where(x > largest, largest if posinf is None else posinf, x)
+    return _where(x != x, nan, _where(x < -largest, -largest if neginf is None else neginf, finite))
+
+
+def _isclose(a: Held, b: Held, rtol: Held = 1e-5, atol: Held = 1e-8) -> Held:
+    a, b = as_array(a), as_array(b)
+    return (abs(a - b) <= atol + rtol * abs(b)) & (abs(b) < math.inf) | (a == b)
+
+
+def _average(a: Held, axis: Axes = None, weights: Held = None) -> Held:
+    if weights is None:
+        return _mean(a, axis)
+    if as_array(weights).shape != as_array(a).shape or is_traced(weights) or axis is not None:
+        raise TracingError("it takes an average with weights that are traced, or along an axis")
+    return _sum(as_array(a) * weights) * (1 / float(np.sum(plain(weights))))
+
+
+def _kron(a: Held, b: Held) -> Held:
+    a, b = as_array(a), as_array(b)
+    left, right = (np.arange(x.size).reshape(x.shape) for x in (a, b))
+    return a.ravel()[np.kron(left, right * 0 + 1)] * b.ravel()[np.kron(left * 0 + 1, right)]
+
+
 def _polyval(p: Held, x: Held) -> Held:
     x = as_array(x) if isinstance(x, (list, tuple)) else x
     return reduce(lambda total, coefficient: total * x + coefficient, p, 0 * x)
@@ -179,7 +284,7 @@ def _pad(a: Held, pad_width: Held, mode: str = "constant", *, constant_values: H
     if mode not in ("constant", "edge", "wrap", "reflect", "symmetric"):
         raise TracingError(f"it pads with mode={mode!r}")
     options = {"constant_values": constant_values} if mode == "constant" else {}
-    return moved(np.pad, as_array(a) * 1.0, plain(pad_width), mode, **options)
+    return moved(np.pad, as_array(a), plain(pad_width), mode, **options)
 
 
 def _reshape(a: Held, *shape: Held, **options: Held) -> Held:
@@ -199,8 +304,13 @@ def _asarray(a: Held, dtype: Held = None) -> Held:
 
 
 def _astype(x: Array, dtype: Held, copy: bool = True) -> Held:
-    if x.boolean and np.dtype(original(dtype)).kind in "iuf":
+    kind = np.dtype(original(dtype))
+    if x.boolean and kind.kind in "iuf":
         return x * 1.0
+    if is_traced(x) and kind.kind == "b":
+        return x != 0
+    if is_traced(x) and kind == np.dtype(int):
+        return ufunc(np.trunc)(x)
     return moved(np.array, x, dtype=dtype, copy=copy or None)
 
 
@@ -230,7 +340,7 @@ def _tolist(x: Array) -> Held:
 
 
 def _round(a: Held, decimals: int = 0) -> Held:
-    return ufunc(np.rint)(a * 10.0**decimals) / 10.0**decimals
+    return ufunc(np.rint)(as_array(a) * 10.0**decimals) / 10.0**decimals
 
 
 _MOVING = (
@@ -245,8 +355,9 @@ _MOVING = (
 _PLAIN = (
     *("arange", "linspace", "logspace", "geomspace", "eye", "identity", "zeros", "ones", "indices"),
     *("triu_indices", "tril_indices", "diag_indices", "ix_", "nonzero", "flatnonzero", "sort"),
-    *("argsort", "argmax", "argmin", "unique", "cumprod", "count_nonzero", "isclose", "allclose"),
-    *("float32", "int32", "int64", "finfo", "dtype", "median", "ndindex", "complex128"),
+    *("argsort", "argmax", "argmin", "unique", "cumprod", "allclose", "array_equal"),
+    *("int8", "int16", "uint8", "complex64", "bool_", "argwhere", "vander"),
+    *("float32", "int32", "int64", "finfo", "dtype", "median", "ndindex"),
 )
 _RULES: dict[Callable[..., object], Callable[..., Held]] = {
     np.sum: _sum,
@@ -262,7 +373,19 @@ _RULES: dict[Callable[..., object], Callable[..., Held]] = {
     np.all: _folding(np.logical_and),
     np.cumsum: _cumsum,
     np.diff: _diff,
-    np.clip: _clip,
+    np.clip: _with_out(_clip),
+    np.average: _average,
+    np.bincount: _bincount,
+    np.count_nonzero: lambda a, axis=None: _sum(as_array(a) != 0, axis),
+    np.isclose: _isclose,
+    np.kron: _kron,
+    np.nan_to_num: _nan_to_num,
+    np.piecewise: _piecewise,
+    np.around: _round,
+    np.copyto: lambda dst, src: dst.update(moved(np.broadcast_to, src, dst.shape)),
+    np.complex128: lambda x: x + 0j,
+    np.linalg.multi_dot: lambda arrays: reduce(algebra.dot, arrays),
+    np.linalg.matrix_power: algebra.matrix_power,
     np.where: _where,
     np.select: _select,
     np.polyval: _polyval,
@@ -271,12 +394,12 @@ _RULES: dict[Callable[..., object], Callable[..., Held]] = {
     np.round: _round,
     np.sinc: partial(elementwise, "sinc", np.sinc),
     np.angle: partial(elementwise, "angle", np.angle),
-    np.float64: lambda x: x * np.float64(1),
+    np.float64: lambda x: (x if type(x) is Scalar else as_array(x)) * np.float64(1),
     np.trace: lambda a: _sum(moved(np.diagonal, a), -1),
     np.outer: lambda a, b: moved(np.ravel, a)[:, None] * moved(np.ravel, b),
     np.vdot: lambda a, b: _sum(ufunc(np.conjugate)(moved(np.ravel, a)) * moved(np.ravel, b)),
-    np.matmul: algebra.matmul,
-    np.dot: algebra.dot,
+    np.matmul: _with_out(algebra.matmul),
+    np.dot: _with_out(algebra.dot),
     np.inner: lambda a, b: algebra.dot(a, as_array(b).T),
     np.einsum: algebra.einsum,
     np.linalg.norm: _norm,
@@ -304,7 +427,9 @@ STAND_INS: dict[object, Held] = {
     np.imag: _part("imag"),
     np.shape: lambda a: as_array(a).shape,
     np.ndim: lambda a: as_array(a).ndim,
-    np.size: lambda a: as_array(a).size,
+    np.size: lambda a, axis=None: as_array(a).size if axis is None else as_array(a).shape[axis],
+    np.iscomplexobj: lambda x: as_array(x).dtype.kind == "c",
+    np.fromiter: lambda items, dtype: _array(list(items), dtype),
     np.isscalar: lambda x: type(x) is Scalar or np.isscalar(x),
 }
 _SAME_AS_FUNCTIONS = (
@@ -325,6 +450,7 @@ METHODS.update(
     astype=_astype,
     item=_item,
     tolist=_tolist,
-    __matmul__=STAND_INS[np.matmul],
+    __matmul__=standing_for(np.matmul, algebra.matmul),
+    __setitem__=lambda x, mask, value: _where(mask, selections.whole(value, mask), x),
     __getitem__=lookups.indexed,
 )

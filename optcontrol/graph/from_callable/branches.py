@@ -11,11 +11,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optcontrol._core.errors import TracingError
 from optcontrol.graph.from_callable.recording import TooManyPathsError, current
-from optcontrol.graph.from_callable.values import Array, Held, Scalar, as_array, elementwise
+from optcontrol.graph.from_callable.values import (
+    Array,
+    Held,
+    Scalar,
+    as_array,
+    elementwise,
+    read_only,
+)
 from optcontrol.graph.nodes import ONE, ZERO, Node, where
 
 _MOST_PATHS, _MOST_IN_ALL = 128, 10_000  # through one call, and beyond the first in all calls
+
+
+class UnlikeResultsError(TracingError):
+    """No select can join what two paths return."""
 
 
 class _Outcome(NamedTuple):
@@ -29,20 +41,21 @@ def explore(call: Callable[[], Held]) -> Held:
     """Call a function once for each path. It must change nothing that outlives it."""
     recording = current.get()
     outer = recording.script, recording.trail, recording.decided, recording.fault
-    occurrences, paths = recording.occurrences, 0
+    occurrences, ranges, paths = recording.occurrences, recording.ranges, 0
 
     def follow(script: list[bool]) -> _Outcome:
         nonlocal paths
         paths += 1
         recording.paths += bool(script)
         if paths > _MOST_PATHS or recording.paths > _MOST_IN_ALL:
-            raise TooManyPathsError(
+            recording.exhausted = (
                 f"its branches on the time or the state make more than {_MOST_PATHS} paths; "
                 "np.where, or a helper function for each branch, makes none"
             )
         trail: list[Node] = []
         recording.script, recording.trail, recording.fault = script, trail, ZERO
         recording.decided, recording.occurrences = outer[2].copy(), occurrences.copy()
+        recording.ranges = ranges.copy()
         try:
             outcome = _Outcome(call(), recording.fault)
         except TooManyPathsError:
@@ -59,6 +72,7 @@ def explore(call: Callable[[], Held]) -> Held:
         value, fault, error = follow([])
     finally:
         recording.script, recording.trail, recording.decided, recording.fault = outer
+        recording.ranges = ranges
     if error:
         raise error
     if fault is not ZERO:
@@ -82,7 +96,7 @@ def _selected(mask: Scalar, a: Held, b: Held) -> Held:
         isinstance(x, Scalar | Array | int | float | complex | np.generic) for x in (a, b)
     )
     if not numeric or as_array(a).shape != as_array(b).shape:
-        raise TooManyPathsError(
+        raise UnlikeResultsError(
             "its branches on the time or the state return different kinds of value"
         )
     result = elementwise("where", np.where, mask, a, b)
@@ -90,4 +104,6 @@ def _selected(mask: Scalar, a: Held, b: Held) -> Held:
         result.python = any(
             x.python if type(x) is Scalar else not isinstance(x, np.generic) for x in (a, b)
         )
+    elif any(type(x) is Array and x.is_read_only() for x in (a, b)):
+        read_only(result)
     return result

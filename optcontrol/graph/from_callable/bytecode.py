@@ -18,7 +18,7 @@ _ALLOWED = (
     *("POP_JUMP_", "POP_TOP", "PRECALL", "PUSH_NULL", "RAISE_VARARGS", "RERAISE", "RESUME"),
     *("RETURN_", "SEND", "SET_ADD", "SET_FUNCTION_ATTRIBUTE", "SET_UPDATE", "STORE_DEREF"),
     *("STORE_FAST", "STORE_SLICE", "STORE_SUBSCR", "SWAP", "TO_BOOL", "UNARY_", "UNPACK_"),
-    "YIELD_VALUE",
+    *("LOAD_SUPER_ATTR", "YIELD_VALUE"),
 )
 _REASONS = {
     "STORE_GLOBAL": "it assigns to a global variable",
@@ -52,8 +52,9 @@ def scan(code: CodeType, outside: frozenset[str] | None = None) -> Scan:
             reason = _REASONS.get(name, f"it has the instruction {name}")
         elif name == "STORE_DEREF" and argument in outside:
             reason = "it assigns to a nonlocal variable"
-        elif name in ("LOAD_ATTR", "LOAD_METHOD") and argument.startswith("__"):
-            reason = f"it reads {argument}"
+        elif name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            if argument.startswith("__") and argument != "__call__":
+                reason = f"it reads {argument}"
         elif name == "IS_OP" and isinstance(previous, bool):
             reason = "it compares with True or False by identity"
         elif name == "LOAD_GLOBAL":

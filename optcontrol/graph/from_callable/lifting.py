@@ -12,7 +12,9 @@ import linecache
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from enum import Enum, EnumType, IntEnum
 from functools import partial
+from inspect import getattr_static
 from pathlib import PurePath
 from types import (
     CellType,
@@ -28,8 +30,9 @@ from typing import Any
 import numpy as np
 
 from optcontrol._core.errors import TracingError
-from optcontrol.graph.from_callable import algebra, arrays, scalars
-from optcontrol.graph.from_callable.branches import explore
+from optcontrol.graph.from_callable import arrays, libraries, scalars
+from optcontrol.graph.from_callable.algebra import Sparse
+from optcontrol.graph.from_callable.branches import UnlikeResultsError, explore
 from optcontrol.graph.from_callable.bytecode import scan
 from optcontrol.graph.from_callable.recording import current
 from optcontrol.graph.from_callable.values import (
@@ -50,11 +53,6 @@ _IMMUTABLE = frozenset(
     {int, float, bool, complex, str, bytes, type(None), slice, range, type(...), np.float64}
 )
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "sympy", "torch", "pandas"})
-_LINEAR = {
-    "numpy.fft": ("fft", "ifft", "rfft", "irfft"),
-    "scipy.fft": ("fft", "ifft", "rfft", "irfft"),
-    "scipy.ndimage": ("laplace",),
-}
 _MISSING = object()
 
 
@@ -80,14 +78,14 @@ def _stand_in(x: Any) -> Held:
         view.flags.writeable = False
         return Array(view, frozen=True)
     if kind in (tuple, list, set, frozenset):
-        return (tuple if kind is tuple else _List if kind is list else frozenset)(map(lift, x))
+        return (tuple if kind is tuple else _List if kind is list else _Set)(map(lift, x))
     if kind in (dict, OrderedDict, MappingProxyType):
         return _Dict(zip(map(lift, x), map(lift, x.values()), strict=True))
     if kind is MethodType:
         return partial(lift(x.__func__), lift(x.__self__))
     if kind is partial:
         return partial(lift(x.func), *lift(x.args), **lift(x.keywords))
-    if kind is FunctionType and (x.__module__ or "").partition(".")[0] not in _LIBRARIES:
+    if kind is FunctionType and _is_own(x):
         return _function(x)
     if kind in BY_TYPE:
         return BY_TYPE[kind](x)
@@ -95,28 +93,30 @@ def _stand_in(x: Any) -> Held:
         isinstance(x, type) and x.__module__ == "builtins" and issubclass(x, Exception)
     ):
         return x
-    return _from_library(x) or _Instance(x)
+    if kind is np.vectorize and x.signature is None and not x.excluded and _are_floats(x.otypes):
+        return partial(arrays.vectorized, lift(x.pyfunc))
+    if kind.__bases__ == (IntEnum,) and not _has_code(kind):
+        return x
+    return _STAND_INS.get(id(x)) or libraries.stand_in(x) or _Instance(x)
 
 
-def _from_library(x: Any) -> Held:
-    if (known := _STAND_INS.get(id(x))) is not None:
-        return known
-    name, modules = getattr(type(x), "__module__", ""), sys.modules
-    if name.startswith("scipy.sparse") and modules["scipy.sparse"].issparse(x):
-        return algebra.Sparse(x)
-    if name.startswith("scipy.interpolate"):
-        from optcontrol.graph.from_callable import splines
+def _are_floats(types: Any) -> bool:
+    return [np.dtype(kind) for kind in types or ()] == [float]
 
-        return splines.stand_in(x)
-    if type(x) is np.ufunc:
-        own = (
-            getattr(modules.get(module), x.__name__, None) for module in ("numpy", "scipy.special")
-        )
-        return arrays.ufunc(x) if x in own and x.nout == 1 and not x.signature else None
-    for module, names in _LINEAR.items():
-        if module in modules and any(getattr(modules[module], name, None) is x for name in names):
-            return arrays.standing_for(x, partial(algebra.linear_map, x))
-    return None
+
+def _is_own(function: FunctionType) -> bool:
+    """Judged by its globals, since `functools.wraps` copies `__module__`."""
+    return str(function.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES
+
+
+def _has_code(kind: type) -> bool:
+    """Whether the user gave an enumeration or a named tuple methods or properties."""
+    functions = (
+        getattr(x, "fget", getattr(x, "__func__", x))
+        for name, x in vars(kind).items()
+        if name != "__new__"
+    )
+    return any(isinstance(x, FunctionType) and _is_own(x) for x in functions)
 
 
 class _List(list[Held]):
@@ -127,6 +127,10 @@ class _List(list[Held]):
 
     def __getitem__(self, key: Held) -> Held:
         return as_array(self)[key] if type(key) is Scalar else super().__getitem__(key)
+
+
+class _Set(frozenset[Held]):
+    __ior__ = __iand__ = __isub__ = __ixor__ = refusal("changes a set outside the function")
 
 
 class _Dict(dict[Held, Held]):
@@ -153,6 +157,10 @@ class _Instance:
         if type(x) is ModuleType:
             value = vars(self)[name] = lift(getattr(x, name))
             return value
+        if isinstance(x, EnumType) and name in x.__members__:
+            return lift(x[name])
+        if isinstance(x, Enum) and name in ("name", "value"):
+            name = f"_{name}_"
         kinds = x.__mro__ if isinstance(x, type) else type(x).__mro__
         if not isinstance(x, type) and isinstance(type(x).__getattribute__, FunctionType):
             raise TracingError(f"it reads {name} of a {type(x).__name__}")
@@ -185,6 +193,16 @@ class _Instance:
         raise TracingError(f"it {otherwise} {getattr(x, '__name__', None) or type(x).__name__}")
 
     def __call__(self, *arguments: Held, **options: Held) -> Held:
+        x = self.__object
+        if (
+            type(x) is type
+            and x.__bases__ == (tuple,)
+            and hasattr(x, "_fields")
+            and not _has_code(x)
+        ):
+            defaults = lift(x._field_defaults)  # type: ignore[attr-defined]
+            rest = {k: defaults[k] for k in x._fields[len(arguments) :] if k in defaults}
+            return x(*arguments, **rest | options)  # a named tuple
         return self.__special("__call__", "calls")(*arguments, **options)
 
     def __getitem__(self, key: Held) -> Held:
@@ -213,6 +231,26 @@ class _Instance:
     __repr__ = __str__ = __format__ = refusal("turns an object into text")
 
 
+class _Super:
+    """Stands for `super()`, and finds the methods and properties of the classes further on."""
+
+    def __init__(self, *arguments: Held) -> None:
+        if not arguments:
+            frame = sys._getframe(1)
+            arguments = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+        kind, self.__instance = arguments
+        kinds = type(_Instance.object_of(self.__instance)).__mro__
+        self.__kinds = kinds[kinds.index(_Instance.object_of(kind)) + 1 :]
+
+    def __getattr__(self, name: str) -> Held:
+        found = next((vars(kind)[name] for kind in self.__kinds if name in vars(kind)), None)
+        if isinstance(found, property):
+            return lift(found.fget)(self.__instance)
+        if not isinstance(found, FunctionType):
+            raise TracingError(f"it uses {name} of super()")
+        return partial(lift(found), self.__instance)
+
+
 def _concatenated(key: Held) -> Held:
     items = key if type(key) is tuple else (key,)
     if any(isinstance(item, slice | str) for item in items):
@@ -223,13 +261,32 @@ def _concatenated(key: Held) -> Held:
 def _isinstance(x: Held, kinds: Held) -> bool:
     if type(x) is Scalar or (type(x) is Array and not x.frozen):
         raise TracingError("it asks for the type of the time or the state")
+    x = x.cells if type(x) is Array else x.matrix if type(x) is Sparse else x
     given = kinds if type(kinds) is tuple else (kinds,)
     real: dict[int, Any] = {id(stand_in): own for own, stand_in in current.get().lifted.values()}
-    return isinstance(real.get(id(x), x), tuple(real.get(id(k), original(k)) for k in given))
+    classes: Any = tuple(real.get(id(k), original(k)) for k in given)
+    return isinstance(real.get(id(x), x), classes)
 
 
 def _callable(x: Held) -> bool:
     return callable(_Instance.object_of(x))
+
+
+def _getattr(x: Held, name: str, *default: Held) -> Held:
+    if type(x) is not _Instance or name.startswith("__"):
+        raise TracingError(f"it looks for {name} by its name")
+    return default[0] if default and not _hasattr(x, name) else getattr(x, name)
+
+
+def _hasattr(x: Held, name: str) -> bool:
+    own = _Instance.object_of(x)
+    if type(x) is _Instance and not hasattr(type(own), "__getattr__"):
+        if type(own) is not ModuleType and getattr_static(own, name, _MISSING) is _MISSING:
+            return False
+    elif type(x) in _IMMUTABLE:
+        return hasattr(x, name)
+    _getattr(x, name)
+    return True
 
 
 def _import(name: str, _: object, __: object, names: tuple[str, ...] | None, level: int) -> Held:
@@ -241,7 +298,10 @@ def _import(name: str, _: object, __: object, names: tuple[str, ...] | None, lev
 _STAND_INS = {
     id(function): stand_in
     for function, stand_in in (
-        arrays.STAND_INS | scalars.STAND_INS | {isinstance: _isinstance, callable: _callable}
+        arrays.STAND_INS
+        | scalars.STAND_INS
+        | {isinstance: _isinstance, callable: _callable}
+        | {getattr: _getattr, hasattr: _hasattr, super: _Super}
     ).items()
 }
 _BUILTINS = {"__import__": _import}
@@ -257,7 +317,10 @@ def _function(function: FunctionType) -> Callable[..., Held]:
         if rebuilt is None:
             rebuilt, branches = _rebuilt(function)
         if branches and _cannot_change((*arguments, *options.values())):
-            return explore(partial(rebuilt, *arguments, **options))
+            try:
+                return explore(partial(rebuilt, *arguments, **options))
+            except UnlikeResultsError:
+                branches = False  # so they are its caller's
         return rebuilt(*arguments, **options)
 
     return stand_in

@@ -10,18 +10,26 @@ import numpy as np
 
 from optcontrol._core.errors import TracingError
 from optcontrol.graph.from_callable.recording import current
-from optcontrol.graph.from_callable.terms import Term, recorded, summed
+from optcontrol.graph.from_callable.selections import selected
+from optcontrol.graph.from_callable.terms import Term, recorded
 from optcontrol.graph.from_callable.values import (
     Array,
     Held,
     Scalar,
+    as_array,
+    elementwise,
     from_term,
     held,
+    is_traced,
     moved,
     operand,
     plain,
+    read_only,
 )
-from optcontrol.graph.nodes import ONE, Node, apply, number, where
+from optcontrol.graph.nodes import ONE, Node, Table, apply, number, segment_sums, where
+from optcontrol.graph.table import call
+
+_MOST_CHOICES = 64  # traced elements that a traced index chooses among
 
 
 def _real(x: Held) -> tuple[Node, tuple[int, ...]]:
@@ -56,35 +64,61 @@ def _read(table: np.ndarray, index: Node, shape: tuple[int, ...]) -> Held:
     return moved(np.reshape, moved(np.stack, columns, -1), shape + table.shape[1:])
 
 
-def _refuse_where(mask: Node) -> None:
-    total = summed(Term(mask, (mask.size,)), (0,)).value
-    assert isinstance(total, Node)
-    current.get().fault += total
+def _refused_where(mask: Node, x: Node) -> Node:
+    """The same x, for a lookup that raises where the mask is true."""
+    recording = current.get()
+    if mask.size > 1 and not recording.decided:  # by element, so that rows stay independent
+        return apply("checked", x, number(mask))
+    recording.fault += segment_sums(number(mask), Table([0, mask.size]))
+    return x
 
 
-def indexed(array: Array, key: Scalar) -> Held:
-    table, index = _table(array), key.node
-    if index.boolean:
-        raise TracingError("it indexes an array by a truth value")
-    length = current.get().number(len(table))
+def indexed(array: Array, key: Held) -> Held:
+    """array[key], where the key is traced or has one traced integer among plain ones and slices."""
+    if type(key) is tuple:
+        traced = [k for k, item in enumerate(key) if type(item) is Scalar]
+        if not traced or not all(isinstance(x, Scalar | int | np.integer | slice) for x in key):
+            raise TracingError("it indexes several axes by the time or the state")
+        k = traced[0]
+        return moved(np.moveaxis, array, k, 0)[key[k]][(*key[:k], *key[k + 1 :])]
+    if as_array(key).boolean:
+        return selected(array, as_array(key))
+    (index, shape), length = _real(key), current.get().number(len(array))
     inside = (index >= -length) & (index < length) & apply("eq", index, apply("floor", index))
-    _refuse_where(~inside)
-    return _read(table, where(inside, where(index < 0, index + length, index), 0), ())
+    index = _refused_where(~inside, where(inside, where(index < 0, index + length, index), 0))
+    if not is_traced(array):
+        result = _read(_table(array), index, shape)
+    elif shape or len(array) > _MOST_CHOICES:
+        raise TracingError("it indexes the state by the time or the state")
+    else:
+        result = moved(np.copy, array)[0]
+        for k in range(1, len(array)):
+            result = elementwise("where", np.where, Scalar(call("eq", index, k)), array[k], result)
+    return result if shape else read_only(result)
 
 
 def searchsorted(a: Held, v: Held, side: str = "left") -> Held:
     knots, (x, shape) = _table(a), _real(v)
     knots = np.nextafter(knots, math.inf) if side == "left" else knots
-    index = where(x < current.get().number(knots[0]), 0, _search(x, knots) + 1)
+    record = current.get().number
+    index = where(x < record(knots[0]), 0, _search(x, knots) + 1)
+    index = where(apply("ne", x, x), record(len(knots)), index)  # NaN sorts last
     return from_term(Term(index, shape))
 
 
 def interp(
-    x: Held, xp: Held, fp: Held, left: Held = None, right: Held = None, period: None = None
+    x: Held, xp: Held, fp: Held, left: Held = None, right: Held = None, period: Held = None
 ) -> Held:
-    knots, values, (at, shape) = _table(xp), _table(fp), _real(x)
-    if period is not None or knots.shape != values.shape or knots.ndim != 1 or len(knots) < 2:
-        raise TracingError("it calls interp with a period, or without two lists of one length")
+    knots, values = _table(xp), _table(fp)
+    if knots.shape != values.shape or knots.ndim != 1 or len(knots) < 2:
+        raise TracingError("it calls interp without two lists of one length")
+    if period is not None:
+        period = float(abs(plain(period)))
+        order = np.argsort(knots % period)
+        knots, values = (np.pad(y[order], 1, "wrap") for y in (knots % period, values))
+        knots[[0, -1]] += -period, period
+        x, left, right = as_array(x) % period, None, None
+    at, shape = _real(x)
     if np.count_nonzero(knots[1:] >= knots[:-1]) < len(knots) - 1:
         raise TracingError("it calls interp with knots that do not rise")
     recording = current.get()
@@ -129,7 +163,7 @@ def interpolant(
         at, shape = _real(x)
         if domain:
             low, high = map(current.get().number, domain)
-            _refuse_where((at < low) | (at > high))
+            at = _refused_where((at < low) | (at > high), at)
         return pieces().at(at, shape)
 
     return stand_in

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Hashable
 from contextvars import ContextVar
@@ -18,7 +19,11 @@ FAULT = 0
 """The place in the data that compiled code marks when it gets to where Python would raise."""
 
 _TABLES = 1  # the place that says where the tables begin
-_MOST_DECISIONS = 24
+_MOST_CHOICES, _MOST_DECISIONS = 64, 4096  # on one path: open branches, and all
+_ENDLESS = (
+    f"it branches on the time or the state more than {_MOST_CHOICES} times in a row, as a loop "
+    "whose length depends on them does"
+)
 
 
 class TooManyPathsError(TracingError):
@@ -45,6 +50,10 @@ class Recording:
         """The choices to make at the first branches of this path. At later ones it is True."""
         self.trail: list[Node] = []
         self.decided: dict[Node, bool] = {}
+        self.ranges: dict[Node, tuple[float, float, bool]] = {}
+        """The bounds that this path's choices put on a scalar, and whether it may be NaN."""
+        self.exhausted = ""
+        """Why no further path is followed. The next branch raises it, which names its line."""
         self.fault = ZERO
         """It is not zero where Python would have raised on this path."""
         self.paths = 0
@@ -87,15 +96,37 @@ class Recording:
         if mask.value is not None:
             return bool(mask.value)
         if mask not in self.decided:
-            if len(self.decided) >= _MOST_DECISIONS:
-                raise TooManyPathsError(
-                    f"it branches on the time or the state more than {_MOST_DECISIONS} times in a "
-                    "row, as a loop whose length depends on them does"
-                )
-            made = len(self.trail)
-            self.decided[mask] = self.script[made] if made < len(self.script) else True
-            self.trail.append(mask)
+            if self.exhausted or len(self.decided) >= _MOST_DECISIONS:
+                raise TooManyPathsError(self.exhausted or _ENDLESS)
+            self.decided[mask] = self._compare(mask)
         return self.decided[mask]
+
+    def _choose(self, mask: Node) -> bool:
+        made = len(self.trail)
+        if made >= _MOST_CHOICES:
+            raise TooManyPathsError(_ENDLESS)
+        self.trail.append(mask)
+        return self.script[made] if made < len(self.script) else True
+
+    def _compare(self, mask: Node) -> bool:
+        """Earlier comparisons of a scalar with plain numbers may settle a later one."""
+        if mask.op not in ("lt", "le") or "data" not in (mask.args[0].op, mask.args[1].op):
+            return self._choose(mask)
+        below = mask.args[1].op == "data"
+        x, limit = mask.args if below else mask.args[::-1]
+        last = first = self._data[limit.start]  # of the lower side, and of the upper
+        if not math.isfinite(last):
+            return self._choose(mask)
+        if below == (mask.op == "lt"):
+            last = math.nextafter(last, -math.inf)
+        else:
+            first = math.nextafter(first, math.inf)
+        low, high, nan = self.ranges.get(x, (-math.inf, math.inf, x.op != "input"))
+        sides = (low, min(high, last)), (max(low, first), high)
+        yes, no = sides if below else sides[::-1]
+        taken = yes[0] <= yes[1] and (self._choose(mask) if nan or no[0] <= no[1] else True)
+        self.ranges[x] = (*yes, False) if taken else (*no, nan)
+        return taken
 
     def require_finite(self, scalar: Node) -> None:
         """Python raises, or leaves the real numbers, where this result is not finite."""

@@ -6,8 +6,8 @@ independent and alike if each takes the same way, and ends at its own time and s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Generator, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from optcontrol.graph.nodes import (
     stretch,
     take,
 )
+
+_Steps: TypeAlias = Generator[tuple[Node, np.ndarray], Node, Node]
+"""It yields each node and places that it needs projected, and is sent the result."""
 
 
 class Row(NamedTuple):
@@ -50,24 +53,36 @@ class _Projection:
     def __init__(self, rows: int, size: int) -> None:
         self._rows, self._size = rows, size
         self._found: dict[tuple[Node, bytes], Node] = {}
+        self._places: dict[bytes, bytes] = {}
         self.parameters: dict[bytes, Node] = {}
 
     def of(self, node: Node, places: np.ndarray) -> Node:
-        """The vector that holds, in row r, the node's elements places[r]."""
-        if node.size == 1:
-            return self._remembered(node, np.zeros((self._rows, 1), int))
-        return self._remembered(node, places)
+        """The vector that holds, in row r, the node's elements places[r].
 
-    def _remembered(self, node: Node, places: np.ndarray) -> Node:
-        key = node, places.tobytes()
+        It keeps its own stack, since a graph may be deeper than Python's.
+        """
+        stack, found = [self._remembered(node, places)], None
+        while stack:
+            try:
+                stack.append(self._remembered(*stack[-1].send(found)))  # type: ignore[arg-type]
+                found = None
+            except StopIteration as stop:
+                stack.pop()
+                found = stop.value
+        assert found is not None
+        return found
+
+    def _remembered(self, node: Node, places: np.ndarray) -> _Steps:
+        places = np.zeros((self._rows, 1), int) if node.size == 1 else places
+        key = node, self._places.setdefault(content := places.tobytes(), content)
         if key not in self._found:
-            self._found[key] = self._project(node, places)
+            self._found[key] = yield from self._project(node, places)
         return self._found[key]
 
-    def _whole(self, node: Node, places: np.ndarray) -> Node:
-        return broadcast(self.of(node, places), places.shape[1])
+    def _whole(self, node: Node, places: np.ndarray) -> _Steps:
+        return broadcast((yield node, places), places.shape[1])
 
-    def _project(self, node: Node, places: np.ndarray) -> Node:
+    def _project(self, node: Node, places: np.ndarray) -> _Steps:
         if node.op == "constant":
             return node
         if node.op == "input":
@@ -78,22 +93,25 @@ class _Projection:
             _, firsts, order = np.unique(node.table[places[0]], True, True)
             wanted = node.table[places]
             if (wanted[:, firsts][:, order] != wanted).any():
-                return self._whole(node.args[0], wanted)
-            return take(self._whole(node.args[0], wanted[:, firsts]), Table(order))
+                return (yield from self._whole(node.args[0], wanted))
+            return take((yield from self._whole(node.args[0], wanted[:, firsts])), Table(order))
         if node.op == "concat":
             owners = _alike(node.table.searchsorted(places, "right") - 1)
-            parts = (
-                self._whole(node.args[k], places[:, owners == k] - node.table[k])
-                for k in np.unique(owners)
-            )
+            parts = []
+            for k in np.unique(owners):
+                within = places[:, owners == k] - node.table[k]
+                parts.append((yield from self._whole(node.args[k], within)))
             return take(concat(parts), Table(np.argsort(np.argsort(owners, kind="stable"))))
         if node.op == "sum":
             counts = _alike(np.diff(node.table)[places])
             offsets = np.append(0, counts.cumsum())
             within = np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
             terms = np.repeat(node.table[places], counts, axis=1) + within
-            return segment_sums(self._whole(node.args[0], terms), Table(offsets))
-        return apply(node.op, *(self.of(x, places) for x in node.args))
+            return segment_sums((yield from self._whole(node.args[0], terms)), Table(offsets))
+        arguments = []
+        for x in node.args:
+            arguments.append((yield x, places))
+        return apply(node.op, *arguments)
 
     def _input(self, indices: np.ndarray) -> Node:
         row = np.arange(self._rows)[:, None]

@@ -105,6 +105,7 @@ _REAL: dict[str, Callable[..., Node]] = {
     "degrees": lambda x: 180 / math.pi * x,
     "logaddexp": _log_add_exp,
     "isnan": _is_nan,
+    "signbit": lambda x: call("copysign", 1, x) < 0,
     "isinf": lambda x: call("eq", abs(x), math.inf),
     "isfinite": lambda x: abs(x) < math.inf,
     "sinc": lambda x: where(call("eq", x, 0), 1, call("sin", math.pi * x) / (math.pi * x)),
@@ -147,6 +148,10 @@ def _exponential(z: Complex) -> Complex:
     return Complex(size * call("cos", z.imag), size * call("sin", z.imag))
 
 
+def _trigonometric(own: str, other: str, x: Node, y: Node) -> Complex:
+    return Complex(call(own, x) * call("cosh", y), call(other, x) * call("sinh", y))
+
+
 def _logarithm(z: Complex) -> Complex:
     return Complex(call("log", call("hypot", *z)), call("atan2", z.imag, z.real))
 
@@ -178,6 +183,11 @@ _COMPLEX: dict[str, Callable[..., Number]] = {
     "angle": lambda z: call("atan2", z.imag, z.real),
     "exp": _exponential,
     "log": _logarithm,
+    "reciprocal": lambda z: _quotient(Complex(ONE, ZERO), z),
+    "sin": lambda z: _trigonometric("sin", "cos", z.real, z.imag),
+    "cos": lambda z: _trigonometric("cos", "sin", z.real, -z.imag),
+    "equal": lambda a, b: apply("eq", a.real, b.real) & apply("eq", a.imag, b.imag),
+    "not_equal": lambda a, b: apply("ne", a.real, b.real) | apply("ne", a.imag, b.imag),
 }
 
 

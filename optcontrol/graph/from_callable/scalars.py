@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import builtins
 import cmath
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
 
@@ -13,8 +15,17 @@ import numpy as np
 from optcontrol._core.errors import TracingError
 from optcontrol.graph.from_callable.arrays import standing_for
 from optcontrol.graph.from_callable.recording import current
+from optcontrol.graph.from_callable.selections import Selection
 from optcontrol.graph.from_callable.terms import recorded
-from optcontrol.graph.from_callable.values import Array, Held, Scalar, elementwise, operand
+from optcontrol.graph.from_callable.values import (
+    Array,
+    Held,
+    Scalar,
+    as_array,
+    elementwise,
+    is_traced,
+    operand,
+)
 from optcontrol.graph.nodes import Node, apply, number
 from optcontrol.graph.table import OPERATIONS
 
@@ -24,6 +35,8 @@ _HARMLESS = (
     *("len", "list", "map", "next", "pow", "range", "reversed", "round", "set", "slice", "sorted"),
     *("str", "tuple", "zip"),
 )
+_ITERATORS = ("accumulate", "chain", "combinations", "pairwise", "permutations", "product")
+_OPERATORS = ("add", "sub", "mul", "truediv", "neg", "matmul", "itemgetter")
 _UFUNC_NAMES = {"pow": "power", "lgamma": "gammaln", "fabs": "absolute"}
 _WITH_A_RULE = (
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "copysign"),
@@ -81,7 +94,9 @@ def _extreme(function: Callable[..., Held], op: str) -> Held:
 
 
 def _sum(items: Iterable[Held], start: Held = 0) -> Held:
-    if type(items) is Array and items.size and not items.boolean:
+    if type(items) is Selection:
+        return start + items.sum()
+    if type(items) is Array and items.ndim and is_traced(items):
         return start + items.sum(0)
     return sum(items, start)
 
@@ -91,7 +106,18 @@ def _log(x: Held, base: Held = None) -> Held:
 
 
 def _hypot(*coordinates: Held) -> Held:
-    return reduce(partial(_python, "hypot"), coordinates[1:], _python("absolute", coordinates[0]))
+    first, *rest = coordinates
+    return reduce(partial(_python, "hypot"), rest or [0.0], first)
+
+
+def _distance(p: Held, q: Held) -> Held:
+    return _hypot(*(a - b for a, b in zip(p, q, strict=True)))
+
+
+def _of_complex(name: str, z: Held) -> Held:
+    result = elementwise(name, complex, z if as_array(z).dtype.kind == "c" else z + 0j)
+    current.get().require_finite(_as_float(abs(result)))
+    return result
 
 
 def _complex(real: Held, imag: Held = 0.0) -> Held:
@@ -109,9 +135,16 @@ STAND_INS: dict[object, Held] = {
     },
     math.log: standing_for(math.log, _log),
     math.hypot: standing_for(math.hypot, _hypot),
-    math.fsum: standing_for(math.fsum, sum),
-    math.prod: math.prod,
-    cmath.exp: standing_for(cmath.exp, lambda z: elementwise("exp", np.exp, z + 0j)),
+    math.fsum: lambda items: standing_for(math.fsum, sum)(list(items)),
+    math.dist: standing_for(math.dist, _distance),
+    **{function: function for function in (math.prod, reduce, partial)},
+    **{getattr(itertools, name): getattr(itertools, name) for name in _ITERATORS},
+    **{getattr(operator, name): getattr(operator, name) for name in _OPERATORS},
+    **{
+        getattr(cmath, name): standing_for(getattr(cmath, name), partial(_of_complex, name))
+        for name in ("exp", "sqrt", "sin", "cos")
+    },
+    cmath.phase: standing_for(cmath.phase, partial(_python, "angle")),
     float: standing_for(float, lambda x: Scalar(_as_float(x), python=True)),
     int: standing_for(int, partial(_python, "trunc")),
     complex: standing_for(complex, _complex),

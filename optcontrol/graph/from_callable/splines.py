@@ -5,40 +5,90 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from scipy import interpolate
 
 from optcontrol._core.errors import TracingError
 from optcontrol.graph.from_callable.lookups import Pieces, interpolant
-from optcontrol.graph.from_callable.values import Held, elementwise
+from optcontrol.graph.from_callable.values import (
+    Held,
+    as_array,
+    elementwise,
+    held,
+    is_traced,
+    moved,
+    plain,
+)
 
 
-def stand_in(spline: object) -> Callable[..., Held] | None:
-    """None if it is not one of scipy's own."""
-    if not type(spline).__module__.startswith("scipy."):
-        return None
-    if isinstance(spline, interpolate.PPoly) and spline.axis == 0 and spline.x[0] < spline.x[-1]:
-        pieces = Pieces(spline.x[:-1], spline.c[::-1].swapaxes(0, 1))
-        return _extended(
-            interpolant(spline, lambda: pieces), spline.extrapolate, *spline.x[[0, -1]]
-        )
-    if isinstance(spline, interpolate.BSpline) and spline.axis == 0:
-        knots = spline.t[spline.k : len(spline.t) - spline.k]
-        inside = partial(spline, extrapolate=True)
-        function = interpolant(inside, cache(partial(_fitted, inside, knots, spline.k)))
-        return _extended(function, spline.extrapolate, knots[0], knots[-1])
+class _Spline:
+    """It can be called, and has the derivatives and antiderivatives of the spline."""
+
+    def __init__(self, spline: Any) -> None:
+        self._spline = spline
+        self._derivatives: dict[int, Callable[[Held], Held]] = {}
+
+    def __call__(self, x: Held, nu: int = 0) -> Held:
+        if not is_traced(x):
+            return held(self._spline(plain(x), nu) if nu else self._spline(plain(x)))
+        if nu not in self._derivatives:
+            self._derivatives[nu] = _derivative(self._spline, nu)
+        value, count = self._derivatives[nu](x), as_array(x).ndim
+        if (axis := getattr(self._spline, "axis", 0) % (value.ndim - count + 1)) and count:
+            return moved(np.moveaxis, value, range(count), range(axis, axis + count))
+        return value
+
+    def derivative(self, *order: int, **named: int) -> _Spline:
+        return _Spline(self._spline.derivative(*order, **named))
+
+    def antiderivative(self, *order: int, **named: int) -> _Spline:
+        return _Spline(self._spline.antiderivative(*order, **named))
+
+
+def stand_in(spline: object) -> _Spline | None:
+    """None if it is not a piecewise polynomial."""
+    kinds = interpolate.PPoly, interpolate.BPoly, interpolate.BSpline, interpolate.UnivariateSpline
+    return _Spline(spline) if isinstance(spline, (*kinds, interpolate.interp1d)) else None
+
+
+def splev(x: Held, tck: Held, der: int, ext: int) -> Held:
+    knots, coefficients, degree = plain(tck)
+    if np.ndim(coefficients) > 1:
+        raise TracingError("it calls splev for a curve in several dimensions")
+    function = partial(interpolate.splev, tck=(knots, coefficients, degree), der=der, ext=ext)
+    return _sampled(function, np.asarray(knots), degree, bounded=ext == 2)(x)
+
+
+def _derivative(spline: Any, nu: int) -> Callable[[Held], Held]:
+    """The stand-in for one, with the axes of its argument first."""
+
+    def function(x: np.ndarray, **options: bool) -> np.ndarray:
+        values = spline(x, nu, **options) if nu else spline(x, **options)
+        return np.moveaxis(values, getattr(spline, "axis", 0), 0)
+
     if isinstance(spline, interpolate.UnivariateSpline):
         knots = spline.get_knots()
         degree = len(spline.get_coeffs()) - len(knots) + 1
-        return _sampled(spline, knots, degree, bounded=spline.ext == 2)
+        return _sampled(function, knots, degree, bounded=spline.ext == 2)
     if isinstance(spline, interpolate.interp1d):
         # Its kinds change piece at the points or halfway between them.
         knots = np.append(spline.x, spline.x[:-1] / 2 + spline.x[1:] / 2)
-        if spline.y.ndim > 1 and spline.axis:
-            return None
-        return _sampled(spline, knots, 3, bounded=bool(spline.bounds_error))
-    return None
+        return _sampled(function, knots, 3, bounded=bool(spline.bounds_error))
+    inside = partial(function, extrapolate=True)
+    if isinstance(spline, interpolate.BSpline):
+        knots = spline.t[spline.k : len(spline.t) - spline.k]
+        pieces = _fitted(inside, knots, spline.k)
+    elif (knots := spline.x)[0] > knots[-1]:
+        raise TracingError("it reads a spline whose knots fall")
+    elif isinstance(spline, interpolate.BPoly):
+        pieces = _fitted(inside, knots, len(spline.c) - 1)
+    else:
+        pieces = Pieces(
+            knots[:-1], (spline.derivative(nu) if nu else spline).c[::-1].swapaxes(0, 1)
+        )
+    return _extended(interpolant(inside, lambda: pieces), spline.extrapolate, knots[0], knots[-1])
 
 
 def _extended(
@@ -57,8 +107,7 @@ def _sampled(
 ) -> Callable[..., Held]:
     low, high = knots.min(), knots.max()
     if not bounded:
-        beyond = np.nextafter(high, math.inf)
-        knots = np.append(knots[knots < high], [2 * low - high, beyond, 2 * high - low])
+        knots = np.append(knots, [2 * low - high, 2 * high - low])
     pieces = cache(partial(_fitted, function, knots, degree))
     return interpolant(function, pieces, (low, high) if bounded else None)
 
@@ -85,4 +134,16 @@ def _fitted(function: Callable[..., np.ndarray], knots: np.ndarray, degree: int)
     coefficients[abs(coefficients) <= rounding] = 0.0
     coefficients[:, :1] += first
     coefficients /= (widths ** np.arange(degree + 1))[..., None]
-    return Pieces(knots[:-1], coefficients.reshape(len(widths), len(nodes), *values.shape[1:]))
+    # Where it jumps, the value at the knot itself may be of neither piece, and gets its own.
+    exact = function(knots).reshape(len(knots), -1)
+    ends = (coefficients[-1] * widths[-1] ** np.arange(degree + 1)[:, None]).sum(0)
+    scale = np.append(rounding[:, 0], rounding[-1], 0) * 2**10
+    fitted = np.vstack([coefficients[:, 0], ends])
+    differs = ~(abs(exact - fitted) <= scale) & ~(np.isnan(exact) & np.isnan(fitted))
+    jumps = np.flatnonzero(differs.any(1))
+    points = np.zeros((len(jumps), *coefficients.shape[1:]))
+    points[:, 0] = exact[jumps]
+    starts = np.where(differs.any(1), np.nextafter(knots, math.inf), knots)[:-1]
+    starts = np.insert(starts, jumps, knots[jumps])
+    coefficients = np.insert(coefficients, jumps, points, 0)
+    return Pieces(starts, coefficients.reshape(len(starts), len(nodes), *values.shape[1:]))

@@ -136,7 +136,11 @@ class Scalar(_Operators):
     def __bool__(self) -> bool:
         return current.get().decide(truth(self.node))
 
-    def __round__(self) -> Scalar:
+    def __round__(self, digits: int | None = None) -> Scalar:
+        if digits is not None:
+            if self.python:
+                raise TracingError("it rounds a Python float to decimal places, unlike np.round")
+            return Scalar(self.round(digits).node)
         current.get().require_finite(number(self.node))
         return Scalar(apply("rint", number(self.node)), python=True)
 
@@ -154,7 +158,7 @@ class Scalar(_Operators):
 def _in_place(name: str) -> Callable[[Array, Held], Held]:
     def method(self: Array, other: Held) -> Held:
         result = _operate(name, self, other)
-        if not self.shape:  # it stands for a complex scalar, which is immutable
+        if not self.shape and self.dtype.kind == "c":  # it stands for a scalar, which is immutable
             return result
         self.update(result)
         return self
@@ -210,6 +214,9 @@ class Array(_Operators):
             return cells
         return Term(Complex(*(x or current.get().vector(part) for x, part in nodes)), cells.shape)
 
+    def is_read_only(self) -> bool:
+        return self._term is None and not self._cells.flags.writeable
+
     def update(self, result: Held) -> None:
         """Take the result of an operation, as `out=` does."""
         given, own = result.dtype, self.dtype
@@ -258,7 +265,10 @@ class Array(_Operators):
         elif isinstance(key, Scalar):
             return METHODS["__getitem__"](self, key)
         else:
-            key = _index(key)
+            try:
+                key = _index(key)
+            except TracingError:
+                return METHODS["__getitem__"](self, key)
         return held(self.cells[key], self.boolean, self.frozen)
 
     def __setitem__(self, key: Held, value: Held) -> None:
@@ -273,12 +283,13 @@ class Array(_Operators):
         ):
             cells[key] = boxed(number(value.node))[0]
             return
-        masked = type(key) is Array and key.boolean and key.shape == self.shape
-        if masked and not as_array(value).shape:
-            value, key = elementwise("where", np.where, key, value, self), ...
+        if type(key) is Array and key.boolean and key.shape == self.shape:
+            value, key = METHODS["__setitem__"](self, key, value), ...
+        if self.boolean:
+            value = as_array(value) != 0
         traced: list[bool | None] = []
         given = cells_of(value, traced)
-        if self.boolean or (set(traced) - {False} and cells.dtype.char not in "dD"):
+        if set(traced) - {False} and cells.dtype.char not in "dD":
             raise TracingError(f"it stores the time or the state in an array of {self.dtype}")
         cells[_index(key)] = given
 
@@ -411,13 +422,33 @@ def moved(function: Callable[..., object], *arguments: Held, **options: Held) ->
     kinds: list[bool | None] = []
     given = [cells_of(x, kinds) for x in arguments]
     result = function(*given, **{name: cells_of(x, kinds) for name, x in options.items()})
-    if None in kinds and (len(set(kinds)) > 1 or options.get("dtype") is not None):
-        raise TracingError("it mixes traced truth values and numbers in one array")
-    if any(kinds) and isinstance(result, np.ndarray):
+    boolean = False
+    if None in kinds:  # the result's type is the one that it has for real truth values
+        blank = function(*_blank(arguments), **{name: _blank(x) for name, x in options.items()})
+        results = blank if isinstance(blank, list | tuple) else [blank]
+        truths = {np.asarray(x).dtype == bool for x in results}
+        if len(truths) > 1:
+            raise TracingError("it rearranges traced truth values and numbers together")
+        boolean = True in truths
+    if (any(kinds) or None in kinds) and isinstance(result, np.ndarray):
         check_size(result.size or 1)
         if result.dtype.char not in "dD":
             raise TracingError(f"it converts the time or the state to {result.dtype}")
-    return held(result, boolean=None in kinds)
+    return held(result, boolean)
+
+
+def _blank(x: Held) -> Held:
+    """The same shapes and types, with zeros for what is traced."""
+    if isinstance(x, (list, tuple)):
+        return (list if isinstance(x, list) else tuple)(map(_blank, x))
+    return np.zeros(x.shape, x.dtype)[()] if is_traced(x) else plain(x)
+
+
+def read_only(x: Held) -> Held:
+    """For a new array that stands for one that others can see, so a write to it would be lost."""
+    if type(x) is Array and x.shape:
+        x.cells.flags.writeable = False
+    return x
 
 
 def operand(x: Held) -> Term | Plain:

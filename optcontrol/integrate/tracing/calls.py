@@ -97,17 +97,13 @@ class Calls:
             value = self._call(function, params)
             if layout.is_tuple and not isinstance(value, tuple | list):
                 raise TracingError("its result is not a tuple")
-            return tuple(map(as_array, layout.parts(value)))
+            parts = zip(layout.parts(value), layout.shapes, strict=True)
+            return tuple(_shaped(as_array(part), layout.batch + inner) for part, inner in parts)
 
         arrays, fault = followed(call)
         nodes: list[Node] = []
-        for array, inner, paired in zip(arrays, layout.shapes, layout.complex, strict=True):
-            value, shape = recorded(as_array(array).read())
-            if (
-                shape != layout.batch + inner
-                and not math.prod(shape) == self._rows * math.prod(inner) == 1
-            ):
-                raise TracingError(f"its result has shape {shape}, unlike the state")
+        for array, paired in zip(arrays, layout.complex, strict=True):
+            value, _ = recorded(as_array(array).read())
             nodes += as_complex(value) if paired else [_real(value)]
         return [*_checked(nodes[0], fault), *nodes[1:]]
 
@@ -124,9 +120,18 @@ class Calls:
     def jacobian(self, function: Function, params: Mapping[str, object]) -> Jacobian:
         """Its plain zeros are left out of the pattern."""
         layout, width = self._layout, self._width
-        matrix, _ = followed(lambda: self._call(function, params))
+        matrix, fault = followed(lambda: self._call(function, params))
+        if isinstance(matrix, Sparse) and matrix.shape == (width, width) and not layout.batch:
+            from scipy.sparse import identity
+
+            rows, columns = (
+                (abs(matrix.matrix) + identity(width)).tocsr().sorted_indices().nonzero()
+            )
+            entries = Array(np.asarray(matrix.matrix.tocsr()[rows, columns]).ravel())
+            entries = entries if matrix.factor is None else matrix.factor * entries
+            return Jacobian(rows, columns, _checked(_real(recorded(entries.read()).value), fault))
         if isinstance(matrix, Sparse):
-            dense = Array(matrix.matrix.toarray())
+            dense = Sparse(matrix.matrix).toarray()
             matrix = dense if matrix.factor is None else matrix.factor * dense
         matrix = as_array(matrix)
         if any(layout.complex):
@@ -141,7 +146,16 @@ class Calls:
             np.broadcast_to, matrix.reshape(-1, width, width), (self._rows, width, width)
         )
         rows, columns = ((by_row.cells != 0).any(0) | np.eye(width, dtype=bool)).nonzero()
-        return Jacobian(rows, columns, [_real(recorded(by_row[:, rows, columns].read()).value)])
+        entries = by_row[:, rows, columns]
+        return Jacobian(rows, columns, _checked(_real(recorded(entries.read()).value), fault))
+
+
+def _shaped(rates: Array, shape: terms.Shape) -> Array:
+    if rates.shape == shape:
+        return rates
+    if not rates.size == math.prod(shape) == 1:
+        raise TracingError(f"its result has shape {rates.shape}, unlike the state")
+    return as_array(rates.reshape(shape))
 
 
 def _real(value: Node | Complex) -> Node:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optcontrol._core.errors import TracingError
 from optcontrol.backends.llvm.function import NativeFunction
 from optcontrol.graph.derivatives import Jacobian
 from optcontrol.graph.from_callable.rows import one_row
@@ -56,10 +55,7 @@ def traced(traces: Traces) -> Traced:
     values = [*rates, *(law for _, law in feedback), *filter(None, events)]
     nodes, places = [*values, *(jacobian[2:] if jacobian else ())], np.empty((0, rows), int)
     if rows > 1:
-        try:
-            nodes, places = one_row(nodes, rows, size)
-        except RecursionError:
-            raise TracingError("it does too long a chain of operations on the batch") from None
+        nodes, places = one_row(nodes, rows, size)
     program = Program(nodes[: len(values)])
 
     given, terms = (symbolic.parameters, symbolic.signal_terms) if symbolic else (0, 0)

@@ -78,6 +78,8 @@ def _compare_ends(
     for k, column in enumerate(by_row, 1 + size):
         points[..., k] = column
     compiled = found.probe(points.reshape(2 * rows, -1).T, data).T
+    if data[FAULT]:
+        raise TracingError("it would raise, or cannot be traced, at the end of the solution")
     call = partial(_plain_values, model, model.python_values(), compiled.shape)
     expected = call(points)
     error, sizes = abs(compiled - expected).ravel(), abs(expected).ravel()
@@ -86,11 +88,15 @@ def _compare_ends(
     error = error.reshape(expected.shape)
     # A sum may cancel, or the end lie on a switch. Then the function itself varies as much nearby.
     allowed = _AGREEMENT * ops.epsilon * np.nan_to_num(abs(expected), posinf=0).max()
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], (2, *points.shape))
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (3, *points.shape))
+    signs[0] = 1.0
     for nudge in _NUDGE * ops.epsilon * np.concatenate([signs, -signs]):
         nearby = points + nudge * np.where(points, points, 1.0)
         nearby[..., 0] = nearby[..., 0].clip(*np.sort(points[..., 0], axis=0))
-        allowed = np.fmax(allowed, 2 * abs(call(nearby) - expected))
+        data[FAULT] = 0.0
+        found.probe(nearby.reshape(2 * rows, -1).T, data)
+        if not data[FAULT]:  # else a plain call might raise there, or have a side effect
+            allowed = np.fmax(allowed, 2 * abs(call(nearby) - expected))
     alike = (
         (error <= allowed)
         | (compiled == expected)
