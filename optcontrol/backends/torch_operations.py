@@ -89,7 +89,7 @@ class TorchOperations(EagerOperations):
     def _function(self, name: str) -> Callable[..., torch.Tensor]:
         if name in OPERATIONS and OPERATIONS[name].special:
             return partial(_Special.apply, self, name)
-        function: Callable[..., torch.Tensor] = getattr(torch, name)
+        function: Callable[..., torch.Tensor] = getattr(torch, "round" if name == "rint" else name)
         return function
 
     def gate(self, mask: Mask, x: Tensor) -> Vector:

@@ -10,6 +10,7 @@ from itertools import groupby
 
 import sympy as sp
 
+from optcontrol._core.garbage import collector_paused
 from optcontrol.graph.nodes import (
     NAN,
     ONE,
@@ -162,6 +163,7 @@ def to_program(expressions: Iterable[sp.Basic | float], symbols: Iterable[sp.Bas
     return Program(from_sympy(expressions, symbols))
 
 
+@collector_paused()
 def from_sympy(expressions: Iterable[sp.Basic | float], symbols: Iterable[sp.Basic]) -> list[Node]:
     """A scalar for each expression. The symbols are the inputs, in order."""
     convert = _Converter({symbol: stretch("input", k) for k, symbol in enumerate(symbols)})
@@ -257,7 +259,9 @@ class _Converter:
                 below *= self(factor.base) ** -self(factor.exp)
             else:
                 above *= self(factor)
-        return (-above if scale.value == -1 else scale * above) / below
+        if above is ONE:
+            return scale / below
+        return -(above / below) if scale.value == -1 else scale * (above / below)
 
 
 def _number(expression: sp.Expr) -> Node:

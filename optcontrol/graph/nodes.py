@@ -336,6 +336,11 @@ def concat(parts: Iterable[Node]) -> Node:
 
 def segment_sums(x: Node, offsets: Table) -> Node:
     """Element k is the sum of x[offsets[k] : offsets[k + 1]], and 0 if that is empty."""
+    first, last = offsets.values[[0, -1]]
+    if first == last:
+        return broadcast(ZERO, len(offsets) - 1)
+    if last - first < x.size:
+        x, offsets = take(x, Table(np.arange(first, last))), Table(offsets.values - first)
     if offsets.is_range:
         return x
     return _node(("sum", x, offsets), "sum", (x,), len(offsets) - 1, offsets)

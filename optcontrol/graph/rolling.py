@@ -7,7 +7,7 @@ in registers, and are quicker while there are few of them.
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import reduce
 from itertools import pairwise
 from operator import add
@@ -34,17 +34,19 @@ from optcontrol.graph.traversal import ordered, use_counts, with_arguments
 
 _SHORT = 16  # elements in a vector that is always unrolled
 _MOST_UNROLLED = 200_000  # scalars made in order to have fewer loops
-_MOST_SCALARS = 400  # operations that are compiled as they are
+_MOST_SCALARS = 400  # operations for which no vector is kept
+_MOST_STRAIGHT = 2000  # scalar operations that are compiled as they are, and so run the fastest
 _FEWEST_REPEATS = 8
 _DEEPEST_TREE = 24
 _FEWEST_TERMS = 4
 
 
-def compacted(outputs: Sequence[Node], edges: Sequence[int]) -> list[Node]:
+def compacted(outputs: Sequence[Node], edges: Sequence[int], lanes: int = 1) -> list[Node]:
     """The same numbers end to end, as straight-line code if that is short, and else as loops.
 
     A vector repays a loop of its own if it is longer than the loops are many.
-    The inputs lie in separate arrays, which begin at the `edges`.
+    The inputs lie in separate arrays, which begin at the `edges`. With several SIMD `lanes`,
+    passes over memory cost more and there is a batch to repay the compiler, so more stays straight.
     """
     order = ordered(outputs := list(map(number, outputs)))
     sizes = [node.size for node in order if node.size > 1 and node.args]
@@ -52,7 +54,8 @@ def compacted(outputs: Sequence[Node], edges: Sequence[int]) -> list[Node]:
     longest = max(_SHORT, len(sizes)) if sum(sizes) <= _MOST_UNROLLED else _SHORT
     if work <= _MOST_SCALARS and sum(sizes) <= 4 * _MOST_SCALARS:
         longest = 4 * _MOST_SCALARS
-    return _Roller(unrolled(outputs, longest), edges).outputs()
+    outputs = unrolled(outputs, longest)
+    return _Roller(outputs, edges).outputs(_MOST_STRAIGHT * min(lanes, 4))
 
 
 def unrolled(outputs: Sequence[Node], longest: float) -> list[Node]:
@@ -117,8 +120,8 @@ class _Roller:
         self._shapes: dict[Node, int] = {}
         self._roots: set[Node] = set()
 
-    def outputs(self) -> list[Node]:
-        if sum(map(_is_scalar_operation, self._order)) <= _MOST_SCALARS:
+    def outputs(self, most_straight: int) -> list[Node]:
+        if sum(map(_is_scalar_operation, self._order)) <= most_straight:
             return self._outputs
         for group in self._groups():
             self._compute(group)
@@ -186,26 +189,44 @@ class _Roller:
     def _args(self, node: Node) -> Sequence[Node]:
         """Those of a sum or a product by shape, so that their order makes no other kind of tree."""
         if node.op in ("add", "mul"):
-            return sorted(node.args, key=lambda x: -1 if self._is_leaf(x) else self._shapes[x])
+            a, b = node.args
+            if not self._is_leaf(a) and (self._is_leaf(b) or self._shapes[b] < self._shapes[a]):
+                return b, a
         return node.args
 
     def _is_leaf(self, node: Node) -> bool:
         return not node.args or (node in self._roots and not node.boolean)
 
     def _compute(self, group: list[Node]) -> None:
-        if (
-            group[0] in self._terms
-            and sum(len(self._terms[x]) for x in group) > 4 * _FEWEST_REPEATS
-        ):
-            weights, terms = zip(*(term for x in group for term in self._terms[x]), strict=True)
-            offsets = Table(np.cumsum([0, *(len(self._terms[x]) for x in group)]))
-            vector = segment_sums(constants(np.array(weights)) * self._stacked(terms), offsets)
-        elif group[0] not in self._terms and len(group) >= _FEWEST_REPEATS:
-            vector = self._together(group)
+        size = sum(len(self._terms.get(x, ())) for x in group)
+        if size > 4 * _FEWEST_REPEATS:
+            self._sums(group)
+            return
+        if not size and len(group) >= _FEWEST_REPEATS:
+            self._place(group, self._together(group))
         else:
             self._new.update((node, self._alone(node)) for node in group)
-            return
+
+    def _place(self, group: list[Node], vector: Node) -> None:
         self._places.update((node, (vector, k)) for k, node in enumerate(group))
+
+    def _sums(self, group: list[Node]) -> None:
+        """Many short ones with the same weights, as in a stencil, need no table of weights."""
+        alike: dict[tuple[float, ...], list[Node]] = {}
+        for node in group:
+            alike.setdefault(tuple([w for w, _ in self._terms[node]]), []).append(node)
+        weights, most = max(alike.items(), key=lambda item: len(item[1]))
+        if len(weights) <= _SHORT and len(most) >= max(len(group) / 3, 4 * _FEWEST_REPEATS):
+            columns = zip(*([x for _, x in self._terms[node]] for node in most), strict=True)
+            self._place(most, _weighted(zip(weights, map(self._stacked, columns), strict=True)))
+            if others := [node for node in group if node not in self._places]:
+                self._compute(others)
+            return
+        group = sorted(group, key=lambda x: len(self._terms[x]))  # so that branches are predicted
+        weights, terms = zip(*(term for x in group for term in self._terms[x]), strict=True)
+        offsets = Table(np.cumsum([0, *(len(self._terms[x]) for x in group)]))
+        products = constants(np.array(weights)) * self._stacked(terms)
+        self._place(group, segment_sums(products, offsets))
 
     def _together(self, nodes: Sequence[Node]) -> Node:
         columns = zip(*map(self._args, nodes), strict=True)
@@ -216,11 +237,7 @@ class _Roller:
 
     def _alone(self, node: Node) -> Node:
         if node in self._terms:
-            total = ZERO
-            for weight, term in self._terms[node]:
-                value = self._value(term)
-                total = total - value if weight == -1 else total + weight * value
-            return total
+            return _weighted((weight, self._value(term)) for weight, term in self._terms[node])
         return with_arguments(node, list(map(self._value, node.args)))
 
     def _value(self, node: Node) -> Node:
@@ -257,6 +274,13 @@ class _Roller:
             first = self._edges[bisect_right(self._edges, node.start) - 1]
             return stretch("input", first), node.start - first
         return node, 0
+
+
+def _weighted(terms: Iterable[tuple[float, Node]]) -> Node:
+    total = ZERO
+    for weight, term in terms:
+        total = total - term if weight == -1 else total + weight * term
+    return total
 
 
 def _is_scalar_operation(node: Node) -> bool:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
+from optcontrol._core.garbage import collector_paused
 from optcontrol.graph.nodes import Detail, Node, Table, rebuilt
 
 Listing: TypeAlias = tuple[list[tuple[str, list[int], int, Detail]], list[int]]
@@ -73,6 +74,7 @@ def from_listing(listing: Listing) -> list[Node]:
     return [nodes[k] for k in outputs]
 
 
+@collector_paused()
 def digest(outputs: Sequence[Node]) -> str:
     """A name for the graph that is the same in every process."""
     rows, places = listed(outputs)

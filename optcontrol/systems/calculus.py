@@ -1,6 +1,7 @@
 """Real calculus on sympy expressions, whatever their symbols were declared to be."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import sympy as sp
 
@@ -25,6 +26,7 @@ def gradient(expression: sp.Expr, variables: Sequence[sp.Symbol]) -> list[sp.Exp
     ]
 
 
+@lru_cache(maxsize=4096)
 def derivative(expression: sp.Expr, variable: sp.Symbol) -> sp.Expr:
     """Differentiate by one variable, as `gradient` does."""
     return gradient(expression, [variable])[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,9 +58,13 @@ class Known:
     time: sp.Symbol
     parameters: tuple[sp.Symbol, ...]
 
+    @cached_property
+    def symbols(self) -> frozenset[sp.Symbol]:
+        return frozenset((self.time, *self.parameters))
+
     def timed(self, node: sp.Basic) -> bool:
         """Whether it depends on the time, and on nothing that is unknown."""
-        return self.time in node.free_symbols <= {self.time, *self.parameters}
+        return self.time in node.free_symbols <= self.symbols
 
     def switches(self, node: sp.Basic) -> list[Switch]:
         return [switch for switch in switches_in(node) if self.timed(switch.argument)]
@@ -115,7 +119,7 @@ class Known:
     def others(self, expressions: Iterable[sp.Basic]) -> list[sp.Symbol]:
         """The symbols in these whose values are not known."""
         symbols = {x for expression in expressions for x in expression.free_symbols}
-        return sorted(symbols - {self.time, *self.parameters}, key=sp.default_sort_key)
+        return sorted(symbols - self.symbols, key=sp.default_sort_key)
 
 
 @lru_cache(maxsize=64)
@@ -123,6 +127,7 @@ def _ordinary(count: int) -> np.ndarray:
     return 1 / np.sqrt(3.0 + np.arange(count))
 
 
+@lru_cache(maxsize=1024)
 def as_real(expression: sp.Expr) -> sp.Expr:
     """With symbols that sympy knows to be real, so that it can tell the sign."""
     return expression.xreplace({x: sp.Dummy(real=True) for x in expression.free_symbols})

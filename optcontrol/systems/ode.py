@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
+from optcontrol._core.garbage import collector_paused
 from optcontrol.systems.expressions import (
     ENTRIES,
     MATRICES,
@@ -53,6 +54,7 @@ class ODE:
     shape: Shape | None = None
     """That of the states, if they were given as one matrix or base."""
 
+    @collector_paused()
     def __init__(self, rates: Rates, time: sp.Symbol | None = None) -> None:
         items = rates.items() if isinstance(rates, Mapping) else rates
         pairs = list(items) if isinstance(items, Iterable) else []

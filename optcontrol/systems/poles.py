@@ -100,11 +100,11 @@ class Poles:
 
 def _every_branch(known: Known, node: sp.Basic) -> sp.Basic:
     """Where the state chooses between branches, take a sum of them all."""
-    if not node.args or node.free_symbols <= {known.time, *known.parameters}:
+    if not node.args or node.free_symbols <= known.symbols:
         return node
 
     def by_state(*parts: sp.Basic) -> bool:
-        return any(x.free_symbols - {known.time, *known.parameters} for x in parts)
+        return any(x.free_symbols - known.symbols for x in parts)
 
     if isinstance(node, sp.Heaviside):
         return sp.S.One

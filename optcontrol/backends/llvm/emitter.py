@@ -15,6 +15,9 @@ from llvmlite import ir
 from optcontrol.backends.llvm.values import Component, Index, Mask, Number, Scalar
 
 DOUBLE, INTEGER, BIT, POINTER = ir.DoubleType(), ir.IntType(64), ir.IntType(1), ir.PointerType()
+_TABLE_ENTRY = ir.IntType(32)
+_COSTS = {"fadd": 1, "fsub": 1, "fmul": 1, "fdiv": 8, "call": 2}
+_GATHER_COST = 5
 
 
 class _Literal(ir.FormattedConstant):
@@ -25,6 +28,18 @@ class _Literal(ir.FormattedConstant):
 
     def __str__(self) -> str:
         return f"{self.type} {self.constant}"
+
+
+class _LoopNote(ir.MDValue):
+    """Metadata that refers to itself, and so cannot be compared by its content."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+def _mostly_gathers(body: ir.Block) -> bool:
+    """Whether loads through index tables, which are slow in SIMD, outweigh the arithmetic."""
+    gathers = sum(x.opname == "load" and x.type is _TABLE_ENTRY for x in body.instructions)
+    return sum(_COSTS.get(x.opname, 0) for x in body.instructions) < _GATHER_COST * gathers
 
 
 class Emitter:
@@ -202,7 +217,16 @@ class Emitter:
         self.builder.position_at_end(head)
         with self.branch(condition()):
             yield
-            self.builder.branch(head)
+            back = self.builder.branch(head)
+            if _mostly_gathers(back.parent):
+                back.set_metadata("llvm.loop", self._scalar_loop())
+
+    def _scalar_loop(self) -> ir.MDValue:
+        """Asks that a loop be kept out of SIMD lanes. LLVM wants the note to begin with itself."""
+        hint = self.module.add_metadata(["llvm.loop.vectorize.width", _TABLE_ENTRY(1)])
+        note = _LoopNote(self.module, [hint], name=str(len(self.module.metadata)))
+        note.operands = note, hint
+        return note
 
     def loop(self, start: Index | int, stop: Index | int) -> Iterator[Index]:
         """`range` at run time: the body of a `for` over this is traced once."""
@@ -243,7 +267,7 @@ class Emitter:
         first, step = int(values[0]), int(values[1] - values[0]) if len(values) > 1 else 0
         if (np.diff(values) == step).all():
             return lambda i: first + i * step if step else first
-        table, kind = self.table(values.astype(np.int32)), ir.IntType(32)
+        table, kind = self.table(values.astype(np.int32)), _TABLE_ENTRY
 
         def read(i: Index | int) -> Index | int:
             if isinstance(i, int):

@@ -17,6 +17,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
+from optcontrol._core.garbage import collector_paused
 from optcontrol.backends.llvm import disk_cache, special
 from optcontrol.backends.llvm.emitter import Emitter
 
@@ -82,7 +83,7 @@ class NativeCode:
     """
 
     def __init__(self, key: str, write: Callable[[], tuple[Emitter, Facts]]) -> None:
-        with COMPILING:
+        with COMPILING, collector_paused():
             key = _toolchain() + key
             entry = disk_cache.read(key)
             if entry is None:
@@ -98,7 +99,8 @@ class NativeCode:
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:
-        return int(self._engine.get_function_address(name))
+        with COMPILING:  # llvmlite locks each call, and a fork must not find it locked
+            return int(self._engine.get_function_address(name))
 
 
 def _compile(emitter: Emitter, facts: Facts) -> bytes:
@@ -114,9 +116,9 @@ def _compile(emitter: Emitter, facts: Facts) -> bytes:
 
 def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine, vectorize_loops: bool) -> None:
     """Straight-line code needs only its variables put in registers, which is quick to do."""
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_vectorization, tuning.slp_vectorization, tuning.loop_unrolling = True, False, False
-    tuning.loop_interleaving = False
+    tuning.loop_interleaving = False  # it makes a third more code, which runs no faster
     builder = llvm.create_pass_builder(machine, tuning)
     if vectorize_loops:
         passes = builder.getModulePassManager()

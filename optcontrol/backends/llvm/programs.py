@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from optcontrol.graph.rolling import compacted
 _INLINE_LIMIT = 100  # operations in a program; a longer one stays a function
 _STACK_LIMIT = 2048  # numbers of scratch memory
 _SHORT_SUM = 8  # terms, which are unrolled so that the loop around them runs in SIMD lanes
+_SHORTEST_RUN = 8  # elements on average, that repay a loop of their own
 
 
 class Subroutines:
@@ -39,7 +40,7 @@ class Subroutines:
         self.ops, self.emitter = ops, emitter
         self.edges = [0, *accumulate(sizes[:-1])]
         self.places = np.arange(program.size) if places is None else places
-        self.schedule = schedule = Schedule(compacted(program.outputs, self.edges))
+        self.schedule = schedule = Schedule(compacted(program.outputs, self.edges, emitter.lanes))
         on_stack = schedule.scratch_size * emitter.lanes <= _STACK_LIMIT
         self._scratch = Array.allocate(emitter, schedule.scratch_size or 1, on_stack)
         emitter.has_long_loops |= schedule.has_loops
@@ -79,6 +80,8 @@ class _Position(NamedTuple):
     row: Index | int
     column: Index | int = 0
     width: int = 1
+    taken: Mapping[Node, Index | int] = {}
+    """For some of the nodes that take elements, the index that they take here."""
 
     @property
     def flat(self) -> Index | int:
@@ -161,8 +164,8 @@ class _Piece:
             array[place(index)] = self._as_number(value)
 
         def each() -> None:
-            for i in self._emitter.loop(0, node.size):
-                store(i, self._element(node, _Position(i), statement.fills))
+            for at in self._positions(node, statement.fills):
+                store(at.row, self._element(node, at, statement.fills))
 
         if node.size == 1:
             store(0, self._scalar(node))
@@ -170,6 +173,30 @@ class _Piece:
             self._loop(node, partial(self._sum, node, store) if node.op == "sum" else each)
         else:
             each()
+
+    def _positions(self, vector: Node, compute: bool) -> Iterator[_Position]:
+        """Loop over a vector, a run at a time if its indices are evenly spaced in long runs.
+
+        The rows of a grid are such runs. Inside one, loads need no table and fill SIMD lanes.
+        """
+        emitter, stored = self._emitter, self._schedule.places
+        inner = [x for x in self._schedule.fused(vector) if x not in stored]
+        nodes = [*inner, vector] if compute or vector not in stored else []
+        takes = [x for x in nodes if x.op == "take" and x.size > 1 and x.args[0].size > 1]
+        steps = np.array([np.diff(x.table) for x in takes]).reshape(-1, vector.size - 1)
+        strides = np.sort(steps)[:, steps.shape[1] // 2]
+        starts = np.append(0, 1 + np.flatnonzero((steps != strides[:, None]).any(0)))
+        if not 1 < len(starts) <= vector.size / _SHORTEST_RUN:
+            yield from map(_Position, emitter.loop(0, vector.size))
+            return
+        for run in emitter.loop(0, len(starts)):
+            tables = starts, np.diff(starts, append=vector.size), *(x.table[starts] for x in takes)
+            start, length, *firsts = (emitter.lookup(table)(run) for table in tables)
+            for k in emitter.loop(0, length):
+                indices = (
+                    first + k * step for first, step in zip(firsts, strides.tolist(), strict=True)
+                )
+                yield _Position(start + k, taken=dict(zip(takes, indices, strict=True)))
 
     def _loop(self, node: Node, write: Callable[[], None]) -> None:
         """Calls to the C library keep a loop out of SIMD lanes, so series are tried first."""
@@ -214,6 +241,8 @@ class _Piece:
 
     def _index(self, take: Node, at: _Position) -> Index | int:
         """A matrix of indices is often a column plus a row, which need little or no table."""
+        if take in at.taken:
+            return at.taken[take]
         lookup, indices = self._emitter.lookup, take.table.reshape(-1, at.width)
         across = indices[0] - indices[0, 0]
         if (indices == indices[:, :1] + across).all():

@@ -33,7 +33,8 @@ def identity(stage: Stage, equations: Equations) -> Hashable:
     if name := _BUILT_IN.get(id(stepper)):
         return name
     if is_built_in(stepper):
-        return stepper
+        # A stepper's own repr leaves out its interpolation.
+        return stepper, getattr(stepper, "interpolation", None)
     ops, traits = Transcript(), stepper.traits
     t, y, dt, rtol, atol, y0, earliest, latest = ops.several(8, "given")
     context = Context(rtol, atol, stage.plan.adaptive, ops.tally(), y0, earliest, latest)
