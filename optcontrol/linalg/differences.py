@@ -37,6 +37,15 @@ def differenced_jacobian(
     return DenseMatrix(ops, changes / steps[..., None, :])
 
 
+def forward_jacobian(
+    ops: EagerOperations, function: Callable[[Any], Any], y: np.ndarray
+) -> DenseMatrix:
+    """By first-order differences, at a state (n,): half the calls, and half of float64's digits."""
+    steps = (y + outward_steps(ops, y, ops.epsilon**0.5)) - y
+    moved = np.array([function(state) for state in y + np.diag(steps)])
+    return DenseMatrix(ops, (moved - function(y)).T / steps)
+
+
 class SparseDifferences:
     """Differences that move together the columns of a pattern that have no row in common.
 

@@ -24,11 +24,12 @@ class KeptJacobian:
     component and differs each time, with two calls of the function.
     """
 
-    def __init__(self, matrix: DenseMatrix, y: np.ndarray) -> None:
+    def __init__(self, matrix: DenseMatrix, exact_at: np.ndarray | None = None) -> None:
+        """At the state `exact_at`, no better one could be had."""
         self._matrix = matrix
         self._solvers: dict[Block, tuple[Scalar, BlockSolver]] = {}
-        self._known_at, self._known_up_to = y, math.inf
-        self._phases = self._stride = _GOLDEN * np.arange(1, len(y) + 1) % 1
+        self._known_at, self._known_up_to = exact_at, math.inf
+        self._phases = self._stride = _GOLDEN * np.arange(1, len(matrix.entries) + 1) % 1
 
     def shifted(self, h: Scalar, block: Block) -> BlockSolver:
         last = self._solvers.get(block)

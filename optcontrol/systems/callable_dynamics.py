@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from optcontrol._core.arrays import as_array
 from optcontrol._core.types import Array, ArrayLike
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector
-from optcontrol.linalg.differences import differenced_jacobian
+from optcontrol.linalg.differences import differenced_jacobian, forward_jacobian
+from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.linalg.reuse import KeptJacobian
 from optcontrol.linalg.sparse import SparseJacobian, is_sparse
 from optcontrol.systems.callables import CallableHamiltonian
@@ -69,17 +70,21 @@ class CallableDynamics(Dynamics):
     def newton_jacobian(
         self, t: Scalar, y: Any, terms: SignalTerms, rtol: float, shift: Shift | None
     ) -> tuple[Jacobian, Mask]:
-        """One trajectory keeps a matrix of differences, which costs two calls for each column."""
+        """One trajectory keeps a matrix of differences, which costs calls for each column.
+
+        A new one is of first order, unless the problem is too stiff for so few digits.
+        """
         single = self.ops is FLOAT64 and not self.layout.batch
-        if shift is None or not single or callable(self.given_jacobian):
+        if shift is None or not single or callable(self.given_jacobian) or len(y) > DENSE_LIMIT:
             return self.jacobian(t, y, terms, rtol), True
-        if self._kept and self._kept[0].serves(lambda x: self.rate(t, x, terms), y, *shift):
-            return self._kept[0], False
-        jacobian = self.jacobian(t, y, terms, rtol)
-        if not isinstance(jacobian, DenseMatrix):
-            return jacobian, True
-        self._kept[:] = [KeptJacobian(jacobian, y)]
-        return self._kept[0], True
+        kept = self._kept
+        rate = partial(self.rate, t, terms=terms)
+        if kept and kept[0].serves(rate, y, *shift):
+            return kept[0], False
+        kept[:] = [KeptJacobian(forward_jacobian(self.ops, rate, y))]
+        if not kept[0].serves(rate, y, *shift):
+            kept[0] = KeptJacobian(cast(DenseMatrix, self.jacobian(t, y, terms, rtol)), y)
+        return kept[0], True
 
     def jacobian(self, t: Scalar, y: Any, terms: SignalTerms, rtol: float) -> Jacobian:
         ops, layout = self.ops, self.layout

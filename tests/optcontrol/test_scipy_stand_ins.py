@@ -151,6 +151,22 @@ def test_a_complex_state(method):
     assert [result.y[0, -1], *result.sol(0.5)] == pytest.approx(np.exp([1j, 0.5j]))
 
 
+def test_a_result_is_broadcast_and_cast_to_the_state():
+    ours, theirs = both(lambda t, y: 1, (0, 1), [0, 2], t_eval=[1])
+    assert ours.y == pytest.approx(theirs.y)
+    with pytest.warns(np.exceptions.ComplexWarning):
+        ours, theirs = both(lambda t, y: 1j * 1j * y, (0, 1), [1], t_eval=[1], **TIGHT)
+    assert ours.y == pytest.approx(theirs.y)
+    with pytest.raises(TypeError, match="return statement"):
+        oc.solve_ivp(lambda t, y: None, (0, 1), [1])
+
+
+def test_a_division_by_zero_in_the_time_is_a_failure_and_not_an_exception():
+    with np.errstate(all="ignore"):
+        ours, _ = both(lambda t, y: [1 / (1 - t)], (0, 1), [0], **TIGHT)
+    assert ours.status == -1
+
+
 def test_a_vectorized_function_gets_columns():
     def columns(t, y):
         return np.vstack([y[1, :], -y[0, :]])

@@ -125,6 +125,7 @@ def solve_ivp(
     if solution is None:
         if method in _MULTISTEP and not own and (method == "BDF" or state.dtype.kind != "c"):
             return on_scipy(reason)
+        field = _eager_field(field, (), state) if vectorized else _eager_field(fun, args, state)
         jacobian = eager_jacobian(field, state, args, options)
         solution = solve(field, span, state, backend="numpy", jacobian=jacobian, **settings)
     result = from_solution(solution, times, events is not None)
@@ -146,3 +147,22 @@ def _field(fun: Function, args: tuple[object, ...], vectorized: bool) -> Functio
     if vectorized:
         return lambda t, y: np.asarray(fun(t, y[:, None], *args)).reshape(-1)
     return arguments.with_args(fun, args)
+
+
+def _eager_field(fun: Function, args: tuple[object, ...], y0: np.ndarray) -> Function:
+    """Call it as scipy does, at a numpy time, and broadcast and cast its result to the state.
+
+    So a division by zero in the time gives ∞ and a shorter step, where Python's floats would raise.
+    """
+    shape, dtype, float64, asarray = y0.shape, y0.dtype, np.float64, np.asarray
+
+    def field(t: float, y: np.ndarray) -> ArrayLike:
+        value = fun(float64(t), y, *args)
+        rate = asarray(value)
+        if rate.dtype is dtype and rate.shape == shape:
+            return rate
+        if rate.dtype.kind in "biufc" and (rate.size == 1 or rate.shape in (shape, (1, *shape))):
+            return np.broadcast_to(rate.reshape(-1), shape).astype(dtype)
+        return value  # `solve` says what is wrong with it
+
+    return field
