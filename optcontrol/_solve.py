@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,28 +18,40 @@ from optcontrol.integrate.run import Run, Show
 from optcontrol.steppers.base import Stepper
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from concurrent.futures import Executor
+
+    from optcontrol._core.types import ArrayLike, Span
+    from optcontrol.integrate.output.solution import States
+    from optcontrol.integrate.posing.options import (
+        EventLike,
+        GivenJacobian,
+        InitialState,
+        Parameters,
+        Tolerance,
+    )
+    from optcontrol.systems.callables import System
 
 
 def solve(
-    system: Any,
-    t_span: Any,
-    y0: Any,
+    system: System,
+    t_span: Span,
+    y0: InitialState,
     *,
     method: str | Stepper = "auto",
     dt: float | None = None,
-    rtol: Any = None,
-    atol: Any = None,
+    rtol: Tolerance | None = None,
+    atol: Tolerance | None = None,
     first_step: float | None = None,
     min_step: float | None = None,
     max_step: float | None = None,
     max_steps: float | None = None,
-    t_eval: Any = None,
+    t_eval: ArrayLike | None = None,
     dense: bool = False,
-    events: Any = None,
-    breakpoints: Any = None,
-    params: Mapping[Any, Any] | None = None,
-    jacobian: Callable[..., Any] | str | None = None,
+    events: EventLike | Sequence[EventLike] | None = None,
+    breakpoints: ArrayLike | None = None,
+    params: Parameters | None = None,
+    jacobian: GivenJacobian | None = None,
     batch_dims: int | None = None,
     backend: str = "auto",
     gradient: str = "auto",
@@ -50,7 +61,7 @@ def solve(
     lanes: int | None = None,
     executor: Executor | None = None,
     chunks: int | None = None,
-    **unknown: Any,
+    **unknown: object,
 ) -> Solution:
     """Integrate y′ = f(t, y) over `t_span` from `y0`.
 
@@ -115,18 +126,18 @@ def solve(
 
 
 def step(
-    system: Any,
-    t: Any,
-    y: Any,
-    dt: Any,
+    system: System,
+    t: ArrayLike,
+    y: InitialState,
+    dt: ArrayLike,
     *,
     method: str | Stepper = "rk4",
-    params: Mapping[Any, Any] | None = None,
-    jacobian: Callable[..., Any] | str | None = None,
+    params: Parameters | None = None,
+    jacobian: GivenJacobian | None = None,
     batch_dims: int | None = None,
     backend: str = "auto",
     check: bool = True,
-) -> Any:
+) -> States:
     """The state after one step from (t, y). `dt` is negative to go backward.
 
     The other arguments are those of `solve`. With `check=False` a result that is not finite is
@@ -152,7 +163,7 @@ def step(
     return problem.model.layout.unpack(_checked(problem, _run(problem, t_span)).y)
 
 
-def _widened(time: Any) -> Any:
+def _widened(time: ArrayLike) -> Any:
     """In float64, so that a sum of times loses nothing."""
     if isinstance(time, (float, int)):
         return float(time)
@@ -162,7 +173,7 @@ def _widened(time: Any) -> Any:
     return array if array.ndim else float(array)
 
 
-def dispatch(problem: Problem, t_span: Any, show: Show) -> Run:
+def dispatch(problem: Problem, t_span: Span, show: Show) -> Run:
     """Run a problem in this process. The run's states are arrays of the kind that the user gave."""
     method = problem.options.method
     if isinstance(method, str) and ":" in method:
@@ -172,7 +183,7 @@ def dispatch(problem: Problem, t_span: Any, show: Show) -> Run:
     return run_stepper(problem, t_span, show)
 
 
-def _run(problem: Problem, t_span: Any) -> Run:
+def _run(problem: Problem, t_span: Span) -> Run:
     drive: Drive = dispatch
     if problem.options.executor is not None:
         from optcontrol.parallel.executor import run_on_executor

@@ -7,7 +7,7 @@ much as a hundred compiled steps, so the last one that a system had is kept.
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -37,7 +37,8 @@ class _Last(NamedTuple):
 
 def _key(t_span: object, options: Options) -> list[Hashable] | None:
     """The span and the options but `params`, if they are all plain numbers and names."""
-    key, times = [*options], options.t_eval
+    key: list[Any] = [*options]
+    times = options.t_eval
     key[_TIMES], key[_PARAMS] = times is None, None
     if type(times) is np.ndarray and times.size <= _MOST_TIMES:
         key += times.tobytes(), times.dtype.str, times.ndim

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from operator import attrgetter, methodcaller
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,20 @@ from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Records, Run
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from matplotlib.axes import Axes
+
+    from optcontrol._core.types import Array, ArrayLike, Key, Span, State
+
+# The values of the arguments decide these types: a tensor among the parameters makes tensors, and
+# an array there makes a batch. A union would have every script narrow each result before use.
+Values: TypeAlias = Any
+"""A numpy array, or a tensor if any input was one."""
+States: TypeAlias = Any
+"""`Values` shaped like y0, after any leading axes. A tuple of them if y0 was a tuple."""
+PerRow: TypeAlias = Any
+"""One number for a single trajectory, and an array with the batch's shape for a batch."""
 
 _COUNTS = attrgetter("status", "steps", "rejected", "evaluations", "jacobians", "factorizations")
 _ITEM = methodcaller("item")
@@ -27,15 +40,18 @@ _STATUSES = {int(status): status for status in Status}
 class Stats:
     """The work done. Counts are per row: integers, or arrays with the batch's shape."""
 
-    steps: Any
-    rejected: Any
-    evaluations: Any
+    steps: PerRow
+    """The accepted steps."""
+    rejected: PerRow
+    """The attempts that were thrown away."""
+    evaluations: PerRow
     """Calls of the field by the method, without those that only make a Jacobian."""
     methods: tuple[str, ...]
     """The steppers used, in order."""
     backend: str
-    jacobians: Any = 0
-    factorizations: Any = 0
+    """What ran the steps, such as "llvm", "numpy" or "torch"."""
+    jacobians: PerRow = 0
+    factorizations: PerRow = 0
     """The linear systems prepared by an implicit method: for `radau5`, two at a time."""
     eager_reason: str | None = None
     """Why a function of numpy arrays was not compiled, with its line."""
@@ -51,14 +67,19 @@ class Solution:
     it happened.
     """
 
-    t: Any
-    y: Any
-    t_final: Any
-    y_final: Any
-    status: Any
+    t: Values
+    """The output times (k,), or (k, *batch) for the ends of a span that differs by row."""
+    y: States
+    """The states at those times, (k, *y0.shape)."""
+    t_final: PerRow
+    """The time at which each row stopped."""
+    y_final: States
+    """The state in which each row stopped."""
+    status: PerRow
+    """Why each row stopped: a `Status`, or for a batch an array of their integer values."""
     stats: Stats
-    t_events: list[Any]
-    y_events: list[Any]
+    t_events: list[Values]
+    y_events: list[States]
     event_rows: list[np.ndarray]
     _model: Model = field(repr=False)
     _dense: DenseOutput | None = field(repr=False)
@@ -68,17 +89,17 @@ class Solution:
         """Whether every row reached its end or a terminal event."""
         return bool(np.all(self.status >= 0))
 
-    def __getitem__(self, expression: Any) -> Any:
+    def __getitem__(self, expression: Key | Sequence[Key]) -> Values:
         if isinstance(expression, tuple | list):
             return tuple(self[item] for item in expression)
         return self._model.evaluate(expression, self.t, self.y)
 
-    def __call__(self, times: Any) -> Any:
+    def __call__(self, times: ArrayLike) -> States:
         if self._dense is None:
             raise ValueError("Solve with dense=True to evaluate the solution at any time.")
         return self._dense(times)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_model": self._model.for_reading()}
 
     def __repr__(self) -> str:
@@ -93,14 +114,14 @@ class Solution:
             f"{'' if self.success else ', with failures'}>"
         )
 
-    def plot(self, *expressions: Any, ax: Axes | None = None) -> Axes:
+    def plot(self, *expressions: Key, ax: Axes | None = None) -> Axes:
         """Draw the states, or the given expressions, against time."""
         from optcontrol.integrate.output.plotting import plot_solution
 
         return plot_solution(self, self._model, expressions, ax)
 
 
-def assemble(problem: Problem, run: Run, t_span: Any) -> Solution:
+def assemble(problem: Problem, run: Run, t_span: Span) -> Solution:
     """Give a run the user's shapes. Its states are already arrays of the user's kind."""
     model = problem.model
     layout, ops, batch = model.layout, model.layout.ops, model.layout.batch
@@ -138,7 +159,7 @@ def assemble(problem: Problem, run: Run, t_span: Any) -> Solution:
     )
 
 
-def _outputs(problem: Problem, run: Run) -> tuple[Any, Any]:
+def _outputs(problem: Problem, run: Run) -> tuple[Array, Array]:
     """The output times, and the states (times, rows, n)."""
     layout, y0, (t0, t1) = problem.model.layout, problem.model.y0, problem.settings[:2]
     ops, join = layout.ops, layout.ops.xp.concatenate
@@ -163,7 +184,7 @@ def _outputs(problem: Problem, run: Run) -> tuple[Any, Any]:
     )
 
 
-def _with_gradient(problem: Problem, t: Any, t_span: Any) -> Any:
+def _with_gradient(problem: Problem, t: Array, t_span: Span) -> Array:
     """Tie the output times to the tensors that they came from."""
     ops = problem.model.layout.ops
 
@@ -181,7 +202,7 @@ def _with_gradient(problem: Problem, t: Any, t_span: Any) -> Any:
     return ops.xp.stack([t[0] + start, t[1] + end])
 
 
-def _events(model: Model, run: Run) -> tuple[list[Any], list[Any], list[np.ndarray]]:
+def _events(model: Model, run: Run) -> tuple[list[Array], list[State], list[np.ndarray]]:
     if not model.events:
         return [], [], []
     layout = model.layout

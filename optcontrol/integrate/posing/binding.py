@@ -6,21 +6,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, TypeGuard
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import as_array, is_complex, is_tensor
-from optcontrol._core.types import Array, ArrayLike
+from optcontrol._core.types import Array, ArrayLike, Key
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.posing.keys import Block, Keys
+from optcontrol.integrate.posing.options import Parameters
 from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols
 from optcontrol.systems.layout import operations_for
 from optcontrol.systems.ode import ODE, as_written, plain_symbol
 from optcontrol.systems.signals import Feedback, Signal
 from optcontrol.systems.symbolic import SymbolicEquations
+
+Bound: TypeAlias = "float | Array | Signal | Feedback"
+"""The checked value of one scalar parameter. An array broadcasts against the batch."""
 
 _VARYING = (Signal, Feedback)
 
@@ -52,7 +56,7 @@ def _more_parameter_keys(system: ODE, others: tuple[sp.Expr, ...]) -> Keys:
     return Keys(map(plain_symbol, written), "parameter")
 
 
-def require_value(values: Mapping[sp.Symbol, Any], symbol: sp.Symbol) -> Any:
+def require_value(values: Mapping[sp.Symbol, Bound], symbol: sp.Symbol) -> Bound:
     if symbol not in values:
         raise ValueError(
             f"The parameter {symbol} has no value. Give params={{{symbol}: …}}, or if it is the "
@@ -62,8 +66,8 @@ def require_value(values: Mapping[sp.Symbol, Any], symbol: sp.Symbol) -> Any:
 
 
 def bind_parameters(
-    system: ODE, params: Mapping[Any, Any], events: Sequence[Event]
-) -> tuple[SymbolicEquations, dict[sp.Symbol, Any]]:
+    system: ODE, params: Mapping[Key, Any], events: Sequence[Event]
+) -> tuple[SymbolicEquations, dict[sp.Symbol, Bound]]:
     """The equations with these events and kinds of parameter, and the values by plain symbol."""
     if not (params or events):
         return system.equations, {}
@@ -102,10 +106,10 @@ def _is_mixed(value: object) -> TypeGuard[list[object] | tuple[object, ...]]:
     )
 
 
-def _values(system: ODE, params: Mapping[Any, Any], keys: Keys) -> dict[sp.Symbol, Any]:
+def _values(system: ODE, params: Parameters, keys: Keys) -> dict[sp.Symbol, Bound]:
     """An entry that is given alone overrides its array's."""
-    wholes: dict[sp.Symbol, object] = {}
-    values = {}
+    wholes: dict[sp.Symbol, Bound] = {}
+    values: dict[sp.Symbol, Bound] = {}
     for key, value in params.items():
         found = keys[key]
         if not isinstance(found, Block):
@@ -140,7 +144,7 @@ def _unstacked(columns: Array) -> Iterable[Array | float]:
     return list(map(float, columns.tolist()))
 
 
-def _parameter_value(system: ODE, key: Any, value: Any) -> Any:
+def _parameter_value(system: ODE, key: Key, value: Any) -> Any:
     if isinstance(value, (float, int)):
         return float(value)
     if isinstance(value, Signal):
@@ -203,7 +207,7 @@ def _specialised(
     )
 
 
-def initial_state(system: ODE, y0: Any, values: dict[sp.Symbol, Any], t0: Any) -> Any:
+def initial_state(system: ODE, y0: Any, values: Mapping[sp.Symbol, Bound], t0: ArrayLike) -> Array:
     size = len(system.states)
     if hasattr(y0, "items"):
         y0 = _from_dict(system, y0, values, t0)
@@ -223,12 +227,14 @@ def initial_state(system: ODE, y0: Any, values: dict[sp.Symbol, Any], t0: Any) -
     return y0
 
 
-def _require_real(parts: Iterable[Any]) -> None:
+def _require_real(parts: Iterable[Array]) -> None:
     if any(map(is_complex, parts)):
         raise TypeError("y0 is complex, but symbolic systems are real. Use a callable.")
 
 
-def _from_dict(system: ODE, y0: Mapping[Any, Any], values: Mapping[sp.Symbol, Any], t0: Any) -> Any:
+def _from_dict(
+    system: ODE, y0: Mapping[Key, ArrayLike], values: Mapping[sp.Symbol, Bound], t0: ArrayLike
+) -> Array:
     """States by symbol, name or array. Velocities may stand in for the momenta."""
     keys, states = state_keys(system), system.equations.states
     wholes: dict[sp.Symbol, Array | float] = {}
@@ -281,7 +287,7 @@ def _tensors(values: Iterable[object]) -> list[Array]:
     return [x for x in values if type(x) is not float and is_tensor(x)]
 
 
-def common_batch(batch: tuple[int, ...], shapes: Sequence[Any]) -> tuple[int, ...]:
+def common_batch(batch: tuple[int, ...], shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     try:
         return np.broadcast_shapes(batch, *shapes)
     except ValueError:

@@ -12,16 +12,18 @@ import numpy as np
 
 from optcontrol._core.arrays import as_array, to_host
 from optcontrol._core.errors import TracingError
-from optcontrol._core.types import Floats
+from optcontrol._core.types import Array, Floats, Key
 from optcontrol.backends.eager import EagerOperations
+from optcontrol.backends.operations import Scalar
 from optcontrol.integrate.events import Event, EventFunction
+from optcontrol.integrate.posing.options import GivenJacobian, InitialState, Parameters
 from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.systems.callable_dynamics import (
     CallableDynamics,
     HamiltonianDynamics,
     SemilinearDynamics,
 )
-from optcontrol.systems.callables import CallableHamiltonian, Semilinear
+from optcontrol.systems.callables import CallableHamiltonian, Semilinear, System
 from optcontrol.systems.dynamics import Dynamics
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.layout import FLOAT64, Layout
@@ -112,7 +114,7 @@ class Model(ABC):
     def eager(self) -> tuple[Dynamics, list[EventFunction]]:
         """The field and the event functions on the layout's back end."""
 
-    def evaluate(self, expression: Any, t: Any, y: Any) -> Any:
+    def evaluate(self, expression: Key, t: Array, y: Array) -> Array:
         """An expression at times (k,) or (k, *batch), and states (k, *batch, n)."""
         raise TypeError(
             "Only the solution of a symbolic system can be indexed; use sol.y, whose first axis "
@@ -149,20 +151,20 @@ class CallableModel(Model):
     system: Any
     layout: Layout
     y0: Any
-    params: Mapping[str, Any]
+    params: Parameters
     events: Sequence[Event]
     signals: Sequence[Signal]
-    jacobian: Any
+    jacobian: GivenJacobian | None
 
     @classmethod
     def of(
         cls,
-        system: Any,
-        y0: Any,
-        params: Mapping[Any, Any],
+        system: System,
+        y0: InitialState,
+        params: Parameters,
         events: Sequence[Event],
         batch_dims: int,
-        jacobian: Any,
+        jacobian: GivenJacobian | None,
     ) -> CallableModel:
         if not (callable(system) or isinstance(system, Semilinear)):
             raise TypeError(
@@ -234,11 +236,11 @@ class CallableModel(Model):
         return [dynamics.rate, *events]
 
 
-def _is(value: Any, word: str) -> bool:
+def _is(value: GivenJacobian, word: str) -> bool:
     return isinstance(value, str) and value == word
 
 
-def per_row(layout: Layout, function: Callable[[Any, Any], Any], what: str) -> Callable[..., Any]:
+def per_row(layout: Layout, function: Callable[..., Any], what: str) -> Callable[..., Scalar]:
     """A user's function of (t, y), as a function from the solver's values to a scalar."""
     if (
         layout.ops is FLOAT64
@@ -247,7 +249,7 @@ def per_row(layout: Layout, function: Callable[[Any, Any], Any], what: str) -> C
         and not layout.batch
     ):
 
-        def single(t: float, y: np.ndarray, *_: object) -> Any:
+        def single(t: float, y: np.ndarray, *_: object) -> Scalar:
             value = function(t, y.copy())
             return float(value) if isinstance(value, float) else layout.per_row(value, what)
 

@@ -5,12 +5,31 @@ from __future__ import annotations
 import math
 import sys
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from optcontrol._core.naming import unknown
 from optcontrol.steppers.base import Stepper
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+    from concurrent.futures import Executor
+
+    import sympy as sp
+    from scipy.sparse import sparray
+
+    from optcontrol._core.types import ArrayLike, Key, StateLike
+    from optcontrol.integrate.events import Event
+
+InitialState: TypeAlias = "StateLike | Mapping[Key, object]"
+"""A dict that mixes numbers and arrays is one of objects to a type checker."""
+Parameters: TypeAlias = "Mapping[Key, object]"
+"""An `ODE` takes numbers, arrays, signals and feedback, and a callable whatever it likes."""
+Tolerance: TypeAlias = "ArrayLike | tuple[ArrayLike, ...]"
+"""One number, one for each component, or either for each part of a tuple state."""
+EventLike: TypeAlias = "Event | sp.Basic | Callable[..., ArrayLike]"
+GivenJacobian: TypeAlias = "Callable[..., ArrayLike | sparray] | str"
 
 _CHOICES = {
     "backend": ("auto", "llvm", "numpy", "torch"),
@@ -26,15 +45,15 @@ class Options(NamedTuple):
     method: str | Stepper = "auto"
     dt: float | None = None
     rtol: Any = None
-    atol: Any = None
+    atol: Tolerance | None = None
     max_step: float | None = None
     max_steps: float | None = None
     t_eval: Any = None
     dense: bool = False
-    events: Any = None
-    breakpoints: Any = None
-    params: Any = None
-    jacobian: Any = None
+    events: EventLike | Sequence[EventLike] | None = None
+    breakpoints: ArrayLike | None = None
+    params: Parameters | None = None
+    jacobian: GivenJacobian | None = None
     batch_dims: int | None = None
     backend: str = "auto"
     gradient: str = "auto"
@@ -42,7 +61,7 @@ class Options(NamedTuple):
     progress: bool = False
     threads: int | None = None
     lanes: int | None = None
-    executor: Any = None
+    executor: Executor | None = None
     chunks: int | None = None
     first_step: float | None = None
     min_step: float | None = None

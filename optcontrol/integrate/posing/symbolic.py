@@ -12,10 +12,12 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import is_sympy, is_tensor, to_host
+from optcontrol._core.types import Array, Floats, Key
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.events import Event, EventFunction
 from optcontrol.integrate.posing.binding import (
+    Bound,
     bind_parameters,
     common_batch,
     initial_state,
@@ -23,6 +25,7 @@ from optcontrol.integrate.posing.binding import (
 )
 from optcontrol.integrate.posing.keys import Keys
 from optcontrol.integrate.posing.models import Compiled, Model, PythonFunctions, per_row
+from optcontrol.integrate.posing.options import InitialState, Parameters
 from optcontrol.integrate.posing.schedule import Segments, extent
 from optcontrol.systems.dynamics import Dynamics, GraphDynamics
 from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols, read_shape
@@ -50,10 +53,10 @@ class SymbolicModel(Model):
     def of(
         cls,
         system: ODE,
-        y0: Any,
-        params: Mapping[Any, Any],
+        y0: InitialState,
+        params: Parameters,
         events: Sequence[Event],
-        times: Sequence[Any],
+        times: Sequence[float | Array],
     ) -> SymbolicModel:
         """`times` are the ends of the span as given, which can widen the batch or need autograd."""
         equations, values = bind_parameters(system, params, events)
@@ -118,7 +121,7 @@ class SymbolicModel(Model):
     def for_reading(self) -> SymbolicModel:
         return replace(self, events=())
 
-    def by_row(self, symbol: sp.Symbol) -> Any:
+    def by_row(self, symbol: sp.Symbol) -> Floats:
         """A constant parameter on the host: a float, or one value for each row."""
         value = self.values[symbol]
         return (
@@ -198,7 +201,7 @@ class SymbolicModel(Model):
         values = [np.broadcast_to(self.by_row(x), rows)[row] for x in hazards.parameters]
         return hazards.pole_near(values, t, t1)
 
-    def evaluate(self, expression: Any, t: Any, y: Any) -> Any:
+    def evaluate(self, expression: Key, t: Array, y: Array) -> Array:
         """An array's own axes come last."""
         system = self.system
         if isinstance(expression, str):
@@ -211,7 +214,7 @@ class SymbolicModel(Model):
             return columns[0]
         return self.layout.ops.xp.stack(columns, -1).reshape(*y.shape[:-1], *shape)
 
-    def _columns(self, expressions: list[sp.Expr], t: Any, y: Any) -> list[Any]:
+    def _columns(self, expressions: list[sp.Expr], t: Array, y: Array) -> list[Any]:
         ops, equations = self.layout.ops, self.equations
         places = {x: k for k, x in enumerate(equations.states)}
         if all(x in places for x in expressions):
@@ -234,7 +237,7 @@ class SymbolicModel(Model):
             for x, value in zip(expressions, values, strict=True)
         ]
 
-    def _along(self, value: Any, t: Any, y: Any) -> Any:
+    def _along(self, value: Bound, t: Array, y: Array) -> Array:
         """A parameter's values along a trajectory."""
         layout, ops = self.layout, self.layout.ops
         if isinstance(value, Signal):
