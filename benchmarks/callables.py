@@ -224,12 +224,14 @@ print(sol.y[:, -1])
 def python(script, folder):
     """What a script prints in a fresh process, whose kernels are cached in the folder."""
     environment = os.environ | {"OPTCONTROL_CACHE_DIR": folder}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     command = [sys.executable, "-c", script]
     return subprocess.run(command, check=True, env=environment, stdout=subprocess.PIPE).stdout
 
 
 def script():
     with tempfile.TemporaryDirectory() as folder:
+        python("import optcontrol", folder)
         started = time.perf_counter()
         python(SCRIPT.format("optcontrol"), folder)
         first = time.perf_counter() - started
