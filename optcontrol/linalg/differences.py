@@ -65,7 +65,7 @@ class SparseDifferences:
         self._columns = np.repeat(np.arange(len(groups)), np.diff(self._pattern.indptr))
 
     def __call__(
-        self, ops: EagerOperations, function: Callable[[Any], Any], y: np.ndarray
+        self, ops: EagerOperations, function: Callable[[np.ndarray], np.ndarray], y: np.ndarray
     ) -> sparray:
         """The Jacobian of a function at a real state (n,)."""
         groups, columns, jacobian = self._groups, self._columns, self._pattern.astype(float)
@@ -91,7 +91,7 @@ def _differences(
     function: Callable[[Any], Any],
     y: Array,
     directions: Iterable[Array],
-) -> tuple[Any, Any]:
+) -> tuple[Array, Array]:
     """Return J (direction · steps) for each direction, as (…, n, directions), and the steps.
 
     Two steps away from zero give second order without crossing the edge of a domain such as y ≥ 0.

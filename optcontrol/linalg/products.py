@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ class Linearized:
             )
             self.value = function(self._x)
 
-    def _pull_back(self, output: Tensor, x: Tensor, v: Tensor, **options: Any) -> Tensor | None:
+    def _pull_back(self, output: Tensor, x: Tensor, v: Tensor, **options: bool) -> Tensor | None:
         options.setdefault("create_graph", self._record and torch.is_grad_enabled())
         if not output.requires_grad:
             return None

@@ -14,6 +14,7 @@ from optcontrol._core.arrays import to_host
 from optcontrol._core.errors import SolverError, Status
 from optcontrol._solve import solve
 from optcontrol.compat.torchdiffeq.methods import (
+    MethodOptions,
     adaptive_arguments,
     check_options,
     fixed_arguments,
@@ -187,12 +188,12 @@ def _check(func: Function, y0: Tensors, t: Tensor, has_event: bool) -> None:
         )
 
 
-def _grid(func: Function, y0: Tensors, t: Tensor, options: Mapping[str, Any]) -> Tensor:
-    if options.get("grid_constructor") is None:
+def _grid(func: Function, y0: Tensors, t: Tensor, options: MethodOptions) -> Tensor:
+    if (constructor := options.get("grid_constructor")) is None:
         return t
     if options.get("step_size") is not None:
         raise ValueError("Give step_size or grid_constructor, not both.")
-    grid = options["grid_constructor"](func, y0, t)
+    grid = constructor(func, y0, t)
     if grid[0] != t[0] or grid[-1] != t[-1]:
         raise ValueError("The grid from grid_constructor must run from t[0] to t[-1].")
     return grid
@@ -205,19 +206,20 @@ def _integrate(
     rtols: list[Tolerance],
     atols: list[Any],
     method: str | Stepper | None,
-    options: Mapping[str, Any] | None,
+    given: Mapping[str, Any] | None,
     event_fn: Condition | None,
     gradient: str,
 ) -> Any:
     """The tightest tolerances hold. Any atol after the first is a number."""
-    method, options = method or "dopri5", options or {}
-    check_options(method, options)
+    method = method or "dopri5"
+    options = check_options(method, given or {})
     _check(func, y0, t, event_fn is not None)
     layout, fixed, times = Layout.of(y0, 0), is_fixed(method, options), to_host(t)
     if event_fn is not None:
-        if fixed and options.get("step_size") is None:
+        step_size = options.get("step_size")
+        if fixed and step_size is None:
             raise ValueError("With event_fn, a fixed-step method needs the option 'step_size'.")
-        wait = _MOST_FIXED_STEPS * float(options["step_size"]) if fixed else _LONGEST_WAIT
+        wait = _MOST_FIXED_STEPS * float(step_size) if step_size else _LONGEST_WAIT
         times = times[0] + np.array([0, np.copysign(wait, times[1] - times[0])])
     if fixed:
         arguments = fixed_arguments(

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 import numpy as np
 
 from optcontrol._core.arrays import to_host
 from optcontrol._core.naming import unknown
-from optcontrol._core.types import Array
+from optcontrol._core.types import Array, ArrayLike
 from optcontrol.backends.operations import Scalar, Vector
 from optcontrol.steppers.base import Memory, Step, Stepper, Wrapper
 from optcontrol.steppers.field import Field
@@ -37,6 +37,24 @@ _NAMES = dict.fromkeys(
 _TUNING = ("first_step", "safety", "ifactor", "dfactor", "dtype")
 _ADAPTIVE = ("step_t", "jump_t", "max_step", "min_step", "max_num_steps", "norm", *_TUNING)
 _FIXED = ("step_size", "interp", "norm")
+
+
+class MethodOptions(TypedDict, total=False):
+    """The options that are read. Those that only tune torchdiffeq's controller are not."""
+
+    step_size: float | None
+    grid_constructor: Callable[..., Tensor] | None
+    interp: str
+    perturb: bool
+    max_order: int
+    max_iters: int
+    step_t: ArrayLike | None
+    jump_t: ArrayLike | None
+    min_step: float | None
+    max_step: float | None
+    max_num_steps: int | None
+    norm: Callable[..., Tensor] | None
+    solver: str
 
 
 @dataclass(frozen=True)
@@ -78,7 +96,8 @@ class _Normed(Wrapper):
         return step._replace(error=scale * ratio)
 
 
-def check_options(method: str | Stepper, options: Mapping[str, Any]) -> None:
+def check_options(method: str | Stepper, options: Mapping[str, Any]) -> MethodOptions:
+    """Return the options, if the method takes them all and their values are valid."""
     if isinstance(method, str) and ":" not in method and method not in _NAMES:
         raise ValueError(unknown("method", method, _NAMES))
     known: tuple[str, ...]
@@ -104,9 +123,10 @@ def check_options(method: str | Stepper, options: Mapping[str, Any]) -> None:
         )
     if (interp := options.get("interp", "linear")) not in ("linear", "cubic"):
         raise ValueError(unknown("interp", interp, ("linear", "cubic")))
+    return cast(MethodOptions, options)
 
 
-def is_fixed(method: str | Stepper, options: Mapping[str, Any]) -> bool:
+def is_fixed(method: str | Stepper, options: MethodOptions) -> bool:
     return method in (*_ON_GRID, *_ADAMS) or options.get("step_size") is not None
 
 
@@ -116,9 +136,7 @@ def _torchdiffeq_stepper(name: str) -> Any:
     return METHODS[name]
 
 
-def fixed_arguments(
-    method: str | Stepper, options: Mapping[str, Any], grid: Array
-) -> dict[str, Any]:
+def fixed_arguments(method: str | Stepper, options: MethodOptions, grid: Array) -> dict[str, Any]:
     """The steps are `step_size` long, or without it lie between the times of the grid."""
     times, step_size = to_host(grid), options.get("step_size")
     span = float(times.min()), float(times.max())
@@ -126,7 +144,7 @@ def fixed_arguments(
         raise ValueError("step_size carries no gradient. Differentiate by t instead.")
     dt, breakpoints = None if step_size is None else float(step_size), None
     if method in _ADAMS:
-        tuning = {name: options[name] for name in ("max_order", "max_iters") if name in options}
+        tuning = {name: x for name, x in options.items() if name in ("max_order", "max_iters")}
         stepper = replace(_torchdiffeq_stepper(method), **{"max_order": 12} | tuning)
         if dt is None:
             dt = (span[1] - span[0]) / max(len(times) - 1, 1) or 1.0
@@ -148,7 +166,7 @@ def fixed_arguments(
 
 
 def adaptive_arguments(
-    method: str | Stepper, options: Mapping[str, Any], outputs: int, layout: Layout | None
+    method: str | Stepper, options: MethodOptions, outputs: int, layout: Layout | None
 ) -> dict[str, Any]:
     """The option `norm` is applied if there is a layout to give it the state in."""
     if method == "scipy_solver":
@@ -157,12 +175,12 @@ def adaptive_arguments(
         method = _torchdiffeq_stepper(str(method))
     elif method == "dopri8":
         method = "dop853"
-    if layout and options.get("norm") is not None:
+    if layout and (norm := options.get("norm")) is not None:
         if isinstance(method, str) and method not in STEPPERS:
             raise ValueError(f"{method} cannot take the option 'norm'; 'dopri5' can.")
-        method = _Normed(get_stepper(method), options["norm"], layout)
+        method = _Normed(get_stepper(method), norm, layout)
     stops = [
-        to_host(options[k]).ravel() for k in ("step_t", "jump_t") if options.get(k) is not None
+        to_host(x).ravel() for x in (options.get("step_t"), options.get("jump_t")) if x is not None
     ]
     most, longest = options.get("max_num_steps"), options.get("max_step")
     return {

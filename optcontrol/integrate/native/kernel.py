@@ -156,7 +156,7 @@ class _Writer:
             saved = Variable(emitter, started, place).store(started)
             slots[FRESH] = 0.0
         chunk = max(1, _LOG_CHUNK // (size + 2))
-        logs: dict[str, Any] = {name: getattr(ports, name) for name in self._logs_in_use()}
+        logs: dict[str, buffers.Log] = {name: getattr(ports, name) for name in self._logs_in_use()}
 
         def may_go_on() -> Mask:
             budget.set(budget.get() - 1)

@@ -6,13 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from optcontrol._core.arrays import as_array, to_host
 from optcontrol._core.errors import TracingError
-from optcontrol._core.types import Array, Floats, Key
+from optcontrol._core.types import Array, Floats, Key, State
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Scalar
 from optcontrol.integrate.events import Event, EventFunction
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from optcontrol.systems.hazards import Stops
 
 Function = Callable[..., object]
+_Result = TypeVar("_Result")
 
 
 class Compiled(NamedTuple):
@@ -195,11 +196,11 @@ class CallableModel(Model):
     def for_reading(self) -> CallableModel:
         return replace(self, system=None, params={}, events=(), jacobian=None)
 
-    def _bind(self, function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    def _bind(self, function: Callable[..., _Result]) -> Callable[[Scalar, State], _Result]:
         if not self.params:
             return function
 
-        def value(given: Any, t: Any, y: Any) -> Any:
+        def value(given: object, t: Any, y: State) -> object:
             if isinstance(given, Signal):
                 if not self.layout.batch:
                     return self.layout.ops.array(given(t))
