@@ -51,6 +51,10 @@ class SymbolicEquations:
         return self.time, *self.parameters, *self.signal_terms, *self.states
 
     @cached_property
+    def parameter_set(self) -> frozenset[sp.Symbol]:
+        return frozenset(self.parameters)
+
+    @cached_property
     def graph(self) -> Equations:
         rates, events = (tuple(from_sympy(x, self.inputs)) for x in (self.rates, self.events))
         return Equations(rates, events, len(self.parameters), len(self.signal_terms), self)

@@ -27,6 +27,7 @@ Bound: TypeAlias = "float | Array | Signal | Feedback"
 """The checked value of one scalar parameter. An array broadcasts against the batch."""
 
 _VARYING = (Signal, Feedback)
+_NUMBERS = frozenset({float, int, np.float64})
 
 
 def state_keys(system: ODE) -> Keys:
@@ -56,13 +57,13 @@ def _more_parameter_keys(system: ODE, others: tuple[sp.Expr, ...]) -> Keys:
     return Keys(map(plain_symbol, written), "parameter")
 
 
-def require_value(values: Mapping[sp.Symbol, Bound], symbol: sp.Symbol) -> Bound:
-    if symbol not in values:
+def require_values(equations: SymbolicEquations, values: Mapping[sp.Symbol, Bound]) -> None:
+    if not equations.parameter_set <= set(values):
+        symbol = next(x for x in equations.parameters if x not in values)
         raise ValueError(
             f"The parameter {symbol} has no value. Give params={{{symbol}: …}}, or if it is the "
             f"time, say time={symbol} when you make the system."
         )
-    return values[symbol]
 
 
 def bind_parameters(
@@ -75,14 +76,20 @@ def bind_parameters(
         system.in_symbols(e.condition) for e in events if isinstance(e.condition, sp.Basic)
     )
     varying: tuple[tuple[sp.Symbol, int | sp.Expr | None], ...] = ()
-    if set(map(type, params.values())) <= {float}:
+    if (kinds := set(map(type, params.values()))) <= _NUMBERS:
         keys = _parameter_keys(system, conditions)
         # Sets and dicts hand on their hashes, so the usual case runs no Python for a parameter.
-        values = dict(params) if set(params) <= keys.plain else _values(system, params, keys)
+        if not set(params) <= keys.plain:
+            values = _values(system, params, keys)
+        elif kinds <= {float}:
+            values = dict(params)
+        else:
+            values = dict(zip(params, map(float, params.values()), strict=True))
     else:
         laws = (law for value in params.values() for law in _laws(system, value))
         values = _values(system, params, _parameter_keys(system, (*conditions, *laws)))
-        varying = tuple((x, _form(v)) for x, v in values.items() if isinstance(v, _VARYING))
+        if any(issubclass(kind, _VARYING) for kind in set(map(type, values.values()))):
+            varying = tuple((x, _form(v)) for x, v in values.items() if isinstance(v, _VARYING))
     if not (varying or conditions):
         return system.equations, values
     return _specialised(system.equations, varying, conditions), values
@@ -237,6 +244,9 @@ def _from_dict(
 ) -> Array:
     """States by symbol, name or array. Velocities may stand in for the momenta."""
     keys, states = state_keys(system), system.equations.states
+    tensors = _tensors([*values.values(), t0])
+    if not tensors and tuple(y0) == states and _NUMBERS.issuperset(map(type, y0.values())):
+        return np.array([*y0.values()], float)
     wholes: dict[sp.Symbol, Array | float] = {}
     given: dict[sp.Expr, Any] = {}
     for key, value in y0.items():
@@ -245,10 +255,9 @@ def _from_dict(
             _require_real([array])
             wholes.update(zip(found.symbols, _unstacked(array), strict=True))
         else:
-            given[found] = value if type(value) in (float, int) else _as_numbers(value)
+            given[found] = value if type(value) in _NUMBERS else _as_numbers(value)
     given = wholes | given
-    tensors = _tensors([*values.values(), t0])
-    if not tensors and set(map(type, given.values())) <= {float, int}:
+    if not tensors and _NUMBERS.issuperset(map(type, given.values())):
         with suppress(KeyError):
             if len(given) == len(states):
                 return np.array([given[x] for x in states], float)
@@ -283,8 +292,8 @@ def _from_dict(
     return ops.xp.stack(columns, -1)
 
 
-def _tensors(values: Iterable[object]) -> list[Array]:
-    return [x for x in values if type(x) is not float and is_tensor(x)]
+def _tensors(values: Sequence[object]) -> list[Array]:
+    return [] if _NUMBERS.issuperset(map(type, values)) else list(filter(is_tensor, values))
 
 
 def common_batch(batch: tuple[int, ...], shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:

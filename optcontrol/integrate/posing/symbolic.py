@@ -21,7 +21,7 @@ from optcontrol.integrate.posing.binding import (
     bind_parameters,
     common_batch,
     initial_state,
-    require_value,
+    require_values,
 )
 from optcontrol.integrate.posing.keys import Keys
 from optcontrol.integrate.posing.models import Compiled, Model, PythonFunctions, per_row
@@ -60,11 +60,10 @@ class SymbolicModel(Model):
     ) -> SymbolicModel:
         """`times` are the ends of the span as given, which can widen the batch or need autograd."""
         equations, values = bind_parameters(system, params, events)
-        signals = [x for x in values.values() if isinstance(x, Signal)]
-        for symbol in equations.parameters:
-            require_value(values, symbol)
-        y0 = initial_state(system, y0, values, times[0])
         numbers = {float}.issuperset(map(type, values.values()))
+        signals = [] if numbers else [x for x in values.values() if isinstance(x, Signal)]
+        require_values(equations, values)
+        y0 = initial_state(system, y0, values, times[0])
         arrays = [
             x for x in (times if numbers else (*values.values(), *times)) if hasattr(x, "shape")
         ]
