@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import sympy as sp
 import torch
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from scipy.linalg import expm, solve_continuous_are
 
@@ -77,6 +78,8 @@ def test_a_batch_goes_in_the_leading_axes():
     assert_allclose(sol["X"][-1], exact, rtol=1e-6)
     assert_allclose(sol[A * X][0, 1, 2], 4 * MATRIX @ START)
     assert_allclose(sol[X.T * X], (sol.y**2).sum(-1))
+    labels = sol.plot(X, ax=Figure().subplots()).get_legend_handles_labels()[1]
+    assert labels == ["$X$[0]", "$X$[1]"]
 
 
 @pytest.mark.parametrize("backend", ["llvm", "torch"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -11,7 +12,7 @@ from matplotlib.axes import Axes
 
 from optcontrol._core.arrays import to_host
 from optcontrol._core.trajectory import Trajectory
-from optcontrol._core.types import Key
+from optcontrol._core.types import Array, Key
 from optcontrol.integrate.posing.models import Model
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 
@@ -27,7 +28,8 @@ def plot_solution(
     t, rows = to_host(solution.t), model.layout.rows
     if isinstance(model, SymbolicModel) or expressions:
         shown = expressions or model.system.states[:_MOST_CURVES]  # type: ignore[attr-defined]
-        curves = [(math_label(expression), solution[expression]) for expression in shown]
+        leading = 1 + len(model.layout.batch)
+        curves = [curve for x in shown for curve in _by_entry(x, solution[x], leading)]
     else:
         parts = [x.real.reshape(len(t), rows, -1) for x in model.layout.parts(solution.y)]
         columns = [part[..., i] for part in parts for i in range(part.shape[-1])[:_MOST_CURVES]]
@@ -42,6 +44,12 @@ def plot_solution(
         if handle is not None:
             handle.set_alpha(1)
     return ax
+
+
+def _by_entry(expression: Key, values: Array, leading: int) -> list[tuple[str, Array]]:
+    """A label and a curve, or for an array one of each for its first entries."""
+    label, places = math_label(expression), islice(np.ndindex(values.shape[leading:]), _MOST_CURVES)
+    return [(f"{label}{list(k) or ''}", values[(..., *k)]) for k in places]
 
 
 def math_label(expression: Key) -> str:
