@@ -49,9 +49,10 @@ class Matrix:
         """The zero matrix with room for these entries, and their positions in it."""
         rows, columns = (np.append(0, indices) for indices in pattern)
         rank: Callable[[Integer], Integer] = lambda i: i  # noqa: E731
-        if size > _REORDER_LIMIT and (ranks := _narrower_band(size, rows, columns)) is not None:
+        lower, upper, ranks = band_of(size, pattern)
+        if ranks is not None:
             rows, columns, rank = ranks[rows], ranks[columns], emitter.lookup(ranks)
-        matrix = cls(emitter, size, int((rows - columns).max()), int((columns - rows).max()), rank)
+        matrix = cls(emitter, size, lower, upper, rank)
         return matrix.clear(), matrix.position(rows, columns)[1:]
 
     def position(self, i: _Indices, j: _Indices) -> _Indices:
@@ -174,6 +175,14 @@ class Matrix:
             return self._separated(x, stages)
 
         return solve
+
+
+def band_of(size: int, pattern: Pattern) -> tuple[int, int, np.ndarray | None]:
+    """The diagonals below and above the main one, and each index's rank if they are reordered."""
+    rows, columns = (np.append(0, indices) for indices in pattern)
+    ranks = _narrower_band(size, rows, columns) if size > _REORDER_LIMIT else None
+    offsets = rows - columns if ranks is None else ranks[rows] - ranks[columns]
+    return int(offsets.max()), -int(offsets.min()), ranks
 
 
 def _narrower_band(size: int, rows: np.ndarray, columns: np.ndarray) -> np.ndarray | None:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 _LARGEST_DENSE = 64  # entries of a matrix whose zeros are not looked for
 _LARGEST_SYSTEM = 12
+_BLOCK, _MOST_PRODUCTS = 8, 2**15  # from this side and this work on, BLAS wins by using its cache
 _LARGEST_PROBED, _WIDEST_PROBED = 2048, 128  # columns of a linear map, and entries in a row
 
 
@@ -73,6 +74,10 @@ def matmul(a: Held, b: Held) -> Held:
         return matmul(as_array(a) * 1.0, b) != 0
     if isinstance(left, np.ndarray) and len(right.shape) <= 2 and _is_mostly_zero(left):
         return _sparse_product(_Rows.of(left), recorded(right))
+    if len(left.shape) > 1 < len(right.shape):
+        sides = (*left.shape[-2:], right.shape[-1])
+        if min(sides) >= _BLOCK and math.prod(sides) >= _MOST_PRODUCTS * current.get().rows:
+            raise TracingError("numpy multiplies matrices of this size sooner")
     x, y = recorded(left), recorded(right)
     if len(y.shape) == 1:
         products = terms.elementwise("multiply", (x, y))

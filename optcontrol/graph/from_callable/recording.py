@@ -56,6 +56,8 @@ class Recording:
         """Why no further path is followed. The next branch raises it, which names its line."""
         self.fault = ZERO
         """It is not zero where Python would have raised on this path."""
+        self.rows = 1
+        """Of the batch that is being traced."""
         self.paths = 0
         self.first_error: Exception | None = None
 

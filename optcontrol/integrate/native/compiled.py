@@ -98,6 +98,8 @@ class _Job:
         """The time, status and counts (7, rows) of these rows, and their states (rows, n)."""
         state = None
         for stage in stages(self.problem):
+            if self.compiled.check:
+                self.compiled.check(stage.stepper)
             kernel = kernel_for(self.compiled.equations, stage, self.lanes)
             state = self._start(kernel, first, last) if state is None else _hand_over(state, kernel)
             self.names[stage.name] = None

@@ -18,6 +18,7 @@ from optcontrol.backends.operations import Scalar
 from optcontrol.integrate.events import Event, EventFunction
 from optcontrol.integrate.posing.options import GivenJacobian, InitialState, Parameters
 from optcontrol.linalg.krylov import DENSE_LIMIT
+from optcontrol.steppers.base import Stepper
 from optcontrol.systems.callable_dynamics import (
     CallableDynamics,
     HamiltonianDynamics,
@@ -47,6 +48,8 @@ class Compiled(NamedTuple):
     """Each is a float, or has one value for each row."""
     data: np.ndarray | None = None
     """The numbers that all rows share."""
+    check: Callable[[Stepper], None] | None = None
+    """It sees each stepper before that is compiled, and may refuse it by raising."""
 
 
 class PythonFunctions(NamedTuple):

@@ -16,7 +16,7 @@ from optcontrol.graph.derivatives import Jacobian
 from optcontrol.graph.from_callable import lookups, terms
 from optcontrol.graph.from_callable.algebra import Sparse
 from optcontrol.graph.from_callable.lifting import BY_TYPE, lift
-from optcontrol.graph.from_callable.recording import check_size
+from optcontrol.graph.from_callable.recording import check_size, current
 from optcontrol.graph.from_callable.rules import Complex, as_complex
 from optcontrol.graph.from_callable.terms import Term, recorded
 from optcontrol.graph.from_callable.trace import followed
@@ -50,6 +50,7 @@ class Calls:
     def __init__(self, layout: Layout, width: int) -> None:
         self._layout, self._rows, self._width = layout, layout.rows, width
         check_size(self._rows * width)
+        current.get().rows = self._rows
 
     def _time(self) -> Held:
         layout = self._layout

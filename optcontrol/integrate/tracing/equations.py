@@ -15,6 +15,7 @@ from optcontrol.graph.from_callable.rows import one_row
 from optcontrol.graph.nodes import Node, Table, stretch
 from optcontrol.graph.program import Program
 from optcontrol.graph.traversal import ordered, substituted
+from optcontrol.integrate.tracing.costs import Costs
 from optcontrol.systems.equations import Equations
 
 
@@ -41,6 +42,10 @@ class Traced:
     """(parameters, rows): where those are in the data."""
     values: Program
     """What the Python functions give, from a row's time, its states and those parameters."""
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.equations)
 
     @cached_property
     def probe(self) -> NativeFunction:

@@ -18,7 +18,10 @@ from optcontrol.integrate.native.identity import is_built_in
 from optcontrol.integrate.posing.models import Compiled, Model
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run, Show
+from optcontrol.integrate.specialized import SpecializedDriver
+from optcontrol.integrate.state import TOO_MANY_STEPS
 from optcontrol.integrate.tracing.calls import Calls
+from optcontrol.integrate.tracing.costs import EAGER_STEPS
 from optcontrol.integrate.tracing.equations import Traced, Traces, traced
 
 _AGREEMENT = 2.0**22  # rounding units of the largest value, by which the two may differ
@@ -26,7 +29,7 @@ _NUDGE = 2.0**12  # rounding units of the time and the state
 
 
 def run_traced(problem: Problem, show: Show) -> Run:
-    """The run's states are in float64.
+    """A compiled run's states are in float64.
 
     Raises:
         TracingError: Before any side effect, if the compiled code would not do as Python does.
@@ -39,8 +42,12 @@ def run_traced(problem: Problem, show: Show) -> Run:
     found, data = traced(traces), recording.data()
     by_row = list(data[found.parameter_places]) if len(found.parameter_places) else []
     parameters = [*(written.parameters if written else ()), *by_row]
+    check = None if problem.options.backend == "llvm" else found.costs.check
+    pure = recording.first_error is None
+    if check and found.costs.compiles_slowly and pure and (short := _if_short(problem)):
+        return short
     try:
-        run = run_compiled(problem, Compiled(found.equations, parameters, data), show)
+        run = run_compiled(problem, Compiled(found.equations, parameters, data, check), show)
     except ValueError as error:
         raise TracingError(str(error)) from error
     if data[FAULT]:
@@ -50,6 +57,17 @@ def run_traced(problem: Problem, show: Show) -> Run:
     with np.errstate(all="ignore"):
         _compare_ends(problem, run, found, data, by_row)
     return run
+
+
+def _if_short(problem: Problem) -> Run | None:
+    """The eager run, if that is over before compiling would be."""
+    if problem.model.layout.batch:
+        return None
+    settings = problem.settings._replace(max_steps=min(problem.settings.max_steps, EAGER_STEPS))
+    run = SpecializedDriver(problem._replace(settings=settings)).run(None)
+    if TOO_MANY_STEPS in run.status and problem.settings.max_steps > EAGER_STEPS:
+        return None
+    return run._replace(eager_reason="it is too long to compile for so few steps")
 
 
 def _traces(model: Model, written: Compiled | None) -> Traces:

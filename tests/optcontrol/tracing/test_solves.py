@@ -11,6 +11,7 @@ from scipy import interpolate, sparse
 
 import optcontrol as oc
 from optcontrol.backends.llvm.function import NativeFunction
+from optcontrol.integrate.tracing import costs
 
 from .probing import Probe, assert_faithful
 
@@ -224,3 +225,22 @@ def chain(t, y):
 @pytest.mark.parametrize(("y0", "batch_dims"), [(np.zeros(1), 0), (np.zeros((2, 1)), 1)])
 def test_a_deep_graph_needs_no_recursion(y0, batch_dims):
     assert_faithful(chain, y0, batch_dims, count=2)
+
+
+def test_a_long_function_is_compiled_only_for_a_long_solve(monkeypatch):
+    monkeypatch.setattr(costs, "_MOST_OPERATIONS", 1)
+    field = lambda t, y: [y[1] * y[1] / y[1], -y[0]]  # noqa: E731
+    short = oc.solve(field, (0, 1), [1.0, 1.0], method="tsit5")
+    assert "so few steps" in short.stats.eager_reason
+    eager = oc.solve(field, (0, 1), [1.0, 1.0], method="tsit5", backend="numpy")
+    np.testing.assert_array_equal(short.y, eager.y)
+    compiled(field, (0, 100), [1.0, 1.0], method="tsit5")
+    compiled(field, (0, 1), [1.0, 1.0], method="tsit5", backend="llvm")
+
+
+def test_large_dense_algebra_is_left_to_numpy():
+    matrix = RNG.normal(size=(250, 250)) / 50
+    stiff = oc.solve(lambda t, y: matrix @ y, (0, 1), matrix[0], method="rodas4", dt=1)
+    assert "diagonals" in stiff.stats.eager_reason
+    product = oc.solve(lambda t, y: matrix @ y, (0, 1), matrix[:, :20], method="euler", dt=1)
+    assert "multiplies matrices" in product.stats.eager_reason
