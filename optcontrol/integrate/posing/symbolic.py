@@ -100,6 +100,8 @@ class SymbolicModel(Model):
                 0.0 if isinstance(given[x], Feedback) else self.by_row(x)
                 for x in equations.parameters
             ]
+            if not self.layout.batch:
+                values = [np.asarray(x).item() for x in values]
         return Compiled(equations.graph, values)
 
     def python_functions(self) -> PythonFunctions:
