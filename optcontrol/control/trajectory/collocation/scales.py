@@ -11,7 +11,7 @@ from optcontrol.backends.llvm.function import NativeFunction
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path, evenly, magnitudes
-from optcontrol.graph.derivatives import gradients
+from optcontrol.graph.derivatives import jacobian
 from optcontrol.graph.from_sympy import from_sympy
 from optcontrol.graph.program import Program
 
@@ -63,8 +63,10 @@ def _needed(
     A state that carries none is as large as the controls can make it, but no larger than another.
     """
     n, count = len(instance.problem.states), len(points)
-    slopes = abs(instance.derived(_jacobian)(instance.columns(times, points))).max(1)
-    gains = np.where(slopes > 1e-12, slopes, 0).reshape(n, count) * (times[-1] - times[0])
+    places, entries = instance.derived(_jacobian)
+    slopes = np.zeros((n, count))
+    slopes[places] = abs(entries(instance.columns(times, points))).max(1)
+    gains = np.where(slopes > 1e-12, slopes, 0) * (times[-1] - times[0])
     ranges = np.where(unknown, 0, np.ptp(points, axis=1))
     for _ in range(n):
         drives = (gains > 0) & (ranges[:n, None] > 0)
@@ -77,8 +79,8 @@ def _needed(
     return ranges
 
 
-def _jacobian(problem: ControlProblem) -> NativeFunction:
+def _jacobian(problem: ControlProblem) -> tuple[tuple[np.ndarray, np.ndarray], NativeFunction]:
     variables = (*problem.states, *problem.controls)
     symbols = (*variables, problem.time, *problem.parameters)
-    rows = gradients(from_sympy(problem.rates, symbols), range(len(variables)))
-    return NativeFunction(Program([slope for row in rows for slope in row]), len(symbols))
+    rows, columns, entries = jacobian(from_sympy(problem.rates, symbols), range(len(variables)))
+    return (rows, columns), NativeFunction(Program(entries), len(symbols))

@@ -92,10 +92,16 @@ class EndConditions:
             border = by_end(rate(cost) + running)
             curvature = [[*row, x] for row, x in zip(curvature, border, strict=False)] + [border]
         second = substituted([x for row in (*curvature, *map(by_end, ends)) for x in row], laws)
-        self._function = NativeFunction(Program(first + second), count, lanes=1)
+        entries = first + second  # most are constants, which are not worth compiling
+        self._constants = np.array([x.value or 0.0 for x in entries])
+        self._varying = np.flatnonzero([x.value is None for x in entries])
+        self._function = NativeFunction(
+            Program([entries[k] for k in self._varying]), count, lanes=1
+        )
         self._split, self._widths = len(first), (1 + len(unknowns), len(curvature))
 
     def __call__(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows (condition, its gradient); and the end's Hessian above its constraints' normals."""
-        results, (first, second) = self._function(columns), self._widths
+        results, (first, second) = self._constants.copy(), self._widths
+        results[self._varying] = self._function(columns)
         return results[: self._split].reshape(-1, first), results[self._split :].reshape(-1, second)
