@@ -138,7 +138,9 @@ class _Writer:
             else [Vector.read(slots, equations.parameters, FIRST_PARAMETER)]
         )
         if equations.parameters > UNROLL_LIMIT:
+            has_long_loops = emitter.has_long_loops  # this one copy does not repay the optimiser
             parameters[0].in_memory()  # here, once, and not at each call of the field
+            emitter.has_long_loops = has_long_loops
         dynamics = GraphDynamics(LLVMOperations(emitter, self._data), equations, parameters)
         events = [partial(dynamics.scalar, program) for program in equations.event_programs]
         loop = Loop(dynamics, events, self._stepper, self._plan, settings, ports, y)
