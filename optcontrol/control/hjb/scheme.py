@@ -194,18 +194,18 @@ class Marcher:
 
     def _ghost_passes(self, u: np.ndarray) -> list[list[_Pass]]:
         """Those within each slab, and then those along the first axis, which need all slabs."""
-        slabs = u.reshape(-1, self._strides[0])[GHOSTS:]
         axes = range(len(self._strides) - 1, 0, -1)
         within = [
-            [fill for axis in axes for fill in self._bind_ghosts(slabs[first:last], axis)]
-            for first, last in self._slabs
+            [fill for axis in axes for fill in self._bind_ghosts(u, axis, slice(*slab))]
+            for slab in self._slabs
         ]
-        return [*within, self._bind_ghosts(u, 0)]
+        return [*within, self._bind_ghosts(u, 0, slice(None))]
 
-    def _bind_ghosts(self, u: np.ndarray, axis: int) -> list[_Pass]:
-        along, stride = self._grid.axes[axis], self._strides[axis]
-        lines = u.reshape(-1, along.size + 2 * GHOSTS, stride).swapaxes(0, 1)
-        lines = lines[..., 0] if stride == 1 else lines
+    def _bind_ghosts(self, u: np.ndarray, axis: int, slab: slice) -> list[_Pass]:
+        """At the nodes of the earlier axes, and at the nodes and ghosts of the later ones."""
+        along, later = self._grid.axes[axis], [-1] * (self._strides[axis] > 1)
+        block = u.reshape(*self._grid.padded_shape[: axis + 1], *later)[self._inside[:axis]]
+        lines = np.moveaxis(block[slab], axis, 0)
         if along.periodic:
             sources = [lines[-2 * GHOSTS : -GHOSTS], lines[GHOSTS : 2 * GHOSTS]]
             return [bind(wrapping(), sources, [lines[:GHOSTS], lines[-GHOSTS:]])]
