@@ -34,6 +34,7 @@ _MOST_MESHES = 25
 _LEEWAY = 100  # tolerances by which the initial state may break a constraint, as in a closed loop
 _MISLEADING = 0.2  # a solution with such errors is a worse start than the guess
 _STALLS = 5  # meshes on which the solver may stop short of its tolerance
+_RUNAWAY = 10  # times its scale
 _ESCAPES = 2  # attempts to leave a saddle point
 _DEEPER = 4  # tolerances that other wells must save, to be worth a visit
 _MOVES = 12  # meshes on which its leaps may move, before the errors are looked at again
@@ -65,6 +66,11 @@ class Solved(NamedTuple):
     @property
     def converged(self) -> bool:
         return self.iterate.outcome is Outcome.OPTIMAL
+
+    @property
+    def runaway(self) -> bool:
+        """Whether it stalled far beyond its scales, as on a spike that only this mesh rewards."""
+        return self.iterate.stalled and bool(abs(self.iterate.x).max() > _RUNAWAY)
 
 
 @dataclass(frozen=True)
@@ -230,12 +236,15 @@ class Collocation:
         return tried[-1] if tried[-1].converged or not self.budget.left else tried[0]
 
     def _until_converged(self, attempts: Iterator[Solved | None]) -> list[Solved]:
+        """The last is the one to go on from. A runaway serves only if no other converges."""
         tried = []
         for solved in filter(None, attempts):
             tried.append(solved)
-            if solved.converged or not self.budget.left:
+            if solved.converged and not solved.runaway:
+                return tried
+            if not self.budget.left:
                 break
-        return tried
+        return tried + [x for x in tried if x.converged][:1]
 
     def _continued_from(self, narrower: Instance, edges: np.ndarray, guess: Path) -> Solved | None:
         """Solve with less freedom, and then from there with all of it."""
