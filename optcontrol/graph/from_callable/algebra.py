@@ -124,6 +124,10 @@ def einsum(subscripts: str, *operands: Held, optimize: object = False) -> Held:
     letters = sorted(set(given) - {","})
     result = result if arrow else "".join(x for x in letters if given.count(x) == 1)
     order = [*result, *(x for x in letters if x not in result)]
+    if len(operands) == 1 and len(order) == len(result):  # a view
+        return moved(np.einsum, subscripts, *operands)
+    if all(as_array(x).dtype == bool for x in operands):
+        return einsum(subscripts, *(as_array(x) * 1.0 for x in operands)) != 0
     factors = []
     for own, x in zip(given.split(","), operands, strict=True):
         view = moved(np.einsum, f"{own}->{''.join(k for k in order if k in own)}", x)
@@ -193,6 +197,9 @@ class Sparse:
 
     def __truediv__(self, divisor: Held) -> Sparse:
         return self.__rmul__(1 / divisor)
+
+    def __pow__(self, exponent: int) -> Sparse:
+        return Sparse(self._plain() ** plain(exponent))
 
     def __neg__(self) -> Sparse:
         return Sparse(-self.matrix, self.factor)

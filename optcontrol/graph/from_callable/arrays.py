@@ -15,6 +15,7 @@ from optcontrol.graph.from_callable.values import (
     METHODS,
     Array,
     Held,
+    Places,
     Scalar,
     as_array,
     elementwise,
@@ -146,6 +147,7 @@ def _folding(function: np.ufunc) -> Callable[..., Held]:
 
     def fold(a: Held, axis: Axes = None, *, keepdims: bool = False) -> Held:
         whole = as_array(a)
+        whole = as_array(whole * 1.0) if whole.boolean and function is np.multiply else whole
         axes = _axes(whole, axis)
         x = moved(
             np.moveaxis,
@@ -164,11 +166,11 @@ def _folding(function: np.ufunc) -> Callable[..., Held]:
     return fold
 
 
-def _cumsum(a: Held, axis: int | None = None) -> Held:
+def _scan(function: np.ufunc, a: Held, axis: int | None = None) -> Held:
     a = as_array(a) * 1.0
     x = moved(np.ravel, a) if axis is None else moved(np.moveaxis, a, axis, 0)
     for level in range(math.ceil(math.log2(len(x)))):
-        x[2**level :] += x[: -(2**level)]
+        x[2**level :] = ufunc(function)(x[2**level :], x[: -(2**level)])
     return moved(np.moveaxis, x, 0, axis or 0)
 
 
@@ -207,13 +209,33 @@ def _norm(a: Held, ord: float | None = None, axis: Axes = None, keepdims: bool =
 def _clip(
     a: Held, a_min: Held = None, a_max: Held = None, *, min: Held = None, max: Held = None
 ) -> Held:
+    if a_min is a_max is min is max is None:
+        return moved(np.copy, a)
     for function, bounds in ((np.maximum, (a_min, min)), (np.minimum, (a_max, max))):
         a = reduce(ufunc(function), [bound for bound in bounds if bound is not None], a)
     return a
 
 
-def _where(condition: Held, a: Held, b: Held) -> Held:
-    return elementwise("where", np.where, condition, a, b)
+def _where(condition: Held, *choices: Held) -> Held:
+    if not choices:
+        return Places(as_array(as_array(condition) != 0))
+    return elementwise("where", np.where, condition, *choices)
+
+
+def _place_of(extreme: np.ufunc) -> Callable[..., Held]:
+    """argmax or argmin: the first place with that value, which is NaN if any is."""
+
+    def place(a: Held, axis: int | None = None) -> Held:
+        x = moved(np.ravel, a) if axis is None else moved(np.moveaxis, a, axis, -1)
+        found = (x == _folding(extreme)(x, -1, keepdims=True)) | (x != x)
+        return _folding(np.minimum)(_where(found, np.arange(x.shape[-1]), x.shape[-1]), -1)
+
+    return place
+
+
+def _linspace(start: Held, stop: Held, num: int = 50, endpoint: bool = True) -> Held:
+    shares = np.linspace(0, 1, num, endpoint).reshape(-1, *[1] * as_array(stop - start).ndim)
+    return _where(shares == 1, stop, start + (stop - start) * Array(shares))
 
 
 def _select(condlist: Held, choicelist: Held, default: Held = 0) -> Held:
@@ -330,6 +352,11 @@ def _part(name: str) -> Callable[[Held], Held]:
     return part
 
 
+def _conjugate(x: Array) -> Held:
+    """The method, unlike the function, gives a real array itself."""
+    return ufunc(np.conjugate)(x) if x.dtype.kind == "c" or not x.shape else x
+
+
 def _item(x: Array) -> Held:
     item = _reshape(x, ())[()]
     return Scalar(item.node, python=True) if type(item) is Scalar else plain(item).item()
@@ -353,9 +380,9 @@ _MOVING = (
 )
 # Pure, but only for arguments that are plain.
 _PLAIN = (
-    *("arange", "linspace", "logspace", "geomspace", "eye", "identity", "zeros", "ones", "indices"),
+    *("arange", "logspace", "geomspace", "eye", "identity", "zeros", "ones", "indices"),
     *("triu_indices", "tril_indices", "diag_indices", "ix_", "nonzero", "flatnonzero", "sort"),
-    *("argsort", "argmax", "argmin", "unique", "cumprod", "allclose", "array_equal"),
+    *("argsort", "polyfit", "unique", "allclose", "array_equal"),
     *("int8", "int16", "uint8", "complex64", "bool_", "argwhere", "vander"),
     *("float32", "int32", "int64", "finfo", "dtype", "median", "ndindex"),
 )
@@ -371,7 +398,12 @@ _RULES: dict[Callable[..., object], Callable[..., Held]] = {
     np.amin: _folding(np.minimum),
     np.any: _folding(np.logical_or),
     np.all: _folding(np.logical_and),
-    np.cumsum: _cumsum,
+    np.cumsum: partial(_scan, np.add),
+    np.cumprod: partial(_scan, np.multiply),
+    np.argmax: _place_of(np.maximum),
+    np.argmin: _place_of(np.minimum),
+    np.linspace: _linspace,
+    np.nansum: lambda a, axis=None: _sum(_where(ufunc(np.isnan)(a), 0.0, a), axis),
     np.diff: _diff,
     np.clip: _with_out(_clip),
     np.average: _average,
@@ -394,7 +426,7 @@ _RULES: dict[Callable[..., object], Callable[..., Held]] = {
     np.round: _round,
     np.sinc: partial(elementwise, "sinc", np.sinc),
     np.angle: partial(elementwise, "angle", np.angle),
-    np.float64: lambda x: (x if type(x) is Scalar else as_array(x)) * np.float64(1),
+    np.float64: lambda x: x * np.float64(1) if type(x) is Scalar else _asarray(x, float),
     np.trace: lambda a: _sum(moved(np.diagonal, a), -1),
     np.outer: lambda a, b: moved(np.ravel, a)[:, None] * moved(np.ravel, b),
     np.vdot: lambda a, b: _sum(ufunc(np.conjugate)(moved(np.ravel, a)) * moved(np.ravel, b)),
@@ -444,13 +476,13 @@ METHODS.update(
     transpose=partial(moved, np.ndarray.transpose),
     flatten=partial(moved, np.ndarray.flatten),
     fill=lambda x, value: x.__setitem__(..., value),
-    conj=ufunc(np.conjugate),
-    conjugate=ufunc(np.conjugate),
+    conj=_conjugate,
+    conjugate=_conjugate,
     reshape=_reshape,
     astype=_astype,
     item=_item,
     tolist=_tolist,
     __matmul__=standing_for(np.matmul, algebra.matmul),
-    __setitem__=lambda x, mask, value: _where(mask, selections.whole(value, mask), x),
+    __setitem__=selections.assigned,
     __getitem__=lookups.indexed,
 )

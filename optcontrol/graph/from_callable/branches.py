@@ -6,7 +6,7 @@ taken, and the solve is then repeated in Python.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -87,11 +87,18 @@ def _joined(mask: Node, yes: _Outcome, no: _Outcome) -> _Outcome:
     return _Outcome(_selected(Scalar(mask), yes.value, no.value), fault)
 
 
+def _overlap(items: Sequence[Held]) -> bool:
+    """Whether a write to one of the arrays among them could change another."""
+    cells = [x.cells for x in items if type(x) is Array]
+    return len({id(x if x.base is None else x.base) for x in cells}) < len(cells)
+
+
 def _selected(mask: Scalar, a: Held, b: Held) -> Held:
     if a is b and not isinstance(a, float):
         return a
     if type(a) is type(b) and type(a) in (tuple, list) and len(a) == len(b):
-        return type(a)(_selected(mask, *pair) for pair in zip(a, b, strict=True))
+        items = [_selected(mask, *pair) for pair in zip(a, b, strict=True)]
+        return type(a)(map(read_only, items) if _overlap(a) or _overlap(b) else items)
     numeric = all(
         isinstance(x, Scalar | Array | int | float | complex | np.generic) for x in (a, b)
     )

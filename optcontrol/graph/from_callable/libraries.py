@@ -24,6 +24,12 @@ def _softmax(x: Held, axis: arrays.Axes = None) -> Held:
     return powers / powers.sum(axis, keepdims=True)
 
 
+def _log_sum_exp(a: Held, axis: arrays.Axes = None) -> Held:
+    largest = _NUMPY[np.nan_to_num](as_array(a).max(axis, keepdims=True), posinf=0, neginf=0)
+    total = arrays.ufunc(np.exp)(as_array(a) - largest).sum(axis)
+    return arrays.ufunc(np.log)(total) + largest.sum(axis)
+
+
 def _splev(x: Held, tck: Held, der: int = 0, ext: int = 0) -> Held:
     from optcontrol.graph.from_callable import splines
 
@@ -50,6 +56,7 @@ _RULES: dict[str, dict[str, Any]] = {
         **{name: _results(name, n) for name, n in (("airy", 4), ("sici", 2), ("fresnel", 2))},
         **dict.fromkeys(("comb", "factorial")),
         "softmax": _softmax,
+        "logsumexp": _log_sum_exp,
     },
 }
 

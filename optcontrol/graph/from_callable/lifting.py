@@ -10,7 +10,7 @@ from __future__ import annotations
 import builtins
 import linecache
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from enum import Enum, EnumType, IntEnum
 from functools import partial
@@ -79,7 +79,7 @@ def _stand_in(x: Any) -> Held:
         return Array(view, frozen=True)
     if kind in (tuple, list, set, frozenset):
         return (tuple if kind is tuple else _List if kind is list else _Set)(map(lift, x))
-    if kind in (dict, OrderedDict, MappingProxyType):
+    if kind in (dict, OrderedDict, defaultdict, MappingProxyType):  # a missing key is an error
         return _Dict(zip(map(lift, x), map(lift, x.values()), strict=True))
     if kind is MethodType:
         return partial(lift(x.__func__), lift(x.__self__))

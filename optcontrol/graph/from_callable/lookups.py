@@ -15,6 +15,7 @@ from optcontrol.graph.from_callable.terms import Term, recorded
 from optcontrol.graph.from_callable.values import (
     Array,
     Held,
+    Places,
     Scalar,
     as_array,
     elementwise,
@@ -81,6 +82,8 @@ def indexed(array: Array, key: Held) -> Held:
             raise TracingError("it indexes several axes by the time or the state")
         k = traced[0]
         return moved(np.moveaxis, array, k, 0)[key[k]][(*key[:k], *key[k + 1 :])]
+    if isinstance(key, Places):
+        return selected(array, key.mask)
     if as_array(key).boolean:
         return selected(array, as_array(key))
     (index, shape), length = _real(key), current.get().number(len(array))
@@ -94,7 +97,10 @@ def indexed(array: Array, key: Held) -> Held:
         result = moved(np.copy, array)[0]
         for k in range(1, len(array)):
             result = elementwise("where", np.where, Scalar(call("eq", index, k)), array[k], result)
-    return result if shape else read_only(result)
+    if not shape and array.ndim > 1:  # numpy's would be a view
+        read_only(array)
+        read_only(result)
+    return result
 
 
 def searchsorted(a: Held, v: Held, side: str = "left") -> Held:

@@ -37,7 +37,14 @@ def as_complex(x: Number) -> Complex:
 def _remainder(a: Node, b: Node) -> Node:
     """It has the sign of the divisor, as in Python."""
     rest = call("fmod", a, b)
-    return where(call("ne", rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    signed = where((rest < 0) ^ (b < 0), rest + b, rest)
+    return where(call("eq", rest, 0), call("copysign", 0, b), signed)
+
+
+def _floor_quotient(a: Node, b: Node) -> Node:
+    rest = call("fmod", a, b)
+    whole = call("rint", (a - rest) / b) - number(call("ne", rest, 0) & ((rest < 0) ^ (b < 0)))
+    return where(call("eq", b, 0), a / b, whole)
 
 
 def _is_nan(x: Node) -> Node:
@@ -92,7 +99,7 @@ _REAL: dict[str, Callable[..., Node]] = {
     "cbrt": lambda x: call("copysign", abs(x) ** (1 / 3), x),
     "exp2": lambda x: call("pow", 2, x),
     "remainder": _remainder,
-    "floor_divide": lambda a, b: call("rint", (a - _remainder(a, b)) / b),
+    "floor_divide": _floor_quotient,
     "maximum": _extreme("maximum", nan_wins=True),
     "minimum": _extreme("minimum", nan_wins=True),
     "fmax": _extreme("maximum", nan_wins=False),
@@ -212,6 +219,8 @@ def applied(name: str, arguments: Sequence[Number]) -> Number:
                 *(x if isinstance(x, Complex) else Complex(number(x), ZERO) for x in arguments)
             )
         raise TracingError(f"it takes {name} of a complex number")
+    if name in ("absolute", "floor", "ceil", "trunc") and reals[0].boolean:
+        return reals[0]
     if name in _OF_TRUTHS and all(x.boolean for x in reals):
         name = _OF_TRUTHS[name]
     if name in _LOGICAL:

@@ -26,7 +26,7 @@ from optcontrol.graph.from_callable.values import (
     is_traced,
     operand,
 )
-from optcontrol.graph.nodes import Node, apply, number
+from optcontrol.graph.nodes import Node, apply, number, truth
 from optcontrol.graph.table import OPERATIONS
 
 # They only hand on what they are given, or use its own operators.
@@ -37,6 +37,7 @@ _HARMLESS = (
 )
 _ITERATORS = ("accumulate", "chain", "combinations", "pairwise", "permutations", "product")
 _OPERATORS = ("add", "sub", "mul", "truediv", "neg", "matmul", "itemgetter")
+_TRUTHS = (bool, np.bool_)
 _UFUNC_NAMES = {"pow": "power", "lgamma": "gammaln", "fabs": "absolute"}
 _WITH_A_RULE = (
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "copysign"),
@@ -67,6 +68,8 @@ def _python(name: str, *arguments: Held) -> Scalar:
         node = _as_float(result := elementwise(name, float, *arguments))
         if result.node.boolean:
             return Scalar(result.node, python=True)
+    if name in ("floor", "ceil", "trunc"):
+        node += current.get().number(0.0)  # an int is never −0
     if name not in _TOTAL:
         current.get().require_finite(node)
     return Scalar(node, python=True)
@@ -83,7 +86,9 @@ def _extreme(function: Callable[..., Held], op: str) -> Held:
         python = any(
             x.python if type(x) is Scalar else not isinstance(x, np.generic) for x in (a, b)
         )
-        return Scalar(apply(op, _as_float(a), _as_float(b)), python)
+        node = apply(op, _as_float(a), _as_float(b))
+        truths = all(x.node.boolean if type(x) is Scalar else type(x) in _TRUTHS for x in (a, b))
+        return Scalar(truth(node) if truths else node, python)
 
     def stand_in(*arguments: Held, **options: Held) -> Held:
         if options:

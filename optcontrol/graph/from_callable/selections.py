@@ -10,7 +10,14 @@ import numpy as np
 from optcontrol._core.errors import TracingError
 from optcontrol.graph.from_callable.recording import current
 from optcontrol.graph.from_callable.terms import recorded
-from optcontrol.graph.from_callable.values import Array, Held, as_array, elementwise, refusal
+from optcontrol.graph.from_callable.values import (
+    Array,
+    Held,
+    Places,
+    as_array,
+    elementwise,
+    refusal,
+)
 from optcontrol.graph.nodes import Node
 
 _UNKNOWN_LENGTH = "makes an array whose length depends on the time or the state"
@@ -28,11 +35,32 @@ class Selection:
     def sum(self, axis: None = None, out: None = None) -> Held:
         return elementwise("where", np.where, self._mask, self._values, 0.0).sum()
 
+    def mean(self, axis: None = None, dtype: None = None, out: None = None) -> Held:
+        return self.sum() / self._mask.sum()
+
 
 def selected(array: Array, mask: Array) -> Selection:
     if mask.shape != array.shape:
         raise TracingError(f"it {_UNKNOWN_LENGTH}")
     return Selection(Array(recorded(array.read())), Array(recorded(mask.read())))
+
+
+def assigned(array: Array, key: Held, value: Held) -> Held:
+    """What the array holds after `array[key] = value`, for a mask among full slices."""
+    *before, mask = key if type(key) is tuple else (key,)
+    mask = mask.mask if isinstance(mask, Places) else mask
+    if not (
+        all(type(x) is slice and x == slice(None) for x in before)
+        and type(mask) is Array
+        and mask.boolean
+        and mask.shape == array.shape[len(before) :][: mask.ndim]
+    ):
+        raise TracingError("it assigns at an index that depends on the time or the state")
+    if after := array.ndim - len(before) - mask.ndim:
+        mask = mask[(..., *[None] * after)]
+    if (before or after) and type(value) is Selection:
+        raise TracingError(f"it {_UNKNOWN_LENGTH}")
+    return elementwise("where", np.where, mask, whole(value, mask), array)
 
 
 def whole(x: Held, mask: Array) -> Held:

@@ -283,7 +283,9 @@ class Array(_Operators):
         ):
             cells[key] = boxed(number(value.node))[0]
             return
-        if type(key) is Array and key.boolean and key.shape == self.shape:
+        try:
+            key = _index(key)
+        except TracingError:
             value, key = METHODS["__setitem__"](self, key, value), ...
         if self.boolean:
             value = as_array(value) != 0
@@ -291,7 +293,7 @@ class Array(_Operators):
         given = cells_of(value, traced)
         if set(traced) - {False} and cells.dtype.char not in "dD":
             raise TracingError(f"it stores the time or the state in an array of {self.dtype}")
-        cells[_index(key)] = given
+        cells[key] = given
 
     __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
     __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
@@ -330,6 +332,24 @@ class Array(_Operators):
             if name in ("T", "mT", "real", "imag")
             else partial(METHODS[name], self)
         )
+
+
+class Places:
+    """What `np.where` gives for a traced mask alone. It serves only as an index."""
+
+    __array__ = __bool__ = __iter__ = __eq__ = refusal("needs the places where a mask is true")
+
+    def __init__(self, mask: Array) -> None:
+        self.mask = mask
+
+    def __getitem__(self, axis: int) -> Places:
+        if self.mask.ndim > 1 or axis:
+            raise TracingError("it needs the places where a mask is true")
+        return _Indices(self.mask)
+
+
+class _Indices(Places):
+    __getitem__ = refusal("needs the places where a mask is true")
 
 
 def held(x: object, boolean: bool = False, frozen: bool = False) -> Held:
@@ -394,10 +414,7 @@ def plain(x: Held) -> Held:
 def _index(key: Held) -> Held:
     if type(key) is slice:
         return key
-    try:
-        return plain(key)
-    except TracingError:
-        raise TracingError("it indexes an array by the time or the state") from None
+    return plain(key.mask if isinstance(key, Places) else key)
 
 
 def as_array(x: Held) -> Array:
@@ -492,8 +509,10 @@ def _operate(name: str, *arguments: Held) -> Held:
     if not all(x.python if type(x) is Scalar else type(x) in _PYTHON_NUMBERS for x in arguments):
         return elementwise(name, getattr(np, name), *arguments)
     truths = all(x.node.boolean if type(x) is Scalar else type(x) is bool for x in arguments)
-    if truths and name in ("add", "invert"):
-        raise TracingError("it does arithmetic on truth values, where Python and numpy differ")
+    if truths and name == "invert":
+        raise TracingError("it inverts a truth value, where Python and numpy differ")
+    if truths and name == "add":  # True + True is 2 to Python, and True to numpy
+        current.get().fault += number(elementwise("multiply", np.multiply, *arguments).node)
     result = elementwise(name, getattr(np, name), *arguments)
     if name in _RAISING:
         current.get().require_finite(result.node)

@@ -48,6 +48,11 @@ y > 0; y <= t; y == 0.5; y != y[0]; (y > 0) & (y < 1); ~(y > 0); (y > 0) ^ (y < 
 np.array([y[0] > 0, 2.0]); np.append(y > 0, 0.5); np.diff(y > 0); (y > 0) @ (y < 1); int(y[0] > 0)
 np.array(y > 0, dtype=float); (y > 0).astype(int); y.astype(int); y.astype(bool); np.pad(y > 0, 1)
 1 if y.dtype == float else 2; 1 if y.dtype == np.float64 else 2; isinstance(A[0], np.ndarray) * t
+(t > 1) * (t < 2) + (t > 2.5); abs(y > 0) + (y < 1); max(y[0] > 0, y[1] > 0) + (y[2] > 0); y // 0
+np.prod(y > -1) + np.all(y > -3); np.einsum("i,i", y > -1, y < 1); np.copysign(1, y % 1); y // -np.inf
+np.argmax(y); m.argmin(axis=0); V[np.argmin(abs(V - t))]; np.argmax(np.log(y)); np.cumprod(y)
+np.linspace(0, t, 3); np.linspace(y, V, 2, False); np.nansum(np.log(y)); special.logsumexp(m, axis=1)
+y[y > -3].mean(); y[np.where(y > 0)].sum(); L**2 @ y; np.einsum("ii->i", m); math.atan2(int(y[0]), -1)
 int(y[0]); round(y[0]); round(y[0], 1); float(y[1]); bool(y[0]) * t; complex(y[0], t); len(y) * t
 min(y); max(y); min(t, 1); max(0, y[0], t); sum(y); sum(m); sum(x * x for x in y); sum(y > 0)
 max(y, key=abs); sorted(y[:3])[1]
@@ -322,7 +327,8 @@ def aliased(t, y):
     b += t
     view = a[::-1]
     view[0] *= 3
-    y *= a
+    same = y.conj()
+    same *= a
     return y + b * before
 
 
@@ -331,8 +337,11 @@ def masked(t, y):
     dy[positive] = np.sqrt(y[positive])
     dy[~positive] -= t * y[~positive]
     dy[y < -1] = y[y < -1] ** 2
-    dy[dy > 1] = 1
-    return dy
+    dy[np.where(dy > 1)] = 1
+    dy[np.where(y > 1.5)[0]] *= 2
+    m = np.outer(y, dy)
+    m[positive], m[:, y > 1] = 3, t
+    return dy + m.sum(0)
 
 
 def scattered(t, y):

@@ -38,6 +38,10 @@ def cached(t):
 def chosen(t):
     return first if t < 1 else second
 
+def twice(t):
+    a = np.zeros(2) if t < 1 else np.ones(2)
+    return a, a[::-1]
+
 class Logged:
     @property
     def k(self):
@@ -64,6 +68,8 @@ BODIES = {
     "buffer by a method": "buffer.fill(t)  # !",
     "buffer of no dimensions": "alias = total\nalias += 1  # !",
     "buffer that a branch chose": "alias = chosen(t)\nalias += 1  # !",
+    "views that a branch made": "a, b = twice(t)\na += y  # !\ny = y + b",
+    "view at a traced index": "m = np.eye(3, 2)\nrow = m[int(t)]\nm *= 2  # !\ny = y + row",
     "log in a branch": "if t > 1:\n    log.append(t)  # !",
     "cache": "y = y * cached(t)  # !",
     "numpy's draws": "y = y * (1 + 1e-9 * rng.normal())  # !",
