@@ -39,3 +39,13 @@ def test_a_stored_case_study_refuses_another_network_of_the_same_shapes(name, un
     module.write_text(module.read_text().replace("Tanh", "ReLU"))
     with pytest.raises(AssertionError, match="another flow network"):
         FORMATS[name][1]()
+
+
+def test_an_emptied_file_of_a_run_without_checksums_is_written_again(unpack):
+    unpack("run-1-flow-learner-2")
+    for name in ("run/flow/000001.flo", "run/occlusion/000002.png"):
+        Path(name).write_bytes(b"")
+    found = FORMATS["run-1-flow-learner-2"][1]()
+    with np.load("expected.npz") as expected:
+        np.testing.assert_allclose(found["files"], expected["files"], atol=1e-3)
+    assert Path("run/occlusion/000002.png").stat().st_size

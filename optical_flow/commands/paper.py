@@ -90,7 +90,7 @@ def paper(
         figures.save(figures.figure1(results), out / FIGURE_1)
         figures.save(figures.figure2({"": {"": results}}), out / FIGURE_2)
     typer.echo(results.summary())
-    typer.echo(f"Wrote the figures and metrics of {source.frames} frames to {out}.")
+    terminal.say(f"Wrote the figures and metrics of {source.frames} frames to {out}.")
 
 
 def sweep(
@@ -171,7 +171,9 @@ def sweep(
         }
         figures.save(figures.figure2(lines), out / FIGURE_2)
         _write_runs(out / RUNS, {names[config]: study for config, study in studies.items()})
-    typer.echo(f"Wrote {out / FIGURE_2}, {RUNS} and a folder for each of the {len(studies)} runs.")
+    terminal.say(
+        f"Wrote {out / FIGURE_2}, {RUNS} and a folder for each of the {len(studies)} runs."
+    )
 
 
 def _study(

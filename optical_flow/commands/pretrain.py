@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from tqdm import tqdm
 
-from optical_flow.commands.terminal import reported
+from optical_flow.commands.terminal import reported, say
 
 
 def pretrain(
@@ -29,4 +29,4 @@ def pretrain(
             for error in progress:
                 progress.set_postfix_str(f"error {error:5.2f} px", refresh=False)
         write_checkpoint(out, cascade.state_dict(), {"steps": steps, "seed": seed})
-    typer.echo(f"Wrote the weights to {out}.")
+    say(f"Wrote the weights to {out}.")

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 import optical_flow as of
 from optical_flow.commands import terminal
+from optical_flow.commands.recording import repair
 from optical_flow.commands.recording import resume as resuming
 from optical_flow.commands.recording.journal import Format, Settings
 from optical_flow.commands.recording.pipeline import record
@@ -109,11 +110,13 @@ def run(
 
         read = partial(of.read_video, video, size=size)
         rows = _rows_to_resume(out, settings, read, frames) if resume else None
+        new_learner = partial(_new_learner, device, weights, from_scratch)
         if rows is not None and (out / CHECKPOINT).exists():
             learner = _load(out / CHECKPOINT, device)
-            resuming.require_whole(out, settings, rows, learner.pairs)
+            resuming.require_whole(out, rows, learner.pairs)
+            _repair(out, settings, rows[: learner.pairs], read, new_learner)
         else:
-            learner = _new_learner(device, weights, from_scratch)
+            learner = new_learner()
         terminal.parse_size(resize, learner.config.max_pixels)
 
         done = learner.pairs
@@ -161,7 +164,8 @@ def _rows_to_resume(
     settings: Settings,
     read: Callable[..., Generator[Frame, None, None]],
     frames: int | None,
-) -> np.ndarray:
+) -> np.ndarray | None:
+    """None if the frames' times have changed, so that the run starts again."""
     rows = resuming.finished_rows(out, settings)
     if frames is not None and frames <= len(rows):
         raise ValueError(f"The run in {out} has read {len(rows) + 1} frames, more than --frames.")
@@ -169,8 +173,27 @@ def _rows_to_resume(
         closing(read(start=settings.start)) as source,
         _progress(source, desc="Checking the input", total=len(rows) + 1, unit="frame") as checked,
     ):
-        resuming.require_same_input(out, rows, checked)
-    return rows
+        return rows if resuming.require_same_input(out, rows, checked) else None
+
+
+def _repair(
+    out: Path,
+    settings: Settings,
+    rows: np.ndarray,
+    read: Callable[..., Generator[Frame, None, None]],
+    new_learner: Callable[[], "FlowLearner"],
+) -> None:
+    with _progress(rows, desc="Checking the results") as checked:
+        damaged = set(repair.damaged_rows(out, settings, checked))
+    if not damaged:
+        return
+    count = max(damaged) + 2
+    with (
+        closing(read(start=settings.start)) as source,
+        _progress(islice(source, count), desc="Repairing", total=count, unit="frame") as frames,
+    ):
+        repair.write_again(out, settings, rows, damaged, new_learner(), frames)
+    typer.echo(f"Pairs whose files were missing or damaged, and are written again: {len(damaged)}")
 
 
 _progress = partial(tqdm, unit="pair", leave=False)
@@ -186,7 +209,7 @@ def _kept(error: BaseException, results: Results | None) -> str:
 
 def _summarize(results: Results) -> None:
     rows = results.rows()
-    typer.echo(f"Wrote the flow of {len(rows)} pair{'s' * (len(rows) > 1)} to {results.folder}.")
+    terminal.say(f"Wrote the flow of {len(rows)} pair{'s' * (len(rows) > 1)} to {results.folder}.")
     if cuts := np.count_nonzero(rows["scene_cut"]):
         typer.echo(f"Scene cuts, with zero flow and a mark in {METRICS}: {cuts}")
     if vectors := rows["out_of_range"].sum():

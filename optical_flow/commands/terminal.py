@@ -30,6 +30,11 @@ def reported(out: Path, kept: Callable[[BaseException], str]) -> Iterator[None]:
         raise typer.Exit(_INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1) from None
 
 
+def say(text: str) -> None:
+    """Print a line that names a file. A byte of the name that is not UTF-8 is shown as �."""
+    typer.echo(typer.format_filename(text))
+
+
 def _describe(error: BaseException, out: Path) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted."

@@ -9,10 +9,19 @@ def make_video(tmp_path):
     """Encodes grey or RGB images with PyAV, losslessly unless the codec says otherwise."""
     av = pytest.importorskip("av")
 
-    def make(images, name="clip.mkv", codec="ffv1", pixels="bgr0", stamps=None, turn=0, **options):
+    def make(
+        images,
+        name="clip.mkv",
+        codec="ffv1",
+        pixels="bgr0",
+        stamps=None,
+        turn=0,
+        rate=25,
+        **options,
+    ):
         path = tmp_path / name
         with av.open(str(path), "w", options=options) as container:
-            stream = container.add_stream(codec, rate=25)
+            stream = container.add_stream(codec, rate=rate)
             stream.height, stream.width = images[0].shape[:2]
             stream.pix_fmt = pixels
             if turn:
@@ -20,7 +29,7 @@ def make_video(tmp_path):
             for index, image in enumerate(images):
                 grey = "gray16le" if image.dtype == np.uint16 else "gray"
                 frame = av.VideoFrame.from_ndarray(image, grey if image.ndim == 2 else "rgb24")
-                frame.pts, frame.time_base = stamps[index] if stamps else index, Fraction(1, 25)
+                frame.pts, frame.time_base = stamps[index] if stamps else index, 1 / Fraction(rate)
                 container.mux(stream.encode(frame))
             container.mux(stream.encode(None))
         return path

@@ -393,14 +393,65 @@ def test_resume_refuses_another_run(video, make_video, out):
     assert contents(out) == before
 
 
-@pytest.mark.parametrize("name", ["flow/000001.flo", "flow.mp4", "journal.bin"])
+@pytest.mark.parametrize("name", ["flow.mp4", "journal.bin"])
 def test_resume_names_what_has_been_lost(video, out, name):
     run(video, out, "--frames", "4")
-    if name != "flow/000001.flo":
-        (out / name).write_bytes((out / name).read_bytes()[:40])
-        assert_fails(run(video, out, "--resume"), Path(name).name)
+    (out / name).write_bytes((out / name).read_bytes()[:40])
+    assert_fails(run(video, out, "--resume"), name)
     (out / name).unlink()
-    assert_fails(run(video, out, "--resume"), Path(name).name)
+    assert_fails(run(video, out, "--resume"), name)
+
+
+DAMAGE = {
+    "emptied": lambda data: b"",
+    "cut": lambda data: data[:-8],
+    "half zeroed": lambda data: data[: len(data) // 2].ljust(len(data), b"\0"),
+    "one bit": lambda data: data[:-20] + bytes([data[-20] ^ 1]) + data[-19:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [("flo", "flow/000003.flo"), ("kitti", "flow/000001.png"), ("none", "occlusion/000004.png")],
+)
+def test_resume_writes_a_damaged_file_again(video, tmp_path, out, form, name, damage):
+    options = ("--format", form, "--occlusion", "--start", "1")
+    run(video, tmp_path / "whole", *options)
+    run(video, out, *options, "--frames", "5")
+    (out / name).write_bytes(DAMAGE[damage]((out / name).read_bytes()))
+    assert "written again: 1" in run(video, out, *options, "--resume").stdout
+    assert_same(out, tmp_path / "whole")
+
+
+def test_resume_gives_a_finished_run_its_missing_files(video, tmp_path, out):
+    run(video, tmp_path / "whole")
+    run(video, out)
+    shutil.rmtree(out / "flow")
+    assert "written again: 7" in run(video, out, "--resume").stdout
+    assert_same(out, tmp_path / "whole")
+
+
+@pytest.mark.parametrize("start", [0, 2])
+def test_resume_starts_again_if_only_the_times_differ(video, make_video, tmp_path, out, start):
+    run(video, tmp_path / "whole", "--start", start)
+    slower = make_video(shades(0, 1, 3, 6, 10), "slower.mkv", stamps=[0, 3, 6, 9, 12])
+    run(slower, out, "--start", start)
+    assert run(video, out, "--start", start, "--resume").exit_code == 0
+    assert_same(out, tmp_path / "whole")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_run_resumes_in_a_folder_whose_name_is_not_utf8(real, make_video, tmp_path):
+    out = tmp_path / os.fsdecode(b"caf\xe9")
+    video = make_video([f.image for f in of.translation_stream((2, 0), frames=4, size=(32, 32))])
+    video = video.rename(video.with_name(f"{out.name}.mkv"))
+    assert run(video, out, "--frames", "3").exit_code == 0
+    written = (out / "flow/000001.flo").read_bytes()
+    (out / "flow/000001.flo").write_bytes(b"")
+    assert run(video, out, "--resume").exit_code == 0
+    assert_holds(out, 3)
+    assert (out / "flow/000001.flo").read_bytes() == written
 
 
 def test_a_full_disk_leaves_no_partial_file(video, tmp_path, out, monkeypatch):

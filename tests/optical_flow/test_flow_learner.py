@@ -323,7 +323,12 @@ def test_a_foreign_newer_or_damaged_checkpoint_is_refused(tmp_path):
     data = path.read_bytes()
     for content, message in [
         (data[:-10], "damaged"),
-        (data.replace(b'"version":"1"', b'"version":"9"'), "version 9"),
+        (data.replace(b'"version":"2"', b'"version":"9"'), "version 9"),
+        (data[: len(data) // 2].ljust(len(data), b"\0"), "damaged"),
+        (data[:-1] + bytes([data[-1] ^ 1]), "damaged"),
+        (data.replace(b"pairs", b"Pairs"), "damaged"),
+        (data.replace(b'"F32"', b'"I32"', 1), "damaged"),
+        (data.replace(b'"checksum"', b'"checksun"'), "damaged"),
         (safetensors.torch.save({"x": torch.zeros(1)}), "not an optical-flow checkpoint"),
     ]:
         path.write_bytes(content)

@@ -232,3 +232,11 @@ def test_no_option_is_dropped_silently(options, message):
 def test_a_diverging_input_network_is_not_blamed_on_the_costate():
     options = ["--preset", "small", "--set", "input_rate=10", "--set", "max_steps=5"]
     assert_fails(invoke("paper", *options, "--frames", "14"), "input_rate")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_study_resumes_in_a_folder_whose_name_is_not_utf8(folder, no_drawing):
+    out = b"caf\xe9".decode(errors="surrogateescape")
+    for options in ([], ["--resume"]):
+        assert invoke("paper", *SHORT, "--out", out, *options).exit_code == 0
+    assert len(rows(folder / out)) == 7

@@ -1,5 +1,6 @@
 import socket
 from contextlib import closing
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -29,6 +30,48 @@ def test_times_start_at_zero_and_keep_uneven_steps(make_video):
 def test_a_stream_without_time_stamps_gets_even_ones(make_video):
     path = make_video(noise(3), "bare.h264", "libx264", "yuv420p")
     assert [frame.time for frame in of.read_video(path)] == pytest.approx([0, 0.04, 0.08])
+
+
+def panning(count):
+    """Frames so alike that an encoder codes most of them as B-frames, out of order."""
+    (scene,) = noise(1, (48, 64 + count))
+    return [scene[:, shift : shift + 64].copy() for shift in range(count)]
+
+
+@pytest.mark.parametrize("rate", [30, Fraction(24000, 1001)])
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        *((f"a.{suffix}", "libx264") for suffix in ("avi", "asf", "h264", "mp4", "mkv", "ts")),
+        ("a.avi", "mpeg4"),
+        ("a.m2v", "mpeg2video"),
+        ("a.hevc", "libx265"),
+    ],
+)
+def test_reordered_frames_have_the_times_at_which_they_are_shown(make_video, name, codec, rate):
+    path = make_video(panning(31), name, codec, "yuv420p", rate=rate)
+    times = [frame.time for frame in of.read_video(path)]
+    assert times == pytest.approx(np.arange(31) / float(rate), abs=2e-3)
+    assert of.video_info(path).rate == pytest.approx(rate, rel=0.02)
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mpeg4"])
+def test_an_avi_keeps_the_gaps_of_dropped_frames(make_video, codec):
+    stamps = [0, 1, 2, 3, 7, 8, 9, 10, 11, 12, 20, 21, 22]
+    path = make_video(panning(13), "a.avi", codec, "yuv420p", stamps)
+    assert [25 * frame.time for frame in of.read_video(path)] == pytest.approx(stamps)
+
+
+def test_a_stream_that_was_copied_into_an_avi_keeps_its_times(make_video, tmp_path):
+    source, path = make_video(panning(31), "a.ts", "libx264", "yuv420p"), tmp_path / "a.avi"
+    with av.open(str(source)) as given, av.open(str(path), "w") as copy:
+        stream = copy.add_stream_from_template(given.streams.video[0])
+        stream.time_base = Fraction(1, 50)  # as FFmpeg does it, with an empty chunk between frames
+        for packet in given.demux():
+            if packet.size:
+                packet.stream = stream
+                copy.mux(packet)
+    assert [25 * frame.time for frame in of.read_video(path)] == pytest.approx(range(31))
 
 
 @pytest.mark.parametrize(("pixels", "shades"), [("gray10le", 140), ("gray16le", 570)])

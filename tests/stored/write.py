@@ -9,7 +9,7 @@ script with the release that introduces it first on the path:
     PYTHONPATH=<that release's checkout> python tests/stored/write.py NAME
 
 An archive is never written again, since it stands for the files that users have. Commit 7171853
-wrote all but `case-study-2`.
+wrote all but `case-study-2` and `run-2-checkpoint-2`.
 """
 
 import contextlib
@@ -215,6 +215,7 @@ FORMATS = {
     "case-study-2": (write_case_study, continue_case_study, 1e-3),
     "case-study-settings-1": (write_case_study_settings, continue_case_study_settings, 0),
     "run-1-flow-learner-2": (write_run, continue_run, 1e-3),
+    "run-2-checkpoint-2": (write_run, continue_run, 1e-3),
 }
 
 

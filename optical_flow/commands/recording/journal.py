@@ -15,7 +15,7 @@ import numpy as np
 from optical_flow.imaging.frames import Frame
 from optical_flow.io.atomic import write_atomically
 
-ROW = np.dtype(
+_ROW_1 = np.dtype(
     [
         ("pair", "<i8"),
         ("time", "<f8"),
@@ -28,7 +28,12 @@ ROW = np.dtype(
         ("checksums", "<u4", 2),
     ]
 )
-_SIGNATURE = b"optical-flow journal 1\n"
+ROW = np.dtype([*_ROW_1.descr, ("files", "<i8", 2)])
+"""`checksums` are those of the pair's frames, and `files` those of its flow file and its mask."""
+UNRECORDED = -1
+"""In `files`: there is no such file, or version 1 wrote it."""
+_SIGNATURE = b"optical-flow journal 2\n"
+_ROWS = {b"optical-flow journal 1\n": _ROW_1, _SIGNATURE: ROW}
 
 
 class Format(StrEnum):
@@ -60,6 +65,10 @@ def checksum(frame: Frame) -> int:
     )
 
 
+def file_checksum(path: Path | None) -> int:
+    return zlib.crc32(path.read_bytes()) if path else UNRECORDED
+
+
 def write_journal(path: Path, settings: Settings, rows: np.ndarray) -> None:
     write_atomically(
         path, _SIGNATURE + json.dumps(asdict(settings)).encode() + b"\n" + rows.tobytes()
@@ -68,10 +77,14 @@ def write_journal(path: Path, settings: Settings, rows: np.ndarray) -> None:
 
 def read_journal(path: Path) -> tuple[Settings, np.ndarray]:
     """The settings and the rows. A row that a kill cut short is left out."""
-    data = path.read_bytes()
-    header, _, body = data.removeprefix(_SIGNATURE).partition(b"\n")
+    with path.open("rb") as file:
+        signature, header, body = file.readline(), file.readline(), file.read()
     try:
-        settings = Settings(**json.loads(header))
-    except (TypeError, ValueError) as error:
+        row, settings = _ROWS[signature], Settings(**json.loads(header))
+    except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged or is from another release.") from error
-    return settings, np.frombuffer(body, ROW, len(body) // ROW.itemsize)
+    stored = np.frombuffer(body, row, len(body) // row.itemsize)
+    rows = np.empty(len(stored), ROW)
+    rows["files"] = UNRECORDED
+    rows[list(row.names or ())] = stored
+    return settings, rows

@@ -11,6 +11,7 @@ from optical_flow.commands.recording.journal import (
     ROW,
     Format,
     Settings,
+    file_checksum,
     read_journal,
     write_journal,
 )
@@ -55,6 +56,20 @@ def pair_files(folder: Path, settings: Settings, pair: int) -> tuple[Path | None
     )
 
 
+def write_pair_files(
+    folder: Path, settings: Settings, pair: int, flow: np.ndarray, occlusion: np.ndarray
+) -> tuple[int, tuple[int, int]]:
+    """Returns the number of vectors that the format cannot hold, and the files' checksums."""
+    (flow_file, mask_file), out_of_range = pair_files(folder, settings, pair), 0
+    if flow_file and settings.format == Format.kitti:
+        out_of_range = write_kitti(flow_file, flow)
+    elif flow_file:
+        write_flo(flow_file, flow)
+    if mask_file:
+        write_png(mask_file, occlusion * np.uint8(255))
+    return out_of_range, (file_checksum(flow_file), file_checksum(mask_file))
+
+
 class Results:
     """A folder of results, which goes on from the `kept` rows of its journal if there are any."""
 
@@ -88,19 +103,15 @@ class Results:
     def write(self, pair: Pair, picture: np.ndarray, *, flush: bool = False) -> None:
         """Add a pair. With `flush`, all the pairs before it are then safe from a kill."""
         assert self._video is not None
-        number, out_of_range = self.settings.start + self.pairs, 0
-        flow_file, mask_file = pair_files(self.folder, self.settings, number)
-        if flow_file and self.settings.format == Format.kitti:
-            out_of_range = write_kitti(flow_file, pair.flow)
-        elif flow_file:
-            write_flo(flow_file, pair.flow)
-        if mask_file:
-            write_png(mask_file, pair.occlusion * np.uint8(255))
+        number = self.settings.start + self.pairs
+        out_of_range, files = write_pair_files(
+            self.folder, self.settings, number, pair.flow, pair.occlusion
+        )
         self._video.write(picture, pair.times[1] - pair.times[0], key=flush)
 
         speeds, share = speed(pair.flow), np.count_nonzero(pair.occlusion) / pair.occlusion.size
         figures = (pair.times[1], pair.loss, speeds.mean(), speeds.max(), share, pair.scene_cut)
-        row = np.array([(number, *figures, out_of_range, pair.checksums)], ROW)
+        row = np.array([(number, *figures, out_of_range, pair.checksums, files)], ROW)
         append_atomically(self.folder / METRICS, metrics.table_lines(row))
         append_atomically(self.folder / JOURNAL, row.tobytes())
         self.pairs += 1

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from optical_flow.commands.recording.journal import ROW, Settings, checksum, read_journal
-from optical_flow.commands.recording.results import pair_files
 from optical_flow.imaging.frames import Frame
 from optical_flow.io.folder import CHECKPOINT, JOURNAL, VIDEO, existing_results
 
@@ -43,22 +42,35 @@ def _option(name: str, value: object) -> str:
     return f"with {flag}" if value is True else f"with {flag} {value}"
 
 
-def require_same_input(folder: Path, rows: np.ndarray, frames: Iterable[Frame]) -> None:
-    """Refuse unless `frames` begin with the very frames that the rows came from."""
-    found = pairwise(map(checksum, islice(frames, len(rows) + 1)))
+def require_same_input(folder: Path, rows: np.ndarray, frames: Iterable[Frame]) -> bool:
+    """Refuse unless `frames` begin with the very images that the rows came from.
+
+    Returns whether their times are the same too, which a better decoder may have changed.
+    """
+    frames = islice(frames, len(rows) + 1)
+    first, same_times = next(frames), True
+
+    def different(row: np.void) -> ValueError:
+        return ValueError(
+            f"The run in {folder} had a different input: the pair that starts at frame "
+            f"{row['pair']} is not the same. {_REMEDY}"
+        )
+
     for row in rows:
-        if next(found, None) != tuple(row["checksums"]):
-            raise ValueError(
-                f"The run in {folder} had a different input: the pair that starts at frame "
-                f"{row['pair']} is not the same. {_REMEDY}"
-            )
+        later = next(frames, None)
+        if later is None or checksum(Frame(later.image, row["time"])) != row["checksums"][1]:
+            raise different(row)
+        same_times &= bool(later.time == row["time"])
+    # The journal lacks the first frame's time, which is known only where that is frame 0.
+    for row in rows[:1]:
+        if (same_times or row["pair"] == 0) and checksum(first) != row["checksums"][0]:
+            raise different(row)
+    return same_times
 
 
-def require_whole(folder: Path, settings: Settings, rows: np.ndarray, pairs: int) -> None:
-    """Refuse unless the folder still holds the results of its checkpoint's `pairs`."""
+def require_whole(folder: Path, rows: np.ndarray, pairs: int) -> None:
+    """Refuse unless the folder still has the journal and the video of its checkpoint's `pairs`."""
     if pairs > len(rows):
         raise ValueError(f"{folder / CHECKPOINT} is not from the run in {folder}. {_REMEDY}")
-    files = (path for pair in rows["pair"][:pairs] for path in pair_files(folder, settings, pair))
-    for path in (folder / VIDEO, *files):
-        if path and not path.exists():
-            raise ValueError(f"{path} is missing, so the run cannot be resumed. {_REMEDY}")
+    if not (folder / VIDEO).exists():
+        raise ValueError(f"{folder / VIDEO} is missing, so the run cannot be resumed. {_REMEDY}")

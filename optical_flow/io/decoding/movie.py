@@ -14,6 +14,7 @@ import av
 import numpy as np
 from av import VideoCodecContext, VideoFrame, VideoStream
 from av.container import InputContainer
+from av.format import Flags
 from av.video.reformatter import VideoReformatter
 
 from optical_flow.io.decoding.pixels import (
@@ -41,6 +42,8 @@ _MATROSKA_SEGMENT = bytes.fromhex("18538067")
 _UNKNOWN_RIFF_SIZE = 2**32
 # FFmpeg's own decoders for WebM ignore its alpha.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+# These store when a packet is decoded, and FFmpeg's guess at when it is shown fails with B-frames.
+_DECODING_TIMES_ONLY = ("avi", "asf")
 # A playlist may name local files only, and opening a file decodes no oversized frame.
 _OPTIONS = {"protocol_whitelist": "file", "max_pixels": str(MAX_DECODED)}
 
@@ -65,13 +68,14 @@ class Movie:
         with self._open() as (container, stream):
             period, converter = float(1 / _rate(stream)), VideoReformatter()
             for index, frame in enumerate(self._decode(container, stream)):
+                stamp = _stamp(frame, stream)
                 if index == 0:
-                    time, orientation, last_stamp = 0.0, _orientation(frame), frame.time
-                elif frame.time is None or last_stamp is None or frame.time <= last_stamp:
+                    time, orientation, last_stamp = 0.0, _orientation(frame), stamp
+                elif stamp is None or last_stamp is None or stamp <= last_stamp:
                     time += period
                 else:
-                    time += frame.time - last_stamp
-                last_stamp = frame.time
+                    time += stamp - last_stamp
+                last_stamp = stamp
                 load = partial(self._pixels, frame, orientation, converter)
                 yield Picture(f"{self.path}, frame {index}", time, load)
 
@@ -155,7 +159,22 @@ class Movie:
 
 
 def _rate(stream: VideoStream) -> Fraction:
-    return stream.average_rate or stream.guessed_rate or DEFAULT_RATE
+    form, rate = stream.container.format, stream.average_rate
+    if form.flags & cast(int, Flags.no_timestamps.value):  # the average is only FFmpeg's default
+        rate = stream.codec_context.framerate or rate
+    elif form.name in _DECODING_TIMES_ONLY:  # it counts the empty chunks between frames
+        rate = stream.guessed_rate or rate
+    return rate or stream.guessed_rate or DEFAULT_RATE
+
+
+def _stamp(frame: VideoFrame, stream: VideoStream) -> float | None:
+    """When a frame is shown. Without a time of its own, that is when the decoder gives it out."""
+    if stream.container.format.name not in _DECODING_TIMES_ONLY:
+        return frame.time
+    base = stream.time_base
+    return (
+        None if frame.dts is None or base is None else frame.dts * base.numerator / base.denominator
+    )
 
 
 def _decoder(stream: VideoStream) -> VideoCodecContext:
