@@ -40,8 +40,9 @@ class Amplification:
         """The spectral radius of a step at each curvature."""
         dt = self.dt if dt is None else dt
         matrices = companions(self.coefficients, curvatures)
+        method = self._method
         if not self.stepper.traits.semilinear:
-            return abs(self._method(dt * np.linalg.eigvals(matrices))).max(-1)
+            return abs(method(dt * np.linalg.eigvals(matrices))).max(-1)
         linear = companions(self.coefficients, np.zeros(1))[0]
         system = oc.Semilinear(linear, lambda t, y: y @ (matrices - linear).mT)
         units = np.broadcast_to(np.eye(len(linear)), matrices.shape)
@@ -79,7 +80,14 @@ class Amplification:
 
     @cached_property
     def _method(self) -> oc.Stability:
-        return oc.stability(self.stepper)
+        method = oc.stability(self.stepper)
+        if method.multistep:
+            raise ValueError(
+                f"{type(self.stepper).__name__} is a multistep method, but LawOptimizer keeps no "
+                "memory between steps, and would only ever take its start-up step. Choose a "
+                "one-step method. For oc.solve, use oc.stability(method).max_step(eigenvalues)."
+            )
+        return method
 
 
 def companions(

@@ -19,7 +19,7 @@ def plot_region(
     points: np.ndarray,
     ax: Axes | None,
 ) -> Axes:
-    """Shade where |R(z)| ≤ 1, or for a splitting method the imaginary axis up to ±`limit`."""
+    """Shade where |R(z)| ≤ 1, or if that has no area the imaginary axis up to ±`limit`."""
     ax = ax or plt.subplots(layout="constrained")[1]
     (line,) = ax.plot([], [], label=name)
     color = line.get_color()

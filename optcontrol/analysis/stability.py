@@ -1,4 +1,4 @@
-"""Linear stability (Hairer and Wanner, Solving ODEs II, sections IV.2 and IV.3)."""
+"""Linear stability (Hairer and Wanner, Solving ODEs II, sections IV.2, IV.3 and V.1)."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.types import ArrayLike
+from optcontrol.analysis.characteristic import Characteristic, zeta
 from optcontrol.analysis.labels import label
+from optcontrol.analysis.memory import Recurrence, is_multistep
 from optcontrol.analysis.rational import RationalFunction, first_excess, recognize
 from optcontrol.analysis.spectra import (
     as_numbers,
@@ -22,8 +24,7 @@ from optcontrol.analysis.spectra import (
     semilinear_limit,
     stability_limit,
 )
-from optcontrol.analysis.tracing import Terms, trace, z
-from optcontrol.backends.operations import UNIT_BLOCK
+from optcontrol.analysis.tracing import ModelEquation, NoStabilityFunction, Terms, trace, z
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import get_stepper
 from optcontrol.steppers.tableau import is_a_stable
@@ -31,17 +32,17 @@ from optcontrol.steppers.tableau import is_a_stable
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from sympy.polys.fields import FracElement
-
-_OSCILLATOR = ((0.0, 1.0), (-1.0, 0.0))
+    from sympy.polys.matrices import DomainMatrix
 
 
 def stability(method: str | Stepper) -> Stability:
-    """Trace a step of any one-step method on y′ = λy, which it multiplies by R(z), z = λ·dt.
+    """Trace a step of any method on y′ = λy, which it multiplies by R(z), z = λ·dt.
 
+    A multistep method multiplies y and its memory by a matrix, which is traced after its start-up.
     A splitting method cannot run on that equation, and is traced on the harmonic oscillator.
 
     Raises:
-        ValueError: If the step is not linear in y, or remembers earlier states.
+        ValueError: If the step is not linear in y, or depends on t or dt other than through z.
 
     >>> stability("heun").function
     z**2/2 + z + 1
@@ -49,9 +50,12 @@ def stability(method: str | Stepper) -> Stability:
     0.02
     """
     stepper = get_stepper(method)
+    recurrence = Recurrence(stepper, ModelEquation.at_probe(stepper))
+    if not recurrence.is_one_step():
+        return MultistepStability(stepper, *recurrence.amplification())
+    terms = trace(stepper)
     if stepper.traits.splitting:
-        return OscillatorStability(stepper, trace(stepper, _OSCILLATOR))
-    terms = trace(stepper, UNIT_BLOCK)
+        return OscillatorStability(stepper, terms)
     return (RationalStability if set(terms[0][0]) == {0} else ExponentialStability)(stepper, terms)
 
 
@@ -60,10 +64,57 @@ class Stability(ABC):
     """A method's linear stability. Call it to evaluate the stability function at numbers."""
 
     stepper: Stepper
-    _traced: list[list[Terms]]
 
     z = z
     """The symbol in `function`."""
+    zeta = zeta
+    """The factor by which a mode grows, in `polynomial`."""
+
+    @cached_property
+    def multistep(self) -> bool:
+        """Whether what the method remembers changes its steps, and does not just save work."""
+        return is_multistep(self.stepper)
+
+    @cached_property
+    def matrix(self) -> sp.Matrix:
+        """The amplification matrix, which is R(z) alone for a one-step method."""
+        return sp.Matrix([[self.function]])
+
+    @cached_property
+    def polynomial(self) -> sp.Expr:
+        """The characteristic polynomial, whose roots `zeta` are the factors of a step."""
+        return self.matrix.charpoly(zeta).as_expr()
+
+    @property
+    def zero_stable(self) -> bool:
+        """Whether errors stay bounded as z → 0, without which a method cannot converge."""
+        return bool(abs(self(1e-9j)) <= 1 + 1e-6)
+
+    @property
+    def real_limit(self) -> float:
+        """How far the region reaches from 0 along the negative real axis."""
+        return self.max_step(-1)
+
+    @property
+    def imaginary_limit(self) -> float:
+        """How far the region reaches from 0 along the imaginary axis."""
+        return self.max_step(1j)
+
+    @cached_property
+    def angle(self) -> float:
+        """The α of A(α)-stability, in degrees: the sector |arg(−z)| < α is stable."""
+
+        def stable(angle: float) -> bool:
+            return self.max_step(-np.exp(1j * math.radians(angle))) == math.inf
+
+        if self.a_stable:
+            return 90.0
+        high = float(next((k for k in range(90) if not stable(k)), 90))
+        low = max(high - 1, 0.0)
+        while high - low > 1e-6:
+            middle = (low + high) / 2
+            low, high = (middle, high) if stable(middle) else (low, middle)
+        return low
 
     @property
     @abstractmethod
@@ -111,6 +162,10 @@ class Stability(ABC):
         if (values.real > 0).any():
             return 0.0
         if explicit is not None and self.stepper.traits.semilinear:
+            if self.multistep:
+                raise NoStabilityFunction(
+                    "explicit= is not analysed for a semilinear multistep method."
+                )
             return semilinear_limit(self.stepper, linear, explicit)
         return self._limit(values) if len(values) else math.inf
 
@@ -129,7 +184,8 @@ class Stability(ABC):
             if not 0 < dt < math.inf:
                 raise ValueError(f"To mark the spectrum, give a positive, finite dt=; it is {dt}.")
             points = dt * eigenvalues(spectrum)
-        limit = self.max_step(1j) if isinstance(self, OscillatorStability) else None
+        thin = isinstance(self, OscillatorStability) or self.real_limit == 0 < self.imaginary_limit
+        limit = self.imaginary_limit if thin else None
         return plot_region(self, label(self.stepper), limit, points, ax)
 
     def __reduce__(self) -> tuple[Callable[[Stepper], Stability], tuple[Stepper]]:
@@ -141,7 +197,82 @@ class Stability(ABC):
         return f"<Stability of {label(self.stepper)}: R(z) = {self.function}{kind}>"
 
 
-class RationalStability(Stability):
+@dataclass(frozen=True, eq=False, repr=False)
+class MultistepStability(Stability):
+    """A step multiplies y and the memory by `matrix`. Calling it gives the largest root."""
+
+    _amplification: DomainMatrix
+    period: int
+    """The steps that `matrix` and `polynomial` stand for: 1, unless the formula goes in a cycle."""
+
+    multistep = True
+
+    @cached_property
+    def _characteristic(self) -> Characteristic:
+        return Characteristic.of(self._amplification)
+
+    @property
+    def function(self) -> sp.Expr:
+        raise NoStabilityFunction(
+            "A multistep method has no single stability function. Use .matrix or .polynomial."
+        )
+
+    @cached_property
+    def matrix(self) -> sp.Matrix:
+        """On y and then the vectors of the memory, in their order, with dt = 1."""
+        rows = self._amplification.to_list()
+        return sp.Matrix([[RationalFunction.of(r).expression() for r in row] for row in rows])
+
+    @cached_property
+    def polynomial(self) -> sp.Expr:
+        return self._characteristic.expression()
+
+    def __call__(self, points: ArrayLike) -> np.ndarray:
+        roots = self._characteristic.dominant_root(points)
+        return (roots if self.period == 1 else roots ** (1 / self.period))[()]
+
+    @property
+    def zero_stable(self) -> bool:
+        return self._characteristic.zero_stable
+
+    @cached_property
+    def angle(self) -> float:
+        return self._characteristic.angle
+
+    @property
+    def a_stable(self) -> bool:
+        return self.angle == 90
+
+    @property
+    def l_stable(self) -> bool:
+        return self.a_stable and self._characteristic.damps_at_infinity
+
+    def _limit(self, values: np.ndarray) -> float:
+        limit = math.inf
+        for direction, size in zip(*rays(values), strict=True):
+            if abs(np.angle(-direction, deg=True)) >= self.angle and not self.a_stable:
+                limit = min(limit, self._characteristic.reach(direction) / float(size))
+        return limit
+
+    def __repr__(self) -> str:
+        kinds = {
+            ", not zero-stable": not self.zero_stable,
+            ", L-stable": self.l_stable,
+            ", A-stable": self.a_stable,
+            f", A({self.angle:.2f}°)-stable": self.angle > 0,
+        }
+        kind = next((kind for kind, holds in kinds.items() if holds), "")
+        return f"<Stability of {label(self.stepper)}: {self.polynomial} = 0{kind}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OneStepStability(Stability):
+    """A step multiplies y alone."""
+
+    _traced: list[list[Terms]]
+
+
+class RationalStability(OneStepStability):
     """R = P/Q, as for every Runge–Kutta and Rosenbrock method. Its limits are found exactly."""
 
     @cached_property
@@ -168,7 +299,7 @@ class RationalStability(Stability):
         return math.inf if self.a_stable else self._rational.limit(*rays(values))
 
 
-class ExponentialStability(Stability):
+class ExponentialStability(OneStepStability):
     """R = Σ r(z)·exp(cz), as for exponential integrators. Its limits are found by search."""
 
     @cached_property
@@ -203,7 +334,7 @@ class ExponentialStability(Stability):
         return float((np.array([self._reach(direction) for direction in directions]) / sizes).min())
 
 
-class OscillatorStability(Stability):
+class OscillatorStability(OneStepStability):
     """A splitting method on q′ = ωp, p′ = −ωq, whose eigenvalues are λ = ±iω.
 
     A step multiplies (q, p) by `matrix`, and `function` is its eigenvalue that approximates exp(z).
@@ -211,6 +342,7 @@ class OscillatorStability(Stability):
     """
 
     a_stable = l_stable = False
+    angle = 0.0
 
     @cached_property
     def _entries(self) -> list[FracElement]:

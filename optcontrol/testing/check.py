@@ -19,6 +19,7 @@ from optcontrol.steppers.traits import Traits
 from optcontrol.systems.hamiltonian import Hamiltonian
 from optcontrol.systems.ode import ODE
 from optcontrol.testing import properties
+from optcontrol.testing.probes import needs_start_up
 from optcontrol.testing.strategies import (
     StableLinearSystem,
     hamiltonians,
@@ -53,19 +54,24 @@ def _generic_system(traits: Traits) -> ODE:
     return ODE(rates, time=t)
 
 
-def _claims(traits: Traits) -> Iterator[_Claim]:
-    smooth = hamiltonians(separable=True) if traits.splitting else odes()
+def _claims(stepper: Stepper) -> Iterator[_Claim]:
+    traits, multistep = stepper.traits, needs_start_up(stepper)
+    drawn = hamiltonians(separable=True) if traits.splitting else odes()
+    smooth = None if multistep else drawn  # its tests take too many steps for a search
     generic = _generic_system(traits)
-    yield _Claim(f"order {traits.order}", properties.assert_order, smooth)
+    yield _Claim(
+        f"order {traits.order}", properties.assert_order, smooth, generic if multistep else None
+    )
     yield _Claim("its error estimate", properties.assert_error_estimate, smooth, generic)
     yield _Claim("its error estimate", properties.assert_error_estimate_is_sharp, smooth, generic)
     yield _Claim("its interpolant", properties.assert_interpolant, smooth, generic)
     if traits.a_stable:
-        if not traits.splitting:
+        if not (traits.splitting or multistep):
             yield _Claim("A-stability", properties.assert_contracts, stable_linear_systems())
         yield _Claim("A-stability", properties.assert_a_stable)
     if traits.l_stable:
-        yield _Claim("L-stability", properties.assert_damps, stable_linear_systems(max_size=1))
+        if not multistep:
+            yield _Claim("L-stability", properties.assert_damps, stable_linear_systems(max_size=1))
         yield _Claim("L-stability", properties.assert_l_stable)
     if traits.symplectic:
         yield _Claim("symplecticity", properties.assert_symplectic, hamiltonians(traits.splitting))
@@ -77,7 +83,8 @@ def check_stepper(method: str | Stepper, *, examples: int = 15, seed: int = 0) -
 
     It tests the order, on nonlinear and time-dependent systems; the error estimate and interpolant;
     A- and L-stability; symplecticity; and that numpy, torch and compiled code agree. The outcome
-    depends only on the arguments, and nothing is written to disk.
+    depends only on the arguments, and nothing is written to disk. A multistep method is
+    tested on equal steps, past its start-up, and must be zero-stable.
 
     Args:
         examples: How many systems are drawn for each trait.
@@ -90,7 +97,7 @@ def check_stepper(method: str | Stepper, *, examples: int = 15, seed: int = 0) -
     stepper = get_stepper(method)
     if examples < 1:
         raise ValueError(f"examples must be at least 1, not {examples}.")
-    for claim in _claims(stepper.traits):
+    for claim in _claims(stepper):
         cases = _counter_example(stepper, claim, examples, seed)
         if cases is not None and (error := _failure(claim.check, stepper, *cases)):
             cause = None if isinstance(error, AssertionError) else error
@@ -118,7 +125,8 @@ def _counter_example(
         return verdicts[key]
 
     if claim.systems is None:
-        return () if fails() else None
+        cases = () if claim.generic is None else (claim.generic,)
+        return cases if fails(*cases) else None
     if claim.generic is not None and not fails(claim.generic):
         return None
     options = settings(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from optcontrol._solve import solve
+from optcontrol.analysis.memory import is_multistep
 from optcontrol.backends.operations import Scalar, Vector
 from optcontrol.steppers.base import Step, Stepper
 from optcontrol.steppers.field import Field
@@ -27,6 +29,24 @@ _REFERENCE_STEPS = (1 / 16,) * 16
 def initial_state(system: ODE) -> np.ndarray:
     """1, 1/2, 1/3, …"""
     return 1 / np.arange(1, len(system.states) + 1)
+
+
+def needs_start_up(stepper: Stepper) -> bool:
+    """Whether it is a multistep method. One that cannot be traced is held to one-step standards."""
+    try:
+        return is_multistep(stepper)
+    except (ValueError, TypeError, AttributeError):
+        return False
+
+
+def global_errors(stepper: Stepper, system: ODE, counts: np.ndarray) -> np.ndarray:
+    """After each number of equal steps over a unit of time: the larger, forward or backward."""
+    span = START, START + np.array([1.0, -1.0])
+    y0 = np.tile(initial_state(system), (2, 1))
+    run = partial(solve, system, span, y0, backend="numpy", t_eval=np.empty(0))
+    exact = run(method="dop853", dt=1 / 32).y_final
+    runs = (run(method=stepper, dt=1 / count, on_failure="status") for count in counts)
+    return np.array([abs(x.y_final - exact).max() if np.all(x.success) else np.inf for x in runs])
 
 
 def interpolate(y: Vector, result: Step, theta: float) -> Vector:

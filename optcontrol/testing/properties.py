@@ -5,12 +5,13 @@ A system is an `ODE` without parameters. Steps start from t = 1/2 and y = (1, 1/
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from optcontrol.analysis.stability import stability
+from optcontrol.analysis.stability import MultistepStability, stability
 from optcontrol.analysis.tracing import NoStabilityFunction
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import get_stepper
@@ -21,7 +22,9 @@ from optcontrol.testing.probes import (
     MissingPart,
     Probe,
     exact_states,
+    global_errors,
     initial_state,
+    needs_start_up,
 )
 
 if TYPE_CHECKING:
@@ -30,6 +33,8 @@ if TYPE_CHECKING:
 _NOISE = 3e-13 + 3e-11 * LENGTHS  # the rounding of the state, and of a method's coefficients
 _WINDOW = 6  # how many intervals of LENGTHS must agree on a power
 _UNEVEN = (0.375, 0.625)  # the second step relies on what the first one remembered
+_EVEN = (0.125,) * 8  # enough to get a multistep method past its start-up
+_COUNTS = 2 ** np.arange(3, 10)  # of steps over a unit of time
 
 
 class _Decay(NamedTuple):
@@ -57,9 +62,52 @@ class _Decay(NamedTuple):
         return bool((self.powers > power + 0.5).all())
 
 
+def _fractions(stepper: Stepper) -> tuple[float, ...]:
+    """Steps of which the last is a regular one."""
+    return _EVEN if needs_start_up(stepper) else (1.0,)
+
+
+def _global_orders(stepper: Stepper, system: ODE) -> np.ndarray:
+    """From the last two halvings of dt before the error at a fixed time is lost in rounding."""
+    errors = global_errors(stepper, system, _COUNTS)
+    if not np.isfinite(errors[-1]):
+        raise AssertionError(f"Even steps of dt = {1 / _COUNTS[-1]:.3g} fail, or are not finite.")
+    return -np.diff(np.log2(errors[np.isfinite(errors) & (errors > 1e-12)][-3:]))
+
+
+def _assert_converges(stepper: Stepper, system: ODE) -> None:
+    """The start-up happens once, so its local error may be as large as the global one."""
+    order = stepper.traits.order
+    with suppress(NoStabilityFunction):
+        if not (found := stability(stepper)).zero_stable:
+            raise AssertionError(
+                "A method that spans two steps or more converges only if it is zero-stable, but "
+                f"{found.polynomial.subs(found.z, 0)} has a root outside the unit circle, or a "
+                "repeated one on it."
+            )
+    early = _Decay.of(Probe(stepper, fractions=_EVEN)(system, BOTH_WAYS) - exact_states(system))
+    if early.slower_than(order):
+        raise AssertionError(
+            f"For order {order} the error of the first {len(_EVEN)} steps, with the start-up, must "
+            f"go as dt^{order}, but it {early.description}."
+        )
+    orders = _global_orders(stepper, system)
+    if len(orders) and (orders < order - 0.5).all():
+        raise AssertionError(
+            f"For order {order} the error of equal steps to a fixed time must go as dt^{order}, "
+            f"but it goes as dt^{orders[-1]:z.1f}."
+        )
+
+
 def assert_order(method: str | Stepper, system: ODE) -> None:
-    """The local error is O(dtᵖ⁺¹), in a first step and in one that follows another."""
+    """The local error is O(dtᵖ⁺¹), in a first step and in one that follows another.
+
+    A multistep method is zero-stable, and on equal steps its global error is O(dtᵖ).
+    """
     stepper = get_stepper(method)
+    if needs_start_up(stepper):
+        _assert_converges(stepper, system)
+        return
     order = stepper.traits.order
     for fractions, what in ((1.0,), "one step"), (_UNEVEN, "two steps that add up to dt"):
         states = Probe(stepper, fractions=fractions)(system, BOTH_WAYS)
@@ -73,7 +121,7 @@ def assert_order(method: str | Stepper, system: ODE) -> None:
 
 def _estimate(stepper: Stepper, system: ODE) -> _Decay | None:
     try:
-        return _Decay.of(Probe(stepper, "error")(system, BOTH_WAYS))
+        return _Decay.of(Probe(stepper, "error", _fractions(stepper))(system, BOTH_WAYS))
     except MissingPart:
         if order := stepper.traits.error_order:
             raise AssertionError(f"It claims error_order={order}, but returns no error.") from None
@@ -91,7 +139,8 @@ def assert_error_estimate(method: str | Stepper, system: ODE) -> None:
     """The error estimate, if there is one, is O(dt^(q+1)), with q its `error_order` or `order`."""
     stepper = get_stepper(method)
     order, estimate = stepper.traits.error_order or stepper.traits.order, _estimate(stepper, system)
-    if estimate and estimate.slower_than(order + 1):
+    # Just after a start-up of lower order, an estimate may still see the start-up's error.
+    if estimate and estimate.slower_than(order if needs_start_up(stepper) else order + 1):
         raise _wrong_error_order(order, estimate)
 
 
@@ -99,11 +148,16 @@ def assert_error_estimate_is_sharp(method: str | Stepper, system: ODE) -> None:
     """Where there is an error, its estimate shrinks no faster than claimed, which would hide it."""
     stepper = get_stepper(method)
     order, estimate = stepper.traits.error_order or stepper.traits.order, _estimate(stepper, system)
-    error = _Decay.of(Probe(stepper)(system, BOTH_WAYS) - exact_states(system))
-    if estimate is None or not len(error.powers):
+    if estimate is None:
+        return
+    if needs_start_up(stepper):
+        orders = _global_orders(stepper, system)
+    else:
+        orders = _Decay.of(Probe(stepper)(system, BOTH_WAYS) - exact_states(system)).powers - 1
+    if not len(orders):
         return
     # A method may understate its order, and then its estimate may follow the true error.
-    understated = max(order, round(np.median(error.powers)) - 1)
+    understated = max(order, round(np.median(orders)))
     if estimate.faster_than((stepper.traits.error_order or understated) + 1):
         raise _wrong_error_order(order, estimate)
 
@@ -112,18 +166,19 @@ def assert_interpolant(method: str | Stepper, system: ODE) -> None:
     """The interpolant, if any, ends at the new state, and errs by O(dtᵖ) as the solution does."""
     stepper = get_stepper(method)
     order, lengths = stepper.traits.order, 2.0 ** -np.arange(2, 6)
+    fractions = _fractions(stepper)
     try:
-        ends = Probe(stepper, "interpolant", theta=1.0)(system, lengths)
+        ends = Probe(stepper, "interpolant", fractions, 1.0)(system, lengths)
     except MissingPart:
         return
-    gaps = abs(ends - Probe(stepper)(system, lengths)).max(1)
+    gaps = abs(ends - Probe(stepper, fractions=fractions)(system, lengths)).max(1)
     for k in np.flatnonzero(gaps > 1e-10):
         raise AssertionError(
             f"The interpolant ends {gaps[k]:.2e} from the new state, with dt = {lengths[k]:g}."
         )
     for theta in (0.25, 0.625):
-        inside = Probe(stepper, "interpolant", theta=theta)(system, BOTH_WAYS)
-        error = _Decay.of(inside - exact_states(system, theta))
+        inside = Probe(stepper, "interpolant", fractions, theta)(system, BOTH_WAYS)
+        error = _Decay.of(inside - exact_states(system, 1 - (1 - theta) * fractions[-1]))
         if error.slower_than(order):
             raise AssertionError(
                 f"For order {order} the interpolant's error must go as dt^{order}, but at "
@@ -139,7 +194,13 @@ def _gains(method: str | Stepper, system: StableLinearSystem, lengths: np.ndarra
 
 
 def assert_contracts(method: str | Stepper, system: StableLinearSystem) -> None:
-    """No step increases yᵀPy. By von Neumann's theorem, that holds for every A-stable method."""
+    """No step increases yᵀPy. By von Neumann's theorem, that holds for every A-stable method.
+
+    A multistep method need not shrink it at each step, and is judged by `assert_a_stable`.
+    """
+    if needs_start_up(get_stepper(method)):
+        assert_a_stable(method)
+        return
     lengths = 4.0 ** np.arange(-2, 6)
     gains = _gains(method, system, lengths)
     rounding = 1e-9 + 1e-13 * (lengths * np.linalg.norm(system.matrix)) ** 2
@@ -151,7 +212,13 @@ def assert_contracts(method: str | Stepper, system: StableLinearSystem) -> None:
 
 
 def assert_damps(method: str | Stepper, system: StableLinearSystem) -> None:
-    """A step far longer than every time constant leaves next to nothing, if it is L-stable."""
+    """A step far longer than every time constant leaves next to nothing, if it is L-stable.
+
+    A multistep method may need several, and is judged by `assert_l_stable`.
+    """
+    if needs_start_up(get_stepper(method)):
+        assert_l_stable(method)
+        return
     length = 10 ** np.ceil(np.log10(1e5 * np.linalg.norm(np.linalg.inv(system.matrix), 2)))
     (gain,) = _gains(method, system, np.array([length]))
     if gain > 0.01:
@@ -165,9 +232,17 @@ def _assert_verdict(method: str | Stepper, trait: str, promise: str) -> None:
     try:
         found = stability(method)
     except NoStabilityFunction:
+        if needs_start_up(get_stepper(method)):
+            raise  # no other test has looked at the claim
         return
-    if not getattr(found, trait):
-        raise AssertionError(f"Its stability function, {found.function}, does not {promise}.")
+    if getattr(found, trait):
+        return
+    if isinstance(found, MultistepStability):
+        raise AssertionError(
+            f"The largest root R(z) of {found.polynomial} does not {promise}. The method is "
+            f"A({found.angle:.2f}°)-stable."
+        )
+    raise AssertionError(f"Its stability function, {found.function}, does not {promise}.")
 
 
 def assert_a_stable(method: str | Stepper) -> None:
@@ -185,7 +260,9 @@ def assert_symplectic(method: str | Stepper, system: ODE) -> None:
     y0, lengths = initial_state(system), 2.0 ** -np.arange(0, 4.5, 0.5)
     spacings = 2.0**-10 * np.array([1, 2, 4])[:, None, None]
     starts = y0 + np.multiply.outer([1, -1], spacings * np.eye(len(y0)))
-    ends = Probe(get_stepper(method))(system, lengths[:, None, None, None], starts)
+    stepper = get_stepper(method)
+    probe = Probe(stepper, fractions=_fractions(stepper))
+    ends = probe(system, lengths[:, None, None, None], starts)
     J = np.kron([[0, 1], [-1, 0]], np.eye(len(y0) // 2))
     with np.errstate(all="ignore"):
         central = (ends[:, 0] - ends[:, 1]) / (2 * spacings)
@@ -204,8 +281,10 @@ def assert_symplectic(method: str | Stepper, system: ODE) -> None:
 
 
 def assert_backends_agree(method: str | Stepper, system: ODE) -> None:
-    """Two steps, with their error estimate and interpolant, come out alike on every back end."""
-    probe, lengths = Probe(get_stepper(method), "all", _UNEVEN), np.array([0.25, -0.125, 0.0625])
+    """Steps, with their error estimate and interpolant, come out alike on every back end."""
+    stepper = get_stepper(method)
+    fractions = _EVEN if needs_start_up(stepper) else _UNEVEN
+    probe, lengths = Probe(stepper, "all", fractions), np.array([0.25, -0.125, 0.0625])
     expected = probe(system, lengths)
     for backend in ("llvm", "torch"):
         if not np.allclose(found := probe(system, lengths, backend=backend), expected, 1e-9, 1e-9):

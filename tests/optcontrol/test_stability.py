@@ -233,20 +233,9 @@ def test_an_error_estimate_may_be_nonlinear():
 
 
 def test_methods_without_a_stability_function_are_refused():
-    class AdamsBashforth(oc.StepperWithMemory):
-        traits = oc.Traits(order=1)
-
-        def start(self, f, t, y):
-            return f(t, y)
-
-        def resume(self, f, t, y, dt, memory):
-            return oc.Step(y + dt * (1.5 * f(t, y) - 0.5 * memory), memory=f(t, y))
-
     tamed = stepper(lambda f, t, y, dt: y + dt * f(t, y) / (1 + dt * f.ops.largest(f(t, y))))
     with pytest.raises(ValueError, match="not linear"):
         oc.stability(tamed)
-    with pytest.raises(ValueError, match="multistep"):
-        oc.stability(AdamsBashforth())
     with pytest.raises(ValueError, match="dt alone"):
         oc.stability(stepper(lambda f, t, y, dt: y + f.ops.sin(dt) * f(t, y)))
     with pytest.raises(ValueError, match="splitting=True"):
