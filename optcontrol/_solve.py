@@ -67,6 +67,8 @@ def solve(
 
     Args:
         system: An `ODE`, which is compiled, or a callable `f(t, y)` on numpy arrays or tensors.
+            A pure function of numpy arrays is traced and compiled too. If it cannot be,
+            `sol.stats.eager_reason` says why.
         t_span: (start, end), forward or backward. Either may have a value for each row.
         y0: For an `ODE`, an array (*batch, n) or a dict by state. For a callable, an array of any
             shape or a tuple of arrays, real or complex.
@@ -79,7 +81,7 @@ def solve(
         first_step: The length of the first adaptive attempt. By default it is estimated.
         min_step: Fail rather than take a shorter adaptive step, other than to land on a time.
         max_step: The longest adaptive step.
-        max_steps: Fail after this many attempts; by default 10⁶ adaptive ones, 10⁷ if compiled.
+        max_steps: Fail after this many attempts; by default 10⁶ adaptive ones, 10⁷ if symbolic.
         t_eval: The times to report. They do not change the steps. By default one trajectory
             reports every step, and a batch both ends.
         dense: Make `sol(s)` work for any times s.
@@ -88,9 +90,10 @@ def solve(
         params: Numbers, arrays that broadcast against the batch, `Signal`s or `Feedback`, by
             symbol or name. A callable receives them as keyword arguments.
         jacobian: For a callable, `J(t, y)` (dense or scipy sparse), or "differences". By default
-            it comes from autograd on torch, and from differences on numpy.
+            it is exact if compiled, from autograd on torch, and otherwise from differences.
         batch_dims: How many leading axes of a callable's state are independent rows.
-        backend: "llvm", "numpy" or "torch". "auto" compiles whatever it can.
+        backend: "llvm", "numpy" or "torch". "auto" compiles what it can, where that pays.
+            "llvm" raises for a function that cannot be traced.
         gradient: "checkpoint" recomputes steps on the way back instead of storing them.
         on_failure: "status" marks failed rows in `sol.status` instead of raising.
         progress: Show a progress bar.
@@ -98,7 +101,7 @@ def solve(
             but one thread for each chunk on an executor.
         executor: Solves the batch in chunks, on its threads, processes or cluster. The results
             are the same, but carry no gradients.
-        chunks: The most tasks that the executor gets. By default 64 for a compiled batch, and
+        chunks: The most tasks that the executor gets. By default 64 for a compiled `ODE`, and
             otherwise one for each core of this machine.
 
     Raises:

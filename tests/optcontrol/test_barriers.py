@@ -49,13 +49,13 @@ def test_the_gradient_is_that_of_a_mirror(backend):
     assert float(start.grad[0]) == pytest.approx(-1, abs=1e-4)
 
 
-def test_a_callable_meets_a_barrier_that_is_not_too_narrow():
+def test_a_callable_meets_a_barrier_that_is_not_too_narrow(traced_or_eager):
     def field(t, state):
         place, speed = state[:, 0], state[:, 1]
         return np.stack([speed, 2 * place / 0.25 * np.exp(-(place**2) / 0.25)], -1)
 
     start = np.c_[-np.linspace(20, 60, 30), np.ones(30)]
-    sol = oc.solve(field, (0, 100), start, batch_dims=1)
+    sol = oc.solve(field, (0, 100), start, batch_dims=1, backend=traced_or_eager)
     np.testing.assert_allclose(sol.y_final[:, 1], -1, atol=1e-4)
 
 

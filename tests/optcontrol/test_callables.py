@@ -8,6 +8,9 @@ import torch
 import optcontrol as oc
 
 both = pytest.mark.parametrize("xp", [np, torch])
+each_way = pytest.mark.parametrize(
+    ("xp", "backend"), [(np, "llvm"), (np, "numpy"), (torch, "auto")]
+)
 
 
 def test_scipy_style_calls_work():
@@ -17,15 +20,16 @@ def test_scipy_style_calls_work():
     assert oc.solve(lambda t, y: -y, (0, 1), 1).y_final == pytest.approx(np.exp(-1))
 
 
-@both
+@each_way
 @pytest.mark.parametrize("method", ["auto", "radau5", "rodas4"])
-def test_complex_and_tuple_states(xp, method):
+def test_complex_and_tuple_states(xp, backend, method):
     def field(t, y):
         wave, matrix = y
         return 1j * abs(wave) ** 2 * wave, -matrix
 
     y0 = (xp.asarray(np.array([1 + 1j, 2j])), xp.asarray(np.ones((2, 3))))
-    wave, matrix = oc.solve(field, (0, 0.5), y0, method=method, rtol=1e-7, t_eval=[0.2, 0.5]).y
+    options = {"method": method, "rtol": 1e-7, "t_eval": [0.2, 0.5], "backend": backend}
+    wave, matrix = oc.solve(field, (0, 0.5), y0, **options).y
     assert matrix.shape == (2, 2, 3)
     assert np.asarray(wave[-1]) == pytest.approx([(1 + 1j) * np.exp(1j), 2j * np.exp(2j)], abs=1e-5)
     assert np.asarray(matrix[0]) == pytest.approx(np.exp(-0.2))
@@ -39,15 +43,17 @@ def test_the_parts_of_a_tuple_keep_their_precision():
     assert decayed.numpy() == pytest.approx(np.exp(-1))
 
 
-@both
-def test_batch_dims_give_each_row_its_own_time(xp):
+@each_way
+def test_batch_dims_give_each_row_its_own_time(xp, backend):
     speeds = xp.asarray(np.array([[1.0, 20.0]]).reshape(1, 2, 1, 1))
 
     def field(t, y):
         assert t.shape == (1, 2, 1, 1)
         return speeds * xp.cos(speeds * t) + 0 * y
 
-    solution = oc.solve(field, (0, 1), xp.zeros((1, 2, 3, 2), dtype=xp.float64), batch_dims=2)
+    solution = oc.solve(
+        field, (0, 1), xp.zeros((1, 2, 3, 2), dtype=xp.float64), batch_dims=2, backend=backend
+    )
     assert solution.stats.steps[0, 1] > solution.stats.steps[0, 0]
     assert np.asarray(solution.y_final[0, :, 0, 0]) == pytest.approx(np.sin([1, 20]), abs=1e-7)
 
@@ -64,14 +70,16 @@ def test_a_field_may_reuse_its_buffer(xp):
     assert np.asarray(end) == pytest.approx([np.cos(1), -np.sin(1)])
 
 
-@both
-def test_a_field_may_overwrite_its_argument(xp):
+@each_way
+def test_a_field_may_overwrite_its_argument(xp, backend):
     def field(t, y):
         y *= -1
         return y
 
     y0 = xp.ones(2, dtype=xp.float64)
-    assert np.asarray(oc.solve(field, (0, 1), y0).y_final) == pytest.approx(np.exp(-1))
+    assert np.asarray(oc.solve(field, (0, 1), y0, backend=backend).y_final) == pytest.approx(
+        np.exp(-1)
+    )
     assert y0.tolist() == [1, 1]
 
 
@@ -106,11 +114,15 @@ def robertson_jacobian(t, y):
 
 
 @pytest.mark.parametrize("method", ["auto", "rodas4"])
-@pytest.mark.parametrize(("xp", "jacobian"), [(np, None), (np, robertson_jacobian), (torch, None)])
-def test_robertson_with_each_source_of_jacobians(method, xp, jacobian):
+@pytest.mark.parametrize(
+    ("xp", "jacobian", "backend"),
+    [(np, given, way) for given in (None, robertson_jacobian) for way in ("llvm", "numpy")]
+    + [(torch, None, "auto")],
+)
+def test_robertson_with_each_source_of_jacobians(method, xp, jacobian, backend):
     y0 = xp.asarray(np.array([1.0, 0, 0]))
     options = {"method": method, "jacobian": jacobian, "rtol": 1e-5, "atol": 1e-14}
-    solution = oc.solve(robertson, (0, 1e11), y0, **options)
+    solution = oc.solve(robertson, (0, 1e11), y0, backend=backend, **options)
     assert float(solution.y_final[0]) == pytest.approx(2.083340149701255e-08, rel=1e-3)
     assert solution.stats.steps < 1000
 
@@ -120,14 +132,16 @@ def test_a_jacobian_of_the_wrong_shape_is_named():
         oc.solve(robertson, (0, 1), [1, 0, 0], method="radau5", jacobian=lambda t, y: np.eye(2))
 
 
-def test_a_sparse_jacobian_solves_the_heat_equation():
+def test_a_sparse_jacobian_solves_the_heat_equation(traced_or_eager):
     n = 5000
     laplacian = (
         scipy.sparse.diags_array([1.0, -2, 1], offsets=[-1, 0, 1], shape=(n, n)) * (n + 1) ** 2
     )
     mode = np.sin(np.pi * np.arange(1, n + 1) / (n + 1))
     options = {"method": "radau5", "rtol": 1e-6, "jacobian": lambda t, y: laplacian}
-    solution = oc.solve(lambda t, y: laplacian @ y, (0, 0.1), mode, **options)
+    solution = oc.solve(
+        lambda t, y: laplacian @ y, (0, 0.1), mode, backend=traced_or_eager, **options
+    )
     assert solution.y_final == pytest.approx(mode * np.exp(-0.1 * np.pi**2), abs=1e-6)
 
 
@@ -228,10 +242,10 @@ def test_diffusion_too_stiff_for_gmres(method, given):
     assert y.numpy() == pytest.approx(expected, abs=1e-8)
 
 
-def test_an_event_may_overwrite_its_argument():
+def test_an_event_may_overwrite_its_argument(traced_or_eager):
     def half(t, y):
         y -= 0.5
         return y[0]
 
-    solution = oc.solve(lambda t, y: -y, (0, 1), [1], events=half)
+    solution = oc.solve(lambda t, y: -y, (0, 1), [1], events=half, backend=traced_or_eager)
     assert (solution.t_events[0][0], solution.y_final[0]) == pytest.approx((np.log(2), np.exp(-1)))

@@ -64,12 +64,13 @@ def test_an_event_may_bring_its_own_parameter():
 
 
 @pytest.mark.parametrize("system", [SPRING, lambda t, y: [y[1], -y[0]]])
-def test_a_callable_event_with_scipy_attributes(system):
+def test_a_callable_event_with_scipy_attributes(system, traced_or_eager):
     def rising(t, y):
         return y[0]
 
     rising.direction, rising.terminal = 1.0, True
-    assert oc.solve(system, (0, 10), [1, 0], events=rising).t_final == pytest.approx(1.5 * np.pi)
+    solution = oc.solve(system, (0, 10), [1, 0], events=rising, backend=traced_or_eager)
+    assert solution.t_final == pytest.approx(1.5 * np.pi)
 
 
 def test_faulty_events_are_named():

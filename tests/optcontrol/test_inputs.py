@@ -48,8 +48,9 @@ def test_a_callable_names_its_breakpoints(method):
     assert solution.stats.rejected == 0
 
 
-def test_breakpoints_split_fixed_steps_without_shifting_them():
-    solution = oc.solve(lambda t, y: y, (0, 1), 1.0, method="rk4", dt=0.25, breakpoints=[0.3, 0.5])
+def test_breakpoints_split_fixed_steps_without_shifting_them(traced_or_eager):
+    options = {"method": "rk4", "dt": 0.25, "breakpoints": [0.3, 0.5], "backend": traced_or_eager}
+    solution = oc.solve(lambda t, y: y, (0, 1), 1.0, **options)
     assert solution.t.tolist() == [0, 0.25, 0.3, 0.5, 0.75, 1]
 
 
@@ -76,11 +77,11 @@ def test_a_signal_is_integrated_exactly(kind, backend):
     assert solution[z] == pytest.approx(signal(solution.t))
 
 
-@pytest.mark.parametrize("xp", [np, torch])
+@pytest.mark.parametrize(("xp", "backend"), [(np, "llvm"), (np, "numpy"), (torch, "auto")])
 @pytest.mark.parametrize("batch_dims", [0, 1])
-def test_a_callable_receives_a_signal_by_name(xp, batch_dims):
+def test_a_callable_receives_a_signal_by_name(xp, backend, batch_dims):
     signal = oc.Signal(TIMES, np.outer(VALUES, [1, 2]))
-    y0, options = xp.zeros((1, 2), dtype=xp.float64), {"batch_dims": batch_dims}
+    y0, options = xp.zeros((1, 2), dtype=xp.float64), {"batch_dims": batch_dims, "backend": backend}
     solution = oc.solve(lambda t, y, z: z + 0 * y, (3, 0), y0, params={"z": signal}, **options)
     assert np.asarray(solution.y_final[0]) == pytest.approx(-INTEGRALS["linear"] * np.array([1, 2]))
 

@@ -164,34 +164,38 @@ def test_a_batch_with_too_many_pulses_in_all_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("speed", [0, 1])
 @pytest.mark.parametrize(("place", "width"), [(50, 1), (50, 0.1), (31.7, 0.5), (83.3, 0.2)])
-def test_a_callable_at_rest_or_coasting_feels_a_pulse(place, width, speed):
+def test_a_callable_at_rest_or_coasting_feels_a_pulse(place, width, speed, traced_or_eager):
     def field(s, y):
         return [y[1], np.exp(-(((s - place) / width) ** 2))]
 
-    end = oc.solve(field, (0, 100), [0, speed]).y_final
+    end = oc.solve(field, (0, 100), [0, speed], backend=traced_or_eager).y_final
     assert end[1] - speed == pytest.approx(width * ROOT_PI, rel=1e-5)
 
 
-def test_the_rows_of_a_callable_are_watched_in_any_unit_of_time():
+def test_the_rows_of_a_callable_are_watched_in_any_unit_of_time(traced_or_eager):
     spans = np.array([[1e-9], [-1e6]])
 
     def field(s, y):
         return np.exp(-((200 * (s / spans - 0.4)) ** 2)) * 200 / spans
 
-    ends = oc.solve(field, (0, spans[:, 0]), np.ones((2, 1)), batch_dims=1).y_final
+    ends = oc.solve(
+        field, (0, spans[:, 0]), np.ones((2, 1)), batch_dims=1, backend=traced_or_eager
+    ).y_final
     assert ends == pytest.approx(1 + ROOT_PI)
 
 
 @pytest.mark.parametrize(("end", "most"), [(1e-3, 1), (0.5, 4), (1e12, 110)])
-def test_a_short_span_and_a_long_steady_state_take_few_steps(end, most):
-    solution = oc.solve(lambda s, y: -y, (0, end), 1.0)
+def test_a_short_span_and_a_long_steady_state_take_few_steps(end, most, traced_or_eager):
+    solution = oc.solve(lambda s, y: -y, (0, end), 1.0, backend=traced_or_eager)
     assert solution.y_final == pytest.approx(np.exp(-end))
     assert solution.stats.steps <= most
 
 
 @pytest.mark.parametrize("speed", [0, 1])
-def test_a_quiet_callable_keeps_within_a_small_budget_of_steps(speed):
-    end = oc.solve(lambda s, y: speed + 0 * y, (0, 10), 0.0, max_steps=20).y_final
+def test_a_quiet_callable_keeps_within_a_small_budget_of_steps(speed, traced_or_eager):
+    end = oc.solve(
+        lambda s, y: speed + 0 * y, (0, 10), 0.0, max_steps=20, backend=traced_or_eager
+    ).y_final
     assert end == pytest.approx(10 * speed)
 
 

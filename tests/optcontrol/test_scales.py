@@ -44,8 +44,9 @@ def test_gradients_of_a_small_state(backend):
 
 
 @pytest.mark.parametrize("start", [0.0, 1e-9])
-def test_a_small_state_crosses_a_jump_that_nobody_named(start):
-    assert oc.solve(lambda t, y: float(t > 5), (0, 10), start).y_final == pytest.approx(5)
+def test_a_small_state_crosses_a_jump_that_nobody_named(start, traced_or_eager):
+    solution = oc.solve(lambda t, y: float(t > 5), (0, 10), start, backend=traced_or_eager)
+    assert solution.y_final == pytest.approx(5)
 
 
 @pytest.mark.parametrize("start", [0, 1e-16, 1e-9])
@@ -56,8 +57,14 @@ def test_the_rounding_of_something_large_inside_the_field_is_not_chased(start):
     assert abs(solution.y_final).max() < 1e-11
 
 
-def test_a_small_swing_about_a_large_offset_is_accurate():
-    solution = oc.solve(lambda t, y: [y[1], 3 - (y[0] + 3)], (0, 20), [1e-9, 0], max_steps=500)
+def test_a_small_swing_about_a_large_offset_is_accurate(traced_or_eager):
+    solution = oc.solve(
+        lambda t, y: [y[1], 3 - (y[0] + 3)],
+        (0, 20),
+        [1e-9, 0],
+        max_steps=500,
+        backend=traced_or_eager,
+    )
     assert 1e9 * solution.y_final[0] == pytest.approx(np.cos(20), abs=1e-3)
 
 
@@ -85,8 +92,8 @@ def test_relaxation_jumps_shorter_than_the_rounding_of_time():
     ("field", "time"),
     [(lambda t, y: np.tan(t), np.pi / 2), (lambda t, y: -1 / y, 0.5), (lambda t, y: y**3, 0.5)],
 )
-def test_a_singularity_is_not_taken_for_a_transient(field, time):
-    solution = oc.solve(field, (0, 2), 1.0, on_failure="status")
+def test_a_singularity_is_not_taken_for_a_transient(field, time, traced_or_eager):
+    solution = oc.solve(field, (0, 2), 1.0, on_failure="status", backend=traced_or_eager)
     assert solution.status is oc.Status.STEP_TOO_SMALL
     assert solution.t_final == pytest.approx(time)
     assert solution.stats.steps < 5000

@@ -24,6 +24,11 @@ from optcontrol.graph.from_callable.values import (
 from optcontrol.graph.nodes import ONE, ZERO, Node, where
 
 _MOST_PATHS, _MOST_IN_ALL = 128, 10_000  # through one call, and beyond the first in all calls
+_SAMPLE = 16  # paths from which their number is foreseen
+_TOO_MANY = (
+    f"its branches on the time or the state make more than {_MOST_PATHS} paths; "
+    "np.where, or a helper function for each branch, makes none"
+)
 
 
 class UnlikeResultsError(TracingError):
@@ -41,20 +46,18 @@ def explore(call: Callable[[], Held]) -> Held:
     """Call a function once for each path. It must change nothing that outlives it."""
     recording = current.get()
     outer = recording.script, recording.trail, recording.decided, recording.fault
-    occurrences, ranges, paths = recording.occurrences, recording.ranges, 0
+    occurrences, nodes, ranges, paths = recording.occurrences, recording.nodes, recording.ranges, 0
+    recording.nodes = recording.nodes_of_next_call()
 
     def follow(script: list[bool]) -> _Outcome:
         nonlocal paths
         paths += 1
         recording.paths += bool(script)
         if paths > _MOST_PATHS or recording.paths > _MOST_IN_ALL:
-            recording.exhausted = (
-                f"its branches on the time or the state make more than {_MOST_PATHS} paths; "
-                "np.where, or a helper function for each branch, makes none"
-            )
+            recording.exhausted = _TOO_MANY
         trail: list[Node] = []
         recording.script, recording.trail, recording.fault = script, trail, ZERO
-        recording.decided, recording.occurrences = outer[2].copy(), occurrences.copy()
+        recording.decided, recording.occurrences = outer[2].copy(), {}
         recording.ranges = ranges.copy()
         try:
             outcome = _Outcome(call(), recording.fault)
@@ -65,6 +68,13 @@ def explore(call: Callable[[], Held]) -> Held:
             outcome = _Outcome(None, ONE, error)
         choices = script + [True] * (len(trail) - len(script))
         for k in reversed(range(len(script), len(trail))):
+            # If each of the last branches has doubled the paths, so will the others.
+            if (
+                not script
+                and _SAMPLE <= paths == 2 ** (len(trail) - 1 - k)
+                and 2 ** len(trail) > _MOST_PATHS
+            ):
+                recording.exhausted = _TOO_MANY
             outcome = _joined(trail[k], outcome, follow([*choices[:k], False]))
         return outcome
 
@@ -72,7 +82,7 @@ def explore(call: Callable[[], Held]) -> Held:
         value, fault, error = follow([])
     finally:
         recording.script, recording.trail, recording.decided, recording.fault = outer
-        recording.ranges = ranges
+        recording.occurrences, recording.nodes, recording.ranges = occurrences, nodes, ranges
     if error:
         raise error
     if fault is not ZERO:

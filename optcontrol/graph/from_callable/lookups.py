@@ -68,7 +68,7 @@ def _read(table: np.ndarray, index: Node, shape: tuple[int, ...]) -> Held:
 def _refused_where(mask: Node, x: Node) -> Node:
     """The same x, for a lookup that raises where the mask is true."""
     recording = current.get()
-    if mask.size > 1 and not recording.decided:  # by element, so that rows stay independent
+    if recording.rows > 1 and not recording.decided:  # by element, so that rows stay independent
         return apply("checked", x, number(mask))
     recording.fault += segment_sums(number(mask), Table([0, mask.size]))
     return x

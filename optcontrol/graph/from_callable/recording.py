@@ -38,7 +38,8 @@ class Recording:
 
     def __init__(self) -> None:
         self._data, self._tables = array("d", (0.0, 0.0)), array("d")
-        self._nodes: dict[Hashable, Node] = {}
+        self.nodes: dict[Hashable, Node] = {}
+        self._calls: dict[tuple[int, int], dict[Hashable, Node]] = {}
         self._table_starts: dict[bytes, int] = {}
         self.occurrences: dict[Hashable, int] = {}
         self.boxed: list[Node] = []
@@ -61,12 +62,17 @@ class Recording:
         self.paths = 0
         self.first_error: Exception | None = None
 
+    def nodes_of_next_call(self) -> dict[Hashable, Node]:
+        """A call that branches counts occurrences afresh, so that its paths copy no counts."""
+        count = self.occurrences[None] = self.occurrences.get(None, 0) + 1
+        return self._calls.setdefault((id(self.nodes), count), {})
+
     def number(self, value: float) -> Node:
         key = value or repr(value)  # which tells 0 from −0
         count = self.occurrences[key] = self.occurrences.get(key, 0) + 1
-        node = self._nodes.get((key, count))
+        node = self.nodes.get((key, count))
         if node is None:
-            node = self._nodes[key, count] = stretch("data", len(self._data))
+            node = self.nodes[key, count] = stretch("data", len(self._data))
             self._data.append(value)
         return node
 
@@ -75,9 +81,9 @@ class Recording:
         check_size(values.size)
         content, key = values.astype(float, copy=False).tobytes(), values.shape
         count = self.occurrences[key] = self.occurrences.get(key, 0) + 1
-        node = self._nodes.get((key, count))
+        node = self.nodes.get((key, count))
         if node is None or self._data[node.start : node.start + node.size].tobytes() != content:
-            node = self._nodes[key, count] = stretch("data", len(self._data), values.size)
+            node = self.nodes[key, count] = stretch("data", len(self._data), values.size)
             self._data.frombytes(content)
         return node
 

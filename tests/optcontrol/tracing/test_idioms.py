@@ -19,6 +19,8 @@ import scipy
 import sympy as sp
 from scipy import interpolate, sparse
 
+import optcontrol as oc
+
 from .probing import assert_faithful
 
 RNG = np.random.default_rng(0)
@@ -203,6 +205,12 @@ def test_a_spline_compiles(name):
         return np.concatenate([flat(spline(x, *nu)) for x in at for nu in orders])
 
     assert_faithful(results, results(0.0, np.zeros(3)), count=45)
+
+
+@pytest.mark.parametrize("kind", ["previous", "linear", "cubic"])
+def test_a_signal_can_be_called(kind):
+    signal = oc.Signal([0, 0.5, 1, 2.5, 3], CURVES[:5], kind=kind)
+    assert_faithful(lambda t, y: signal(t) + signal(abs(y)).sum(0), V, count=90)
 
 
 @pytest.mark.parametrize("kind", ["matrix", "array"])

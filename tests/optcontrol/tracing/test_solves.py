@@ -216,6 +216,16 @@ def test_the_check_at_the_ends_rejects_a_trace_that_differs():
     assert (sol.stats.backend, sol.y_final[0]) == ("numpy", 1.0)
 
 
+def test_seven_branches_in_a_row_compile():
+    def field(t, y):
+        for k in range(7):
+            if y[k] > 0:
+                y[k] *= t
+        return y
+
+    assert_faithful(field, np.zeros(7))
+
+
 def chain(t, y):
     for k in range(600):
         y = y + 1e-3 * np.sin(y + k)
