@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable
 from functools import lru_cache, reduce
+from string import ascii_letters
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -88,7 +89,7 @@ def matmul(a: Held, b: Held) -> Held:
 
 
 def _is_mostly_zero(x: np.ndarray) -> bool:
-    return x.ndim == 2 and x.size > _LARGEST_DENSE and 4 * np.count_nonzero(x) < x.size
+    return x.ndim == 2 and x.size > _LARGEST_DENSE and 4 * int(np.count_nonzero(x)) < x.size
 
 
 def _sparse_product(matrix: _Rows, x: Term) -> Held:
@@ -117,12 +118,23 @@ def segment_totals(x: Array, offsets: np.ndarray) -> Held:
     return Array(Term(sums, (len(offsets) - 1,)))
 
 
-def einsum(subscripts: str, *operands: Held, optimize: object = False) -> Held:
+def _spelled_out(subscripts: str, ranks: list[int]) -> tuple[str, str]:
+    """The operands' letters and the result's, with letters of their own for an ellipsis."""
     given, arrow, result = subscripts.replace(" ", "").partition("->")
-    if "." in subscripts:
-        raise TracingError("it calls einsum with an ellipsis")
+    if not arrow:
+        result = "..." + "".join(sorted(x for x in given if x.isalpha() and given.count(x) == 1))
+    owns = given.split(",")
+    counts = [rank - len(own.replace("...", "")) for own, rank in zip(owns, ranks, strict=True)]
+    spare = "".join(x for x in ascii_letters if x not in subscripts)[: max(counts)]
+    owns = [
+        own.replace("...", spare[len(spare) - n :]) for own, n in zip(owns, counts, strict=True)
+    ]
+    return ",".join(owns), result.replace("...", spare)
+
+
+def einsum(subscripts: str, *operands: Held, optimize: object = False) -> Held:
+    given, result = _spelled_out(subscripts, [as_array(x).ndim for x in operands])
     letters = sorted(set(given) - {","})
-    result = result if arrow else "".join(x for x in letters if given.count(x) == 1)
     order = [*result, *(x for x in letters if x not in result)]
     if len(operands) == 1 and len(order) == len(result):  # a view
         return moved(np.einsum, subscripts, *operands)

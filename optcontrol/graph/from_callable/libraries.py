@@ -82,7 +82,7 @@ def stand_in(x: Any) -> Held:
         own = (getattr(modules.get(module), name, None) for module in ("numpy", "scipy.special"))
         return arrays.ufunc(x) if x in own else None
     for module, rules in _RULES.items():
-        if name in rules and getattr(modules.get(module), name, rules) is x:
+        if name in rules and id(getattr(modules.get(module), name, None)) == id(x):
             rule = rules[name]
             return arrays.standing_for(
                 x, partial(algebra.linear_map, x) if rule is _LINEAR else rule

@@ -128,6 +128,7 @@ A @ y; y @ A; y @ y; m @ m; W.T @ y; A.dot(y); np.dot(y, W); np.dot(t, y); np.ma
 np.stack([m, m]) @ m; y[:2] @ np.stack([m, m]); np.inner(y, V); np.vdot(y * 1j, y); np.outer(y, V)
 np.eye(12, 4) @ y; np.eye(20, 4) @ np.outer(y, y); np.zeros((20, 4)) @ y; np.kron(m, A[:2]); np.kron(V, y)
 np.einsum("ij,j", A, y); np.einsum("ii", m); np.einsum("i,j->ji", y, V); np.einsum("i,ij,j->", y, A, y)
+np.einsum("...j,ij", m, A[:, :2]); np.einsum("...i,...i->...", m, y[:2]); np.einsum("i...->...", m)
 np.cross(y[:3], y[1:]); np.cross(W, y[:3]); np.linalg.multi_dot([A, A, y]); np.linalg.matrix_power(m, 3)
 [np.linalg.norm(y, ord) for ord in (None, 1, 2, 3, np.inf)]; np.linalg.norm(m, axis=1, keepdims=True)
 np.linalg.norm(m, "fro"); np.linalg.norm(y * 1j + t); scipy.linalg.norm(y); np.linalg.det(m)
