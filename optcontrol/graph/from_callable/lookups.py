@@ -78,14 +78,14 @@ def indexed(array: Array, key: Held) -> Held:
     """array[key], where the key is traced or has one traced integer among plain ones and slices."""
     if type(key) is tuple:
         traced = [k for k, item in enumerate(key) if type(item) is Scalar]
-        if not traced or not all(isinstance(x, Scalar | int | np.integer | slice) for x in key):
+        if not traced:
+            return selected(array, key)
+        if not all(isinstance(x, Scalar | int | np.integer | slice) for x in key):
             raise TracingError("it indexes several axes by the time or the state")
         k = traced[0]
         return moved(np.moveaxis, array, k, 0)[key[k]][(*key[:k], *key[k + 1 :])]
-    if isinstance(key, Places):
-        return selected(array, key.mask)
-    if as_array(key).boolean:
-        return selected(array, as_array(key))
+    if isinstance(key, Places) or as_array(key).boolean:
+        return selected(array, key if isinstance(key, Places) else as_array(key))
     (index, shape), length = _real(key), current.get().number(len(array))
     inside = (index >= -length) & (index < length) & apply("eq", index, apply("floor", index))
     index = _refused_where(~inside, where(inside, where(index < 0, index + length, index), 0))

@@ -39,28 +39,33 @@ class Selection:
         return self.sum() / self._mask.sum()
 
 
-def selected(array: Array, mask: Array) -> Selection:
-    if mask.shape != array.shape:
-        raise TracingError(f"it {_UNKNOWN_LENGTH}")
-    return Selection(Array(recorded(array.read())), Array(recorded(mask.read())))
+def _masked(array: Array, key: Held) -> tuple[Array, Array]:
+    """For one traced mask among plain integers and slices: a view, and the mask on its axes."""
+    items = [x.mask if isinstance(x, Places) else x for x in (key if type(key) is tuple else [key])]
+    others = [k for k, x in enumerate(items) if type(x) not in (int, slice)]
+    if len(others) == 1 and type(mask := items[others[0]]) is Array and mask.boolean:
+        before, after = items[: others[0]], items[others[0] + 1 :]
+        view = array[(*before, *[slice(None)] * mask.ndim, *after, ...)]
+        first = sum(type(x) is slice for x in before)
+        if view.shape[first:][: mask.ndim] == mask.shape:
+            rest = view.ndim - first - mask.ndim
+            return view, mask[(..., *[None] * rest)] if rest else mask
+    raise TracingError("it indexes an array by the time or the state")
 
 
-def assigned(array: Array, key: Held, value: Held) -> Held:
-    """What the array holds after `array[key] = value`, for a mask among full slices."""
-    *before, mask = key if type(key) is tuple else (key,)
-    mask = mask.mask if isinstance(mask, Places) else mask
-    if not (
-        all(type(x) is slice and x == slice(None) for x in before)
-        and type(mask) is Array
-        and mask.boolean
-        and mask.shape == array.shape[len(before) :][: mask.ndim]
-    ):
-        raise TracingError("it assigns at an index that depends on the time or the state")
-    if after := array.ndim - len(before) - mask.ndim:
-        mask = mask[(..., *[None] * after)]
-    if (before or after) and type(value) is Selection:
+def selected(array: Array, key: Held) -> Selection:
+    view, mask = _masked(array, key)
+    if mask.shape != view.shape:
         raise TracingError(f"it {_UNKNOWN_LENGTH}")
-    return elementwise("where", np.where, mask, whole(value, mask), array)
+    return Selection(Array(recorded(view.read())), Array(recorded(mask.read())))
+
+
+def assigned(array: Array, key: Held, value: Held) -> Array:
+    """What the array holds after `array[key] = value`."""
+    result: Array = array.copy()
+    view, mask = _masked(result, key)
+    view[...] = elementwise("where", np.where, mask, whole(value, mask), view)
+    return result
 
 
 def whole(x: Held, mask: Array) -> Held:

@@ -350,6 +350,8 @@ def masked(t, y):
     dy[np.where(y > 1.5)[0]] *= 2
     m = np.outer(y, dy)
     m[positive], m[:, y > 1] = 3, t
+    m[positive, 1] -= m[0, positive]
+    m[1, y < 1] = 2
     return dy + m.sum(0)
 
 
