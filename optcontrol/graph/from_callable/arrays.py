@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache, partial, reduce
+from typing import TypeGuard
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -46,6 +47,11 @@ def standing_for(function: Callable[..., object], rule: Callable[..., Held] | No
     if isinstance(function, type) and issubclass(function, int | float | complex | np.generic):
         vars(stand_in).update(dtype=np.dtype(function))  # so that it equals its dtype
     return stand_in
+
+
+def is_elementwise(x: object) -> TypeGuard[np.ufunc]:
+    """Whether it is a ufunc with one result and no axes of its own."""
+    return type(x) is np.ufunc and x.nout == 1 and not x.signature
 
 
 @cache
@@ -446,6 +452,7 @@ _RULES: dict[Callable[..., object], Callable[..., Held]] = {
     },
 }
 STAND_INS: dict[object, Held] = {
+    **{x: ufunc(x) for x in vars(np).values() if is_elementwise(x)},
     **{getattr(np, name): partial(moved, getattr(np, name)) for name in _MOVING},
     **{getattr(np, name): standing_for(getattr(np, name)) for name in _PLAIN},
     **{function: standing_for(function, rule) for function, rule in _RULES.items()},

@@ -78,9 +78,8 @@ def stand_in(x: Any) -> Held:
         offset, scale = x.mapparms()
         return lambda at: _NUMPY[np.polyval](x.coef[::-1].tolist(), offset + scale * at)
     name = getattr(x, "__name__", "")
-    if type(x) is np.ufunc and x.nout == 1 and not x.signature:
-        own = (getattr(modules.get(module), name, None) for module in ("numpy", "scipy.special"))
-        return arrays.ufunc(x) if x in own else None
+    if arrays.is_elementwise(x) and getattr(modules.get("scipy.special"), name, None) is x:
+        return arrays.ufunc(x)
     for module, rules in _RULES.items():
         if name in rules and id(getattr(modules.get(module), name, None)) == id(x):
             rule = rules[name]

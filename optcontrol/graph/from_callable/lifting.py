@@ -63,6 +63,8 @@ class LocatedError(TracingError):
 def lift(x: object) -> Held:
     if type(x) in _IMMUTABLE:
         return x
+    if (known := _STAND_INS.get(id(x))) is not None:
+        return known
     lifted = current.get().lifted
     if (found := lifted.get(id(x))) is None:
         found = lifted[id(x)] = x, _stand_in(x)
@@ -97,7 +99,7 @@ def _stand_in(x: Any) -> Held:
         return partial(arrays.vectorized, lift(x.pyfunc))
     if kind.__bases__ == (IntEnum,) and not _has_code(kind):
         return x
-    return _STAND_INS.get(id(x)) or libraries.stand_in(x) or _Instance(x)
+    return libraries.stand_in(x) or _Instance(x)
 
 
 def _are_floats(types: Any) -> bool:

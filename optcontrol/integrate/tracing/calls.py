@@ -106,7 +106,7 @@ class Calls:
         for array, paired in zip(arrays, layout.complex, strict=True):
             value, _ = recorded(as_array(array).read())
             nodes += as_complex(value) if paired else [_real(value)]
-        return [*_checked(nodes[0], fault), *nodes[1:]]
+        return [_checked(nodes[0], fault), *nodes[1:]]
 
     def scalar(self, function: Function) -> Node:
         """An event function or a feedback law, which gives one number for each row."""
@@ -130,7 +130,7 @@ class Calls:
             )
             entries = Array(np.asarray(matrix.matrix.tocsr()[rows, columns]).ravel())
             entries = entries if matrix.factor is None else matrix.factor * entries
-            return Jacobian(rows, columns, _checked(_real(recorded(entries.read()).value), fault))
+            return Jacobian(rows, columns, [_checked(_real(recorded(entries.read()).value), fault)])
         if isinstance(matrix, Sparse):
             dense = Sparse(matrix.matrix).toarray()
             matrix = dense if matrix.factor is None else matrix.factor * dense
@@ -148,7 +148,7 @@ class Calls:
         )
         rows, columns = ((by_row.cells != 0).any(0) | np.eye(width, dtype=bool)).nonzero()
         entries = by_row[:, rows, columns]
-        return Jacobian(rows, columns, _checked(_real(recorded(entries.read()).value), fault))
+        return Jacobian(rows, columns, [_checked(_real(recorded(entries.read()).value), fault)])
 
 
 def _shaped(rates: Array, shape: terms.Shape) -> Array:
@@ -165,9 +165,10 @@ def _real(value: Node | Complex) -> Node:
     return number(value)
 
 
-def _checked(node: Node, fault: Node) -> list[Node]:
+@lru_cache(maxsize=64)
+def _checked(node: Node, fault: Node) -> Node:
     """The same elements, the first of which reports the fault."""
     if fault is ZERO:
-        return [node]
+        return node
     rest = [take(node, Table(np.arange(1, node.size)))] if node.size > 1 else []
-    return [concat([apply("checked", element(node, 0), fault), *rest])]
+    return concat([apply("checked", element(node, 0), fault), *rest])

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
-
 import numpy as np
 
 from optcontrol._core.errors import TracingError
@@ -12,7 +9,6 @@ from optcontrol.graph.from_callable.lifting import explained
 from optcontrol.graph.from_callable.recording import FAULT
 from optcontrol.graph.from_callable.trace import tracing
 from optcontrol.graph.nodes import Table
-from optcontrol.integrate.events import EventFunction
 from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.native.identity import is_built_in
 from optcontrol.integrate.posing.models import Compiled, Model
@@ -21,11 +17,9 @@ from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.specialized import SpecializedDriver
 from optcontrol.integrate.state import TOO_MANY_STEPS
 from optcontrol.integrate.tracing.calls import Calls
+from optcontrol.integrate.tracing.comparison import compare_ends
 from optcontrol.integrate.tracing.costs import EAGER_STEPS
-from optcontrol.integrate.tracing.equations import Traced, Traces, traced
-
-_AGREEMENT = 2.0**22  # rounding units of the largest value, by which the two may differ
-_NUDGE = 2.0**12  # rounding units of the time and the state
+from optcontrol.integrate.tracing.equations import Traces, traced
 
 
 def run_traced(problem: Problem, show: Show) -> Run:
@@ -55,7 +49,7 @@ def run_traced(problem: Problem, show: Show) -> Run:
             raise TracingError(explained(recording.first_error))
         raise TracingError("Python's own arithmetic or a table's range would raise on the way")
     with np.errstate(all="ignore"):
-        _compare_ends(problem, run, found, data, by_row)
+        compare_ends(problem, run, found, data, by_row)
     return run
 
 
@@ -82,65 +76,3 @@ def _traces(model: Model, written: Compiled | None) -> Traces:
         jacobian = Table(rows), Table(columns), entries
     symbolic = written and written.equations
     return Traces(model.layout.rows, size, tuple(rates), feedback, events, jacobian, symbolic)
-
-
-def _compare_ends(
-    problem: Problem, run: Run, found: Traced, data: np.ndarray, by_row: list[np.ndarray]
-) -> None:
-    """Hold the compiled functions against one plain call at the start and one at the end."""
-    model = problem.model
-    ops, rows, size = model.layout.ops, len(run.y), run.y.shape[1]
-    points = np.empty((2, rows, 1 + size + len(by_row)))
-    points[0, :, 0], points[1, :, 0] = problem.settings.t0, run.t
-    points[0, :, 1 : 1 + size], points[1, :, 1 : 1 + size] = model.y0, run.y
-    for k, column in enumerate(by_row, 1 + size):
-        points[..., k] = column
-    compiled = found.probe(points.reshape(2 * rows, -1).T, data).T
-    if data[FAULT]:
-        raise TracingError("it would raise, or cannot be traced, at the end of the solution")
-    call = partial(_plain_values, model, model.python_values(), compiled.shape)
-    expected = call(points)
-    error, sizes = abs(compiled - expected).ravel(), abs(expected).ravel()
-    if error[error.argmax()] <= _AGREEMENT * ops.epsilon * sizes[sizes.argmax()] < np.inf:
-        return
-    error = error.reshape(expected.shape)
-    # A sum may cancel, or the end lie on a switch. Then the function itself varies as much nearby.
-    allowed = _AGREEMENT * ops.epsilon * np.nan_to_num(abs(expected), posinf=0).max()
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], (3, *points.shape))
-    signs[0] = 1.0
-    for nudge in _NUDGE * ops.epsilon * np.concatenate([signs, -signs]):
-        nearby = points + nudge * np.where(points, points, 1.0)
-        nearby[..., 0] = nearby[..., 0].clip(*np.sort(points[..., 0], axis=0))
-        data[FAULT] = 0.0
-        found.probe(nearby.reshape(2 * rows, -1).T, data)
-        if not data[FAULT]:  # else a plain call might raise there, or have a side effect
-            allowed = np.fmax(allowed, 2 * abs(call(nearby) - expected))
-    alike = (
-        (error <= allowed)
-        | (compiled == expected)
-        | ~(np.isfinite(compiled) | np.isfinite(expected))
-    )
-    if not alike.all():
-        raise TracingError("its compiled form gave other values than a plain call")
-
-
-def _plain_values(
-    model: Model, functions: Sequence[EventFunction], shape: tuple[int, ...], points: np.ndarray
-) -> np.ndarray:
-    """From (2, rows, inputs) to the functions' values side by side, with the rows end to end."""
-    layout, size, results = model.layout, model.y0.shape[-1], np.empty(shape)
-    for k in (0, 1):
-        point, column = points[k] if layout.batch else points[k, 0], 0
-        t, y = (
-            point[:, :1] if layout.batch else point.item(0),
-            layout.ops.array(point[..., 1 : 1 + size]),
-        )
-        for function in functions:
-            try:
-                value = np.asarray(function(t, y, ()))
-            except Exception as error:
-                raise TracingError(f"it raises {error!r}") from error
-            width = value.shape[-1] if value.ndim else 1
-            results[k * layout.rows : (k + 1) * layout.rows, column : column + width] = value
-            column += width
-    return results
