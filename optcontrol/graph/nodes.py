@@ -15,13 +15,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import TypeAlias
-from weakref import KeyedRef, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import numpy as np
+
+from optcontrol.graph.memory import count_bytes, remembered
 
 STRUCTURAL = frozenset({"constant", "input", "table", "data", "take", "concat", "sum"})
 _BOOLEAN = frozenset({"lt", "le", "eq", "ne", "and", "or", "xor", "not"})
@@ -44,6 +45,7 @@ class Table:
         content = np.asarray(values, dtype).tobytes()
         table = _TABLES.get((dtype, content))
         if table is None:
+            count_bytes(len(content))
             table = object.__new__(cls)
             table.values = np.frombuffer(content, dtype)
             table.is_range = dtype is np.int64 and bool((np.diff(table.values) == 1).all())
@@ -122,27 +124,17 @@ class Node:
 
 
 _TABLES: WeakValueDictionary[Hashable, Table] = WeakValueDictionary()
-# Tracing looks up a node for every operation, which a WeakValueDictionary would make twice as slow.
-_NODES: dict[Hashable, KeyedRef[Hashable, Node]] = {}
-# What a trace makes and does not keep would be made again by the next.
-_RECENT: deque[Node] = deque(maxlen=4096)
-_SMALL = 2**14  # elements
+_NODES: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
+_remembered = remembered(2**13)
 
 
-def _forget(reference: KeyedRef[Hashable, Node], nodes: dict[Hashable, KeyedRef] = _NODES) -> None:
-    if nodes.get(reference.key) is reference:
-        nodes.pop(reference.key, None)
-
-
-def _node(key: Hashable, op: str, args: tuple[Node, ...], size: int, detail: Detail = None) -> Node:
-    if (reference := _NODES.get(key)) is not None and (node := reference()) is not None:
-        return node
-    node = Node()
-    node.op, node.args, node.size, node.detail = op, args, size, detail
-    node.boolean = op in _BOOLEAN or isinstance(detail, bool)
-    _NODES[key] = KeyedRef(node, _forget, key)
-    if size <= _SMALL:
-        _RECENT.append(node)
+def _node(op: str, args: tuple[Node, ...], size: int, detail: Detail = None) -> Node:
+    key = op, args, size, repr(detail) if op == "constant" else detail
+    if (node := _NODES.get(key)) is None:
+        node = Node()
+        node.op, node.args, node.size, node.detail = op, args, size, detail
+        node.boolean = op in _BOOLEAN or isinstance(detail, bool)
+        node = _NODES.setdefault(key, node)
     return node
 
 
@@ -151,7 +143,7 @@ def _node(key: Hashable, op: str, args: tuple[Node, ...], size: int, detail: Det
 
 def constant(value: float) -> Node:
     value = value if isinstance(value, bool) else float(value)
-    return _node(repr(value), "constant", (), 1, value)
+    return _node("constant", (), 1, value)
 
 
 ZERO, ONE, NAN, TRUE, FALSE = map(constant, (0.0, 1.0, math.nan, True, False))
@@ -166,13 +158,13 @@ def constants(values: np.ndarray) -> Node:
     if (values == values[0]).all():
         return broadcast(constant(values[0]), len(values))
     table = Table(values, np.float64)
-    return _node(("table", table), "table", (), len(table), table)
+    return _node("table", (), len(table), table)
 
 
-@lru_cache(maxsize=2**14)
+@_remembered
 def stretch(op: str, start: int, size: int = 1) -> Node:
     """Consecutive numbers of the "input" or the "data"."""
-    return _node((op, start, size), op, (), size, start)
+    return _node(op, (), size, start)
 
 
 def inputs(count: int, start: int = 0) -> list[Node]:
@@ -192,17 +184,15 @@ _ARITHMETIC: dict[str, Callable[..., float]] = {
 }
 
 
+@_remembered
 def apply(op: str, *args: Node) -> Node:
     """The operation with this name in the table, applied to each element."""
-    key = op, args
-    if (reference := _NODES.get(key)) is not None and (node := reference()) is not None:
-        return node
     size = max([x.size for x in args])
     simpler = _simplified(op, args)
     if simpler is None:
-        return _node(key, op, args, size)
+        return _node(op, args, size)
     if simpler.size < size and simpler.boolean:
-        return _node(key, op, args, size)
+        return _node(op, args, size)
     return broadcast(simpler, size)
 
 
@@ -257,6 +247,7 @@ def is_small_power(exponent: float) -> bool:
     return abs(exponent) <= _LONGEST_PRODUCT and 2 * exponent % 1 == 0
 
 
+@_remembered
 def power(base: Node, exponent: Node) -> Node:
     fixed = exponent.value
     if fixed is None or not is_small_power(fixed):
@@ -279,6 +270,7 @@ def broadcast(x: Node, size: int) -> Node:
     return x if x.size == size else take(x, Table(np.zeros(size)))
 
 
+@_remembered
 def take(x: Node, indices: Table) -> Node:
     size = len(indices.values)
     if size == 1:
@@ -288,15 +280,11 @@ def take(x: Node, indices: Table) -> Node:
     if indices.is_range and x.op in ("input", "data"):
         return stretch(x.op, x.start + int(indices.values[0]), size)
     if x.op == "take" and x.size > 1:
-        return take(x.args[0], _composed(x.detail, indices))
-    return _node(("take", x, indices), "take", (x,), size, indices)
+        return take(x.args[0], Table(x.table[indices.values]))
+    return _node("take", (x,), size, indices)
 
 
-@lru_cache(maxsize=64)
-def _composed(inner: Table, outer: Table) -> Table:
-    return Table(inner.values[outer.values])
-
-
+@_remembered
 def element(x: Node, index: int) -> Node:
     """The scalar x[index]."""
     op = x.op
@@ -311,7 +299,7 @@ def element(x: Node, index: int) -> Node:
     if op == "concat":
         part = int(x.table.searchsorted(index, "right")) - 1
         return element(x.args[part], index - int(x.table[part]))
-    return _node(("take", x, index), "take", (x,), 1, _single(index))
+    return _node("take", (x,), 1, _single(index))
 
 
 @lru_cache(maxsize=4096)
@@ -324,16 +312,18 @@ def elements(x: Node) -> list[Node]:
 
 
 def concat(parts: Iterable[Node]) -> Node:
-    args = tuple(parts)
+    return _concat(*parts)
+
+
+@_remembered
+def _concat(*args: Node) -> Node:
     if len(args) == 1:
         return args[0]
-    key = "concat", args
-    if (reference := _NODES.get(key)) is not None and (node := reference()) is not None:
-        return node
     offsets = Table(np.cumsum([0, *(x.size for x in args)]))
-    return _node(key, "concat", args, int(offsets.values[-1]), offsets)
+    return _node("concat", args, int(offsets.values[-1]), offsets)
 
 
+@_remembered
 def segment_sums(x: Node, offsets: Table) -> Node:
     """Element k is the sum of x[offsets[k] : offsets[k + 1]], and 0 if that is empty."""
     first, last = offsets.values[[0, -1]]
@@ -343,7 +333,7 @@ def segment_sums(x: Node, offsets: Table) -> Node:
         x, offsets = take(x, Table(np.arange(first, last))), Table(offsets.values - first)
     if offsets.is_range:
         return x
-    return _node(("sum", x, offsets), "sum", (x,), len(offsets) - 1, offsets)
+    return _node("sum", (x,), len(offsets) - 1, offsets)
 
 
 def rebuilt(op: str, args: Sequence[Node], size: int, detail: Detail) -> Node:

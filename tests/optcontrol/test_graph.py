@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import weakref
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from optcontrol.backends.llvm.function import NativeFunction
-from optcontrol.graph import nodes, rolling
+from optcontrol.graph import memory, nodes, rolling
 from optcontrol.graph.derivatives import derivative, jacobian
 from optcontrol.graph.nodes import Table, apply, concat, segment_sums, stretch, take, where
 from optcontrol.graph.program import Program
@@ -223,3 +224,13 @@ def test_deep_graphs_pickle_differentiate_and_compile():
 def test_random_graphs_pickle(kind, seed):
     outputs, _ = graph(kind, seed, points(1))
     assert pickle.loads(pickle.dumps(Program(outputs))).outputs == tuple(outputs)
+
+
+def test_the_caches_let_go_of_large_tables(monkeypatch):
+    monkeypatch.setattr(memory, "_MOST_BYTES", 2**20)
+    x = nodes.stretch("input", 0, 2**15)
+    tables = []
+    for shift in range(1, 40):
+        node = nodes.take(x, nodes.Table(np.roll(np.arange(x.size), shift)))
+        tables.append(weakref.ref(node.detail))
+    assert sum(table() is not None for table in tables) <= 6

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,7 +12,9 @@ import numpy as np
 from optcontrol._core.errors import TracingError
 from optcontrol.graph.from_callable.recording import check_size, current
 from optcontrol.graph.from_callable.rules import Complex, Number, applied, by_parts
+from optcontrol.graph.memory import remembered
 from optcontrol.graph.nodes import (
+    Node,
     Table,
     broadcast,
     constant,
@@ -52,10 +54,15 @@ def recorded(x: Term | Plain) -> Term:
     return Term(truth(node) if x.dtype.kind == "b" else node, x.shape)
 
 
+@cache
+def fixed(power: float) -> Node:
+    return constant(float(power))
+
+
 def exponent(x: Term | Plain) -> Term:
     """A whole or half power is part of the graph, since it takes other instructions."""
     if isinstance(x, int | float | np.integer) and is_small_power(float(x)):
-        return Term(constant(float(x)), ())
+        return Term(fixed(x), ())
     return recorded(x)
 
 
@@ -72,7 +79,7 @@ def spread(x: Term, shape: Shape) -> Term:
     return rearranged(x, _spreading(x.shape, shape), shape)
 
 
-@lru_cache(maxsize=64)
+@remembered(64)
 def _spreading(shape: Shape, to: Shape) -> Table:
     check_size(math.prod(to))
     return Table(np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), to))
@@ -103,7 +110,7 @@ def summed(x: Term, axes: tuple[int, ...]) -> Term:
     )
 
 
-@lru_cache(maxsize=64)
+@remembered(64)
 def _summing(shape: Shape, axes: tuple[int, ...]) -> tuple[Table, Table, Shape]:
     kept = [k for k in range(len(shape)) if k not in axes]
     size, width = math.prod(shape), math.prod(shape[k] for k in axes)

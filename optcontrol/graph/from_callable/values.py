@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -16,7 +16,16 @@ from optcontrol.graph.from_callable.boxes import boxed, has_boxes, unboxed, unbo
 from optcontrol.graph.from_callable.recording import check_size, current
 from optcontrol.graph.from_callable.rules import Complex
 from optcontrol.graph.from_callable.terms import Plain, Shape, Term, recorded
-from optcontrol.graph.nodes import Node, apply, concat, element, is_small_power, number, truth
+from optcontrol.graph.nodes import (
+    Node,
+    apply,
+    concat,
+    element,
+    is_small_power,
+    number,
+    power,
+    truth,
+)
 
 Held: TypeAlias = Any
 """Whatever the user's code may hold."""
@@ -95,11 +104,6 @@ def _quick(op: str, name: str, reflected: bool = False) -> Callable[[Scalar, Hel
     return method
 
 
-@lru_cache(maxsize=1024)
-def _small_power(base: Node, exponent: float) -> Node:
-    return base**exponent
-
-
 _QUICK = frozenset({float, int, np.float64})
 
 
@@ -128,7 +132,7 @@ class Scalar(_Operators):
     def __pow__(self, exponent: Held) -> Held:
         if self.node.boolean or type(exponent) not in (int, float) or not is_small_power(exponent):
             return _operate("power", self, exponent)
-        node = _small_power(self.node, exponent)
+        node = power(self.node, terms.fixed(exponent))
         if self.python:
             current.get().require_finite(node)
         return Scalar(node, self.python)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache
+from functools import cache
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from optcontrol.graph.from_callable.rules import Complex, as_complex
 from optcontrol.graph.from_callable.terms import Term, recorded
 from optcontrol.graph.from_callable.trace import followed
 from optcontrol.graph.from_callable.values import Array, Held, Scalar, as_array, moved
+from optcontrol.graph.memory import remembered
 from optcontrol.graph.nodes import ZERO, Node, Table, apply, concat, element, number, stretch, take
 from optcontrol.systems.layout import Layout
 from optcontrol.systems.signals import Feedback, Signal
@@ -37,7 +38,7 @@ BY_TYPE[Signal] = lambda signal: lookups.interpolant(
 )
 
 
-@lru_cache(maxsize=16)
+@remembered(16)
 def _columns(rows: int, width: int, start: int, size: int) -> Table:
     return Table(
         (np.arange(0, rows * width, width)[:, None] + np.arange(start, start + size)).ravel()
@@ -165,7 +166,7 @@ def _real(value: Node | Complex) -> Node:
     return number(value)
 
 
-@lru_cache(maxsize=64)
+@remembered(64)
 def _checked(node: Node, fault: Node) -> Node:
     """The same elements, the first of which reports the fault."""
     if fault is ZERO:

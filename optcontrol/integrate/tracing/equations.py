@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from optcontrol.backends.llvm.function import NativeFunction
 from optcontrol.graph.derivatives import Jacobian
 from optcontrol.graph.from_callable.rows import one_row
+from optcontrol.graph.memory import remembered
 from optcontrol.graph.nodes import Node, Table, stretch
 from optcontrol.graph.program import Program
 from optcontrol.graph.traversal import ordered, substituted
@@ -53,7 +54,7 @@ class Traced:
         return NativeFunction(self.values, count, lanes=1)
 
 
-@lru_cache(maxsize=64)
+@remembered(64)
 def traced(traces: Traces) -> Traced:
     """It keeps the graphs alive, so that tracing again finds the same nodes."""
     rows, size, rates, feedback, events, jacobian, symbolic = traces
