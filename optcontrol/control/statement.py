@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import FrozenInstanceError
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 import sympy as sp
@@ -29,6 +31,20 @@ Derived = TypeVar("Derived")
 Entry = TypeVar("Entry")
 
 
+def _refuse_change(*_: object, **__: object) -> NoReturn:
+    raise FrozenInstanceError(
+        "A ControlProblem cannot be changed. Make another, as with problem.replace(running_cost=…)."
+    )
+
+
+class _FrozenDict(dict[sp.Symbol, Entry]):
+    __setitem__ = __delitem__ = __ior__ = _refuse_change
+    update = setdefault = pop = popitem = clear = _refuse_change
+
+    def __reduce__(self) -> tuple[type[Self], tuple[dict[sp.Symbol, Entry]]]:
+        return type(self), (dict(self),)
+
+
 class ProblemStatement:
     """The checked terms of a `ControlProblem`, from which its optimality conditions are derived."""
 
@@ -49,6 +65,7 @@ class ProblemStatement:
         time: sp.Symbol | None = None,
     ) -> None:
         self._cache: dict[Hashable, Any] = {}
+        constraints, final_constraints = _listed(constraints), _listed(final_constraints)
         self.system = ODE(dynamics, time)
         """The dynamics as written, with the controls among its parameters."""
         plain = self.system.in_symbols
@@ -56,6 +73,12 @@ class ProblemStatement:
         self.states: tuple[sp.Symbol, ...] = self.system.equations.states
         self.rates: tuple[sp.Expr, ...] = self.system.equations.rates
         controls = flattened(controls, self.system.parameters)
+        for u in controls:
+            if getattr(u, "is_integer", False):
+                raise ValueError(
+                    f"The control {u} is declared an integer, and integer controls are not "
+                    "supported. Declare it real, with bounds, to solve the relaxed problem."
+                )
         self.controls: tuple[sp.Symbol, ...] = tuple(map(plain, controls))
         self._check_controls()
         self.running_cost: sp.Expr = _scalar(plain(running_cost), "running_cost")
@@ -79,6 +102,33 @@ class ProblemStatement:
             constraints, "constraints"
         )
         self.parameters: tuple[sp.Symbol, ...] = self._find_parameters()
+        self.initial, self.final = _FrozenDict(self.initial), _FrozenDict(self.final)
+        self.bounds = _FrozenDict(self.bounds)
+        self._arguments: dict[str, Any] = {
+            "dynamics": copy(dynamics),
+            "controls": controls,
+            "running_cost": running_cost,
+            "terminal_cost": terminal_cost,
+            "t_span": self.t_span,
+            "initial": copy(initial),
+            "final": copy(final),
+            "final_constraints": final_constraints,
+            "bounds": copy(bounds),
+            "constraints": constraints,
+            "time": time,
+        }
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """What has been derived from a problem could not follow a change to it."""
+        if "_arguments" in vars(self):
+            _refuse_change()
+        super().__setattr__(name, value)
+
+    __delattr__ = _refuse_change
+
+    def replace(self, **changes: Any) -> Self:
+        """The same problem, but for these arguments of its constructor."""
+        return type(self)(**self._arguments | changes)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cache": {}}

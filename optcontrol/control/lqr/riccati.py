@@ -18,6 +18,7 @@ from optcontrol._core.types import ArrayLike, StateLike
 from optcontrol._solve import solve
 from optcontrol.control.lqr.expansion import is_linear_quadratic, linearize
 from optcontrol.control.lqr.linear_quadratic import Coefficients, LinearQuadratic, Varying
+from optcontrol.control.lqr.stabilizability import why_unstabilizable
 from optcontrol.control.policies import times_and_states
 from optcontrol.control.problem import ControlProblem
 
@@ -177,20 +178,24 @@ def _hamiltonian(coefficients: Coefficients, form: np.ndarray) -> np.ndarray:
 
 
 def _algebraic(c: Coefficients) -> np.ndarray:
-    failure = SolverError(
-        "Riccati's equation has no stabilising solution. A mode of A that does not decay is beyond "
-        "the controls' reach, or is undamped and unseen by Q, or the cost is unbounded below."
+    unreached = why_unstabilizable(c.A, c.B)
+    causes = (
+        "A mode of A that does not decay is all but beyond the controls' reach, or is undamped and "
+        "unseen by Q, or the cost is unbounded below."
     )
+    failure = SolverError(f"Riccati's equation has no stabilising solution. {unreached or causes}")
     try:
         weights = ((x + x.T) / 2 for x in (c.Q, c.R))
         form = np.pad(solve_continuous_are(c.A, c.B, *weights, s=c.N), (0, 1))
-    except np.linalg.LinAlgError:
+    except ValueError:  # a LinAlgError, or the Schur form cannot be ordered
         raise failure from None
     gain = _gain(c, form)[:, :-1]
     closed, residual = c.A - c.B @ gain, _hamiltonian(c, form)
     sizes = abs(c.Q) + abs(form[:-1, :-1]) @ abs(c.A) + abs(gain.T @ c.R @ gain)
     solved = abs(residual[:-1, :-1]).max() <= 1e-6 * sizes.max()
-    if not (solved and np.linalg.eigvals(closed).real.max() < 0):
+    # A mode that seems out of reach may only be badly scaled. Then the loop plainly damps it.
+    margin = 1e-9 * np.linalg.norm(closed, 2) if unreached else 0.0
+    if not (solved and np.linalg.eigvals(closed).real.max() < -margin):
         raise failure
     form[-1, :-1] = form[:-1, -1] = np.linalg.solve(closed.T, -residual[:-1, -1])
     drift = c.dynamics[:, len(c.A)] - c.B @ _gain(c, form)[:, -1]

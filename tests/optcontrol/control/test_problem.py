@@ -149,3 +149,28 @@ def test_latex_shows_the_problem_and_every_condition():
     assert all(part in stated._repr_latex_() for part in (r"\int_{0}^T", "v - 3", r"u &\in"))
     conditions = stated.pontryagin()._repr_latex_()
     assert all(part in conditions for part in (r"\mathcal{H}", r"\max", r"\nu_{1}", r"\partial"))
+
+
+def test_a_problem_is_frozen_and_replaced():
+    first = oc.ControlProblem({x: u}, [u], u**2, initial={x: 0}, final={x: 1}, t_span=(0, 1))
+    assert oc.optimize(first).cost == pytest.approx(1)
+    for stated in first, pickle.loads(pickle.dumps(first)):
+        for name in "running_cost", "constraints":
+            with pytest.raises(AttributeError, match="replace"):
+                setattr(stated, name, 2 * u**2)
+        for entries in stated.initial, stated.final, stated.bounds:
+            with pytest.raises(AttributeError, match="replace"):
+                entries[x] = 2
+    assert oc.optimize(first.replace(running_cost=2 * u**2, final={x: 3})).cost == pytest.approx(18)
+    assert first.running_cost == u**2
+    with pytest.raises(TypeError, match="running_cost"):
+        first.replace(runing_cost=0)
+
+
+@pytest.mark.parametrize(
+    "gear",
+    [sp.Symbol("n", integer=True), sp.Symbol("n", odd=True), sp.Function("n", integer=True)(t)],
+)
+def test_an_integer_control_is_refused(gear):
+    with pytest.raises(ValueError, match="integer controls are not supported"):
+        oc.ControlProblem({x: gear}, [gear], gear**2, t_span=(0, 1), time=t)

@@ -162,3 +162,29 @@ def test_no_stabilising_solution(matrices):
 def test_bad_input_is_named(changes, message):
     with pytest.raises(ValueError, match=message):
         oc.lqr(**{"A": [[0, 1], [0, 0]], "B": [0, 1], "Q": 1, "R": 1} | changes)
+
+
+UNSTABILISABLE = {
+    "twin oscillators": ([[-3, 0], [0, -3]], [1, 1]),
+    "a force between masses": ([[-10, 10], [10, -10]], [1, -1]),
+    "twin inverted pendulums": ([[2, 0], [0, 2]], [1, 0.5]),
+}
+
+
+@pytest.mark.parametrize("name", UNSTABILISABLE)
+def test_a_mode_out_of_reach_is_named_in_any_coordinates(name):
+    stiffness, force = UNSTABILISABLE[name]
+    a = np.block([[np.zeros((2, 2)), np.eye(2)], [np.array(stiffness), np.zeros((2, 2))]])
+    rng = np.random.default_rng(0)
+    for basis in np.eye(4), np.diag([1, 1e3, 1, 1e3]), *rng.normal(size=(10, 4, 4)):
+        with pytest.raises(oc.SolverError, match="cannot be stabilised"):
+            oc.lqr(basis @ a @ np.linalg.inv(basis), basis @ [0, 0, *force], np.eye(4), 1)
+
+
+def test_modes_that_differ_slightly_or_decay_by_themselves_are_stabilised():
+    for stiffness, damping in (3.001, 0), (3, 1e-3):
+        a = np.array(
+            [[0, 0, 1, 0], [0, 0, 0, 1], [-3, 0, -damping, 0], [0, -stiffness, 0, -damping]]
+        )
+        b = np.array([[0], [0], [1], [1]])
+        assert np.linalg.eigvals(a - b @ oc.lqr(a, b, np.eye(4), 1).gain()).real.max() < -1e-5
