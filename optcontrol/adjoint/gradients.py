@@ -18,7 +18,7 @@ from optcontrol.adjoint.moving_times import MovingTimes
 from optcontrol.adjoint.probe import Probe
 from optcontrol.adjoint.sensitivities import MOST_EQUATIONS, run_with_sensitivities
 from optcontrol.adjoint.state_jumps import refuse_state_jumps
-from optcontrol.integrate.dispatch import choose_backend, run_on
+from optcontrol.integrate.dispatch import choose_backend, run_on, why_eager
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.symbolic import SymbolicModel
@@ -47,6 +47,7 @@ def run_with_gradients(problem: Problem, t_span: Span, show: Show) -> Run:
 
 def _run(problem: Problem, show: Show) -> Run:
     model, backend, options = problem.model, choose_backend(problem), problem.options
+    reason = None
     if isinstance(model, SymbolicModel):
         parameters = [x for x in model.equations.parameters if _needs_gradient(model.values[x])]
         if not model.calls_python and not parameters and not model.y0.requires_grad:
@@ -62,7 +63,8 @@ def _run(problem: Problem, show: Show) -> Run:
             refuse_state_jumps(problem, backend)
         size = model.y0.shape[-1]
         equations = size * (len(parameters) + size * model.y0.requires_grad)
-        if backend == "llvm" and (options.backend == "llvm" or equations <= MOST_EQUATIONS):
+        compiles = backend == "llvm" and (options.backend == "llvm" or equations <= MOST_EQUATIONS)
+        if compiles and not (reason := why_eager(backend, problem)):
             return run_with_sensitivities(problem, parameters, show)
 
     def drive(problem: Problem) -> Run:
@@ -71,6 +73,7 @@ def _run(problem: Problem, show: Show) -> Run:
         driver = EagerDriver(problem, differentiable_stepper(problem, probe), watch)
         checkpointed = options.gradient == "checkpoint"
         run = run_checkpointed(driver, show) if checkpointed else driver.run(show)
+        run = run._replace(eager_reason=reason) if reason else run
         return watch.guard(run) if watch else run
 
     return without_failed_rows(problem, drive)

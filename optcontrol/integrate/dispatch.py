@@ -11,6 +11,7 @@ from optcontrol._core.errors import TracingError
 from optcontrol._core.types import Span
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.native.compiled import run_compiled
+from optcontrol.integrate.native.randomness import why_not_repeatable
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.specialized import SpecializedDriver
@@ -41,12 +42,27 @@ def choose_backend(problem: Problem) -> str:
     return backend
 
 
+def why_eager(backend: str, problem: Problem) -> str | None:
+    """Why a symbolic system that would be compiled is not, if its stepper stands in the way."""
+    model = problem.model
+    if backend != "llvm" or model.calls_python or isinstance(problem.options.method, str):
+        return None
+    compiled = model.compiled()
+    assert compiled is not None
+    reason = why_not_repeatable(problem, compiled.equations)
+    if reason and problem.options.backend == "llvm":
+        raise TracingError(f"backend='llvm' cannot run this method: {reason}.")
+    return reason
+
+
 def run_on(backend: str, problem: Problem, show: Show) -> Run:
     """Run without recording gradients, moving the problem to the back end and back."""
     model = problem.model
     ops = model.layout.ops
     if backend == ops.xp.__name__:
         return SpecializedDriver(problem).run(show)
+    if reason := why_eager(backend, problem):
+        return EagerDriver(problem).run(show)._replace(eager_reason=reason)
     if backend != "llvm":
         import torch
 

@@ -56,6 +56,6 @@ def RungeKutta(a: WeightRows, b: Weights, b_error: Weights | None = None) -> Ste
     >>> RungeKutta([[], [2 / 3]], [1 / 4, 3 / 4]).traits.order
     2
     """
-    tableau = Tableau.of(a, b, b_error)
+    tableau = Tableau.of(a, b, b_error, rounded=True)
     kind = explicit.ExplicitRungeKutta if tableau.explicit else implicit.ImplicitRungeKutta
     return kind(tableau)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
@@ -12,13 +12,13 @@ from numpy.polynomial import Polynomial
 
 from optcontrol._core.types import ArrayLike
 from optcontrol.backends.operations import Block
+from optcontrol.steppers.order_conditions import order_of, restore_digits
 from optcontrol.steppers.traits import Traits
 
 Weights: TypeAlias = Sequence[float] | np.ndarray
 WeightRows: TypeAlias = Sequence[Weights] | np.ndarray
 
 _ROUNDING = 1e-10  # how closely an identity between coefficients must hold
-_HIGHEST_ORDER = 12
 
 
 def as_block(matrix: ArrayLike) -> Block:
@@ -34,8 +34,13 @@ class Tableau:
     b_error: tuple[float, ...] | None = None
 
     @classmethod
-    def of(cls, a: WeightRows, b: Weights, b_error: Weights | None = None) -> Tableau:
-        """Check the coefficients. Rows of `a` may leave out their trailing zeros."""
+    def of(
+        cls, a: WeightRows, b: Weights, b_error: Weights | None = None, rounded: bool = False
+    ) -> Tableau:
+        """Check the coefficients. Rows of `a` may leave out their trailing zeros.
+
+        If they may be `rounded`, their lost digits are restored from the order conditions.
+        """
         weights = np.array(b, float)
         stages = weights.size
         rows = [list(row) for row in (a.tolist() if hasattr(a, "tolist") else a)]
@@ -45,10 +50,16 @@ class Tableau:
                 f"its rows have lengths {[len(row) for row in rows]}."
             )
         matrix = np.array([row + [0] * (stages - len(row)) for row in rows], float)
-        weights = weights.ravel()
+        second = [] if b_error is None else [np.array(b_error, float).ravel()]
+        if second and second[0].size != stages:
+            raise ValueError(f"b_error needs {stages} weights, as b has, not {second[0].size}.")
+        table = np.vstack([matrix, weights.ravel(), *second])
+        if rounded and np.isfinite(table).all():
+            table = restore_digits(table, error_is_difference=abs(table[-1].sum()) < 0.5)
+        matrix, weights = table[:stages], table[stages]
         if not np.isfinite(matrix).all() or not abs(weights.sum() - 1) <= _ROUNDING:
             raise ValueError(f"a must be finite and b must sum to 1; b sums to {weights.sum()}.")
-        error = None if b_error is None else _error_weights(weights, np.array(b_error, float))
+        error = None if b_error is None else _error_weights(weights, table[-1])
         return cls(as_block(matrix), tuple(weights.tolist()), error)
 
     def __hash__(self) -> int:
@@ -65,7 +76,7 @@ class Tableau:
     @cached_property
     def traits(self) -> Traits:
         a, b = np.array(self.a), np.array(self.b)
-        order = _order(a, b)
+        order = order_of(a, b)
         numerator, denominator = (Polynomial(np.poly(m).real).trim(_ROUNDING) for m in (a - b, a))
         a_stable = is_a_stable(numerator, denominator)
         return Traits(
@@ -74,14 +85,11 @@ class Tableau:
             l_stable=a_stable and numerator.degree() < denominator.degree(),
             symplectic=bool(abs(b[:, None] * a + a.T * b - np.outer(b, b)).max() < _ROUNDING),
             implicit=not self.explicit,
-            error_order=min(order, _order(a, b - self.b_error)) if self.b_error else None,
+            error_order=min(order, order_of(a, b - self.b_error)) if self.b_error else None,
         )
 
 
 def _error_weights(b: np.ndarray, given: np.ndarray) -> tuple[float, ...]:
-    if given.size != b.size:
-        raise ValueError(f"b_error needs {b.size} weights, as b has, not {given.size}.")
-    given = given.ravel()
     error = b - given if abs(given.sum() - 1) <= _ROUNDING else given
     if not abs(error.sum()) <= _ROUNDING or not error.any():
         raise ValueError(
@@ -89,28 +97,6 @@ def _error_weights(b: np.ndarray, given: np.ndarray) -> tuple[float, ...]:
             f"difference from b (which sums to 0); it sums to {given.sum()}."
         )
     return tuple(error.tolist())
-
-
-def _order(a: np.ndarray, b: np.ndarray) -> int:
-    """Check Butcher's condition b · Φ(τ) = 1/γ(τ) on rooted trees τ of growing size."""
-    branches: list[tuple[int, np.ndarray, int]] = []  # the size, aΦ and γ of each tree so far
-
-    def forests(size: int, first: int) -> Iterator[tuple[np.ndarray, int]]:
-        if size == 0:
-            yield np.ones(len(b)), 1
-        for index in range(first, len(branches)):
-            nodes, weight, density = branches[index]
-            if nodes > size:
-                break
-            for other_weight, other_density in forests(size - nodes, index):
-                yield weight * other_weight, density * other_density
-
-    for size in range(1, _HIGHEST_ORDER + 1):
-        trees = [(weight, size * density) for weight, density in forests(size - 1, 0)]
-        if any(abs(density * b @ weight - 1) > 1e3 * _ROUNDING for weight, density in trees):
-            return size - 1
-        branches += [(size, a @ weight, density) for weight, density in trees]
-    return _HIGHEST_ORDER
 
 
 def is_a_stable(numerator: Polynomial, denominator: Polynomial) -> bool:

@@ -11,6 +11,7 @@ from optcontrol.graph.from_callable.trace import tracing
 from optcontrol.graph.nodes import Table
 from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.native.identity import is_built_in
+from optcontrol.integrate.native.randomness import why_not_repeatable
 from optcontrol.integrate.posing.models import Compiled, Model
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run, Show
@@ -34,6 +35,8 @@ def run_traced(problem: Problem, show: Show) -> Run:
     written = model.compiled()
     traces, recording = tracing(lambda: _traces(model, written))
     found, data = traced(traces), recording.data()
+    if reason := why_not_repeatable(problem, found.equations):
+        raise TracingError(reason)
     by_row = list(data[found.parameter_places]) if len(found.parameter_places) else []
     parameters = [*(written.parameters if written else ()), *by_row]
     check = None if problem.options.backend == "llvm" else found.costs.check
