@@ -16,6 +16,7 @@ from optcontrol.analysis.tracing import (
     FUNCTIONS,
     Linear,
     ModelEquation,
+    Nonlinear,
     NoStabilityFunction,
     Terms,
     at_probe,
@@ -64,6 +65,12 @@ class Recurrence:
             memories.append(self.stepper.resume(f, k * dt, Linear(), dt, memories[-1]).memory)
             if not leaves(memories[-1]):
                 return []
+        for leaf in leaves(memories[-1]):
+            if not isinstance(leaf, Nonlinear | int | float | np.generic | None):
+                raise NoStabilityFunction(
+                    "A method's memory must be nested tuples of scalars and vectors, but this one "
+                    f"holds a {type(leaf).__name__}."
+                )
         return memories
 
     def _matrix(self, k: int) -> list[list[Terms]]:

@@ -65,14 +65,14 @@ def _exact(x: Any) -> FracElement:
     return _constant(float(x))
 
 
-class _Nonlinear:
+class Nonlinear:
     """Any value that is not linear in the state. It does no harm in an error estimate."""
 
     __array_ufunc__ = None
     __bool__ = __float__ = refuse_nonlinear
 
     def _nonlinear(self, *_: Any) -> Any:
-        return _Nonlinear()
+        return Nonlinear()
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _nonlinear
     __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __abs__ = _nonlinear
@@ -80,7 +80,7 @@ class _Nonlinear:
     __and__ = __rand__ = __or__ = __ror__ = __xor__ = _nonlinear
 
 
-class Linear(_Nonlinear):
+class Linear(Nonlinear):
     """A vector, as {(component, c): r}."""
 
     def __init__(self, terms: Iterable[tuple[tuple[int, sp.Rational], FracElement]] = ()) -> None:
@@ -91,13 +91,13 @@ class Linear(_Nonlinear):
     def __add__(self, other: Scalar) -> Any:
         if isinstance(other, Linear):
             return Linear([*self.terms.items(), *other.terms.items()])
-        return self if isinstance(other, Real) and other == 0 else _Nonlinear()
+        return self if isinstance(other, Real) and other == 0 else Nonlinear()
 
     def __mul__(self, other: Scalar) -> Any:
-        return self.times(_exact(other)) if isinstance(other, Real) else _Nonlinear()
+        return self.times(_exact(other)) if isinstance(other, Real) else Nonlinear()
 
     def __truediv__(self, other: Scalar) -> Any:
-        return self.times(1 / _exact(other)) if isinstance(other, Real) else _Nonlinear()
+        return self.times(1 / _exact(other)) if isinstance(other, Real) else Nonlinear()
 
     def __neg__(self) -> Any:
         return self * -1
@@ -122,7 +122,7 @@ def _multiply(matrix: Sequence[Sequence[FracElement]], vectors: Sequence[Vector]
     """Apply a matrix to vectors that are put end to end."""
     linear = [vector for vector in vectors if isinstance(vector, Linear)]
     if len(linear) < len(vectors):
-        return [_Nonlinear() for _ in vectors]
+        return [Nonlinear() for _ in vectors]
     size = len(matrix) // len(vectors)
     terms = [(k * size + j, c, r) for k, y in enumerate(linear) for (j, c), r in y.terms.items()]
     blocks = (enumerate(matrix[k : k + size]) for k in range(0, len(matrix), size))
@@ -135,19 +135,19 @@ class _ExactOperations(Operations):
 
     def apply(self, name: str, *arguments: Scalar) -> Scalar:
         known = all(isinstance(x, Real) for x in arguments)
-        return float(getattr(np, name)(*arguments)) if known else _Nonlinear()
+        return float(getattr(np, name)(*arguments)) if known else Nonlinear()
 
     def where(self, mask: Mask, a: Operand, b: Scalar) -> Operand | Numbers:
-        return _Nonlinear() if isinstance(mask, _Nonlinear) else a if mask else b
+        return Nonlinear() if isinstance(mask, Nonlinear) else a if mask else b
 
     def zeros_like(self, y: Vector) -> Vector:
         return Linear()
 
     def largest(self, y: Vector) -> Scalar:
-        return _Nonlinear()
+        return Nonlinear()
 
     def dot(self, a: Vector, b: Vector) -> Scalar:
-        return _Nonlinear()
+        return Nonlinear()
 
     def while_loop(
         self, condition: Callable[[Tree], Mask], body: Callable[[Tree, Mask], Tree], carry: Tree
@@ -239,7 +239,7 @@ class ModelEquation(Dynamics):
 
     def flow(self, h: Scalar, y: Vector, forcing: Vector) -> Vector:
         if not (isinstance(y, Linear) and isinstance(forcing, Linear)):
-            return _Nonlinear()
+            return Nonlinear()
         offset = forcing.times(1 / self._scaled(1.0))
         return (y + offset).times(1, sp.Rational(h / self.dt)) - offset
 

@@ -199,6 +199,18 @@ def test_one_step_methods_have_the_same_attributes():
     assert oc.stability(extrapolated).angle == 90
 
 
+def test_a_history_that_is_not_in_tuples_is_refused():
+    class Listed(Corrected):
+        def start(self, f, t, y):
+            return [f(t, y)]
+
+        def resume(self, f, t, y, dt, memory):
+            return super().resume(f, t, y, dt, memory[0])._replace(memory=[f(t, y)])
+
+    with pytest.raises(ValueError, match=r"tuples .* holds a list"):
+        oc.stability(Listed())
+
+
 def test_what_is_not_analysed_is_refused():
     found = oc.stability(ExponentialAdams())
     assert (found.function, found.multistep) == (sp.exp(z), True)
