@@ -40,8 +40,8 @@ from optcontrol.steppers.wrappers import Interpolating, StepDoubling
 from optcontrol.systems.divergence import APPROACH, closest, diverges
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
 
-# A step that lasts more than one e-folding of a decaying mode is not following it. A run of such
-# steps, with many more to go, makes a problem stiff.
+# A step that lasts more than one e-folding of a decaying mode, or two radians of any, is not
+# following it. A run of such steps, with many more to go, makes a problem stiff.
 _STIFF_STEP, _STIFF_COUNT, _STIFF_STEPS_TO_GO = 1.0, 20.0, 200.0
 
 
@@ -287,7 +287,8 @@ class Loop:
         """The running count of steps limited by stability, and which rows it shows to be stiff."""
         assert step.stiffness is not None
         ops = self.ops
-        change = ops.where(step.stiffness() > _STIFF_STEP, 1.0, -2.0)
+        excess = step.stiffness() - _STIFF_STEP  # for a complex pair it swings with the phase
+        change = ops.where(excess > 0, 1.0, ops.where(excess > -1, 2 * excess, -2.0))
         count = ops.clip(progress.stiffness + change, 0.0, _STIFF_COUNT)
         far = abs(self.settings.t1 - attempt.t_new) > _STIFF_STEPS_TO_GO * progress.dt
         return count, far & (count >= _STIFF_COUNT)

@@ -31,7 +31,7 @@ class Step(NamedTuple):
     success: Mask = True
     """Where this is false an adaptive step shrinks, and a fixed one fails."""
     stiffness: Callable[[], Scalar] | None = None
-    """An estimate of dt times the fastest rate of decay."""
+    """An estimate of dt times the fastest mode's rate of decay, or half its |λ| if that is more."""
     trial_interpolant: Callable[[], tuple[Sequence[Vector], Vector]] | None = None
     """Coefficients that may be less accurate than the step, and an estimate of their error."""
 

@@ -95,7 +95,9 @@ class ExplicitRungeKutta(StepperWithMemory):
             """The last two stages are at one time, so their difference probes the Jacobian."""
             scale = f.scale(y, y_new)
             apart, pull = (stages[-1] - stages[-2]) / scale, (slopes[-2] - slopes[-1]) / scale
-            return dt * f.ops.dot(apart, pull) / (f.ops.dot(apart, apart) + 1e-300)
+            ops, square = f.ops, f.ops.dot(apart, apart) + 1e-300
+            size = abs(dt) * ops.sqrt(ops.dot(pull, pull) / square)
+            return ops.maximum(dt * ops.dot(apart, pull) / square, size / 2)
 
         return Step(
             y_new,
