@@ -81,7 +81,8 @@ def solve(
         first_step: The length of the first adaptive attempt. By default it is estimated.
         min_step: Fail rather than take a shorter adaptive step, other than to land on a time.
         max_step: The longest adaptive step.
-        max_steps: Fail after this many attempts; by default 10⁶ adaptive ones, 10⁷ if symbolic.
+        max_steps: Fail after this many attempts; by default 10⁶ adaptive ones, 10⁷ if symbolic,
+            and 10¹¹ fixed steps. A `dt` that needs more than that default is refused at once.
         t_eval: The times to report. They do not change the steps. By default one trajectory
             reports every step, and a batch both ends.
         dense: Make `sol(s)` work for any times s.
@@ -146,7 +147,7 @@ def step(
     The other arguments are those of `solve`. With `check=False` a result that is not finite is
     returned as it is, and an explicit step on a GPU does not wait for the device.
     """
-    length = dt if isinstance(dt, (float, int)) else float(abs(to_host(dt)).max())
+    length = dt if isinstance(dt, (float, int)) else float(abs(to_host(dt, "dt")).max())
     options = Options(
         method,
         abs(length) or 1.0,
@@ -172,7 +173,7 @@ def _widened(time: ArrayLike) -> Any:
         return float(time)
     if is_tensor(time):
         return time.double()
-    array = to_host(time)
+    array = to_host(time, "The time")
     return array if array.ndim else float(array)
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 
-from optcontrol._core.arrays import rounding_slack, to_host
+from optcontrol._core.arrays import as_float, rounding_slack, to_host
 from optcontrol._core.types import ArrayLike
 
 
@@ -23,7 +22,7 @@ class Free:
     def __post_init__(self) -> None:
         for name, absent in (("lower", -math.inf), ("upper", math.inf)):
             given = getattr(self, name)
-            object.__setattr__(self, name, absent if given is None else float(given))
+            object.__setattr__(self, name, absent if given is None else as_float(given, "A bound"))
         if not self.lower < self.upper:
             raise ValueError(f"Free needs lower < upper, not {self.lower} and {self.upper}.")
 
@@ -32,10 +31,12 @@ def checked_span(t_span: Sequence[float | Free]) -> tuple[float, float | Free]:
     """The start as a float, and a later end: a float, or `Free` with bounds from the start on."""
     try:
         start, end = t_span
-        start, end = float(cast(float, start)), end if isinstance(end, Free) else float(end)
-    except (TypeError, ValueError):
+        start = as_float(start, "The start")
+        end = end if isinstance(end, Free) else as_float(end, "The end")
+    except (TypeError, ValueError) as error:
         raise TypeError(
-            f"t_span must be two numbers, or a number and oc.Free(lower, upper), not {t_span!r}."
+            f"t_span must be two numbers, or a number and oc.Free(lower, upper), not {t_span!r}: "
+            f"{error}"
         ) from None
     if isinstance(end, Free):
         if math.isfinite(start) and start < end.upper:
@@ -47,7 +48,7 @@ def checked_span(t_span: Sequence[float | Free]) -> tuple[float, float | Free]:
 
 def within_span(times: ArrayLike, start: float, end: float, beyond: float = 0.0) -> np.ndarray:
     """The times at which a result is read. Any that rounding or `beyond` excuses is pulled in."""
-    slack, times = rounding_slack(times, start, end), to_host(times)
+    times, slack = to_host(times, "The time"), rounding_slack(times, start, end)
     inside = (start - slack <= times) & (times <= end + slack + beyond)
     if not inside.all():
         raise ValueError(f"The time {times[~inside][0]} is outside the span [{start}, {end}].")

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy.interpolate import make_interp_spline
 
-from optcontrol._core.arrays import as_array, to_host
+from optcontrol._core.arrays import as_array, by_label, to_host
 from optcontrol._core.types import Array, ArrayLike, ExprLike, Floats, Key
 from optcontrol.bvp.problem import Conditions, TwoPointProblem
 from optcontrol.bvp.solution import BoundaryValueSolution
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.output.solution import Solution
-from optcontrol.integrate.posing.binding import state_keys
+from optcontrol.integrate.posing.binding import initial_state, state_keys
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.ode import ODE
 
@@ -31,7 +31,7 @@ def first_state(guess: GivenGuess, start: Floats) -> Array:
         raise TypeError("A callable needs guess=, as an array or a function of the time.")
     if isinstance(guess, Solution | BoundaryValueSolution):
         guess = guess.y
-    state = as_array(guess(start) if callable(guess) else guess)
+    state = as_array(guess(start) if callable(guess) else guess, "The guess")
     return state[0] if state.ndim > 1 else state.reshape(-1)
 
 
@@ -43,6 +43,13 @@ def as_function(
     problem: TwoPointProblem,
     vectorized: bool,
 ) -> Guess:
+    def ordered(state: Any) -> np.ndarray:
+        if isinstance(system, ODE) and hasattr(state, "items"):
+            state = initial_state(system, state, {}, mesh[0])
+        return to_host(state, "The guess")
+
+    if isinstance(system, ODE) and getattr(guess, "ndim", None) == 1:
+        guess = by_label(guess)  # one state, of which some may be left out
     if guess is None or isinstance(guess, Mapping):
         return _by_state(guess or {}, mesh[[0, -1]], system, problem)
     if isinstance(guess, BoundaryValueSolution):
@@ -52,10 +59,10 @@ def as_function(
         order = np.argsort(to_host(guess.t))
         return _sized(_lines(to_host(guess.t)[order], to_host(guess.y)[order]), size)
     if callable(guess) and vectorized:
-        return _sized(lambda t: np.array(to_host(guess(t[:, None].copy()))), size)
+        return _sized(lambda t: np.array(ordered(guess(t[:, None].copy()))), size)
     if callable(guess):
-        return _sized(lambda t: np.array([to_host(guess(s)).ravel() for s in t.tolist()]), size)
-    values = to_host(guess)
+        return _sized(lambda t: np.array([ordered(guess(s)).ravel() for s in t.tolist()]), size)
+    values = ordered(guess)
     if values.shape not in ((), (size,), (len(mesh), size)):
         raise ValueError(
             f"The guess has shape {values.shape}. Give one state, ({size},), or one for each time "

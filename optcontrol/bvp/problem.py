@@ -11,14 +11,14 @@ import numpy as np
 import sympy as sp
 from scipy import sparse
 
-from optcontrol._core.arrays import as_array, to_host
+from optcontrol._core.arrays import as_array, as_float, by_label, to_host
 from optcontrol._core.types import Array, ArrayLike, ExprLike, Key
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian
 from optcontrol.graph.derivatives import jacobian
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.program import Program
-from optcontrol.integrate.posing.binding import state_keys
+from optcontrol.integrate.posing.binding import initial_state, state_keys
 from optcontrol.integrate.posing.inputs import Inputs, evaluate
 from optcontrol.integrate.posing.models import CallableModel
 from optcontrol.linalg.jacobians import jacobian_of
@@ -68,6 +68,10 @@ class TwoPointProblem:
 
 def written_conditions(system: ODE, given: GivenConditions) -> tuple[sp.Expr, ...]:
     """Expressions that are zero, from {state or expression: value}, equations or expressions."""
+    given = by_label(given)
+    if isinstance(given, np.ndarray) and given.dtype != object:
+        values = to_host(initial_state(system, given, {}, 0.0)).tolist()
+        given = dict(zip(system.states, values, strict=True))
     if isinstance(given, Mapping):
         keys = state_keys(system)
         sides = {x: value for x, value in given.items() if _is_formula(x)}
@@ -184,13 +188,18 @@ def callable_conditions(model: CallableModel, given: GivenConditions) -> Conditi
         return given
     ops, n = model.layout.ops, len(model.y0)
     if not callable(given):
-        given = {} if given is None else given
+        given = {} if given is None else by_label(given)
+        if isinstance(given, np.ndarray) and given.shape == (n,):
+            given = dict(enumerate(given))
         if not isinstance(given, Mapping) or not all(index in range(-n, n) for index in given):
             raise ValueError(
                 "The conditions of a callable are a function g(y), or a dict from indices of the "
                 f"{n} states to values, not {given!r}."
             )
-        indices, targets = list(given), np.array([float(x) for x in given.values()])
+        indices, targets = (
+            list(given),
+            np.array([as_float(x, "A condition") for x in given.values()]),
+        )
         return Conditions(lambda y: y[indices] - targets, lambda y: np.eye(n)[indices])
 
     def values(y: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from optcontrol._core.arrays import is_complex, to_host
+from optcontrol._core.arrays import as_dict, is_complex, to_host
 from optcontrol._core.errors import SolverError
 from optcontrol._core.meshes import subdivided
 from optcontrol._core.options import checks_options
@@ -95,7 +95,7 @@ def solve_bvp(
         raise ValueError(f"t_span must be two numbers, the smaller first, not {t_span}.")
     if not 1e-14 <= rtol < 1:
         raise ValueError(f"rtol must be at least 1e-14 and below 1, not {rtol}.")
-    posed = (start, end), (initial, final), params or {}, jacobian
+    posed = (start, end), (initial, final), as_dict(params, "params"), jacobian
     model, parts = (
         _symbolic(system, *posed)
         if isinstance(system, ODE)
@@ -179,7 +179,7 @@ def _first_mesh(given: ArrayLike | None, guess: GivenGuess, start: float, end: f
         if isinstance(guess, BoundaryValueSolution) and (*guess.mesh[[0, -1]],) == (start, end):
             return guess.mesh
         return np.linspace(start, end, _FIRST_INTERVALS + 1)
-    mesh = np.array(to_host(given))
+    mesh = np.array(to_host(given, "mesh"))
     if mesh.ndim != 1 or len(mesh) < 2 or not (np.diff(mesh) > 0).all():
         raise ValueError("mesh must be two or more times that increase strictly.")
     if abs(mesh[[0, -1]] - (start, end)).max() > 4 * np.spacing(max(-start, end)):

@@ -7,12 +7,13 @@ from functools import cached_property, partial
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.arrays import to_host
 from optcontrol._core.spans import Free
 from optcontrol._core.types import ArrayLike
 from optcontrol.control.argmin import HamiltonianMinimizer
 from optcontrol.control.closed_forms import closed_forms
 from optcontrol.control.latex import aligned, at_time, final_rows, rate_rows, tex
-from optcontrol.control.policies import closed_loop
+from optcontrol.control.policies import closed_loop, ordered_states
 from optcontrol.control.statement import ProblemStatement, Values
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.ode import ODE, as_written, name_of
@@ -142,7 +143,8 @@ class Pontryagin:
 
         They come from the closed form where it holds, and otherwise from a numerical search.
         """
-        return self.argmin(t, y, p, self.problem.values(params))
+        y, p = (ordered_states(self.problem, x) for x in (y, p))
+        return self.argmin(to_host(t, "The time"), y, p, self.problem.values(params))
 
     def feedback(self, params: Params | None = None) -> dict[sp.Expr, float | Signal | Feedback]:
         """The `params` with which `solve` runs `system`: these, and the numerical minimiser."""

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Self, TypeAlias, TypeVar
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.arrays import as_dict, as_float, by_label, to_host
 from optcontrol._core.options import checks_options
 from optcontrol._core.spans import Free, checked_span
 from optcontrol._core.types import ArrayLike, ExprLike, Floats, Key
@@ -89,7 +90,7 @@ class ProblemStatement:
             for x, value in self.by_state(initial).items()
         }
         self.final: dict[sp.Symbol, sp.Expr] = {
-            x: plain(value) for x, value in self.by_state(_dict(final, "final")).items()
+            x: plain(value) for x, value in self.by_state(as_dict(final, "final")).items()
         }
         self.bounds: dict[sp.Symbol, tuple[sp.Expr, sp.Expr]] = self._read_bounds(bounds)
         """(lower, upper) for every state and control: ±oo, numbers or parameters."""
@@ -158,7 +159,7 @@ class ProblemStatement:
 
     def values(self, params: Params | None) -> Values:
         """Check `params`, and return a float or a `Signal` for each parameter, in order."""
-        given = self.keys(self.parameters, "parameter").spread(_dict(params, "params"))
+        given = self.keys(self.parameters, "parameter").spread(as_dict(params, "params"))
         for symbol in self.parameters:
             if symbol not in given:
                 raise ValueError(
@@ -189,9 +190,12 @@ class ProblemStatement:
 
     def by_state(self, given: Any) -> dict[sp.Symbol, Any]:
         """A dict by state or name, or a value for each state in order, as a dict by symbol."""
+        given = by_label(given)
         if given is None or isinstance(given, Mapping):
             return self.keys(self.states, "state").spread(given or {})
         given = list(given) if isinstance(given, sp.MatrixBase) else given
+        if isinstance(given, np.ndarray) and given.dtype != object:
+            given = to_host(given, "The state")
         entries = given.tolist() if hasattr(given, "tolist") else given
         entries = entries if isinstance(entries, Sequence) else [entries]
         if len(entries) != len(self.states):
@@ -221,7 +225,7 @@ class ProblemStatement:
     def _read_bounds(self, bounds: Bounds | None) -> dict[sp.Symbol, tuple[sp.Expr, sp.Expr]]:
         variables = (*self.states, *self.controls)
         box = dict.fromkeys(variables, (-sp.oo, sp.oo))
-        pairs = _dict(bounds, "bounds")
+        pairs = as_dict(bounds, "bounds")
         for key, pair in pairs.items():
             if not (isinstance(pair, (tuple, list, np.ndarray)) and len(pair) == 2):
                 raise TypeError(f"The bounds of {key} must be a pair (lower, upper), not {pair!r}.")
@@ -295,12 +299,6 @@ def _conjuncts(relation: sp.Basic) -> Sequence[sp.Basic]:
     return relation.args if isinstance(relation, sp.And) else [relation]
 
 
-def _dict(given: Mapping[Key, Entry] | None, argument: str) -> Mapping[Key, Entry]:
-    if given is not None and not isinstance(given, Mapping):
-        raise TypeError(f"{argument} must be a dict, not {given!r}.")
-    return given or {}
-
-
 def _scalar(value: sp.Basic, argument: str) -> sp.Expr:
     if not isinstance(as_expression(value), sp.Expr):
         raise TypeError(f"{argument} must be a number or an expression, not {value!r}.")
@@ -311,12 +309,12 @@ def _parameter_value(symbol: sp.Symbol, value: Any) -> float | Signal:
     if isinstance(value, Signal) and value.values.ndim == 1:
         return value
     try:
-        number = float(None if isinstance(value, str) else value)  # type: ignore[arg-type]
-    except TypeError:
+        number = as_float(None if isinstance(value, str) else value, f"The parameter {symbol.name}")
+    except TypeError as error:
         raise TypeError(
             f"The parameter {symbol} must be one number, or an oc.Signal of one number at each "
             f"time, not {value!r}."
-        ) from None
+        ) from error
     if not math.isfinite(number):
         raise ValueError(f"The parameter {symbol} is {number}, but must be finite.")
     return number

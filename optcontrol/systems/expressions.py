@@ -11,6 +11,8 @@ import sympy as sp
 from sympy.matrices.expressions.dotproduct import DotProduct
 from sympy.matrices.expressions.matexpr import MatrixElement
 
+from optcontrol._core.arrays import as_float
+
 Shape: TypeAlias = tuple[int, ...]
 Base: TypeAlias = sp.IndexedBase | sp.MatrixSymbol
 
@@ -67,6 +69,8 @@ def _as_scalar(value: object) -> sp.Basic:
         if any(length != 1 for length in value.shape):
             raise TypeError(f"Expected a scalar, but {value} has shape {value.shape}.")
         value = as_entries(value).item()
+    if isinstance(value, (np.ma.MaskedArray, np.timedelta64)):  # sympy would find a number in each
+        value = as_float(value, "A value")
     refused = isinstance(value, (str, list, tuple))
     expression = None if refused else sp.sympify(value, strict=True)
     if not isinstance(expression, sp.Basic) or isinstance(expression, MATRICES):

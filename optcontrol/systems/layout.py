@@ -64,7 +64,7 @@ class Layout:
         is_tuple = isinstance(y, tuple) and any(
             isinstance(x, np.ndarray) or is_tensor(x) for x in y
         )
-        parts = [as_array(part) for part in (y if is_tuple else (y,))]
+        parts = [as_array(part, "y0") for part in (y if is_tuple else (y,))]
         shapes = [tuple(part.shape) for part in parts]
         batch = shapes[0][:batch_dims]
         if len(batch) != batch_dims or any(shape[:batch_dims] != batch for shape in shapes):
@@ -108,7 +108,7 @@ class Layout:
         for part, inner, paired in zip(self.parts(y), self.shapes, self.complex, strict=True):
             if part is None:
                 raise TypeError(f"{what} is None. Is a return statement missing?")
-            part, shape = as_array(part), self.batch + inner
+            part, shape = as_array(part, what), self.batch + inner
             if part.shape != shape and not math.prod(part.shape) == math.prod(shape) == 1:
                 raise ValueError(
                     f"{what} has shape {tuple(part.shape)}, but the state has shape {shape}."
@@ -156,7 +156,7 @@ class Layout:
 
     def per_row(self, value: ArrayLike, what: str) -> Array:
         """A scalar from what a callable returned, which must be one number for each row."""
-        value = self.ops.precise(as_array(value))
+        value = self.ops.precise(as_array(value, what))
         if math.prod(value.shape) == 1:
             return value.reshape((1, 1) if self.batch else ())
         if math.prod(value.shape) != self.rows:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from optcontrol._core.arrays import is_tensor
+from optcontrol._core.arrays import is_tensor, to_host
 from optcontrol._core.naming import unknown
 from optcontrol._core.types import ArrayLike, Floats, Key
 
@@ -27,9 +27,8 @@ class Signal:
             raise ValueError(unknown("kind of signal", kind, KINDS))
         if any(getattr(x, "requires_grad", False) for x in (times, values)):
             raise ValueError("A Signal carries no gradient: detach it, or use it in a callable.")
-        times, values = (
-            np.array(x.numpy(force=True) if is_tensor(x) else x, float) for x in (times, values)
-        )
+        times = np.array(to_host(times, "A Signal's array of times"))
+        values = np.array(to_host(values, "A Signal's array of values"))
         if times.ndim != 1 or len(times) < 2 or values.shape[:1] != times.shape:
             raise ValueError(
                 "A Signal needs two or more times and a value for each; got shapes "
@@ -68,7 +67,8 @@ class Signal:
 
     def __call__(self, t: ArrayLike) -> np.ndarray:
         """The values at times t, with shape (*t.shape, *values.shape[1:])."""
-        t = np.asarray(t.numpy(force=True) if is_tensor(t) else t, float)
+        t = t.numpy(force=True) if is_tensor(t) else t
+        t = np.asarray(t) if type(t) is float else to_host(t, "The time")
         return self.elementwise(t.reshape(t.shape + (1,) * (self.values.ndim - 1)))
 
     def elementwise(self, t: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from optcontrol._core.arrays import as_array
 from optcontrol.integrate.events import Event
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def unpacked(args: Iterable[object] | None) -> tuple[object, ...]:
 
 
 def initial_state(y0: ArrayLike) -> np.ndarray:
-    state = np.asarray(y0)
+    state = np.asarray(as_array(y0, "`y0`"))
     state = state.astype(complex if state.dtype.kind == "c" else float, copy=False)
     if state.ndim != 1:
         raise ValueError("`y0` must be 1-dimensional.")
@@ -48,7 +49,7 @@ def finite_end(t1: float) -> float:
 
 
 def output_times(t_eval: ArrayLike, t0: float, t1: float) -> np.ndarray:
-    times = np.asarray(t_eval)
+    times = np.asarray(as_array(t_eval, "`t_eval`"))
     if times.ndim != 1:
         raise ValueError("`t_eval` must be 1-dimensional.")
     rising = times if t0 <= t1 else times[::-1]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from optcontrol._core.arrays import as_float
 from optcontrol._core.errors import TracingError
 from optcontrol._core.naming import unknown
 from optcontrol._solve import solve
@@ -68,7 +69,8 @@ def solve_ivp(
     >>> solve_ivp(lambda t, y: -y, (0, 1), [1.0], t_eval=[0, 1]).y.round(3)
     array([[1.   , 0.368]])
     """
-    t0, t1 = map(float, t_span)
+    t0, t1 = t_span
+    t0, t1 = as_float(t0, "t_span"), as_float(t1, "t_span")
 
     def on_scipy(reason: str | None) -> OdeResult:
         from scipy.integrate import solve_ivp
@@ -91,7 +93,8 @@ def solve_ivp(
     times = None if t_eval is None else arguments.output_times(t_eval, t0, t1)
     if events is not None:
         events = [events] if callable(events) else list(events)
-    settings: dict[str, Any] = {"max_steps": math.inf, "on_failure": "status"}
+    most = math.inf if options.get("dt") is None else None
+    settings: dict[str, Any] = {"max_steps": most, "on_failure": "status"}
     settings |= arguments.step_limits(options, abs(t1 - t0))
     tolerances = arguments.tolerances(
         options.get("rtol", 1e-3), options.get("atol", 1e-6), len(state)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from optcontrol._core.arrays import as_array
 from optcontrol._core.errors import Status, TracingError
 from optcontrol._solve import solve
 from optcontrol.compat.scipy import arguments
@@ -121,7 +122,7 @@ def odeint(
 
 
 def _vector(given: ArrayLike, name: str) -> np.ndarray:
-    array = np.asarray(given)
+    array = np.asarray(as_array(given, name))
     if array.dtype.kind == "c":
         raise TypeError(f"{name} must be real. solve_ivp takes complex states.")
     if array.ndim > 1:

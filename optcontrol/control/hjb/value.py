@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from optcontrol._core.arrays import as_float
 from optcontrol._core.types import ArrayLike, Key, StateLike
 from optcontrol._solve import step
 from optcontrol.control.hjb.equation import Equation
@@ -65,7 +66,7 @@ class ValueFunction:
     def on_grid(self, s: float | None = None) -> np.ndarray:
         """The value at every node, by default at the first time."""
         time, _ = self._checked(
-            self.t[0] if s is None else float(s), [x.lower for x in self.grid.axes]
+            self.t[0] if s is None else as_float(s, "s"), [x.lower for x in self.grid.axes]
         )
         return self._history.at(float(time))[self.grid.place_in(self.solved_grid)]
 
@@ -78,8 +79,8 @@ class ValueFunction:
 
         The edges are those of `solved_grid`. If it does, the value rests on extrapolation.
         """
-        _, states = self._checked(float(s), y)
-        equation, times = self._equation, [float(s), *self.t[self.t > s].tolist()]
+        _, states = self._checked(s := as_float(s, "s"), y)
+        equation, times = self._equation, [s, *self.t[self.t > s].tolist()]
 
         def rate(t: float, y: np.ndarray) -> np.ndarray:
             return equation.rates(t, y, self._policy(np.full(len(y), t), y))

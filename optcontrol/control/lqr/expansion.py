@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.arrays import by_label
 from optcontrol._core.options import checks_options
-from optcontrol._core.types import Key
+from optcontrol._core.types import ArrayLike, Key
 from optcontrol.control.breakpoints import jump_times, stops_within
 from optcontrol.control.lqr.impulses import Passage
 from optcontrol.control.lqr.leaps import first_leap
@@ -191,10 +192,16 @@ def _jumps(program: Program, inputs: np.ndarray, count: int) -> bool:
 def _path(
     problem: ControlProblem, given: Point, symbols: tuple[sp.Symbol, ...], kind: str
 ) -> Callable[[float], np.ndarray]:
-    if isinstance(given, Mapping):
-        named = problem.keys(symbols, kind).spread(given)
-        given = [named.get(x, 0.0) for x in symbols]
-    return lambda t: checked_array(kind, given(t) if callable(given) else given, (len(symbols),))
+    def ordered(point: object) -> ArrayLike | None:
+        if not isinstance(point := by_label(point), Mapping):
+            return cast("ArrayLike | None", point)
+        named = problem.keys(symbols, kind).spread(point)
+        return [named.get(x, 0.0) for x in symbols]
+
+    if callable(given):
+        return lambda t: checked_array(kind, ordered(given(t)), (len(symbols),))
+    fixed = ordered(given)
+    return lambda t: checked_array(kind, fixed, (len(symbols),))
 
 
 class _Expansion:

@@ -117,7 +117,7 @@ class LinearQuadratic:
 
 def checked_array(name: str, given: ArrayLike | None, shape: tuple[int, ...] | None) -> np.ndarray:
     """None is zero, a number for a weight is that multiple of I, and a vector may be a column."""
-    value = np.zeros(shape or ()) if given is None else to_host(given)
+    value = np.zeros(shape or ()) if given is None else to_host(given, name)
     if not np.isfinite(value).all():
         raise ValueError(f"{name} is not finite.")
     if shape is None or value.shape == shape:

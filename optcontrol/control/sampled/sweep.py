@@ -59,7 +59,7 @@ class SampledProblem:
     _times: list[float] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        times = to_host(self.times)
+        times = to_host(self.times, "times")
         if times.ndim != 1 or len(times) < 2 or not np.isfinite(times).all():
             raise ValueError(f"times must be two or more finite times, not {self.times!r}.")
         if not (np.diff(times) > 0).all():

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.arrays import to_host
 from optcontrol._core.types import ArrayLike, ExprLike, Key
 from optcontrol._solve import solve
 from optcontrol.control.trajectory.instance import Instance
@@ -84,7 +85,7 @@ def _curve(instance: Instance, edges: np.ndarray, variable: sp.Symbol, value: Gi
         return lambda t: program(FLOAT64, [*instance.columns(t, np.empty((0, len(t))))])[0]
     if callable(value):
         return value if isinstance(value, Signal) else np.vectorize(value, otypes=[float])
-    samples = np.empty(0) if isinstance(value, str) else np.atleast_1d(np.asarray(value, float))
+    samples = np.atleast_1d(to_host([] if isinstance(value, str) else value, "The guess"))
     if samples.ndim > 1 or not samples.size or not np.isfinite(samples).all():
         raise ValueError(
             f"The guess for {variable} must be a finite number, a list of them, an expression in "

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
+from optcontrol._core.arrays import as_float
 from optcontrol._core.spans import Free, checked_span
 from optcontrol._core.types import Floats
 from optcontrol.control.breakpoints import jump_times, switches_in_time
@@ -139,7 +140,7 @@ def _initial_range(
         )
     if isinstance(value, str) or np.ndim(value):
         raise TypeError(f"The initial value of {state} must be one number, not {value!r}.")
-    number = _evaluate(value, known) if isinstance(value, sp.Basic) else float(value)
+    number = _evaluate(value, known) if isinstance(value, sp.Basic) else as_float(value, state.name)
     if not abs(number) < np.inf:
         raise ValueError(f"The initial value of {state} is {number}, but must be finite.")
     return [number, number]

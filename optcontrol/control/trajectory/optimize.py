@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+from optcontrol._core.arrays import by_label
 from optcontrol._core.errors import SolverError
 from optcontrol._core.naming import unknown
 from optcontrol._core.options import checks_options
@@ -123,8 +124,8 @@ def optimize(
 
 
 def _start(instance: Instance, guess: Mapping[Key, GivenCurve] | Optimum | None) -> Path:
-    if guess is None or isinstance(guess, Mapping):
-        return Guess.of(instance, guess or {})
+    if isinstance(curves := {} if guess is None else by_label(guess), Mapping):
+        return Guess.of(instance, curves)
     if not isinstance(guess, Optimum):
         raise TypeError(f"guess must be a dict or an earlier result of optimize, not {guess!r}.")
     ours, theirs = instance.problem, guess.instance.problem

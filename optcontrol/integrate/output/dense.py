@@ -36,7 +36,7 @@ class DenseOutput:
     def __call__(self, times: ArrayLike) -> Any:
         """States with shape (*times.shape, *y0.shape), NaN outside a row's own span."""
         layout, ops, pieces = self.layout, self.layout.ops, self.pieces
-        host, (low, high) = to_host(times), extent(self.t0, self.t_final)
+        host, (low, high) = to_host(times, "The time"), extent(self.t0, self.t_final)
         slack = rounding_slack(times, low, high)
         s = host.reshape(-1, 1)
         inside = (s >= np.minimum(self.t0, self.t_final) - slack) & (

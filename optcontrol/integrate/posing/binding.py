@@ -11,14 +11,14 @@ from typing import Any, TypeAlias, TypeGuard
 import numpy as np
 import sympy as sp
 
-from optcontrol._core.arrays import as_array, is_complex, is_tensor
+from optcontrol._core.arrays import as_array, by_label, is_complex, is_tensor, to_host
 from optcontrol._core.types import Array, ArrayLike, Key
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.posing.keys import Block, Keys
 from optcontrol.integrate.posing.options import Parameters
 from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols
-from optcontrol.systems.layout import operations_for
+from optcontrol.systems.layout import FLOAT64, operations_for
 from optcontrol.systems.ode import ODE, as_written, plain_symbol
 from optcontrol.systems.signals import Feedback, Signal
 from optcontrol.systems.symbolic import SymbolicEquations
@@ -163,7 +163,7 @@ def _parameter_value(system: ODE, key: Key, value: Any) -> Any:
             f"The parameter {key} must be a number or an array, not {value!r}. For one that "
             "changes, use oc.Signal or oc.Feedback."
         )
-    array = _as_numbers(value)
+    array = _as_numbers(value, f"The parameter {getattr(key, 'name', key)}")
     if is_complex(array):
         raise TypeError(f"The parameter {key} is complex, but symbolic systems are real.")
     if not isinstance(array, np.ndarray):
@@ -171,12 +171,12 @@ def _parameter_value(system: ODE, key: Key, value: Any) -> Any:
     return array.copy() if array.ndim else float(array)
 
 
-def _as_numbers(value: ArrayLike | sp.Basic) -> Array:
+def _as_numbers(value: ArrayLike | sp.Basic, what: str = "y0") -> Array:
     """A matrix of one entry is a number, and not a batch."""
     if not isinstance(value, MATRICES):
-        return as_array(value)
+        return as_array(value, what)
     entries = as_entries(value)
-    return as_array(entries.reshape(()) if entries.shape == (1, 1) else entries).astype(float)
+    return to_host(entries.reshape(()) if entries.shape == (1, 1) else entries, what)
 
 
 def _form(value: Signal | Feedback) -> int | sp.Expr | None:
@@ -216,11 +216,11 @@ def _specialised(
 
 def initial_state(system: ODE, y0: Any, values: Mapping[sp.Symbol, Bound], t0: ArrayLike) -> Array:
     size = len(system.states)
-    if hasattr(y0, "items"):
+    if hasattr(y0, "items") and isinstance(y0 := by_label(y0), (dict, Mapping)):
         y0 = _from_dict(system, y0, values, t0)
     elif isinstance(y0, sp.MatrixBase) and len(y0) == size:
         y0 = list(y0)
-    y0 = as_array(y0)
+    y0 = as_array(y0, "y0")
     if (shape := system.shape) and y0.shape[-1:] != (size,) and y0.shape[-len(shape) :] == shape:
         y0 = y0.reshape(*y0.shape[: -len(shape)], size)
     if y0.ndim == 0 and size == 1:
@@ -230,7 +230,8 @@ def initial_state(system: ODE, y0: Any, values: Mapping[sp.Symbol, Bound], t0: A
             f"y0 has shape {tuple(y0.shape)}, but its last axis must hold the {size} states "
             f"{', '.join(map(str, system.states[:10]))}."
         )
-    _require_real([y0])
+    if y0.dtype is not FLOAT64.dtype:
+        _require_real([y0])
     return y0
 
 

@@ -181,7 +181,7 @@ class CallableModel(Model):
             raise TypeError("The events of a callable must be callables g(t, y).")
         if not (jacobian is None or callable(jacobian) or _is(jacobian, "differences")):
             raise TypeError("jacobian must be a callable (t, y) or 'differences'.")
-        y0 = as_array(y0) if isinstance(y0, list) else y0
+        y0 = as_array(y0, "y0") if isinstance(y0, list) else y0
         layout = Layout.of(y0, batch_dims)
         if isinstance(system, CallableHamiltonian) and layout.ops.xp is np:
             raise TypeError("A callable Hamiltonian needs torch's autograd: give y0 as tensors.")

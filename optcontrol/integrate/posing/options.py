@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from optcontrol._core.arrays import as_float
 from optcontrol._core.naming import unknown
 from optcontrol.steppers.base import Stepper
 
@@ -72,7 +73,9 @@ class Options(NamedTuple):
                 raise ValueError(unknown(name, getattr(self, name), choices))
         for name in ("dt", "max_step", "max_steps", "threads", "first_step", "min_step"):
             value = getattr(self, name)
-            if value is not None and not value > 0:
+            if value is None or (type(value) is float and value > 0):
+                continue
+            if not as_float(value, name) > 0:
                 hint = " The span sets the direction." if name == "dt" else ""
                 raise ValueError(f"{name} must be positive, not {value}.{hint}")
         if self.lanes not in (None, 1, 2, 4, 8, 16, 32):

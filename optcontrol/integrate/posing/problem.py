@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from optcontrol._core.arrays import is_sympy, to_host
+from optcontrol._core.arrays import as_dict, is_sympy, to_host
+from optcontrol._core.types import Floats
 from optcontrol.integrate.controller import TIME_ROUNDING
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.posing.models import CallableModel, Model
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 _MOST_STEPS, _MOST_COMPILED_STEPS = 1e6, 1e7
 _MOST_KEPT_NUMBERS = 2**28  # 2 GiB of steps
+_MOST_FIXED_STEPS = 1e11  # many minutes for the smallest compiled system
 
 
 class Problem(NamedTuple):
@@ -86,7 +89,9 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
             max_steps = min(max_steps, max(1e3, _MOST_KEPT_NUMBERS // model.y0.shape[-1]))
         max_steps += segments.table.shape[1] if segments else 0
     else:
-        dt, max_steps = _fixed_step(options.dt, t0, t1), math.inf
+        dt = _fixed_step(options.dt, t0, t1)
+        keeps_all = bool(options.dense) or (times is None and not batch)
+        max_steps = options.max_steps or _fixed_step_limit(model, dt, t0, t1, keeps_all)
     settings = Settings(
         t0,
         t1,
@@ -133,8 +138,8 @@ def _only_the_end(times: np.ndarray, t1: Any) -> bool:
 
 def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[Any]) -> Model:
     given, params = options.events, {} if options.params is None else options.params
-    if not isinstance(params, (dict, Mapping)):
-        raise TypeError(f"params must be a dict, not {type(params).__name__}.")
+    if type(params) is not dict:
+        params = as_dict(params, "params")
     if given is not None and (callable(given) or isinstance(given, Event) or is_sympy(given)):
         given = [given]
     events = list(map(Event.of, given or ()))
@@ -172,7 +177,7 @@ def _segments(
         signal.check_covers(np.array([low, high]))
         found.append(signal.times[None])
     if breakpoints is not None:
-        found.append(to_host(breakpoints).reshape(1, -1))
+        found.append(to_host(breakpoints, "breakpoints").reshape(1, -1))
         if np.isnan(found[-1]).any():
             raise ValueError("breakpoints must be times, but one is NaN.")
     return Segments.of(found, model.tabulated_signals, model.layout.batch, low, high)
@@ -181,10 +186,41 @@ def _segments(
 def _fixed_step(dt: Any, t0: Any, t1: Any) -> float:
     if getattr(dt, "requires_grad", False):
         raise ValueError("dt carries no gradient. Differentiate by the end of t_span instead.")
-    farthest = max(map(abs, extent(t0, t1)))
+    low, high = extent(t0, t1)
+    farthest = high if high > -low else -low
     if dt <= 4 * TIME_ROUNDING * farthest:
         raise ValueError(f"dt = {dt} is too small for float64 to tell times near {farthest} apart.")
     return float(dt)
+
+
+def _fixed_step_limit(model: Model, dt: float, t0: Floats, t1: Floats, keeps_all: bool) -> float:
+    """Refuse steps that are too many to take or to keep. If an event may end them, cap them."""
+    lengths = t1 - t0
+    steps = (abs(lengths) if isinstance(lengths, float) else np.abs(lengths).max(initial=0)) / dt
+    most, numbers = _MOST_FIXED_STEPS, model.y0.shape[-1] + 1
+    if keeps_all and steps * numbers * model.layout.rows > _MOST_KEPT_NUMBERS:
+        most = min(most, _memory() / (numbers * model.layout.rows * model.y0.itemsize))
+    if steps <= most:
+        return math.inf
+    if any(event.terminal for event in model.events):
+        return most
+    advice = (
+        "Lengthen dt, or raise the limit with max_steps=."
+        if most == _MOST_FIXED_STEPS
+        else "That is as many as this machine's memory can keep: lengthen dt, or keep only some "
+        "times, with t_eval= and without dense=."
+    )
+    raise ValueError(
+        f"dt = {dt:g} needs {steps:.3g} steps, but the limit, max_steps, is {most:.3g}. {advice}"
+    )
+
+
+def _memory() -> float:
+    """The bytes of physical memory, or ∞ on a system that does not say."""
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):
+        return math.inf
 
 
 def _tolerances(model: Model, options: Options) -> tuple[float, Any, np.ndarray | None]:

@@ -25,7 +25,8 @@ def span_ends(t_span: Span) -> tuple[Floats, Floats]:
         t0, t1 = float(t0), float(t1)
         finite = math.isfinite(t1 - t0)
     else:
-        t0, t1 = (end if end.ndim else float(end) for end in (to_host(t0), to_host(t1)))
+        ends = to_host(t0, "t_span"), to_host(t1, "t_span")
+        t0, t1 = (end if end.ndim else float(end) for end in ends)
         finite = bool(np.isfinite(t0).all() and np.isfinite(t1).all())
     if not finite:
         raise ValueError(f"t_span must be finite, not {t_span!r}.")
@@ -54,10 +55,10 @@ def extent(t0: Floats, t1: Floats) -> tuple[float, float]:
 
 def output_times(t_eval: ArrayLike, t0: Floats, t1: Floats) -> np.ndarray:
     """Check `t_eval`, and pull in any times that only rounding has put outside the span."""
-    given = as_array(t_eval)
+    given = as_array(t_eval, "t_eval")
     if given.shape == (0,) or (given.shape == (1,) and type(t1) is float and given[0] == t1):
         return np.array([t1] * len(given), float)
-    times, (low, high) = to_host(given), extent(t0, t1)
+    times, (low, high) = to_host(given, "t_eval"), extent(t0, t1)
     if times.ndim != 1:
         raise ValueError(f"t_eval must be a list of times, but it has shape {times.shape}.")
     slack = rounding_slack(given, low, high)
