@@ -10,7 +10,6 @@ limit in the slope of v √(u² + v²) at rest, and in that of a steep sigmoid.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
@@ -66,7 +65,7 @@ def jacobian(outputs: Sequence[Node], variables: Iterable[int], limits: bool = T
     Without `limits`, a slope at a singular point is left infinite or NaN.
     """
     columns_of = {index: column for column, index in enumerate(variables)}
-    slopes = _forward(outputs, columns_of, () if limits else range(sys.maxsize))
+    slopes = _forward(outputs, columns_of, columns_of if limits else ())
     rows: list[int] = []
     columns: list[int] = []
     entries: list[Node] = []
@@ -94,13 +93,13 @@ def gradients(
 
 
 def derivative(
-    outputs: Sequence[Node], variable: int, constants: Container[int] = ()
+    outputs: Sequence[Node], variable: int, varying: Container[int] | None = None
 ) -> list[Node]:
     """Each output's derivative by one input, in the output's size.
 
-    Dividing by the inputs that are `constants` makes no singular point, so linear terms stay so.
+    Only the inputs that are `varying`, by default the variable alone, make singular points.
     """
-    slopes = _forward(outputs, {variable: 0}, constants)
+    slopes = _forward(outputs, {variable: 0}, {variable} if varying is None else varying)
 
     def dense(node: Node) -> Node:
         own = slopes.get(node, {})
@@ -128,7 +127,7 @@ def products(matrix: Jacobian, vector: Sequence[Node], rows: int) -> list[Node]:
 
 
 def _forward(
-    outputs: Sequence[Node], columns: dict[int, int], constants: Container[int] = ()
+    outputs: Sequence[Node], columns: dict[int, int], varying: Container[int]
 ) -> dict[Node, _Slopes]:
     """The slopes of each output that has any."""
     order = ordered(outputs)
@@ -137,16 +136,18 @@ def _forward(
     moving: set[Node] = set()
     for node in order:
         own: _Slopes | None
-        if node.start not in constants if node.op == "input" else not moving.isdisjoint(node.args):
+        if not moving.isdisjoint(node.args):
             moving.add(node)
         if node.op == "input":
+            if any(k in varying for k in range(node.start, node.start + node.size)):
+                moving.add(node)
             own = _seed(node, columns)
         elif slopes.keys().isdisjoint(node.args):
             continue
         elif node.op in OPERATIONS and node.size == 1:
-            own = _of_scalar(node, slopes, _is_singular(node, slopes, moving), uses)
+            own = _of_scalar(node, slopes, _is_singular(node, moving), uses)
         else:
-            own = _of_vector(node, slopes, _is_singular(node, slopes, moving))
+            own = _of_vector(node, slopes, _is_singular(node, moving))
         if own:
             slopes[node] = own
     return slopes
@@ -160,10 +161,10 @@ def _seed(node: Node, columns: dict[int, int]) -> _Slopes | None:
     return _Sparse(rows, own[rows], broadcast(ONE, len(rows))) if len(rows) else None
 
 
-def _is_singular(node: Node, slopes: Container[Node], moving: Container[Node]) -> bool:
+def _is_singular(node: Node, moving: Container[Node]) -> bool:
     """Whether a slope may be infinite somewhere along a path."""
     places = OPERATIONS[node.op].singular if node.op in OPERATIONS else ()
-    return any(node.args[k] in slopes and node.args[k] in moving for k in places)
+    return any(node.args[k] in moving for k in places)
 
 
 def _partials(node: Node, slopes: Container[Node]) -> list[tuple[Node, Node]]:

@@ -157,7 +157,8 @@ class Equations:
         if key not in self.cache:
             size, rates = self.size, list(self.rates)
             slopes = jacobian(self.rates, self.states)
-            forcings = [derivative(self.rates, 1 + k, self._constants) for k in parameters]
+            varying = {TIME, *range(self._constants.stop, self.states.stop)}
+            forcings = [derivative(self.rates, 1 + k, varying) for k in parameters]
             for forcing in [[ZERO] * size] * (size * by_state) + forcings:
                 tangent = inputs(size, self.states.start + len(rates))
                 rates += map(Node.__add__, forcing, products(slopes, tangent, size))

@@ -351,3 +351,17 @@ def test_forward_mode_is_right_or_refused():
             tangent(function)
     with pytest.raises(RuntimeError, match=r"torch\.autograd\.functional"):
         torch.func.jacrev(compiled)(torch.tensor(1.0))
+
+
+@pytest.mark.parametrize(
+    "rate", [lambda x, p: 1 - x**p, lambda x, p: 1 + sp.exp(-p / x)], ids=["power", "arrhenius"]
+)
+def test_the_gradient_by_a_parameter_where_the_state_is_singular(rate):
+    x, p = sp.symbols("x p")
+    system, value = oc.ODE({x: rate(x, p)}), torch.tensor(2.0, dtype=torch.float64)
+
+    def end(value):
+        return oc.solve(system, (0, 1), [0.0], params={p: value}, method="rk4", dt=0.1).y_final[0]
+
+    (slope,) = torch.autograd.grad(end(value.requires_grad_()), value)
+    assert slope.item() == pytest.approx((end(2 + 1e-6) - end(2 - 1e-6)) / 2e-6, rel=1e-6)
