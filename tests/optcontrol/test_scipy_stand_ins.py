@@ -336,3 +336,28 @@ def test_odeint_refuses_what_scipy_refuses(options):
         integrate.odeint(**call)
     with pytest.raises(theirs.type if theirs.type.__module__ == "builtins" else TypeError):
         odeint(**call)
+
+
+def fires(t, v):
+    if v[0] > 1:
+        v[0] = 0.0
+    return 2 - v
+
+
+def drains(t, y):
+    y[y < 0] = 0
+    return -np.ones_like(y)
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+@pytest.mark.parametrize("function", [fires, drains, counted(fires)[0]])
+def test_a_function_that_changes_its_state_gets_scipys_answer(function, vectorized):
+    ours, theirs = both(function, (0, 3), [0.5], max_step=0.01, vectorized=vectorized)
+    assert np.array_equal(ours.y, theirs.y)
+    assert ours.backend == "scipy"
+    assert "changes y" in ours.eager_reason
+
+
+@pytest.mark.parametrize("function", [fires, drains])
+def test_a_write_that_never_changes_the_state_is_compiled(function):
+    assert oc.solve_ivp(function, (0, 0.1), [0.5]).backend == "llvm"

@@ -17,6 +17,7 @@ from optcontrol.compat.scipy import arguments
 from optcontrol.compat.scipy.arguments import Function
 from optcontrol.compat.scipy.jacobians import check_shape, eager_jacobian
 from optcontrol.compat.scipy.results import OdeResult, from_solution, without_states
+from optcontrol.integrate.tracing.calls import KeepsState
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import STEPPERS
 
@@ -40,6 +41,10 @@ _METHODS = {
 _MULTISTEP = ("BDF", "LSODA")  # they call an eager function far less often than ours would
 
 
+class _StateChangedError(Exception):
+    """scipy lends a function the solver's own state, so a write to it changes the solution."""
+
+
 def solve_ivp(
     fun: Function,
     t_span: Iterable[float],
@@ -55,7 +60,8 @@ def solve_ivp(
     """Integrate y′ = fun(t, y, *args), with the arguments and result of scipy's `solve_ivp`.
 
     `fun` and the events are compiled if they can be traced, and then their Jacobian is derived.
-    Otherwise they run eagerly: in `solve`'s loop, or in scipy's own for "BDF" and "LSODA".
+    Otherwise they run eagerly: in `solve`'s loop, or in scipy's own for "BDF" and "LSODA"
+    and for a `fun` that changes its `y`.
 
     Args:
         method: One of scipy's names or `OdeSolver` classes, or any method of `solve`.
@@ -113,7 +119,10 @@ def solve_ivp(
     settings |= tolerances | own
     settings.update(method=ours, t_eval=times, dense=dense_output)
     settings["events"] = events and arguments.as_events(events, args)
-    field, span = _field(fun, args, vectorized), (t0, arguments.finite_end(t1))
+    suits_scipy = isinstance(method, str) and method in _METHODS and not own
+    fun_of_vector, extra = (_on_one_column(fun, args), ()) if vectorized else (fun, args)
+    field = (KeepsState if suits_scipy else arguments.with_args)(fun_of_vector, extra)
+    span = t0, arguments.finite_end(t1)
 
     solution, reason = None, None
     if backend != "numpy":
@@ -128,9 +137,12 @@ def solve_ivp(
     if solution is None:
         if method in _MULTISTEP and not own and (method == "BDF" or state.dtype.kind != "c"):
             return on_scipy(reason)
-        field = _eager_field(field, (), state) if vectorized else _eager_field(fun, args, state)
+        field = _eager_field(fun_of_vector, extra, state, suits_scipy)
         jacobian = eager_jacobian(field, state, args, options)
-        solution = solve(field, span, state, backend="numpy", jacobian=jacobian, **settings)
+        try:
+            solution = solve(field, span, state, backend="numpy", jacobian=jacobian, **settings)
+        except _StateChangedError:
+            return on_scipy("it changes y, which in scipy is the solver's own state")
     result = from_solution(solution, times, events is not None)
     result["eager_reason"] = reason
     if not (jac is None or callable(jac)):
@@ -146,13 +158,13 @@ def _method(method: str | Stepper) -> tuple[str | Stepper, frozenset[str]]:
     raise ValueError(unknown("method", method, [*_METHODS, "auto", *STEPPERS]))
 
 
-def _field(fun: Function, args: tuple[object, ...], vectorized: bool) -> Function:
-    if vectorized:
-        return lambda t, y: np.asarray(fun(t, y[:, None], *args)).reshape(-1)
-    return arguments.with_args(fun, args)
+def _on_one_column(fun: Function, args: tuple[object, ...]) -> Function:
+    return lambda t, y: np.asarray(fun(t, y[:, None], *args)).reshape(-1)
 
 
-def _eager_field(fun: Function, args: tuple[object, ...], y0: np.ndarray) -> Function:
+def _eager_field(
+    fun: Function, args: tuple[object, ...], y0: np.ndarray, watch_state: bool
+) -> Function:
     """Call it as scipy does, at a numpy time, and broadcast and cast its result to the state.
 
     So a division by zero in the time gives ∞ and a shorter step, where Python's floats would raise.
@@ -160,7 +172,10 @@ def _eager_field(fun: Function, args: tuple[object, ...], y0: np.ndarray) -> Fun
     shape, dtype, float64, asarray = y0.shape, y0.dtype, np.float64, np.asarray
 
     def field(t: float, y: np.ndarray) -> ArrayLike:
+        before = y.tobytes()
         value = fun(float64(t), y, *args)
+        if watch_state and y.tobytes() != before:
+            raise _StateChangedError
         rate = asarray(value)
         if rate.dtype is dtype and rate.shape == shape:
             return rate

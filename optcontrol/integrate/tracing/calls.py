@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,9 @@ from optcontrol.graph.nodes import ZERO, Node, Table, apply, concat, element, nu
 from optcontrol.systems.layout import Layout
 from optcontrol.systems.signals import Feedback, Signal
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
 Function = Callable[..., object]
 
 
@@ -36,6 +40,32 @@ def _pieces(signal: Signal) -> lookups.Pieces:
 BY_TYPE[Signal] = lambda signal: lookups.interpolant(
     signal, cache(lambda: _pieces(signal)), (signal.times[0], signal.times[-1])
 )
+
+
+class KeepsState(NamedTuple):
+    """`function(t, y, *args)`, whose trace is at fault wherever it changes y."""
+
+    function: Callable[..., ArrayLike]
+    args: tuple[object, ...]
+
+    def __call__(self, t: float, y: np.ndarray) -> ArrayLike:
+        return self.function(t, y, *self.args)
+
+
+def _keeping_state(given: KeepsState) -> Function:
+    function, args = lift(given.function), [*map(lift, given.args)]
+
+    def call(t: Held, y: Array) -> Held:
+        before = y.read()
+        rates = function(t, y, *args)
+        if y.read() != before:
+            current.get().fault += number((y != Array(before)).any().node)
+        return rates
+
+    return call
+
+
+BY_TYPE[KeepsState] = _keeping_state
 
 
 @remembered(16)

@@ -50,7 +50,7 @@ def run_traced(problem: Problem, show: Show) -> Run:
     if data[FAULT]:
         if recording.first_error:
             raise TracingError(explained(recording.first_error))
-        raise TracingError("Python's own arithmetic or a table's range would raise on the way")
+        raise TracingError("on the way it would raise, as Python's arithmetic does, or change y")
     with np.errstate(all="ignore"):
         compare_ends(problem, run, found, data, by_row)
     return run
