@@ -11,6 +11,7 @@ from pathlib import Path
 
 for _variable in ("OMP", "MKL", "OPENBLAS"):
     os.environ.setdefault(f"{_variable}_NUM_THREADS", "1")
+os.environ.setdefault("OPTCONTROL_CACHE_DIR", "")  # so that a first call includes compiling
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
 )

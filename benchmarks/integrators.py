@@ -3,11 +3,14 @@
 python benchmarks/integrators.py [PART ...]
 """
 
+import os
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from harness import best_time, command_line, fastest, machine, matched, print_table  # isort: skip
@@ -164,13 +167,16 @@ def start():
         f"solve_ivp(lambda t, y: p.field(t, y, 0, math), (0, p.end), p.y0, 'DOP853', {tolerances})",
     }
 
-    def seconds(script):
+    def seconds(script, cache=""):
         command, here = [sys.executable, "-c", common + script], Path(__file__).parent
-        return best_time(
-            lambda: subprocess.run(command, check=True, cwd=here), 4, time.perf_counter
-        )
+        environment = os.environ | {"OPTCONTROL_CACHE_DIR": cache}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+        run = partial(subprocess.run, command, check=True, cwd=here, env=environment)
+        return best_time(run, 4, time.perf_counter)
 
     times = {name: seconds(script) for name, script in scripts.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        times["optcontrol, kernel on disk"] = seconds(scripts["optcontrol"], folder)
     print_table(
         ["Fresh process", "Seconds", "Over scipy"],
         [(k, x, x / times["solve_ivp"]) for k, x in times.items()],

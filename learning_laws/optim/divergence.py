@@ -54,12 +54,13 @@ def imex_instability(law: WeightLaw, dt: float) -> str | None:
     """Why `imex_euler` runs away from every minimum where the law itself need not; else None.
 
     Its step divides volumes of states by 1 + aₙ₋₁ dt + … + a₀ dtⁿ, whatever the loss. So a friction
-    that swings about its mean takes less from the motion than it gives back.
+    that swings about its mean takes less from the motion than it gives back. Volumes that grow
+    more slowly than t do not count: a swing that dies out leaves such growth, of order dt.
     """
     if law.order < 2 or not law.varies:
         return None
     shrinking = sp.Add(1, *(a * dt ** (law.order - k) for k, a in enumerate(law.coefficients)))
-    if not _mean_is_negative(law.time * sp.log(shrinking**2) / (2 * dt), law.time):
+    if not _mean_is_negative(law.time * sp.log(shrinking**2) / (2 * dt) + 1, law.time):
         return None
     return (
         f"its friction swings so far that steps of imex_euler with dt = {dt:g} amplify motions on "
