@@ -162,7 +162,7 @@ def _seed(node: Node, columns: dict[int, int]) -> _Slopes | None:
 
 
 def _is_singular(node: Node, moving: Container[Node]) -> bool:
-    """Whether a slope may be infinite somewhere along a path."""
+    """Whether the chain rule may meet an infinite factor somewhere along a path."""
     places = OPERATIONS[node.op].singular if node.op in OPERATIONS else ()
     return any(node.args[k] in moving for k in places)
 

@@ -22,7 +22,8 @@ class Operation(NamedTuple):
     value: Callable[..., object] | str | None = None
     """A Python operator, or the name of a method of the back end."""
     singular: tuple[int, ...] = ()
-    """The arguments at some values of which a slope is infinite."""
+    """The arguments at some values of which a slope is infinite, or which may overflow while the
+    result stays finite."""
     special: bool = False
     """It is the function of `scipy.special` with this name. "airy:1" is airy's second result."""
 
@@ -148,8 +149,8 @@ OPERATIONS: dict[str, Operation] = {
     "not": Operation(value="invert"),
     "where": Operation(value="where"),  # its slope is the chosen branch's, even beside a NaN
     "abs": Operation(lambda r, x: [sign(x)], abs),
-    "maximum": Operation(lambda r, a, b: _share(a, b), "maximum"),
-    "minimum": Operation(lambda r, a, b: _share(b, a), "minimum"),
+    "maximum": Operation(lambda r, a, b: _share(a, b), "maximum", singular=(0, 1)),
+    "minimum": Operation(lambda r, a, b: _share(b, a), "minimum", singular=(0, 1)),
     "copysign": Operation(lambda r, a, b: [sign(a) * sign(r), 0]),
     "floor": Operation(),
     "ceil": Operation(),
@@ -157,8 +158,8 @@ OPERATIONS: dict[str, Operation] = {
     "rint": Operation(),
     "fmod": Operation(lambda r, a, b: [1, -call("trunc", a / b)]),
     # Elementary functions
-    "exp": Operation(lambda r, x: [r]),
-    "expm1": Operation(lambda r, x: [call("exp", x)]),
+    "exp": Operation(lambda r, x: [r], singular=(0,)),
+    "expm1": Operation(lambda r, x: [call("exp", x)], singular=(0,)),
     "log": Operation(lambda r, x: [1 / x], singular=(0,)),
     "log1p": Operation(lambda r, x: [1 / (1 + x)], singular=(0,)),
     "log2": Operation(lambda r, x: [1 / (math.log(2) * x)], singular=(0,)),
@@ -174,12 +175,12 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "sinh": Operation(lambda r, x: [call("cosh", x)]),
     "cosh": Operation(lambda r, x: [call("sinh", x)]),
-    "tanh": Operation(lambda r, x: [1 - r * r]),
+    "tanh": Operation(lambda r, x: [1 - r * r], singular=(0,)),
     "asinh": Operation(lambda r, x: [(x * x + 1) ** -0.5], singular=(0,)),
     "acosh": Operation(lambda r, x: [(x * x - 1) ** -0.5], singular=(0,)),
     "atanh": Operation(lambda r, x: [1 / (1 - x * x)], singular=(0,)),
-    "erf": Operation(lambda r, x: [_bell(-x * x)]),
-    "erfc": Operation(lambda r, x: [-_bell(-x * x)]),
+    "erf": Operation(lambda r, x: [_bell(-x * x)], singular=(0,)),
+    "erfc": Operation(lambda r, x: [-_bell(-x * x)], singular=(0,)),
     # Special functions
     "gamma": _special(lambda r, x: [r * call("psi", x)]),
     "gammaln": _special(lambda r, x: [call("psi", x)]),

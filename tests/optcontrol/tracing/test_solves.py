@@ -254,3 +254,14 @@ def test_large_dense_algebra_is_left_to_numpy():
     assert "diagonals" in stiff.stats.eager_reason
     product = oc.solve(lambda t, y: matrix @ y, (0, 1), matrix[:, :20], method="euler", dt=1)
     assert "multiplies matrices" in product.stats.eager_reason
+
+
+@pytest.mark.parametrize(
+    "bounded", [lambda x: np.clip(x, 0, 5), lambda x: min(5, x), np.tanh, lambda x: np.exp(-x)]
+)
+def test_an_overflow_that_saturates_leaves_the_jacobian_finite(bounded):
+    def field(t, y):
+        return [bounded(np.exp(y[1])) - 1e4 * y[0], 1e3]
+
+    solution = oc.solve(field, (0, 3), [1, 0], method="rodas4", backend="llvm")
+    assert 1e4 * solution.y_final[0] == pytest.approx(bounded(np.inf), abs=1e-5)
