@@ -4,180 +4,55 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache, partial, reduce
-from typing import TypeGuard
+from functools import partial, reduce
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from optcontrol._core.errors import TracingError
-from optcontrol.graph.from_callable import algebra, lookups, selections, terms
+from optcontrol.graph.from_callable import algebra, lookups, selections
+from optcontrol.graph.from_callable.ufuncs import (
+    Axes,
+    axes_of,
+    bincount,
+    chosen,
+    folding,
+    is_elementwise,
+    reshaped,
+    scan,
+    standing_for,
+    summed,
+    ufunc,
+    with_out,
+)
 from optcontrol.graph.from_callable.values import (
     METHODS,
     Array,
     Held,
-    Places,
     Scalar,
     as_array,
     elementwise,
-    from_term,
-    held,
     is_traced,
     moved,
     original,
     plain,
 )
-from optcontrol.graph.nodes import apply
-from optcontrol.graph.table import OPERATIONS
-
-Axes = int | tuple[int, ...] | None
-
-
-def standing_for(function: Callable[..., object], rule: Callable[..., Held] | None = None) -> Held:
-    """The function itself on plain arguments, and the rule if any is traced."""
-
-    def stand_in(*arguments: Held, **options: Held) -> Held:
-        if any(map(is_traced, arguments)) or (options and any(map(is_traced, options.values()))):
-            if rule is None:
-                raise TracingError(f"it calls {function.__name__}, which has no compiled form")
-            return rule(*arguments, **options)
-        return held(function(*plain(arguments), **{k: plain(x) for k, x in options.items()}))
-
-    vars(stand_in).update(__wrapped__=function)
-    if isinstance(function, type) and issubclass(function, int | float | complex | np.generic):
-        vars(stand_in).update(dtype=np.dtype(function))  # so that it equals its dtype
-    return stand_in
-
-
-def is_elementwise(x: object) -> TypeGuard[np.ufunc]:
-    """Whether it is a ufunc with one result and no axes of its own."""
-    return type(x) is np.ufunc and x.nout == 1 and not x.signature
-
-
-@cache
-def ufunc(function: np.ufunc) -> Held:
-    """The stand-in for a ufunc of numpy or `scipy.special`."""
-    name = function.__name__
-    direct = function.nin == 1 and name in OPERATIONS
-
-    def stand_in(*arguments: Held, out: Held = None, where: Held = True) -> Held:
-        if direct and out is None and len(arguments) == 1:
-            (x,) = arguments
-            if type(x) is Scalar and not x.node.boolean:
-                return Scalar(apply(name, x.node))
-        if len(arguments) == function.nin + 1:
-            arguments, out = arguments[:-1], arguments[-1]
-        if out is None and selections.Selection in map(type, arguments):
-            return selections.mapped(stand_in, *arguments)
-        result = elementwise(name, function, *arguments)
-        if out is None and where is True:
-            return result
-        return _stored(result if where is True else _where(where, result, out), out)
-
-    def outer(a: Held, b: Held) -> Held:
-        return stand_in(as_array(a)[(..., *[None] * as_array(b).ndim)], b)
-
-    def reduce(array: Held, axis: Axes = 0, **options: Held) -> Held:
-        if name not in _REDUCTIONS:
-            raise TracingError(f"it calls {name}.reduce")
-        rule = _sum if function is np.add else _folding(function)
-        return standing_for(function.reduce, rule)(array, axis, **options)
-
-    def at(a: Array, indices: Held, b: Held) -> None:
-        if name not in ("add", "subtract"):
-            raise TracingError(f"it calls {name}.at")
-        places = np.arange(a.size).reshape(a.shape)[plain(indices)]
-        weights = moved(np.broadcast_to, b, np.shape(places)).ravel()
-        stand_in(a, _bincount(np.ravel(places), weights, a.size).reshape(a.shape), out=a)
-
-    vars(stand_in).update(__wrapped__=function, outer=outer, reduce=reduce, at=at)
-    return stand_in
-
-
-_REDUCTIONS = ("add", "multiply", "maximum", "minimum", "logical_and", "logical_or")
-
-
-def _stored(result: Held, out: Array | None) -> Held:
-    if out is None:
-        return result
-    out.update(as_array(result))
-    return out
-
-
-def _with_out(rule: Callable[..., Held]) -> Callable[..., Held]:
-    return lambda *arguments, out=None, **options: _stored(rule(*arguments, **options), out)
 
 
 def vectorized(function: Callable[..., Held], *arguments: Held) -> Held:
     """What `np.vectorize` does with `otypes=[float]`."""
     shape = np.broadcast_shapes(*(as_array(x).shape for x in arguments))
     columns = (_tolist(moved(np.broadcast_to, x, shape).ravel()) for x in arguments)
-    return _reshape(as_array(list(map(function, *columns))) * 1.0, shape)
-
-
-def _bincount(x: Held, weights: Held, minlength: int = 0) -> Held:
-    bins = np.asarray(plain(x))
-    offsets = np.append(0, np.bincount(bins, minlength=minlength).cumsum())
-    if as_array(weights).shape != bins.shape:
-        raise ValueError("The weights and list don't have the same length.")
-    return algebra.segment_totals(as_array(weights)[np.argsort(bins, kind="stable")], offsets)
-
-
-def _axes(x: Array, axis: Axes) -> tuple[int, ...]:
-    return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
-
-
-def _kept(result: Held, x: Array, axes: tuple[int, ...], keepdims: bool) -> Held:
-    shape = tuple(1 if k in axes else length for k, length in enumerate(x.shape))
-    return _reshape(result, shape) if keepdims else result
-
-
-def _sum(a: Held, axis: Axes = None, *, keepdims: bool = False) -> Held:
-    x = as_array(a)
-    axes = _axes(x, axis)
-    return _kept(from_term(terms.summed(terms.recorded(x.read()), axes)), x, axes, keepdims)
+    return reshaped(as_array(list(map(function, *columns))) * 1.0, shape)
 
 
 def _mean(a: Held, axis: Axes = None, *, keepdims: bool = False) -> Held:
-    total = _sum(a, axis, keepdims=keepdims)
+    total = summed(a, axis, keepdims=keepdims)
     return total / (as_array(a).size // total.size)
 
 
 def _var(a: Held, axis: Axes = None, *, ddof: int = 0) -> Held:
-    total = _sum(abs(as_array(a) - _mean(a, axis, keepdims=True)) ** 2, axis)
+    total = summed(abs(as_array(a) - _mean(a, axis, keepdims=True)) ** 2, axis)
     return total / (as_array(a).size // total.size - ddof)
-
-
-def _folding(function: np.ufunc) -> Callable[..., Held]:
-    """A reduction by halves, so that the graph grows with the logarithm of the length."""
-
-    def fold(a: Held, axis: Axes = None, *, keepdims: bool = False) -> Held:
-        whole = as_array(a)
-        whole = as_array(whole * 1.0) if whole.boolean and function is np.multiply else whole
-        axes = _axes(whole, axis)
-        x = moved(
-            np.moveaxis,
-            whole != 0 if "logical" in function.__name__ else whole,
-            axes,
-            range(len(axes)),
-        )
-        x = _reshape(x, (-1, *x.shape[len(axes) :]))
-        rest = []
-        while len(x) > 1:
-            half = len(x) // 2
-            rest += [x[-1]] * (len(x) % 2)
-            x = ufunc(function)(x[:half], x[half : 2 * half])
-        return _kept(reduce(ufunc(function), rest, moved(np.copy, x)[0]), whole, axes, keepdims)
-
-    return fold
-
-
-def _scan(function: np.ufunc, a: Held, axis: int | None = None) -> Held:
-    a = as_array(a) * 1.0
-    x = moved(np.ravel, a) if axis is None else moved(np.moveaxis, a, axis, 0)
-    for level in range(math.ceil(math.log2(len(x)))):
-        x[2**level :] = ufunc(function)(x[2**level :], x[: -(2**level)])
-    return moved(np.moveaxis, x, 0, axis or 0)
 
 
 def _diff(a: Held, n: int = 1, axis: int = -1, prepend: Held = None, append: Held = None) -> Held:
@@ -202,14 +77,14 @@ def _diff(a: Held, n: int = 1, axis: int = -1, prepend: Held = None, append: Hel
 
 def _norm(a: Held, ord: float | None = None, axis: Axes = None, keepdims: bool = False) -> Held:
     x, ord = as_array(a), None if str(ord) == "fro" else ord
-    if ord is not None and (len(_axes(x, axis)) > 1 or not ord > 0):
+    if ord is not None and (len(axes_of(x, axis)) > 1 or not ord > 0):
         raise TracingError(f"it takes a norm with ord={ord}")
     if ord == math.inf:
-        return _folding(np.maximum)(abs(x), axis, keepdims=keepdims)
+        return folding(np.maximum)(abs(x), axis, keepdims=keepdims)
     if ord in (None, 2):
         squares = x.real**2 + x.imag**2 if x.dtype.kind == "c" else x**2
-        return _sum(squares, axis, keepdims=keepdims) ** 0.5
-    return _sum(abs(x) ** ord, axis, keepdims=keepdims) ** (1 / (ord or 1))
+        return summed(squares, axis, keepdims=keepdims) ** 0.5
+    return summed(abs(x) ** ord, axis, keepdims=keepdims) ** (1 / (ord or 1))
 
 
 def _clip(
@@ -222,31 +97,25 @@ def _clip(
     return a
 
 
-def _where(condition: Held, *choices: Held) -> Held:
-    if not choices:
-        return Places(as_array(as_array(condition) != 0))
-    return elementwise("where", np.where, condition, *choices)
-
-
 def _place_of(extreme: np.ufunc) -> Callable[..., Held]:
     """argmax or argmin: the first place with that value, which is NaN if any is."""
 
     def place(a: Held, axis: int | None = None) -> Held:
         x = moved(np.ravel, a) if axis is None else moved(np.moveaxis, a, axis, -1)
-        found = (x == _folding(extreme)(x, -1, keepdims=True)) | (x != x)
-        return _folding(np.minimum)(_where(found, np.arange(x.shape[-1]), x.shape[-1]), -1)
+        found = (x == folding(extreme)(x, -1, keepdims=True)) | (x != x)
+        return folding(np.minimum)(chosen(found, np.arange(x.shape[-1]), x.shape[-1]), -1)
 
     return place
 
 
 def _linspace(start: Held, stop: Held, num: int = 50, endpoint: bool = True) -> Held:
     shares = np.linspace(0, 1, num, endpoint).reshape(-1, *[1] * as_array(stop - start).ndim)
-    return _where(shares == 1, stop, start + (stop - start) * Array(shares))
+    return chosen(shares == 1, stop, start + (stop - start) * Array(shares))
 
 
 def _select(condlist: Held, choicelist: Held, default: Held = 0) -> Held:
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
-        default = _where(condition, choice, default)
+        default = chosen(condition, choice, default)
     return default
 
 
@@ -273,8 +142,8 @@ def _on_selection(function: Callable[[Held], Held], x: Array) -> Held:
 
 def _nan_to_num(x: Held, *, nan: Held = 0.0, posinf: Held = None, neginf: Held = None) -> Held:
     x, largest = as_array(x), np.finfo(float).max
-    finite = _where(x > largest, largest if posinf is None else posinf, x)
-    return _where(x != x, nan, _where(x < -largest, -largest if neginf is None else neginf, finite))
+    finite = chosen(x > largest, largest if posinf is None else posinf, x)
+    return chosen(x != x, nan, chosen(x < -largest, -largest if neginf is None else neginf, finite))
 
 
 def _isclose(a: Held, b: Held, rtol: Held = 1e-5, atol: Held = 1e-8) -> Held:
@@ -287,7 +156,7 @@ def _average(a: Held, axis: Axes = None, weights: Held = None) -> Held:
         return _mean(a, axis)
     if as_array(weights).shape != as_array(a).shape or is_traced(weights) or axis is not None:
         raise TracingError("it takes an average with weights that are traced, or along an axis")
-    return _sum(as_array(a) * weights) * (1 / float(np.sum(plain(weights))))
+    return summed(as_array(a) * weights) * (1 / float(np.sum(plain(weights))))
 
 
 def _kron(a: Held, b: Held) -> Held:
@@ -313,10 +182,6 @@ def _pad(a: Held, pad_width: Held, mode: str = "constant", *, constant_values: H
         raise TracingError(f"it pads with mode={mode!r}")
     options = {"constant_values": constant_values} if mode == "constant" else {}
     return moved(np.pad, as_array(a), plain(pad_width), mode, **options)
-
-
-def _reshape(a: Held, *shape: Held, **options: Held) -> Held:
-    return moved(np.reshape, a, shape[0] if len(shape) == 1 else shape, **options)
 
 
 def _array(a: Held, dtype: Held = None, **options: Held) -> Held:
@@ -364,7 +229,7 @@ def _conjugate(x: Array) -> Held:
 
 
 def _item(x: Array) -> Held:
-    item = _reshape(x, ())[()]
+    item = reshaped(x, ())[()]
     return Scalar(item.node, python=True) if type(item) is Scalar else plain(item).item()
 
 
@@ -393,28 +258,28 @@ _PLAIN = (
     *("float32", "int32", "int64", "finfo", "dtype", "median", "ndindex"),
 )
 _RULES: dict[Callable[..., object], Callable[..., Held]] = {
-    np.sum: _sum,
+    np.sum: summed,
     np.mean: _mean,
     np.var: _var,
     np.std: lambda *arguments, **options: _var(*arguments, **options) ** 0.5,
-    np.prod: _folding(np.multiply),
-    np.max: _folding(np.maximum),
-    np.amax: _folding(np.maximum),
-    np.min: _folding(np.minimum),
-    np.amin: _folding(np.minimum),
-    np.any: _folding(np.logical_or),
-    np.all: _folding(np.logical_and),
-    np.cumsum: partial(_scan, np.add),
-    np.cumprod: partial(_scan, np.multiply),
+    np.prod: folding(np.multiply),
+    np.max: folding(np.maximum),
+    np.amax: folding(np.maximum),
+    np.min: folding(np.minimum),
+    np.amin: folding(np.minimum),
+    np.any: folding(np.logical_or),
+    np.all: folding(np.logical_and),
+    np.cumsum: partial(scan, np.add),
+    np.cumprod: partial(scan, np.multiply),
     np.argmax: _place_of(np.maximum),
     np.argmin: _place_of(np.minimum),
     np.linspace: _linspace,
-    np.nansum: lambda a, axis=None: _sum(_where(ufunc(np.isnan)(a), 0.0, a), axis),
+    np.nansum: lambda a, axis=None: summed(chosen(ufunc(np.isnan)(a), 0.0, a), axis),
     np.diff: _diff,
-    np.clip: _with_out(_clip),
+    np.clip: with_out(_clip),
     np.average: _average,
-    np.bincount: _bincount,
-    np.count_nonzero: lambda a, axis=None: _sum(as_array(a) != 0, axis),
+    np.bincount: bincount,
+    np.count_nonzero: lambda a, axis=None: summed(as_array(a) != 0, axis),
     np.isclose: _isclose,
     np.kron: _kron,
     np.nan_to_num: _nan_to_num,
@@ -424,7 +289,7 @@ _RULES: dict[Callable[..., object], Callable[..., Held]] = {
     np.complex128: lambda x: x + 0j,
     np.linalg.multi_dot: lambda arrays: reduce(algebra.dot, arrays),
     np.linalg.matrix_power: algebra.matrix_power,
-    np.where: _where,
+    np.where: chosen,
     np.select: _select,
     np.polyval: _polyval,
     np.cross: _cross,
@@ -433,11 +298,11 @@ _RULES: dict[Callable[..., object], Callable[..., Held]] = {
     np.sinc: partial(elementwise, "sinc", np.sinc),
     np.angle: partial(elementwise, "angle", np.angle),
     np.float64: lambda x: x * np.float64(1) if type(x) is Scalar else _asarray(x, float),
-    np.trace: lambda a: _sum(moved(np.diagonal, a), -1),
+    np.trace: lambda a: summed(moved(np.diagonal, a), -1),
     np.outer: lambda a, b: moved(np.ravel, a)[:, None] * moved(np.ravel, b),
-    np.vdot: lambda a, b: _sum(ufunc(np.conjugate)(moved(np.ravel, a)) * moved(np.ravel, b)),
-    np.matmul: _with_out(algebra.matmul),
-    np.dot: _with_out(algebra.dot),
+    np.vdot: lambda a, b: summed(ufunc(np.conjugate)(moved(np.ravel, a)) * moved(np.ravel, b)),
+    np.matmul: with_out(algebra.matmul),
+    np.dot: with_out(algebra.dot),
     np.inner: lambda a, b: algebra.dot(a, as_array(b).T),
     np.einsum: algebra.einsum,
     np.linalg.norm: _norm,
@@ -485,7 +350,7 @@ METHODS.update(
     fill=lambda x, value: x.__setitem__(..., value),
     conj=_conjugate,
     conjugate=_conjugate,
-    reshape=_reshape,
+    reshape=reshaped,
     astype=_astype,
     item=_item,
     tolist=_tolist,

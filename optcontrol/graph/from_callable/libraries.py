@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from optcontrol.graph.from_callable import algebra, arrays
+from optcontrol.graph.from_callable.ufuncs import Axes, is_elementwise, standing_for, ufunc
 from optcontrol.graph.from_callable.values import Held, as_array, elementwise
 
 _NUMPY = arrays.STAND_INS
@@ -19,15 +20,15 @@ def _results(name: str, count: int) -> Callable[[Held], Held]:
     return lambda x: tuple(elementwise(f"{name}:{k}", float, x) for k in range(count))
 
 
-def _softmax(x: Held, axis: arrays.Axes = None) -> Held:
-    powers = arrays.ufunc(np.exp)(x - as_array(x).max(axis, keepdims=True))
+def _softmax(x: Held, axis: Axes = None) -> Held:
+    powers = ufunc(np.exp)(x - as_array(x).max(axis, keepdims=True))
     return powers / powers.sum(axis, keepdims=True)
 
 
-def _log_sum_exp(a: Held, axis: arrays.Axes = None) -> Held:
+def _log_sum_exp(a: Held, axis: Axes = None) -> Held:
     largest = _NUMPY[np.nan_to_num](as_array(a).max(axis, keepdims=True), posinf=0, neginf=0)
-    total = arrays.ufunc(np.exp)(as_array(a) - largest).sum(axis)
-    return arrays.ufunc(np.log)(total) + largest.sum(axis)
+    total = ufunc(np.exp)(as_array(a) - largest).sum(axis)
+    return ufunc(np.log)(total) + largest.sum(axis)
 
 
 def _splev(x: Held, tck: Held, der: int = 0, ext: int = 0) -> Held:
@@ -78,12 +79,10 @@ def stand_in(x: Any) -> Held:
         offset, scale = x.mapparms()
         return lambda at: _NUMPY[np.polyval](x.coef[::-1].tolist(), offset + scale * at)
     name = getattr(x, "__name__", "")
-    if arrays.is_elementwise(x) and getattr(modules.get("scipy.special"), name, None) is x:
-        return arrays.ufunc(x)
+    if is_elementwise(x) and getattr(modules.get("scipy.special"), name, None) is x:
+        return ufunc(x)
     for module, rules in _RULES.items():
         if name in rules and id(getattr(modules.get(module), name, None)) == id(x):
             rule = rules[name]
-            return arrays.standing_for(
-                x, partial(algebra.linear_map, x) if rule is _LINEAR else rule
-            )
+            return standing_for(x, partial(algebra.linear_map, x) if rule is _LINEAR else rule)
     return None

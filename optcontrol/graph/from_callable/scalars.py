@@ -13,10 +13,10 @@ from functools import partial, reduce
 import numpy as np
 
 from optcontrol._core.errors import TracingError
-from optcontrol.graph.from_callable.arrays import standing_for
 from optcontrol.graph.from_callable.recording import current
 from optcontrol.graph.from_callable.selections import Selection
 from optcontrol.graph.from_callable.terms import recorded
+from optcontrol.graph.from_callable.ufuncs import standing_for
 from optcontrol.graph.from_callable.values import (
     Array,
     Held,
