@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -42,7 +43,8 @@ BY_TYPE[Signal] = lambda signal: lookups.interpolant(
 )
 
 
-class KeepsState(NamedTuple):
+@dataclass
+class KeepsState:
     """`function(t, y, *args)`, whose trace is at fault wherever it changes y."""
 
     function: Callable[..., ArrayLike]

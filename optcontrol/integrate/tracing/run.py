@@ -9,6 +9,7 @@ from optcontrol.graph.from_callable.lifting import explained
 from optcontrol.graph.from_callable.recording import FAULT
 from optcontrol.graph.from_callable.trace import tracing
 from optcontrol.graph.nodes import Table
+from optcontrol.integrate.method_choice import stages
 from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.native.identity import is_built_in
 from optcontrol.integrate.native.randomness import why_not_repeatable
@@ -34,6 +35,8 @@ def run_traced(problem: Problem, show: Show) -> Run:
         raise TracingError(f"{type(method).__name__} is a stepper of the user's own")
     written = model.compiled()
     traces, recording = tracing(lambda: _traces(model, written))
+    if traces.feedback and any(stage.stepper.traits.semilinear for stage in stages(problem)):
+        raise TracingError("a semilinear method keeps a Python Feedback out of its linear part")
     found, data = traced(traces), recording.data()
     if reason := why_not_repeatable(problem, found.equations):
         raise TracingError(reason)

@@ -155,6 +155,15 @@ def test_a_symbolic_system_takes_python_events_and_feedback():
     assert sol.t[-1] == pytest.approx(math.log(2) / 2)
 
 
+def test_a_python_feedback_is_not_part_of_a_semilinear_methods_linear_term():
+    x, u = sp.symbols("x u")
+    law = oc.Feedback(lambda t, y: -2 * y[0])
+    sol = oc.solve(
+        oc.ODE({x: u - x}), (0, 0.1), [1.0], params={u: law}, method="imex_euler", dt=0.1
+    )
+    assert sol.y_final[0] == pytest.approx((1 - 0.2) / (1 + 0.1))
+
+
 @pytest.mark.parametrize("form", [np.asarray, sparse.csc_array])
 def test_a_given_jacobian_is_the_one_that_is_used(form):
     matrix = np.array([[-2.0, 1.0], [0.0, -1.0]])
