@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from optcontrol._core.arrays import as_array
-from optcontrol._core.types import Array, ArrayLike
+from optcontrol._core.types import Array, ArrayLike, State
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector
 from optcontrol.linalg.differences import differenced_jacobian, forward_jacobian
@@ -24,6 +24,26 @@ from optcontrol.systems.linear import LinearPart
 
 if TYPE_CHECKING:
     from scipy.sparse import sparray
+
+
+def flat_field(
+    layout: Layout, function: Callable[[Scalar, State], object]
+) -> Callable[[Scalar, np.ndarray], np.ndarray]:
+    """A numpy function on flat states. The usual results skip the checks of `pack`."""
+    shape = layout.plain_shape
+    if shape is None or len(shape) != 1 or layout.batch:
+        return lambda t, y: layout.pack(function(layout.time(t), layout.lend(y)))
+    array, dtype, usual = np.array, layout.ops.dtype, (list, np.ndarray, tuple)
+
+    def rate(t: Scalar, y: np.ndarray) -> np.ndarray:
+        value = function(t, y.copy())
+        if type(value) in usual:
+            result = array(value)
+            if result.dtype is dtype and result.shape == shape:
+                return result
+        return layout.pack(value)
+
+    return rate
 
 
 @dataclass(frozen=True)
@@ -51,21 +71,7 @@ class CallableDynamics(Dynamics):
 
     @cached_property
     def single_rate(self) -> Callable[[Scalar, np.ndarray], np.ndarray]:
-        """For one trajectory on numpy, where the usual results can skip the checks of `pack`."""
-        function, layout, shape = self.function, self.layout, self.layout.plain_shape
-        if shape is None or len(shape) != 1:
-            return lambda t, y: layout.pack(function(t, layout.lend(y)))
-        array, dtype, usual = np.array, self.ops.dtype, (list, np.ndarray, tuple)
-
-        def rate(t: Scalar, y: np.ndarray) -> np.ndarray:
-            value = function(t, y.copy())
-            if type(value) in usual:
-                result = array(value)
-                if result.dtype is dtype and result.shape == shape:
-                    return result
-            return layout.pack(value)
-
-        return rate
+        return flat_field(self.layout, self.function)
 
     def newton_jacobian(
         self, t: Scalar, y: Any, terms: SignalTerms, rtol: float, shift: Shift | None

@@ -188,7 +188,7 @@ def band_of(size: int, pattern: Pattern) -> tuple[int, int, np.ndarray | None]:
 def _narrower_band(size: int, rows: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
     """Each index's rank in the reverse Cuthill–McKee order, if that halves the band."""
     width = abs(rows - columns).max()
-    if width < 8:
+    if width < 8 or np.bincount(rows).max() > width:  # no order could halve it
         return None
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import reverse_cuthill_mckee

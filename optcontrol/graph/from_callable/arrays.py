@@ -25,11 +25,11 @@ from optcontrol.graph.from_callable.ufuncs import (
     with_out,
 )
 from optcontrol.graph.from_callable.values import (
-    METHODS,
     Array,
     Held,
     Scalar,
     as_array,
+    define_methods,
     elementwise,
     is_traced,
     moved,
@@ -341,20 +341,22 @@ _SAME_AS_FUNCTIONS = (
     *("mean", "min", "prod", "ravel", "real", "repeat", "round", "squeeze", "std", "sum"),
     *("swapaxes", "take", "trace", "var"),
 )
-METHODS.update(
-    {name: STAND_INS[getattr(np, name)] for name in _SAME_AS_FUNCTIONS},
-    T=STAND_INS[np.transpose],
-    mT=STAND_INS[np.matrix_transpose],
-    transpose=partial(moved, np.ndarray.transpose),
-    flatten=partial(moved, np.ndarray.flatten),
-    fill=lambda x, value: x.__setitem__(..., value),
-    conj=_conjugate,
-    conjugate=_conjugate,
-    reshape=reshaped,
-    astype=_astype,
-    item=_item,
-    tolist=_tolist,
-    __matmul__=standing_for(np.matmul, algebra.matmul),
-    __setitem__=selections.assigned,
-    __getitem__=lookups.indexed,
+define_methods(
+    dict(
+        {name: STAND_INS[getattr(np, name)] for name in _SAME_AS_FUNCTIONS},
+        T=STAND_INS[np.transpose],
+        mT=STAND_INS[np.matrix_transpose],
+        transpose=partial(moved, np.ndarray.transpose),
+        flatten=partial(moved, np.ndarray.flatten),
+        fill=lambda x, value: x.__setitem__(..., value),
+        conj=_conjugate,
+        conjugate=_conjugate,
+        reshape=reshaped,
+        astype=_astype,
+        item=_item,
+        tolist=_tolist,
+        __matmul__=standing_for(np.matmul, algebra.matmul),
+        __setitem__=selections.assigned,
+        __getitem__=lookups.indexed,
+    )
 )

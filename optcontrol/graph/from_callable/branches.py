@@ -17,13 +17,13 @@ from optcontrol.graph.from_callable.values import (
     Array,
     Held,
     Scalar,
-    as_array,
     elementwise,
     read_only,
 )
 from optcontrol.graph.nodes import ONE, ZERO, Node, where
 
 _MOST_PATHS, _MOST_IN_ALL = 128, 10_000  # through one call, and beyond the first in all calls
+_NUMERIC = (Scalar, Array, int, float, complex, np.generic)
 _SAMPLE = 16  # paths from which their number is foreseen
 _TOO_MANY = (
     f"its branches on the time or the state make more than {_MOST_PATHS} paths; "
@@ -99,7 +99,7 @@ def _joined(mask: Node, yes: _Outcome, no: _Outcome) -> _Outcome:
 
 def _overlap(items: Sequence[Held]) -> bool:
     """Whether a write to one of the arrays among them could change another."""
-    cells = [x.cells for x in items if type(x) is Array]
+    cells = [x.cells for x in items if type(x) is Array] if len(items) > 1 else []
     return len({id(x if x.base is None else x.base) for x in cells}) < len(cells)
 
 
@@ -109,10 +109,8 @@ def _selected(mask: Scalar, a: Held, b: Held) -> Held:
     if type(a) is type(b) and type(a) in (tuple, list) and len(a) == len(b):
         items = [_selected(mask, *pair) for pair in zip(a, b, strict=True)]
         return type(a)(map(read_only, items) if _overlap(a) or _overlap(b) else items)
-    numeric = all(
-        isinstance(x, Scalar | Array | int | float | complex | np.generic) for x in (a, b)
-    )
-    if not numeric or as_array(a).shape != as_array(b).shape:
+    numeric = isinstance(a, _NUMERIC) and isinstance(b, _NUMERIC)
+    if not numeric or getattr(a, "shape", ()) != getattr(b, "shape", ()):
         raise UnlikeResultsError(
             "its branches on the time or the state return different kinds of value"
         )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -153,10 +153,9 @@ class Scalar(_Operators):
 
     __iter__ = None
 
-    def __getattr__(self, name: str) -> Held:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(Array(Term(self.node, ())), name)
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Held: ...
 
 
 def _in_place(name: str) -> Callable[[Array, Held], Held]:
@@ -326,16 +325,30 @@ class Array(_Operators):
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(plain(self), dtype, copy=copy)
 
-    def __getattr__(self, name: str) -> Held:
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Held: ...
+
+
+def define_methods(methods: Mapping[str, Callable[..., Held]]) -> None:
+    """Give arrays and scalars all the attributes of numpy's. Those without a rule refuse.
+
+    A `__getattr__` would slow every other attribute that the operators read.
+    """
+    METHODS.update(methods)
+    for name in dir(np.ndarray):
         if name.startswith("_"):
-            raise AttributeError(name)
-        if name not in METHODS:
-            raise TracingError(f"it uses an array's {name}")
-        return (
-            METHODS[name](self)
-            if name in ("T", "mT", "real", "imag")
-            else partial(METHODS[name], self)
-        )
+            continue
+        rule = methods.get(name, refusal(f"uses an array's {name}"))
+        is_method = name in methods and callable(getattr(np.ndarray, name))
+        if not hasattr(Array, name):
+            setattr(Array, name, property(partial(partial, rule) if is_method else rule))
+        if not hasattr(Scalar, name):
+            setattr(Scalar, name, property(partial(_of_scalar, name)))
+
+
+def _of_scalar(name: str, x: Scalar) -> Held:
+    return getattr(Array(Term(x.node, ())), name)
 
 
 class Places:

@@ -23,6 +23,7 @@ from optcontrol.systems.callable_dynamics import (
     CallableDynamics,
     HamiltonianDynamics,
     SemilinearDynamics,
+    flat_field,
 )
 from optcontrol.systems.callables import CallableHamiltonian, Semilinear, System
 from optcontrol.systems.dynamics import Dynamics
@@ -106,7 +107,7 @@ class Model(ABC):
         """What is left to trace. It raises `TracingError` if the model is not one to trace."""
         raise NotImplementedError
 
-    def python_values(self) -> list[EventFunction]:
+    def python_values(self) -> list[Function]:
         """The field if it is in Python, then the laws and events that are, on the flat state."""
         raise NotImplementedError
 
@@ -235,9 +236,9 @@ class CallableModel(Model):
         events = [event.condition for event in self.events]
         return PythonFunctions(events, self.system, self.jacobian, self.params)
 
-    def python_values(self) -> list[EventFunction]:
-        dynamics, events = self.eager()
-        return [dynamics.rate, *events]
+    def python_values(self) -> list[Function]:
+        field = flat_field(self.layout, self._bind(self.system))
+        return [field, *(per_row(self.layout, x.condition, "An event") for x in self.events)]
 
 
 def _is(value: GivenJacobian, word: str) -> bool:

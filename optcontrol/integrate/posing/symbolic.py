@@ -24,7 +24,7 @@ from optcontrol.integrate.posing.binding import (
     require_values,
 )
 from optcontrol.integrate.posing.keys import Keys
-from optcontrol.integrate.posing.models import Compiled, Model, PythonFunctions, per_row
+from optcontrol.integrate.posing.models import Compiled, Function, Model, PythonFunctions, per_row
 from optcontrol.integrate.posing.options import InitialState, Parameters
 from optcontrol.integrate.posing.schedule import Segments, extent
 from optcontrol.systems.dynamics import Dynamics, GraphDynamics
@@ -110,7 +110,7 @@ class SymbolicModel(Model):
         laws = [(k, x.policy) for k, x in enumerate(values) if isinstance(x, Feedback)]
         return PythonFunctions(events, feedback=laws)
 
-    def python_values(self) -> list[EventFunction]:
+    def python_values(self) -> list[Function]:
         python = self.python_functions()
         functions = [*(law for _, law in python.feedback), *filter(None, python.events)]
         return [per_row(self.layout, function, "A function") for function in functions]

@@ -127,16 +127,18 @@ class Calls:
         """A node for each part of the state, and two for a complex one."""
         layout = self._layout
 
-        def call() -> tuple[Array, ...]:
+        def call() -> Held:
             value = self._call(function, params)
-            if layout.is_tuple and not isinstance(value, tuple | list):
+            if not layout.is_tuple:
+                return _shaped(as_array(value), layout.batch + layout.shapes[0])
+            if not isinstance(value, tuple | list):
                 raise TracingError("its result is not a tuple")
-            parts = zip(layout.parts(value), layout.shapes, strict=True)
+            parts = zip(value, layout.shapes, strict=True)
             return tuple(_shaped(as_array(part), layout.batch + inner) for part, inner in parts)
 
         arrays, fault = followed(call)
         nodes: list[Node] = []
-        for array, paired in zip(arrays, layout.complex, strict=True):
+        for array, paired in zip(layout.parts(arrays), layout.complex, strict=True):
             value, _ = recorded(as_array(array).read())
             nodes += as_complex(value) if paired else [_real(value)]
         return [_checked(nodes[0], fault), *nodes[1:]]

@@ -8,8 +8,7 @@ import numpy as np
 
 from optcontrol._core.errors import TracingError
 from optcontrol.graph.from_callable.recording import FAULT
-from optcontrol.integrate.events import EventFunction
-from optcontrol.integrate.posing.models import Model
+from optcontrol.integrate.posing.models import Function, Model
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.integrate.tracing.equations import Traced
@@ -55,7 +54,7 @@ def compare_ends(
 
 
 def _plain_values(
-    model: Model, functions: Sequence[EventFunction], points: np.ndarray, shape: tuple[int, ...]
+    model: Model, functions: Sequence[Function], points: np.ndarray, shape: tuple[int, ...]
 ) -> np.ndarray:
     """From (inputs, 2, rows) to the values of the functions, end to end, in the same form."""
     layout, size, results = model.layout, model.y0.shape[-1], np.empty(shape)
@@ -65,7 +64,7 @@ def _plain_values(
         y, first = states[:, end] if layout.batch else states[0, end], 0
         for function in functions:
             try:
-                value = np.asarray(function(t, y, ()))
+                value = np.asarray(function(t, y))
             except Exception as error:
                 raise TracingError(f"it raises {error!r}") from error
             last = first + (value.shape[-1] if value.ndim else 1)
