@@ -63,7 +63,7 @@ class _Rows(NamedTuple):
             across = np.repeat(np.arange(len(counts)) % width, counts)
             entries, columns = entries[places], columns[places] * width + across
         factors = recorded(entries), terms.rearranged(x, Table(columns), entries.shape)
-        products, ends = terms.elementwise("multiply", factors), Table(offsets)
+        products, ends = terms.elementwise("multiply", *factors), Table(offsets)
         return Term(by_parts(lambda p: segment_sums(p, ends), products.value), (len(ends) - 1,))
 
 
@@ -81,10 +81,10 @@ def matmul(a: Held, b: Held) -> Held:
             raise TracingError("numpy multiplies matrices of this size sooner")
     x, y = recorded(left), recorded(right)
     if len(y.shape) == 1:
-        products = terms.elementwise("multiply", (x, y))
+        products = terms.elementwise("multiply", x, y)
         return from_term(terms.summed(products, (len(products.shape) - 1,)))
     wide = y.shape if len(x.shape) == 1 else (*y.shape[:-2], 1, *y.shape[-2:])
-    products = terms.elementwise("multiply", (Term(x.value, (*x.shape, 1)), Term(y.value, wide)))
+    products = terms.elementwise("multiply", Term(x.value, (*x.shape, 1)), Term(y.value, wide))
     return from_term(terms.summed(products, (len(products.shape) - 2,)))
 
 
@@ -244,7 +244,7 @@ def linear_map(
     key = tuple((name, _frozen(plain(value))) for name, value in fixed)
     matrices, shape = _probed(function, term.shape, len(pieces), key)
     products = [m.times(Term(x, term.shape)) for m, x in zip(matrices, pieces, strict=True)]
-    total = reduce(lambda a, b: terms.elementwise("add", (a, b)), products)
+    total = reduce(lambda a, b: terms.elementwise("add", a, b), products)
     return from_term(Term(total.value, shape))
 
 

@@ -200,15 +200,6 @@ _COMPLEX: dict[str, Callable[..., Number]] = {
 
 def applied(name: str, arguments: Sequence[Number]) -> Number:
     """The function with this name, on vectors of one size and scalars."""
-    first, last = arguments[0], arguments[-1]
-    if (
-        type(first) is Node
-        and type(last) is Node
-        and name in _REAL
-        and not (first.boolean or last.boolean)
-        and name != "where"
-    ):
-        return _REAL[name](*arguments)
     if name == "where":
         mask, a, b = arguments
         return _select(mask if isinstance(mask, Node) else abs(mask.real) + abs(mask.imag), a, b)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -25,6 +24,8 @@ from optcontrol.graph.nodes import (
     truth,
 )
 
+_REAL_NUMBERS = (float, int, np.float64)
+
 Shape: TypeAlias = tuple[int, ...]
 Plain: TypeAlias = np.ndarray | np.generic | complex
 
@@ -41,7 +42,7 @@ def recorded(x: Term | Plain) -> Term:
     if isinstance(x, Term):
         return x
     recording = current.get()
-    if type(x) in (float, int, np.float64):
+    if type(x) in _REAL_NUMBERS:
         return Term(recording.number(x), ())  # type: ignore[arg-type]
     x = np.asarray(x)
     if x.dtype.kind not in "biufc":
@@ -88,7 +89,8 @@ def _spreading(shape: Shape, to: Shape) -> Table:
 _common_shape = lru_cache(maxsize=256)(np.broadcast_shapes)
 
 
-def elementwise(name: str, terms: Sequence[Term]) -> Term:
+@remembered(2**12)
+def elementwise(name: str, *terms: Term) -> Term:
     values, shapes = zip(*terms, strict=True)
     shape = max(shapes)
     if not {shape, ()}.issuperset(shapes):
@@ -102,6 +104,7 @@ def elementwise(name: str, terms: Sequence[Term]) -> Term:
     return Term(value, shape)
 
 
+@remembered(2**10)
 def summed(x: Term, axes: tuple[int, ...]) -> Term:
     """Without these axes, which are counted from 0."""
     indices, offsets, shape = _summing(x.shape, axes)

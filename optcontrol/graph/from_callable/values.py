@@ -306,7 +306,9 @@ class Array(_Operators):
     __imatmul__ = refusal("uses @=")
 
     def __matmul__(self, other: Held) -> Held:
-        return METHODS["__matmul__"](self, other) if _is_operand(other) else NotImplemented
+        return (
+            METHODS["__matmul__"](self, other) if isinstance(other, _OPERANDS) else NotImplemented
+        )
 
     def __rmatmul__(self, other: Held) -> Held:
         return METHODS["__matmul__"](other, self)
@@ -498,28 +500,28 @@ def operand(x: Held) -> Term | Plain:
     raise TypeError(f"{kind.__name__} is not a number or an array")
 
 
-def _is_operand(x: Held) -> bool:
-    return isinstance(x, (_Operators, int, float, complex, np.generic, np.ndarray, list, tuple))
+_OPERANDS = (_Operators, int, float, complex, np.generic, np.ndarray, list, tuple)
 
 
 def elementwise(name: str, function: Callable[..., object], *arguments: Held) -> Held:
     """The rule with this name, or else the function itself if nothing is traced."""
-    given = list(map(operand, arguments))
-    kinds = list(map(type, given))
-    if Term not in kinds:
+    given = [*map(operand, arguments)]
+    if Term not in map(type, given):
         return held(function(*given))
-    if np.ndarray in kinds and not all(getattr(x, "size", 1) for x in given):
-        return Array(np.zeros(np.broadcast_shapes(*(getattr(x, "shape", ()) for x in given))))
+    for x in given:
+        if type(x) is np.ndarray and not x.size:
+            return Array(np.zeros(np.broadcast_shapes(*(getattr(y, "shape", ()) for y in given))))
     if name == "power" or name == "float_power":
         given[1] = terms.exponent(given[1])
-    return from_term(terms.elementwise(name, list(map(recorded, given))))
+    return from_term(terms.elementwise(name, *map(recorded, given)))
 
 
 def _operate(name: str, *arguments: Held) -> Held:
     """An operator, which on Python's own numbers does what Python does."""
-    if not (_is_operand(arguments[0]) and _is_operand(arguments[-1])):
+    first, last = arguments[0], arguments[-1]
+    if not (isinstance(first, _OPERANDS) and isinstance(last, _OPERANDS)):
         return NotImplemented
-    if Array in map(type, arguments):
+    if type(first) is Array or type(last) is Array:
         return elementwise(name, getattr(np, name), *arguments)
     if any(isinstance(x, (list, tuple)) for x in arguments):
         raise TracingError("it combines a number with a list")
