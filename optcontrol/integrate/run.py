@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from optcontrol._core.types import Array
-
-if TYPE_CHECKING:
-    pass
 
 Show = Callable[[np.ndarray], None] | None
 """Takes the time that each row has reached."""

@@ -40,7 +40,8 @@ def run_compiled(problem: Problem, compiled: Compiled, show: Show) -> Run:
     if rows != 1 or show or problem.options.lanes:
         return _Blocks(problem, compiled, show).run()
     job = _Job(problem, compiled, rows, 1)
-    return job.result(*job.solve(0, rows, None))
+    summary, y = job.solve(0, rows, None)
+    return job.result(_ROWS_OF_SUMMARY(summary), y)
 
 
 def default_lanes(rows: int, size: int) -> int:
@@ -110,8 +111,8 @@ class _Job:
         count = last - first
         return state[_SUMMARY, :count], state[kernel.states, :count].T
 
-    def result(self, summary: np.ndarray, y: np.ndarray) -> Run:
-        t, *counts = _ROWS_OF_SUMMARY(summary)
+    def result(self, summary: Sequence[np.ndarray], y: np.ndarray) -> Run:
+        t, *counts = summary
         logs: list[Records | None] = [None] * len(LOGS)
         for name, parts in self.logs.items():
             logs[LOGS.index(name)] = Records.join(parts, np)
@@ -175,11 +176,9 @@ class _Blocks:
             1, min(rows // blocks + lanes - 1, _LARGEST_BLOCK // size) // lanes
         )
         self.pending = iter(range(0, rows, self.block))
-        self.summary, self.y = (
-            np.empty((_SUMMARY.stop - _SUMMARY.start, rows)),
-            np.empty((rows, size)),
-        )
-        self.summary[0] = problem.settings.t0
+        # The solution keeps these arrays as they are, so the counts are integers already.
+        self.t, self.y = np.full(rows, problem.settings.t0, float), np.empty((rows, size))
+        self.counts = np.empty((_SUMMARY.stop - _SUMMARY.start - 1, rows), int)
         self.others: list[Future[None]] = []
 
     def run(self) -> Run:
@@ -190,8 +189,8 @@ class _Blocks:
         finally:
             self.job.cancelled = True
         if self.show:
-            self.show(self.summary[0])
-        return self.job.result(self.summary, self.y)
+            self.show(self.t)
+        return self.job.result([self.t, *self.counts], self.y)
 
     def _supervise(self, first: int, state: np.ndarray, seconds: float) -> None:
         blocks = -(-self.rows // self.block)
@@ -203,15 +202,16 @@ class _Blocks:
             self.others = [pool.submit(self._work, None) for _ in range(count)]
             pool.shutdown(wait=False)
         if self.show:
-            self.summary[0, first : first + self.block] = state[PROGRESS.t, : self.rows - first]
-            self.show(self.summary[0])
+            self.t[first : first + self.block] = state[PROGRESS.t, : self.rows - first]
+            self.show(self.t)
 
     def _work(self, supervise: Supervise) -> None:
         for first in self.pending:
             if self.job.cancelled:
                 return
             last = min(first + self.block, self.rows)
-            self.summary[:, first:last], self.y[first:last] = self.job.solve(first, last, supervise)
+            summary, self.y[first:last] = self.job.solve(first, last, supervise)
+            self.t[first:last], self.counts[:, first:last] = summary[0], summary[1:]
 
 
 def _hand_over(state: np.ndarray, kernel: Kernel) -> np.ndarray:

@@ -129,7 +129,7 @@ def assemble(problem: Problem, run: Run, t_span: Span) -> Solution:
     if ops.recording:
         t = _with_gradient(problem, t, t_span)
     status, steps, rejected, evaluations, jacobians, factorizations = (
-        [x.astype(int).reshape(batch) for x in _COUNTS(run)]
+        [x.astype(int, copy=False).reshape(batch) for x in _COUNTS(run)]
         if batch
         else map(int, map(_ITEM, _COUNTS(run)))
     )
