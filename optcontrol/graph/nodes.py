@@ -209,6 +209,8 @@ def _simplified(op: str, args: tuple[Node, ...]) -> Node | None:
         return ZERO if ZERO in args else b if a is ONE else a if b is ONE else None
     if op == "div":
         return a if a is ZERO or b is ONE else None
+    if op == "sqrt" and a.op == "mul" and a.args[0] is a.args[1]:
+        return abs(a.args[0])
     if op in ("neg", "not") and a.op == op:
         return a.args[0]
     if op in ("and", "or"):

@@ -1,4 +1,4 @@
-"""The table of elementwise operations: for each, its value and its partial derivatives.
+"""The table of elementwise operations: for each, its value, slopes, bounds and switches.
 
 A row with no `value` is a function that every back end applies by name: one of C's math library,
 or a `special` one of scipy's.
@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
+from optcontrol.graph import intervals as iv
 from optcontrol.graph.nodes import ZERO, Node, Operand, apply, as_node, sign, where
 
 
@@ -26,6 +27,20 @@ class Operation(NamedTuple):
     result stays finite."""
     special: bool = False
     """It is the function of `scipy.special` with this name. "airy:1" is airy's second result."""
+    bounds: Callable[..., iv.Interval] | None = None
+    """From the intervals of the arguments. By default it is monotonic between its `turns`."""
+    turns: tuple[float, ...] = ()
+    """The values of an argument at which it turns, or at which its domain ends."""
+    steep: Callable[..., Node] | None = None
+    """Whether the arguments' intervals are so wide that a few samples could miss a feature."""
+    cell: Callable[..., tuple[Operand, Operand]] | None = None
+    """For a staircase: from its value and its other arguments, the ends of that stair."""
+    branch: Callable[..., Node] | None = None
+    """For a switch between two formulas: its value from a side and its arguments. The side is 0, ½
+    or 1 where the `surface` is negative, zero or positive."""
+    surface: Callable[..., Node] = lambda a, b=ZERO: a - b
+    kink: bool = False
+    """Its branches meet."""
 
 
 def call(name: str, *arguments: Operand) -> Node:
@@ -127,60 +142,127 @@ def _beta_slopes(r: Node, a: Node, b: Node) -> list[Node]:
     return [r * (call("psi", x) - call("psi", a + b)) for x in (a, b)]
 
 
+def _comparison(value: Callable[..., object], bounds: Callable[..., iv.Interval]) -> Operation:
+    def branch(side: Node, *_: Node) -> Node:
+        return call(value.__name__, side, 0.5)
+
+    return Operation(value=value, bounds=bounds, branch=branch)
+
+
+def _extreme(name: str, sense: int) -> Operation:
+    def branch(side: Node, *pair: Node) -> Node:
+        a, b = pair[::sense]
+        return where(side > 0.5, a, where(side < 0.5, b, 0.5 * (a + b)))
+
+    def partials(_: Node, *pair: Node) -> tuple[Node, Node]:
+        return _share(*pair[::sense])
+
+    rising = partial(iv.of_rising, name)
+    return Operation(partials, name, (0, 1), bounds=rising, branch=branch, kink=True)
+
+
+def _unwrapped_angle(side: Node, y: Node, x: Node) -> Node:
+    """atan2, continued across the negative x axis from one side."""
+    angle = call("atan2", y, x)
+    turns = call("rint", (side - 0.5) / 2 - angle / math.tau)
+    return angle + where(call("eq", side, 0.5), 0, math.tau * turns)
+
+
+def _between_knots(index: Node, position: Node, count: Node) -> tuple[Node, Node]:
+    last = index + 1 >= count
+    low, high = (call("read", position + k) for k in (index, where(last, index, index + 1)))
+    return where(index > 0, low, -math.inf), where(last, math.inf, high)
+
+
+def _exponential(slope: Callable[..., Sequence[Operand]], *singular: int) -> Operation:
+    return Operation(slope, singular=singular, steep=iv.is_wide)
+
+
+def _sigmoid(
+    slope: Callable[..., Sequence[Operand]], steep: Callable[..., Node] = iv.is_wide_unsaturated
+) -> Operation:
+    return Operation(slope, singular=(0,), steep=steep)
+
+
+def _within(slope: Callable[..., Sequence[Operand]], *ends: float) -> Operation:
+    """A function whose domain has these ends, at which its slope is infinite."""
+    return Operation(slope, singular=(0,), turns=ends)
+
+
 OPERATIONS: dict[str, Operation] = {
-    "add": Operation(lambda r, a, b: [1, 1], operator.add),
-    "sub": Operation(lambda r, a, b: [1, -1], operator.sub),
-    "neg": Operation(lambda r, x: [-1], operator.neg),
-    "mul": Operation(lambda r, a, b: [b, a], operator.mul),
-    "div": Operation(lambda r, a, b: [1 / b, -r / b], operator.truediv, singular=(1,)),
+    "add": Operation(lambda r, a, b: [1, 1], operator.add, bounds=iv.of_sum),
+    "sub": Operation(lambda r, a, b: [1, -1], operator.sub, bounds=iv.of_difference),
+    "neg": Operation(lambda r, x: [-1], operator.neg, bounds=iv.of_negative),
+    "mul": Operation(lambda r, a, b: [b, a], operator.mul, bounds=iv.of_product),
+    "div": Operation(
+        lambda r, a, b: [1 / b, -r / b], operator.truediv, singular=(1,), bounds=iv.of_quotient
+    ),
     "pow": Operation(
-        lambda r, a, b: [b * call("pow", a, b - 1), r * call("log", a)], singular=(0, 1)
+        lambda r, a, b: [b * call("pow", a, b - 1), r * call("log", a)],
+        singular=(0, 1),
+        turns=(0,),
+        steep=iv.is_steep_power,
     ),
-    "sqrt": Operation(lambda r, x: [0.5 / r], "sqrt", singular=(0,)),
-    "hypot": Operation(lambda r, a, b: [a / r, b / r], singular=(0, 1)),
+    "sqrt": Operation(lambda r, x: [0.5 / r], "sqrt", (0,), bounds=iv.of_root, turns=(0,)),
+    "hypot": Operation(lambda r, a, b: [a / r, b / r], singular=(0, 1), turns=(0,)),
     # Comparisons, choices and steps
-    "lt": Operation(value=operator.lt),
-    "le": Operation(value=operator.le),
-    "eq": Operation(value=operator.eq),
-    "ne": Operation(value=operator.ne),
-    "and": Operation(value=operator.and_),
-    "or": Operation(value=operator.or_),
-    "xor": Operation(value=operator.xor),
-    "not": Operation(value="invert"),
-    "where": Operation(value="where"),  # its slope is the chosen branch's, even beside a NaN
-    "abs": Operation(lambda r, x: [sign(x)], abs),
-    "maximum": Operation(lambda r, a, b: _share(a, b), "maximum", singular=(0, 1)),
-    "minimum": Operation(lambda r, a, b: _share(b, a), "minimum", singular=(0, 1)),
-    "copysign": Operation(lambda r, a, b: [sign(a) * sign(r), 0]),
-    "floor": Operation(),
-    "ceil": Operation(),
-    "trunc": Operation(),
-    "rint": Operation(),
-    "fmod": Operation(lambda r, a, b: [1, -call("trunc", a / b)]),
-    # Elementary functions
-    "exp": Operation(lambda r, x: [r], singular=(0,)),
-    "expm1": Operation(lambda r, x: [call("exp", x)], singular=(0,)),
-    "log": Operation(lambda r, x: [1 / x], singular=(0,)),
-    "log1p": Operation(lambda r, x: [1 / (1 + x)], singular=(0,)),
-    "log2": Operation(lambda r, x: [1 / (math.log(2) * x)], singular=(0,)),
-    "log10": Operation(lambda r, x: [1 / (math.log(10) * x)], singular=(0,)),
-    "sin": Operation(lambda r, x: [call("cos", x)]),
-    "cos": Operation(lambda r, x: [-call("sin", x)]),
-    "tan": Operation(lambda r, x: [1 + r * r]),
-    "asin": Operation(lambda r, x: [(1 - x * x) ** -0.5], singular=(0,)),
-    "acos": Operation(lambda r, x: [-((1 - x * x) ** -0.5)], singular=(0,)),
-    "atan": Operation(lambda r, x: [1 / (1 + x * x)], singular=(0,)),
-    "atan2": Operation(
-        lambda r, y, x: [x / (x * x + y * y), -y / (x * x + y * y)], singular=(0, 1)
+    "lt": _comparison(operator.lt, partial(iv.of_order, "lt")),
+    "le": _comparison(operator.le, partial(iv.of_order, "le")),
+    "eq": _comparison(operator.eq, iv.of_equality),
+    "ne": _comparison(operator.ne, iv.of_inequality),
+    "and": Operation(value=operator.and_, bounds=partial(iv.of_rising, "and")),
+    "or": Operation(value=operator.or_, bounds=partial(iv.of_rising, "or")),
+    "xor": Operation(value=operator.xor, bounds=iv.of_exclusion),
+    "not": Operation(value="invert", bounds=iv.of_negation),
+    # Its slope is the chosen branch's, even beside a NaN.
+    "where": Operation(value="where", bounds=iv.of_choice),
+    "abs": Operation(
+        lambda r, x: [sign(x)],
+        abs,
+        bounds=iv.of_magnitude,
+        branch=lambda side, x: (2 * side - 1) * x,
+        kink=True,
     ),
-    "sinh": Operation(lambda r, x: [call("cosh", x)]),
-    "cosh": Operation(lambda r, x: [call("sinh", x)]),
-    "tanh": Operation(lambda r, x: [1 - r * r], singular=(0,)),
-    "asinh": Operation(lambda r, x: [(x * x + 1) ** -0.5], singular=(0,)),
-    "acosh": Operation(lambda r, x: [(x * x - 1) ** -0.5], singular=(0,)),
-    "atanh": Operation(lambda r, x: [1 / (1 - x * x)], singular=(0,)),
-    "erf": Operation(lambda r, x: [_bell(-x * x)], singular=(0,)),
-    "erfc": Operation(lambda r, x: [-_bell(-x * x)], singular=(0,)),
+    "maximum": _extreme("maximum", 1),
+    "minimum": _extreme("minimum", -1),
+    "copysign": Operation(
+        lambda r, a, b: [sign(a) * sign(r), 0],
+        turns=(0,),
+        branch=lambda side, a, b: where(side < 0.5, -abs(a), abs(a)),
+        surface=lambda a, b: b,
+    ),
+    "floor": Operation(cell=lambda n: (n, n + 1)),
+    "ceil": Operation(cell=lambda n: (n - 1, n)),
+    "trunc": Operation(cell=lambda n: (where(n > 0, n, n - 1), where(n < 0, n, n + 1))),
+    "rint": Operation(cell=lambda n: (n - 0.5, n + 0.5)),
+    "fmod": Operation(lambda r, a, b: [1, -call("trunc", a / b)], bounds=iv.of_remainder),
+    # Elementary functions
+    "exp": _exponential(lambda r, x: [r], 0),
+    "expm1": _exponential(lambda r, x: [call("exp", x)], 0),
+    "log": _within(lambda r, x: [1 / x], 0),
+    "log1p": _within(lambda r, x: [1 / (1 + x)], -1),
+    "log2": _within(lambda r, x: [1 / (math.log(2) * x)], 0),
+    "log10": _within(lambda r, x: [1 / (math.log(10) * x)], 0),
+    "sin": Operation(lambda r, x: [call("cos", x)], bounds=iv.of_sine),
+    "cos": Operation(lambda r, x: [-call("sin", x)], bounds=iv.of_cosine),
+    "tan": Operation(lambda r, x: [1 + r * r], bounds=iv.of_tangent, steep=iv.is_steep_tangent),
+    "asin": _within(lambda r, x: [(1 - x * x) ** -0.5], -1, 1),
+    "acos": _within(lambda r, x: [-((1 - x * x) ** -0.5)], -1, 1),
+    "atan": _sigmoid(lambda r, x: [1 / (1 + x * x)], iv.is_wide_for_its_size),
+    "atan2": Operation(
+        lambda r, y, x: [x / (x * x + y * y), -y / (x * x + y * y)],
+        singular=(0, 1),
+        branch=_unwrapped_angle,
+        surface=lambda y, x: y,
+    ),
+    "sinh": _exponential(lambda r, x: [call("cosh", x)]),
+    "cosh": Operation(lambda r, x: [call("sinh", x)], turns=(0,), steep=iv.is_wide),
+    "tanh": _sigmoid(lambda r, x: [1 - r * r]),
+    "asinh": _sigmoid(lambda r, x: [(x * x + 1) ** -0.5], iv.is_wide_for_its_size),
+    "acosh": _within(lambda r, x: [(x * x - 1) ** -0.5], 1),
+    "atanh": _within(lambda r, x: [1 / (1 - x * x)], -1, 1),
+    "erf": _sigmoid(lambda r, x: [_bell(-x * x)]),
+    "erfc": _sigmoid(lambda r, x: [-_bell(-x * x)]),
     # Special functions
     "gamma": _special(lambda r, x: [r * call("psi", x)]),
     "gammaln": _special(lambda r, x: [call("psi", x)]),
@@ -212,6 +294,8 @@ OPERATIONS: dict[str, Operation] = {
     "finite_or_zero": Operation(lambda r, x: [1], "finite_or_zero", singular=(0,)),
     "gate": Operation(lambda r, mask, x: [0, 1], "gate"),
     "read": Operation(),  # the data at a position
-    "search": Operation(),  # (x, position, count): which interval between the data there holds x
-    "checked": Operation(lambda r, x, fault: [1, 0]),  # x; a fault that is not 0 marks the data
+    # (x, position, count): which interval between the data there holds x
+    "search": Operation(cell=_between_knots),
+    # x; a fault that is not 0 marks the data
+    "checked": Operation(lambda r, x, fault: [1, 0], bounds=lambda x, fault: x),
 }

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from optcontrol._core.garbage import collector_paused
-from optcontrol.graph.nodes import Detail, Node, Table, rebuilt
+from optcontrol.graph.nodes import Detail, Node, Table, rebuilt, stretch
 
 Listing: TypeAlias = tuple[list[tuple[str, list[int], int, Detail]], list[int]]
 
@@ -51,6 +51,21 @@ def substituted(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> l
         if node not in new:
             new[node] = with_arguments(node, [new[x] for x in node.args])
     return [new[node] for node in outputs]
+
+
+def renumbered(outputs: Sequence[Node], index: Callable[[int], int]) -> list[Node]:
+    """With each stretch of inputs moved to the place that `index` gives for its start."""
+    old = (node for node in ordered(outputs) if node.op == "input")
+    return substituted(outputs, {x: stretch("input", index(x.start), x.size) for x in old})
+
+
+def dependents(outputs: Iterable[Node], inputs: Container[int]) -> set[Node]:
+    """The nodes that depend on any of the inputs with these indices."""
+    found: set[Node] = set()
+    for node in ordered(outputs):
+        if node.start in inputs if node.op == "input" else not found.isdisjoint(node.args):
+            found.add(node)
+    return found
 
 
 def inputs_read(outputs: Iterable[Node]) -> set[int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from optcontrol.graph.from_callable.rows import one_row
 from optcontrol.graph.memory import remembered
 from optcontrol.graph.nodes import Node, Table, stretch
 from optcontrol.graph.program import Program
-from optcontrol.graph.traversal import ordered, substituted
+from optcontrol.graph.traversal import renumbered, substituted
 from optcontrol.integrate.tracing.costs import Costs
 from optcontrol.systems.equations import Equations
 
@@ -67,12 +66,12 @@ def traced(traces: Traces) -> Traced:
     given, terms = (symbolic.parameters, symbolic.signal_terms) if symbolic else (0, 0)
     first_state = 1 + given + len(places) + terms
     own = iter(
-        _renumbered(nodes, lambda k: k and (k - 1 + first_state if k <= size else k - size + given))
+        renumbered(nodes, lambda k: k and (k - 1 + first_state if k <= size else k - size + given))
     )
     own_rates = tuple(next(own) for _ in rates)
     laws = {stretch("input", 1 + index): next(own) for index, _ in feedback}
     base = symbolic or Equations(())
-    written = _renumbered([*base.rates, *base.events], lambda k: k + len(places) * (k > given))
+    written = renumbered([*base.rates, *base.events], lambda k: k + len(places) * (k > given))
     written = substituted(written, laws)
     written_events = iter(written[len(base.rates) :])
     equations = replace(
@@ -86,8 +85,3 @@ def traced(traces: Traces) -> Traced:
         given_jacobian=jacobian and Jacobian(jacobian[0].values, jacobian[1].values, [next(own)]),
     )
     return Traced(equations, places, program)
-
-
-def _renumbered(outputs: Sequence[Node], index: Callable[[int], int]) -> list[Node]:
-    old = (node for node in ordered(outputs) if node.op == "input")
-    return substituted(outputs, {x: stretch("input", index(x.start), x.size) for x in old})

@@ -1,0 +1,1 @@
+"""Jumps, kinks, pulses and poles: switches as events, and the interval guard."""
