@@ -10,17 +10,17 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import sympy as sp
 
 from optcontrol._core.meshes import subdivided
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path
-from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.from_sympy import from_sympy
+from optcontrol.graph.nodes import Node
 from optcontrol.graph.program import Program
+from optcontrol.graph.traversal import substituted
 from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.systems.jumps import switches_in
-from optcontrol.systems.ode import as_written
+from optcontrol.nonsmooth.switches import freeze
 
 _SAMPLES = 8  # in each interval of the mesh
 _BISECTIONS = 30
@@ -35,7 +35,7 @@ def crossed_jump(instance: Instance, path: Path) -> str | None:
     times = subdivided(path.edges, np.full(len(path.edges) - 1, _SAMPLES))
     columns = instance.columns(times, path(times)[: len(instance.lower)])
     sizes = abs(evaluate(terms, [*columns])).max(0)
-    for argument, level in levels.items():
+    for level in levels:
         side = partial(_side, level)
         if not len(changes := np.flatnonzero(np.diff(side(columns)))):
             continue
@@ -44,8 +44,8 @@ def crossed_jump(instance: Instance, path: Path) -> str | None:
         if (jumps := (abs(steps) > _JUMP * sizes).any(1)).any():
             return (
                 f"At t = {times[changes[jumps.argmax()]]:.4g} the path crosses a jump of the "
-                f"dynamics or the cost in {as_written(argument)}, which derivatives cannot "
-                "judge. Round the jump off, for example with tanh."
+                "dynamics or the cost, which derivatives cannot judge. Round the jump off, for "
+                "example with tanh."
             )
     return None
 
@@ -66,15 +66,12 @@ def _side(level: Program, columns: np.ndarray) -> np.ndarray:
     return evaluate(level, [*columns])[:, 0]
 
 
-def _levels(problem: ControlProblem) -> tuple[Program, dict[sp.Expr, Program]]:
+def _levels(problem: ControlProblem) -> tuple[Program, list[Program]]:
     """The rates and the cost; and for each switch on the state, the side that a point is on."""
     inputs = (*problem.states, *problem.controls, problem.time, *problem.parameters)
-    terms = (*problem.rates, problem.running_cost)
-    return to_program(terms, inputs), {
-        x.argument: to_program(
-            [sp.floor(x.argument) if x.periodic else sp.sign(x.argument)], inputs
-        )
-        for term in terms
-        for x in switches_in(term)
-        if not x.continuous and x.argument.has(*problem.states)
-    }
+    terms = from_sympy((*problem.rates, problem.running_cost), inputs)
+    states, modes, levels = range(len(problem.states)), dict[Node, Node](), []
+    for switch in freeze(terms, states, len(inputs)).switches:
+        modes[switch.mode] = switch.natural(*substituted([switch.argument], modes))
+        levels += [Program([modes[switch.mode]])] * (not switch.kink)
+    return Program(terms), levels

@@ -18,11 +18,13 @@ from optcontrol.control.trajectory.collocation.terms import Terms
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path, evenly
 from optcontrol.control.trajectory.residuals import hamiltonians
-from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.bounds import Bounds
+from optcontrol.graph.derivatives import gradients
+from optcontrol.graph.from_sympy import from_sympy, to_program
+from optcontrol.graph.nodes import constant, inputs
 from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.systems.calculus import gradient
-from optcontrol.systems.jumps import switches_in
+from optcontrol.nonsmooth.switches import freeze
 
 _ALONG = np.array([0, 1, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 15 / 16, 63 / 64])  # the ends first
 _SURVEY = 64  # points at which other wells are looked for
@@ -30,7 +32,6 @@ _TRIALS_PER_CONTROL = 48
 _ELSEWHERE = 12  # values of the control along the path that serve as trials too
 _SOUNDINGS = 6  # points at which the bottom of another well is found exactly
 _LONG = 1000  # times the noise
-_SHORT = 30  # operations in an expression that is quick to factor
 _APART = 0.25  # of the control's size. Less is a step along a curved constraint, and not over it
 
 
@@ -158,23 +159,26 @@ def _suspects(
     terms = (conditions.control_hamiltonian, *problem.path_inequalities)
     if not loose or all(_is_convex(x.xreplace(smoothed), loose) for x in terms):
         loose = []
-    inputs = (*problem.states, *controls, *conditions.costates, problem.time, *problem.parameters)
+    known = (*problem.states, *controls, *conditions.costates, problem.time, *problem.parameters)
     return (
         np.array([u in loose for u in controls]),
-        to_program(conditions.convexity, inputs) if conditions.convexity else None,
+        to_program(conditions.convexity, known) if conditions.convexity else None,
         np.array([conditions.kinds[u] == "quadratic" for u in controls]),
     )
 
 
 def _is_convex(expression: sp.Expr, controls: list[sp.Symbol]) -> bool:
-    """Whether that is plain: its Hessian is a diagonal or a table of numbers, and not negative."""
-    if any(switch.argument.has(*controls) for switch in switches_in(expression)):
+    """Whether interval bounds on its Hessian show that, whatever the other symbols are."""
+    symbols = [*controls, *sorted(expression.free_symbols - {*controls}, key=str)]
+    level, varied = from_sympy([expression], symbols), range(len(controls))
+    if freeze(level, varied, len(symbols)).switches:
         return False
-    hessian = sp.Matrix([gradient(slope, controls) for slope in gradient(expression, controls)])
-    if not hessian.free_symbols:
-        return bool(np.linalg.eigvalsh(np.array(hessian, float))[0] >= 0)
-    hessian = hessian.xreplace({x: sp.Dummy(real=True) for x in hessian.free_symbols})
-    return bool(hessian.is_diagonal()) and all(
-        x.is_nonnegative or (sp.count_ops(x) < _SHORT and sp.factor(x).is_nonnegative)
-        for x in hessian.diagonal()
-    )
+    hessian = gradients(gradients(level, varied, limits=False)[0], varied, limits=False)
+    bounds = Bounds({x: [constant(-1e9), constant(1e9)] for x in inputs(len(symbols))})
+    ends = evaluate(Program([end for row in hessian for x in row for end in bounds(x)]), [])
+    low, high = ends.reshape(len(controls), -1, 2).T
+    with np.errstate(all="ignore"):
+        radii = (high - low) / 2
+        np.fill_diagonal(radii, 0)
+        least = low + radii - np.diag(radii.sum(1))
+    return bool(np.isfinite(least).all() and np.linalg.eigvalsh(least)[0] >= 0)
