@@ -22,7 +22,7 @@ from optcontrol.integrate.eager import EagerDriver, Watch, advance
 from optcontrol.integrate.loop import Loop
 from optcontrol.integrate.method_choice import Stage
 from optcontrol.integrate.run import Run, Show
-from optcontrol.integrate.state import RUNNING, Carry, Progress
+from optcontrol.integrate.state import RUNNING, SCALARS, Carry, Progress
 
 
 class _Sources(TorchFunctionMode):
@@ -147,7 +147,7 @@ class _Replayed(torch.autograd.Function):
         totals: list[Tensor | None] = [None] * len(sources)
         offsets = list(itertools.accumulate(ctx.counts, initial=0))
         # Gradients by the leaves of a carry. Those of a bare Progress are the first of them.
-        later: list[Tensor | None] = [None] * (len(Progress._fields) - 1) + [final]
+        later: list[Tensor | None] = [None] * SCALARS + [final]
         for number, stretch in reversed(list(enumerate(ctx.recording.stretches))):
             before = (
                 _restarted(stretch.before) if number else map_tree(detached.replace, stretch.before)

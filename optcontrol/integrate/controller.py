@@ -17,7 +17,6 @@ from optcontrol.integrate.state import (
     LoopSettings,
     Progress,
 )
-from optcontrol.integrate.tolerance import ScaledTolerance
 from optcontrol.steppers.base import Step
 from optcontrol.steppers.field import Field
 
@@ -25,9 +24,10 @@ TIME_ROUNDING = 4 * 2.0**-52
 
 _SAFETY, _MOST_SHRINKING, _MOST_GROWTH = 0.9, 0.2, 10.0
 _EXPONENT_BITS = 5
-# Steps too short to move the time follow a transient smoothly, and each adds 1 to the strain. At a
-# singularity they are rejected, or longer ones relapse to them, and that adds much more.
-_MOST_STRAIN, _REJECTION, _RELAPSE = 10_000.0, 100.0, 3000.0
+# Steps too short to move the time follow a transient smoothly, and each adds 1 to the strain, or
+# less while they grow. At a singularity they are rejected, or go on shrinking far below the time's
+# rounding, or longer ones relapse to them, and that adds much more.
+_MOST_STRAIN, _GROWING, _REJECTION, _RELAPSE = 10_000.0, 0.01, 100.0, 3000.0
 _UNSTRAINED: tuple[Scalar, Scalar] = RUNNING, 0.0
 
 
@@ -99,7 +99,6 @@ class AdaptiveSteps:
     settings: LoopSettings
     direction: Scalar
     error_order: int
-    tolerance: ScaledTolerance | None
     watch: QuietWatch | None
 
     def slack(self) -> Scalar:
@@ -113,9 +112,6 @@ class AdaptiveSteps:
     ) -> Progress:
         """The first step as given, or from two slopes (Hairer, Nørsett and Wanner, II.4)."""
         f, ops, t, y = self.f, self.f.ops, progress.t, progress.y
-        if self.tolerance:
-            progress = progress._replace(unit=self.tolerance.at_start(progress.unit, y))
-            self.tolerance.use(progress.unit)
         scale, slope = f.scale(y, y), slope_at_start()
         size, speed = ops.largest(y / scale), ops.largest(slope / scale)
         shortest = 16 * TIME_ROUNDING * abs(t) + 1e-290
@@ -136,8 +132,6 @@ class AdaptiveSteps:
 
     def propose(self, progress: Progress, end: Scalar) -> Attempt:
         ops, t, longest = self.f.ops, progress.t, self.settings.dt
-        if self.tolerance:
-            self.tolerance.use(progress.unit)
         reach = ops.minimum(1.01 * progress.dt, longest + 1e-9 * longest)
         lands = abs(end - t) <= reach
         t_new = ops.where(lands, end, t + self.direction * ops.minimum(progress.dt, longest))
@@ -173,19 +167,17 @@ class AdaptiveSteps:
         def strained() -> tuple[Scalar, Scalar]:
             """Tell a transient from a singularity, where steps are too short to move the time."""
             rejection = ops.where(progress.dt > rounding, _RELAPSE, _REJECTION)
-            added = progress.strain + ops.where(accepted, 1.0, rejection)
+            rejection = ops.where(progress.ideal > 0, rejection, 1.0)  # still seeking a first step
+            shrinking = ops.where(dt <= TIME_ROUNDING * rounding, _REJECTION, 1.0)
+            acceptance = ops.where(dt > length, _GROWING, shrinking)
+            added = progress.strain + ops.where(accepted, acceptance, rejection)
             kept = ops.where(dt > 1000 * rounding, 0.0, progress.strain)
             strain = ops.where(dt <= rounding, added, kept)
-            stuck = (strain > _MOST_STRAIN) | (dt <= TIME_ROUNDING * rounding + 1e-300)
+            stuck = (strain > _MOST_STRAIN) | (dt <= 1e-300)
             return ops.where(stuck, ops.where(sound, STEP_TOO_SMALL, STEP_FAILED), RUNNING), strain
 
         status, strain = ops.when((dt <= rounding) | (progress.strain > 0), strained, _UNSTRAINED)
-        unit = progress.unit
-        if tolerance := self.tolerance:
-            unit = ops.when(unit < 1, lambda: tolerance.after(progress, accepted, step.y), unit)
-            # If only moving the time makes an error, the field jumps by more than this can absorb.
-            unit = ops.where((strain >= 2 * _RELAPSE) & (error < 1e-6), 1.0, unit)
-        return Verdict(accepted, status, dt, ideal, unit, strain, error)
+        return Verdict(accepted, status, dt, ideal, strain=strain, error=error)
 
 
 def trusted_growth(error_order: int) -> float:

@@ -12,12 +12,13 @@ import numpy as np
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Mask, Scalar, Vector
 from optcontrol.integrate.loop import Loop, equip
-from optcontrol.integrate.method_choice import Stage, stages
+from optcontrol.integrate.method_choice import Stage, methods_used, stages
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Records, Run, Show
 from optcontrol.integrate.state import (
+    HAND_OVER,
     RUNNING,
-    STIFF,
+    SCALARS,
     Carry,
     LoopSettings,
     Ports,
@@ -98,8 +99,11 @@ class EagerDriver:
         return x if isinstance(x, float) else self.ops.precise(x).reshape(-1, 1)
 
     def initial_progress(self) -> Progress:
-        scalars = map(self._scalar, self.problem.initial_progress()[:-1])
-        return Progress._make([*scalars, self.problem.model.y0])
+        first: Sequence[Any] = self.problem.initial_progress()
+        scalars = map(self._scalar, first[:SCALARS])
+        y0 = self.problem.model.y0
+        sizes = tuple(self.ops.zeros_like(y0) for _ in range(self.problem.plan.sizes))
+        return Progress._make([*scalars, y0, sizes])
 
     def ports(self) -> Ports:
         ops, problem = self.ops, self.problem
@@ -127,9 +131,9 @@ class EagerDriver:
             for stage in stages(self.problem):
                 progress = self.run_stage(stage, ports, progress, show)
                 names.append(stage.name)
-                if not (stage.plan.watch_stiffness and ops.any(progress.status == STIFF)):
+                if not (stage.plan.watch_stiffness and ops.any(progress.status == HAND_OVER)):
                     break
-        return progress, ports, tuple(names)
+        return progress, ports, methods_used(self.problem, names)
 
     def run_stage(self, stage: Stage, ports: Ports, progress: Progress, show: Show) -> Progress:
         loop = self.loop(stage, ports)
@@ -140,7 +144,7 @@ class EagerDriver:
         return carry.progress
 
     def start(self, loop: Loop, progress: Progress) -> Carry:
-        status = self.ops.where(progress.status == STIFF, RUNNING, progress.status)
+        status = self.ops.where(progress.status == HAND_OVER, RUNNING, progress.status)
         return loop.start(progress._replace(status=status))
 
     def report(self, progress: Progress, show: Show) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
+from optcontrol.integrate.chatter import ChatterWatch
 from optcontrol.integrate.controller import (
     TIME_ROUNDING,
     AdaptiveSteps,
@@ -24,7 +25,6 @@ from optcontrol.integrate.state import (
     POLE,
     RUNNING,
     STEP_TOO_SMALL,
-    STIFF,
     TOO_MANY_STEPS,
     Carry,
     LoopSettings,
@@ -32,6 +32,7 @@ from optcontrol.integrate.state import (
     Ports,
     Progress,
 )
+from optcontrol.integrate.stiffness import stiffness_watch
 from optcontrol.integrate.tolerance import ScaledTolerance
 from optcontrol.integrate.tunnelling import BarrierWatch
 from optcontrol.steppers.base import Step, Stepper
@@ -39,10 +40,6 @@ from optcontrol.steppers.field import Context, Field
 from optcontrol.steppers.wrappers import Interpolating, StepDoubling
 from optcontrol.systems.divergence import APPROACH, closest, diverges
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
-
-# A step that lasts more than one e-folding of a decaying mode, or two radians of any, is not
-# following it. A run of such steps, with many more to go, makes a problem stiff.
-_STIFF_STEP, _STIFF_COUNT, _STIFF_STEPS_TO_GO = 1.0, 20.0, 200.0
 
 
 class _Segment(NamedTuple):
@@ -94,13 +91,16 @@ class Loop:
             self.context.jacobians, self.context.factorizations = ops.tally(), ops.tally()
         self.f = Field(dynamics, self.context, traits.semilinear)
         order = traits.error_order or traits.order
-        tolerance = ScaledTolerance(self.f, settings) if plan.scale_atol else None
+        self.tolerance = ScaledTolerance(self.f, settings) if plan.scale_atol else None
+        self.stiffness = stiffness_watch(ops, settings, plan, traits)
+        eager = plan.adaptive and dynamics.calls_python
+        self.chatter = ChatterWatch(self.f, settings, plan, events) if eager else None
         blind = plan.adaptive and dynamics.opaque
         self.watch = QuietWatch(self.f, settings, trusted_growth(order)) if blind else None
         barriers = dynamics.barriers if plan.adaptive else ()
         self.barriers = BarrierWatch(self.f, barriers, t0, traits.a_stable) if barriers else None
         self.controller = (
-            AdaptiveSteps(self.f, settings, self.direction, order, tolerance, self.watch)
+            AdaptiveSteps(self.f, settings, self.direction, order, self.watch)
             if plan.adaptive
             else FixedSteps(self.f, settings, self.direction)
         )
@@ -113,7 +113,8 @@ class Loop:
         self._enter(segment, 0.0)
         memory = self.stepper.start(self.f, progress.t, progress.y)
         slope = partial(self.stepper.slope, self.f, progress.t, progress.y, memory)
-        started = self.controller.start(progress, segment.end, slope)
+        scaled = self.tolerance.start(progress) if self.tolerance else progress
+        started = self.controller.start(scaled, segment.end, slope)
         status = ops.where(progress.t == self.settings.t1, FINISHED, started.status)
         if self.plan.check:
             status = ops.where(ops.finite(progress.y), status, NOT_FINITE_AT_START)
@@ -151,6 +152,8 @@ class Loop:
     def _attempt(self, carry: Carry, active: Mask) -> Carry:
         ops, (before, memory) = self.ops, carry
         segment = self._segment(before.segment)
+        if self.tolerance:
+            self.tolerance.use(before)
         attempt = self.controller.propose(before, segment.end)
         if self.plan.has_poles:
             there = _as_near_as_possible(ops, before, segment)
@@ -175,12 +178,10 @@ class Loop:
         if self.plan.has_min_step:
             shortest = self.settings.min_step
             stuck = ops.invert(verdict.accepted) & (before.dt <= shortest)
-            status = ops.where(
-                stuck, STIFF if self.plan.watch_stiffness else STEP_TOO_SMALL, status
-            )
+            status = ops.where(stuck, STEP_TOO_SMALL, status)
             verdict = verdict._replace(dt=ops.maximum(verdict.dt, shortest))
-        if self.plan.watch_stiffness:  # not even one explicit step was possible
-            status = ops.where((verdict.strain > 0) & (before.ideal == 0), STIFF, status)
+        if self.stiffness:
+            status = self.stiffness.after_attempt(before, verdict, status)
         if self.plan.has_poles:
             status = ops.where(barred & (there | (status < 0)), POLE, status)
         exhausted = before.steps + before.rejected + 1 >= self.settings.max_steps
@@ -189,9 +190,12 @@ class Loop:
             rejected=ops.where(verdict.accepted, before.rejected, before.rejected + 1),
             dt=verdict.dt,
             ideal=verdict.ideal,
-            unit=verdict.unit,
             strain=verdict.strain,
         )
+        if self.tolerance:
+            judged = self.tolerance.after(before, judged, verdict.accepted, step)
+        if self.chatter:
+            judged = self.chatter.review(before, judged)
         carry = Carry(ops.select(active, judged, before), memory)
         accepted = active & verdict.accepted
         after, memory = ops.when(
@@ -213,12 +217,10 @@ class Loop:
 
     def _accept(self, carry: Carry, accepted: Mask, attempt: Attempt, step: Step) -> Carry:
         ops, plan, progress = self.ops, self.plan, carry.progress
-        t, y, status = attempt.t_new, ops.like_state(step.y), progress.status
-        if plan.watch_stiffness:
-            count, stiff = self._detect_stiffness(progress, attempt, step)
-            progress = progress._replace(stiffness=count)
-            status = ops.where(stiff & (status == RUNNING), STIFF, status)
-        status = ops.where(t == self.settings.t1, FINISHED, status)
+        t, y = attempt.t_new, ops.like_state(step.y)
+        if self.stiffness:
+            progress = self.stiffness.after_step(progress, t, step)
+        status = ops.where(t == self.settings.t1, FINISHED, progress.status)
 
         def shorter(h: Scalar) -> Vector:
             return self.stepper.resume(self.f, progress.t, progress.y, h, carry.memory).y
@@ -280,15 +282,3 @@ class Loop:
 
         margin = ops.minimum(end - self.span.low, self.span.high - end)
         return ops.when(rows & (margin > 2 * TIME_ROUNDING * abs(end)), look, 0.0) > 0
-
-    def _detect_stiffness(
-        self, progress: Progress, attempt: Attempt, step: Step
-    ) -> tuple[Scalar, Mask]:
-        """The running count of steps limited by stability, and which rows it shows to be stiff."""
-        assert step.stiffness is not None
-        ops = self.ops
-        excess = step.stiffness() - _STIFF_STEP  # for a complex pair it swings with the phase
-        change = ops.where(excess > 0, 1.0, ops.where(excess > -1, 2 * excess, -2.0))
-        count = ops.clip(progress.stiffness + change, 0.0, _STIFF_COUNT)
-        far = abs(self.settings.t1 - attempt.t_new) > _STIFF_STEPS_TO_GO * progress.dt
-        return count, far & (count >= _STIFF_COUNT)

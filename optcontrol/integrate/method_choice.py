@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 from optcontrol._core.naming import unknown
@@ -15,7 +16,7 @@ _TIGHT = 1e-6  # below this tolerance the method of higher order is the cheaper
 
 
 class Stage(NamedTuple):
-    """Every stage after the first takes over the rows that have turned out stiff."""
+    """Every stage after the first takes the rows that the one before has handed over."""
 
     name: str
     stepper: Stepper
@@ -23,6 +24,7 @@ class Stage(NamedTuple):
 
 
 def stages(problem: Problem) -> Iterator[Stage]:
+    """Those of `auto` alternate without end if the steps are adaptive."""
     method, plan = problem.options.method, problem.plan
     if not isinstance(method, str):
         yield Stage(type(get_stepper(method)).__name__, method, plan)
@@ -30,7 +32,13 @@ def stages(problem: Problem) -> Iterator[Stage]:
         yield Stage(method, STEPPERS[method], plan)
     elif method == "auto":
         explicit = "dop853" if plan.adaptive and problem.settings.rtol < _TIGHT else "tsit5"
-        yield Stage(explicit, STEPPERS[explicit], plan._replace(watch_stiffness=plan.adaptive))
-        yield Stage("radau5", STEPPERS["radau5"], plan)
+        plan = plan._replace(watch_stiffness=plan.adaptive)
+        for name in cycle((explicit, "radau5")) if plan.adaptive else (explicit,):
+            yield Stage(name, STEPPERS[name], plan)
     else:
         raise ValueError(unknown("method", method, ["auto", *STEPPERS]))
+
+
+def methods_used(problem: Problem, names: Sequence[str]) -> tuple[str, ...]:
+    """One trajectory lists its steppers in order. The rows of a batch differ, so it names each."""
+    return tuple(dict.fromkeys(names) if problem.model.layout.batch else names)

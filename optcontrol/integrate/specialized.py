@@ -16,7 +16,14 @@ from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.loop import Loop, equip
 from optcontrol.integrate.method_choice import Stage
 from optcontrol.integrate.run import Show
-from optcontrol.integrate.state import RUNNING, LoopSettings, Plan, Ports, Progress, Settings
+from optcontrol.integrate.state import (
+    RUNNING,
+    LoopSettings,
+    Plan,
+    Ports,
+    Progress,
+    Settings,
+)
 from optcontrol.steppers.registry import STEPPERS
 from optcontrol.systems.callable_dynamics import CallableDynamics
 from optcontrol.systems.dynamics import Dynamics, Shift, SignalTerms
@@ -51,7 +58,8 @@ def _written(method: str, plan: Plan, atol_by_component: bool) -> Callable[..., 
         for name in Settings._fields
     )
     settings: LoopSettings = Settings._make([*scalars, atol, rtols if plan.has_rtols else None])
-    progress = Progress._make(ops.argument(name == "y") for name in Progress._fields)
+    *numbers, y, sizes = (ops.argument(name == "y") for name in Progress._fields)
+    progress = Progress._make([*numbers, y, (*ops.unpack([True] * plan.sizes, "{}", sizes),)])
     ports = Ports._make(
         _Port(ops, ops.argument(), 2 if name == "segments" else 1) for name in Ports._fields
     )

@@ -6,13 +6,14 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from optcontrol._core.errors import Status
 from optcontrol._core.types import Floats
-from optcontrol.backends.operations import Scalar, Sink, Table
+from optcontrol.backends.operations import Scalar, Sink, Table, Vector
 
-# Inside the loop every number is a float, and a row can also be under way.
+# Inside the loop every number is a float, and a row can also be under way, or be waiting for
+# `auto`'s other stepper.
 FINISHED, EVENT, NOT_FINITE_AT_START, STEP_FAILED, STEP_TOO_SMALL, TOO_MANY_STEPS, POLE = map(
     float, Status
 )
-RUNNING, STIFF = 2.0, 3.0
+RUNNING, HAND_OVER = 2.0, 3.0
 
 
 class EventKind(NamedTuple):
@@ -35,14 +36,20 @@ class Plan(NamedTuple):
     may_double: bool = False
     """A stepper without an error estimate gets one by step doubling."""
     scale_atol: bool = False
-    """atol is the default, and some row starts small enough to scale it down."""
+    """atol is the default, and some component starts small enough to scale it down."""
     watch_stiffness: bool = False
+    """Rows that this stepper does not suit are handed over to the other one."""
     check: bool = True
     """A state that is not finite is a failure. Checking makes a GPU synchronise."""
     has_poles: bool = False
     """The field may have a pole at the end of a segment."""
     has_min_step: bool = False
     has_rtols: bool = False
+
+    @property
+    def sizes(self) -> int:
+        """How many vectors `Progress.sizes` has."""
+        return 2 if self.scale_atol else 0
 
 
 Varying = TypeVar("Varying")
@@ -88,14 +95,26 @@ class Progress(NamedTuple):
     ideal: Scalar = 0.0
     """The length that the last accepted step should have had, or 0 if this segment has none."""
     stiffness: Scalar = 0.0
-    """A running count of the recent steps that stability, and not accuracy, has limited."""
+    """A running count of the recent steps that `auto`'s other stepper would have suited better."""
+    backoff: Scalar = 0.0
+    """How many more such steps an implicit stepper waits for, after returns that did not pay."""
     unit: Scalar = 0.0
     """What atol is scaled by: the size of a small state, or else 1. It is 0 before the start."""
+    small: Scalar = 0.0
+    """1 while some component is small enough to need an atol of its own."""
+    chatter: Scalar = 0.0
+    """How many checks in a row have found it chattering across a jump."""
     strain: Scalar = 0.0
     """The work spent here on steps too short to move the time."""
     occurrences: Scalar = 0.0
     """How often each event with a count has happened, as the digits of a mixed-radix number."""
     y: Any = None
+    sizes: tuple[Vector, ...] = ()
+    """If the plan scales atol: the largest that each component has been, and its least atol."""
+
+
+SCALARS = Progress._fields.index("y")
+"""How many of the fields of `Progress`, which come first, are scalars."""
 
 
 class Carry(NamedTuple):

@@ -1,4 +1,4 @@
-"""The default atol, which follows a state that is far smaller than 1."""
+"""The default atol, which follows the size of each component that is far smaller than 1."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ import math
 
 import numpy as np
 
-from optcontrol.backends.operations import Mask, Scalar, Vector
+from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
 from optcontrol.integrate.state import LoopSettings, Progress
+from optcontrol.steppers.base import Step
 from optcontrol.steppers.field import Field
 from optcontrol.steppers.tableau import as_block
 
 SMALL = 0.01
-"""A state is small while all its components have been below this."""
+"""A component, or a whole state, is small while it has been below this."""
 
-_PATIENCE = 50  # attempts between two looks at the field's rounding, if the state barely moves
+_OWN = 10.0  # a component's own atol over rtol times its size; that of the row may be less
+_PATIENCE = 50  # attempts between two looks at the field's rounding
 _MARGIN = 300  # atol over the field's rounding noise, as Newton's iteration needs
+_STILL = 1e-3  # the share of its size by which something barely moves in a step
 
 # Nodes in general position, each with its weight in a slope and in three sums that cancel a cubic.
 _NODES = np.sqrt([1, 3, 7, 11, 17, 23, 31])
@@ -24,51 +27,133 @@ _RESIDUALS = np.linalg.svd(np.vander(_NODES, 4).T)[2][4:]
 _STENCIL = as_block(np.column_stack([_NODES, _SLOPE, *_RESIDUALS]))
 _Roughness = tuple[Scalar, Vector, Vector, Vector]
 _Sums = tuple[tuple[tuple[Scalar, ...], ...], tuple[Vector, ...]]
+_Floor = tuple[Scalar, Vector]
+"""The unit of a row, and the least atol of each of its components."""
 
 
 class ScaledTolerance:
-    """Multiplies atol by a unit: the largest that the state has been, while that is small.
+    """Scales atol to the largest that the row, and each of its components, has been so far.
 
-    A small state may be in small units, or be a deviation from something large inside the field.
-    Then the field's rounding hides fine changes in it, and atol must stay above those.
+    The row's atol is multiplied by a unit: the size of its largest component while that is small,
+    and otherwise 1. A component far below the unit has a smaller atol of its own. While it grows it
+    has not shown its size, and keeps half the digits: more would spend a solve on the far tail of
+    a front.
+
+    A small component may be in small units, or be a deviation from something large inside the
+    field. Then the field's rounding hides fine changes in it, and atol must stay above those.
     """
 
     def __init__(self, f: Field, settings: LoopSettings) -> None:
         self._f, self._settings = f, settings
         self._primal = f.dynamics.primal(f.context.y0)
+        self._atol = 0.01 * settings.rtol
+        self._settled, self._growing = _OWN * settings.rtol, f.ops.sqrt(settings.rtol)
 
-    def use(self, unit: Scalar) -> None:
+    def start(self, progress: Progress) -> Progress:
+        """Take the sizes from the state, unless it has them. The row's atol sets the first step.
+
+        Zero shows no size, so the atol of a row or a component that starts there stays above the
+        rounding unit. So does that of a component whose square is lost beside the row's.
+        """
+        ops, size = self._f.ops, self._size(progress.y)
+        unit = self._grown(progress.unit, size)
+        unit = ops.where(unit > 0, unit, self._unit_for(ops.epsilon))
+        least = unit * ops.maximum(ops.epsilon, self._atol * self._settings.rtol)
+        shown = size > ops.like_state(ops.epsilon**2 * unit)
+        peak = (1 + 4 * ops.epsilon) * size  # so that it does not count as growing yet
+        first = peak, ops.where(shown, ops.zeros_like(size), ops.like_state(least))
+        self._f.context.atol = self._of_row(unit)
+        sizes = ops.select(progress.unit > 0, progress.sizes, first)
+        return progress._replace(unit=unit, small=1.0, sizes=sizes)
+
+    def use(self, progress: Progress) -> None:
+        """Set the atol for a step from here."""
+        ops, (peak, least) = self._f.ops, progress.sizes
+
+        def scaled() -> Scalar:
+            settled, growing = ops.like_state(self._settled), ops.like_state(self._growing)
+            own = ops.where(self._size(progress.y) < peak, settled * peak, growing * peak)
+            own = ops.where(self._primal, ops.maximum(own, least) + ops.tiny, math.inf)
+            return ops.minimum(own, self._of_row(progress.unit))
+
+        self._f.context.atol = ops.when(progress.small > 0, scaled, self._settings.atol)
+
+    def after(self, before: Progress, judged: Progress, accepted: Mask, step: Step) -> Progress:
+        """Give the progress after an attempt the sizes for the next."""
+        ops, (peak, least) = self._f.ops, before.sizes
+
+        def update() -> tuple[Scalar, Scalar, tuple[Vector, ...]]:
+            looks = (before.steps + before.rejected + 1) / _PATIENCE
+            relapse = (judged.strain > before.strain) & (before.t + before.dt != before.t)
+            jumps = relapse & ops.invert(accepted) & (before.ideal > 0)
+            unit, floor = ops.when(
+                (looks == ops.floor(looks)) | jumps,
+                lambda: self._raised(before, step, looks, jumps),
+                (before.unit, least),
+            )
+            size = ops.where(accepted, ops.maximum(peak, self._size(step.y)), peak)
+            unit = ops.when(unit < 1, lambda: self._grown(unit, size), unit)
+            own = ops.maximum(ops.like_state(self._settled) * size, floor)
+            small = ops.flag((own < ops.like_state(self._atol)) & self._primal, size)
+            return unit, ops.where(unit < 1, 1.0, small), (size, floor)
+
+        unit, small, sizes = ops.when(before.small > 0, update, (before.unit, ZERO, before.sizes))
+        return judged._replace(unit=unit, small=small, sizes=sizes)
+
+    def _size(self, y: Vector) -> Vector:
+        ops = self._f.ops
+        return ops.where(self._primal, abs(ops.gate(False, y)), 0.0)
+
+    def _of_row(self, unit: Scalar) -> Scalar:
         ops, atol = self._f.ops, self._settings.atol
-        self._f.context.atol = ops.where(self._primal, atol * ops.like_state(unit) + ops.tiny, atol)
-
-    def at_start(self, unit: Scalar, y: Vector) -> Scalar:
-        """A state of zero shows no size, so its atol starts at the rounding unit."""
-        ops, unit = self._f.ops, self._grown(unit, y)
-        return ops.where(unit > 0, unit, self._unit_for(ops.epsilon))
-
-    def after(self, progress: Progress, accepted: Mask, y_new: Vector) -> Scalar:
-        """The unit that follows an attempt at a step."""
-        ops, looks = self._f.ops, (progress.steps + progress.rejected + 1) / _PATIENCE
-        unit = ops.where(accepted, self._grown(progress.unit, y_new), progress.unit)
-
-        def above_rounding() -> Scalar:
-            stretch = 1 + (0.618 * looks - ops.floor(0.618 * looks))  # a fresh sample each time
-            noise = self._rounding_noise(progress.t, progress.y, stretch * ops.epsilon ** (3 / 4))
-            return ops.maximum(unit, self._unit_for(_MARGIN * noise))
-
-        moving = ops.largest(ops.where(self._primal, y_new - progress.y, 0.0)) > 1e-3 * unit
-        return ops.when((looks == ops.floor(looks)) & ops.invert(moving), above_rounding, unit)
+        return ops.where(self._primal, atol * ops.like_state(unit) + ops.tiny, atol)
 
     def _unit_for(self, atol: Scalar) -> Scalar:
-        return self._f.ops.minimum(atol / (0.01 * self._settings.rtol), 1.0)
+        return self._f.ops.minimum(atol / self._atol, 1.0)
 
-    def _grown(self, unit: Scalar, y: Vector) -> Scalar:
+    def _grown(self, unit: Scalar, size: Vector) -> Scalar:
         ops = self._f.ops
-        size = ops.largest(ops.where(self._primal, y, 0.0))
-        return ops.where(size < SMALL, ops.maximum(size, unit), 1.0)
+        largest = ops.largest(size)
+        return ops.where(largest < SMALL, ops.maximum(largest, unit), 1.0)
 
-    def _rounding_noise(self, t: Scalar, y: Vector, finest: Scalar) -> Scalar:
-        """The change in the state that the field's rounding amounts to.
+    def _raised(self, before: Progress, step: Step, looks: Scalar, jumps: Mask) -> _Floor:
+        """The floor, above those errors that shorter steps do not remove.
+
+        Where the field `jumps`, this was the shortest step that moves the time. Elsewhere, a
+        component is not smooth if it barely moves in short steps, with an error like its motion.
+        """
+        ops, unit, (peak, least) = self._f.ops, before.unit, before.sizes
+        error, moved = self._size(step.local_error()), self._size(step.y - before.y)
+        span = abs(self._settings.t1 - self._settings.t0)
+        still = (moved < _STILL * peak) & (abs(before.y) > _STILL * peak)
+        rough = still & (100 * error > moved) & (before.dt < _STILL * span)
+        floor = ops.where((rough | jumps) & (error < math.inf), _MARGIN * error, 0.0)
+        least = ops.maximum(least, floor)
+        unit = ops.where(jumps, ops.maximum(unit, self._unit_for(ops.largest(floor))), unit)
+        # Rounding may be what limits the steps if the row's atol does not, or the row stands still.
+        limited = ops.largest(error / (self._of_row(unit) + self._settings.rtol * peak)) > 0.01
+        moving = (unit == 1) | (ops.largest(moved) > _STILL * unit)
+
+        def above_rounding() -> _Floor:
+            stretch = 1 + (0.618 * looks - ops.floor(0.618 * looks))  # a fresh sample each time
+            coarse = (unit == 1) & (looks / 2 == ops.floor(looks / 2))
+            finest = stretch * ops.where(coarse, ops.epsilon**0.5, ops.epsilon**0.75)
+            noise, slope = self._rounding_noise(before.t, before.y, finest)
+            # A shape on a tiny scale is rough too. But then it is as large as the slope, and the
+            # steps follow it with far less error.
+            faint = noise < 0.02 * slope
+            felt = faint | ops.invert(ops.like_state(_STILL * before.dt) * noise > error)
+            own = ops.where(felt, ops.like_state(span) * noise, 0.0)  # what it could add up to
+            # The change in the state that it amounts to may well be that of all in a small row.
+            hidden = 100 * finest * ops.largest(ops.where(faint, noise / (slope + ops.tiny), 0.0))
+            shared = ops.where(unit < 1, _MARGIN * hidden, 0.0)
+            floor = ops.maximum(ops.maximum(least, own), ops.like_state(shared))
+            return ops.maximum(unit, self._unit_for(shared)), floor
+
+        return ops.when(ops.invert(limited & moving), above_rounding, (unit, least))
+
+    def _rounding_noise(self, t: Scalar, y: Vector, finest: Scalar) -> tuple[Vector, Vector]:
+        """The rounding error in each component of the field, and its change in 100 spacings.
 
         Rounding is equally rough at three spacings a decade apart. A field's own shape is not.
         """
@@ -82,19 +167,19 @@ class ScaledTolerance:
         zeros = ops.zeros_like(y)
         start: _Roughness = 1.0, zeros + math.inf, zeros, zeros
         _, least, most, slope = ops.while_loop(lambda carry: carry[0] <= 100, coarsen, start)
-        rounding = (most < 4 * least) & (most < 0.02 * slope) & self._primal
-        return 100 * finest * ops.largest(ops.where(rounding, most / (slope + ops.tiny), 0.0))
+        return ops.where((most < 4 * least) & self._primal, most, 0.0), slope
 
     def _differences(self, t: Scalar, y: Vector, spacing: Scalar) -> tuple[Vector, Vector]:
         """How much the field changes in one spacing, and how far it is from a cubic."""
         f, ops = self._f, self._f.ops
-        away = ops.like_state(ops.where(y < 0, -spacing, spacing))
+        away = ops.like_state(spacing) * ops.where(y < 0, y - 1, y + 1)
+        later = spacing * (self._settings.t1 - t)
 
         def add(carry: _Sums, _: Mask) -> _Sums:
-            ((node, *weights), *later), sums = carry
-            rate = f(t, y + node * away)
+            ((node, *weights), *rest), sums = carry
+            rate = ops.gate(False, f(t + node * later, y + node * away))
             sums = tuple(total + w * rate for total, w in zip(sums, weights, strict=True))
-            return (*later, (0.0,) * 5), sums
+            return (*rest, (0.0,) * 5), sums
 
         start: _Sums = _STENCIL, (ops.zeros_like(y),) * 4
         _, (slope, *residuals) = ops.while_loop(lambda carry: carry[0][0][0] > 0, add, start)

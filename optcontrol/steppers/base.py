@@ -31,7 +31,10 @@ class Step(NamedTuple):
     success: Mask = True
     """Where this is false an adaptive step shrinks, and a fixed one fails."""
     stiffness: Callable[[], Scalar] | None = None
-    """An estimate of dt times the fastest mode's rate of decay, or half its |λ| if that is more."""
+    """An estimate of dt times the fastest mode's rate of decay, or half its |λ| if that is more.
+
+    An implicit method estimates dt |λ|, and need only be right where that is below 1.
+    """
     trial_interpolant: Callable[[], tuple[Sequence[Vector], Vector]] | None = None
     """Coefficients that may be less accurate than the step, and an estimate of their error."""
 

@@ -30,6 +30,11 @@ class Dynamics(ABC):
         return False
 
     @property
+    def calls_python(self) -> bool:
+        """Whether some of it is a Python function, known only by its values."""
+        return True
+
+    @property
     def opaque(self) -> bool:
         """Whether it may have narrow features that are not found from a formula."""
         return True
@@ -108,6 +113,10 @@ class GraphDynamics(Dynamics):
     @property
     def autonomous(self) -> bool:
         return self.equations.autonomous and self._closed_form
+
+    @property
+    def calls_python(self) -> bool:
+        return not self._closed_form
 
     @property
     def opaque(self) -> bool:

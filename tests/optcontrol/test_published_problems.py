@@ -114,7 +114,7 @@ def test_orbits_match_to_six_digits(problem, method):
 def test_auto_turns_implicit_on_stiff_problems(problem):
     correct, solution = digits(problem)
     assert correct > 6
-    assert solution.stats.methods == ("dop853", "radau5")
+    assert solution.stats.methods[:2] == ("dop853", "radau5")
     assert solution.stats.steps < 5000
 
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optcontrol.backends.llvm.host import address_of, register_width
-from optcontrol.integrate.method_choice import stages
+from optcontrol.integrate.method_choice import methods_used, stages
 from optcontrol.integrate.native.kernel import FRESH, LOGS, PROGRESS, Kernel, kernel_for
 from optcontrol.integrate.posing.models import Compiled
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Records, Run, Show
-from optcontrol.integrate.state import FINISHED, RUNNING, STIFF, Ports
+from optcontrol.integrate.state import FINISHED, HAND_OVER, RUNNING, SCALARS, Ports
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -69,10 +69,10 @@ class _Job:
     def __init__(self, problem: Problem, compiled: Compiled, rows: int, lanes: int) -> None:
         self.problem, self.compiled, self.rows, self.lanes = problem, compiled, rows, lanes
         self.logs: dict[str, list[Records]] = {}
-        self.names: dict[str, None] = {}
+        self.names: list[str] = []
         self._scalars: list[Any] = [
             1.0,
-            *problem.initial_progress()[:-1],
+            *problem.initial_progress()[:SCALARS],
             *problem.settings[:-2],
             *compiled.parameters,
         ]
@@ -103,9 +103,9 @@ class _Job:
                 self.compiled.check(stage.stepper)
             kernel = kernel_for(self.compiled.equations, stage, self.lanes)
             state = self._start(kernel, first, last) if state is None else _hand_over(state, kernel)
-            self.names[stage.name] = None
+            self.names.append(stage.name)
             self._advance(kernel, state, first, supervise)
-            if not (stage.plan.watch_stiffness and STIFF in state[PROGRESS.status].tolist()):
+            if not (stage.plan.watch_stiffness and HAND_OVER in state[PROGRESS.status].tolist()):
                 break
         assert state is not None
         count = last - first
@@ -116,7 +116,8 @@ class _Job:
         logs: list[Records | None] = [None] * len(LOGS)
         for name, parts in self.logs.items():
             logs[LOGS.index(name)] = Records.join(parts, np)
-        return Run._make([t, y, *counts, (*self.names,), "llvm", self.grid, *logs, None, None])
+        names = methods_used(self.problem, self.names)
+        return Run._make([t, y, *counts, names, "llvm", self.grid, *logs, None, None])
 
     def _start(self, kernel: Kernel, first: int, last: int) -> np.ndarray:
         """The state of a block. Lanes past the last row copy it, and count as finished."""
@@ -215,12 +216,12 @@ class _Blocks:
 
 
 def _hand_over(state: np.ndarray, kernel: Kernel) -> np.ndarray:
-    """Restart the stiff rows, for a kernel whose stepper remembers other things."""
+    """Restart the waiting rows, for a kernel whose stepper remembers other things."""
     shared = kernel.first_memory
     resized = np.zeros((kernel.slots, state.shape[1]))
     resized[:shared] = state[:shared]
-    resized[FRESH] = stiff = state[PROGRESS.status] == STIFF
-    resized[PROGRESS.status, stiff] = RUNNING
+    resized[FRESH] = waiting = state[PROGRESS.status] == HAND_OVER
+    resized[PROGRESS.status, waiting] = RUNNING
     return resized
 
 

@@ -19,7 +19,15 @@ from optcontrol.integrate.events import MOST_ROOTS_IN_A_STEP
 from optcontrol.integrate.loop import Loop, equip
 from optcontrol.integrate.method_choice import Stage
 from optcontrol.integrate.native.identity import identity
-from optcontrol.integrate.state import RUNNING, Carry, LoopSettings, Ports, Progress, Settings
+from optcontrol.integrate.state import (
+    RUNNING,
+    SCALARS,
+    Carry,
+    LoopSettings,
+    Ports,
+    Progress,
+    Settings,
+)
 from optcontrol.systems.dynamics import GraphDynamics
 from optcontrol.systems.equations import Equations
 
@@ -29,11 +37,11 @@ _FIRST_WORK = 2**18  # steps times the numbers in the workspace
 _WORKSPACE_LIMIT = 4 * 2**30  # bytes
 
 # The state of a run is an array (slots, rows). Its slots are: whether the row is yet to start,
-# the scalars of Progress, those of Settings, the parameters, y, atol, rtols if the plan has them,
-# and the stepper's memory.
+# the scalars of Progress, those of Settings, the parameters, y, atol, rtols and the sizes
+# if the plan has them, and the stepper's memory.
 FRESH = 0
-PROGRESS: Any = Progress(*range(1, len(Progress._fields)))
-FIRST_PARAMETER = len(Progress._fields) + Settings._fields.index("atol")
+PROGRESS: Any = Progress(*range(1, 1 + SCALARS))
+FIRST_PARAMETER = 1 + SCALARS + Settings._fields.index("atol")
 LOGS = ("steps", "events", "pieces")
 
 
@@ -78,7 +86,8 @@ class _Writer:
     def __init__(self, equations: Equations, stage: Stage, lanes: int) -> None:
         self.lanes, self.size = lanes, equations.size
         self.first_state = FIRST_PARAMETER + equations.parameters
-        self.slots = self.first_memory = self.first_state + (2 + stage.plan.has_rtols) * self.size
+        self.first_size = self.first_state + (2 + stage.plan.has_rtols) * self.size
+        self.slots = self.first_memory = self.first_size + stage.plan.sizes * self.size
         self.logs: Facts = {}
         self._equations, self._plan = equations, stage.plan
         self._stepper = equip(stage.stepper, stage.plan)
@@ -126,11 +135,13 @@ class _Writer:
         equations, size = self._equations, self.size
         scalars = [slots[k] for k in range(FIRST_PARAMETER)]
         y, *tolerances = (
-            Vector.read(slots, size, k) for k in range(self.first_state, self.first_memory, size)
+            Vector.read(slots, size, k) for k in range(self.first_state, self.first_size, size)
         )
-        progress = Progress._make([*scalars[1 : len(Progress._fields)], y])
+        size_slots = range(self.first_size, self.first_memory, size)
+        sizes = tuple(Vector.read(slots, size, k) for k in size_slots)
+        progress = Progress._make([*scalars[1 : 1 + SCALARS], y, sizes])
         settings: LoopSettings = Settings(
-            *scalars[len(Progress._fields) : FIRST_PARAMETER], *(x.copy() for x in tolerances)
+            *scalars[1 + SCALARS : FIRST_PARAMETER], *(x.copy() for x in tolerances)
         )
         parameters: list[Any] = (
             [slots[k] for k in range(FIRST_PARAMETER, self.first_state)]
@@ -145,7 +156,7 @@ class _Writer:
         events = [partial(dynamics.scalar, program) for program in equations.event_programs]
         loop = Loop(dynamics, events, self._stepper, self._plan, settings, ports, y)
 
-        places = [*PROGRESS[:-1], self.first_state]
+        places = [*PROGRESS[:SCALARS], self.first_state, *size_slots]
 
         def place(length: int) -> tuple[Array, int]:
             if places:

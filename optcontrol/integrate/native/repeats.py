@@ -14,7 +14,7 @@ import numpy as np
 from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.posing.models import Compiled
 from optcontrol.integrate.posing.options import Options
-from optcontrol.integrate.posing.problem import Problem, has_small_row
+from optcontrol.integrate.posing.problem import Problem, has_small_component
 from optcontrol.integrate.run import Run
 from optcontrol.systems.layout import FLOAT64
 
@@ -84,7 +84,7 @@ def repeat(system: ODE, t_span: object, y0: object, options: Options) -> tuple[P
     ):
         return None
     model = type(like)(system, equations, like.layout, y0, values.copy(), (), ())
-    if options.atol is None and plan.adaptive and has_small_row(model) != plan.scale_atol:
+    if options.atol is None and plan.adaptive and has_small_component(model) != plan.scale_atol:
         return None
     times = None if times is None else times.copy()
     problem = Problem(model, plan, settings, segments, times, options)

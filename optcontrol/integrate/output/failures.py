@@ -10,12 +10,21 @@ from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.steppers.registry import STEPPERS
 
+_CHATTER = (
+    "the state chatters across a jump in the field. Both sides push toward the jump, so every step "
+    "crosses it and is tiny, and at this pace {:.0f} steps would get nowhere. Smooth the jump, as "
+    "with tanh, stop at it with a terminal event, or give dt= for fixed steps."
+)
+
 
 def first_failure(problem: Problem, run: Run) -> SolverError:
     failed, layout = np.flatnonzero(run.status < 0), problem.model.layout
     first = failed[0]
     t, status = float(to_host(run.t)[first]), Status(int(run.status[first]))
     cause = _cause(problem, run.methods[-1], status, np.array(run.y[first].tolist()))
+    attempts = run.steps[first] + run.rejected[first]
+    if status == Status.TOO_MANY_STEPS and attempts < problem.settings.max_steps:
+        cause = _CHATTER.format(problem.settings.max_steps)
     if problem.plan.has_poles:
         cause = _with_pole(problem, first, t, status, cause)
     if not layout.batch:

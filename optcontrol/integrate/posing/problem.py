@@ -109,7 +109,7 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
         has_segments=segments is not None,
         events=tuple(map(Event.kind, model.events)),
         may_double=adaptive and not (options.rtol is None and options.atol is None),
-        scale_atol=adaptive and options.atol is None and has_small_row(model),
+        scale_atol=adaptive and options.atol is None and has_small_component(model),
         check=check,
         has_poles=stops is not None and stops.has_poles,
         has_min_step=options.min_step is not None,
@@ -120,9 +120,9 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
     )
 
 
-def has_small_row(model: Model) -> bool:
+def has_small_component(model: Model) -> bool:
     ops = model.layout.ops
-    return ops.any(ops.largest(model.y0) < SMALL)
+    return ops.any(abs(model.y0) < SMALL)
 
 
 def _moves(t_span: Any, options: Options, model: Model) -> bool:

@@ -35,7 +35,7 @@ def run_traced(problem: Problem, show: Show) -> Run:
         raise TracingError(f"{type(method).__name__} is a stepper of the user's own")
     written = model.compiled()
     traces, recording = tracing(lambda: _traces(model, written))
-    if traces.feedback and any(stage.stepper.traits.semilinear for stage in stages(problem)):
+    if traces.feedback and next(stages(problem)).stepper.traits.semilinear:
         raise TracingError("a semilinear method keeps a Python Feedback out of its linear part")
     found, data = traced(traces), recording.data()
     if reason := why_not_repeatable(problem, found.equations):

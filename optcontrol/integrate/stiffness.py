@@ -1,0 +1,98 @@
+"""When `auto` hands a row from its explicit stepper to its implicit one, and back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from optcontrol.backends.operations import ZERO, Mask, Operations, Scalar
+from optcontrol.integrate.controller import Verdict
+from optcontrol.integrate.state import HAND_OVER, RUNNING, LoopSettings, Plan, Progress
+from optcontrol.steppers.base import Step
+from optcontrol.steppers.traits import Traits
+
+# A step that lasts more than one e-folding of a decaying mode, or two radians of any, is not
+# following it. A run of such steps, with many more to go, makes a problem stiff.
+_STIFF_STEP, _STIFF_COUNT, _STEPS_TO_GO = 1.0, 20.0, 200.0
+
+# The implicit stepper measures the stiffness once in so many steps. It hands a row back when the
+# steps that it need not have taken have cost about as much as a hand-over there and back.
+_INTERVAL, _WAIT = 25.0, 200.0
+_SAVED = 4.0  # implicit steps that one explicit step is worth
+
+
+@dataclass(frozen=True)
+class _Watch:
+    ops: Operations
+    settings: LoopSettings
+
+    def _hand_over(self, progress: Progress, t: Scalar, due: Mask) -> Progress:
+        """Of the rows that are due, those that have many steps to go from the time t."""
+        ops = self.ops
+        far = abs(self.settings.t1 - t) > _STEPS_TO_GO * progress.dt
+        leaves = due & far & (progress.status == RUNNING)
+        return progress._replace(status=ops.where(leaves, HAND_OVER, progress.status))
+
+
+@dataclass(frozen=True)
+class ExplicitWatch(_Watch):
+    """Hands over the rows in which stability, and not accuracy, limits the steps."""
+
+    has_min_step: bool
+
+    def after_attempt(self, before: Progress, verdict: Verdict, status: Scalar) -> Scalar:
+        """The status, changed where not even one explicit step was possible."""
+        ops, stuck = self.ops, (verdict.strain > 0) & (before.ideal == 0)
+        if self.has_min_step:
+            stuck = stuck | (ops.invert(verdict.accepted) & (before.dt <= self.settings.min_step))
+        return ops.where(stuck, HAND_OVER, status)
+
+    def after_step(self, progress: Progress, t: Scalar, step: Step) -> Progress:
+        """Count an accepted step, which ends at t."""
+        assert step.stiffness is not None
+        ops = self.ops
+        excess = step.stiffness() - _STIFF_STEP  # for a complex pair it swings with the phase
+        change = ops.where(excess > 0, 1.0, ops.where(excess > -1, 2 * excess, -2.0))
+        count = ops.clip(progress.stiffness + change, 0.0, _STIFF_COUNT)
+        progress = progress._replace(stiffness=count, backoff=progress.backoff - _SAVED)
+        return self._hand_over(progress, t, count >= _STIFF_COUNT)
+
+
+@dataclass(frozen=True)
+class ImplicitWatch(_Watch):
+    """Hands back the rows whose steps have long been following the fastest mode.
+
+    Each return makes the next wait longer, and only explicit steps shorten it again. So a row
+    that keeps turning stiff at once is handed back ever more rarely.
+    """
+
+    def after_attempt(self, before: Progress, verdict: Verdict, status: Scalar) -> Scalar:
+        return status
+
+    def after_step(self, progress: Progress, t: Scalar, step: Step) -> Progress:
+        """Count an accepted step, which ends at t."""
+        assert step.stiffness is not None
+        ops, count = self.ops, self.ops.floor(progress.stiffness) + 1
+        stiffness = ops.when(
+            count == _INTERVAL * ops.floor(count / _INTERVAL), step.stiffness, ZERO
+        )
+        # The explicit method is of higher order, so its steps would be longer by about this.
+        gain = 1 / ops.dyadic_power(self.settings.rtol, 1 / 8)
+        count = ops.where(gain * stiffness < _STIFF_STEP, count, 0.0)
+        wait = _WAIT + ops.maximum(progress.backoff, 0.0)
+        progress = self._hand_over(progress, t, (count >= wait) & (progress.strain == 0))
+        returns = progress.status == HAND_OVER
+        return progress._replace(
+            stiffness=ops.where(returns, 0.0, count),
+            backoff=ops.where(returns, 4 * wait, progress.backoff),
+        )
+
+
+def stiffness_watch(
+    ops: Operations, settings: LoopSettings, plan: Plan, traits: Traits
+) -> ExplicitWatch | ImplicitWatch | None:
+    """The watch that a stepper with these traits needs under this plan, if any."""
+    if not plan.watch_stiffness:
+        return None
+    if traits.implicit:
+        return ImplicitWatch(ops, settings)
+    return ExplicitWatch(ops, settings, plan.has_min_step)
