@@ -11,6 +11,7 @@ from itertools import groupby
 import sympy as sp
 
 from optcontrol._core.garbage import collector_paused
+from optcontrol.graph.exponentials import balanced, is_extreme
 from optcontrol.graph.nodes import (
     NAN,
     ONE,
@@ -212,6 +213,7 @@ def _grouped_terms(expressions: Sequence[sp.Basic]) -> list[list[list[sp.Basic]]
 class _Converter:
     def __init__(self, known: dict[sp.Basic, Node]) -> None:
         self._known = known
+        self._has_extreme_number = False
 
     def __call__(self, expression: sp.Basic) -> Node:
         node = self._known.get(expression)
@@ -224,9 +226,12 @@ class _Converter:
         if expression is sp.true or expression is sp.false:
             return constant(bool(expression))
         if getattr(expression, "is_number", False):
-            return _number(expression)
+            value = _number(expression)
+            self._has_extreme_number |= is_extreme(expression, value)
+            return constant(value)
         if kind is sp.Mul:
-            return self._product(arguments)
+            product = self._product(arguments)  # this meets every number in it
+            return self._product(balanced(expression).args) if self._has_extreme_number else product
         if kind is sp.Piecewise:
             result = NAN
             for value, holds in reversed(arguments):
@@ -264,9 +269,9 @@ class _Converter:
         return -(above / below) if scale.value == -1 else scale * (above / below)
 
 
-def _number(expression: sp.Expr) -> Node:
+def _number(expression: sp.Expr) -> float:
     try:
-        return constant(float(expression))
+        return float(expression)
     except TypeError:
         raise ValueError(
             f"{expression} is not a real number. Symbolic systems are real: split a complex one "
