@@ -45,6 +45,7 @@ class _Row(Model, Dynamics):
     def __post_init__(self) -> None:
         self.ops = FLOAT64
         self._dynamics, self._events = self.problem.model.eager()
+        self.jacobian_calls = self._dynamics.jacobian_calls
 
     def eager(self) -> tuple[Dynamics, list[EventFunction]]:
         return self, [partial(self._call, event) for event in self._events]

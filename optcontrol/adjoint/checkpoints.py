@@ -119,7 +119,7 @@ def run_checkpointed(driver: EagerDriver, show: Show) -> Run:
             log.writes = [
                 (*head, [next(outputs) for _ in vectors]) for *head, vectors in log.writes
             ]
-    return driver.collect(progress, ports, names)
+    return recording.collect(progress, ports, names)
 
 
 class _Replayed(torch.autograd.Function):

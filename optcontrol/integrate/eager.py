@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from optcontrol.backends.eager import EagerOperations
+from optcontrol.backends.eager import EagerOperations, PythonTally
 from optcontrol.backends.operations import Mask, Scalar, Vector
+from optcontrol.integrate.events import EventFunction
 from optcontrol.integrate.loop import Loop, equip
 from optcontrol.integrate.method_choice import Stage, methods_used, stages
 from optcontrol.integrate.posing.problem import Problem
@@ -26,6 +27,7 @@ from optcontrol.integrate.state import (
     Settings,
 )
 from optcontrol.steppers.base import Stepper
+from optcontrol.systems.dynamics import Dynamics
 
 _STEPS_BETWEEN_PAUSES = 20
 
@@ -90,6 +92,7 @@ class EagerDriver:
     problem: Problem
     wrap: Wrap | None = None
     watch: Watch | None = None
+    _jacobian_calls: list[PythonTally] = field(default_factory=list, init=False)
 
     @property
     def ops(self) -> EagerOperations:
@@ -111,12 +114,18 @@ class EagerDriver:
         times = _Table(ops, problem.time_table() if problem.plan.has_times else np.empty(0))
         return Ports(segments, times, Log(ops), Log(ops), Log(ops), Log(ops))
 
+    def functions(self) -> tuple[Dynamics, list[EventFunction]]:
+        """The field and the event functions for a stage."""
+        dynamics, events = self.problem.model.eager()
+        self._jacobian_calls.append(dynamics.jacobian_calls)
+        return dynamics, events
+
     def loop(self, stage: Stage, ports: Ports) -> Loop:
         ops, model = self.ops, self.problem.model
         *scalars, atol, rtols = self.problem.settings
         tolerances = (ops.array(x) if isinstance(x, np.ndarray) else x for x in (atol, rtols))
         settings: LoopSettings = Settings._make([*map(self._scalar, scalars), *tolerances])
-        dynamics, functions = model.eager()
+        dynamics, functions = self.functions()
         events = [lambda *at, g=g: ops.measure(g(*at)) for g in functions]
         stepper = equip(stage.stepper, stage.plan)
         stepper = self.wrap(stepper) if self.wrap else stepper
@@ -163,7 +172,9 @@ class EagerDriver:
             if written := ports.grid.records():
                 grid[written.scalars[:, 0].astype(int), written.rows] = written.vectors[:, 0]
         logs = (log.records() for log in (ports.steps, ports.events, ports.pieces))
-        return Run._make([t, y, status, *counts, names, ops.xp.__name__, grid, *logs, None, None])
+        run = Run._make([t, y, status, *counts, names, ops.xp.__name__, grid, *logs, *[None] * 3])
+        calls = np.full(rows, sum(tally.count for tally in self._jacobian_calls))
+        return run._replace(evaluations=run.evaluations + calls, jacobian_evaluations=calls)
 
 
 def advance(loop: Loop, carry: Carry, steps: int, watch: Watch | None) -> Carry:

@@ -65,6 +65,8 @@ class Run(NamedTuple):
     event_times: Any = None
     """The times of `events` as a tensor, if they carry a gradient."""
     eager_reason: str | None = None
+    jacobian_evaluations: np.ndarray | None = None
+    """Those of `evaluations` that made Jacobians, if the field ran in Python."""
 
     @classmethod
     def join(cls, runs: Sequence[Run], xp: ModuleType) -> Run:
@@ -81,6 +83,11 @@ class Run(NamedTuple):
                 "factorizations",
             )
         }
+        calls = [run.jacobian_evaluations for run in runs]
+        if any(x is not None for x in calls):
+            joined["jacobian_evaluations"] = np.concatenate(
+                [0 * run.steps if x is None else x for run, x in zip(runs, calls, strict=True)]
+            )
         joined["y"] = xp.concatenate([run.y for run in runs])
         joined["methods"] = tuple(dict.fromkeys(name for run in runs for name in run.methods))
         if runs[0].grid is not None:

@@ -40,7 +40,7 @@ class SpecializedDriver(EagerDriver):
             traits.splitting or traits.semilinear
         )
         if single and plain and not show:
-            dynamics, events = model.eager()
+            dynamics, events = self.functions()
             if type(dynamics) is CallableDynamics:
                 settings = self.problem.settings
                 loop = _written(stage.name, stage.plan, not isinstance(settings.atol, float))

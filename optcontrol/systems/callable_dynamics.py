@@ -84,7 +84,7 @@ class CallableDynamics(Dynamics):
         if shift is None or not single or callable(self.given_jacobian) or len(y) > DENSE_LIMIT:
             return self.jacobian(t, y, terms, rtol), True
         kept = self._kept
-        rate = partial(self.rate, t, terms=terms)
+        rate = partial(self.rate_for_jacobian, t, terms=terms)
         if kept and kept[0].serves(rate, y, *shift):
             return kept[0], False
         kept[:] = [KeptJacobian(forward_jacobian(self.ops, rate, y))]
@@ -97,7 +97,7 @@ class CallableDynamics(Dynamics):
         if self.given_jacobian is None:
             return super().jacobian(t, y, terms, rtol)
         if isinstance(self.given_jacobian, str):
-            return differenced_jacobian(ops, lambda x: self.rate(t, x, terms), y, rtol)
+            return differenced_jacobian(ops, lambda x: self.rate_for_jacobian(t, x, terms), y, rtol)
         matrix: Any = self.given_jacobian(layout.time(t), layout.lend(y))
         sparse = is_sparse(matrix) and y.ndim == 1 and not self._differentiated(t, y)
         matrix = matrix if sparse else as_array(matrix.toarray() if is_sparse(matrix) else matrix)
@@ -114,7 +114,9 @@ class CallableDynamics(Dynamics):
         return DenseMatrix(ops, self._by_row(matrix))
 
     def _differentiated(self, t: Scalar, y: Any) -> bool:
-        return self.ops.recording and (y.requires_grad or self.rate(t, y, ()).requires_grad)
+        return self.ops.recording and (
+            y.requires_grad or self.rate_for_jacobian(t, y, ()).requires_grad
+        )
 
     def _by_row(self, matrix: Array) -> Array:
         matrix = self.ops.array(matrix)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
+from optcontrol.backends.eager import PythonTally
 from optcontrol.backends.operations import Jacobian, Mask, Operations, Scalar, Vector
 from optcontrol.graph.nodes import ONE, ZERO, broadcast
 from optcontrol.graph.program import Program
@@ -47,9 +49,18 @@ class Dynamics(ABC):
     @abstractmethod
     def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector: ...
 
+    @cached_property
+    def jacobian_calls(self) -> PythonTally:
+        """The calls of a Python field that made its Jacobians, or their products with vectors."""
+        return PythonTally()
+
+    def rate_for_jacobian(self, t: Scalar, y: Any, terms: SignalTerms) -> Any:
+        self.jacobian_calls.add()
+        return self.rate(t, y, terms)
+
     def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> Jacobian:
         """∂f/∂y. If it is too large to store, its systems are solved well within `rtol`."""
-        return jacobian_of(self.ops, lambda x: self.rate(t, x, terms), y, rtol)
+        return jacobian_of(self.ops, partial(self.rate_for_jacobian, t, terms=terms), y, rtol)
 
     def newton_jacobian(
         self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float, shift: Shift | None

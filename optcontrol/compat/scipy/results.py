@@ -105,7 +105,7 @@ def from_solution(solution: Solution, t_eval: np.ndarray | None, has_events: boo
         sol=sol,
         t_events=solution.t_events if has_events else None,
         y_events=[x if len(x) else np.empty(0) for x in solution.y_events] if has_events else None,
-        nfev=stats.evaluations,
+        nfev=stats.evaluations - stats.jacobian_evaluations,
         njev=stats.jacobians,
         nlu=stats.factorizations,
         backend=stats.backend,

@@ -45,9 +45,9 @@ class Stats:
     rejected: PerRow
     """The attempts that were thrown away."""
     evaluations: PerRow
-    """Calls of the field by the method, without those that only make a Jacobian."""
+    """Every call of the field, also those for a Jacobian by differences or by autograd."""
     methods: tuple[str, ...]
-    """The steppers used, in order."""
+    """The steppers used, in order. A batch names each once."""
     backend: str
     """What ran the steps, such as "llvm", "numpy" or "torch"."""
     jacobians: PerRow = 0
@@ -55,6 +55,8 @@ class Stats:
     """The linear systems prepared by an implicit method: for `radau5`, two at a time."""
     eager_reason: str | None = None
     """Why a function of numpy arrays was not compiled, with its line."""
+    jacobian_evaluations: PerRow = 0
+    """Those of `evaluations` that made Jacobians. Compiled code has exact ones, and needs none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +135,7 @@ def assemble(problem: Problem, run: Run, t_span: Span) -> Solution:
         if batch
         else map(int, map(_ITEM, _COUNTS(run)))
     )
-    dense = None
+    dense, calls = None, run.jacobian_evaluations
     if problem.plan.dense:
         y0 = model.y0.reshape(run.y.shape)
         dense = DenseOutput.of(layout, run.pieces, y0, problem.settings.t0, to_host(run.t))
@@ -152,6 +154,7 @@ def assemble(problem: Problem, run: Run, t_span: Span) -> Solution:
             jacobians,
             factorizations,
             run.eager_reason,
+            0 if calls is None else calls.astype(int).reshape(batch) if batch else int(calls[0]),
         ),
         *_events(model, run),
         model,
