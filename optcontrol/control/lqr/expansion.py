@@ -23,13 +23,7 @@ from optcontrol.control.lqr.linear_quadratic import (
     checked_array,
     shift_by,
 )
-from optcontrol.control.lqr.surfaces import (
-    Surfaces,
-    nudges,
-    steps,
-    with_plain_kinks,
-    with_unsplit_powers,
-)
+from optcontrol.control.lqr.surfaces import Surfaces, nudges, steps, with_unsplit_powers
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import values_at
 from optcontrol.graph.derivatives import gradients
@@ -210,8 +204,7 @@ class _Expansion:
     def __init__(self, problem: ControlProblem) -> None:
         y, u, costates = problem.states, problem.controls, [sp.Dummy() for _ in problem.states]
         inputs = (problem.time, *y, *u, *costates, *problem.parameters)
-        terms = (*problem.rates, problem.running_cost, problem.terminal_cost)
-        *rates, cost, final = map(with_plain_kinks, terms)
+        rates, cost, final = problem.rates, problem.running_cost, problem.terminal_cost
         self.timed = any(term.has(problem.time) for term in (*rates, cost))
         self.surfaces = Surfaces(problem, [*rates, cost])
         self.final_surfaces = Surfaces(problem, [final])

@@ -18,7 +18,6 @@ import numpy as np
 from optcontrol._solve import solve
 from optcontrol.control.lqr.linear_quadratic import Impulse, shift_by
 from optcontrol.control.lqr.surfaces import Across, Surfaces
-from optcontrol.systems.ode import as_written
 
 Function = Callable[[float], np.ndarray]
 
@@ -158,7 +157,7 @@ class Passage:
     def _refuse(self, k: int, t: float, deed: str) -> NoReturn:
         t = self._knots[0] if t <= self._start + self._hair else t
         raise ValueError(
-            f"At t = {t:.6g} the path {deed}, in {as_written(self._surfaces.arguments[k])}. "
+            f"At t = {t:.6g} the path {deed}, in {self._surfaces.source(k)}. "
             "Riccati's equation cannot follow the value there. Round it off, use a t_span that "
             "leaves it out, or use oc.solve_hjb."
         )

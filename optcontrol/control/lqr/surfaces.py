@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import sympy as sp
 
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.trajectory.collocation.kinks import is_norm
 from optcontrol.control.trajectory.crossings import narrowed
 from optcontrol.graph.derivatives import gradients
-from optcontrol.graph.from_sympy import from_sympy, to_program
+from optcontrol.graph.from_sympy import from_sympy
 from optcontrol.graph.nodes import Node, constant, stretch
 from optcontrol.graph.program import Program
-from optcontrol.graph.traversal import substituted
+from optcontrol.graph.table import OPERATIONS, call
+from optcontrol.graph.traversal import dependents, ordered, substituted
 from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.systems.jumps import Switch, switches_in
+from optcontrol.nonsmooth.switches import factors
+from optcontrol.systems.ode import as_written
 
 _SMALL, _TINY = 1e-5, 1e-8  # nudges, of each variable's size
 _DIRECTIONS = 16  # and their opposites
@@ -51,18 +51,25 @@ class Surfaces:
         self.variables = slice(1, 1 + len(variables))
         self.states = slice(1, 1 + len(problem.states))
         self.controls = slice(self.states.stop, self.variables.stop)
-        zeros = {
-            sp.sin(sp.pi * x.argument) if x.periodic else x.argument: x.argument
-            for x in chain(*map(_switches, terms), map(Switch, limits))
-            if x.argument.has(*variables)
-        }
-        self.arguments = list(zeros.values())
-        self._levels = to_program(list(zeros), inputs)
-        self._slopes = _with_slopes(list(zeros), inputs, range(len(inputs)))
-        self._terms = _with_slopes(terms if zeros else [], inputs, range(1, 1 + len(variables)))
+        self._written, self._inputs = terms, inputs
+        nodes, moving = with_unsplit_powers(terms, inputs), range(1, 1 + len(variables))
+        levels = [*_levels(nodes), *from_sympy(limits, inputs)]
+        moved = dependents(levels, moving)
+        self._zeros = [*dict.fromkeys(x for x in levels if x in moved)]
+        self._levels = Program(self._zeros)
+        self._slopes = _with_slopes(self._zeros, range(len(inputs)))
+        self._terms = _with_slopes(nodes if self._zeros else [], moving)
 
     def __len__(self) -> int:
-        return len(self.arguments)
+        return len(self._zeros)
+
+    def source(self, index: int) -> sp.Basic:
+        """The innermost part of a term that switches on this surface."""
+        parts = (x for term in self._written for x in sp.postorder_traversal(term) if x.args)
+        for part in (x for x in parts if isinstance(x, sp.Expr)):
+            if self._zeros[index] in _levels(with_unsplit_powers([part], self._inputs)):
+                break
+        return as_written(part)
 
     def terms(self, points: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """(…, terms, 1 + variables): each value, and then its slopes times the sizes."""
@@ -139,11 +146,8 @@ def with_unsplit_powers(terms: Sequence[sp.Expr], symbols: Sequence[sp.Symbol]) 
     return substituted(from_sympy(terms, (*symbols, *exponents.values())), fixed)
 
 
-def _with_slopes(
-    terms: Sequence[sp.Expr], symbols: Sequence[sp.Symbol], variables: range
-) -> Program:
-    """Each term, and then its slopes, which are not finite where they do not exist."""
-    values = with_unsplit_powers(terms, symbols)
+def _with_slopes(values: Sequence[Node], variables: range) -> Program:
+    """Each value, and then its slopes, which are not finite where they do not exist."""
     rows = zip(values, gradients(values, variables, limits=False), strict=True)
     return Program([x for value, slopes in rows for x in (value, *slopes)])
 
@@ -161,24 +165,21 @@ def steps(values: np.ndarray) -> np.ndarray:
     return np.where(tiny > small / 2, tiny, 0)
 
 
-def with_plain_kinks(term: sp.Expr) -> sp.Expr:
-    """With |a| for √(a²), whose slope is 0/0 at the kink."""
-    roots = {x for x in term.atoms(sp.Pow) if is_norm(x) and not x.base.is_Add}
-    return term.xreplace({x: abs(sp.powdenest(x, force=True)) for x in roots})
-
-
 @cache
 def _directions(count: int) -> np.ndarray:
     half = np.random.default_rng(0).normal(size=(count, _DIRECTIONS))
     return np.hstack([half, -half])
 
 
-def _switches(term: sp.Expr) -> Iterator[Switch]:
-    """Also those of the branch cut of an angle, and those that meet at the tip of a norm."""
-    yield from switches_in(term)
-    for node in sp.postorder_traversal(term):
-        if isinstance(node, sp.atan2):
-            yield Switch(node.args[0])
-        elif is_norm(node):
-            parts = (x.as_coeff_Mul()[1] for x in sp.Add.make_args(node.base))
-            yield from (Switch(x.base) for part in parts for x in sp.Mul.make_args(part))
+def _levels(terms: Sequence[Node]) -> Iterator[Node]:
+    """What changes sign at each switch, and at the tip of each norm."""
+    for node in (x for x in ordered(terms) if x.op in OPERATIONS):
+        operation = OPERATIONS[node.op]
+        if operation.branch:
+            level = operation.surface(*node.args)
+            yield level.args[0] if level.op == "neg" else level
+        elif operation.cell:
+            yield call("sin", np.pi * node.args[0])
+        elif node.op == "sqrt":
+            summands = ordered(node.args, lambda x: x.op != "add")
+            yield from (x for part in summands for x, n in factors(part).items() if n % 2 == 0)

@@ -129,8 +129,8 @@ def test_kinks_that_are_crossed_at_once_add_up():
 @pytest.mark.parametrize(
     ("problem", "path", "cause"),
     [
-        (line(sp.Heaviside(x)), [falling], "a jump of a cost or a rate, in x"),
-        (line(0, rate=u + sp.floor(x / 3)), [falling], "a jump of a cost or a rate, in x/3"),
+        (line(sp.Heaviside(x)), [falling], "a jump of a cost or a rate, in Heaviside"),
+        (line(0, rate=u + sp.floor(x / 3)), [falling], r"a rate, in floor\(x/3\)"),
         (line(abs(x)), [lambda s: (s - 0.43) ** 2], "grazes"),
         (line(abs(x)), [lambda s: (s - 0.43) ** 3], "grazes"),
         (line(abs(x)), [lambda s: max(0.5 - s, 1e-9 * np.sin(1e9 * s))], "rests"),
