@@ -166,6 +166,8 @@ class Loop:
         h = ops.like_state(ops.where(active, attempt.h, 0.0))
         step = self.stepper.resume(self.f, before.t, before.y, h, memory)
         sound = step.success & ops.finite(step.y) if self.plan.check else True
+        if self.tolerance and step.error is not None:  # it is read twice
+            step = step._replace(error=step.local_error())
         verdict = self.controller.judge(before, attempt, step, sound)
         slope = partial(self.stepper.slope, self.f, before.t, before.y, memory)
         if self.barriers:
@@ -193,7 +195,7 @@ class Loop:
             strain=verdict.strain,
         )
         if self.tolerance:
-            judged = self.tolerance.after(before, judged, verdict.accepted, step)
+            judged = self.tolerance.after(before, judged, verdict.accepted, step, slope)
         if self.chatter:
             judged = self.chatter.review(before, judged)
         carry = Carry(ops.select(active, judged, before), memory)

@@ -9,10 +9,9 @@ from typing import NamedTuple
 from optcontrol._core.naming import unknown
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.state import Plan
+from optcontrol.integrate.stiffness import TIGHT
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import STEPPERS, get_stepper
-
-_TIGHT = 1e-6  # below this tolerance the method of higher order is the cheaper
 
 
 class Stage(NamedTuple):
@@ -31,7 +30,7 @@ def stages(problem: Problem) -> Iterator[Stage]:
     elif method in STEPPERS:
         yield Stage(method, STEPPERS[method], plan)
     elif method == "auto":
-        explicit = "dop853" if plan.adaptive and problem.settings.rtol < _TIGHT else "tsit5"
+        explicit = "dop853" if plan.adaptive and problem.settings.rtol < TIGHT else "tsit5"
         plan = plan._replace(watch_stiffness=plan.adaptive)
         for name in cycle((explicit, "radau5")) if plan.adaptive else (explicit,):
             yield Stage(name, STEPPERS[name], plan)

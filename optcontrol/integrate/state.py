@@ -49,7 +49,7 @@ class Plan(NamedTuple):
     @property
     def sizes(self) -> int:
         """How many vectors `Progress.sizes` has."""
-        return 2 if self.scale_atol else 0
+        return 3 if self.scale_atol else 0
 
 
 Varying = TypeVar("Varying")
@@ -100,8 +100,8 @@ class Progress(NamedTuple):
     """How many more such steps an implicit stepper waits for, after returns that did not pay."""
     unit: Scalar = 0.0
     """What atol is scaled by: the size of a small state, or else 1. It is 0 before the start."""
-    small: Scalar = 0.0
-    """1 while some component is small enough to need an atol of its own."""
+    rescale: Scalar = 0.0
+    """The number of attempts after which atol is next scaled, or ∞ once nothing is small."""
     chatter: Scalar = 0.0
     """How many checks in a row have found it chattering across a jump."""
     strain: Scalar = 0.0
@@ -110,7 +110,7 @@ class Progress(NamedTuple):
     """How often each event with a count has happened, as the digits of a mixed-radix number."""
     y: Any = None
     sizes: tuple[Vector, ...] = ()
-    """If the plan scales atol: the largest that each component has been, and its least atol."""
+    """If the plan scales atol: each component's atol, its least, and the largest it has been."""
 
 
 SCALARS = Progress._fields.index("y")

@@ -10,13 +10,16 @@ from optcontrol.integrate.state import HAND_OVER, RUNNING, LoopSettings, Plan, P
 from optcontrol.steppers.base import Step
 from optcontrol.steppers.traits import Traits
 
+TIGHT = 1e-6
+"""Below this tolerance the explicit stepper is the one of higher order."""
+
 # A step that lasts more than one e-folding of a decaying mode, or two radians of any, is not
 # following it. A run of such steps, with many more to go, makes a problem stiff.
 _STIFF_STEP, _STIFF_COUNT, _STEPS_TO_GO = 1.0, 20.0, 200.0
 
 # The implicit stepper measures the stiffness once in so many steps. It hands a row back when the
-# steps that it need not have taken have cost about as much as a hand-over there and back.
-_INTERVAL, _WAIT = 25.0, 200.0
+# steps that it need not have taken have cost about twice a hand-over there and back.
+_INTERVAL, _WAIT = 50.0, 300.0
 _SAVED = 4.0  # implicit steps that one explicit step is worth
 
 
@@ -25,12 +28,10 @@ class _Watch:
     ops: Operations
     settings: LoopSettings
 
-    def _hand_over(self, progress: Progress, t: Scalar, due: Mask) -> Progress:
-        """Of the rows that are due, those that have many steps to go from the time t."""
-        ops = self.ops
+    def _status(self, progress: Progress, t: Scalar, due: Mask) -> Scalar:
+        """Hand over those of the rows that are due which have many steps to go from the time t."""
         far = abs(self.settings.t1 - t) > _STEPS_TO_GO * progress.dt
-        leaves = due & far & (progress.status == RUNNING)
-        return progress._replace(status=ops.where(leaves, HAND_OVER, progress.status))
+        return self.ops.where(due & far & (progress.status == RUNNING), HAND_OVER, progress.status)
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class ExplicitWatch(_Watch):
         excess = step.stiffness() - _STIFF_STEP  # for a complex pair it swings with the phase
         change = ops.where(excess > 0, 1.0, ops.where(excess > -1, 2 * excess, -2.0))
         count = ops.clip(progress.stiffness + change, 0.0, _STIFF_COUNT)
-        progress = progress._replace(stiffness=count, backoff=progress.backoff - _SAVED)
-        return self._hand_over(progress, t, count >= _STIFF_COUNT)
+        status = self._status(progress, t, count >= _STIFF_COUNT)
+        return progress._replace(status=status, stiffness=count, backoff=progress.backoff - _SAVED)
 
 
 @dataclass(frozen=True)
@@ -70,21 +71,23 @@ class ImplicitWatch(_Watch):
 
     def after_step(self, progress: Progress, t: Scalar, step: Step) -> Progress:
         """Count an accepted step, which ends at t."""
-        assert step.stiffness is not None
         ops, count = self.ops, self.ops.floor(progress.stiffness) + 1
-        stiffness = ops.when(
-            count == _INTERVAL * ops.floor(count / _INTERVAL), step.stiffness, ZERO
-        )
-        # The explicit method is of higher order, so its steps would be longer by about this.
-        gain = 1 / ops.dyadic_power(self.settings.rtol, 1 / 8)
-        count = ops.where(gain * stiffness < _STIFF_STEP, count, 0.0)
-        wait = _WAIT + ops.maximum(progress.backoff, 0.0)
-        progress = self._hand_over(progress, t, (count >= wait) & (progress.strain == 0))
-        returns = progress.status == HAND_OVER
-        return progress._replace(
-            stiffness=ops.where(returns, 0.0, count),
-            backoff=ops.where(returns, 4 * wait, progress.backoff),
-        )
+
+        def measured() -> tuple[Scalar, Scalar, Scalar]:
+            assert step.stiffness is not None
+            # The explicit method is of higher order, so its steps would be longer by about this.
+            gain = 1 / ops.dyadic_power(self.settings.rtol, 1 / 8)
+            gain = ops.where(self.settings.rtol < TIGHT, gain, ops.sqrt(gain))
+            run = ops.where(gain * step.stiffness() < 2 * _STIFF_STEP, count, 0.0)
+            wait = _WAIT + ops.maximum(progress.backoff, 0.0)
+            status = self._status(progress, t, (run >= wait) & (progress.strain == 0))
+            return ops.select(
+                status == HAND_OVER, (status, ZERO, 4 * wait), (status, run, progress.backoff)
+            )
+
+        due = count == _INTERVAL * ops.floor(count / _INTERVAL)
+        status, run, backoff = ops.when(due, measured, (progress.status, count, progress.backoff))
+        return progress._replace(status=status, stiffness=run, backoff=backoff)
 
 
 def stiffness_watch(

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
+from optcontrol.backends.operations import Mask, Scalar, Vector
 from optcontrol.integrate.state import LoopSettings, Progress
 from optcontrol.steppers.base import Step
 from optcontrol.steppers.field import Field
@@ -16,6 +17,8 @@ SMALL = 0.01
 """A component, or a whole state, is small while it has been below this."""
 
 _OWN = 10.0  # a component's own atol over rtol times its size; that of the row may be less
+_RATIO = 100 * _OWN  # the same, over the default atol
+_INTERVAL = 5.0  # attempts between two updates while a small component grows, but for the first
 _PATIENCE = 50  # attempts between two looks at the field's rounding
 _MARGIN = 300  # atol over the field's rounding noise, as Newton's iteration needs
 _STILL = 1e-3  # the share of its size by which something barely moves in a step
@@ -47,58 +50,73 @@ class ScaledTolerance:
         self._f, self._settings = f, settings
         self._primal = f.dynamics.primal(f.context.y0)
         self._atol = 0.01 * settings.rtol
-        self._settled, self._growing = _OWN * settings.rtol, f.ops.sqrt(settings.rtol)
 
     def start(self, progress: Progress) -> Progress:
         """Take the sizes from the state, unless it has them. The row's atol sets the first step.
 
         Zero shows no size, so the atol of a row or a component that starts there stays above the
-        rounding unit. So does that of a component whose square is lost beside the row's.
+        rounding unit. So does that of a component below the square of that unit.
         """
         ops, size = self._f.ops, self._size(progress.y)
         unit = self._grown(progress.unit, size)
         unit = ops.where(unit > 0, unit, self._unit_for(ops.epsilon))
-        least = unit * ops.maximum(ops.epsilon, self._atol * self._settings.rtol)
+        faint = unit * ops.maximum(ops.epsilon, self._atol * self._settings.rtol)
         shown = size > ops.like_state(ops.epsilon**2 * unit)
-        peak = (1 + 4 * ops.epsilon) * size  # so that it does not count as growing yet
-        first = peak, ops.where(shown, ops.zeros_like(size), ops.like_state(least))
+        least = ops.where(shown, ops.zeros_like(size), ops.like_state(faint))
+        first = self._of_components(unit, least, size), least, size
         self._f.context.atol = self._of_row(unit)
         sizes = ops.select(progress.unit > 0, progress.sizes, first)
-        return progress._replace(unit=unit, small=1.0, sizes=sizes)
+        return progress._replace(unit=unit, sizes=sizes)
 
     def use(self, progress: Progress) -> None:
         """Set the atol for a step from here."""
-        ops, (peak, least) = self._f.ops, progress.sizes
+        self._f.context.atol = progress.sizes[0]
 
-        def scaled() -> Scalar:
-            settled, growing = ops.like_state(self._settled), ops.like_state(self._growing)
-            own = ops.where(self._size(progress.y) < peak, settled * peak, growing * peak)
-            own = ops.where(self._primal, ops.maximum(own, least) + ops.tiny, math.inf)
-            return ops.minimum(own, self._of_row(progress.unit))
-
-        self._f.context.atol = ops.when(progress.small > 0, scaled, self._settings.atol)
-
-    def after(self, before: Progress, judged: Progress, accepted: Mask, step: Step) -> Progress:
+    def after(
+        self,
+        before: Progress,
+        judged: Progress,
+        accepted: Mask,
+        step: Step,
+        slope: Callable[[], Vector],
+    ) -> Progress:
         """Give the progress after an attempt the sizes for the next."""
-        ops, (peak, least) = self._f.ops, before.sizes
+        ops, (_, least, peak) = self._f.ops, before.sizes
+        attempts = before.steps + before.rejected + 1
 
         def update() -> tuple[Scalar, Scalar, tuple[Vector, ...]]:
-            looks = (before.steps + before.rejected + 1) / _PATIENCE
+            looks = attempts / _PATIENCE
             relapse = (judged.strain > before.strain) & (before.t + before.dt != before.t)
             jumps = relapse & ops.invert(accepted) & (before.ideal > 0)
             unit, floor = ops.when(
                 (looks == ops.floor(looks)) | jumps,
-                lambda: self._raised(before, step, looks, jumps),
+                lambda: self._raised(before, step, slope(), looks, jumps),
                 (before.unit, least),
             )
-            size = ops.where(accepted, ops.maximum(peak, self._size(step.y)), peak)
-            unit = ops.when(unit < 1, lambda: self._grown(unit, size), unit)
-            own = ops.maximum(ops.like_state(self._settled) * size, floor)
-            small = ops.flag((own < ops.like_state(self._atol)) & self._primal, size)
-            return unit, ops.where(unit < 1, 1.0, small), (size, floor)
+            size = self._size(ops.where(accepted, step.y, before.y))
+            largest = ops.maximum(peak, size)
+            unit = ops.when(unit < 1, lambda: self._grown(unit, largest), unit)
+            root = ops.sqrt(self._settings.rtol)
+            growing = size > ops.like_state(1 + _INTERVAL * root) * peak  # by more than its errors
+            looser = ops.like_state(ops.maximum(1 / (_OWN * root), 1.0))
+            atol = self._of_components(unit, floor, ops.where(growing, looser * size, largest))
+            own = (_RATIO * largest < 1) & self._primal
+            small = (unit < 1) | (ops.flag(own, size) > 0)
+            rising = (unit < 1) | (ops.flag(own & (size >= peak), size) > 0)
+            interval = ops.where(attempts < _PATIENCE, 1.0, _INTERVAL)
+            interval = ops.where(rising, interval, _PATIENCE / 2)
+            later = ops.where(small, interval * (ops.floor(attempts / interval) + 1), math.inf)
+            return unit, later, (ops.where(small, atol, self._settings.atol), floor, largest)
 
-        unit, small, sizes = ops.when(before.small > 0, update, (before.unit, ZERO, before.sizes))
-        return judged._replace(unit=unit, small=small, sizes=sizes)
+        strained = (judged.strain > 0) & (before.rescale < math.inf)
+        kept = before.unit, before.rescale, before.sizes
+        unit, rescale, sizes = ops.when((attempts >= before.rescale) | strained, update, kept)
+        return judged._replace(unit=unit, rescale=rescale, sizes=sizes)
+
+    def _of_components(self, unit: Scalar, least: Vector, size: Vector) -> Vector:
+        ops = self._f.ops
+        own = ops.maximum(_RATIO * self._settings.atol * size, least) + ops.tiny
+        return ops.minimum(ops.where(self._primal, own, math.inf), self._of_row(unit))
 
     def _size(self, y: Vector) -> Vector:
         ops = self._f.ops
@@ -116,17 +134,20 @@ class ScaledTolerance:
         largest = ops.largest(size)
         return ops.where(largest < SMALL, ops.maximum(largest, unit), 1.0)
 
-    def _raised(self, before: Progress, step: Step, looks: Scalar, jumps: Mask) -> _Floor:
+    def _raised(
+        self, before: Progress, step: Step, rate: Vector, looks: Scalar, jumps: Mask
+    ) -> _Floor:
         """The floor, above those errors that shorter steps do not remove.
 
         Where the field `jumps`, this was the shortest step that moves the time. Elsewhere, a
         component is not smooth if it barely moves in short steps, with an error like its motion.
         """
-        ops, unit, (peak, least) = self._f.ops, before.unit, before.sizes
+        ops, unit, (_, least, peak) = self._f.ops, before.unit, before.sizes
         error, moved = self._size(step.local_error()), self._size(step.y - before.y)
         span = abs(self._settings.t1 - self._settings.t0)
-        still = (moved < _STILL * peak) & (abs(before.y) > _STILL * peak)
-        rough = still & (100 * error > moved) & (before.dt < _STILL * span)
+        motion = moved + ops.like_state(before.dt) * self._size(rate)  # never small at a turn
+        still = (motion < _STILL * peak) & (abs(before.y) > _STILL * peak)
+        rough = still & (100 * error > motion) & (before.dt < _STILL * span)
         floor = ops.where((rough | jumps) & (error < math.inf), _MARGIN * error, 0.0)
         least = ops.maximum(least, floor)
         unit = ops.where(jumps, ops.maximum(unit, self._unit_for(ops.largest(floor))), unit)
