@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -29,11 +29,34 @@ def special(name: str, *arguments: np.ndarray | float) -> np.ndarray:
 
 
 @lru_cache
-def _lapack(dtype: np.dtype) -> Sequence[Callable[..., Any]]:
-    """The LU factorisation, and the solve with its factors."""
+def lapack(storage: str, dtype: np.dtype) -> Sequence[Callable[..., Any]]:
+    """The LU factorisation and the solve with its factors: "ge" is dense, and "gb" banded."""
     from scipy.linalg import get_lapack_funcs
 
-    return get_lapack_funcs(("getrf", "getrs"), dtype=dtype)
+    return get_lapack_funcs((f"{storage}trf", f"{storage}trs"), dtype=dtype)
+
+
+def as_one_system(
+    h: Scalar, block: Block, factor: Callable[[complex], Callable[[np.ndarray], np.ndarray]]
+) -> BlockSolver | None:
+    """`Jacobian.shifted` through `factor(w)`, which prepares to solve with I − wJ, if it can be.
+
+    A block [[a, b], [−b, a]] makes one complex system, for half the work of the real one.
+    """
+    if type(h) is not float:
+        return None
+    if len(block) == 1:
+        solve = factor(block[0][0] * h)
+        return lambda b: [solve(cast(np.ndarray, b[0]))]
+    if len(block) > 2 or block[1] != (-block[0][1], block[0][0]):
+        return None
+    solve = factor(complex(block[0][0], -block[0][1]) * h)
+
+    def solve_pair(b: Sequence[Any]) -> list[Vector]:
+        x = solve(b[0] + 1j * b[1])
+        return [x.real, x.imag]
+
+    return solve_pair
 
 
 class _Terms(list[Vector]):
@@ -104,26 +127,27 @@ class NumpyOperations(EagerOperations):
         return total
 
     def shifted_solver(self, matrix: np.ndarray, h: Scalar, block: Block) -> BlockSolver | None:
-        """For one row. A block [[a, b], [−b, a]] makes one complex system, for half the work."""
-        paired = len(block) == 2 and block[1] == (-block[0][1], block[0][0])
-        if matrix.ndim > 2 or type(h) is not float or not (paired or len(block) == 1):
-            return None
-        weight = complex(block[0][0], -block[0][1]) if paired else block[0][0]
-        system = np.multiply(matrix, -weight * h, order="F")
-        system.ravel("F")[:: len(system) + 1] += 1
-        decompose, substitute = _lapack(system.dtype)
-        factors, pivots, _ = decompose(system, overwrite_a=True)
+        """For one row, straight through LAPACK."""
 
-        def solve(b: Sequence[Any]) -> list[Vector]:
-            x = b[0] + 1j * b[1] if paired else b[0]
-            x = substitute(factors, pivots, x.reshape(-1, len(system)).T)[0].T.reshape(x.shape)
-            return [x.real, x.imag] if paired else [x]
+        def factor(weight: complex) -> Callable[[np.ndarray], np.ndarray]:
+            system = np.multiply(matrix, -weight, order="F")
+            system.ravel("F")[:: len(system) + 1] += 1
+            decompose, substitute = lapack("ge", system.dtype)
+            factors, pivots, _ = decompose(system, overwrite_a=True)
 
-        return solve
+            def solve(b: np.ndarray) -> np.ndarray:
+                if b.shape == pivots.shape:
+                    return substitute(factors, pivots, b)[0]
+                columns = b.reshape(-1, len(system)).T
+                return substitute(factors, pivots, columns)[0].T.reshape(b.shape)
+
+            return solve
+
+        return as_one_system(h, block, factor) if matrix.ndim == 2 else None
 
     def factor(self, matrix: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         if matrix.ndim == 2:
-            decompose, substitute = _lapack(matrix.dtype)
+            decompose, substitute = lapack("ge", matrix.dtype)
             factors, pivots, _ = decompose(matrix)
             return lambda columns: substitute(factors, pivots, columns)[0]
         singular = np.linalg.slogdet(matrix).sign == 0

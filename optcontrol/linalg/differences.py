@@ -11,6 +11,7 @@ import numpy as np
 from optcontrol._core.types import Array
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian, Scalar, Vector
+from optcontrol.linalg.banded import Band
 from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.linalg.matrix_free import MatrixFreeJacobian, linear_tolerance
 
@@ -38,12 +39,20 @@ def differenced_jacobian(
 
 
 def forward_jacobian(
-    ops: EagerOperations, function: Callable[[Any], Any], y: np.ndarray
+    ops: EagerOperations, function: Callable[[Any], Any], y: np.ndarray, band: Band | None = None
 ) -> DenseMatrix:
-    """By first-order differences, at a state (n,): half the calls, and half of float64's digits."""
+    """By first-order differences, at a state (n,): half the calls, and half of float64's digits.
+
+    If it is taken to be zero outside a band, there is one call for each diagonal.
+    """
     steps = (y + outward_steps(ops, y, ops.epsilon**0.5)) - y
-    moved = np.array([function(state) for state in y + np.diag(steps)])
-    return DenseMatrix(ops, (moved - function(y)).T / steps)
+    moves = steps * (band.groups == np.arange(band.width)[:, None]) if band else np.diag(steps)
+    changes = np.array([function(state) for state in y + moves]) - function(y)
+    if band is None:
+        return DenseMatrix(ops, changes.T / steps)
+    (rows, columns), entries = band.places, np.zeros((len(y), len(y)))
+    entries[rows, columns] = changes[band.groups[columns], rows] / steps[columns]
+    return DenseMatrix(ops, entries)
 
 
 class SparseDifferences:

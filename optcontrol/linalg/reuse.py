@@ -10,6 +10,7 @@ import numpy as np
 
 from optcontrol.backends.eager import DenseMatrix
 from optcontrol.backends.operations import Block, BlockSolver, Scalar, Vector
+from optcontrol.linalg.banded import Band, BandedJacobian
 from optcontrol.linalg.differences import outward_steps
 
 _SLOWEST_CONTRACTION = 0.03
@@ -24,9 +25,12 @@ class KeptJacobian:
     component and differs each time, with two calls of the function.
     """
 
-    def __init__(self, matrix: DenseMatrix, exact_at: np.ndarray | None = None) -> None:
-        """At the state `exact_at`, no better one could be had."""
-        self._matrix = matrix
+    def __init__(
+        self, matrix: DenseMatrix, exact_at: np.ndarray | None = None, band: Band | None = None
+    ) -> None:
+        """At the state `exact_at`, no better one could be had. A `band` not given is looked for."""
+        self._matrix, self.band = matrix, band or Band.of(matrix.entries)
+        self._factorizable = BandedJacobian(matrix, self.band) if self.band else matrix
         self._solvers: dict[Block, tuple[Scalar, BlockSolver]] = {}
         self._known_at, self._known_up_to = exact_at, math.inf
         self._phases = self._stride = _GOLDEN * np.arange(1, len(matrix.entries) + 1) % 1
@@ -34,7 +38,7 @@ class KeptJacobian:
     def shifted(self, h: Scalar, block: Block) -> BlockSolver:
         last = self._solvers.get(block)
         if last is None or last[0] != h:
-            last = self._solvers[block] = h, self._matrix.shifted(h, block)
+            last = self._solvers[block] = h, self._factorizable.shifted(h, block)
         return last[1]
 
     def serves(

@@ -78,7 +78,8 @@ class CallableDynamics(Dynamics):
     ) -> tuple[Jacobian, Mask]:
         """One trajectory keeps a matrix of differences, which costs calls for each column.
 
-        A new one is of first order, unless the problem is too stiff for so few digits.
+        A new one is the cheapest that serves: on the band of the last, then whole, and then of
+        second order, for a problem that is too stiff for fewer digits.
         """
         single = self.ops is FLOAT64 and not self.layout.batch
         if shift is None or not single or callable(self.given_jacobian) or len(y) > DENSE_LIMIT:
@@ -87,6 +88,10 @@ class CallableDynamics(Dynamics):
         rate = partial(self.rate_for_jacobian, t, terms=terms)
         if kept and kept[0].serves(rate, y, *shift):
             return kept[0], False
+        if kept and (band := kept[0].band):
+            kept[0] = KeptJacobian(forward_jacobian(self.ops, rate, y, band), band=band)
+            if kept[0].serves(rate, y, *shift):
+                return kept[0], True
         kept[:] = [KeptJacobian(forward_jacobian(self.ops, rate, y))]
         if not kept[0].serves(rate, y, *shift):
             kept[0] = KeptJacobian(cast(DenseMatrix, self.jacobian(t, y, terms, rtol)), y)

@@ -71,3 +71,45 @@ def test_a_component_that_stops_being_stiff_is_not_held_by_an_old_jacobian(rtol)
     options = {"method": "radau5", "backend": "numpy", "breakpoints": [1], "rtol": rtol}
     solution = oc.solve(released, (0, 3), [1, 1, 0], **options)
     assert solution.y_final == pytest.approx([3, np.cos(3), -np.sin(3)], abs=10 * rtol)
+
+
+def chain(t, u):
+    return 400 * np.diff(u, 2, prepend=1, append=0) + 30 * u * (1 - u)
+
+
+def ring(t, u):
+    return 400 * (np.roll(u, 1) - 2 * u + np.roll(u, -1)) + 30 * u * (1 - u)
+
+
+def upwind(t, u):
+    return -200 * np.diff(u**3, prepend=1)
+
+
+def two_species(t, y):
+    u, v = y.reshape(2, -1)
+    return np.concatenate([chain(t, u) - 50 * u * v, ring(t, v) + 50 * u * v])
+
+
+def late_coupling(t, u):
+    """Its Jacobian leaves the band that it had at first."""
+    return chain(t, u) + 1e4 * max(t - 0.1, 0) * (u.mean() - u)
+
+
+@pytest.mark.parametrize("field", [chain, ring, upwind, two_species, late_coupling])
+def test_a_banded_jacobian_is_found_in_any_order_of_the_states(field):
+    y0, calls = np.linspace(0.3, 0.01, 120), []
+
+    def counted(t, y):
+        calls.append(t)
+        return field(t, y)
+
+    options = {"backend": "numpy", "rtol": 1e-5}
+    solution = oc.solve(counted, (0, 0.2), y0, method="radau5", **options)
+    exact = oc.solve(field, (0, 0.2), y0, method="dop853", **options | {"rtol": 1e-9})
+    assert solution.y_final == pytest.approx(exact.y_final, rel=1e-4, abs=1e-6)
+    stats = solution.stats
+    assert stats.jacobians > 2
+    assert stats.rejected < stats.steps
+    if field is not late_coupling:  # only the first takes a call for each column
+        for_jacobians = len(calls) - stats.evaluations - 2 * (stats.steps + stats.rejected)
+        assert for_jacobians < len(y0) + 20 * stats.jacobians
