@@ -78,7 +78,7 @@ def _updater(
     program: Program, count: int, numbers: np.ndarray
 ) -> Callable[[Sequence[np.ndarray]], None]:
     shared = (False,) * count + (True,) * len(numbers)
-    kernel = _kernel(program.outputs, shared, program.size, numbers.dtype, 1)
+    kernel = _kernel(program.outputs, shared, program.size, numbers.dtype, registers=2)
     frame = np.zeros((1 + len(shared) + program.size, 1 + _AXES), np.int64)
     header, sources, fixed, targets = np.split(frame, [1, 1 + count, 1 + len(shared)])
     sources[:, -1] = targets[:, -1] = numbers.itemsize
