@@ -116,12 +116,13 @@ class NumpyOperations(EagerOperations):
     ) -> Vector:
         """A small state costs by the call, so one product takes the whole sum."""
         if type(vectors) is _Terms:
-            total = _as_array(weights, self.dtype).dot(vectors.matrix[: len(weights)])
+            factor = _as_array(scale, self.dtype)  # numpy is slow to take a Python float
+            total = (_as_array(weights, self.dtype) * factor).dot(vectors.matrix[: len(weights)])
         elif len(weights) > 1 and vectors[0].ndim == 1 and vectors[0].size < 1000:
             total = np.array(weights, self.dtype).dot(np.array(vectors[: len(weights)]))
+            total *= _as_array(scale, self.dtype)
         else:
             return super().combine(weights, vectors, scale, base)
-        total *= _as_array(scale, self.dtype)  # numpy is slow to take a Python float
         if base is not None:
             total += base
         return total

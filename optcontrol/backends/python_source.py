@@ -6,12 +6,13 @@ Scalars there are Python floats and vectors are numpy arrays, as on the numpy ba
 
 from __future__ import annotations
 
+import array
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -33,7 +34,13 @@ _NUMPY = NumpyOperations()
 
 def _operator(sign: str, reflected: bool = False) -> Callable[[Local, Scalar | Mask], Local]:
     template = f"{{1}} {sign} {{0}}" if reflected else f"{{0}} {sign} {{1}}"
-    return lambda a, b: a.source.compute(template, a, b)
+    arithmetic = sign in ("+", "-", "*", "/")
+
+    def write(a: Local, b: Scalar | Mask) -> Local:
+        operands = map(a.source.for_numpy, (a, b)) if arithmetic and _has_vector(a, b) else (a, b)
+        return a.source.compute(template, *operands)
+
+    return write
 
 
 class Local:
@@ -75,6 +82,7 @@ class _Terms(list[Vector]):
 
     def __init__(self, source: PythonSource, rows: int) -> None:
         self._source, self._matrix = source, source.once("np.empty(({}, size))", rows)
+        self._tables: dict[Local, tuple[array.array[float], Local, Local]] = {}
 
     def append(self, vector: Vector) -> None:
         self._source.line("{}[{}] = {}", self._matrix, len(self), vector)
@@ -82,6 +90,17 @@ class _Terms(list[Vector]):
 
     def first(self, rows: int) -> Local:
         return self._source.once("{}[:{}]", self._matrix, rows)
+
+    def scaled(self, weights: Sequence[float], scale: Local) -> Local:
+        """The weights times the scale. One product scales those of every sum of these terms."""
+        source = self._source
+        if scale not in self._tables:
+            growing = array.array("d")  # complete by the time that the function runs
+            self._tables[scale] = growing, *(source.once("array({})", growing) for _ in range(2))
+        growing, table, product = self._tables[scale]
+        growing.extend(weights)
+        source.compute("np.multiply({}, {}, {})", table, scale, product)
+        return source.once("{}[{}:{}]", product, len(growing) - len(weights), len(growing))
 
 
 class _Tally:
@@ -112,6 +131,7 @@ class PythonSource(Operations):
         self._globals: dict[str, Any] = {"np": np, "array": np.array, "sqrt": math.sqrt}
         self._globals |= {"inf": math.inf, "nan": math.nan, "apply": _NUMPY.apply}
         self._numbers = count()
+        self._arrays: dict[str, Local] = {}
         self._known: ChainMap[str, Local] = ChainMap()
         """The expressions already computed in this block and those around it."""
 
@@ -167,6 +187,15 @@ class PythonSource(Operations):
             is_vector = _has_vector(*operands) if is_vector is None else is_vector
             self._known[expression] = self.assign(expression, is_vector=is_vector)
         return self._known[expression]
+
+    def for_numpy(self, x: object) -> object:
+        """A float that never changes becomes an array, which numpy is quicker to take."""
+        given = isinstance(x, Local) and not x.is_vector and x.name in self._arguments
+        if not (given or isinstance(x, float)):
+            return x
+        if (name := self._spelled(x)) not in self._arrays:
+            self._arrays[name] = self.once("array({})", x)
+        return self._arrays[name]
 
     @contextmanager
     def _block(self, template: str, *operands: object) -> Iterator[None]:
@@ -238,17 +267,21 @@ class PythonSource(Operations):
         scale: Scalar = 1.0,
         base: Vector | None = None,
     ) -> Vector:
-        if isinstance(vectors, _Terms):
-            matrix = vectors.first(len(weights))
-        elif len(weights) > 1:
-            matrix = self.compute("array({})", vectors[: len(weights)])
-        else:
-            return super().combine(weights, vectors, scale, base)
         varying = any(isinstance(weight, Local) for weight in weights)
         row = self.compute("array({})", weights) if varying else np.array(weights, float)
-        total = self.assign("{}.dot({})", row, matrix, is_vector=True)
-        if isinstance(scale, Local) or scale != 1:  # numpy is slow to take a Python float
-            self.line("{} *= {}", total, self.compute("array({})", scale))
+        if isinstance(vectors, _Terms):
+            if isinstance(scale, Local) and not varying:
+                row = vectors.scaled(cast(Sequence[float], weights), scale)
+            else:
+                row = self.assign("{} * {}", row, scale)
+            total = self.assign("{}.dot({})", row, vectors.first(len(weights)), is_vector=True)
+        elif len(weights) > 1:
+            matrix = self.compute("array({})", vectors[: len(weights)])
+            total = self.assign("{}.dot({})", row, matrix, is_vector=True)
+            if isinstance(scale, Local) or scale != 1:  # numpy is slow to take a Python float
+                self.line("{} *= {}", total, self.compute("array({})", scale))
+        else:
+            return super().combine(weights, vectors, scale, base)
         if base is not None:
             self.line("{} += {}", total, base)
         return total
