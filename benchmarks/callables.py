@@ -123,7 +123,8 @@ def held_out():
     from callable_problems_held_out import PROBLEMS
 
     print(f"Plain functions that were not used in tuning, error {ERROR:g}\n")
-    return compare(PROBLEMS)
+    with np.errstate(all="ignore"):  # scipy's trial steps overflow at loose tolerances
+        return compare(PROBLEMS)
 
 
 def van_der_pol(t, y, mu):
