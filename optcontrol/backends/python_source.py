@@ -96,7 +96,8 @@ class _Terms(list[Vector]):
         source = self._source
         if scale not in self._tables:
             growing = array.array("d")  # complete by the time that the function runs
-            self._tables[scale] = growing, *(source.once("array({})", growing) for _ in range(2))
+            table, product = (source.once("array({})", growing) for _ in range(2))
+            self._tables[scale] = growing, table, product
         growing, table, product = self._tables[scale]
         growing.extend(weights)
         source.compute("np.multiply({}, {}, {})", table, scale, product)

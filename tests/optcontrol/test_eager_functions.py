@@ -1,6 +1,7 @@
 """One trajectory of a numpy function: its written-out loop, and the Jacobian that it keeps."""
 
 import copy
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -111,5 +112,4 @@ def test_a_banded_jacobian_is_found_in_any_order_of_the_states(field):
     assert stats.jacobians > 2
     assert stats.rejected < stats.steps
     if field is not late_coupling:  # only the first takes a call for each column
-        for_jacobians = len(calls) - stats.evaluations - 2 * (stats.steps + stats.rejected)
-        assert for_jacobians < len(y0) + 20 * stats.jacobians
+        assert [t for t, count in Counter(calls).items() if count >= len(y0)] == [0]
