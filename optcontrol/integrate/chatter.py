@@ -10,10 +10,12 @@ from optcontrol.integrate.state import RUNNING, TOO_MANY_STEPS, LoopSettings, Pl
 from optcontrol.steppers.field import Field
 
 _INTERVAL = 100.0  # attempts between two checks
-_CHECKS = 8.0  # in a row that must find it chattering
-_NEAR = 100.0  # step lengths within which the jump lies, from either side
-_HALVINGS = 24.0
+_CHECKS = 8.0  # that must find it chattering; each that does not halves the count
+_NEAR = 1e4  # step lengths within which the jump lies, from either side
+_HALVINGS = 16.0
 
+_Ray = tuple[Scalar, Vector, Vector]
+"""The share of the way gone, and the state and the slope there."""
 _Bracket = tuple[Scalar, Vector, Vector, Vector, Vector]
 """The halvings so far, and the state and the slope at each end."""
 
@@ -39,7 +41,8 @@ class ChatterWatch:
         def check() -> tuple[Scalar, Scalar]:
             reach = before.dt * (settings.max_steps - attempts)
             slow = (reach < abs(settings.t1 - before.t)) & (judged.status == RUNNING)
-            count = (before.chatter + 1) * ops.when(slow, lambda: self._stuck(before, reach), ZERO)
+            stuck = ops.when(slow, lambda: self._stuck(before, reach), ZERO) > 0
+            count = ops.where(stuck, before.chatter + 1, ops.floor(before.chatter / 2))
             return count, ops.where(count >= _CHECKS, TOO_MANY_STEPS, judged.status)
 
         due = attempts == _INTERVAL * ops.floor(attempts / _INTERVAL)
@@ -63,8 +66,7 @@ class ChatterWatch:
 
             def there() -> Scalar:
                 rate, terms = f(later, ahead), f.context.terms
-                far = ops.minimum(abs(reach), size / (ops.largest(rate) + 1e-300))
-                still, _ = self._opposed(later, ahead, rate, direction * far)
+                still, _ = self._opposed(later, ahead, rate, reach)
                 for g in self._terminal:
                     still = ops.where(g(t, y, terms) * g(later, ahead, terms) > 0, still, 0.0)
                 return still
@@ -74,14 +76,27 @@ class ChatterWatch:
         return ops.when(found > 0, lasts, ZERO)
 
     def _opposed(self, t: Scalar, y: Vector, slope: Vector, h: Scalar) -> tuple[Scalar, Vector]:
-        """1 if an Euler step h crosses a jump whose far side leads back; and the slope there."""
+        """1 if the slope leads, within the time h, across a jump whose far side leads back.
+
+        The slope on that side is returned too. The search sets out by one tolerance, and stops
+        where the slope has changed, so it does not stray from the domain of a smooth field.
+        """
         f, ops = self._f, self._f.ops
-        scale, h = f.scale(y, y), ops.like_state(h)
-        beyond = y + h * slope
-        other = f(t, beyond)
+        scale = f.scale(y, y)
+        speed = ops.largest(slope / scale)
 
         def apart(a: Vector, b: Vector) -> Scalar:
             return ops.largest((a - b) / scale)
+
+        def lengthen(ray: _Ray, active: Mask) -> _Ray:
+            share = ops.minimum(4 * ray[0], 1.0)
+            state = y + ops.like_state(share * h) * slope
+            return ops.select(active, (share, state, f(t, state)), ray)
+
+        first: _Ray = 0.25 / ops.maximum(abs(h) * speed, 1.0), y, slope
+        share, beyond, other = ops.while_loop(
+            lambda ray: (ray[0] < 1) & (apart(ray[2], slope) < 0.1 * speed), lengthen, first
+        )
 
         def halve(bracket: _Bracket, _: Mask) -> _Bracket:
             count, a, slope_a, b, slope_b = bracket
@@ -92,14 +107,13 @@ class ChatterWatch:
             return count + 1, *ends
 
         def jumps(bracket: _Bracket) -> Mask:
-            return apart(bracket[2], bracket[4]) > apart(slope, other) / 2
+            return apart(bracket[2], bracket[4]) > apart(slope, other) / 4
 
         start: _Bracket = 0.0, y, slope, beyond, other
         end = ops.while_loop(lambda x: (x[0] < _HALVINGS) & jumps(x), halve, start)
-        _, _, inside, edge, outside = end
 
         def returns() -> Scalar:
-            back = f(t, edge + 1e-3 * h * outside)
-            return ops.where(apart(back, inside) < apart(back, outside), 1.0, 0.0)
+            back = f(t, end[3] + ops.like_state(share * h / 16) * other)
+            return ops.where(apart(back, slope) < apart(back, other), 1.0, 0.0)
 
-        return ops.when(jumps(end), returns, ZERO), outside
+        return ops.when(jumps(end), returns, ZERO), other

@@ -16,9 +16,8 @@ from optcontrol.steppers.tableau import as_block
 SMALL = 0.01
 """A component, or a whole state, is small while it has been below this."""
 
-_OWN = 10.0  # a component's own atol over rtol times its size; that of the row may be less
-_RATIO = 100 * _OWN  # the same, over the default atol
-_INTERVAL = 5.0  # attempts between two updates while a small component grows, but for the first
+_OWN = 1000.0  # a component's own atol is the default times its size times this, or the row's
+_INTERVAL = 5.0  # attempts between two updates while a small component grows, after the first look
 _PATIENCE = 50  # attempts between two looks at the field's rounding
 _MARGIN = 300  # atol over the field's rounding noise, as Newton's iteration needs
 _STILL = 1e-3  # the share of its size by which something barely moves in a step
@@ -32,6 +31,8 @@ _Roughness = tuple[Scalar, Vector, Vector, Vector]
 _Sums = tuple[tuple[tuple[Scalar, ...], ...], tuple[Vector, ...]]
 _Floor = tuple[Scalar, Vector]
 """The unit of a row, and the least atol of each of its components."""
+_Scales = tuple[Scalar, Scalar, tuple[Vector, ...]]
+"""The `unit`, `rescale` and `sizes` of a `Progress`."""
 
 
 class ScaledTolerance:
@@ -81,41 +82,40 @@ class ScaledTolerance:
         slope: Callable[[], Vector],
     ) -> Progress:
         """Give the progress after an attempt the sizes for the next."""
-        ops, (_, least, peak) = self._f.ops, before.sizes
-        attempts = before.steps + before.rejected + 1
+        ops, attempts = self._f.ops, before.steps + before.rejected + 1
 
-        def update() -> tuple[Scalar, Scalar, tuple[Vector, ...]]:
+        def update() -> _Scales:
             looks = attempts / _PATIENCE
             relapse = (judged.strain > before.strain) & (before.t + before.dt != before.t)
             jumps = relapse & ops.invert(accepted) & (before.ideal > 0)
-            unit, floor = ops.when(
+            floor = ops.when(
                 (looks == ops.floor(looks)) | jumps,
                 lambda: self._raised(before, step, slope(), looks, jumps),
-                (before.unit, least),
+                (before.unit, before.sizes[1]),
             )
-            size = self._size(ops.where(accepted, step.y, before.y))
-            largest = ops.maximum(peak, size)
-            unit = ops.when(unit < 1, lambda: self._grown(unit, largest), unit)
-            root = ops.sqrt(self._settings.rtol)
-            growing = size > ops.like_state(1 + _INTERVAL * root) * peak  # by more than its errors
-            looser = ops.like_state(ops.maximum(1 / (_OWN * root), 1.0))
-            atol = self._of_components(unit, floor, ops.where(growing, looser * size, largest))
-            own = (_RATIO * largest < 1) & self._primal
-            small = (unit < 1) | (ops.flag(own, size) > 0)
-            rising = (unit < 1) | (ops.flag(own & (size >= peak), size) > 0)
-            interval = ops.where(attempts < _PATIENCE, 1.0, _INTERVAL)
-            interval = ops.where(rising, interval, _PATIENCE / 2)
-            later = ops.where(small, interval * (ops.floor(attempts / interval) + 1), math.inf)
-            return unit, later, (ops.where(small, atol, self._settings.atol), floor, largest)
+            return self._rescaled(before, ops.where(accepted, step.y, before.y), floor, attempts)
 
-        strained = (judged.strain > 0) & (before.rescale < math.inf)
-        kept = before.unit, before.rescale, before.sizes
-        unit, rescale, sizes = ops.when((attempts >= before.rescale) | strained, update, kept)
+        due = (attempts >= before.rescale) | ((judged.strain > 0) & (before.rescale < math.inf))
+        unit, rescale, sizes = ops.when(due, update, (before.unit, before.rescale, before.sizes))
         return judged._replace(unit=unit, rescale=rescale, sizes=sizes)
+
+    def _rescaled(self, before: Progress, y: Vector, floor: _Floor, attempts: Scalar) -> _Scales:
+        ops, (unit, least), size, peak = self._f.ops, floor, self._size(y), before.sizes[2]
+        largest, root = ops.maximum(peak, size), ops.sqrt(self._settings.rtol)
+        grown = ops.when(unit < 1, lambda: self._grown(unit, largest), unit)
+        growing = size > ops.like_state(1 + _INTERVAL * root) * peak  # by more than its errors
+        looser = ops.like_state(ops.maximum(100 / (_OWN * root), 1.0))
+        atol = self._of_components(grown, least, ops.where(growing, looser * size, largest))
+        own = (_OWN * largest < 1) & self._primal
+        small = (grown < 1) | (ops.flag(own, size) > 0)
+        rising = (grown < 1) | (before.steps == 0) | (ops.flag(own & (size > peak), size) > 0)
+        interval = ops.where(rising, ops.where(attempts < _PATIENCE, 1.0, _INTERVAL), _PATIENCE / 2)
+        later = ops.where(small, interval * (ops.floor(attempts / interval) + 1), math.inf)
+        return grown, later, (ops.where(small, atol, self._settings.atol), least, largest)
 
     def _of_components(self, unit: Scalar, least: Vector, size: Vector) -> Vector:
         ops = self._f.ops
-        own = ops.maximum(_RATIO * self._settings.atol * size, least) + ops.tiny
+        own = ops.maximum(_OWN * self._settings.atol * size, least) + ops.tiny
         return ops.minimum(ops.where(self._primal, own, math.inf), self._of_row(unit))
 
     def _size(self, y: Vector) -> Vector:
@@ -159,21 +159,23 @@ class ScaledTolerance:
             stretch = 1 + (0.618 * looks - ops.floor(0.618 * looks))  # a fresh sample each time
             coarse = (unit == 1) & (looks / 2 == ops.floor(looks / 2))
             finest = stretch * ops.where(coarse, ops.epsilon**0.5, ops.epsilon**0.75)
-            noise, slope = self._rounding_noise(before.t, before.y, finest)
+            noise, slope = self._rounding_noise(before, finest)
             # A shape on a tiny scale is rough too. But then it is as large as the slope, and the
             # steps follow it with far less error.
             faint = noise < 0.02 * slope
             felt = faint | ops.invert(ops.like_state(_STILL * before.dt) * noise > error)
+            felt = felt | (before.dt * self._settings.max_steps < span)  # too fine to follow
             own = ops.where(felt, ops.like_state(span) * noise, 0.0)  # what it could add up to
             # The change in the state that it amounts to may well be that of all in a small row.
             hidden = 100 * finest * ops.largest(ops.where(faint, noise / (slope + ops.tiny), 0.0))
-            shared = ops.where(unit < 1, _MARGIN * hidden, 0.0)
+            coarser = (unit < 1) & (_MARGIN * hidden > self._atol * unit)
+            shared = ops.where(coarser, _MARGIN * hidden, 0.0)
             floor = ops.maximum(ops.maximum(least, own), ops.like_state(shared))
             return ops.maximum(unit, self._unit_for(shared)), floor
 
         return ops.when(ops.invert(limited & moving), above_rounding, (unit, least))
 
-    def _rounding_noise(self, t: Scalar, y: Vector, finest: Scalar) -> tuple[Vector, Vector]:
+    def _rounding_noise(self, at: Progress, finest: Scalar) -> tuple[Vector, Vector]:
         """The rounding error in each component of the field, and its change in 100 spacings.
 
         Rounding is equally rough at three spacings a decade apart. A field's own shape is not.
@@ -182,19 +184,22 @@ class ScaledTolerance:
 
         def coarsen(carry: _Roughness, _: Mask) -> _Roughness:
             factor, least, most = carry[:3]
-            slope, rough = self._differences(t, y, factor * finest)
+            slope, rough = self._differences(at, factor * finest)
             return 10 * factor, ops.minimum(least, rough), ops.maximum(most, rough), slope
 
-        zeros = ops.zeros_like(y)
+        zeros = ops.zeros_like(at.y)
         start: _Roughness = 1.0, zeros + math.inf, zeros, zeros
         _, least, most, slope = ops.while_loop(lambda carry: carry[0] <= 100, coarsen, start)
         return ops.where((most < 4 * least) & self._primal, most, 0.0), slope
 
-    def _differences(self, t: Scalar, y: Vector, spacing: Scalar) -> tuple[Vector, Vector]:
-        """How much the field changes in one spacing, and how far it is from a cubic."""
-        f, ops = self._f, self._f.ops
+    def _differences(self, at: Progress, spacing: Scalar) -> tuple[Vector, Vector]:
+        """How much the field changes in one spacing, and how far it is from a cubic.
+
+        The time moves too, except in a small row, whose slope must be that by the state alone.
+        """
+        f, ops, t, y = self._f, self._f.ops, at.t, at.y
         away = ops.like_state(spacing) * ops.where(y < 0, y - 1, y + 1)
-        later = spacing * (self._settings.t1 - t)
+        later = ops.where(at.unit < 1, 0.0, spacing * (self._settings.t1 - t))
 
         def add(carry: _Sums, _: Mask) -> _Sums:
             ((node, *weights), *rest), sums = carry

@@ -117,3 +117,129 @@ def test_a_smooth_pulse_is_not_stepped_over(pulse, area):
 def test_a_pulse_does_not_split_fixed_steps():
     system = oc.ODE({x: sp.exp(-((t - 0.33) ** 2))}, time=t)
     assert oc.solve(system, (0, 1), [0], dt=0.1, backend="numpy").stats.steps == 10
+
+
+BESIDE = oc.ODE({a: -a / 100, x: 5 * v, v: -5 * x})
+
+
+def steps_with_and_without_scaling(field, span, y0, **options):
+    return [
+        (stats := oc.solve(field, span, y0, atol=atol, **options).stats).steps + stats.rejected
+        for atol in (None, 1e-10)
+    ]
+
+
+@pytest.mark.parametrize("method", ["auto", "radau5"])
+def test_each_component_is_accurate_in_its_own_units(method, backend):
+    sizes = np.array([1e-5, 1e-12, 1e-25, 1])
+    solution = oc.solve(BESIDE, (0, 2), {a: 1, x: sizes, v: 0}, method=method, backend=backend)
+    assert solution[x][-1] / sizes == pytest.approx(np.cos(10), abs=1e-6)
+
+
+@pytest.mark.parametrize("start", [1e-12, 1e-12j, 1e-12 + 1e-12j])
+@pytest.mark.parametrize("large", [1, 1e9, 1e-4])
+def test_a_small_oscillation_beside_a_large_component(large, start, traced_or_eager):
+    def field(t, y):
+        return [-y[0] / 100, 5 * y[2], -5 * y[1]]
+
+    end = oc.solve(field, (0, 10), [large, start.real, start.imag], backend=traced_or_eager).y_final
+    assert complex(*end[1:]) == pytest.approx(start * np.exp(-50j), rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("method", ["auto", "radau5"])
+def test_a_small_component_stays_accurate_over_a_long_span(method):
+    end = oc.solve(BESIDE, (0, 1000), [1, 1e-12, 0], method=method, t_eval=[1000]).y_final
+    assert 1e12 * end[1] == pytest.approx(np.cos(5000), abs=2e-5)
+
+
+def test_small_components_that_grow_are_followed():
+    system = oc.ODE({a: -a / 100, x: x * (1 - x)})
+    seeded = oc.solve(system, (0, 28), [1, 1e-12]).y_final[1]
+    assert seeded == pytest.approx(1 / (1 + (1e12 - 1) * np.exp(-28)), rel=1e-4)
+    forced = oc.solve(oc.ODE({a: -a / 100, x: 1e-11 * sp.cos(5 * t)}, time=t), (0, 10), [1, 0])
+    assert 5e11 * forced.y_final[1] == pytest.approx(np.sin(50), abs=1e-4)
+
+
+def test_the_rounding_of_the_time_does_not_hide_a_small_row():
+    system = oc.ODE({x: 1e-20 * sp.cos(t)}, time=t)
+    end = oc.solve(system, (0, 10), [1e-20], max_step=1e-3).y_final[0]
+    assert 1e20 * end == pytest.approx(1 + np.sin(10), abs=1e-6)
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e-12, 1e-14])
+def test_a_bend_in_a_small_component_is_not_taken_for_rounding(size):
+    system = oc.ODE({a: -a / 100, x: v, v: -size * sp.sin(x / size)})
+    _, angle, speed = oc.solve(system, (0, 300), [1, size, 0]).y_final / size
+    assert speed**2 / 2 - np.cos(angle) == pytest.approx(-np.cos(1), abs=2e-5)
+
+
+@pytest.mark.parametrize("backend", ["llvm", "torch"])
+def test_gradients_of_a_small_component(backend):
+    y0 = torch.tensor([1, 1e-12, 0], dtype=torch.float64, requires_grad=True)
+    end = oc.solve(BESIDE, (0, 2), y0, backend=backend).y_final[1]
+    found = [1e12 * end.item(), *torch.autograd.grad(end, y0)[0].tolist()]
+    assert found == pytest.approx([np.cos(10), 0, np.cos(10), np.sin(10)], abs=1e-5)
+
+
+@pytest.mark.parametrize("start", [0, 6e-17, 1e-25])
+@pytest.mark.parametrize(
+    "rate",
+    [
+        lambda t, x, v, z: 0 * z,
+        lambda t, x, v, z: -z,
+        lambda t, x, v, z: 1e4 * ((x + v) ** 2 - x**2 - 2 * x * v - v**2),
+        lambda t, x, v, z: 100 * (np.sin(t) ** 2 + np.cos(t) ** 2 - 1),
+        lambda t, x, v, z: (x + 1e7) - 1e7 - x,
+    ],
+    ids=["constant", "decay", "noise", "noise in time", "coarse noise"],
+)
+def test_a_component_that_is_nothing_or_noise_costs_few_steps(rate, start, traced_or_eager):
+    def field(t, y):
+        return [y[1], -y[0], rate(t, y[0], y[1], y[2])]
+
+    scaled, plain = steps_with_and_without_scaling(
+        field, (0, 100), [1, 0, start], backend=traced_or_eager
+    )
+    assert scaled < plain + 250
+
+
+def test_a_small_component_that_deviates_from_something_large(traced_or_eager):
+    def field(t, y):
+        return [-y[0] / 100, y[2], 3 - (y[1] + 3)]
+
+    end = oc.solve(field, (0, 20), [1, 1e-12, 0], max_steps=2000, backend=traced_or_eager).y_final
+    assert 1e12 * end[1] == pytest.approx(np.cos(20), abs=1e-2)
+
+
+def test_a_jump_in_one_component_leaves_a_small_one_accurate(traced_or_eager):
+    def field(t, y):
+        return [-y[0] / 100, 5 * y[2], -5 * y[1], 1.0 * (t > 5)]
+
+    end = oc.solve(field, (0, 10), [1, 1e-12, 0, 0], backend=traced_or_eager).y_final
+    assert [1e12 * end[1], end[3]] == pytest.approx([np.cos(50), 5], abs=1e-6)
+
+
+@pytest.mark.parametrize("method", ["dop853", "radau5"])
+@pytest.mark.parametrize("shape", [lambda s: np.exp(-4 * s**2), lambda s: 1.0 * (abs(s) < 1)])
+def test_the_quiet_regions_of_a_diffusion_cost_few_steps(shape, method):
+    def heat(t, u):
+        return 25 * (np.roll(u, 1) - 2 * u + np.roll(u, -1))
+
+    u0 = shape(np.linspace(-10, 10, 100))
+    scaled, plain = steps_with_and_without_scaling(heat, (0, 5), u0, method=method)
+    assert scaled < 1.5 * plain
+
+
+@pytest.mark.parametrize("start", [0, 5, -1e6])
+@pytest.mark.parametrize("method", ["auto", "dop853"])
+def test_a_first_transient_may_be_far_shorter_than_the_rounding_of_time(method, start, backend):
+    options = {"method": method, "rtol": 1e-8 if backend == "llvm" else 1e-4, "backend": backend}
+    end = oc.solve(oc.ODE({x: 4e48 / x}), (start, start + 2), [3e5], **options).y_final
+    assert end == pytest.approx(4e24, rel=options["rtol"])
+
+
+def test_such_a_transient_may_follow_a_breakpoint_or_span_hundreds_of_decades():
+    system = oc.ODE({x: a / x})
+    rate = oc.Signal([0, 5, 7], [0, 4e48, 4e48], kind="previous")
+    assert oc.solve(system, (0, 7), [3e5], params={a: rate}).y_final == pytest.approx(4e24)
+    assert oc.solve(system, (5, 7), [3e5], params={a: 4e200}).y_final == pytest.approx(4e100)
