@@ -160,6 +160,8 @@ def step(
     options.check()
     t_span = (t, _widened(t) + _widened(dt))
     problem = pose(system, t_span, y, options, check)
+    if problem.model.calls_python:  # its one step is a map, taken and differentiated as written
+        problem = problem._replace(plan=problem.plan._replace(locates=False))
     if backend == "auto" and problem.model.calls_python:  # one step would not repay tracing
         problem = problem._replace(
             options=options._replace(backend=problem.model.layout.ops.xp.__name__)
@@ -200,8 +202,6 @@ def _run(problem: Problem, t_span: Span) -> Run:
 
 
 def _checked(problem: Problem, run: Run) -> Run:
-    if problem.horizon:
-        problem.horizon.check(problem.settings.t0, to_host(run.t))
     if problem.options.on_failure == "raise" and min(run.status.tolist() or [0]) < 0:
         raise first_failure(problem, run)
     return run

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 import sympy as sp
 
+from optcontrol.graph.from_sympy import from_sympy
+from optcontrol.nonsmooth import times
 from optcontrol.systems.calculus import derivative, gradient
 from optcontrol.systems.euler_lagrange import Jet, boundary_terms, euler_lagrange, growth_rate
-from optcontrol.systems.jumps import Jumps, switches_in
 from optcontrol.systems.ode import name_of
 
 __all__ = [
@@ -22,6 +23,8 @@ __all__ = [
     "switching_times",
 ]
 
+_JUMPING = (sp.Rel, sp.Heaviside, sp.sign, sp.floor, sp.ceiling, sp.frac, sp.Mod)
+
 
 def may_jump(expression: sp.Expr, variables: Iterable[sp.Expr]) -> bool:
     """Whether it holds a step, a rounding or a condition that depends on any of the variables.
@@ -29,7 +32,7 @@ def may_jump(expression: sp.Expr, variables: Iterable[sp.Expr]) -> bool:
     If not, it is continuous in them wherever it is finite. If so, its branches may still meet.
     """
     variables = list(variables)
-    return any(x.argument.has(*variables) for x in switches_in(expression) if not x.continuous)
+    return any(x.has(*variables) for x in sp.sympify(expression).atoms(*_JUMPING))
 
 
 def switching_times(expression: sp.Expr, time: sp.Symbol, span: tuple[float, float]) -> np.ndarray:
@@ -41,6 +44,5 @@ def switching_times(expression: sp.Expr, time: sp.Symbol, span: tuple[float, flo
         raise ValueError(
             f"{expression} must depend on {time} alone, not on {min(map(str, others))}."
         )
-    jumps = Jumps([expression], time)
-    times = jumps.times([], min(span), max(span)).ravel()
-    return times[np.isfinite(times)]
+    graph = from_sympy([expression], [time])
+    return times.switching_times(graph, (), lambda _: [], np.array(sorted(span), float))

@@ -15,7 +15,9 @@ class Status(IntEnum):
     STEP_TOO_SMALL = -3
     TOO_MANY_STEPS = -4
     POLE = -5
-    """A symbolic field has a pole in time here."""
+    """A compiled field has a pole in time here."""
+    ZENO = -6
+    """Resets or switches pile up here: endlessly many happen in a finite time."""
 
 
 class SolverError(RuntimeError):

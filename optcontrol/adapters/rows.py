@@ -12,7 +12,7 @@ import numpy as np
 from optcontrol._core.arrays import to_host
 from optcontrol.backends.eager import DenseMatrix
 from optcontrol.backends.operations import Jacobian, Scalar, Vector
-from optcontrol.integrate.events import EventFunction
+from optcontrol.integrate.events import EventFunction, ResetFunction
 from optcontrol.integrate.posing.models import Model
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.schedule import Segments
@@ -49,6 +49,9 @@ class _Row(Model, Dynamics):
 
     def eager(self) -> tuple[Dynamics, list[EventFunction]]:
         return self, [partial(self._call, event) for event in self._events]
+
+    def resets(self, dynamics: Dynamics) -> list[ResetFunction | None]:
+        return []
 
     def _arguments(
         self, t: Scalar, y: Vector, terms: SignalTerms

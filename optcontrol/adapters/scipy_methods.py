@@ -15,7 +15,7 @@ from optcontrol.adapters.filters import filtered
 from optcontrol.adapters.rows import refuse_gradient, split
 from optcontrol.backends.eager import DenseMatrix
 from optcontrol.backends.operations import Mask, Scalar
-from optcontrol.integrate.controller import TIME_ROUNDING, Attempt
+from optcontrol.integrate.controller import TIME_ROUNDING
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.loop import Loop
 from optcontrol.integrate.method_choice import Stage
@@ -33,7 +33,7 @@ from optcontrol.integrate.state import (
 )
 from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.steppers.base import Step
-from optcontrol.steppers.wrappers import chebyshev_fit
+from optcontrol.steppers.path import Path, chebyshev_fit
 from optcontrol.systems.layout import FLOAT64
 
 if TYPE_CHECKING:
@@ -90,18 +90,18 @@ class _ScipyLoop(Loop):
 
     def start(self, progress: Progress) -> Carry:
         """Keep `dt` as it was given: scipy estimates its own first step."""
-        started, memory = super().start(progress)
+        started, memory, _ = super().start(progress)
         return Carry(started._replace(dt=progress.dt), memory)
 
     def _attempt(self, carry: Carry, active: Mask) -> Carry:
-        (before, solver), segment = carry, self._segment(carry.progress.segment)
+        (before, solver, _), segment = carry, self.timeline[carry.progress.segment]
         t, y, end = before.t, before.y, segment.end
         if abs(end - t) <= 4 * TIME_ROUNDING * abs(end):  # too short for LSODA to start on
             step = Step(y, interpolant=lambda: [0 * y])
-            return self._accept(carry, True, Attempt(end - t, end, True), step)
+            return self._take(carry, step, end, True)
         jacobians, factorizations = (solver.njev, solver.nlu) if solver else (0, 0)
         if not solver:
-            self._enter(segment, end - t)
+            self.timeline.enter(self.context, segment, end - t)
             solver = self._solver(before, end)
         status = _advance(solver)
         before = before._replace(
@@ -121,8 +121,14 @@ class _ScipyLoop(Loop):
             return list(np.array(to_powers) @ (samples.T - y))
 
         step = Step(solver.y.copy(), interpolant=interpolant, memory=solver)
-        attempt = Attempt(t_new - t, t_new, t_new == end)
-        return self._accept(Carry(before, solver), True, attempt, step)
+        return self._take(Carry(before, solver), step, t_new, t_new == end)
+
+    def _take(self, carry: Carry, step: Step, t_new: Scalar, lands: Mask) -> Carry:
+        t, y = carry.progress.t, carry.progress.y
+        path = Path(
+            self.ops, True, t, y, t_new - t, t_new, step.y, step, lambda _: step, self.f.scale
+        )
+        return self._accept(carry, path.with_hull() if self._needs_hull else path, lands, None)
 
 
 def _advance(solver: integrate.OdeSolver) -> float:
@@ -145,7 +151,9 @@ class _ScipyDriver(EagerDriver):
     def loop(self, stage: Stage, ports: Ports) -> Loop:
         own, y0 = super().loop(stage, ports), self.problem.model.y0
         dynamics = own.f.dynamics
-        loop = _ScipyLoop(dynamics, own.events, stage.stepper, stage.plan, own.settings, ports, y0)
+        loop = _ScipyLoop(
+            dynamics, own.conditions, stage.stepper, stage.plan, own.settings, ports, y0
+        )
         loop.method = self.method
         return loop
 
@@ -166,6 +174,10 @@ def run(name: str, problem: Problem, t_span: Span, show: Show) -> Run:
         raise ValueError(f"scipy:{name} chooses its own steps and cannot take dt=; give max_step=.")
     if options.min_step is not None and name != "LSODA":
         raise ValueError(f"scipy:{name} cannot take min_step=; of scipy's methods only LSODA does.")
+    if any(kind.resets for kind in problem.plan.events):
+        raise ValueError(
+            f"scipy:{name} cannot take a reset. Use a method such as 'dop853' or 'radau5'."
+        )
     if problem.settings.rtol < _LEAST_RTOL:
         raise ValueError(f"scipy:{name} cannot take an rtol below {_LEAST_RTOL:.3g}.")
     refuse_gradient(problem, model.y0, *t_span, options.t_eval)

@@ -182,7 +182,9 @@ def _restarted(before: Progress | Carry) -> Progress | Carry:
         return x.detach().requires_grad_() if isinstance(x, Tensor) and x.shape == shape else x
 
     progress = progress._replace(y=leaf(progress.y))
-    return Carry(progress, map_tree(leaf, before.memory)) if isinstance(before, Carry) else progress
+    if not isinstance(before, Carry):
+        return progress
+    return Carry(progress, map_tree(leaf, before.memory), before.modes)
 
 
 def _pull_back(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import TypeGuard
 
 import numpy as np
@@ -17,9 +18,9 @@ from optcontrol.adjoint.jump_watch import JumpWatch
 from optcontrol.adjoint.moving_times import MovingTimes
 from optcontrol.adjoint.probe import Probe
 from optcontrol.adjoint.sensitivities import MOST_EQUATIONS, run_with_sensitivities
-from optcontrol.adjoint.state_jumps import refuse_state_jumps
 from optcontrol.integrate.dispatch import choose_backend, run_on, why_eager
 from optcontrol.integrate.eager import EagerDriver
+from optcontrol.integrate.method_choice import sliding_if_needed
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
@@ -52,15 +53,8 @@ def _run(problem: Problem, show: Show) -> Run:
         parameters = [x for x in model.equations.parameters if _needs_gradient(model.values[x])]
         if not model.calls_python and not parameters and not model.y0.requires_grad:
             return run_on(backend, problem, show)
-        if moving := model.switches.moved_by.intersection(parameters):
-            raise ValueError(
-                f"The gradient by {moving.pop()} is not available, since it sets the time of a "
-                "jump. Solve up to the jump and on from it, with that time in t_span."
-            )
         if backend == "numpy":
             raise ValueError("backend='numpy' cannot give gradients; use 'llvm' or 'torch'.")
-        if not _single_step(problem):
-            refuse_state_jumps(problem, backend)
         size = model.y0.shape[-1]
         equations = size * (len(parameters) + size * model.y0.requires_grad)
         compiles = backend == "llvm" and (options.backend == "llvm" or equations <= MOST_EQUATIONS)
@@ -76,10 +70,4 @@ def _run(problem: Problem, show: Show) -> Run:
         run = run._replace(eager_reason=reason) if reason else run
         return watch.guard(run) if watch else run
 
-    return without_failed_rows(problem, drive)
-
-
-def _single_step(problem: Problem) -> bool:
-    """One fixed step is a map in its own right, and is differentiated as it is written."""
-    t0, t1, dt, *_ = problem.settings
-    return not problem.plan.adaptive and bool(np.all(np.abs(t1 - t0) < 1.5 * dt))
+    return without_failed_rows(problem, partial(sliding_if_needed, drive))

@@ -97,7 +97,7 @@ class MovingTimes:
         times, states = ops.precise(scalars[:, 1]), vectors[:, 0].clone()
         t_final, y_final, start = run.t.clone(), run.y.clone(), problem.model.y0.detach()
         for k, kind in enumerate(problem.plan.events):
-            pending = np.flatnonzero(scalars[:, 0] == k)
+            pending = np.flatnonzero((scalars[:, 0] == k) & (not kind.timed))
             for occurrence in itertools.count(1):
                 if not len(pending):
                     break
@@ -114,7 +114,9 @@ class MovingTimes:
                 states[index] = self._moved(t, y, shift, chosen)[present]
                 if occurrence == kind.terminal:
                     ended = index[run.status[present] == EVENT]
-                    t_final[rows[ended]], y_final[rows[ended]] = times[ended], states[ended]
+                    t_final[rows[ended]] = times[ended]
+                    if not kind.resets:  # or the loop has moved it already
+                        y_final[rows[ended]] = states[ended]
         events = run.events._replace(vectors=states[:, None])
         return run._replace(t=t_final, y=y_final, events=events, event_times=times)
 

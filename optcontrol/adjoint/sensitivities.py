@@ -48,8 +48,8 @@ def run_with_sensitivities(problem: Problem, parameters: Sequence[sp.Symbol], sh
     if settings.rtols is not None:
         settings = settings._replace(rtols=np.tile(settings.rtols, 1 + count))
     compiled, place = model.compiled(), {x: k for k, x in enumerate(model.equations.parameters)}
-    equations = compiled.equations.with_sensitivities(
-        by_state, tuple(map(place.__getitem__, parameters))
+    equations = compiled.equations.with_tangents(
+        (None,) * (size * by_state) + tuple(map(place.__getitem__, parameters))
     )
     problem = problem._replace(model=widened, settings=settings)
     run = run_compiled(problem, compiled._replace(equations=equations), show)

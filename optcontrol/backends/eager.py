@@ -151,10 +151,14 @@ class EagerOperations(Operations):
         return PythonTally()
 
     def scalars(self, program: Program, y: Any, inputs: Sequence[Scalar]) -> list[Scalar]:
-        components = [y[..., i : i + 1] for i in range(y.shape[-1])]
-        return program(
-            self, [self.precise(x) if type(x) is float else x for x in inputs] + components
-        )
+        columns: list[Scalar] = []
+        given: list[Any] = [*inputs, y]
+        for x in given:
+            if type(x) is float or not x.ndim:
+                columns.append(self.precise(x) if type(x) is float else x)
+            else:
+                columns += [x[..., i : i + 1] for i in range(x.shape[-1])]
+        return program(self, columns)
 
     def vector(self, program: Program, y: Any, inputs: Sequence[Scalar]) -> Any:
         shape = (*y.shape[:-1], 1)

@@ -82,7 +82,7 @@ class NumpyOperations(EagerOperations):
         return np.asarray(x.numpy(force=True) if hasattr(x, "numpy") else x, dtype or self.dtype)
 
     def measure(self, x: Floats) -> Scalar:
-        return x if isinstance(x, float) else x.item() if x.size == 1 else self.precise(x)
+        return float(x) if isinstance(x, float) else x.item() if x.size == 1 else self.precise(x)
 
     def to_numpy(self, x: ArrayLike) -> np.ndarray:
         return np.asarray(x)

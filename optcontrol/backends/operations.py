@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -150,6 +151,14 @@ class Operations(ABC):
         """Whether autograd is following."""
         return False
 
+    def unrecorded(self) -> AbstractContextManager[object]:
+        """A context in which autograd does not follow."""
+        return nullcontext()
+
+    def measure(self, x: Scalar) -> Scalar:
+        """A scalar to steer by: float64 and without a derivative."""
+        return x
+
     @abstractmethod
     def apply(self, name: str, *arguments: Scalar) -> Any:
         """Apply the elementwise function that C's math library calls `name`."""
@@ -267,11 +276,11 @@ class Operations(ABC):
 
     @abstractmethod
     def scalars(self, program: Program, y: Vector, inputs: Sequence[Scalar]) -> list[Scalar]:
-        """Run a program on the inputs, followed by the components of y."""
+        """Run a program on the inputs and then y, with each vector standing for its components."""
 
     @abstractmethod
     def vector(self, program: Program, y: Vector, inputs: Sequence[Scalar]) -> Vector:
-        """Run a program that has one output for each component of y."""
+        """The outputs of `scalars` as one vector."""
 
     @abstractmethod
     def matrix(

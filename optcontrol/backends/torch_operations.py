@@ -58,6 +58,9 @@ class TorchOperations(EagerOperations):
     def recording(self) -> bool:
         return torch.is_grad_enabled()
 
+    def unrecorded(self) -> torch.no_grad:
+        return torch.no_grad()
+
     def measure(self, x: float | Tensor) -> Scalar:
         return x if isinstance(x, float) else x.item() if x.numel() == 1 else x.detach().double()
 

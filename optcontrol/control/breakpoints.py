@@ -9,8 +9,9 @@ import sympy as sp
 
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import Values
+from optcontrol.graph.traversal import inputs_read
 from optcontrol.integrate.posing.inputs import Inputs, breakpoints_within
-from optcontrol.systems.jumps import switches_in
+from optcontrol.nonsmooth.switches import freeze
 from optcontrol.systems.ode import ODE, as_written, plain_symbol
 from optcontrol.systems.signals import Signal
 
@@ -36,9 +37,15 @@ def stops_within(
 
 def switches_in_time(problem: ControlProblem) -> set[sp.Symbol]:
     """The symbols in those switches along the path that no state or control enters."""
-    variables = (*problem.states, *problem.controls)
-    arguments = (x.argument for term in problem.along_path for x in switches_in(term))
-    return {symbol for x in arguments if not x.has(*variables) for symbol in x.free_symbols}
+    equations = problem.derived(_terms_as_rates).equations
+    graph = equations.graph
+    arguments = [
+        x.argument
+        for x in freeze(graph.rates, range(graph.states.stop), graph.states.stop).switches
+    ]
+    read = (inputs_read([x]) for x in arguments)
+    fixed = (x for x in read if x.isdisjoint(graph.states))
+    return {equations.inputs[k] for x in fixed for k in x if k < graph.states.start}
 
 
 def _inputs_of_terms(problem: ControlProblem, values: Values) -> Inputs:

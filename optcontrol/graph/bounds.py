@@ -10,7 +10,7 @@ from itertools import product
 from optcontrol.graph.intervals import Interval, greater, lesser
 from optcontrol.graph.nodes import STRUCTURAL, Node, apply, constant, where
 from optcontrol.graph.table import OPERATIONS
-from optcontrol.graph.traversal import ordered, with_arguments
+from optcontrol.graph.traversal import Substitution, ordered, with_arguments
 
 _LINEAR = STRUCTURAL | {"add", "sub", "neg"}
 
@@ -25,7 +25,8 @@ class Bounds:
     def __init__(self, points: Mapping[Node, Sequence[Node]], path: bool = False) -> None:
         self._path = path
         self._known = {x: Interval.around(values) for x, values in points.items()}
-        self._at = [dict(zip(points, x, strict=True)) for x in zip(*points.values(), strict=True)]
+        columns = zip(*points.values(), strict=True)
+        self._at = [Substitution(zip(points, values, strict=True)) for values in columns]
         self._linear = set(points)
 
     def __call__(self, node: Node) -> Interval:
@@ -36,13 +37,16 @@ class Bounds:
                     known[x] = self._bounded(x, [known[a] for a in x.args])
         return known[node]
 
+    def fixed(self, node: Node) -> Node:
+        """Take it for a constant, although it is made of the points."""
+        self._known[node] = Interval(node, node)
+        for values in self._at:
+            values[node] = node
+        return node
+
     def at(self, node: Node, point: int) -> Node:
         """Its value at one of the points."""
-        values = self._at[point]
-        for x in ordered([node], values.__contains__):
-            if x not in values:
-                values[x] = with_arguments(x, [values[a] for a in x.args])
-        return values[node]
+        return self._at[point](node)
 
     def _sampled(self, node: Node) -> Interval:
         return Interval.around(self.at(node, k) for k in range(len(self._at)))

@@ -111,10 +111,15 @@ def derivative(
 
 
 def directional(outputs: Sequence[Node], direction: Mapping[int, Node]) -> list[Node]:
-    """Each scalar output's derivative along a direction, which is given by the inputs' indices."""
-    step = stretch("input", 1 + max(inputs_read([*outputs, *direction.values()]), default=0))
-    starts = {stretch("input", index): change for index, change in direction.items()}
-    moved = substituted(outputs, {x: x + step * change for x, change in starts.items()})
+    """`along`, for scalar inputs that are given by their indices."""
+    return along(outputs, {stretch("input", index): x for index, x in direction.items()})
+
+
+def along(outputs: Sequence[Node], direction: Mapping[Node, Node]) -> list[Node]:
+    """Each output's derivative along a direction, which gives some of the inputs their rates."""
+    read = inputs_read([*outputs, *direction, *direction.values()])
+    step = stretch("input", 1 + max(read, default=0))
+    moved = substituted(outputs, {x: x + step * change for x, change in direction.items()})
     return substituted(derivative(moved, step.start), {step: ZERO})
 
 

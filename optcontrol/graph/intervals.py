@@ -131,6 +131,9 @@ def of_order(op: str, a: Interval, b: Interval) -> Interval:
 
 
 def of_equality(a: Interval, b: Interval) -> Interval:
+    if a is b:  # a test for NaN
+        low, high = (apply("eq", end, end) for end in a)
+        return Interval(low & high, low | high)
     return Interval((a.high <= b.low) & (b.high <= a.low), (a.low <= b.high) & (b.low <= a.high))
 
 

@@ -338,6 +338,14 @@ def segment_sums(x: Node, offsets: Table) -> Node:
     return _node("sum", (x,), len(offsets) - 1, offsets)
 
 
+def any_of(masks: Iterable[Node]) -> Node:
+    """1 if any element of these truth values holds, and else 0."""
+    found = FALSE
+    for x in masks:
+        found |= x if x.size == 1 else segment_sums(number(x), Table([0, x.size])) > 0
+    return number(found)
+
+
 def rebuilt(op: str, args: Sequence[Node], size: int, detail: Detail) -> Node:
     """The node with these parts."""
     if op not in STRUCTURAL:

@@ -14,6 +14,7 @@ from optcontrol.graph.traversal import (
     Listing,
     digest,
     from_listing,
+    inputs_read,
     listed,
     ordered,
     with_arguments,
@@ -56,6 +57,11 @@ class Program:
 
     def __reduce__(self) -> tuple[Callable[[Listing], Program], tuple[Listing]]:
         return _from_listing, (listed(self.outputs),)
+
+    @cached_property
+    def reads(self) -> set[int]:
+        """The indices of the inputs that it depends on."""
+        return inputs_read(self.outputs)
 
     @cached_property
     def constants(self) -> list[float | None]:

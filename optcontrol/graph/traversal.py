@@ -45,12 +45,18 @@ def with_arguments(node: Node, args: Sequence[Node]) -> Node:
     return node if tuple(args) == node.args else rebuilt(node.op, args, node.size, node.detail)
 
 
+class Substitution(dict[Node, Node]):
+    """Replacements. Calling it applies them to a node, and remembers what that made."""
+
+    def __call__(self, output: Node) -> Node:
+        for node in ordered([output], self.__contains__):
+            if node not in self:
+                self[node] = with_arguments(node, [self[x] for x in node.args])
+        return self[output]
+
+
 def substituted(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-    new = dict(replacements)
-    for node in ordered(outputs, new.__contains__):
-        if node not in new:
-            new[node] = with_arguments(node, [new[x] for x in node.args])
-    return [new[node] for node in outputs]
+    return list(map(Substitution(replacements), outputs))
 
 
 def renumbered(outputs: Sequence[Node], index: Callable[[int], int]) -> list[Node]:

@@ -83,6 +83,12 @@ class FixedSteps:
         count = ops.where(reached, progress.dt + 1, progress.dt)
         return Verdict(sound, ops.where(sound, RUNNING, STEP_FAILED), count)
 
+    def after_cut(self, progress: Progress, t: Scalar, h: Scalar) -> Progress:
+        """For a step of length h from this progress, which was cut short at t."""
+        counted = self.settings.t0 + progress.dt * (self.direction * self.settings.dt)
+        short = self.direction * (counted - t) > self.slack()
+        return progress._replace(dt=self.f.ops.where(short, progress.dt - 1, progress.dt))
+
 
 @dataclass(frozen=True)
 class AdaptiveSteps:
@@ -121,9 +127,6 @@ class AdaptiveSteps:
         bend = ops.largest((f(t + h, y + ops.like_state(h) * slope) - slope) / scale) / probe
         pace = ops.clip(ops.maximum(speed, bend), 1e-15, 1e290)
         dt = ops.maximum(ops.minimum(100 * probe, self._growth(100 * pace)), shortest)
-        if (decay := f.dynamics.fastest_decay(t, y, f.context.terms)) is not None:
-            # A pulse such as t exp(−kt) is over before either slope could show it.
-            dt = ops.where(decay * dt > 1, ops.maximum(1 / (decay + 1e-300), shortest), dt)
         dt = self.watch.at_start(speed, dt) if self.watch else dt
         given = (progress.dt > 0) & (progress.evaluations == 0)
         dt = ops.maximum(ops.where(given, progress.dt, dt), self.settings.min_step)
@@ -178,6 +181,12 @@ class AdaptiveSteps:
 
         status, strain = ops.when((dt <= rounding) | (progress.strain > 0), strained, _UNSTRAINED)
         return Verdict(accepted, status, dt, ideal, strain=strain, error=error)
+
+    def after_cut(self, progress: Progress, t: Scalar, h: Scalar) -> Progress:
+        """Steps far longer than the time between cuts would place those less precisely."""
+        ops = self.f.ops
+        useful = ops.maximum(3 * abs(t - progress.t), 0.5 * abs(h) + 1e-11 * abs(t))
+        return progress._replace(dt=ops.minimum(progress.dt, useful), ideal=0.0)
 
 
 def trusted_growth(error_order: int) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from optcontrol.backends.eager import EagerOperations, PythonTally
 from optcontrol.backends.operations import Mask, Scalar, Vector
 from optcontrol.integrate.events import EventFunction
 from optcontrol.integrate.loop import Loop, equip
-from optcontrol.integrate.method_choice import Stage, methods_used, stages
+from optcontrol.integrate.method_choice import Stage, methods_used, sliding_if_needed, stages
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Records, Run, Show
 from optcontrol.integrate.state import (
@@ -125,14 +125,19 @@ class EagerDriver:
         *scalars, atol, rtols = self.problem.settings
         tolerances = (ops.array(x) if isinstance(x, np.ndarray) else x for x in (atol, rtols))
         settings: LoopSettings = Settings._make([*map(self._scalar, scalars), *tolerances])
-        dynamics, functions = self.functions()
-        events = [lambda *at, g=g: ops.measure(g(*at)) for g in functions]
+        dynamics, events = self.functions()
         stepper = equip(stage.stepper, stage.plan)
         stepper = self.wrap(stepper) if self.wrap else stepper
-        return Loop(dynamics, events, stepper, stage.plan, settings, ports, model.y0)
+        return Loop(
+            dynamics, events, stepper, stage.plan, settings, ports, model.y0, model.resets(dynamics)
+        )
 
     def run(self, show: Show) -> Run:
-        return self.collect(*self.integrate(show))
+        def drive(problem: Problem) -> Run:
+            driver = replace(self, problem=problem)
+            return driver.collect(*driver.integrate(show))
+
+        return sliding_if_needed(drive, self.problem)
 
     def integrate(self, show: Show) -> tuple[Progress, Any, tuple[str, ...]]:
         ops, ports, progress, names = self.ops, self.ports(), self.initial_progress(), []

@@ -1,35 +1,26 @@
-"""Events: the times at which a function of the state changes sign."""
+"""Events: the times at which a function of the state changes sign, and what happens then."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from optcontrol._core.arrays import is_sympy
-from optcontrol._core.types import ArrayLike
-from optcontrol.backends.operations import ZERO, Mask, Operations, Scalar, Sink, Vector
-from optcontrol.integrate.recorder import AcceptedStep
+from optcontrol._core.arrays import is_sympy, to_host
+from optcontrol._core.types import ArrayLike, Key, StateLike
+from optcontrol.backends.operations import Scalar, Vector
 from optcontrol.integrate.state import EventKind
-from optcontrol.steppers.field import Field
 from optcontrol.systems.dynamics import SignalTerms
 
 if TYPE_CHECKING:
     import sympy as sp
 
 EventFunction: TypeAlias = Callable[[Scalar, Vector, SignalTerms], Scalar]
-Found: TypeAlias = Callable[[Mask, Scalar], None]
-
-_WIDEST, _FIRST, _NARROWEST = 2.0**-2, 2.0**-8, 2.0**-12  # windows, as fractions of the step
-_PROBE = (3 - math.sqrt(5)) / 2  # off centre, so that no symmetry hides a wiggle
-_NO_ROOT: Scalar = math.inf
-_RESOLUTION = 2.0**-50
-MOST_ROOTS_IN_A_STEP = int(1 / _NARROWEST) + 1
+ResetFunction: TypeAlias = Callable[[Scalar, Vector, SignalTerms], Vector]
+Reset: TypeAlias = "Mapping[Key, object] | Callable[..., StateLike]"
 
 
 @dataclass(frozen=True)
@@ -40,12 +31,45 @@ class Event:
     above, and 0 both. A relation such as `x > 1` happens when it becomes true. A terminal event
     ends its row, and `terminal=n` does so the n-th time. A zero at the very start is an event only
     with `at_start`, and then has the direction in which the condition leaves it.
+
+    `reset` changes the state each time, and the solve goes on. It is a dict from states to sympy
+    expressions, which all read the state before the event, or a callable `(t, y)` that returns the
+    new state. With a reset and a direction, `at_start` goes without saying.
+
+    >>> import sympy as sp, optcontrol as oc
+    >>> x, v = sp.symbols("x v")
+    >>> bounce = Event(x, direction=-1, reset={v: -v / 2})
+    >>> oc.solve(oc.ODE({x: v, v: -2}), (0, 2.6), [1, 0], events=bounce).t_events[0].round(9)
+    array([1. , 2. , 2.5])
     """
 
     condition: sp.Basic | Callable[..., ArrayLike]
     direction: int = 0
     terminal: int = False
     at_start: bool = False
+    reset: Reset | None = field(default=None, hash=False)
+    times: np.ndarray | None = field(default=None, kw_only=True, compare=False)
+    """Those of an event that `at` has made."""
+
+    @classmethod
+    def at(cls, times: ArrayLike, reset: Reset | None = None) -> Event:
+        """An event at given times: a list for all rows, or an array `(*batch, count)`.
+
+        A time at the start of the span counts, and one at its end does not, so that solves can
+        follow one another. An output at such a time has the state before the reset.
+        """
+        entries = np.ravel(times) if isinstance(times, list | tuple) else [times]
+        if any(getattr(x, "requires_grad", 0) or getattr(x, "free_symbols", 0) for x in entries):
+            raise ValueError(
+                "Event.at takes plain numbers. For a time that is a parameter or needs a gradient, "
+                "use oc.Event(t - time, direction=1, reset=...)."
+            )
+        table = np.sort(np.atleast_1d(to_host(times, "The times of an event")))
+        if np.isnan(table).any():
+            raise ValueError("The times of an event must be numbers, but one is NaN.")
+        if (twice := table[..., 1:][table[..., 1:] == table[..., :-1]]).size and twice[0] < np.inf:
+            raise ValueError(f"An event is given the time {twice[0]} twice. Use two events.")
+        return cls(_never, reset=reset, times=table)
 
     def __post_init__(self) -> None:
         if self.direction not in (-1, 0, 1):
@@ -56,10 +80,20 @@ class Event:
             raise ValueError(
                 f"An event's terminal is True, False or a count, not {self.terminal!r}."
             )
+        if not (self.reset is None or callable(self.reset) or isinstance(self.reset, Mapping)):
+            raise TypeError(
+                f"A reset is a dict {{state: new value}} or a callable (t, y), not {self.reset!r}."
+            )
 
     def kind(self) -> EventKind:
         """What a kernel needs to know about it, beside its condition."""
-        return EventKind(self.direction, int(self.terminal), bool(self.at_start))
+        return EventKind(
+            self.direction,
+            int(self.terminal),
+            bool(self.at_start),
+            self.reset is not None,
+            self.times is not None,
+        )
 
     @classmethod
     def of(cls, given: Event | sp.Basic | Callable[..., ArrayLike]) -> Event:
@@ -85,185 +119,6 @@ class Event:
         return given
 
 
-def find_events(
-    f: Field,
-    functions: Sequence[EventFunction],
-    kinds: Sequence[EventKind],
-    step: AcceptedStep,
-    t0: Scalar,
-    last_terms: SignalTerms,
-    sink: Sink,
-    occurrences: Scalar,
-) -> tuple[Mask, Scalar, Vector, Scalar]:
-    """Record the events in a step.
-
-    Return where one was terminal, the (t, y) that the step ends at, and the new `occurrences`.
-    Signs at the start are taken with the signals of the last step, so none changes unseen.
-    """
-    ops = f.ops
-
-    def point(fraction: Scalar) -> tuple[Scalar, Vector]:
-        """The end of the step exactly, so that the next one sees the same sign there."""
-        at_end = fraction >= 1
-        t = ops.where(at_end, step.t_new, step.t + fraction * step.h)
-        return t, ops.where(at_end, step.y_new, step.at(fraction))
-
-    def scan(index: int, limit: Scalar, found: Found | None, wanted: Scalar = 1.0) -> _Window:
-        def g(fraction: Scalar) -> Scalar:
-            return functions[index](*point(fraction), f.context.terms)
-
-        kind, first = kinds[index], functions[index](step.t, step.y, last_terms)
-        rounding = 1e-12 + 16 * 2.0**-52 * abs(t0) / (abs(step.h) + 1e-300)
-        earliest = -1.0 if kind.at_start else ops.where(step.t == t0, rounding, -1.0)
-        search = _Scan(ops, g, kind.direction, earliest, limit, found, wanted)
-        window = _Window(0.0, first, _FIRST)
-        if kind.at_start:
-            window = search.leave_zero(window, step.rows & (step.t == t0) & (first == 0))
-        return search.run(step.rows, window)
-
-    def record(index: int, rows: Mask, fraction: Scalar) -> None:
-        def write() -> tuple[()]:
-            t, y = point(ops.where(rows, fraction, 0.0))
-            sink.write(rows, [float(index), t], [y])
-            return ()
-
-        ops.when(rows, write, ())
-
-    terminal, place = {}, 1.0
-    for k, (_, count, _) in enumerate(kinds):
-        if count == 1:
-            terminal[k] = scan(k, 1.0, None).root
-        elif count:
-            digits = ops.floor(occurrences / place)
-            window = scan(k, 1.0, None, count - (digits - count * ops.floor(digits / count)))
-            terminal[k] = window.root
-            occurrences = occurrences + place * ops.where(window.root <= 1, 0.0, window.zeros)
-            place *= count
-    if place > 2**52:
-        raise ValueError("The product of the events' terminal counts must be below 2⁵².")
-    stop: Scalar = math.inf
-    for first in terminal.values():
-        stop = ops.minimum(stop, first)
-    for k in range(len(kinds)):
-        if kinds[k].terminal == 1:
-            record(k, (terminal[k] <= 1) & (terminal[k] <= stop + 1e-12), terminal[k])
-        else:
-            scan(k, ops.minimum(stop + 1e-12, 1.0), partial(record, k))
-    stopped = stop <= 1
-    end = ops.when(stopped, lambda: point(ops.minimum(stop, 1.0)), (step.t_new, step.y_new))
-    return stopped, *end, occurrences
-
-
-class _Window(NamedTuple):
-    start: Scalar
-    value: Scalar
-    width: Scalar
-    zeros: Scalar = 0.0
-    """The zeros found so far."""
-    root: Scalar = math.inf
-    """The zero that is looked for, once it is found."""
-
-
-class _Bracket(NamedTuple):
-    before: Scalar
-    after: Scalar
-    value_before: Scalar
-    value_after: Scalar
-    moved: Scalar
-    """How many times in a row the same end has moved: positive for `after`."""
-
-
-@dataclass(frozen=True)
-class _Scan:
-    """The zeros of g in (earliest, limit], in windows narrowed until g is nearly straight in each.
-
-    So crossings that are close together, and a bare graze through zero, are found too. Windows
-    start narrow and widen only while g stays straight, so that they do not alias an oscillation.
-    """
-
-    ops: Operations
-    g: Callable[[Scalar], Scalar]
-    direction: int
-    earliest: Scalar
-    limit: Scalar
-    found: Found | None
-    """Takes each zero. Without it, the scan stops at the one whose number is `wanted`."""
-    wanted: Scalar
-
-    def _count(self, window: _Window, rows: Mask, root: Scalar) -> tuple[Scalar, Scalar]:
-        """The window's `zeros` and `root` after a zero in these rows."""
-        if self.found:
-            self.found(rows, root)
-        where = self.ops.where
-        count = where(rows, window.zeros + 1, window.zeros)
-        return count, where(rows & (count == self.wanted), root, window.root)
-
-    def leave_zero(self, window: _Window, rows: Mask) -> _Window:
-        """Count the zero at the start of these rows, unless g leaves it in the wrong direction."""
-        ops = self.ops
-
-        def departure() -> Scalar:
-            near = self.g(_FIRST)
-            return ops.where(near == 0, self.g(1.0), near)
-
-        if self.direction:
-            rows = rows & (self.direction * ops.when(rows, departure, ZERO) >= 0)
-        return _Window(*window[:3], *self._count(window, rows, 0.0))
-
-    def run(self, rows: Mask, first: _Window) -> _Window:
-        ops = self.ops
-
-        def look(window: _Window, active: Mask) -> _Window:
-            start, a, width, _, _ = window
-            end = ops.minimum(start + width, 1.0)
-            middle, b = self.g(start + _PROBE * (end - start)), self.g(end)
-            bend = abs(middle - (a + _PROBE * (b - a)))
-            room = ops.maximum(0.4 * abs(b - a), ops.minimum(abs(a), abs(b)))
-            resolved = ops.invert(bend > 0.25 * room) | (width <= _NARROWEST)
-            rising, falling = (a < 0) & (b >= 0), (a > 0) & (b <= 0)
-            wanted = {1: rising, -1: falling, 0: rising | falling}[self.direction]
-            crossed = active & resolved & wanted
-            bracket = _Bracket(start, end, a, b, 0.0)
-            root = ops.when(crossed, lambda: self._refine(bracket, crossed), _NO_ROOT)
-            counts = crossed & (root > self.earliest) & (root <= self.limit)
-            zeros = self._count(window, counts, root)
-            growth = ops.where(bend > room / 64, ops.where(bend > room / 16, 1.0, 1.5), 3.0)
-            onward = _Window(end, b, ops.minimum(growth * width, _WIDEST), *zeros)
-            narrower = window._replace(width=ops.maximum(0.5 * width, _NARROWEST))
-            return ops.select(active, ops.select(resolved, onward, narrower), window)
-
-        def unfinished(window: _Window) -> Mask:
-            return rows & (window.start < self.limit) & (bool(self.found) | (window.root > 1))
-
-        return ops.while_loop(unfinished, look, first)
-
-    def _refine(self, bracket: _Bracket, rows: Mask) -> Scalar:
-        """False position with the Illinois rule, and bisection if one end keeps moving."""
-        ops = self.ops
-
-        def narrow(bracket: _Bracket, active: Mask) -> _Bracket:
-            before, after, a, b, moved = bracket
-            share = ops.where(abs(moved) < 3, abs(a) / (abs(a) + abs(b)), 0.5)
-            share = ops.where(share < 1, share, 0.5)
-            margin = 0.25 * _RESOLUTION
-            x = ops.where(
-                active,
-                ops.clip(before + share * (after - before), before + margin, after - margin),
-                0.0,
-            )
-            value = self.g(x)
-            crossed = ops.select(a < 0, value >= 0, value <= 0)
-            earlier = _Bracket(
-                before, x, ops.where(moved > 0, 0.5 * a, a), value, ops.maximum(moved, 0.0) + 1
-            )
-            later = _Bracket(
-                x, after, value, ops.where(moved < 0, 0.5 * b, b), ops.minimum(moved, 0.0) - 1
-            )
-            return ops.select(active, ops.select(crossed, earlier, later), bracket)
-
-        def wide(bracket: _Bracket) -> Mask:
-            return (
-                rows & (bracket.after - bracket.before > _RESOLUTION) & (bracket.value_after != 0)
-            )
-
-        return ops.while_loop(wide, narrow, bracket).after
+def _never(t: object, y: object) -> float:
+    """The condition of an event at given times."""
+    return 1.0

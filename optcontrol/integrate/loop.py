@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
-from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
+from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
 from optcontrol.integrate.chatter import ChatterWatch
 from optcontrol.integrate.controller import (
     TIME_ROUNDING,
     AdaptiveSteps,
     Attempt,
     FixedSteps,
+    Verdict,
     trusted_growth,
 )
-from optcontrol.integrate.events import EventFunction, find_events
+from optcontrol.integrate.event_search import EventSearch
+from optcontrol.integrate.events import EventFunction, ResetFunction
 from optcontrol.integrate.quiet import QuietWatch
-from optcontrol.integrate.recorder import AcceptedStep, Recorder
+from optcontrol.integrate.recorder import Recorder
+from optcontrol.integrate.resets import Outcome, Resets
 from optcontrol.integrate.state import (
     EVENT,
     FINISHED,
     NOT_FINITE_AT_START,
     POLE,
     RUNNING,
+    SLIDES,
     STEP_TOO_SMALL,
     TOO_MANY_STEPS,
+    ZENO,
     Carry,
     LoopSettings,
     Plan,
@@ -33,35 +38,28 @@ from optcontrol.integrate.state import (
     Progress,
 )
 from optcontrol.integrate.stiffness import stiffness_watch
+from optcontrol.integrate.timeline import Segment, Timeline
 from optcontrol.integrate.tolerance import ScaledTolerance
-from optcontrol.integrate.tunnelling import BarrierWatch
-from optcontrol.steppers.base import Step, Stepper
+from optcontrol.nonsmooth.crossings import Crossing, Crossings, Switches
+from optcontrol.nonsmooth.functions import GraphFunction
+from optcontrol.nonsmooth.guard import Guard
+from optcontrol.nonsmooth.modes import GraphSwitches
+from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.field import Context, Field
+from optcontrol.steppers.path import Path
 from optcontrol.steppers.wrappers import Interpolating, StepDoubling
-from optcontrol.systems.divergence import APPROACH, closest, diverges
-from optcontrol.systems.dynamics import Dynamics, SignalTerms
+from optcontrol.systems.dynamics import Dynamics, GraphDynamics
 
-
-class _Segment(NamedTuple):
-    """A stretch of the span in which the field is smooth."""
-
-    low: Scalar
-    high: Scalar
-    end: Scalar
-    terms: SignalTerms
-
-
-def _as_near_as_possible(ops: Operations, progress: Progress, segment: _Segment) -> Mask:
-    """Whether a row is at the end of its segment, or near it with steps that rounding stalls."""
-    size = ops.maximum(abs(segment.end), ops.minimum(segment.high - segment.low, 1.0))
-    return abs(segment.end - progress.t) <= ops.where(progress.strain > 0, 1e-6, 1e-12) * size
+_MOST_PILED = 40.0  # switches in a row with no time between them. Each is placed twice as far on.
+_RETREAT, _REGROWTH = 0.25, 3.0  # of the limit that the guard sets on the steps
 
 
 def equip(stepper: Stepper, plan: Plan) -> Stepper:
     """Add what the plan needs and the stepper may lack."""
     if plan.may_double:
         stepper = StepDoubling(stepper)
-    return Interpolating(stepper) if plan.dense or plan.events else stepper
+    searched = any(not kind.timed for kind in plan.events)
+    return Interpolating(stepper) if plan.dense or searched else stepper
 
 
 class Loop:
@@ -76,57 +74,72 @@ class Loop:
         settings: LoopSettings,
         ports: Ports,
         y0: Vector,
+        resets: Sequence[ResetFunction | None] = (),
+        switches: Switches | None = None,
     ) -> None:
+        """`switches` are those of a field that is not a graph."""
         self.ops = ops = dynamics.ops
-        self.events, self.stepper, self.plan = events, stepper, plan
+        self.conditions, self.stepper, self.plan = events, stepper, plan
         self.settings, self.ports = settings, ports
         t0, t1, traits = settings.t0, settings.t1, stepper.traits
-        self.direction = ops.where(t1 < t0, -1.0, 1.0)
-        self.span = _Segment(ops.minimum(t0, t1), ops.maximum(t0, t1), t1, ())
+        self.timeline = Timeline(ops, plan, settings, ports.segments)
+        direction = self.timeline.direction
         self.context = Context(
-            settings.rtol, settings.atol, plan.adaptive, ops.tally(), y0, *self.span[:2]
+            settings.rtol, settings.atol, plan.adaptive, ops.tally(), y0, *self.timeline.span[:2]
         )
         self.context.rtols, self._implicit = settings.rtols, traits.implicit
         if traits.implicit:
             self.context.jacobians, self.context.factorizations = ops.tally(), ops.tally()
-        self.f = Field(dynamics, self.context, traits.semilinear)
+
+        rates = None
+        if plan.locates and not switches and isinstance(dynamics, GraphDynamics):
+            switches = own = GraphSwitches.of(dynamics, plan.slides)
+            rates = own.rates if own else GraphFunction(dynamics, dynamics.equations.own_rates)
+        self.f = Field(switches.dynamics if switches else dynamics, self.context, traits.semilinear)
+        self.crossings = Crossings(self.f, switches, traits.order) if switches else None
+        self.guard = rates and Guard(self.f, rates, t0, t1)
+        self.timeline.open |= bool(self.guard and self.guard.has_poles)
+        self.resets = Resets(self.f, events, resets, self.crossings)
+        self.events = EventSearch(self.f, events, plan.events, self.resets, ports.events, t0)
+        watches_graph = self.events and any(isinstance(g, GraphFunction) for g in events)
+        self._needs_hull = bool(
+            watches_graph or (rates and (switches or (self.guard and plan.adaptive)))
+        )
+
         order = traits.error_order or traits.order
         self.tolerance = ScaledTolerance(self.f, settings) if plan.scale_atol else None
         self.stiffness = stiffness_watch(ops, settings, plan, traits)
         eager = plan.adaptive and dynamics.calls_python
         self.chatter = ChatterWatch(self.f, settings, plan, events) if eager else None
-        blind = plan.adaptive and dynamics.opaque
-        self.watch = QuietWatch(self.f, settings, trusted_growth(order)) if blind else None
-        barriers = dynamics.barriers if plan.adaptive else ()
-        self.barriers = BarrierWatch(self.f, barriers, t0, traits.a_stable) if barriers else None
+        self.watch = QuietWatch(self.f, settings, trusted_growth(order)) if eager else None
         self.controller = (
-            AdaptiveSteps(self.f, settings, self.direction, order, self.watch)
+            AdaptiveSteps(self.f, settings, direction, order, self.watch)
             if plan.adaptive
-            else FixedSteps(self.f, settings, self.direction)
+            else FixedSteps(self.f, settings, direction)
         )
-        self.recorder = Recorder(ops, plan, ports, self.direction, self.controller.slack())
+        self.recorder = Recorder(ops, plan, ports, direction, self.controller.slack())
 
     def start(self, progress: Progress) -> Carry:
         """Set the running rows off from where they stand."""
         ops, running = self.ops, progress.status == RUNNING
-        segment = self._segment(progress.segment)
-        self._enter(segment, 0.0)
-        memory = self.stepper.start(self.f, progress.t, progress.y)
-        slope = partial(self.stepper.slope, self.f, progress.t, progress.y, memory)
-        scaled = self.tolerance.start(progress) if self.tolerance else progress
-        started = self.controller.start(scaled, segment.end, slope)
-        status = ops.where(progress.t == self.settings.t1, FINISHED, started.status)
+        segment, t, y = self.timeline[progress.segment], progress.t, progress.y
+        self.timeline.enter(self.context, segment, 0.0)
+        untouched, over = running & (progress.evaluations == 0), t == self.settings.t1
+        self.recorder.record_point(untouched, t, y)
+        output = self.recorder.record_state(running, progress.output, t, y)
+        y = self._at_given_times(untouched & ops.invert(over), segment, t, y)
+        modes = self.crossings.restart(t, y) if self.crossings else ()
+        memory = self.stepper.start(self.f, t, y)
+        started = progress._replace(y=y)
+        started = self.tolerance.start(started) if self.tolerance else started
+        slope = partial(self.stepper.slope, self.f, t, y, memory)
+        started = self.controller.start(started, segment.end, slope)
+        status = ops.where(over, FINISHED, started.status)
         if self.plan.check:
-            status = ops.where(ops.finite(progress.y), status, NOT_FINITE_AT_START)
-        if self.plan.keep_steps:
-            untouched = running & (progress.evaluations == 0)
-            ops.when(untouched, lambda: self.recorder.record_start(untouched, progress), ())
-        started = started._replace(
-            status=status,
-            output=self.recorder.record_state(running, progress.output, progress.t, progress.y),
-            evaluations=progress.evaluations + self.context.calls.take(),
-        )
-        return Carry(ops.select(running, started, progress), memory)
+            status = ops.where(ops.finite(y), status, NOT_FINITE_AT_START)
+        evaluations = progress.evaluations + self.context.calls.take()
+        started = started._replace(status=status, output=output, evaluations=evaluations)
+        return Carry(ops.select(running, started, progress), memory, modes)
 
     def advance(self, carry: Carry, may_go_on: Callable[[], Mask]) -> Carry:
         """Step until every row has ended, or `may_go_on` says to pause."""
@@ -134,76 +147,90 @@ class Loop:
             lambda carry: (carry.progress.status == RUNNING) & may_go_on(), self._attempt, carry
         )
 
-    def _segment(self, index: Scalar) -> _Segment:
-        if not self.plan.has_segments:
-            return self.span
-        ops, (low, high, *terms) = self.ops, self.ports.segments.read(index)
-        low, high = ops.maximum(low, self.span.low), ops.minimum(high, self.span.high)
-        return _Segment(low, high, ops.where(self.direction > 0, high, low), terms)
-
-    def _enter(self, segment: _Segment, h: Scalar) -> None:
-        """Keep the field a hair inside the segment, so that it never sees across a jump."""
-        if self.plan.has_segments:
-            context, hair = self.context, 1e-13 * abs(h) + 1e-300
-            context.earliest = segment.low + (TIME_ROUNDING * abs(segment.low) + hair)
-            context.latest = segment.high - (TIME_ROUNDING * abs(segment.high) + hair)
-            context.terms = segment.terms
-
     def _attempt(self, carry: Carry, active: Mask) -> Carry:
-        ops, (before, memory) = self.ops, carry
-        segment = self._segment(before.segment)
+        ops, (before, memory, modes) = self.ops, carry
+        segment = self.timeline[before.segment]
+        if self.crossings:
+            self.crossings.use(modes)
         if self.tolerance:
             self.tolerance.use(before)
         attempt = self.controller.propose(before, segment.end)
-        if self.plan.has_poles:
-            there = _as_near_as_possible(ops, before, segment)
-            barred = self._ends_at_pole(segment, before.y, active & (attempt.lands | there))
-            half = before.t + attempt.h / 2  # so the outputs and events before the pole are found
-            attempt = ops.select(barred, Attempt(half - before.t, half, False), attempt)
-        self._enter(segment, attempt.h)
+        if self.guard:
+            t_new = before.t + self.timeline.direction * before.limit
+            limited = Attempt(t_new - before.t, t_new, False)
+            attempt = ops.select(before.limit < 0.99 * abs(attempt.h), limited, attempt)
+        self.timeline.enter(self.context, segment, attempt.h)
         if not self.plan.has_segments:  # a tableau may have nodes outside its step
             self.context.reach = 0.01 * abs(attempt.h) + 2 * TIME_ROUNDING * abs(attempt.t_new)
-        h = ops.like_state(ops.where(active, attempt.h, 0.0))
-        step = self.stepper.resume(self.f, before.t, before.y, h, memory)
+        advance = partial(self.stepper.resume, self.f, before.t, before.y, memory=memory)
+        step = advance(ops.like_state(ops.where(active, attempt.h, 0.0)))
         sound = step.success & ops.finite(step.y) if self.plan.check else True
         if self.tolerance and step.error is not None:  # it is read twice
             step = step._replace(error=step.local_error())
         verdict = self.controller.judge(before, attempt, step, sound)
         slope = partial(self.stepper.slope, self.f, before.t, before.y, memory)
-        if self.barriers:
-            verdict = self.barriers.review(verdict, before, attempt, step.y, slope)
         if self.watch:
             dt = self.watch.after(before, attempt.h, step.y, slope, verdict.accepted, verdict.dt)
             verdict = verdict._replace(dt=dt)
 
-        status = verdict.status
+        end = attempt.t_new, ops.like_state(step.y)
+        path = Path(ops, active, before.t, before.y, attempt.h, *end, step, advance, self.f.scale)
+        path, limit, crossing = path.with_hull() if self._needs_hull else path, before.limit, None
+        if self.guard:
+            verdict, limit = self._guarded(self.guard, before, path, verdict)
+        if self.crossings:
+            soonest = 2.0**-52 * ops.exp(math.log(2) * before.pileup)
+            crossing = self.crossings.first(path._replace(rows=active & verdict.accepted), soonest)
+            if self.plan.adaptive:
+                retry = Verdict(False, RUNNING, abs(attempt.h) / 2, before.ideal, before.strain)
+                verdict = ops.select(crossing.poor > 0, retry, verdict)
+
+        judged = self._judged(before, verdict)._replace(limit=limit)
+        if self.tolerance:
+            judged = self.tolerance.after(before, judged, verdict.accepted, step, slope)
+        if self.chatter:
+            judged = self.chatter.review(before, judged)
+        carry = Carry(ops.select(active, judged, before), memory, modes)
+        path = path._replace(rows=active & verdict.accepted)
+        after = ops.when(
+            path.rows, lambda: self._accept(carry, path, attempt.lands, crossing), carry
+        )
+        return after._replace(progress=self._count_work(after.progress, active))
+
+    def _guarded(
+        self, guard: Guard, before: Progress, path: Path, verdict: Verdict
+    ) -> tuple[Verdict, Scalar]:
+        """The verdict after the guard's, and the limit on the next step."""
+        ops, rows = self.ops, path.rows
+        checked = path._replace(rows=rows & verdict.accepted) if self.plan.adaptive else path
+        rejected = guard.rejects(checked, self.settings.min_step)
+        limit = ops.where(verdict.accepted, _REGROWTH * before.limit, before.limit)
+        retry = Verdict(False, RUNNING, before.dt, before.ideal, before.strain)
+        verdict = ops.select(rejected, retry, verdict)
+        if guard.has_poles:
+            pole = guard.at_pole(path, rejected)
+            verdict = ops.select(pole, retry._replace(status=POLE), verdict)
+        return verdict, ops.where(rejected, _RETREAT * abs(path.h), limit)
+
+    def _judged(self, before: Progress, verdict: Verdict) -> Progress:
+        ops, status = self.ops, verdict.status
         if self.plan.has_min_step:
             shortest = self.settings.min_step
-            stuck = ops.invert(verdict.accepted) & (before.dt <= shortest)
+            stuck = ops.invert(verdict.accepted) & (
+                ops.minimum(before.dt, before.limit) <= shortest
+            )
             status = ops.where(stuck, STEP_TOO_SMALL, status)
             verdict = verdict._replace(dt=ops.maximum(verdict.dt, shortest))
         if self.stiffness:
             status = self.stiffness.after_attempt(before, verdict, status)
-        if self.plan.has_poles:
-            status = ops.where(barred & (there | (status < 0)), POLE, status)
         exhausted = before.steps + before.rejected + 1 >= self.settings.max_steps
-        judged = before._replace(
+        return before._replace(
             status=ops.where(exhausted, TOO_MANY_STEPS, status),
             rejected=ops.where(verdict.accepted, before.rejected, before.rejected + 1),
             dt=verdict.dt,
             ideal=verdict.ideal,
             strain=verdict.strain,
         )
-        if self.tolerance:
-            judged = self.tolerance.after(before, judged, verdict.accepted, step, slope)
-        if self.chatter:
-            judged = self.chatter.review(before, judged)
-        carry = Carry(ops.select(active, judged, before), memory)
-        accepted = active & verdict.accepted
-        after, memory = ops.when(
-            accepted, lambda: self._accept(carry, accepted, attempt, step), carry
-        )
-        return Carry(self._count_work(after, active), memory)
 
     def _count_work(self, progress: Progress, rows: Mask) -> Progress:
         where, context = self.ops.where, self.context
@@ -217,70 +244,105 @@ class Loop:
             + where(rows, context.factorizations.take(), 0.0),
         )
 
-    def _accept(self, carry: Carry, accepted: Mask, attempt: Attempt, step: Step) -> Carry:
-        ops, plan, progress = self.ops, self.plan, carry.progress
-        t, y = attempt.t_new, ops.like_state(step.y)
+    def _accept(self, carry: Carry, path: Path, lands: Mask, crossing: Crossing | None) -> Carry:
+        """Go to the end of a step, or to the first switch, reset or terminal event in it."""
+        ops, progress, aim = self.ops, carry.progress, path.t_new
         if self.stiffness:
-            progress = self.stiffness.after_step(progress, t, step)
+            progress = self.stiffness.after_step(progress, aim, path.step)
+        if self.plan.dense:
+            path = path.with_polynomial()
+        crossed: Mask = False
+        if crossing:
+            crossed = crossing.share <= 1
+            path = path._replace(
+                t_new=crossing.t, y_new=crossing.y, last=ops.minimum(crossing.share, 1.0)
+            )
+        end = Outcome(path.t_new, path.y_new, path.y_new, progress.occurrences)
+        if self.events:
+            end = self.events(path, progress, self.timeline.last_terms(progress))
+            crossed = crossed & (end.share > 1)
+        t, reset = end.t, end.reset > 0 if self.resets else False
         status = ops.where(t == self.settings.t1, FINISHED, progress.status)
+        status = ops.where(end.ended > 0, EVENT, status)
+        progress = progress._replace(status=status, occurrences=end.occurrences)
 
-        def shorter(h: Scalar) -> Vector:
-            return self.stepper.resume(self.f, progress.t, progress.y, h, carry.memory).y
-
-        taken = AcceptedStep(
-            ops, accepted, progress.t, progress.y, attempt.h, t, y, step, shorter, self.f.scale
-        )
-        if plan.dense or plan.events:
-            taken = taken.with_polynomial()
-        if plan.events:
-            before, t0, sink = self._last_terms(progress), self.settings.t0, self.ports.events
-            stopped, t, y, occurrences = find_events(
-                self.f, self.events, plan.events, taken, t0, before, sink, progress.occurrences
-            )
-            progress = progress._replace(occurrences=occurrences)
-            status = ops.where(stopped, EVENT, status)
-        output = self.recorder.record_step(taken, progress.output, t, y)
+        no_time = abs(t - path.t) <= 4 * TIME_ROUNDING * ops.maximum(abs(t), abs(path.h))
+        counts = ops.invert(crossed & no_time & (t != aim)) if crossing else True
+        self.recorder.record_point(path.rows & counts, t, end.reached)
+        self.recorder.record_point(path.rows & reset, t, end.y)
         progress = progress._replace(
-            t=t, y=y, status=status, steps=progress.steps + 1, output=output
+            output=self.recorder.record_step(path, progress.output, t, end.reached),
+            steps=ops.where(counts, progress.steps + 1, progress.steps),
         )
-        carry = Carry(progress, step.memory)
-        if not plan.has_segments:
-            return carry
-        crossing = accepted & attempt.lands & (t != self.settings.t1) & (status != EVENT)
-        return ops.when(crossing, lambda: self._cross(progress, crossing, attempt.h), carry)
+        if self.events and self.plan.adaptive:
+            dt = ops.where(end.crowded > 0, ops.minimum(progress.dt, abs(path.h)), progress.dt)
+            progress = progress._replace(dt=dt)
+        if crossing or self.resets:
+            progress = self._after_cut(progress, path, end, crossed, reset)
+        after = Carry(progress._replace(t=t, y=end.y), path.step.memory, carry.modes)
+        landed = self.plan.has_segments and lands & (t == aim) & (t != self.settings.t1)
+        going_on = path.rows & ops.invert(end.ended > 0)
 
-    def _last_terms(self, progress: Progress) -> SignalTerms:
-        """The pieces of the signals in the step that ended here."""
-        if not self.context.terms:
-            return ()
-        ops, index, t = self.ops, progress.segment, progress.t
-        segment = self._segment(index)
-        entering = ((t == segment.low) | (t == segment.high)) & (t != segment.end)
-        earlier = ops.where(entering & (t != self.settings.t0), index - self.direction, index)
-        return self._segment(earlier).terms
+        def restart() -> Carry:
+            marks = crossing and crossing.marks
+            return self._restart(after, path.h, going_on & landed, going_on & crossed, marks, reset)
 
-    def _cross(self, progress: Progress, crossing: Mask, h: Scalar) -> Carry:
-        """Move on to the next segment, where what the stepper remembers no longer holds."""
-        ops = self.ops
-        if self.plan.has_poles:  # the last step may have entered the branch that has it
-            barred = self._ends_at_pole(self._segment(progress.segment), progress.y, crossing)
-            progress = progress._replace(status=ops.where(barred, POLE, progress.status))
-        index = ops.where(crossing, progress.segment + self.direction, progress.segment)
-        self._enter(self._segment(index), h)
-        memory = self.stepper.start(self.f, progress.t, progress.y)
-        return Carry(progress._replace(segment=index), memory)
+        return ops.when(going_on & (landed | crossed | reset), restart, after)
 
-    def _ends_at_pole(self, segment: _Segment, y: Vector, rows: Mask) -> Mask:
-        """In which of these rows the field at y diverges there. The span's ends never count."""
-        ops, end, rate = self.ops, segment.end, self.f.dynamics.rate
+    def _after_cut(
+        self, progress: Progress, path: Path, end: Outcome, crossed: Mask, reset: Mask
+    ) -> Progress:
+        """Choose the next step where one was cut short, and end the rows whose cuts pile up."""
+        ops, t = self.ops, end.t
+        soonest = 2.0**-51 * ops.exp(math.log(2) * ops.maximum(progress.pileup, 12.0))
+        piled = (abs(t - path.t) <= 256 * TIME_ROUNDING * abs(t)) | (end.piled > 0)
+        piled = (piled & (crossed | reset)) | (crossed & (path.last <= soonest))
+        weight = ops.where(reset, _MOST_PILED / (4 + len(self.conditions)), 1.0)
+        pileup = ops.where(piled, progress.pileup + weight, 0.0)
+        status = ops.where(pileup > _MOST_PILED, ZENO, progress.status)
+        shortened = self.controller.after_cut(progress, t, path.h)
+        return ops.select(crossed | reset, shortened, progress)._replace(
+            pileup=pileup, status=status
+        )
 
-        def look() -> Scalar:
-            step = closest(ops, end, segment.high - segment.low)
-            earlier, later = (
-                diverges([rate(end + side * k * step, y, segment.terms) for k in APPROACH])
-                for side in (-1.0, 1.0)
-            )
-            return ops.flag(earlier | later, y)
+    def _restart(
+        self,
+        carry: Carry,
+        h: Scalar,
+        landed: Mask,
+        crossed: Mask,
+        marks: Vector | None,
+        reset: Mask,
+    ) -> Carry:
+        """Go on past a switch, a reset or a breakpoint, where the stepper's memory fails."""
+        ops, crossings, (progress, _, modes) = self.ops, self.crossings, carry
+        t, y, status, index = progress.t, progress.y, progress.status, progress.segment
+        if crossings and marks is not None:
+            cross = partial(crossings.cross, t, y, marks, progress.steps == 0)
+            y, modes, sticks = ops.when(crossed, cross, (y, modes, ZERO))
+            if not self.plan.slides:
+                status = ops.where((sticks > 0) & (status >= RUNNING), SLIDES, status)
+        if self.plan.has_segments:
+            index = ops.where(landed, index + self.timeline.direction, index)
+            self.timeline.enter(self.context, segment := self.timeline[index], h)
+            y = self._at_given_times(landed, segment, t, y)
+            reset = reset | (landed & bool(segment.terms or segment.due))
+        if crossings:
+            modes = crossings.use(ops.when(reset, partial(crossings.restart, t, y), modes))
+        progress = progress._replace(y=y, status=status, segment=index)
+        return Carry(progress, self.stepper.start(self.f, t, y), modes)
 
-        margin = ops.minimum(end - self.span.low, self.span.high - end)
-        return ops.when(rows & (margin > 2 * TIME_ROUNDING * abs(end)), look, 0.0) > 0
+    def _at_given_times(self, entering: Mask, segment: Segment, t: Scalar, y: Vector) -> Vector:
+        """The state after the events that are due as these rows enter a segment."""
+
+        def happen(k: int, rows: Mask, y: Vector) -> Vector:
+            self.ports.events.write(rows, [float(k), t], [y])
+            if not self.plan.events[k].resets:
+                return y
+            self.recorder.record_point(rows, t, y := self.resets.at_time(k, t, y))
+            return y
+
+        for k, due in zip(self.timeline.timed, segment.due, strict=True):
+            rows = entering & (t == due)
+            y = self.ops.when(rows, partial(happen, k, rows, y), y)
+        return y

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
 from optcontrol._core.naming import unknown
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.state import Plan
+from optcontrol.integrate.run import Run
+from optcontrol.integrate.state import SLIDES, Plan
 from optcontrol.integrate.stiffness import TIGHT
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import STEPPERS, get_stepper
@@ -41,3 +42,11 @@ def stages(problem: Problem) -> Iterator[Stage]:
 def methods_used(problem: Problem, names: Sequence[str]) -> tuple[str, ...]:
     """One trajectory lists its steppers in order. The rows of a batch differ, so it names each."""
     return tuple(dict.fromkeys(names) if problem.model.layout.batch else names)
+
+
+def sliding_if_needed(drive: Callable[[Problem], Run], problem: Problem) -> Run:
+    """Run a problem, and again with Filippov's field if a row sticks to a surface."""
+    run = drive(problem)
+    if (run.status.item() if len(run.status) == 1 else run.status.max(initial=0)) != SLIDES:
+        return run
+    return drive(problem._replace(plan=problem.plan._replace(slides=True)))

@@ -39,7 +39,8 @@ class SpecializedDriver(EagerDriver):
         plain = STEPPERS.get(stage.name) is stage.stepper and not (
             traits.splitting or traits.semilinear
         )
-        if single and plain and not show:
+        resets = any(kind.resets or kind.timed for kind in stage.plan.events)
+        if single and plain and not (show or resets):
             dynamics, events = self.functions()
             if type(dynamics) is CallableDynamics:
                 settings = self.problem.settings

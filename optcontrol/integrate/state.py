@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from optcontrol._core.errors import Status
 from optcontrol._core.types import Floats
 from optcontrol.backends.operations import Scalar, Sink, Table, Vector
 
-# Inside the loop every number is a float, and a row can also be under way, or be waiting for
-# `auto`'s other stepper.
-FINISHED, EVENT, NOT_FINITE_AT_START, STEP_FAILED, STEP_TOO_SMALL, TOO_MANY_STEPS, POLE = map(
+# Inside the loop every number is a float. A row can also be under way, be waiting for `auto`'s
+# other stepper, or have stuck to a surface under a plan that does not slide.
+FINISHED, EVENT, NOT_FINITE_AT_START, STEP_FAILED, STEP_TOO_SMALL, TOO_MANY_STEPS, POLE, ZENO = map(
     float, Status
 )
-RUNNING, HAND_OVER = 2.0, 3.0
+RUNNING, HAND_OVER, SLIDES = 2.0, 3.0, 4.0
 
 
 class EventKind(NamedTuple):
@@ -22,6 +23,8 @@ class EventKind(NamedTuple):
     direction: int
     terminal: int
     at_start: bool
+    resets: bool
+    timed: bool
 
 
 class Plan(NamedTuple):
@@ -41,8 +44,10 @@ class Plan(NamedTuple):
     """Rows that this stepper does not suit are handed over to the other one."""
     check: bool = True
     """A state that is not finite is a failure. Checking makes a GPU synchronise."""
-    has_poles: bool = False
-    """The field may have a pole at the end of a segment."""
+    locates: bool = True
+    """The loop locates the field's switches, and guards against its narrow features."""
+    slides: bool = False
+    """The field is Filippov's. That is dearer, so a solve takes it only once a row has stuck."""
     has_min_step: bool = False
     has_rtols: bool = False
 
@@ -106,6 +111,10 @@ class Progress(NamedTuple):
     """How many checks in a row have found it chattering across a jump."""
     strain: Scalar = 0.0
     """The work spent here on steps too short to move the time."""
+    limit: Scalar = math.inf
+    """The guard's, on the length of the next step."""
+    pileup: Scalar = 0.0
+    """A weighted count of the switches and resets in a row that had no time between them."""
     occurrences: Scalar = 0.0
     """How often each event with a count has happened, as the digits of a mixed-radix number."""
     y: Any = None
@@ -120,13 +129,15 @@ SCALARS = Progress._fields.index("y")
 class Carry(NamedTuple):
     progress: Progress
     memory: Any
+    modes: tuple[Vector, ...] = ()
+    """Those of the field's switches."""
 
 
 class Ports(NamedTuple):
     """The tables that the loop reads and the sinks that it writes, as far as the plan has them."""
 
     segments: Table
-    """Rows (from, to, signal terms…), in ascending time."""
+    """Rows (from, to, signal terms…, times of events…), in ascending time."""
     times: Table
     """The output times in the order of integration, then NaN."""
     grid: Sink

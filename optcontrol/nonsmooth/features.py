@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from optcontrol.graph.bounds import Bounds
-from optcontrol.graph.intervals import Interval, lesser
+from optcontrol.graph.derivatives import along
+from optcontrol.graph.intervals import Interval, lesser, of_choice
 from optcontrol.graph.nodes import FALSE, STRUCTURAL, ZERO, Node, apply, as_node, broadcast, where
 from optcontrol.graph.table import OPERATIONS
 from optcontrol.graph.traversal import dependents, ordered, with_arguments
@@ -34,6 +35,16 @@ def suspects(outputs: Sequence[Node], bounds: Bounds) -> list[Node]:
     return [x for x in found if x is not FALSE]
 
 
+def _steep_arguments(node: Node) -> Sequence[Node]:
+    if node.op in OPERATIONS and OPERATIONS[node.op].steep:
+        return node.args
+    return node.args[1:] if node.op == "div" else ()
+
+
+def _is_stair(node: Node) -> bool:
+    return node.op == "fmod" or (node.op in OPERATIONS and bool(OPERATIONS[node.op].cell))
+
+
 def _is_steep(node: Node, bounds: Bounds) -> Node:
     rule = OPERATIONS[node.op].steep if node.op in OPERATIONS else None
     args = list(map(bounds, node.args)) if rule else []
@@ -46,11 +57,23 @@ class Features(Bounds):
     To find `zeros`, every turn and corner counts too, since a narrow dip may cross a level.
     """
 
-    def __init__(self, points: Mapping[Node, Sequence[Node]], zeros: bool = False) -> None:
-        super().__init__(points, path=True)
+    def __init__(
+        self, points: Mapping[Node, Sequence[Node]], zeros: bool = False, path: bool = True
+    ) -> None:
+        super().__init__(points, path)
+        self._chord = {x: self.fixed(values[-1] - values[0]) for x, values in points.items()}
+        self._sums: set[Node] = set()
         self._zeros, self._states = zeros, {x.start for x in points} - {TIME}
         self._hidden: dict[Node, Node] = {}
         self._removable: dict[Node, Node] = {}
+
+    def __call__(self, node: Node) -> Interval:
+        if self._path and node not in self._known:
+            steep = (
+                x for y in ordered([node], self._known.__contains__) for x in _steep_arguments(y)
+            )
+            self._sums |= {x for y in steep for x in factors(y) if x.op in ("add", "sub")}
+        return super().__call__(node)
 
     def ends(self, node: Node) -> tuple[Node, Node]:
         return self.at(node, 0), self.at(node, -1)
@@ -60,10 +83,23 @@ class Features(Bounds):
         return self(node).width <= 1.5 * abs(last - first)
 
     def _bounded(self, node: Node, args: list[Interval]) -> Interval:
-        """A quotient such as x / (1 − exp(−x)) is as mild as its ends show, even through 0/0."""
         plain = super()._bounded(node, args)
-        if node.op != "div" or args[0].is_point or args[1].is_point:
+        if any(x.is_point for x in args) or node in self._linear:
             return plain
+        if node in self._sums:
+            return self._without_slack(node, plain)
+        return self._of_quotient(node, plain) if node.op == "div" else plain
+
+    def _without_slack(self, node: Node, plain: Interval) -> Interval:
+        """Terms that cancel have wide bounds. A sum that is monotonic lies between its samples."""
+        if any((x.boolean or _is_stair(x)) and not self(x).is_point for x in ordered(node.args)):
+            return plain
+        self._known[node] = plain  # its slope may be written with it
+        low, high = self(along([node], self._chord)[0])
+        return of_choice(Interval(*[low * high > 0] * 2), self._sampled(node), plain)
+
+    def _of_quotient(self, node: Node, plain: Interval) -> Interval:
+        """One such as x / (1 − exp(−x)) is as mild as its ends show, even through 0/0."""
         above, below = (x in dependents([x], self._states) for x in node.args)
         if above and not below:  # one solution of x′ = x/t passes t = 0, but so do all the others
             return plain
@@ -71,14 +107,13 @@ class Features(Bounds):
         mild = abs(last - first) <= lesser(abs(first), abs(last))
         mild &= self._is_monotonic(node.args[0]) & self._is_monotonic(node.args[1])
         self._removable[node] = mild
-        pairs = zip(Interval.around([first, last]), plain, strict=True)
-        return Interval(*(where(mild, *pair) for pair in pairs))
+        return of_choice(Interval(mild, mild), Interval.around([first, last]), plain)
 
     def _is_narrow(self, node: Node) -> Node:
         """Whether the operation itself may have a narrow feature here."""
         if node.op == "div" and not (x := self(node.args[1])).is_point:
             least = lesser(*map(abs, self.ends(node.args[1])))
-            steep = (_DIP * x.nearest < least) | (x.farthest > _SWEEP * x.nearest)
+            steep = (2 * x.nearest < least) | (x.farthest > _SWEEP * x.nearest)
             return steep & ~self._removable.get(node, FALSE)
         return _is_steep(node, self) | (self._turns(node) if self._zeros else FALSE)
 
@@ -90,14 +125,14 @@ class Features(Bounds):
             return self(args[0]).low ^ self(args[0]).high
         if node.op == "mul" and args[0] is args[1]:
             return self(args[0]).straddles_zero
-        if operation.cell or node.op == "fmod":
+        if _is_stair(node):
             stair = node if operation.cell else apply("trunc", args[0] / args[1])
             return self(stair).width > 0
         return self(operation.surface(*args)).straddles_zero if operation.branch else FALSE
 
     def hidden(self, output: Node) -> Node:
         """A bound on the part of its variation that comes of narrow features."""
-        known = self._hidden
+        known, _ = self._hidden, self(output)
         for node in ordered([output], known.__contains__):
             if node not in known:
                 still = node.boolean or not node.args or self(node).is_point

@@ -29,7 +29,7 @@ class Switch(NamedTuple):
     others: tuple[Node, ...] = ()
     """The staircase's other arguments."""
     kink: bool = False
-    """The field is continuous across it."""
+    """The field is surely continuous across it: a quotient could make a kink a jump."""
 
     def natural(self, x: Node) -> Node:
         """The mode that belongs to this value of the argument."""
@@ -55,21 +55,28 @@ class Frozen(NamedTuple):
     """Inner ones first. Their arguments are frozen too, and their modes lie end to end."""
 
 
-def freeze(outputs: Sequence[Node], states: Collection[int], first_mode: int) -> Frozen:
+def freeze(
+    outputs: Sequence[Node], states: Collection[int], first_mode: int, unknown: Container[int] = ()
+) -> Frozen:
     """Freeze each operation that switches as the time or the inputs in `states` change.
 
-    Its branch then goes on smoothly past the switch, until its mode is changed.
+    Its branch then goes on smoothly past the switch, until its mode is changed. What depends on
+    an `unknown` input is left as it is.
     """
     order = _without_faults(outputs)
-    divisors = {x for node in order if node.op == "div" for x in factors(node.args[1])}
-    kinks = {x for x in dependents(outputs, states) - divisors if _is_kink(x)}
-    left = kinks if sum(x.size for x in kinks) > MOST_KINKS else set()
+    varying = dependents(outputs, {TIME, *states})
+    divisors = {x for node in order if node.op == "div" for x in factors(node.args[1])} & varying
+    kinks = {x for x in dependents(outputs, states) if _is_kink(x)}
+    kinks -= {x for x in kinks if not divisors.isdisjoint([x, *x.args])}  # as in x / |x|
+    left = dependents(outputs, unknown)
+    if sum(x.size for x in kinks) > MOST_KINKS:
+        left |= kinks
     freezer = _Freezer({TIME, *states}, first_mode)
     new: dict[Node, Node] = {}
     for node in order:
         used = _computed_from(node)
         plain = with_arguments(node, [*map(new.__getitem__, used), *node.args[len(used) :]])
-        new[node] = plain if node in left else freezer.frozen(plain, node not in divisors)
+        new[node] = plain if node in left else freezer.frozen(plain, not divisors)
     return Frozen([new[x] for x in outputs], list(freezer.switches.values()))
 
 

@@ -53,7 +53,7 @@ def _of_time_alone(outputs: Sequence[Node], states: Container[int]) -> list[Node
 
 
 def _resolution(t: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    return np.spacing(np.maximum(abs(t), 2.0**-10 * (knots[-1] - knots[0])))
+    return np.spacing(np.maximum(abs(t), 2.0**-30 * (knots[-1] - knots[0])))
 
 
 def _distinct(times: np.ndarray, knots: np.ndarray) -> np.ndarray:
@@ -89,7 +89,7 @@ class _Cells:
             coarse = right - left > 2.0**-14 * (knots[-1] - knots[0])
             found.append(right[differ & short])
             pending = (differ | ((low < high) & (coarse | (hidden > 0.1 * room)))) & ~short
-            left, right = _halves(left[pending], right[pending])
+            left, right = _parts(left[pending], right[pending], min(2 + 500 // len(left), 32))
         return np.concatenate(found)
 
     def about_pulses(self, knots: np.ndarray) -> np.ndarray:
@@ -101,12 +101,12 @@ class _Cells:
             peak = max(peak, sizes.max(initial=0, where=sizes < np.inf))
             pending = (hidden > 1e-6 * peak) & (right - left > 2**16 * _resolution(right, knots))
             cells.append(np.array([left, right, high - low])[:, ~pending])
-            left, right = _halves(left[pending], right[pending])
+            left, right = _parts(left[pending], right[pending], 2)
         left, right, change = np.hstack(cells)
         narrow = (right - left < (knots[-1] - knots[0]) / 32) & (change > 1e-6 * peak)
         return np.concatenate([left[narrow], right[narrow]])
 
 
-def _halves(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    middle = (left + right) / 2
-    return np.concatenate([left, middle]), np.concatenate([middle, right])
+def _parts(left: np.ndarray, right: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    edges = np.linspace(left, right, count + 1)
+    return edges[:-1].ravel(), edges[1:].ravel()

@@ -37,6 +37,8 @@ class Step(NamedTuple):
     """
     trial_interpolant: Callable[[], tuple[Sequence[Vector], Vector]] | None = None
     """Coefficients that may be less accurate than the step, and an estimate of their error."""
+    end_slopes: Callable[[], tuple[Vector, Vector]] | None = None
+    """Roughly dt times the path's slope at each end. Without them the loop may take half a step."""
 
     def local_error(self) -> Vector:
         """The error estimate, which the step must have."""

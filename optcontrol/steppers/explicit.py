@@ -91,6 +91,10 @@ class ExplicitRungeKutta(StepperWithMemory):
                 extended.append(f(t + sum(row) * dt, combine(row, extended, dt, y)))
             return [combine(row, extended, dt) for row in self.interpolation.weights]
 
+        def end_slopes() -> tuple[Vector, Vector]:
+            first, at_end = dt * slopes[0], self.tableau.c[len(slopes) - 1] == 1
+            return first, dt * slopes[-1] if at_end else 2 * (y_new - y) - first
+
         def stiffness() -> Scalar:
             """The last two stages are at one time, so their difference probes the Jacobian."""
             scale = f.scale(y, y_new)
@@ -105,6 +109,7 @@ class ExplicitRungeKutta(StepperWithMemory):
             interpolant=interpolant if self.interpolation else None,
             memory=(slopes[-1],) if memory else (),
             stiffness=stiffness if memory and self.tableau.c[-2] == 1 else None,
+            end_slopes=end_slopes,
         )
 
     def _error(

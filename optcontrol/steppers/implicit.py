@@ -159,6 +159,7 @@ class Radau5(StepperWithMemory):
             y + offsets[-1],
             error,
             stiffness=stiffness,
+            end_slopes=lambda: (powers[0], ops.combine([1.0, 2.0, 3.0], powers)),
             memory=(ops.where(dt == 0, 1.0, dt), powers),
             trial_interpolant=quartic if f.context.adaptive else None,
         )

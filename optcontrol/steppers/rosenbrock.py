@@ -33,6 +33,13 @@ _C = (
     (8.083246795921522, -7.981132988064893, -31.52159432874371, 16.31930543123136,
      -6.058818238834054),
 )
+# Of the dense output y + θ (Δy + (1 − θ) (a + θ b)): a and b.
+_BENDS = (
+    (10.12623508344586, -7.487995877610167, -34.80091861555747, -7.992771707568823,
+     1.025137723295662),
+    (-0.6762803392801253, 6.087714651680015, 16.43084320892478, 24.76722511418386,
+     -6.594389125716872),
+)
 # fmt: on
 
 
@@ -55,7 +62,13 @@ class Rodas4(Stepper):
             stage = combine(a, u, base=y)
             slope = combine((d,), (drift,), dt, f(t + time * dt, stage))
             u.append(solve(combine(c, u, _GAMMA, (_GAMMA * dt) * slope)))
-        return Step(stage + u[-1], error=u[-1])
+        y_new = stage + u[-1]
+
+        def end_slopes() -> tuple[Vector, Vector]:
+            a, b = (combine(row, u) for row in _BENDS)
+            return y_new - y + a, y_new - y - a - b
+
+        return Step(y_new, error=u[-1], end_slopes=end_slopes)
 
 
 RODAS4 = Rodas4()

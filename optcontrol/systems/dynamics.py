@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from optcontrol.backends.operations import Jacobian, Mask, Operations, Scalar, V
 from optcontrol.graph.nodes import ONE, ZERO, broadcast
 from optcontrol.graph.program import Program
 from optcontrol.linalg.jacobians import jacobian_of
-from optcontrol.systems.equations import Barrier, Equations
+from optcontrol.systems.equations import Equations
 from optcontrol.systems.linear import LinearPart, MatrixPart
 
 SignalTerms = Sequence[Scalar]
@@ -35,16 +35,6 @@ class Dynamics(ABC):
     def calls_python(self) -> bool:
         """Whether some of it is a Python function, known only by its values."""
         return True
-
-    @property
-    def opaque(self) -> bool:
-        """Whether it may have narrow features that are not found from a formula."""
-        return True
-
-    @property
-    def barriers(self) -> Sequence[Barrier]:
-        """The narrow features in the state space that its formula shows."""
-        return ()
 
     @abstractmethod
     def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector: ...
@@ -70,10 +60,6 @@ class Dynamics(ABC):
 
     def time_derivative(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector | None:
         """∂f/∂t, if it is known exactly."""
-        return None
-
-    def fastest_decay(self, t: Scalar, y: Vector, terms: SignalTerms) -> Scalar | None:
-        """The largest |k| of the factors exp(kt) that the field is known to have."""
         return None
 
     def primal(self, y: Vector) -> Mask:
@@ -113,55 +99,48 @@ class GraphDynamics(Dynamics):
     ops: Operations
     equations: Equations
     parameters: Sequence[Any]
+    modes: list[Vector] = field(default_factory=list)
+    """The current ones, if the equations have any. The loop sets them in place."""
 
-    def _inputs(self, t: Scalar, y: Vector, terms: SignalTerms) -> list[Scalar]:
-        return [t, *(x(t, y) if callable(x) else x for x in self.parameters), *terms]
-
-    @property
-    def _closed_form(self) -> bool:
-        return not any(map(callable, self.parameters))
+    def call(
+        self, program: Program, t: Scalar, y: Vector, terms: SignalTerms, *more: Scalar
+    ) -> tuple[Program, Any, list[Scalar]]:
+        """The arguments with which `ops` runs a program. Any `more` inputs follow the state."""
+        parameters = [
+            (x(t, y) if k in program.reads else 0.0) if callable(x) else x
+            for k, x in enumerate(self.parameters, 1)
+        ]
+        own_terms = terms[: self.equations.signal_terms]
+        inputs: list[Scalar] = [t, *parameters, *own_terms, *self.modes, y, *more]
+        return program, inputs[-1], inputs[:-1]
 
     @property
     def autonomous(self) -> bool:
-        return self.equations.autonomous and self._closed_form
+        return self.equations.autonomous and not self.calls_python
 
     @property
     def calls_python(self) -> bool:
-        return not self._closed_form
-
-    @property
-    def opaque(self) -> bool:
-        return not self._closed_form or self.equations.barriers is None
-
-    @property
-    def barriers(self) -> Sequence[Barrier]:
-        return () if self.opaque else self.equations.barriers or ()
-
-    def scalar(self, program: Program, t: Scalar, y: Vector, terms: SignalTerms) -> Scalar:
-        return self.ops.scalars(program, y, self._inputs(t, y, terms))[0]
+        return any(map(callable, self.parameters))
 
     def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
-        return self.ops.vector(self.equations.rate, y, self._inputs(t, y, terms))
+        return self.ops.vector(*self.call(self.equations.rate, t, y, terms))
 
     def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> Jacobian:
-        if not self._closed_form:
+        if self.calls_python:
             return super().jacobian(t, y, terms, rtol)
-        return self.ops.matrix(*self.equations.jacobian, y, self._inputs(t, y, terms))
+        program, pattern = self.equations.jacobian
+        return self.ops.matrix(program, pattern, *self.call(program, t, y, terms)[1:])
 
     def time_derivative(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector | None:
-        if not self._closed_form:
+        if self.calls_python:
             return None
-        return self.ops.vector(self.equations.time_derivative, y, self._inputs(t, y, terms))
-
-    def fastest_decay(self, t: Scalar, y: Vector, terms: SignalTerms) -> Scalar | None:
-        if (program := self.equations.fastest_decay) is None:
-            return None
-        return self.ops.largest(self.ops.zeros_like(y) + self.scalar(program, t, y, terms))
+        return self.ops.vector(*self.call(self.equations.time_derivative, t, y, terms))
 
     def primal(self, y: Vector) -> Mask:
-        if not (tangents := self.equations.tangents):
+        if not self.equations.columns:
             return True
-        marks = broadcast(ONE, self.equations.size - tangents), broadcast(ZERO, tangents)
+        own = self.equations.own_size
+        marks = broadcast(ONE, own), broadcast(ZERO, self.equations.size - own)
         return self.ops.vector(Program(marks), y, ()) > 0
 
     def halves(self) -> tuple[Dynamics, Dynamics]:
@@ -172,13 +151,13 @@ class GraphDynamics(Dynamics):
 
     def separable(self, t: Scalar, y: Vector) -> bool:
         formula = None if self.equations.traced else self.equations.formula
-        return formula is not None and formula.separable and self._closed_form
+        return formula is not None and formula.separable and not self.calls_python
 
     def semilinear(self, y: Vector) -> tuple[LinearPart, Dynamics]:
         if self.equations.formula is None:
             return super().semilinear(y)
         program, pattern, remainder = self.equations.semilinear
         constants = [0.0 if callable(x) else x for x in self.parameters]
-        inputs = [0.0, *constants, *[0.0] * self.equations.signal_terms]
+        inputs = [0.0, *constants, *[0.0] * (self.equations.signal_terms + self.equations.modes)]
         matrix = self.ops.matrix(program, pattern, y, inputs)
         return MatrixPart(self.ops, matrix), replace(self, equations=remainder)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from optcontrol.backends.operations import Pattern
 from optcontrol.graph.derivatives import Jacobian, derivative, directional, jacobian, products
@@ -15,28 +15,11 @@ from optcontrol.graph.program import Program
 from optcontrol.graph.traversal import inputs_read
 
 TIME = 0
-"""The first input. Then come the parameters, the terms of the signals and the states."""
-
-
-class Barrier(NamedTuple):
-    """It lies where an argument is near zero, or if it is `sharp`, where that changes sign."""
-
-    argument: Program
-    sensitivity: Program
-    """The sum of the magnitudes of the argument's slopes by the states."""
-    sharp: bool
+"""The first input. Then come the parameters, the terms of the signals, the modes and the states."""
 
 
 class Formula(Protocol):
     """What is read from the sympy expressions of a system that has them."""
-
-    @property
-    def barriers(self) -> Sequence[Barrier] | None:
-        """None if they are too many to watch."""
-
-    @property
-    def fastest_decay(self) -> Node | None:
-        """The largest |k| of the factors exp(kt)."""
 
     @property
     def separable(self) -> bool:
@@ -62,10 +45,15 @@ class Equations:
     """Inputs that are constant between breakpoints: the polynomial pieces of signals."""
     formula: Formula | None = None
     traced: bool = False
-    """Some of the rates come from a Python function, so no formula shows their narrow features."""
+    """Some of the rates come from a Python function, which the formula does not show."""
     given_jacobian: Jacobian | None = None
-    tangents: int = 0
-    """How many of the states, at the end, are derivatives of the others."""
+    resets: tuple[tuple[Node, ...], ...] = ()
+    """For each event the new state, end to end, or nothing."""
+    modes: int = 0
+    """Inputs that hold each switch on one branch."""
+    columns: tuple[int | None, ...] = ()
+    """The system's own states are followed by a tangent for each of these: the index of the
+    parameter that it is the derivative by, or None for a change in the initial state."""
     cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
     """What others derive from these equations, such as kernels."""
 
@@ -76,8 +64,17 @@ class Equations:
     @cached_property
     def states(self) -> range:
         """Their indices among the inputs."""
-        first = 1 + self.parameters + self.signal_terms
+        first = 1 + self.parameters + self.signal_terms + self.modes
         return range(first, first + self.size)
+
+    @property
+    def own_size(self) -> int:
+        """Without the tangents."""
+        return self.size // (1 + len(self.columns))
+
+    @property
+    def own_rates(self) -> tuple[Node, ...]:
+        return self.rates[: self.own_size] if self.columns else self.rates
 
     @property
     def _constants(self) -> range:
@@ -87,17 +84,14 @@ class Equations:
     def digest(self) -> str:
         """Equations with the same digest compile to the same code, in any process."""
         given = self.given_jacobian and (*(x.tobytes() for x in self.jacobian[1]), self.jacobian[0])
-        formula = self.formula and (self.barriers, self.fastest_decay, self.formula.declared)
-        counts = self.parameters, self.signal_terms, self.tangents, self.traced
-        return repr((self.rate, self.event_programs, counts, given, formula))
+        formula = self.formula and (self.formula.declared,)
+        counts = self.parameters, self.signal_terms, self.columns, self.traced
+        events = self.events and (Program(self.events), [*map(Program, self.resets)])
+        return repr((self.rate, events, counts, given, formula))
 
     @cached_property
     def rate(self) -> Program:
         return Program(self.rates)
-
-    @cached_property
-    def event_programs(self) -> list[Program]:
-        return [Program([event]) for event in self.events]
 
     @cached_property
     def autonomous(self) -> bool:
@@ -112,16 +106,6 @@ class Equations:
     def time_derivative(self) -> Program:
         return Program(derivative(self.rates, TIME))
 
-    @property
-    def barriers(self) -> Sequence[Barrier] | None:
-        """None if they are not known."""
-        return self.formula.barriers if self.formula and not self.traced else None
-
-    @cached_property
-    def fastest_decay(self) -> Program | None:
-        decay = self.formula.fastest_decay if self.formula else None
-        return None if decay is None else Program([decay])
-
     @cached_property
     def semilinear(self) -> tuple[Program, Pattern, Equations]:
         """L and N, where L takes every term that is a state times a constant."""
@@ -134,7 +118,7 @@ class Equations:
         """The field with only the positions moving, and with only the momenta."""
         if self.formula is None or (positions := self.formula.positions) is None:
             return None
-        own = self.size - self.tangents
+        own = self.own_size
 
         def keeping(kind: bool) -> Equations:
             rates = (
@@ -144,24 +128,35 @@ class Equations:
 
         return keeping(True), keeping(False)
 
-    @cached_property
+    @property
     def with_tangent(self) -> Equations:
-        """Append s′ = (∂f/∂y) s for one vector s, without forming the Jacobian."""
-        tangent = dict(zip(self.states, inputs(self.size, self.states.stop), strict=True))
-        rates = (*self.rates, *directional(self.rates, tangent))
-        return replace(self, rates=rates, tangents=self.size)
+        return self.with_tangents((None,))
 
-    def with_sensitivities(self, by_state: bool, parameters: tuple[int, ...]) -> Equations:
-        """Append s′ = (∂f/∂y) s + ∂f/∂p for each component of y0 if asked, then each parameter."""
-        key = "sensitivities", by_state, parameters
-        if key not in self.cache:
-            size, rates = self.size, list(self.rates)
-            slopes = jacobian(self.rates, self.states)
-            varying = {TIME, *range(self._constants.stop, self.states.stop)}
-            forcings = [derivative(self.rates, 1 + k, varying) for k in parameters]
-            for forcing in [[ZERO] * size] * (size * by_state) + forcings:
-                tangent = inputs(size, self.states.start + len(rates))
-                rates += map(Node.__add__, forcing, products(slopes, tangent, size))
-            self.cache[key] = replace(self, rates=tuple(rates), tangents=len(rates) - size)
-        widened: Equations = self.cache[key]
+    def with_tangents(self, columns: tuple[int | None, ...]) -> Equations:
+        """Append s′ = (∂f/∂y) s + ∂f/∂p for each of the `columns`."""
+        if columns and (key := ("tangents", columns)) not in self.cache:
+            changes = self._variations(self.rates, columns)
+            rates = (*self.rates, *(x for change in changes for x in change))
+            self.cache[key] = replace(self, rates=rates, columns=columns)
+        widened: Equations = self.cache[key] if columns else self
         return widened
+
+    def variations(self, outputs: Sequence[Node]) -> list[list[Node]]:
+        """For each tangent, the change that it makes in these scalars."""
+        return self._variations(outputs, self.columns)
+
+    def _variations(
+        self, outputs: Sequence[Node], columns: tuple[int | None, ...]
+    ) -> list[list[Node]]:
+        size, first = self.own_size, self.states.start
+        tangents = [inputs(size, first + size * k) for k in range(1, 1 + len(columns))]
+        if columns == (None,):  # without forming the Jacobian
+            return [directional(outputs, dict(enumerate(tangents[0], first)))]
+        slopes = jacobian(outputs, self.states[:size])
+        varying, changes = {TIME, *range(self._constants.stop, first + size)}, []
+        for column, tangent in zip(columns, tangents, strict=True):
+            change = products(slopes, tangent, len(outputs))
+            if column is not None:
+                change = list(map(Node.__add__, derivative(outputs, 1 + column, varying), change))
+            changes.append(change)
+        return changes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
 from typing import Any
@@ -10,12 +10,8 @@ from typing import Any
 import sympy as sp
 
 from optcontrol.graph.from_sympy import from_sympy
-from optcontrol.graph.nodes import Node
-from optcontrol.graph.traversal import inputs_read, ordered
-from optcontrol.systems.barriers import find_barriers
-from optcontrol.systems.calculus import derivative
-from optcontrol.systems.equations import Barrier, Equations
-from optcontrol.systems.expressions import instances, subexpressions
+from optcontrol.graph.traversal import inputs_read
+from optcontrol.systems.equations import Equations
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +27,8 @@ class SymbolicEquations:
     events: tuple[sp.Expr, ...] = ()
     signal_terms: tuple[sp.Symbol, ...] = ()
     """Inputs that are constant between breakpoints: the polynomial pieces of signals."""
+    resets: tuple[tuple[sp.Expr, ...], ...] = ()
+    """For each event the new state, or nothing."""
     cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
     """What others derive from these equations."""
 
@@ -56,36 +54,15 @@ class SymbolicEquations:
 
     @cached_property
     def graph(self) -> Equations:
-        rates, events = (tuple(from_sympy(x, self.inputs)) for x in (self.rates, self.events))
-        return Equations(rates, events, len(self.parameters), len(self.signal_terms), self)
+        rates, events, *resets = (
+            tuple(from_sympy(x, self.inputs)) for x in (self.rates, self.events, *self.resets)
+        )
+        counts = len(self.parameters), len(self.signal_terms)
+        return Equations(rates, events, *counts, self, resets=tuple(resets))
 
     @cached_property
     def autonomous(self) -> bool:
         return self.graph.autonomous
-
-    @cached_property
-    def polynomial(self) -> bool:
-        """Whether the rates take only sums and products, and so have no features to look for."""
-        return {node.op for node in ordered(self.graph.rates)} <= _POLYNOMIAL
-
-    @cached_property
-    def barriers(self) -> Sequence[Barrier] | None:
-        if self.polynomial:
-            return ()
-        return find_barriers(self.rates, self.inputs, self.graph.states, self.signal_terms)
-
-    @cached_property
-    def fastest_decay(self) -> Node | None:
-        """The largest |k| of the factors exp(kt)."""
-        if self.autonomous:
-            return None
-        factors = instances(subexpressions([*self.rates, *self.events]), sp.exp)
-        exponents = {x.args[0] for x in factors if x.has(self.time)}
-        slopes = {derivative(x, self.time) for x in exponents} - {sp.S.Zero}
-        constants = {*self.parameters}
-        fixed = sorted((k for k in slopes if k.free_symbols <= constants), key=sp.default_sort_key)
-        sizes = [sp.Abs(k, evaluate=False) for k in fixed]
-        return from_sympy([sp.Max(*sizes, evaluate=False)], self.inputs)[0] if sizes else None
 
     @cached_property
     def _dependencies(self) -> list[set[int]]:
@@ -123,9 +100,6 @@ class SymbolicEquations:
             if own and sp.expand(rate).free_symbols & own:
                 return False
         return True
-
-
-_POLYNOMIAL = {"input", "constant", "add", "sub", "neg", "mul"}
 
 
 @lru_cache(maxsize=128)

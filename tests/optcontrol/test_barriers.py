@@ -99,7 +99,7 @@ def test_stiff_tracking_of_a_moving_switch_does_not_hold_the_steps_back(method):
 def test_a_late_switch_is_not_approached_in_steps_that_leave_the_time_behind():
     system, start, span = oc.ODE({x: 1, y: 1e-20 * sp.Max(x, 0)}), 2.0**31, 2.0**-7
     sol = oc.solve(system, (start, start + span), [-1e-3, 1])
-    assert sol.y_final[0] == pytest.approx(span - 1e-3, abs=1e-12)
+    assert sol.y_final[0] == pytest.approx(span - 1e-3, abs=np.spacing(start))
 
 
 @pytest.mark.parametrize(

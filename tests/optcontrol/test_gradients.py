@@ -198,8 +198,6 @@ def test_the_compiled_route_refuses_what_it_would_get_wrong():
     assert solution.stats.backend == "llvm"
     with pytest.raises(RuntimeError, match="backend='torch'"):
         torch.autograd.grad(solution.y_final.sum(), y0, create_graph=True)
-    with pytest.raises(ValueError, match="time of a jump"):
-        oc.solve(oc.ODE({x: sp.Heaviside(t - a)}, time=t), (0, 1), [0], params={a: leaf(0.5)})
 
 
 @pytest.mark.parametrize("method", ["radau5", "rodas4", "imex_euler"])
@@ -305,18 +303,6 @@ def test_a_row_with_a_bad_parameter_leaves_the_gradient_alone(route):
     solution = oc.solve(system, (0, 1), [1.0], params=params, on_failure="status", **route)
     solution[a * x][-1, 1].backward()
     assert float(rate.grad) == pytest.approx(-np.exp(-2), rel=1e-5)
-
-
-@pytest.mark.parametrize("backend", ["llvm", "torch"])
-@pytest.mark.parametrize(
-    "rate", [-a - sp.Heaviside(x), sp.Piecewise((-a, x > 0), (0, True)), -a - sp.ceiling(x / 3)]
-)
-def test_a_gradient_across_a_jump_in_the_state_is_refused(rate, backend):
-    options = {"params": {a: leaf(1.0)}, "rtol": 1e-3, "backend": backend}
-    oc.solve(oc.ODE({x: rate}), (0, 0.25), [1.0], **options).y_final.backward()
-    assert float(options["params"][a].grad) == pytest.approx(-0.25)
-    with pytest.raises(ValueError, match="the field jumps at"):
-        oc.solve(oc.ODE({x: rate}), (0, 2), [1.0], **options)
 
 
 def test_a_gradient_across_a_kink_is_right():

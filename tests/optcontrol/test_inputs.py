@@ -54,9 +54,9 @@ def test_breakpoints_split_fixed_steps_without_shifting_them(traced_or_eager):
     assert solution.t.tolist() == [0, 0.25, 0.3, 0.5, 0.75, 1]
 
 
-def test_too_many_jumps_are_refused():
-    with pytest.raises(ValueError, match="jumps more than"):
-        oc.solve(oc.ODE({x: sp.floor(1e9 * t)}, time=t), (0, 1), [0])
+def test_endless_jumps_use_up_the_steps():
+    with pytest.raises(oc.SolverError, match="1000 steps did not reach"):
+        oc.solve(oc.ODE({x: sp.floor(1e9 * t)}, time=t), (0, 1), [0], max_steps=1000)
 
 
 TIMES = np.array([0, 0.4, 1, 1.01, 1.02, 3])

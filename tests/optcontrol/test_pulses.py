@@ -7,7 +7,6 @@ from scipy.integrate import quad
 from scipy.special import beta, i0e
 
 import optcontrol as oc
-from optcontrol.systems import landmarks
 
 t, x, v, a, w = sp.symbols("t x v a w")
 ROOT_PI = np.sqrt(np.pi)
@@ -101,26 +100,21 @@ def test_ordinary_forcing_takes_the_steps_that_a_callable_takes(force):
     assert symbolic.t == pytest.approx(plain.t)
 
 
-def test_too_many_pulses_are_refused_and_a_long_gentle_span_is_not():
-    with pytest.raises(ValueError, match="more than 100,000 pulses"):
-        oc.solve(oc.ODE({x: sp.sin(t) ** 2000}, time=t), (0, 1e9), [0])
+def test_a_terminal_event_may_end_a_long_gentle_span():
     system, stop = oc.ODE({x: 1 / (2 + sp.cos(t))}, time=t), 2 * np.pi / np.sqrt(3)
     solution = oc.solve(system, (0, 1e9), [0], events=oc.Event(x - stop, terminal=True))
     assert solution.t_final == pytest.approx(2 * np.pi)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_a_terminal_event_may_end_a_span_with_too_many_pulses(sign):
+def test_a_terminal_event_may_end_a_span_with_endless_pulses(sign):
     system, area = oc.ODE({x: sign * sp.sin(t) ** 2000}, time=t), beta(1000.5, 0.5)
     event, span = oc.Event(x - a * area, terminal=True), (0, sign * 1e9)
     solution = oc.solve(system, span, [0], events=event, params={a: 9.5})
     assert solution.t_final == pytest.approx(sign * 9.5 * np.pi)
-    with pytest.raises(ValueError, match="more than 100,000 pulses"):
-        oc.solve(system, span, [0], events=event, params={a: 1e6})
 
 
-def test_mild_forcing_is_not_searched(monkeypatch):
-    monkeypatch.delattr(landmarks.Landmarks, "places")
+def test_mild_forcing_in_each_row():
     rate = sp.exp(a * sp.cos(w * t)) + w / (1 + a * sp.sin(w * t))
     depths = np.linspace(0.1, 0.7, 5)
     options = {"params": {a: depths, w: np.arange(1, 6)}, "backend": "numpy", "rtol": 1e-6}
@@ -146,20 +140,13 @@ def test_steep_mild_and_undefined_rows_share_a_batch():
 
 @pytest.mark.parametrize("sharpness", [1e4, np.array([1e4, 2e4, 3e4])])
 @pytest.mark.parametrize("wave", [sp.cos(t), sp.cos(2 * t + sp.sin(t))])
-def test_rows_far_apart_in_time_are_searched_in_their_own_spans(wave, sharpness):
+def test_rows_far_apart_in_time_find_their_own_pulses(wave, sharpness):
     system = oc.ODE({x: sp.exp(a * (wave - 1))}, time=t)
     starts, options = 1 + 2 * np.pi * np.array([0, 1e5, 3e5]), {"params": {a: sharpness}}
     apart = oc.solve(system, (starts, starts + 2 * np.pi), [1], **options).y_final
     together = oc.solve(system, (1, 1 + 2 * np.pi), np.ones((3, 1)), **options).y_final
     assert together.min() > 1.01
     assert apart == pytest.approx(together, abs=1e-6)
-
-
-def test_a_batch_with_too_many_pulses_in_all_is_refused(monkeypatch):
-    monkeypatch.setattr(landmarks, "MOST_TURNS_IN_ALL", 1000)
-    system = oc.ODE({x: sp.exp(a * (sp.cos(t) - 1))}, time=t)
-    with pytest.raises(ValueError, match="in all its rows"):
-        oc.solve(system, (0, 1000), [0], params={a: np.linspace(1e4, 2e4, 10)})
 
 
 @pytest.mark.parametrize("speed", [0, 1])

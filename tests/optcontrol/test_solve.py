@@ -228,11 +228,6 @@ def test_nan_in_a_trial_step_only_shrinks_it(backend):
     assert solution.y_final == pytest.approx([0.005**2], abs=1e-4)
 
 
-def test_chattering_ends_with_a_diagnosis():
-    with pytest.raises(oc.SolverError, match="back and forth"):
-        oc.solve(oc.ODE({x: -sp.sign(x)}), (0, 2), [1], method="dopri5", t_eval=[2])
-
-
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [

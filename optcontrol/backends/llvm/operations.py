@@ -71,11 +71,10 @@ class Variable(Generic[Tree]):
 
     def store(self, tree: Tree) -> Variable[Tree]:
         """Vectors may be expressions in the old contents: one loop reads and writes them all."""
-        vectors, destinations = [], []
+        by_size: dict[int, list[tuple[Vector, tuple[Array, int]]]] = {}
         for leaf, place in zip(leaves(tree), self._places, strict=True):
             if isinstance(leaf, Vector):
-                vectors.append(leaf)
-                destinations.append(place)
+                by_size.setdefault(leaf.size, []).append((leaf, place))
             elif isinstance(leaf, Matrix):
                 if leaf is not place:
                     place.clear().add(leaf)
@@ -83,9 +82,10 @@ class Variable(Generic[Tree]):
                 place[0][place[1]] = self._emitter.where(leaf, 1.0, 0.0)
             else:
                 place[0][place[1]] = leaf
-        for i, values in components(vectors):
-            for (array, start), value in zip(destinations, values, strict=True):
-                array[start + i] = value
+        for group in by_size.values():
+            for i, values in components([vector for vector, _ in group]):
+                for (_, (array, start)), value in zip(group, values, strict=True):
+                    array[start + i] = value
         return self
 
 
@@ -226,11 +226,11 @@ class LLVMOperations(Operations):
         return [out[i] if value is None else value for i, value in enumerate(program.constants)]
 
     def vector(self, program: Program, y: Vector, inputs: Sequence[Number | Vector]) -> Vector:
-        if isinstance(y, Unrolled):
+        if program.size <= UNROLL_LIMIT:
             return Unrolled(self.emitter, self.scalars(program, y, inputs))
-        out = y.allocate()
+        out = Array.allocate(self.emitter, program.size, on_stack=False)
         self._run(program, y, inputs, out)
-        return Looped.owning(out, y.size)
+        return Looped.owning(out, program.size)
 
     def matrix(
         self, program: Program, pattern: Pattern, y: Vector, inputs: Sequence[Number | Vector]

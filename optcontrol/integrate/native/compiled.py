@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import itemgetter
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optcontrol.backends.llvm.host import address_of, register_width
-from optcontrol.integrate.method_choice import methods_used, stages
+from optcontrol.integrate.method_choice import methods_used, sliding_if_needed, stages
 from optcontrol.integrate.native.kernel import FRESH, LOGS, PROGRESS, Kernel, kernel_for
 from optcontrol.integrate.posing.models import Compiled
 from optcontrol.integrate.posing.problem import Problem
@@ -36,6 +37,10 @@ _ROWS_OF_SUMMARY = itemgetter(*range(_SUMMARY.stop - _SUMMARY.start))
 
 
 def run_compiled(problem: Problem, compiled: Compiled, show: Show) -> Run:
+    return sliding_if_needed(partial(_run, compiled, show), problem)
+
+
+def _run(compiled: Compiled, show: Show, problem: Problem) -> Run:
     rows = problem.model.layout.rows
     if rows != 1 or show or problem.options.lanes:
         return _Blocks(problem, compiled, show).run()

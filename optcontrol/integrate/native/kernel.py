@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -15,7 +14,6 @@ from optcontrol.backends.llvm.operations import LLVMOperations, Variable
 from optcontrol.backends.llvm.values import Index, Mask
 from optcontrol.backends.llvm.vectors import UNROLL_LIMIT, Vector
 from optcontrol.graph.nodes import TooLargeError
-from optcontrol.integrate.events import MOST_ROOTS_IN_A_STEP
 from optcontrol.integrate.loop import Loop, equip
 from optcontrol.integrate.method_choice import Stage
 from optcontrol.integrate.native.identity import identity
@@ -28,6 +26,8 @@ from optcontrol.integrate.state import (
     Progress,
     Settings,
 )
+from optcontrol.linalg.zeros import MOST_ZEROS
+from optcontrol.nonsmooth.functions import GraphFunction, GraphScalar
 from optcontrol.systems.dynamics import GraphDynamics
 from optcontrol.systems.equations import Equations
 
@@ -127,7 +127,9 @@ class _Writer:
     def _ports(self, emitter: Emitter, directory: ir.Value, row: Index) -> Ports:
         kinds = (buffers.Table, buffers.Table, buffers.Grid, *(buffers.Log for _ in LOGS))
         ports: list[Any] = [kind(emitter, directory, k, row) for k, kind in enumerate(kinds)]
-        ports[0].columns = 2 + self._equations.signal_terms
+        ports[0].columns = (
+            2 + self._equations.signal_terms + sum(x.timed for x in self._plan.events)
+        )
         return Ports(*ports)
 
     def _trace_rows(self, emitter: Emitter, slots: Array, ports: Ports, budget: Counter) -> Any:
@@ -153,8 +155,9 @@ class _Writer:
             parameters[0].in_memory()  # here, once, and not at each call of the field
             emitter.has_long_loops = has_long_loops
         dynamics = GraphDynamics(LLVMOperations(emitter, self._data), equations, parameters)
-        events = [partial(dynamics.scalar, program) for program in equations.event_programs]
-        loop = Loop(dynamics, events, self._stepper, self._plan, settings, ports, y)
+        events = [GraphScalar(dynamics, (node,)) for node in equations.events]
+        resets = [GraphFunction(dynamics, nodes) if nodes else None for nodes in equations.resets]
+        loop = Loop(dynamics, events, self._stepper, self._plan, settings, ports, y, resets)
 
         places = [*PROGRESS[:SCALARS], self.first_state, *size_slots]
 
@@ -180,7 +183,7 @@ class _Writer:
 
         carry = loop.advance(saved.load(), may_go_on)
         saved.store(carry)
-        most = {"events": MOST_ROOTS_IN_A_STEP * len(events)}
+        most = {"events": MOST_ZEROS * len(events), "steps": 2 + len(events)}
         for name, log in logs.items():
             self.logs[name] = [*log.shape, chunk + self.lanes * most.get(name, 1)]
         return carry.progress.status

@@ -22,16 +22,24 @@ class DenseOutput:
     """(t, dt; y, coefficients…) in order of row, then of integration. Every row has one."""
     t0: np.ndarray
     t_final: np.ndarray
+    jumps: bool = False
+    """Resets make the state jump, and at such a time it is the earlier one."""
 
     @classmethod
     def of(
-        cls, layout: Layout, pieces: Records | None, y0: Array, t0: Floats, t_final: np.ndarray
+        cls,
+        layout: Layout,
+        pieces: Records | None,
+        y0: Array,
+        t0: Floats,
+        t_final: np.ndarray,
+        jumps: bool,
     ) -> DenseOutput:
         """A constant first piece serves the rows that took no step."""
         rows, t0 = np.arange(layout.rows), np.broadcast_to(t0, t_final.shape)
         start = Records(rows, np.column_stack([t0, np.ones(len(t0))]), y0.reshape(len(rows), 1, -1))
         joined = Records.join([start, pieces] if pieces else [start], layout.ops.xp)
-        return cls(layout, joined.sorted_by_row(), t0, t_final)
+        return cls(layout, joined.sorted_by_row(), t0, t_final, jumps)
 
     def __call__(self, times: ArrayLike) -> Any:
         """States with shape (*times.shape, *y0.shape), NaN outside a row's own span."""
@@ -89,7 +97,8 @@ class DenseOutput:
         )
         while (high - low > 1).any():
             middle = (low + high) // 2
-            begun = direction * (s - starts[middle]) >= 0
+            elapsed = direction * (s - starts[middle])
+            begun = elapsed > 0 if self.jumps else elapsed >= 0
             low, high = (
                 np.where(begun, middle, low),
                 np.where(begun, high, np.maximum(middle, low + 1)),

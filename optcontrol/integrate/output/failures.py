@@ -21,12 +21,14 @@ def first_failure(problem: Problem, run: Run) -> SolverError:
     failed, layout = np.flatnonzero(run.status < 0), problem.model.layout
     first = failed[0]
     t, status = float(to_host(run.t)[first]), Status(int(run.status[first]))
-    cause = _cause(problem, run.methods[-1], status, np.array(run.y[first].tolist()))
+    state = np.array(run.y[first].tolist())
+    cause = _cause(problem, run.methods[-1], status, state)
     attempts = run.steps[first] + run.rejected[first]
     if status == Status.TOO_MANY_STEPS and attempts < problem.settings.max_steps:
         cause = _CHATTER.format(problem.settings.max_steps)
-    if problem.plan.has_poles:
-        cause = _with_pole(problem, first, t, status, cause)
+    if status == Status.POLE:
+        divisor = problem.model.divisor(first, t, state)
+        cause = cause.format(f", where it divides by {divisor}" if divisor else "")
     if not layout.batch:
         return SolverError(f"The solve failed at t = {t:.12g}: {cause}", t, None, status)
     index = tuple(map(int, np.unravel_index(first, layout.batch)))
@@ -38,18 +40,6 @@ def first_failure(problem: Problem, run: Run) -> SolverError:
     return SolverError(message, t, row, status)
 
 
-def _with_pole(problem: Problem, row: int, t: float, status: Status, cause: str) -> str:
-    """Name the pole that stopped a row, or that it was closing in on when it failed."""
-    model = problem.model
-    t0, t1 = (float(np.broadcast_to(end, model.layout.rows)[row]) for end in problem.settings[:2])
-    time, divisor = model.next_pole(row, t, t1)
-    pole = f"has a pole at t = {time:.12g}, where it divides by {divisor}."
-    if status == Status.POLE:
-        pole = pole if time < np.inf else "has a pole there."
-        return f"the field {pole} End the span, or stop at a terminal event, before it."
-    return f"{cause} The field {pole}" if abs(time - t) < 0.1 * abs(t - t0) else cause
-
-
 def _cause(problem: Problem, name: str, status: Status, state: np.ndarray) -> str:
     method, suspicion = problem.options.method, problem.model.suspicion()
     stepper = STEPPERS.get(name) if isinstance(method, str) else method
@@ -57,10 +47,21 @@ def _cause(problem: Problem, name: str, status: Status, state: np.ndarray) -> st
     stiff = " If the problem is stiff, use method='radau5'."
     if stepper and stepper.traits.stiff:
         stiff = ""
+    if status == Status.POLE:
+        return "the field has a pole there{}. End the span, or stop at a terminal event, before it."
+    if status == Status.ZENO:
+        return (
+            "resets or switches pile up there, endlessly many in a finite time (Zeno). End the "
+            "solve with a terminal event, or let a reset bring the motion to rest. "
+            "on_failure='status' keeps the solution so far."
+        )
     if status == Status.NOT_FINITE_AT_START:
         if not np.isfinite(state).all():
             return "y0 is not finite."
-        return f"the field is not finite at the start. Check y0 and the parameters.{suspicion}"
+        return (
+            "the field is not finite at the start. Check y0 and the parameters, and if it is 0/0 "
+            f"there, give it its limit.{suspicion}"
+        )
     if status == Status.TOO_MANY_STEPS:
         return (
             f"{problem.settings.max_steps:.0f} steps did not reach the end.{stiff} A field that "

@@ -138,7 +138,8 @@ def assemble(problem: Problem, run: Run, t_span: Span) -> Solution:
     dense, calls = None, run.jacobian_evaluations
     if problem.plan.dense:
         y0 = model.y0.reshape(run.y.shape)
-        dense = DenseOutput.of(layout, run.pieces, y0, problem.settings.t0, to_host(run.t))
+        jumps = any(kind.resets for kind in problem.plan.events)
+        dense = DenseOutput.of(layout, run.pieces, y0, problem.settings.t0, to_host(run.t), jumps)
     return Solution(
         t,
         layout.unpack(y, (len(t), *batch)),

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
@@ -14,7 +15,7 @@ import sympy as sp
 from optcontrol._core.arrays import as_array, by_label, is_complex, is_tensor, to_host
 from optcontrol._core.types import Array, ArrayLike, Key
 from optcontrol.graph.from_sympy import to_program
-from optcontrol.integrate.events import Event
+from optcontrol.integrate.events import Event, Reset
 from optcontrol.integrate.posing.keys import Block, Keys
 from optcontrol.integrate.posing.options import Parameters
 from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols
@@ -75,9 +76,11 @@ def bind_parameters(
     conditions = tuple(
         system.in_symbols(e.condition) for e in events if isinstance(e.condition, sp.Basic)
     )
+    resets = tuple(_new_state(system, e.reset) for e in events)
+    others = (*conditions, *(x for reset in resets for x in reset))
     varying: tuple[tuple[sp.Symbol, int | sp.Expr | None], ...] = ()
     if (kinds := set(map(type, params.values()))) <= _NUMBERS:
-        keys = _parameter_keys(system, conditions)
+        keys = _parameter_keys(system, others)
         # Sets and dicts hand on their hashes, so the usual case runs no Python for a parameter.
         if not set(params) <= keys.plain:
             values = _values(system, params, keys)
@@ -87,12 +90,28 @@ def bind_parameters(
             values = dict(zip(params, map(float, params.values()), strict=True))
     else:
         laws = (law for value in params.values() for law in _laws(system, value))
-        values = _values(system, params, _parameter_keys(system, (*conditions, *laws)))
+        values = _values(system, params, _parameter_keys(system, (*others, *laws)))
         if any(issubclass(kind, _VARYING) for kind in set(map(type, values.values()))):
             varying = tuple((x, _form(v)) for x, v in values.items() if isinstance(v, _VARYING))
-    if not (varying or conditions):
+    if not (varying or others):
         return system.equations, values
-    return _specialised(system.equations, varying, conditions), values
+    return _specialised(
+        system.equations, varying, conditions, resets if any(resets) else ()
+    ), values
+
+
+def _new_state(system: ODE, reset: Reset | None) -> tuple[sp.Expr, ...]:
+    """A value for every state, or nothing if the reset is not symbolic."""
+    if not isinstance(reset, Mapping):
+        return ()
+    states = system.equations.states
+    for key in reset:
+        if key in system.parameters:
+            raise ValueError(f"A reset changes only states. Make {key} one, with the rate 0.")
+    given = state_keys(system).spread(reset)
+    if velocities := given.keys() - set(states):
+        raise ValueError(f"A reset gives momenta, not the velocity {as_written(velocities.pop())}.")
+    return tuple(system.in_symbols(given[x]) if x in given else x for x in states)
 
 
 def _is_symbolic(feedback: Feedback) -> bool:
@@ -191,6 +210,7 @@ def _specialised(
     equations: SymbolicEquations,
     varying: tuple[tuple[sp.Symbol, int | sp.Expr | None], ...],
     events: tuple[sp.Expr, ...],
+    resets: tuple[tuple[sp.Expr, ...], ...],
 ) -> SymbolicEquations:
     """Write in the events, symbolic feedback, and each signal as a polynomial about its knot."""
     time, terms, signals = equations.time, [], {}
@@ -201,16 +221,21 @@ def _specialised(
             signals[symbol] = sum(c * (time - knot) ** j for j, c in enumerate(coefficients))
             terms += own
     laws = {symbol: form for symbol, form in varying if isinstance(form, sp.Basic)}
-    rates, events = (
+    rates, events, *new = (
         tuple(x.xreplace(laws).xreplace(signals) for x in group)
-        for group in (equations.rates, events)
+        for group in (equations.rates, events, *resets)
     )
-    symbols = free_symbols([*rates, *events]) - {*equations.states, time, *terms}
+    symbols = free_symbols([*rates, *events, *chain(*new)]) - {*equations.states, time, *terms}
     if circular := symbols & laws.keys():
         raise ValueError(f"A feedback law uses {circular.pop()}, which is itself feedback.")
     parameters = tuple(sorted(symbols, key=sp.default_sort_key))
     return replace(
-        equations, rates=rates, parameters=parameters, events=events, signal_terms=tuple(terms)
+        equations,
+        rates=rates,
+        parameters=parameters,
+        events=events,
+        signal_terms=tuple(terms),
+        resets=tuple(new),
     )
 
 

@@ -41,8 +41,7 @@ class Inputs:
 
     def pulses(self, start: float, end: float) -> np.ndarray | None:
         """Times on and about each narrow pulse, which a mesh or a long step could pass over."""
-        stops = self.model.stops(start, end, None)
-        return stops.times if stops else None
+        return self.model.pulses(start, end)
 
 
 def breakpoints_within(

@@ -6,16 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from optcontrol._core.arrays import as_array, to_host
 from optcontrol._core.errors import TracingError
-from optcontrol._core.types import Array, Floats, Key, State
+from optcontrol._core.types import Array, Key, State
 from optcontrol.backends.eager import EagerOperations
-from optcontrol.backends.operations import Scalar
-from optcontrol.integrate.events import Event, EventFunction
+from optcontrol.backends.operations import Scalar, Vector
+from optcontrol.integrate.events import Event, EventFunction, ResetFunction
 from optcontrol.integrate.posing.options import GivenJacobian, InitialState, Parameters
 from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.steppers.base import Stepper
@@ -31,11 +31,6 @@ from optcontrol.systems.equations import Equations
 from optcontrol.systems.layout import FLOAT64, Layout
 from optcontrol.systems.linear import DeclaredPart
 from optcontrol.systems.signals import Feedback, Signal
-
-if TYPE_CHECKING:
-    import sympy as sp
-
-    from optcontrol.systems.hazards import Stops
 
 Function = Callable[..., object]
 _Result = TypeVar("_Result")
@@ -58,6 +53,7 @@ class PythonFunctions(NamedTuple):
 
     events: Sequence[Function | None]
     """None for each that is symbolic."""
+    resets: Sequence[Function | None]
     field: Function | None = None
     jacobian: Function | None = None
     params: Mapping[str, object] = MappingProxyType({})
@@ -79,21 +75,17 @@ class Model(ABC):
         """Those whose pieces the field reads from the table of segments."""
         return ()
 
-    @property
-    def has_breakpoints(self) -> bool:
-        return bool(self.signals)
-
     def jumps(self, low: float, high: float) -> np.ndarray | None:
-        """The times at which the field is seen to jump: one row, or one for each of the batch."""
+        """The times of the switches that no state moves, for a solver that cannot locate them."""
         return None
 
-    def stops(self, t0: Floats, t1: Floats, dt: float | None) -> Stops | None:
-        """For the pulses and poles in time. `dt` is the length of the steps, if they are fixed."""
+    def pulses(self, low: float, high: float) -> np.ndarray | None:
+        """Times on and about each narrow pulse, for a solver that has no guard."""
         return None
 
-    def next_pole(self, row: int, t: float, t1: float) -> tuple[float, sp.Expr | None]:
-        """Its time, which is ∞ if there is none before t1, and the divisor that vanishes there."""
-        return np.inf, None
+    def divisor(self, row: int, t: float, y: np.ndarray) -> str:
+        """The name of what vanishes at a pole there, if it has one."""
+        return ""
 
     @property
     def calls_python(self) -> bool:
@@ -108,7 +100,7 @@ class Model(ABC):
         raise NotImplementedError
 
     def python_values(self) -> list[Function]:
-        """The field if it is in Python, then the laws and events that are, on the flat state."""
+        """The field, laws, events and resets that are in Python, on the flat state."""
         raise NotImplementedError
 
     def on(self, ops: EagerOperations) -> Model:
@@ -118,6 +110,12 @@ class Model(ABC):
     @abstractmethod
     def eager(self) -> tuple[Dynamics, list[EventFunction]]:
         """The field and the event functions on the layout's back end."""
+
+    def resets(self, dynamics: Dynamics) -> list[ResetFunction | None]:
+        """For each event, on the back end of the dynamics that `eager` gave."""
+        return [
+            flat_reset(self.layout, x.reset) if callable(x.reset) else None for x in self.events
+        ]
 
     def evaluate(self, expression: Key, t: Array, y: Array) -> Array:
         """An expression at times (k,) or (k, *batch), and states (k, *batch, n)."""
@@ -180,6 +178,10 @@ class CallableModel(Model):
             raise TypeError("A callable takes y0 as an array, and params by keyword name.")
         if events and not all(callable(event.condition) for event in events):
             raise TypeError("The events of a callable must be callables g(t, y).")
+        if events and not all(x.reset is None or callable(x.reset) for x in events):
+            raise TypeError(
+                "A callable's reset must be a callable (t, y) that gives the new state."
+            )
         if not (jacobian is None or callable(jacobian) or _is(jacobian, "differences")):
             raise TypeError("jacobian must be a callable (t, y) or 'differences'.")
         y0 = as_array(y0, "y0") if isinstance(y0, list) else y0
@@ -233,16 +235,29 @@ class CallableModel(Model):
     def python_functions(self) -> PythonFunctions:
         if isinstance(self.system, Semilinear) or isinstance(self.jacobian, str):
             raise TracingError("oc.Semilinear and jacobian='differences' ask for Python's calls")
-        events = [event.condition for event in self.events]
-        return PythonFunctions(events, self.system, self.jacobian, self.params)
+        events, resets = [x.condition for x in self.events], python_resets(self.events)
+        return PythonFunctions(events, resets, self.system, self.jacobian, self.params)
 
     def python_values(self) -> list[Function]:
         field = flat_field(self.layout, self._bind(self.system))
-        return [field, *(per_row(self.layout, x.condition, "An event") for x in self.events)]
+        events = (per_row(self.layout, x.condition, "An event") for x in self.events)
+        return [
+            field,
+            *events,
+            *(flat_reset(self.layout, x) for x in python_resets(self.events) if x),
+        ]
 
 
 def _is(value: GivenJacobian, word: str) -> bool:
     return isinstance(value, str) and value == word
+
+
+def python_resets(events: Sequence[Event]) -> list[Function | None]:
+    return [x.reset if callable(x.reset) else None for x in events]
+
+
+def flat_reset(layout: Layout, reset: Function) -> Callable[..., Vector]:
+    return lambda t, y, *_: layout.pack(reset(layout.time(t), layout.lend(y)), "A reset's result")
 
 
 def per_row(layout: Layout, function: Callable[..., Any], what: str) -> Callable[..., Scalar]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 import numpy as np
 
 from optcontrol._core.arrays import as_dict, is_sympy, to_host
-from optcontrol._core.types import Floats
+from optcontrol._core.types import ArrayLike, Floats
 from optcontrol.integrate.controller import TIME_ROUNDING
 from optcontrol.integrate.events import Event
 from optcontrol.integrate.posing.models import CallableModel, Model
@@ -29,7 +29,6 @@ from optcontrol.integrate.tolerance import SMALL
 
 if TYPE_CHECKING:
     from optcontrol.integrate.posing.symbolic import SymbolicModel
-    from optcontrol.systems.hazards import Horizon, Stops
     from optcontrol.systems.ode import ODE
 
 _MOST_STEPS, _MOST_COMPILED_STEPS = 1e6, 1e7
@@ -47,8 +46,6 @@ class Problem(NamedTuple):
     times: np.ndarray | None
     """The output times, if they were given."""
     options: Options
-    horizon: Horizon | None = None
-    """A terminal event must end each row before it."""
 
     def initial_progress(self) -> Progress:
         """Everything but the state."""
@@ -77,8 +74,8 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
     model = _model(system, y0, options, t_span, (t0, t1))
     batch = model.layout.batch
     t0, t1 = by_row(t0, batch, "The start of t_span"), by_row(t1, batch, "The end of t_span")
-    stops = model.stops(t0, t1, options.dt) if check else None
-    segments = _segments(model, options.breakpoints, stops, t0, t1)
+    on_scipy = isinstance(options.method, str) and options.method.startswith("scipy:")
+    segments = _segments(model, options.breakpoints, t0, t1, on_scipy)
     times = None if options.t_eval is None else output_times(options.t_eval, t0, t1)
     adaptive = options.dt is None
     if adaptive:
@@ -111,13 +108,11 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
         may_double=adaptive and not (options.rtol is None and options.atol is None),
         scale_atol=adaptive and options.atol is None and has_small_component(model),
         check=check,
-        has_poles=stops is not None and stops.has_poles,
+        locates=check and not on_scipy,
         has_min_step=options.min_step is not None,
         has_rtols=settings.rtols is not None,
     )
-    return Problem(
-        model, plan, settings, segments, times, options, stops.horizon if stops else None
-    )
+    return Problem(model, plan, settings, segments, times, options)
 
 
 def has_small_component(model: Model) -> bool:
@@ -167,12 +162,15 @@ def _symbolic_model() -> type[SymbolicModel]:
 
 
 def _segments(
-    model: Model, breakpoints: Any, stops: Stops | None, t0: Any, t1: Any
+    model: Model, breakpoints: ArrayLike | None, t0: Floats, t1: Floats, on_scipy: bool
 ) -> Segments | None:
-    if breakpoints is None and stops is None and not model.has_breakpoints:
+    """scipy's solvers locate nothing, so a formula's switches and pulses in time are listed."""
+    timed = [_by_row(x.times, model.layout.batch) for x in model.events if x.times is not None]
+    if breakpoints is None and not (timed or model.signals or on_scipy):
         return None
     low, high = extent(t0, t1)
-    found = [x for x in (model.jumps(low, high), stops.times if stops else None) if x is not None]
+    listed = (model.jumps(low, high), model.pulses(low, high)) if on_scipy else ()
+    found = [*timed, *(x[None] for x in listed if x is not None)]
     for signal in model.signals:
         signal.check_covers(np.array([low, high]))
         found.append(signal.times[None])
@@ -180,7 +178,24 @@ def _segments(
         found.append(to_host(breakpoints, "breakpoints").reshape(1, -1))
         if np.isnan(found[-1]).any():
             raise ValueError("breakpoints must be times, but one is NaN.")
-    return Segments.of(found, model.tabulated_signals, model.layout.batch, low, high)
+    if not found:
+        return None
+    segments = Segments.of(found, model.tabulated_signals, model.layout.batch, low, high)
+    for times in timed:
+        segments = segments.with_event(times, t0, t1)
+    return segments
+
+
+def _by_row(times: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
+    """An event's times: one row for all, or one for each."""
+    if times.ndim == 1:
+        return times[None]
+    try:
+        return np.broadcast_to(times, batch + times.shape[-1:]).reshape(-1, times.shape[-1])
+    except ValueError:
+        raise ValueError(
+            f"An event's times have shape {times.shape}, which does not fit the batch {batch}."
+        ) from None
 
 
 def _fixed_step(dt: Any, t0: Any, t1: Any) -> float:

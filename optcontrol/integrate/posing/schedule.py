@@ -84,7 +84,8 @@ class Segments(NamedTuple):
     """The stretches between breakpoints."""
 
     table: np.ndarray
-    """(1 or rows, segments, columns): from, to, then each signal's knot and coefficients."""
+    """(1 or rows, segments, columns): from, to, each signal's knot and coefficients, and then
+    for each event at given times, the time of entry if that is one of them."""
 
     @classmethod
     def of(
@@ -101,6 +102,7 @@ class Segments(NamedTuple):
         own = [times for times in breakpoints if len(times) > 1]
         common = common[(low < common) & (common < high)]
         rows = len(own[0]) if own else 1
+        own = [np.where((low < times) & (times < high), times, np.inf) for times in own]
         inner = np.sort(np.hstack([np.broadcast_to(common, (rows, len(common))), *own]))
         inner[:, 1:][inner[:, 1:] == inner[:, :-1]] = np.inf  # no segment is empty
         inner.sort()
@@ -116,6 +118,16 @@ class Segments(NamedTuple):
             pieces = pieces.reshape(*pieces.shape[:2], -1)
             columns += [signal.times[piece], *pieces[:, piece, np.arange(pieces.shape[2])[:, None]]]
         return cls(np.stack(np.broadcast_arrays(*columns), axis=-1))
+
+    def with_event(self, times: np.ndarray, t0: Floats, t1: Floats) -> Segments:
+        """Add the column of an event whose `times`, in one row or in all, are among the ends."""
+        (low, high), backward = extent(t0, t1), np.reshape(t1 < t0, (-1, 1))
+        entries = np.where(backward, self.table[..., 1], self.table[..., 0]).clip(low, high)
+        rows = max(len(entries), len(times))
+        entries, times = (np.broadcast_to(x, (rows, x.shape[1])) for x in (entries, times))
+        due = np.where(list(map(np.isin, entries, times)), entries, np.nan)
+        table = np.broadcast_to(self.table, (rows, *self.table.shape[1:]))
+        return Segments(np.concatenate([table, due[..., None]], -1))
 
     def entered(self, t: Floats, backward: bool | np.ndarray) -> Floats:
         """For each row, the segment that it enters on leaving t."""

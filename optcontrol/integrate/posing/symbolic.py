@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from optcontrol._core.arrays import is_sympy, is_tensor, to_host
 from optcontrol._core.types import Array, Floats, Key
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.graph.from_sympy import to_program
-from optcontrol.integrate.events import Event, EventFunction
+from optcontrol.integrate.events import Event, EventFunction, ResetFunction
 from optcontrol.integrate.posing.binding import (
     Bound,
     bind_parameters,
@@ -24,15 +23,23 @@ from optcontrol.integrate.posing.binding import (
     require_values,
 )
 from optcontrol.integrate.posing.keys import Keys
-from optcontrol.integrate.posing.models import Compiled, Function, Model, PythonFunctions, per_row
+from optcontrol.integrate.posing.models import (
+    Compiled,
+    Function,
+    Model,
+    PythonFunctions,
+    flat_reset,
+    per_row,
+    python_resets,
+)
 from optcontrol.integrate.posing.options import InitialState, Parameters
-from optcontrol.integrate.posing.schedule import Segments, extent
+from optcontrol.integrate.posing.schedule import Segments
+from optcontrol.nonsmooth.functions import GraphFunction, GraphScalar
+from optcontrol.nonsmooth.times import pulse_times, switching_times
 from optcontrol.systems.dynamics import Dynamics, GraphDynamics
 from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols, read_shape
-from optcontrol.systems.hazards import Hazards, Stops
-from optcontrol.systems.jumps import Jumps
 from optcontrol.systems.layout import FLOAT64, Layout, flat_layout, operations_for
-from optcontrol.systems.ode import ODE
+from optcontrol.systems.ode import ODE, as_written
 from optcontrol.systems.signals import Feedback, Signal
 from optcontrol.systems.symbolic import SymbolicEquations
 
@@ -59,6 +66,7 @@ class SymbolicModel(Model):
         times: Sequence[float | Array],
     ) -> SymbolicModel:
         """`times` are the ends of the span as given, which can widen the batch or need autograd."""
+        events = [x if x.times is None else replace(x, condition=sp.S.One) for x in events]
         equations, values = bind_parameters(system, params, events)
         numbers = {float}.issuperset(map(type, values.values()))
         signals = [] if numbers else [x for x in values.values() if isinstance(x, Signal)]
@@ -85,7 +93,9 @@ class SymbolicModel(Model):
 
     @property
     def calls_python(self) -> bool:
-        if len(self.events) > len(self.equations.events):
+        if self.events and (
+            len(self.events) > len(self.equations.events) or any(python_resets(self.events))
+        ):
             return True
         return Feedback in map(type, self.values.values()) and bool(
             self.python_functions().feedback
@@ -108,12 +118,13 @@ class SymbolicModel(Model):
         events = [None if is_sympy(x.condition) else x.condition for x in self.events]
         values = map(self.values.__getitem__, self.equations.parameters)
         laws = [(k, x.policy) for k, x in enumerate(values) if isinstance(x, Feedback)]
-        return PythonFunctions(events, feedback=laws)
+        return PythonFunctions(events, python_resets(self.events), feedback=laws)
 
     def python_values(self) -> list[Function]:
         python = self.python_functions()
         functions = [*(law for _, law in python.feedback), *filter(None, python.events)]
-        return [per_row(self.layout, function, "A function") for function in functions]
+        resets = (flat_reset(self.layout, x) for x in python.resets if x)
+        return [*(per_row(self.layout, function, "A function") for function in functions), *resets]
 
     def on(self, ops: EagerOperations) -> SymbolicModel:
         y0 = to_host(self.y0) if ops is FLOAT64 else self.y0
@@ -146,61 +157,64 @@ class SymbolicModel(Model):
         equations = self.equations
         parameters = [self.column(symbol) for symbol in equations.parameters]
         dynamics = GraphDynamics(self.layout.ops, equations.graph, parameters)
-        programs = iter(equations.graph.event_programs)
+        conditions = iter(equations.graph.events)
         return dynamics, [
-            partial(dynamics.scalar, next(programs))
+            GraphScalar(dynamics, (next(conditions),))
             if isinstance(event.condition, sp.Basic)
             else per_row(self.layout, event.condition, "An event")
             for event in self.events
         ]
 
-    def _constants(self) -> list[sp.Symbol]:
-        return [x for x in self.equations.parameters if not isinstance(self.values[x], Feedback)]
-
-    @property
-    def switches(self) -> Jumps:
-        equations, cache = self.equations, self.equations.cache
-        if Jumps not in cache:
-            rates = () if equations.autonomous else equations.rates
-            cache[Jumps] = Jumps(rates, equations.time, self._constants(), equations.signal_terms)
-        return cache[Jumps]
-
-    @property
-    def has_breakpoints(self) -> bool:
-        return bool(self.signals or (not self.equations.autonomous and self.switches))
+    def resets(self, dynamics: Dynamics) -> list[ResetFunction | None]:
+        assert isinstance(dynamics, GraphDynamics)
+        pairs = zip_longest(dynamics.equations.resets, super().resets(dynamics))
+        return [GraphFunction(dynamics, nodes) if nodes else python for nodes, python in pairs]
 
     def jumps(self, low: float, high: float) -> np.ndarray | None:
-        if not (switches := self.switches):
+        return self._times(switching_times, low, high)
+
+    def pulses(self, low: float, high: float) -> np.ndarray | None:
+        return self._times(pulse_times, low, high)
+
+    def _times(self, find: Callable[..., np.ndarray], low: float, high: float) -> np.ndarray | None:
+        """Those of all the rows together."""
+        if self.equations.autonomous:
             return None
-        pieces = None
-        if switches.follow_signals:
-            knots = [signal.times[None] for signal in self.signals]
-            pieces = Segments.of(knots, self.signals, self.layout.batch, low, high).table
-        return switches.times([self.by_row(x) for x in switches.parameters], low, high, pieces)
+        graph, parameters = self.equations.graph, self.compiled().parameters
+        values = map(self.values.__getitem__, self.equations.parameters)
+        unknown = {*graph.states, *(k for k, x in enumerate(values, 1) if isinstance(x, Feedback))}
+        knots = [signal.times[None] for signal in self.signals]
+        tables = Segments.of(knots, self.signals, self.layout.batch, low, high).table
+        edges = np.append(low, tables[0, :, 1].clip(low, high))
+        columns = np.broadcast_arrays(np.arange(len(tables)), *parameters)
 
-    def _hazards(self, adaptive: bool) -> Hazards:
-        cache, key = self.equations.cache, (Hazards, adaptive)
-        if key not in cache:
-            cache[key] = Hazards(self.equations, frozenset(self._constants()), adaptive)
-        return cache[key]
+        def in_row(table: float, *row: float) -> np.ndarray:
+            def known(t: np.ndarray) -> list[np.ndarray | float]:
+                return [*row, *tables[int(table), edges[1:-1].searchsorted(t), 2:].T]
 
-    def stops(self, t0: Any, t1: Any, dt: float | None) -> Stops | None:
-        if self.equations.autonomous or not (hazards := self._hazards(dt is None)):
-            return None
-        values = [self.by_row(x) for x in hazards.parameters]
-        if not type(t0) is type(t1) is float and all(type(x) is float for x in values):
-            low, high = extent(t0, t1)
-            if high - low <= np.sum(abs(t1 - t0)):  # one table for all rows is the smaller
-                t0, t1 = (high, low) if np.all(t1 <= t0) else (low, high)
-        stops = hazards.stops(values, t0, t1, math.inf if dt is None else float(dt))
-        if stops and stops.horizon and not any(event.terminal for event in self.events):
-            stops.horizon.check(t1)
-        return stops
+            return find([*graph.rates, *graph.events], unknown, known, edges)
 
-    def next_pole(self, row: int, t: float, t1: float) -> tuple[float, sp.Expr]:
-        hazards, rows = self._hazards(False), self.layout.rows
-        values = [np.broadcast_to(self.by_row(x), rows)[row] for x in hazards.parameters]
-        return hazards.pole_near(values, t, t1)
+        return np.unique(
+            np.concatenate([in_row(*x) for x in np.unique(np.transpose(columns), axis=0)])
+        )
+
+    def divisor(self, row: int, t: float, y: np.ndarray) -> str:
+        equations = self.equations
+        divisors = {x.base for x in sp.Tuple(*equations.rates).atoms(sp.Pow) if x.exp.is_negative}
+        for kind, inverse in (
+            (sp.tan, sp.cos),
+            (sp.sec, sp.cos),
+            (sp.cot, sp.sin),
+            (sp.csc, sp.sin),
+        ):
+            divisors |= {inverse(*x.args) for x in sp.Tuple(*equations.rates).atoms(kind)}
+        named = [
+            x for x in divisors if x.has(equations.time) and not x.has(*equations.signal_terms)
+        ]
+        parameters = (np.broadcast_to(x, self.layout.rows)[row] for x in self.compiled().parameters)
+        inputs = [np.float64(t), *parameters, *[np.nan] * len(equations.signal_terms), *y]
+        sizes = np.abs(to_program(named, equations.inputs)(FLOAT64, inputs))
+        return str(as_written(named[np.nanargmin(sizes)])) if (sizes < 1e-6).any() else ""
 
     def evaluate(self, expression: Key, t: Array, y: Array) -> Array:
         """An array's own axes come last."""

@@ -6,6 +6,7 @@ They count operations and read no clock, so the same solve always takes the same
 from __future__ import annotations
 
 from functools import cached_property
+from itertools import chain
 
 from optcontrol._core.errors import TracingError
 from optcontrol.backends.llvm.matrices import band_of
@@ -27,7 +28,7 @@ _PER_STEP, _PER_OPERATION = 2**21, 2**11
 class Costs:
     def __init__(self, equations: Equations) -> None:
         self._equations = equations
-        nodes = ordered([*equations.rates, *equations.events])
+        nodes = ordered([*equations.rates, *equations.events, *chain(*equations.resets)])
         self._sizes = [node.size for node in nodes if node.args]
         work = sum(_LOOP if size >= _SHORTEST_LOOP else 1 for size in self._sizes)
         self.compiles_slowly = work > _MOST_OPERATIONS

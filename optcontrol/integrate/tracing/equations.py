@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,8 @@ class Traces(NamedTuple):
     """Each law with the index of the symbolic system's parameter that it sets."""
     events: tuple[Node | None, ...]
     """None for those that the symbolic system has."""
+    resets: tuple[tuple[Node, ...], ...]
+    """Empty for each event that has none in Python."""
     jacobian: tuple[Table, Table, Node] | None
     symbolic: Equations | None
 
@@ -56,8 +59,8 @@ class Traced:
 @remembered(64)
 def traced(traces: Traces) -> Traced:
     """It keeps the graphs alive, so that tracing again finds the same nodes."""
-    rows, size, rates, feedback, events, jacobian, symbolic = traces
-    values = [*rates, *(law for _, law in feedback), *filter(None, events)]
+    rows, size, rates, feedback, events, resets, jacobian, symbolic = traces
+    values = [*rates, *(law for _, law in feedback), *filter(None, events), *chain(*resets)]
     nodes, places = [*values, *(jacobian[2:] if jacobian else ())], np.empty((0, rows), int)
     if rows > 1:
         nodes, places = one_row(nodes, rows, size)
@@ -71,17 +74,20 @@ def traced(traces: Traces) -> Traced:
     own_rates = tuple(next(own) for _ in rates)
     laws = {stretch("input", 1 + index): next(own) for index, _ in feedback}
     base = symbolic or Equations(())
-    written = renumbered([*base.rates, *base.events], lambda k: k + len(places) * (k > given))
-    written = substituted(written, laws)
-    written_events = iter(written[len(base.rates) :])
+    written = renumbered(
+        [*base.rates, *base.events, *chain(*base.resets)], lambda k: k + len(places) * (k > given)
+    )
+    symbolic_nodes = iter(substituted(written, laws))
     equations = replace(
         base,
-        rates=own_rates or tuple(written[: len(base.rates)]),
-        events=tuple(next(written_events if event is None else own) for event in events),
+        rates=own_rates or tuple(islice(symbolic_nodes, len(base.rates))),
+        events=tuple(next(symbolic_nodes if event is None else own) for event in events),
+        resets=tuple(
+            (*islice(own, len(python)), *islice(symbolic_nodes, len(formulas)))
+            for python, formulas in zip_longest(resets, base.resets, fillvalue=())
+        ),
         parameters=given + len(places),
-        # The formula's own programs read the inputs where they were.
-        formula=None if len(places) else base.formula,
-        traced=bool(rates or feedback or len(places)),
+        traced=bool(rates or feedback),
         given_jacobian=jacobian and Jacobian(jacobian[0].values, jacobian[1].values, [next(own)]),
     )
     return Traced(equations, places, program)

@@ -76,9 +76,12 @@ def _traces(model: Model, written: Compiled | None) -> Traces:
     rates = calls.rates(python.field, python.params) if python.field else ()
     feedback = tuple((index, calls.scalar(law)) for index, law in python.feedback)
     events = tuple(event and calls.scalar(event) for event in python.events)
+    resets = tuple(tuple(calls.rates(reset, {})) if reset else () for reset in python.resets)
     jacobian = None
     if python.jacobian:
         rows, columns, (entries,) = calls.jacobian(python.jacobian, python.params)
         jacobian = Table(rows), Table(columns), entries
     symbolic = written and written.equations
-    return Traces(model.layout.rows, size, tuple(rates), feedback, events, jacobian, symbolic)
+    return Traces(
+        model.layout.rows, size, tuple(rates), feedback, events, resets, jacobian, symbolic
+    )
