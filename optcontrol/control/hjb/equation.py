@@ -16,6 +16,7 @@ from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.hamiltonian import GridHamiltonian
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import Values, values_at
+from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.signals import Signal
@@ -25,6 +26,7 @@ _SURVEY, _SLACK = 1024, 0.05  # samples of a cost, and the share of its range th
 _FEWEST_STEPS = 64  # of a problem that varies, so that a quiet start does not hide what follows
 _TIME_TOLERANCE = 1e-5
 _SEAM_TOLERANCE = 1e-2
+_HAIR = 1e-11  # of an axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +53,23 @@ class Equation:
         """The first inputs of each program: the time, the states and the parameters."""
         return [np.asarray(x, float) for x in (t, *states, *values_at(self.values, t))]
 
+    def mesh(self, padding: int = 0) -> list[np.ndarray]:
+        """The grid's open mesh, moved by a hair off any switch, where x/|x| has no value."""
+        mesh = self.grid.open_mesh(padding)
+        if not self.hamiltonian.switches:
+            return mesh
+        return [x + _HAIR * (x.min() + np.ptp(x) / np.e - x) for x in mesh]
+
+    def sample_times(self, reads: set[int], terminal: bool = False) -> np.ndarray:
+        """A few that stand for all, for a term that reads these inputs."""
+        inputs = enumerate(self.values.values(), 1 + len(self.grid.axes))
+        if terminal or reads.isdisjoint([0, *(k for k, x in inputs if isinstance(x, Signal))]):
+            return np.array(self.t_span[1:])
+        middles = (self.breakpoints[:-1] + self.breakpoints[1:]) / 2
+        return np.union1d(middles[:: 1 + len(middles) // _SAMPLES], np.linspace(*self.t_span, 9))
+
     def terminal_values(self) -> np.ndarray:
-        known = self.known(self.t_span[1], self.grid.open_mesh())
+        known = self.known(self.t_span[1], self.mesh())
         return evaluate(self.hamiltonian.terminal, known)[..., 0]
 
     def limits(self, t: float) -> tuple[float, float]:
@@ -68,14 +85,9 @@ class Equation:
         margin = (upper - lower) * [0, *(not axis.periodic for axis in axes)]
         boxes = [spread(lower - k * margin, upper + k * margin, _SURVEY) for k in (0, 1)]
         times, *states = np.stack(boxes).transpose(2, 0, 1)
-        return [(_floor(*x), -_floor(*-x)) for x in self.costs(times, states)]
-
-    def costs(self, times: np.ndarray, states: Iterable[Floats]) -> tuple[np.ndarray, np.ndarray]:
-        """g, and the least running cost H(y, 0, t)."""
-        zeros = [0.0] * (3 * len(self.grid.axes))
         terminal = evaluate(self.hamiltonian.terminal, self.known(self.t_span[1], states))
-        running = evaluate(self.hamiltonian.program, [*self.known(times, states), *zeros])
-        return terminal[..., 0], running[..., 0]
+        running = evaluate(Program([self.hamiltonian.least_cost]), self.known(times, states))
+        return [(_floor(*x[..., 0]), -_floor(*-x[..., 0])) for x in (terminal, running)]
 
     def require_convex(self, known: Sequence[Floats]) -> None:
         hamiltonian = self.hamiltonian
@@ -101,6 +113,11 @@ class Equation:
     def _idle_controls(self) -> np.ndarray:
         """As near to zero as their bounds allow."""
         return np.clip(0, *self.problem.box(self.values))[len(self.grid.axes) :]
+
+    @cached_property
+    def generic_controls(self) -> np.ndarray:
+        """Within their bounds, and of no special kind."""
+        return self._samples[1] @ np.linspace(0, 2 / _SAMPLES, _SAMPLES)
 
     @cached_property
     def _samples(self) -> tuple[np.ndarray, np.ndarray]:

@@ -96,10 +96,20 @@ class Grid:
             axes.append(replace(axis, lower=lower, upper=upper, size=axis.size + 2 * count))
         return Grid(tuple(axes))
 
-    def place_in(self, wider: Grid) -> tuple[slice, ...]:
-        """Where these nodes are among those of a grid that was widened from this one."""
-        pairs = zip(self.shape, wider.shape, strict=True)
-        return tuple(slice((whole - own) // 2, (whole + own) // 2) for own, whole in pairs)
+    def subdivided(self, parts: Sequence[int]) -> Grid:
+        """With each cell of each axis cut into this many."""
+        pairs = zip(self.axes, parts, strict=True)
+        return Grid(
+            tuple(replace(x, size=n * x.size - (n - 1) * (not x.periodic)) for x, n in pairs)
+        )
+
+    def place_in(self, other: Grid) -> tuple[slice, ...]:
+        """Where these nodes are in a grid that was widened or subdivided from this one."""
+        places = []
+        for own, whole in zip(self.axes, other.axes, strict=True):
+            first, step = (round(x / whole.spacing) for x in (own.lower - whole.lower, own.spacing))
+            places.append(slice(first, first + step * (own.size - 1) + 1, step))
+        return tuple(places)
 
     def open_mesh(self, padding: int = 0) -> list[np.ndarray]:
         """Coordinates that broadcast together. The last axis repeats its ends `padding` times."""
@@ -127,8 +137,11 @@ class Grid:
                     f"{axis.lower:g} to {axis.upper:g}. Solve on a wider one."
                 )
 
-    def interpolate(self, values: np.ndarray, points: np.ndarray) -> np.ndarray:
-        """Piecewise cubic. At points (k, n), the value and then the gradient: (k, 1 + n)."""
+    def interpolate(self, values: np.ndarray, points: np.ndarray, limited: bool) -> np.ndarray:
+        """Piecewise cubic. At points (k, n), the value and then the gradient: (k, 1 + n).
+
+        If `limited`, the value stays within the range of the nodes that it comes from.
+        """
         n, result = len(self.axes), np.empty((len(points), 1 + len(self.axes)))
         wanted = [0, *(2**k for k in reversed(range(n)))]
         count = _GATHERED // 4**n
@@ -140,9 +153,13 @@ class Grid:
                 for k, (indices, _) in enumerate(cubics)
             ]
             block = values[tuple(places)]
+            nodes = block.reshape(len(chunk), -1)
             for k, (_, weights) in enumerate(cubics):
                 block = weights[:, None] @ block.reshape(len(chunk), 2**k, 4, -1)
             result[start : start + count] = block.reshape(len(chunk), -1)[:, wanted]
+            if limited:
+                own = result[start : start + count, 0]
+                own.clip(nodes.min(1), nodes.max(1), out=own)
         return result
 
 

@@ -13,8 +13,8 @@ from optcontrol.graph.derivatives import gradients
 from optcontrol.graph.from_sympy import from_sympy, to_program
 from optcontrol.graph.nodes import ONE, ZERO, Node, inputs, where
 from optcontrol.graph.program import Program
-from optcontrol.graph.table import call
-from optcontrol.graph.traversal import inputs_read, substituted
+from optcontrol.graph.table import OPERATIONS, Operation, call
+from optcontrol.graph.traversal import dependents, inputs_read, substituted
 
 
 def refuse_unrepresentable(problem: ControlProblem) -> None:
@@ -52,12 +52,31 @@ class GridHamiltonian:
         self.convexity = problem.pontryagin().convexity
         self.program = _Speeds(problem, known, radii).program()
         """H and each speed, from t, y, the parameters, p and a box that holds p."""
+        at_rest = dict.fromkeys(inputs(len(problem.states), len(known)), ZERO)
+        (self.least_cost,) = substituted(self.program.outputs[:1], at_rest)
+        """The least running cost, H(y, 0, t)."""
         self.terminal = to_program([problem.terminal_cost], known)
         self.positive = to_program([*self.convexity, *radii], known)
         """The weights and radii that the closed form takes to be positive."""
         terms = (*problem.rates, problem.running_cost, *radii)
         self.terms = to_program(terms, (*known, *problem.controls))
         self.symbols = set().union(*(term.free_symbols for term in terms))
+        graph, n = [*self.terms.outputs, *self.terminal.outputs], len(problem.states)
+        self.rough = is_rough(graph, n)
+        switches = [x for x in _operations(graph, n) if x.branch or x.cell]
+        self.switches, self.jumps = bool(switches), not all(x.kink for x in switches)
+        """Whether a term changes branch with the state, and whether other than at a kink."""
+
+
+def is_rough(terms: Sequence[Node], n: int) -> bool:
+    """Whether they can jump, or have a narrow feature, in the n states that follow the time."""
+    moving = dependents(terms, range(1, 1 + n))
+    divides = any(x.op == "div" and x.args[1] in moving for x in moving)
+    return divides or any(x.branch or x.cell or x.steep for x in _operations(terms, n))
+
+
+def _operations(terms: Sequence[Node], n: int) -> list[Operation]:
+    return [OPERATIONS[x.op] for x in dependents(terms, range(1, 1 + n)) if x.args]
 
 
 class _Speeds:

@@ -17,6 +17,7 @@ import numpy as np
 
 from optcontrol._core.errors import SolverError
 from optcontrol.control.hjb.equation import Equation
+from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.scheme import Marcher
 
 CHECKPOINTS = 12
@@ -26,7 +27,11 @@ _CELLS_A_STEP = 4  # so that the steps shrink with the cells, even where nothing
 
 
 class History:
-    def __init__(self, equation: Equation, marcher: Marcher, cfl: float, max_steps: int) -> None:
+    """The cells of `grid` bound the steps, so that solves which are compared can share them."""
+
+    def __init__(
+        self, equation: Equation, marcher: Marcher, grid: Grid, cfl: float, max_steps: int
+    ) -> None:
         self._equation, self._marcher = equation, marcher
         self._recent: OrderedDict[int, np.ndarray] = OrderedDict()
         self._lock = Lock()
@@ -34,7 +39,7 @@ class History:
         self._require_finite(marcher.values, "The terminal cost is not finite")
         self._checkpoints = {0: marcher.values.copy()}
         with ThreadPoolExecutor(marcher.threads) as pool:
-            self.times = np.array(self._march(cfl, max_steps, pool))
+            self.times = np.array(self._march(grid, cfl, max_steps, pool))
             """Of each step's end, from the final time back."""
         self._corners = np.searchsorted(-self.times, -equation.breakpoints[::-1])
 
@@ -44,10 +49,10 @@ class History:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=Lock())
 
-    def _march(self, cfl: float, max_steps: int, pool: Executor) -> list[float]:
+    def _march(self, grid: Grid, cfl: float, max_steps: int, pool: Executor) -> list[float]:
         equation, marcher = self._equation, self._marcher
         start, t = equation.t_span
-        longest = (t - start) * min(0.25, _CELLS_A_STEP / max(equation.grid.shape))
+        longest = (t - start) * min(0.25, _CELLS_A_STEP / max(grid.shape))
         corners = equation.breakpoints
         stops = np.union1d(equation.resolving_times(longest), corners)
         # A piece between breakpoints needs three times to interpolate in.

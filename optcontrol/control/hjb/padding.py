@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -17,10 +16,10 @@ import numpy as np
 from optcontrol._core.errors import SolverError
 from optcontrol._solve import solve
 from optcontrol.control.hjb.equation import Equation
+from optcontrol.control.hjb.far_minima import far_shares
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.history import History
 from optcontrol.control.hjb.scheme import Marcher
-from optcontrol.control.hjb.scouting import shares_for_far_paths
 from optcontrol.control.hjb.stencil import SCHEMES
 from optcontrol.control.hjb.value import ValueFunction
 
@@ -81,8 +80,8 @@ class _PaddingSearch:
         shares = [0.0] * size
         if not self._agree(given, reference):
             shares, reference = self._narrowest(widest, reference)
-        value = partial(reference.function, self._equation.t_span[0])
-        far = shares_for_far_paths(self._equation, value, self._tolerance(reference))
+        seen, dearest = reference.function.solved_grid, reference.values[0].max()
+        far = far_shares(self._equation, seen, dearest, self._tolerance(reference))
         if far.max() > 2 * _FARTHEST[size - 1]:
             raise SolverError(_TOO_FAR)
         return np.maximum(shares, far).tolist()
@@ -140,7 +139,7 @@ class _PaddingSearch:
         equation = replace(self._equation, grid=self._grid.widened(cells))
         try:
             marcher = Marcher(equation, SCHEMES["weno5"], self._dtype, self._threads)
-            history = History(equation, marcher, _CFL, self._max_steps)
+            history = History(equation, marcher, self._grid, _CFL, self._max_steps)
         except (SolverError, ValueError):  # it is not finite there, not convex or too fast
             return None
         if not any(cells):

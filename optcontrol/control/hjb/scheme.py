@@ -35,7 +35,7 @@ class Marcher:
     def __init__(self, equation: Equation, scheme: Scheme, dtype: np.dtype, threads: int) -> None:
         self._equation, self._scheme, self._dtype = equation, scheme, dtype
         grid = self._grid = equation.grid
-        self._mesh = grid.open_mesh(GHOSTS * (len(grid.axes) > 1))
+        self._mesh = equation.mesh(GHOSTS * (len(grid.axes) > 1))
         self._inside = (slice(GHOSTS, -GHOSTS),) * len(grid.axes)
         self._strides = tuple(math.prod(grid.padded_shape[k + 1 :]) for k in range(len(grid.axes)))
         self.threads = max(1, min(threads, grid.shape[0], math.prod(grid.shape) // _NODES_A_THREAD))

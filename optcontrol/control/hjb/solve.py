@@ -21,6 +21,7 @@ from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.hamiltonian import refuse_unrepresentable
 from optcontrol.control.hjb.history import CHECKPOINTS, History
 from optcontrol.control.hjb.padding import padding_cells
+from optcontrol.control.hjb.resolution import resolved
 from optcontrol.control.hjb.scheme import Marcher
 from optcontrol.control.hjb.stencil import SCHEMES
 from optcontrol.control.hjb.value import ValueFunction
@@ -55,9 +56,9 @@ def solve_hjb(
     """The viscosity solution of ∂V/∂t + H(y, ∇V, t) = 0 with V(T, y) = g(y), on a grid.
 
     These are equations 6, 7 and 9 of "Continual Learning through Hamilton Equations". Coarse
-    solves on wider grids, and single paths to far places that are cheap, look past the edges. The
-    solve adds the margins that those need. If the problem has an initial state on the grid, its
-    path is checked.
+    solves on wider grids, and interval bounds on the costs, look past the edges. The solve adds the
+    margins that those need, and the nodes that narrow pulses and barriers do. If the problem has an
+    initial state on the grid, its path is checked.
 
     Args:
         problem: With one to four states, a fixed final time and a free final state. Each control
@@ -74,7 +75,8 @@ def solve_hjb(
         widen: False looks at nothing past the grid, and so trusts it to hold the optimal paths.
 
     Raises:
-        ValueError: If the problem cannot be represented, or the grid will not fit in memory.
+        ValueError: If the problem cannot be represented or resolved, or the grid will not fit in
+            memory.
         SolverError: If the value is not finite, or optimal paths go too far past the grid.
     """
     if not isinstance(problem, ControlProblem):
@@ -97,11 +99,16 @@ def solve_hjb(
     _require_memory(equation.grid, np.dtype(dtype))
     equation.require_periodic()
     given, threads = equation.grid, threads or available_cores()
+    stencil = 2 * SCHEMES[method].reach + 1
+    equation = resolved(equation, stencil)
     if widen and any(cells := padding_cells(equation, np.dtype(dtype), threads, max_steps)):
-        equation = replace(equation, grid=given.widened(cells))
-        _require_memory(equation.grid, np.dtype(dtype), ", with the margins that its paths need,")
+        equation = resolved(replace(equation, grid=equation.grid.widened(cells)), stencil)
+    if equation.grid is not given:
+        _require_memory(equation.grid, np.dtype(dtype), ", with those that had to be added,")
     marcher = Marcher(equation, SCHEMES[method], np.dtype(dtype), threads)
-    value = ValueFunction(given, equation, History(equation, marcher, cfl, max_steps))
+    value = ValueFunction(
+        given, equation, History(equation, marcher, equation.grid, cfl, max_steps)
+    )
     _require_path_inside(value, equation)
     return value
 

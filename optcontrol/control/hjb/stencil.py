@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from itertools import pairwise
 
 from optcontrol.control.hjb.differences import Differences, first_order, weno5
 from optcontrol.control.hjb.grid import GHOSTS
 from optcontrol.control.hjb.hamiltonian import GridHamiltonian
 from optcontrol.control.problem import ControlProblem
+from optcontrol.graph.intervals import greater, lesser
 from optcontrol.graph.nodes import ZERO, Node, inputs, number, stretch, truth, where
 from optcontrol.graph.program import Program
 from optcontrol.graph.table import call
@@ -43,6 +45,9 @@ class Stencil:
     The rate is H at the mean of the one-sided gradients, plus each speed times half their gap.
     Whatever does not depend on u is a coefficient, computed beforehand in float64. So the drift's
     sines and cosines stay out of the innermost loop.
+
+    Near a jump or a narrow valley WENO undershoots, and the minimum over the controls spreads that
+    over the grid. So a problem that can have one gets the lower bound of a monotone scheme.
     """
 
     def __init__(self, problem: ControlProblem, scheme: Scheme) -> None:
@@ -58,14 +63,18 @@ class Stencil:
         means = [(left + right) * x for (left, right), x in zip(sides, scales, strict=True)]
         gaps = [(right - left) * x for (left, right), x in zip(sides, scales, strict=True)]
         arguments = [*means, *(box if scheme.monotone else [*means, *map(abs, gaps)])]
-        rate, *speeds = substituted(
-            problem.derived(GridHamiltonian).program.outputs,
-            dict(zip(inputs(3 * size, known), arguments, strict=True)),
-        )
+        hamiltonian = problem.derived(GridHamiltonian)
+        given = dict(zip(inputs(3 * size, known), arguments, strict=True))
+        rate, *speeds = substituted(hamiltonian.program.outputs, given)
         total = ZERO
         for speed, gap, scale in zip(speeds, gaps, scales, strict=True):
             rate, total = rate + speed * gap, total + speed * (2 * scale)
         moved = values[scheme.reach] + dt * rate
+        if hamiltonian.rough and not scheme.monotone:
+            lines = [values[k * span : (k + 1) * span] for k in range(size)]
+            moved = greater(
+                moved, _least_nearby(lines, not hamiltonian.jumps) + dt * hamiltonian.least_cost
+            )
         outputs = [moved + keep * (base - moved)]
         self.measures_speed = any(index >= fixed for index in inputs_read([total]))
         """Whether Σ speed/spacing depends on the gradient, and so is `update`'s second output."""
@@ -93,6 +102,19 @@ class Stencil:
 
         The box is given by its centre and its half-widths.
         """
+
+
+def _least_nearby(lines: Sequence[Sequence[Node]], curved: bool) -> Node:
+    """From seven values along each axis, their least within a cell of the middle.
+
+    If `curved`, it lies as far below the nodes as an Euler step can, given a curvature that three
+    of them agree on. So smooth minima keep their order.
+    """
+    least, dip = lines[0][3], ZERO
+    for _, a, b, c, d, e, _ in lines:
+        bend = reduce(lesser, (a + c - 2 * b, b + d - 2 * c, c + e - 2 * d))
+        least, dip = lesser(least, lesser(b, d)), dip + greater(bend, 0)
+    return least - 0.625 * dip if curved else least
 
 
 def _independent_parts(outputs: list[Node], varying: set[Node]) -> list[Node]:

@@ -44,7 +44,7 @@ class ValueFunction:
 
     @property
     def solved_grid(self) -> Grid:
-        """`grid` with the margins that its optimal paths needed."""
+        """`grid` with the margins that its paths needed, and the nodes that its terms did."""
         return self._equation.grid
 
     @property
@@ -133,9 +133,10 @@ class ValueFunction:
         order = np.argsort(steps[rows, columns], kind="stable")
         rows, columns = rows[order], columns[order]
         needed, starts = np.unique(steps[rows, columns], return_index=True)
+        limited = self._equation.hamiltonian.switches
         result = np.zeros((len(points), 1 + y.shape[-1]))
         for k, first, last in zip(needed.tolist(), starts, [*starts[1:], None], strict=False):
             own = rows[first:last]
-            values = self.solved_grid.interpolate(self._history[k], points[own])
+            values = self.solved_grid.interpolate(self._history[k], points[own], limited)
             result[own] += weights[own, columns[first:last], None] * values
         return result.reshape(*s.shape, 1 + y.shape[-1])
