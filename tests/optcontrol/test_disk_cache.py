@@ -1,5 +1,6 @@
 """Kernels on disk: reused when they may be, never when stale or damaged."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -17,7 +18,9 @@ from optcontrol.backends.llvm import disk_cache, host
 from optcontrol.backends.llvm.function import NativeFunction
 from optcontrol.graph.nodes import inputs
 from optcontrol.graph.program import Program
+from optcontrol.steppers.implicit import Radau5
 from optcontrol.steppers.registry import STEPPERS
+from optcontrol.steppers.tableau import Coupling
 
 x, y, k, t = sp.symbols("x y k t")
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -189,6 +192,38 @@ def test_a_fork_while_another_thread_compiles(monkeypatch):
     threading.Timer(0.1, finish.set).start()
     assert in_children(lambda: times(5)) == [0]
     thread.join()
+
+
+@forks
+def test_a_fork_while_another_thread_computes_a_cached_property(monkeypatch):
+    started, finish, original = threading.Event(), threading.Event(), Coupling.of
+
+    def slowly(a):
+        if threading.current_thread() is thread:
+            started.set()
+            finish.wait()
+        return original(a)
+
+    def solve():
+        oc.solve(lambda t, y: -y, (0, 1), 1.0, method=Radau5(), backend="numpy")
+
+    monkeypatch.setattr(Coupling, "of", slowly)
+    thread = threading.Thread(target=solve)
+    thread.start()
+    started.wait()
+    codes = in_children(solve)
+    finish.set()
+    thread.join()
+    assert codes == [0]
+
+
+def test_unused_code_is_freed_only_while_no_fork_can_happen():
+    (u,) = inputs(1)
+    engine = NativeFunction(Program([7 * u]), 1, 1)._code._engine
+    gc.collect()
+    assert not engine.closed
+    times(2)
+    assert engine.closed
 
 
 def test_other_sources_or_libraries_get_other_kernels(compiled, monkeypatch):

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
+from optcontrol._core.forks import renew_property_locks
 from optcontrol._core.garbage import collector_paused
 from optcontrol.backends.llvm import disk_cache, special
 from optcontrol.backends.llvm.emitter import Emitter
@@ -32,6 +34,10 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=COMPILING.release,
         after_in_child=COMPILING.release,
     )
+    os.register_at_fork(after_in_child=renew_property_locks)
+
+_UNUSED: list[llvm.ExecutionEngine] = []
+"""Engines to close. That takes llvmlite's own lock, so it waits until `COMPILING` is held."""
 
 
 def address_of(array: np.ndarray | None) -> int:
@@ -84,6 +90,8 @@ class NativeCode:
 
     def __init__(self, key: str, write: Callable[[], tuple[Emitter, Facts]]) -> None:
         with COMPILING, collector_paused():
+            while _UNUSED:
+                _UNUSED.pop().close()
             key = _toolchain() + key
             entry = disk_cache.read(key)
             if entry is None:
@@ -95,6 +103,7 @@ class NativeCode:
             for symbol in symbols:
                 llvm.add_symbol(symbol, special.address(symbol))
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+            weakref.finalize(self, _UNUSED.append, self._engine)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 
