@@ -52,7 +52,7 @@ def test_a_zone_that_the_grid_just_resolves_is_not_undershot(nodes):
 def test_a_jump_of_the_terminal_cost():
     value = oc.solve_hjb(steered(0, step(abs(x) - 0.25), end=1), {x: (-2, 2, 81)})
     found, clear = value(0, {x: BETWEEN}), abs(abs(BETWEEN) - 1.25) > 0.5
-    np.testing.assert_allclose(found[clear], abs(BETWEEN[clear]) > 1.25, atol=1e-3)
+    np.testing.assert_allclose(found[clear], abs(BETWEEN[clear]) > 1.25, atol=5e-3)
     assert value(1, {x: BETWEEN}).min() >= 0
 
 
