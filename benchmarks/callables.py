@@ -24,6 +24,7 @@ from harness import (  # isort: skip
     machine,
     matched,
     print_table,
+    verdict,
 )
 
 import numpy as np
@@ -72,11 +73,6 @@ def native(problem, method, **options):
 def through_solve(problem, method, **options):
     run = native(problem, method, **options)
     return lambda tol: run(tol).y_final
-
-
-def verdict(met, target):
-    print(f"Target: {target}. {'Met' if met else '**Missed**'}.\n")
-    return met
 
 
 def compare(problems):

@@ -28,6 +28,7 @@ PICTURES = {
 PLAIN = (
     "integrators",
     "gradients",
+    "nonsmooth",
     "scipy_suite",
     "optimal_control",
     "hjb",

@@ -113,6 +113,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print()
 
 
+def verdict(met: bool, target: str) -> bool:
+    print(f"Target: {target}. {'Met' if met else '**Missed**'}.\n")
+    return met
+
+
 def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
