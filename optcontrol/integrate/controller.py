@@ -44,9 +44,7 @@ class Verdict(NamedTuple):
     status: Scalar
     dt: Scalar
     ideal: Scalar = 0.0
-    unit: Scalar = 0.0
     strain: Scalar = 0.0
-    error: Scalar = 0.0
 
 
 @dataclass(frozen=True)
@@ -180,7 +178,7 @@ class AdaptiveSteps:
             return ops.where(stuck, ops.where(sound, STEP_TOO_SMALL, STEP_FAILED), RUNNING), strain
 
         status, strain = ops.when((dt <= rounding) | (progress.strain > 0), strained, _UNSTRAINED)
-        return Verdict(accepted, status, dt, ideal, strain=strain, error=error)
+        return Verdict(accepted, status, dt, ideal, strain)
 
     def after_cut(self, progress: Progress, t: Scalar, h: Scalar) -> Progress:
         """Steps far longer than the time between cuts would place those less precisely."""

@@ -16,7 +16,7 @@ from optcontrol.systems.dynamics import Dynamics, SignalTerms
 Modes: TypeAlias = tuple[Vector, ...]
 """Each switch's mode and, if motion may slide, the mode across the surface that it slides on."""
 
-_NOISE = 0.1  # of the tolerance: a state that stays this near to a surface does not cross it
+_NOISE = 0.5  # of the tolerance: a state that stays this near to a surface does not cross it
 _MOST_RELEASES = 8.0
 
 
@@ -68,6 +68,7 @@ class Crossing(NamedTuple):
     t: Scalar
     y: Vector
     marks: Vector
+    """1 for each switch that it crosses on the surface, and ½ if that is some way past it."""
     poor: Scalar
     """1 if the interpolant that placed it misses the tolerance."""
 
@@ -106,12 +107,19 @@ class Crossings:
                     above = 1 / (ops.largest(1 / (abs(relative) + ops.tiny)) + 1e-300)
                     return ops.where(below > 0, -below, above)
 
-                hides = switches.may_hide
+                def hides(start: Scalar, end: Scalar) -> Mask:
+                    def look() -> Scalar:
+                        return ops.where(bounds(curve.window(start, end), terms, band), 1.0, 0.0)
+
+                    return ops.when(doubtful, look, ZERO) > 0
+
+                bounds = switches.may_hide
+                doubtful = bounds and bounds(path.hull, terms, band)
                 scan = Scan(
                     ops,
                     lambda share: least(switches.margins(*curve.point(share), terms)),
                     -1,
-                    bounded=hides and (lambda *ends: hides(curve.window(*ends), terms, band)),
+                    bounded=hides if bounds else None,
                 )
                 first = least(start)
                 root = ops.where(first > 0, scan.run(rows & (first > 0), first).root, 0.0)
@@ -120,7 +128,8 @@ class Crossings:
                 share = ops.clip(root, soonest, 1.0)
                 t, y = curve.point(share)
                 with ops.unrecorded():
-                    marks = ops.where(switches.margins(t, y, terms) + band < 0, 1.0, none.marks)
+                    crossed = switches.margins(t, y, terms) + band < 0
+                marks = ops.where(crossed, ops.where(band > ops.tiny, 0.5, 1 + none.marks), 0.0)
                 return Crossing(share, t, y, marks, ops.where(poor, 1.0, 0.0))
 
             return ops.when(root <= 1, crossing, none)
@@ -144,6 +153,7 @@ class Crossings:
         """
         f, ops, switches, tangents = self._f, self._f.ops, self.switches, self._tangents
         at, modes = (t, y, f.context.terms), tuple(switches.modes)
+        on_surface, marks = ops.floor(marks), ops.where(marks > 0, 1.0, marks)
         with ops.unrecorded():
             if not (tangents or switches.may_stick):
                 return y, switches.changed(*at, marks), ZERO
@@ -151,7 +161,7 @@ class Crossings:
             ranks = ops.where(modes[0] == modes[-1], ranks, 0.0) if modes[1:] else ranks
             speeds = ops.where(ranks > 0, switches.speeds(*at, slope), 0.0)
             if not tangents:
-                return y, *self._change(t, y, marks, speeds)
+                return y, *self._change(t, y, marks, speeds * on_surface)
 
         def cross_one(carry: _Pending, rows: Mask) -> _Pending:
             pending, state, slope, before, stuck = carry
@@ -159,7 +169,7 @@ class Crossings:
             marked = ops.where(ranks * pending == top, pending, 0.0)
             with ops.unrecorded():
                 self.use(before)
-                after, sticks = self._change(t, y, marked, speeds * marked)
+                after, sticks = self._change(t, y, marked, speeds * marked * on_surface)
                 self.use(after)
                 new_slope, speed = f(t, y), ops.dot(speeds, marked)
             moves = rows & (abs(speed) > 0) & (ops.invert(setting_off) | (sticks > 0))

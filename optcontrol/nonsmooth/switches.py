@@ -29,7 +29,7 @@ class Switch(NamedTuple):
     others: tuple[Node, ...] = ()
     """The staircase's other arguments."""
     kink: bool = False
-    """The field is surely continuous across it: a quotient could make a kink a jump."""
+    """The field is surely continuous across it: a quotient or a sign makes a kink a jump."""
 
     def natural(self, x: Node) -> Node:
         """The mode that belongs to this value of the argument."""
@@ -66,7 +66,8 @@ def freeze(
     order = _without_faults(outputs)
     varying = dependents(outputs, {TIME, *states})
     divisors = {x for node in order if node.op == "div" for x in factors(node.args[1])} & varying
-    kinks = {x for x in dependents(outputs, states) if _is_kink(x)}
+    compared = set(ordered(x for x in order if x in varying and is_switch(x) and not _is_kink(x)))
+    kinks = {x for x in dependents(outputs, states) - compared if _is_kink(x)}
     kinks -= {x for x in kinks if not divisors.isdisjoint([x, *x.args])}  # as in x / |x|
     left = dependents(outputs, unknown)
     if sum(x.size for x in kinks) > MOST_KINKS:
@@ -76,7 +77,7 @@ def freeze(
     for node in order:
         used = _computed_from(node)
         plain = with_arguments(node, [*map(new.__getitem__, used), *node.args[len(used) :]])
-        new[node] = plain if node in left else freezer.frozen(plain, not divisors)
+        new[node] = plain if node in left else freezer.frozen(plain, not (divisors or node in compared))
     return Frozen([new[x] for x in outputs], list(freezer.switches.values()))
 
 
@@ -89,6 +90,11 @@ def factors(product: Node) -> dict[Node, float]:
             for x in node.args:
                 found[x] = found.get(x, 0.0) + exponent
     return found
+
+
+def is_switch(node: Node) -> bool:
+    operation = OPERATIONS.get(node.op)
+    return node.op == "fmod" or bool(operation and (operation.cell or operation.branch))
 
 
 def _is_kink(node: Node) -> bool:
