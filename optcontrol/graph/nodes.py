@@ -338,12 +338,9 @@ def segment_sums(x: Node, offsets: Table) -> Node:
     return _node("sum", (x,), len(offsets) - 1, offsets)
 
 
-def any_of(masks: Iterable[Node]) -> Node:
-    """1 if any element of these truth values holds, and else 0."""
-    found = FALSE
-    for x in masks:
-        found |= x if x.size == 1 else segment_sums(number(x), Table([0, x.size])) > 0
-    return number(found)
+def count_true(masks: Iterable[Node]) -> Node:
+    """How many elements of these truth values hold."""
+    return sum((segment_sums(number(x), Table([0, x.size])) for x in masks), ZERO)
 
 
 def rebuilt(op: str, args: Sequence[Node], size: int, detail: Detail) -> Node:

@@ -11,7 +11,7 @@ from optcontrol.backends.operations import Mask, Scalar, Vector
 from optcontrol.graph.bounds import Bounds
 from optcontrol.graph.derivatives import along
 from optcontrol.graph.memory import remembered
-from optcontrol.graph.nodes import FALSE, ONE, ZERO, Node, any_of, broadcast, stretch, where
+from optcontrol.graph.nodes import FALSE, ONE, ZERO, Node, broadcast, count_true, stretch, where
 from optcontrol.graph.program import Program
 from optcontrol.graph.traversal import ordered
 from optcontrol.nonsmooth.features import Features
@@ -110,12 +110,12 @@ def noise(equations: Equations, nodes: Nodes) -> list[Node]:
 
 def may_vanish(equations: Equations, nodes: Nodes) -> list[Node]:
     bounds = map(Bounds(hull_points(equations, nodes), path=True), nodes)
-    return [any_of(~((low > 0) | (high < 0)) for low, high in bounds)]
+    return [count_true(~((low > 0) | (high < 0)) for low, high in bounds)]
 
 
 def may_be_negative(equations: Equations, nodes: Nodes) -> list[Node]:
     bounds = map(Bounds(hull_points(equations, nodes), path=True), nodes)
-    return [any_of(~(low >= 0) for low, _ in bounds)]
+    return [count_true(~(low >= 0) for low, _ in bounds)]
 
 
 def may_hide_zeros(equations: Equations, nodes: Nodes) -> list[Node]:
@@ -125,4 +125,4 @@ def may_hide_zeros(equations: Equations, nodes: Nodes) -> list[Node]:
         if (hidden := features.hidden(x)) is not ZERO:
             (first, last), (low, high) = features.ends(x), features(x)
             found.append((hidden > 0.1 * (abs(first) + abs(last)) + margin) & (low * high <= 0))
-    return [any_of(found)]
+    return [count_true(found)]

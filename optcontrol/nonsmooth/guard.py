@@ -8,7 +8,7 @@ from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
 from optcontrol.graph import nodes as graph
 from optcontrol.graph.bounds import Bounds
 from optcontrol.graph.intervals import is_steep_tangent
-from optcontrol.graph.nodes import Node, any_of
+from optcontrol.graph.nodes import Node, count_true
 from optcontrol.graph.traversal import dependents, ordered
 from optcontrol.nonsmooth.features import Features, suspects
 from optcontrol.nonsmooth.functions import GraphFunction, Nodes, after_hull, hull_points
@@ -20,7 +20,7 @@ _APPROACH = (81.0, 27.0, 9.0, 3.0, 1.0)  # the distances at which a pole's growt
 
 
 def _may_be_steep(equations: Equations, rates: Nodes) -> list[Node]:
-    return [any_of(suspects(rates, Bounds(hull_points(equations, rates), path=True)))]
+    return [count_true(suspects(rates, Bounds(hull_points(equations, rates), path=True)))]
 
 
 def _may_be_singular(equations: Equations, rates: Nodes) -> list[Node]:
@@ -31,14 +31,14 @@ def _may_be_singular(equations: Equations, rates: Nodes) -> list[Node]:
         if node.op in ("div", "pow", "log", "tan") and (x := node.args[node.op == "div"]) in timed:
             at_zero = is_steep_tangent(bounds(x)) if node.op == "tan" else bounds(x).nearest <= 0
             found.append(at_zero & (bounds(node.args[1]).low < 0) if node.op == "pow" else at_zero)
-    return [any_of(found)]
+    return [count_true(found)]
 
 
 def _hides_more(equations: Equations, rates: Nodes) -> list[Node]:
     """Whether narrow features could change a rate by more than is allowed."""
     hidden = map(Features(hull_points(equations, rates)).hidden, rates)
     pairs = zip(hidden, after_hull(equations, rates), strict=True)
-    return [any_of(x > allowed for x, allowed in pairs if x is not graph.ZERO)]
+    return [count_true(x > allowed for x, allowed in pairs if x is not graph.ZERO)]
 
 
 class Guard:
