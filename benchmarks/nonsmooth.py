@@ -103,7 +103,9 @@ NEURON = (
 def ours(model, y0, method):
     rates, condition, direction, reset = model
     system = oc.ODE(dict(zip((x, v), rates(x, v), strict=True)))
-    event = oc.Event(condition(x, v), direction, COUNT, reset=dict(zip((x, v), reset(x, v), strict=True)))
+    event = oc.Event(
+        condition(x, v), direction, COUNT, reset=dict(zip((x, v), reset(x, v), strict=True))
+    )
     options = {"events": event, "method": method, "t_eval": []}
     return lambda tol: oc.solve(system, (0, 1e6), y0, rtol=tol, atol=tol, **options).t_events[0]
 
@@ -112,7 +114,11 @@ def ours_on_functions(model, y0, method):
     rates, condition, direction, reset = (
         part if isinstance(part, int) else unpacking(part) for part in model
     )
-    options = {"events": oc.Event(condition, direction, COUNT, reset=reset), "method": method, "t_eval": []}
+    options = {
+        "events": oc.Event(condition, direction, COUNT, reset=reset),
+        "method": method,
+        "t_eval": [],
+    }
     return lambda tol: oc.solve(rates, (0, 1e6), y0, rtol=tol, atol=tol, **options).t_events[0]
 
 
@@ -162,7 +168,9 @@ def restart_loop(model, y0, method):
         times, y = [0.0], np.array(y0)
         options = {"events": event, "rtol": tol, "atol": tol}
         while len(times) <= COUNT:
-            flight = solve_ivp(lambda t, y: rates(*y.tolist()), (times[-1], 1e6), y, method, **options)
+            flight = solve_ivp(
+                lambda t, y: rates(*y.tolist()), (times[-1], 1e6), y, method, **options
+            )
             assert flight.status == 1
             times.append(flight.t[-1])
             y = np.array(reset(*flight.y[:, -1].tolist()))
@@ -192,13 +200,17 @@ def resets():
         results = {
             "optcontrol": best({x: ours(model, y0, x) for x in methods}),
             "optcontrol, default method": best({"auto": ours(model, y0, "auto")}),
-            "optcontrol, numpy functions": best({x: ours_on_functions(model, y0, x) for x in methods}),
+            "optcontrol, numpy functions": best(
+                {x: ours_on_functions(model, y0, x) for x in methods}
+            ),
             "heyoka": best({"Taylor": heyoka(model, y0)}),
             "solve_ivp": best({x: restart_loop(model, y0, x) for x in ("RK45", "DOP853", "LSODA")}),
         }
         over = {solver: x.seconds / results["optcontrol"].seconds for solver, x in results.items()}
         print(f"{name}, with a relative error of 1e-6 in every event's time\n")
-        rows = [(k, x.name, x.tolerance, x.error, 1e3 * x.seconds, over[k]) for k, x in results.items()]
+        rows = [
+            (k, x.name, x.tolerance, x.error, 1e3 * x.seconds, over[k]) for k, x in results.items()
+        ]
         print_table(["Solver", "Best method", "Tolerance", "Error", "ms", "Over ours"], rows)
         met &= over["heyoka"] >= 2 and over["solve_ivp"] >= 100
     return verdict(met, "2 times heyoka, and 100 times a restart loop")

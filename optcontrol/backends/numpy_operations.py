@@ -98,6 +98,9 @@ class NumpyOperations(EagerOperations):
             return sizes.item(sizes.argmax())  # quicker than max(), and it too finds a NaN
         return abs(y).max(-1, keepdims=True).astype(np.float64)
 
+    def least(self, y: np.ndarray) -> Scalar:
+        return y.item(y.argmin()) if y.ndim == 1 else y.min(-1, keepdims=True).astype(np.float64)
+
     def dot(self, a: np.ndarray, b: np.ndarray) -> Scalar:
         return float(a.dot(b)) if a.ndim == 1 else np.vecdot(a, b, dtype=np.float64)[:, None]
 

@@ -223,6 +223,10 @@ class Operations(ABC):
     def largest(self, y: Vector) -> Scalar:
         """The largest magnitude in each row, or NaN if it has one. It carries no derivative."""
 
+    def least(self, y: Vector) -> Scalar:
+        """The least component in each row. It carries no derivative."""
+        raise NotImplementedError
+
     @abstractmethod
     def dot(self, a: Vector, b: Vector) -> Scalar:
         """The inner product in each row. It carries no derivative."""

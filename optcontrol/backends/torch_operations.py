@@ -104,6 +104,9 @@ class TorchOperations(EagerOperations):
     def largest(self, y: Tensor) -> Scalar:
         return self._per_row(y.detach().abs().amax(-1))
 
+    def least(self, y: Tensor) -> Scalar:
+        return self._per_row(y.detach().amin(-1))
+
     def dot(self, a: Tensor, b: Tensor) -> Scalar:
         return self._per_row(torch.linalg.vecdot(a.detach(), b.detach()))
 

@@ -55,7 +55,12 @@ def compacted(outputs: Sequence[Node], edges: Sequence[int], lanes: int = 1) -> 
     if work <= _MOST_SCALARS and sum(sizes) <= 4 * _MOST_SCALARS:
         longest = 4 * _MOST_SCALARS
     outputs = unrolled(outputs, longest)
-    return _Roller(outputs, edges).outputs(_MOST_STRAIGHT * min(lanes, 4))
+    return rolled(outputs, edges, _MOST_STRAIGHT * min(lanes, 4))
+
+
+def rolled(outputs: Sequence[Node], edges: Sequence[int], most_straight: int) -> list[Node]:
+    """The same numbers end to end, with repeats as vectors if the scalars are more than so many."""
+    return _Roller(list(outputs), edges).outputs(most_straight)
 
 
 def unrolled(outputs: Sequence[Node], longest: float) -> list[Node]:

@@ -89,6 +89,7 @@ class EventSearch:
                 None if limit is None else partial(record, k),
                 wanted,
                 partial(may_hide, g) if isinstance(g, GraphFunction) else None,
+                path.resolution(),
             )
             return search.run(
                 rows[k], firsts[k], kind.at_start and setting_off & (progress.steps == 0)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
+from optcontrol.backends.operations import ZERO, Mask, Operations, Scalar, Vector
 from optcontrol.integrate.chatter import ChatterWatch
 from optcontrol.integrate.controller import (
     TIME_ROUNDING,
@@ -50,8 +50,13 @@ from optcontrol.steppers.path import Path
 from optcontrol.steppers.wrappers import Interpolating, StepDoubling
 from optcontrol.systems.dynamics import Dynamics, GraphDynamics
 
-_MOST_PILED = 40.0  # switches in a row with no time between them. Each is placed twice as far on.
+_MOST_PILED = 40.0  # switches in a row with no time between them.
 _RETREAT, _REGROWTH = 0.25, 3.0  # of the limit that the guard sets on the steps
+
+
+def _soonest(ops: Operations, pileup: Scalar) -> Scalar:
+    """The least share of a step at which a switch is placed, so that rounding cannot stall it."""
+    return ops.when(pileup > 0, lambda: 2.0**-52 * ops.exp(math.log(2) * pileup), ZERO)
 
 
 def equip(stepper: Stepper, plan: Plan) -> Stepper:
@@ -175,17 +180,17 @@ class Loop:
 
         end = attempt.t_new, ops.like_state(step.y)
         path = Path(ops, active, before.t, before.y, attempt.h, *end, step, advance, self.f.scale)
-        path, limit, crossing = path.with_hull() if self._needs_hull else path, before.limit, None
+        path, guarded, crossing = path.with_hull() if self._needs_hull else path, before, None
         if self.guard:
-            verdict, limit = self._guarded(self.guard, before, path, verdict)
+            verdict, guarded = self._guarded(self.guard, before, path, verdict)
         if self.crossings:
-            soonest = 2.0**-52 * ops.exp(math.log(2) * before.pileup)
+            soonest = _soonest(ops, before.pileup)
             crossing = self.crossings.first(path._replace(rows=active & verdict.accepted), soonest)
             if self.plan.adaptive:
                 retry = Verdict(False, RUNNING, abs(attempt.h) / 2, before.ideal, before.strain)
                 verdict = ops.select(crossing.poor > 0, retry, verdict)
 
-        judged = self._judged(before, verdict)._replace(limit=limit)
+        judged = self._judged(guarded, verdict)
         if self.tolerance:
             judged = self.tolerance.after(before, judged, verdict.accepted, step, slope)
         if self.chatter:
@@ -199,26 +204,25 @@ class Loop:
 
     def _guarded(
         self, guard: Guard, before: Progress, path: Path, verdict: Verdict
-    ) -> tuple[Verdict, Scalar]:
-        """The verdict after the guard's, and the limit on the next step."""
+    ) -> tuple[Verdict, Progress]:
+        """The verdict after the guard's, and the progress with what that has learnt."""
         ops, rows = self.ops, path.rows
         checked = path._replace(rows=rows & verdict.accepted) if self.plan.adaptive else path
-        rejected = guard.rejects(checked, self.settings.min_step)
+        rejected, clear = guard.review(checked, self.settings.min_step, before.clear)
         limit = ops.where(verdict.accepted, _REGROWTH * before.limit, before.limit)
         retry = Verdict(False, RUNNING, before.dt, before.ideal, before.strain)
         verdict = ops.select(rejected, retry, verdict)
         if guard.has_poles:
             pole = guard.at_pole(path, rejected)
             verdict = ops.select(pole, retry._replace(status=POLE), verdict)
-        return verdict, ops.where(rejected, _RETREAT * abs(path.h), limit)
+        limit = ops.where(rejected, _RETREAT * abs(path.h), limit)
+        return verdict, before._replace(limit=limit, clear=clear)
 
     def _judged(self, before: Progress, verdict: Verdict) -> Progress:
         ops, status = self.ops, verdict.status
         if self.plan.has_min_step:
             shortest = self.settings.min_step
-            stuck = ops.invert(verdict.accepted) & (
-                ops.minimum(before.dt, before.limit) <= shortest
-            )
+            stuck = ops.invert(verdict.accepted) & (before.dt <= shortest)
             status = ops.where(stuck, STEP_TOO_SMALL, status)
             verdict = verdict._replace(dt=ops.maximum(verdict.dt, shortest))
         if self.stiffness:
@@ -294,7 +298,7 @@ class Loop:
     ) -> Progress:
         """Choose the next step where one was cut short, and end the rows whose cuts pile up."""
         ops, t = self.ops, end.t
-        soonest = 2.0**-51 * ops.exp(math.log(2) * ops.maximum(progress.pileup, 12.0))
+        soonest = 2 * ops.maximum(_soonest(ops, progress.pileup), 2.0**-40)
         piled = (abs(t - path.t) <= 256 * TIME_ROUNDING * abs(t)) | (end.piled > 0)
         piled = (piled & (crossed | reset)) | (crossed & (path.last <= soonest))
         weight = ops.where(reset, _MOST_PILED / (4 + len(self.conditions)), 1.0)
@@ -329,7 +333,7 @@ class Loop:
             reset = reset | (landed & bool(segment.terms or segment.due))
         if crossings:
             modes = crossings.use(ops.when(reset, partial(crossings.restart, t, y), modes))
-        progress = progress._replace(y=y, status=status, segment=index)
+        progress = progress._replace(y=y, status=status, segment=index, clear=0.0)
         return Carry(progress, self.stepper.start(self.f, t, y), modes)
 
     def _at_given_times(self, entering: Mask, segment: Segment, t: Scalar, y: Vector) -> Vector:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
 from optcontrol.integrate.events import EventFunction, ResetFunction
-from optcontrol.linalg.zeros import NO_ROOT, RESOLUTION
+from optcontrol.linalg.zeros import NO_ROOT
 from optcontrol.nonsmooth.crossings import Crossings
 from optcontrol.nonsmooth.saltation import tangents_of
 from optcontrol.steppers.field import Field
@@ -97,7 +97,7 @@ class Resets:
             new = tangents.moved(new, -leaving, ops.where(end.ended > 0, 0.0, delay))
 
         with ops.unrecorded():
-            earlier, inside = self._short_of(value, share, past := value(share), rows)
+            earlier, inside = self._short_of(path, value, share, past := value(share), rows)
             rounding = abs(inside - past)
             reach = ops.epsilon**0.25 * path.h
             ahead, behind = (
@@ -113,7 +113,7 @@ class Resets:
         return ops.select(goes_on, end, end._replace(t=t_short, reached=end.reached + back, y=new))
 
     def _short_of(
-        self, value: Callable[[Scalar], Scalar], share: Scalar, past: Scalar, rows: Mask
+        self, path: Path, value: Callable[[Scalar], Scalar], share: Scalar, past: Scalar, rows: Mask
     ) -> tuple[Scalar, Scalar]:
         """A share of the way just before a zero, and the function's value there."""
         ops = self._f.ops
@@ -124,7 +124,7 @@ class Resets:
             return rows & (gap < share) & same_side
 
         def farther(carry: tuple[Scalar, Scalar], active: Mask) -> tuple[Scalar, Scalar]:
-            gap = ops.minimum(ops.maximum(4 * carry[0], RESOLUTION), share)
+            gap = ops.minimum(ops.maximum(4 * carry[0], path.resolution()), share)
             return ops.select(active, (gap, value(share - gap)), carry)
 
         gap, there = ops.while_loop(not_yet, farther, (ZERO, past))

@@ -113,6 +113,8 @@ class Progress(NamedTuple):
     """The work spent here on steps too short to move the time."""
     limit: Scalar = math.inf
     """The guard's, on the length of the next step."""
+    clear: Scalar = 0.0
+    """The time ahead in which the guard has found nothing steep."""
     pileup: Scalar = 0.0
     """A weighted count of the switches and resets in a row that had no time between them."""
     occurrences: Scalar = 0.0

@@ -58,6 +58,7 @@ class Scan:
     wanted: Scalar = 1.0
     bounded: Callable[[Scalar, Scalar], Mask] | None = None
     """Whether zeros could hide from the samples between two places, as bounds on g show."""
+    resolution: Scalar = RESOLUTION
 
     def _count(self, window: Window, rows: Mask, root: Scalar) -> tuple[Scalar, Scalar]:
         """The window's `zeros` and `root` after a zero in these rows."""
@@ -81,7 +82,7 @@ class Scan:
 
     def run(self, rows: Mask, first: Scalar, from_zero: Mask = False) -> Window:
         """`first` is g(0). If that is zero, it counts in the rows `from_zero`."""
-        ops = self.ops
+        ops, widest = self.ops, 2 * _WIDEST if self.bounded else _WIDEST
 
         def look(window: Window, active: Mask) -> Window:
             start, a, width, looks, *_ = window
@@ -93,7 +94,7 @@ class Scan:
             doubtful = (bend > 0.25 * room) & ops.invert((rising | falling) & (width <= _NARROW))
             if self.bounded:
                 doubtful = doubtful | self.bounded(start, end)
-            least = ops.where(looks < _MOST_LOOKS, RESOLUTION, _NARROW)
+            least = ops.where(looks < _MOST_LOOKS, self.resolution, _NARROW)
             resolved = ops.invert(doubtful) | (width <= least)
             wanted = {1: rising, -1: falling, 0: rising | falling}[self.direction]
             crossed = active & resolved & wanted
@@ -102,14 +103,14 @@ class Scan:
             counts = crossed & (root > self.earliest) & (root <= self.limit)
             zeros = self._count(window, counts, root)
             growth = ops.where(bend > room / 64, ops.where(bend > room / 16, 1.0, 1.5), 3.0)
-            onward = Window(end, b, ops.clip(growth * width, least, _WIDEST), looks + 1, *zeros)
+            onward = Window(end, b, ops.clip(growth * width, least, widest), looks + 1, *zeros)
             narrower = window._replace(width=ops.maximum(0.5 * width, least), looks=looks + 1)
             return ops.select(active, ops.select(resolved, onward, narrower), window)
 
         def unfinished(window: Window) -> Mask:
             return rows & (window.start < self.limit) & (bool(self.found) | (window.root > 1))
 
-        window = Window(0.0, first, _WIDEST if self.bounded else _FIRST)
+        window = Window(0.0, first, widest if self.bounded else _FIRST)
         if from_zero is not False:
             window = self._leave_zero(window, from_zero & (first == 0))
         return ops.while_loop(unfinished, look, window)
@@ -122,7 +123,7 @@ class Scan:
             before, after, a, b, moved = bracket
             share = ops.where(abs(moved) < 3, abs(a) / (abs(a) + abs(b)), 0.5)
             share = ops.where(share < 1, share, 0.5)
-            margin = 0.25 * RESOLUTION
+            margin = 0.25 * self.resolution
             x = ops.where(
                 active,
                 ops.clip(before + share * (after - before), before + margin, after - margin),
@@ -139,6 +140,10 @@ class Scan:
             return ops.select(active, ops.select(crossed, earlier, later), bracket)
 
         def wide(bracket: _Bracket) -> Mask:
-            return rows & (bracket.after - bracket.before > RESOLUTION) & (bracket.value_after != 0)
+            return (
+                rows
+                & (bracket.after - bracket.before > self.resolution)
+                & (bracket.value_after != 0)
+            )
 
         return ops.while_loop(wide, narrow, bracket).after

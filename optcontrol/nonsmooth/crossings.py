@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
@@ -30,6 +29,8 @@ class Switches(ABC):
     arguments: Function
     """Gives the vector of what is compared or rounded, with its derivatives."""
     may_stick: bool
+    bounded = False
+    """Whether it has bounds on its margins, for `may_cross` and `may_hide`."""
 
     @abstractmethod
     def natural(self, t: Scalar, y: Vector, terms: SignalTerms) -> Modes:
@@ -58,8 +59,9 @@ class Switches(ABC):
     def may_cross(self, hull: Hull, terms: SignalTerms) -> Mask:
         return True
 
-    may_hide: Callable[[Hull, SignalTerms, Vector], Mask] | None = None
-    """Whether a narrow feature could take a margin below a band, if there are bounds to tell."""
+    def may_hide(self, hull: Hull, terms: SignalTerms, band: Vector) -> Mask:
+        """Whether a narrow feature could take a margin below minus its band."""
+        return False
 
 
 class Crossing(NamedTuple):
@@ -102,24 +104,23 @@ class Crossings:
 
                 def least(margins: Vector) -> Scalar:
                     """The least of the margins, each relative to its own size."""
-                    relative = (margins + band) * weights
-                    below = ops.largest(ops.minimum(relative, 0.0))
-                    above = 1 / (ops.largest(1 / (abs(relative) + ops.tiny)) + 1e-300)
-                    return ops.where(below > 0, -below, above)
+                    return ops.least((margins + band) * weights) + 1e-300
 
                 def hides(start: Scalar, end: Scalar) -> Mask:
                     def look() -> Scalar:
-                        return ops.where(bounds(curve.window(start, end), terms, band), 1.0, 0.0)
+                        return ops.where(
+                            switches.may_hide(curve.window(start, end), terms, band), 1.0, 0.0
+                        )
 
                     return ops.when(doubtful, look, ZERO) > 0
 
-                bounds = switches.may_hide
-                doubtful = bounds and bounds(path.hull, terms, band)
+                doubtful = switches.bounded and switches.may_hide(path.hull, terms, band)
                 scan = Scan(
                     ops,
                     lambda share: least(switches.margins(*curve.point(share), terms)),
                     -1,
-                    bounded=hides if bounds else None,
+                    bounded=hides if switches.bounded else None,
+                    resolution=path.resolution(),
                 )
                 first = least(start)
                 root = ops.where(first > 0, scan.run(rows & (first > 0), first).root, 0.0)

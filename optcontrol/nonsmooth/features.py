@@ -18,20 +18,26 @@ from optcontrol.graph.traversal import dependents, ordered, with_arguments
 from optcontrol.nonsmooth.switches import factors
 from optcontrol.systems.equations import TIME
 
-_DIP, _SWEEP = 4.0, 1e4  # of a divisor: below both of its ends, and from its least to its greatest
+_DIP, _SWEEP = 2.0, 1e4  # of a divisor: below both of its ends, and from its least to its greatest
 _RADIANS = 3.0  # of a wave, which may then cross a level twice
 
 
-def suspects(outputs: Sequence[Node], bounds: Bounds) -> list[Node]:
-    """Truth values, one of which holds if the outputs have a narrow feature. They cost little."""
+def suspects(outputs: Sequence[Node], bounds: Bounds, ratio: float = 4.0) -> list[Node]:
+    """Truth values, one of which holds if the outputs have a narrow feature. They cost little.
+
+    A divisor may vary by this `ratio`.
+    """
     found: dict[Node, None] = {}
     for node in ordered(outputs):
         if node.op == "div":
             parts = {x: n for x, n in factors(node.args[1]).items() if not bounds(x).is_point}
             for x in map(bounds, parts):
-                found[x.farthest > _DIP ** (1 / sum(parts.values())) * x.nearest] = None
+                found[x.farthest > ratio ** (1 / sum(parts.values())) * x.nearest] = None
         else:
             found[_is_steep(node, bounds)] = None
+    for node in ordered(x for node in ordered(outputs) for x in _steep_arguments(node)):
+        if node.op in ("sin", "cos"):  # its range stops growing with the path
+            found[bounds(node.args[0]).width > _RADIANS] = None
     return [x for x in found if x is not FALSE]
 
 
@@ -113,7 +119,7 @@ class Features(Bounds):
         """Whether the operation itself may have a narrow feature here."""
         if node.op == "div" and not (x := self(node.args[1])).is_point:
             least = lesser(*map(abs, self.ends(node.args[1])))
-            steep = (2 * x.nearest < least) | (x.farthest > _SWEEP * x.nearest)
+            steep = (_DIP * x.nearest < least) | (x.farthest > _SWEEP * x.nearest)
             return steep & ~self._removable.get(node, FALSE)
         return _is_steep(node, self) | (self._turns(node) if self._zeros else FALSE)
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
+from dataclasses import replace
+from itertools import accumulate, pairwise
 
 from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
 from optcontrol.graph import nodes as graph
 from optcontrol.graph.bounds import Bounds
 from optcontrol.graph.intervals import is_steep_tangent
+from optcontrol.graph.memory import remembered
 from optcontrol.graph.nodes import Node, count_true
+from optcontrol.graph.rolling import rolled
 from optcontrol.graph.traversal import dependents, ordered
 from optcontrol.nonsmooth.features import Features, suspects
 from optcontrol.nonsmooth.functions import GraphFunction, Nodes, after_hull, hull_points
@@ -16,11 +19,19 @@ from optcontrol.steppers.field import Field
 from optcontrol.steppers.path import Hull, Path
 from optcontrol.systems.equations import TIME, Equations
 
+_AHEAD = 4.0
 _APPROACH = (81.0, 27.0, 9.0, 3.0, 1.0)  # the distances at which a pole's growth is measured
 
 
 def _may_be_steep(equations: Equations, rates: Nodes) -> list[Node]:
     return [count_true(suspects(rates, Bounds(hull_points(equations, rates), path=True)))]
+
+
+def _may_soon_be_steep(equations: Equations, rates: Nodes) -> list[Node]:
+    """The same over several steps like this one."""
+    points = hull_points(equations, rates)
+    farther = {x: [x + _AHEAD * (point - x) for point in points[x]] for x in points}
+    return [count_true(suspects(rates, Bounds(farther, path=True), ratio=64.0))]
 
 
 def _may_be_singular(equations: Equations, rates: Nodes) -> list[Node]:
@@ -41,10 +52,18 @@ def _hides_more(equations: Equations, rates: Nodes) -> list[Node]:
     return [count_true(x > allowed for x, allowed in pairs if x is not graph.ZERO)]
 
 
+@remembered(128)
+def _rolled(equations: Equations, rates: Nodes) -> Nodes:
+    """Bounds take ten times the operations, so repeated ones are best bounded as vectors."""
+    counts = 0, 1, equations.parameters, equations.signal_terms, equations.modes
+    return rates if equations.modes else tuple(rolled(rates, list(accumulate(counts)), 300))
+
+
 class Guard:
     """Fixed steps resolve the field as finely as was asked, so they are split only near poles."""
 
     def __init__(self, f: Field, rates: GraphFunction, t0: Scalar, t1: Scalar) -> None:
+        rates = replace(rates, nodes=_rolled(rates.dynamics.equations, rates.nodes))
         self._f, self._rates, self._t0, self._t1 = f, rates, t0, t1
         self._suspect = _may_be_steep if f.context.adaptive else _may_be_singular
         self.has_poles = rates.program(_may_be_singular).outputs != (graph.ZERO,)
@@ -58,17 +77,30 @@ class Guard:
         size = ops.maximum(abs(t), abs(t - self._t0))
         return 2.0**-48 * size + 2.0**-60 * ops.minimum(span, 1.0)
 
-    def rejects(self, path: Path, least: Scalar) -> Mask:
-        """In which rows a step, if it is longer than `least`, may have missed something."""
+    def review(self, path: Path, least: Scalar, clear: Scalar) -> tuple[Mask, Scalar]:
+        """Where a step that is longer than `least` may have missed something.
+
+        `clear` is a time ahead that is known to hold nothing steep, and the new one is returned.
+        """
+        ops, length, terms = self._f.ops, abs(path.h), self._f.context.terms
+        if not self._f.context.adaptive:
+            end = ops.where(ops.finite(path.y_new), path.y_new, path.y)
+            ahead = ops.where(length < abs(self._t1 - path.t_new), path.t_new + path.h, self._t1)
+            hull = Hull(path.t - 1e-6 * path.h, ahead, (path.y, path.y, end, end))
+            return self._rejects(path, hull, least) > 0, clear
+
+        def look() -> tuple[Scalar, Scalar]:
+            steep = self._rates.holds(_may_soon_be_steep, path.hull, terms)
+            near = path._replace(rows=unknown & steep)
+            rejected = ops.when(near.rows, lambda: self._rejects(near, path.hull, least), ZERO)
+            return rejected, ops.where(steep, 0.0, (_AHEAD - 1) * length)
+
+        unknown = path.rows & (length > clear)
+        rejected, clear = ops.when(unknown, look, (ZERO, clear - length))
+        return rejected > 0, clear
+
+    def _rejects(self, path: Path, hull: Hull, least: Scalar) -> Scalar:
         f, ops, y = self._f, self._f.ops, path.y
-        if f.context.adaptive:
-            hull = path.hull
-        else:
-            end = ops.where(ops.finite(path.y_new), path.y_new, y)
-            ahead = ops.where(
-                abs(path.h) < abs(self._t1 - path.t_new), path.t_new + path.h, self._t1
-            )
-            hull = Hull(path.t - 1e-6 * path.h, ahead, (y, y, end, end))
 
         def hides() -> Scalar:
             """Motion within the tolerance may be noise, so it is left out."""
@@ -82,7 +114,7 @@ class Guard:
             )
 
         suspect = path.rows & self._rates.holds(self._suspect, hull, f.context.terms)
-        return ops.when(suspect, hides, ZERO) > 0
+        return ops.when(suspect, hides, ZERO)
 
     def at_pole(self, path: Path, rejected: Mask) -> Mask:
         """Which rows stand at a time at which the field diverges, if their steps are in trouble."""

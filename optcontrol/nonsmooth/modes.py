@@ -98,6 +98,7 @@ def _changed(
 
 class GraphSwitches(Switches):
     arguments: GraphFunction
+    bounded = True
 
     def __init__(self, given: GraphDynamics, modal: _Modal) -> None:
         self.dynamics = frozen = replace(given, equations=modal.equations, modes=[])

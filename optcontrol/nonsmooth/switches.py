@@ -77,7 +77,9 @@ def freeze(
     for node in order:
         used = _computed_from(node)
         plain = with_arguments(node, [*map(new.__getitem__, used), *node.args[len(used) :]])
-        new[node] = plain if node in left else freezer.frozen(plain, not (divisors or node in compared))
+        new[node] = (
+            plain if node in left else freezer.frozen(plain, not (divisors or node in compared))
+        )
     return Frozen([new[x] for x in outputs], list(freezer.switches.values()))
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optcontrol.backends.operations import Block, Mask, Operations, Scalar, Vector
-from optcontrol.linalg.zeros import PROBE
+from optcontrol.linalg.zeros import PROBE, RESOLUTION
 from optcontrol.steppers.base import Step
 from optcontrol.steppers.tableau import as_block
 
@@ -92,6 +92,10 @@ class Path(NamedTuple):
         ops, fraction, at_end = self.ops, share * self.last, share >= 1
         t = ops.where(at_end, self.t_new, self.t + fraction * self.h)
         return t, ops.where(at_end, self.y_new, self.at(fraction))
+
+    def resolution(self) -> Scalar:
+        """The least share of the way that is worth telling apart, since the time is rounded."""
+        return self.ops.clip(2.0**-51 * abs(self.t) / (abs(self.h) + 1e-300), RESOLUTION, 2.0**-24)
 
     def with_hull(self) -> Path:
         """Of the whole step. A cubic's Bézier points would go only 2/3 as far from the ends."""

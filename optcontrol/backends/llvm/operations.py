@@ -137,6 +137,16 @@ class LLVMOperations(Operations):
 
         return abs(y).reduce(larger)
 
+    def least(self, y: Vector) -> Scalar:
+        emitter = self.emitter
+
+        def lesser(a: Scalar, b: Scalar) -> Scalar:
+            result = emitter.intrinsic("minnum", a.ir, b.ir)
+            result.fastmath.update(("nnan", "nsz"))  # so that the loop runs in SIMD lanes
+            return Scalar(emitter, result)
+
+        return self.where(y == y, y, math.inf).reduce(lesser, math.inf)  # type: ignore[union-attr]
+
     def dot(self, a: Vector, b: Vector) -> Scalar:
         return (a * b).reduce(operator.add)
 

@@ -69,10 +69,10 @@ class Vector(Traced, ABC):
         """The same values, now at hand and no longer tied to the memory that they came from."""
         return Vector.read(self.in_memory(), self.size)
 
-    def reduce(self, function: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
-        """Fold the components with a function for which zero is neutral."""
+    def reduce(self, function: Callable[[Scalar, Scalar], Scalar], neutral: float = 0.0) -> Scalar:
+        """Fold the components with a function."""
         total = Array.allocate(self.emitter, 1)
-        total[0] = 0.0
+        total[0] = neutral
         for _, (value,) in components([self]):
             total[0] = function(total[0], self.emitter.scalar(value))
         return total[0]
