@@ -86,8 +86,9 @@ def solve(
         t_eval: The times to report. They do not change the steps. By default one trajectory
             reports every step, and a batch both ends.
         dense: Make `sol(s)` work for any times s.
-        events: Expressions, callables `g(t, y)` or `Event`s, whose zeros are found.
-        breakpoints: Times at which the field jumps. Those of an `ODE` are found unasked.
+        events: Expressions, callables `g(t, y)` or `Event`s, whose zeros are found. An
+            `Event` may reset the state.
+        breakpoints: Times to step onto, such as the jumps of a function that stays eager.
         params: Numbers, arrays that broadcast against the batch, `Signal`s or `Feedback`, by
             symbol or name. A callable receives them as keyword arguments.
         jacobian: For a callable, `J(t, y)` (dense or scipy sparse), or "differences". By default

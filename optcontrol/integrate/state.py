@@ -108,7 +108,7 @@ class Progress(NamedTuple):
     rescale: Scalar = 0.0
     """The number of attempts after which atol is next scaled, or ∞ once nothing is small."""
     chatter: Scalar = 0.0
-    """How many checks in a row have found it chattering across a jump."""
+    """A running count of the checks that have found it chattering across a jump."""
     strain: Scalar = 0.0
     """The work spent here on steps too short to move the time."""
     limit: Scalar = math.inf

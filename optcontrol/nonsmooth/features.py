@@ -18,7 +18,7 @@ from optcontrol.graph.traversal import dependents, ordered, with_arguments
 from optcontrol.nonsmooth.switches import factors
 from optcontrol.systems.equations import TIME
 
-_DIP, _SWEEP = 2.0, 1e4  # of a divisor: below both of its ends, and from its least to its greatest
+_DIP, _SWEEP = 2.0, 8.0  # of a divisor: below both of its ends, and from its least to its greatest
 _RADIANS = 3.0  # of a wave, which may then cross a level twice
 
 
@@ -35,7 +35,7 @@ def suspects(outputs: Sequence[Node], bounds: Bounds, ratio: float = 4.0) -> lis
                 found[x.farthest > ratio ** (1 / sum(parts.values())) * x.nearest] = None
         else:
             found[_is_steep(node, bounds)] = None
-    for node in ordered(x for node in ordered(outputs) for x in _steep_arguments(node)):
+    for node in ordered(x for y in ordered(outputs) for x in _steep_arguments(y)):
         if node.op in ("sin", "cos"):  # its range stops growing with the path
             found[bounds(node.args[0]).width > _RADIANS] = None
     return [x for x in found if x is not FALSE]

@@ -62,7 +62,7 @@ class Stepper(ABC):
         """Advance y from t to t + dt. dt is negative going backward, and 0 in an idle row."""
 
     def start(self, f: Field, t: Scalar, y: Vector) -> Any:
-        """The memory for a first step, and for the first after a jump in the field."""
+        """The memory for a first step, and for the first after a switch or a reset."""
         return ()
 
     def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Any) -> Step:
