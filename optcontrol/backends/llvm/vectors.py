@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,6 +25,11 @@ def _elementwise(function: Elementwise, reflected: bool = False) -> Callable[...
         return self.map(function, *((*others, self) if reflected else (self, *others)))
 
     return method
+
+
+def _quotient(a: Scalar | float, b: Scalar | float) -> Component:
+    """A constant component is a Python number, which would raise where a lane gives ∞ or NaN."""
+    return a * math.copysign(math.inf, b) if isinstance(b, int | float) and b == 0 else a / b
 
 
 class Vector(Traced, ABC):
@@ -80,7 +86,7 @@ class Vector(Traced, ABC):
     __add__ = __radd__ = _elementwise(operator.add)
     __mul__ = __rmul__ = _elementwise(operator.mul)
     __sub__, __rsub__ = _elementwise(operator.sub), _elementwise(operator.sub, True)
-    __truediv__, __rtruediv__ = _elementwise(operator.truediv), _elementwise(operator.truediv, True)
+    __truediv__, __rtruediv__ = _elementwise(_quotient), _elementwise(_quotient, True)
     __neg__, __abs__ = _elementwise(operator.neg), _elementwise(operator.abs)
     __pow__, __rpow__ = _elementwise(operator.pow), _elementwise(operator.pow, True)
     __lt__, __le__ = _elementwise(operator.lt), _elementwise(operator.le)
