@@ -12,11 +12,19 @@ from optcontrol._core.types import ArrayLike
 from optcontrol.control.statement import ProblemStatement, Values, values_at
 from optcontrol.graph.derivatives import gradients
 from optcontrol.graph.from_sympy import from_sympy, to_program
+from optcontrol.graph.nodes import Node, inputs, where
 from optcontrol.graph.program import Program
+from optcontrol.graph.table import OPERATIONS
+from optcontrol.graph.traversal import dependents
 from optcontrol.integrate.posing.inputs import evaluate
+from optcontrol.nonsmooth.features import Features, suspects
 from optcontrol.systems.ode import as_written
 
 _SAMPLES = 256
+_SWEEPS = 16
+_NOISE = 1e-9
+_BOXES, _HALVINGS = 16, 32
+_FAR = 1e6  # the reach of the boxes of a control without bounds
 _FARTHEST = 1e12  # a search that gets this far has found no minimum
 
 
@@ -41,6 +49,51 @@ def spread(lower: np.ndarray, upper: np.ndarray, count: int) -> np.ndarray:
     return np.clip(np.where(bounded, near, far), lower, upper)
 
 
+class BranchAndBound:
+    """Looks for minima that are too narrow for trials, by interval bounds on boxes of controls."""
+
+    def __init__(self, level: Node, constraints: Sequence[Node], controls: int, known: int) -> None:
+        """The inputs are the controls, then those that are known. Constraints are at most zero."""
+        ends = inputs(2 * controls, controls + known)
+        pairs = {u: (ends[k], ends[controls + k]) for k, u in enumerate(inputs(controls))}
+        features = Features(pairs, zeros=True, path=False)
+        self._needed = bool(suspects([level], features)) or any(
+            OPERATIONS[x.op].branch or OPERATIONS[x.op].cell
+            for x in dependents([level], range(controls))
+            if x.op in OPERATIONS
+        )
+        value, least = level, features(level).low
+        for c in constraints:
+            value, least = where(c > 0, np.inf, value), where(features(c).low > 0, np.inf, least)
+        self._program = Program([value, least, features.hidden(level)])
+
+    def __call__(
+        self, known: np.ndarray, lower: np.ndarray, upper: np.ndarray, noise: float
+    ) -> np.ndarray:
+        """For each column of `known`, the best middle of a box. None is split that cannot hide a
+        gain of `noise`, and of the others only those with the least bounds."""
+        count, columns = known.shape[1], np.arange(known.shape[1])
+        ends = np.arcsinh(np.clip([lower, upper], -_FAR, _FAR))
+        low, width = np.tile(ends[0, :, None, None], count), (ends[1] - ends[0])[:, None, None]
+        best, levels = np.sinh(low + width / 2)[:, 0], np.full(count, np.inf)
+        for axis in [*np.flatnonzero(lower < upper)] * _HALVINGS * self._needed:
+            width[axis] /= 2
+            low = np.hstack([low, low])
+            low[axis, low.shape[1] // 2 :] += width[axis]
+            middles = np.sinh(low + width / 2)
+            given = [*middles, *known, *np.sinh(low), *np.sinh(low + width)]
+            values, least, hidden = np.moveaxis(evaluate(self._program, given), -1, 0)
+            lowest = np.nan_to_num(values, nan=np.inf).argmin(0)
+            better = values[lowest, columns] < levels
+            levels[better] = values[lowest, columns][better]
+            best[:, better] = middles[:, lowest, columns][:, better]
+            pending = (hidden > noise) & (least < levels - noise)
+            if not (most := min(pending.sum(0).max(), _BOXES)):
+                break
+            low = low[:, np.argsort(np.where(pending, least, np.inf), axis=0)[:most], columns]
+        return np.clip(best.T, lower, upper).T
+
+
 class HamiltonianMinimizer:
     """Takes the best of many trial controls, and improves it with scipy's SLSQP."""
 
@@ -55,17 +108,22 @@ class HamiltonianMinimizer:
         self._problem, controls = problem, problem.controls
         known = (problem.time, *problem.states, *costates, *problem.parameters)
         self._closed_form = None if closed_form is None else to_program(closed_form, known)
-        inputs = (*controls, *known)
-        level = from_sympy([hamiltonian], inputs)
+        symbols = (*controls, *known)
+        level = from_sympy([hamiltonian], symbols)
         self._objective = Program(level + gradients(level, range(len(controls)))[0])
         self._constraints = {
-            kind: to_program([-c for c in group if c.has(*controls)], inputs)
+            kind: to_program([-c for c in group if c.has(*controls)], symbols)
             for kind, group in (
                 ("eq", problem.path_equalities),
                 ("ineq", problem.path_inequalities),
             )
             if any(c.has(*controls) for c in group)
         }
+        tied = from_sympy([c for c in problem.path_equalities if c.has(*controls)], symbols)
+        rows = zip(tied, gradients(tied, range(len(controls))), strict=True)
+        self._equalities = Program([x for c, slopes in rows for x in (c, *slopes)])
+        limits = from_sympy([c for c in problem.path_inequalities if c.has(*controls)], symbols)
+        self.narrow_minima = BranchAndBound(level[0], limits, len(controls), len(known))
 
     def __call__(self, t: ArrayLike, y: ArrayLike, p: ArrayLike, values: Values) -> np.ndarray:
         size, count = len(self._problem.states), len(self._problem.controls)
@@ -86,12 +144,24 @@ class HamiltonianMinimizer:
         return controls
 
     def _minimize(self, known: list[float], lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-        at, trials = partial(_at, known), spread(lower, upper, _SAMPLES)
+        narrow = self.narrow_minima(np.array(known)[:, None], lower, upper, _NOISE)
+        at, trials = partial(_at, known), np.vstack([spread(lower, upper, _SAMPLES), narrow.T])
         levels = np.nan_to_num(at(self._objective, trials.T)[0], nan=np.inf)
-        violation = np.zeros(_SAMPLES)
+        violation = np.zeros(len(trials))
         if "ineq" in self._constraints:
             violation = np.maximum(-at(self._constraints["ineq"], trials.T), 0).sum(0)
         return self.descend(known, trials[np.lexsort((levels, violation))[0]], lower, upper)
+
+    def projected(self, known: np.ndarray, controls: np.ndarray) -> np.ndarray:
+        """Rows of controls, moved onto the equality constraints by Kaczmarz's method."""
+        for row in [*range(self._equalities.size // (1 + len(controls)))] * _SWEEPS:
+            values = np.moveaxis(evaluate(self._equalities, [*controls, *known]), -1, 0)
+            miss, *slopes = values.reshape(-1, 1 + len(controls), *values.shape[1:])[row]
+            with np.errstate(all="ignore"):
+                controls = controls - miss * slopes / np.square(slopes).sum(0)
+            if len(values) == 1 + len(controls) and not (abs(miss) > _NOISE).any():
+                break
+        return controls
 
     def descend(
         self, known: list[float], start: np.ndarray, lower: np.ndarray, upper: np.ndarray
@@ -112,10 +182,16 @@ class HamiltonianMinimizer:
             ],
             options={"ftol": 1e-16, "maxiter": 200},
         )
-        slope = abs(at(self._objective, result.x)[1:])
-        at_large = ~np.isfinite(upper - lower) & (lower < result.x) & (result.x < upper)
-        sloping = not self._constraints and (slope[at_large] > 1e-5 * (1 + abs(result.fun))).any()
-        if sloping or not abs(result.x).max() < _FARTHEST:
+        admissible = all(
+            kind == "ineq" and (at(c, start) >= 0).all() for kind, c in self._constraints.items()
+        )
+        if admissible and at(self._objective, start)[0] < result.fun:  # it left a narrow well
+            return start
+        slope = at(self._objective, result.x)[1:]
+        at_large = ~np.isfinite(upper - lower) & (abs(slope) > 1e-5 * (1 + abs(result.fun)))
+        onward = np.clip(result.x - at_large * np.sign(slope) * (1 + abs(result.x)), lower, upper)
+        falling = not self._constraints and at(self._objective, onward)[0] < result.fun
+        if falling or not abs(result.x).max() < _FARTHEST:
             names = ", ".join(str(as_written(u)) for u in self._problem.controls)
             raise NoMinimum(
                 f"The Hamiltonian has no minimum over {names} at t = {known[0]:g}. Bound the "

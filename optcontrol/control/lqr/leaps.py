@@ -10,10 +10,21 @@ from itertools import pairwise
 
 import numpy as np
 
-from optcontrol.control.trajectory.crossings import narrowed
-
+_BISECTIONS = 30
 _CELLS = 64
 _ALONG = np.linspace(0, 1, 17)
+
+
+def narrowed(
+    side: Callable[[np.ndarray], np.ndarray], before: np.ndarray, after: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Bisect the lines between points, which are columns, towards where their side changes."""
+    first = side(before)
+    for _ in range(_BISECTIONS):
+        middle = (before + after) / 2
+        short = side(middle) == first
+        before, after = np.where(short, middle, before), np.where(short, after, middle)
+    return before, after
 
 
 def first_leap(

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
+from optcontrol.control.lqr.leaps import narrowed
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.trajectory.crossings import narrowed
 from optcontrol.graph.derivatives import gradients
 from optcontrol.graph.from_sympy import from_sympy
 from optcontrol.graph.nodes import Node, constant, stretch

@@ -98,17 +98,23 @@ class Instance:
     def breakpoints(self, end: float, *, interpolated: bool = True) -> np.ndarray:
         """The times between the start and `end` at which the problem jumps or has a kink.
 
-        Without `interpolated`, the knots of continuous signals and the landmarks are left out.
+        Without `interpolated`, the knots of continuous signals are left out.
         """
         signals = [x for x in self.signals.values() if interpolated or x.kind == "previous"]
         found = [
-            np.array(self.extra_edges if interpolated else ()),
+            np.array(self.extra_edges),
             *(signal.times for signal in signals),
         ]
         if (jumps := jump_times(self.problem, self.values, self.start, end)) is not None:
             found.append(jumps.ravel())
         times = np.unique(np.concatenate(found))
         return times[(self.start < times) & (times < end)]
+
+    def off_breakpoints(self, times: np.ndarray, end: float) -> np.ndarray:
+        """Of some rising times, those that are clear of the ends, the jumps and one another."""
+        fixed = np.array([self.start, *self.breakpoints(end, interpolated=False), end])
+        apart = np.minimum(abs(times[:, None] - fixed).min(1), np.diff(times, prepend=-np.inf))
+        return times[apart > 1e-8 * (end - self.start)]
 
     @cached_property
     def targets(self) -> dict[int, float]:

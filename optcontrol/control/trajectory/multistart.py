@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.collocation.scales import Scales
+from optcontrol.control.trajectory.graphs import Graphs, Sampler, columns_along
 from optcontrol.control.trajectory.guess import Moved, with_control_offset
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path, evenly
 from optcontrol.control.trajectory.residuals import check_points, of_state_alone, path_names
+from optcontrol.control.trajectory.switches import Switches
 from optcontrol.graph.derivatives import jacobian
-from optcontrol.graph.from_sympy import from_sympy
+from optcontrol.graph.nodes import Node, inputs
 from optcontrol.graph.traversal import inputs_read
+from optcontrol.nonsmooth.features import Features
 
 Searcher = Callable[[Instance, Path], Candidate]
 
@@ -33,15 +37,10 @@ def resolve_brief_constraints(
     search: Searcher, instance: Instance, start: Path, tolerance: float, budget: Budget
 ) -> Candidate:
     """Search, then add mesh edges around any constraint broken between samples, and repeat."""
-    found, detours = search(instance, start), 0
-    while found.outcome is Outcome.OPTIMAL and instance.derived(_has_obstacles):
-        times = evenly(found.path, _SURVEY)
-        points = found.path(times)
-        violations = check_points(instance, times, points).violations
-        violations[: len(instance.lower)] = violations[~of_state_alone(instance)] = 0
-        sizes = np.fmax.reduce(abs(violations), 1)
-        sizes = np.fmax(sizes, _reach(instance, times[::_THINNING], points[:, ::_THINNING]))
-        broken = violations > _LEEWAY * tolerance * sizes[:, None]
+    found, detours, count = search(instance, start), 0, len(instance.lower)
+    sampler = instance.derived(_constraint_sampler, bool(instance.signals))
+    while found.outcome is Outcome.OPTIMAL and sampler:
+        times, violations, broken = _survey(instance, found, sampler, tolerance)
         if not broken.any():
             break
         if detours == _DETOURS or not budget.left:
@@ -52,15 +51,37 @@ def resolve_brief_constraints(
                 residuals=replace(found.residuals, constraints=float(np.nanmax(violations))),
                 cause=(
                     f"At t = {times[column]:.4g} the path breaks "
-                    f"{path_names(instance.problem)[row]}, too briefly for the mesh to hold it. "
-                    "Give a guess that keeps clear of it."
+                    f"{path_names(instance.problem)[count + row]}, too briefly for the mesh to "
+                    "hold it. Give a guess that keeps clear of it."
                 ),
             )
         borders = np.flatnonzero(np.diff(broken.any(0)))
-        extra_edges = (*instance.extra_edges, *times[borders], *times[borders + 1])
+        worst = times[np.where(broken, violations, 0).argmax(1)[broken.any(1)]]
+        new = np.concatenate([times[borders], times[borders + 1], worst])
+        extra_edges = (*instance.extra_edges, *instance.off_breakpoints(np.unique(new), times[-1]))
         instance, detours = replace(instance, extra_edges=extra_edges), detours + 1
         found = search(instance, start)
     return found
+
+
+def _survey(
+    instance: Instance, found: Candidate, sampler: Sampler, tolerance: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Times that resolve the path constraints, their violations then, and which of those count."""
+    path, count = found.path, len(instance.lower)
+    times = evenly(path, _SURVEY)
+    points, of_state = path(times), of_state_alone(instance)[count:]
+    sizes = np.fmax.reduce(abs(check_points(instance, times, points).violations), 1)
+    sizes = np.fmax(sizes, _reach(instance, times[::_THINNING], points[:, ::_THINNING]))[count:]
+    # What the residual admits to is no news, but only a control may overshoot by much.
+    most = np.where(of_state, _LEEWAY * tolerance * sizes, np.inf)
+    allowed = np.minimum(2 * found.residuals.constraints, most) + 10 * tolerance * sizes
+    times = np.union1d(times, instance.breakpoints(times[-1]))
+    times = sampler(partial(columns_along, instance, path), times, allowed.tolist())
+    violations = check_points(instance, times, path(times)).violations[count:]
+    to_edge = path.edges[np.searchsorted(path.edges, times)] - times
+    violations[np.ix_(~of_state, to_edge < 1e-7 * np.ptp(times))] = 0  # the control may leap there
+    return times, violations, violations > allowed[:, None]
 
 
 def _reach(instance: Instance, times: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -70,15 +91,28 @@ def _reach(instance: Instance, times: np.ndarray, points: np.ndarray) -> np.ndar
     moved = (points[:, None] + moves[..., None]).reshape(len(points), -1)
     values = check_points(instance, np.tile(times, 1 + n), moved).violations
     values = np.nan_to_num(values, neginf=0).reshape(len(values), 1 + n, -1)
-    return abs(values - values[:, :1]).sum(1).max(1) / share
+    return np.quantile(abs(values - values[:, :1]).sum(1).T, 0.9, axis=0) / share
 
 
-def _has_obstacles(problem: ControlProblem) -> bool:
-    """Whether a constraint on the state is curved or moves, and so can be finer than the path."""
-    variables = range(len(problem.states) + 1)
-    constraints = [c for c in problem.path_inequalities if not c.has(*problem.controls)]
-    levels = from_sympy(constraints, (*problem.states, problem.time, *problem.parameters))
-    return not inputs_read(jacobian(levels, variables).entries).isdisjoint(variables)
+def _constraint_sampler(problem: ControlProblem, signals: bool) -> Sampler | None:
+    """None unless a constraint is curved in the state or moves, and so can be finer than the path.
+
+    Its data are the violations that are allowed.
+    """
+    graphs, n = problem.derived(Graphs), len(problem.states)
+    levels, count = graphs.along[1 + n :], len(graphs.inputs)
+    moving = [*range(n), *range(len(graphs.variables), count)]
+    timed = not inputs_read(levels).isdisjoint(moving[n : None if signals else n + 1])
+    curved = not inputs_read(jacobian(levels, moving).entries).isdisjoint(moving)
+    if not (timed or curved or (problem.derived(Switches).modes and levels)):
+        return None
+
+    def may_hide(features: Features) -> Iterator[Node]:
+        for k, (x, allowed) in enumerate(zip(levels, inputs(len(levels), 4 * count), strict=True)):
+            highest = features(x).farthest if k < len(problem.path_equalities) else features(x).high
+            yield (highest > allowed) & (features.hidden(x) > allowed)
+
+    return Sampler(count, lambda features: [*may_hide(features)])
 
 
 def restart_unmoved_controls(

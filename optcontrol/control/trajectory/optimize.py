@@ -16,7 +16,6 @@ from optcontrol._core.types import Key
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import Initial
 from optcontrol.control.trajectory.collocation.solver import Collocation, Solved
-from optcontrol.control.trajectory.crossings import crossed_jump
 from optcontrol.control.trajectory.guess import GivenCurve, Guess, Moved
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.multistart import (
@@ -98,17 +97,15 @@ def optimize(
     if transcription == "shooting" and not shoots:
         raise ValueError(f"Shooting does not suit this problem: {reason}. Use collocation.")
 
-    def search(instance: Instance, start: Path) -> Candidate:
-        shooting = None
-        if shoots and (transcription == "shooting" or not instance.extra_edges):
-            shooting = Shooting(instance, method, rtol, budget, _MOST_ARCS[transcription])
-        collocation = Collocation(instance, start, rtol, budget)
+    def search(posed: Instance, start: Path) -> Candidate:
+        shooting = None  # which cannot hold a constraint that a first search has broken
+        if shoots and (transcription == "shooting" or posed is instance):
+            shooting = Shooting(posed, method, rtol, budget, _MOST_ARCS[transcription])
+        collocation = Collocation(posed, start, rtol, budget)
         return _Search(collocation, shooting, insist=transcription == "shooting").run()
 
     admissible = partial(resolve_brief_constraints, search, tolerance=rtol, budget=budget)
     found = restart_unmoved_controls(admissible, instance, start, rtol, budget)
-    if found.outcome is Outcome.OPTIMAL and (jump := crossed_jump(instance, found.path)):
-        found = replace(found, outcome=Outcome.NOT_CONVERGED, cause=jump)
     message = found.cause or "A local minimum, checked to second order."
     if found.outcome is Outcome.ITERATION_LIMIT:
         message = (

@@ -99,14 +99,6 @@ def test_an_impulse_is_no_optimum():
         oc.optimize(scalar(u, x**2, initial=[1]))
 
 
-def test_a_jump_in_the_state_is_refused_only_where_the_path_crosses_it():
-    toll = sp.Piecewise((1, x > r), (0, True))
-    problem = scalar(u, u**2 + toll, final={x: 1})
-    assert oc.optimize(problem, params={r: 2}).cost == pytest.approx(1)
-    with pytest.raises(oc.SolverError, match="crosses a jump"):
-        oc.optimize(problem, params={r: 0.4})
-
-
 def test_pieces_that_join_are_no_jump():
     problem = scalar(u, u**2 + sp.sign(x) * x**3, initial=[-1], final={x: 1})
     assert oc.optimize(problem).state(0.5) == pytest.approx([0], abs=1e-6)

@@ -33,6 +33,13 @@ def test_an_inflection_with_a_way_down_is_not_optimal():
     assert not oc.optimize(problem, on_failure="status").success
 
 
+def test_a_minimum_among_nearby_controls_alone_is_not_optimal():
+    problem = oc.ControlProblem({x: u}, [u], u**2 + u**3 / 5, initial=[0], t_span=(0, 1))
+    with pytest.raises(oc.SolverError, match="Hamiltonian has no minimum"):
+        oc.optimize(problem)
+    assert oc.optimize(problem.replace(bounds={u: (-4, 4)})).cost == pytest.approx(0)
+
+
 def test_one_control_on_a_kink_is_moved_off_it():
     cost = u**2 - 2 * abs(u) + w**2
     problem = oc.ControlProblem(

@@ -84,6 +84,11 @@ def test_a_leap_over_controls_that_are_barred():
     assert best.cost == pytest.approx(1 / 8 + 1 / 300, abs=1e-6)
 
 
+def test_a_leap_between_the_roots_of_an_equality():
+    problem = line(u * (t - 0.3), 0, constraints=[sp.Eq(u**2, 1)])
+    assert oc.optimize(problem, guess={u: 1}).cost == pytest.approx(-(0.3**2 + 0.7**2) / 2)
+
+
 def test_two_controls_leap_at_their_own_times():
     second = WELLS + 3 * u * (0.3 - t)
     running = TILTED + second.subs(u, w)

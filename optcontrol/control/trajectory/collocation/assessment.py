@@ -11,6 +11,7 @@ from optcontrol._solve import solve
 from optcontrol.backends.llvm.host import register_width
 from optcontrol.control.closed_forms import clip
 from optcontrol.control.problem import ControlProblem
+from optcontrol.control.trajectory.collocation.contacts import Contacts
 from optcontrol.control.trajectory.collocation.polynomials import DEGREE, Polynomials
 from optcontrol.control.trajectory.collocation.program import NonlinearProgram
 from optcontrol.control.trajectory.collocation.scales import Scales
@@ -73,7 +74,11 @@ class _Replay:
 
 
 def assess(
-    program: NonlinearProgram, path: Polynomials, scales: Scales, tolerance: float
+    program: NonlinearProgram,
+    path: Polynomials,
+    scales: Scales,
+    tolerance: float,
+    contacts: Contacts | None,
 ) -> Assessment:
     """Re-simulate each interval, and test the constraints and the control between its nodes."""
     sizes, _, cost = scales
@@ -92,6 +97,9 @@ def assess(
     trials = _trial_controls(program, points[n:-n].reshape(-1, times.size))
     checked = check_points(instance, times.ravel(), points.reshape(-1, times.size), trials)
     violations, savings = (x.reshape(-1, *times.shape) for x in checked)
+    crossed = np.isin(edges[1:], path.modes.crossings if path.modes else ())
+    if contacts:  # on a surface, the formulas as stated may take the other branch
+        violations[:, crossed, -1], savings[..., [0, -1]] = violations[:, crossed, -2], 0
     weights = program.weight[program.nodes.rows[1 + n :, 0]][: len(violations) - len(sizes)]
     weights, of_state = np.append(1 / sizes, weights), of_state_alone(instance)
     at_start = np.where(of_state, np.maximum(violations[:, 0, 0], 0) * weights, 0)
@@ -100,12 +108,14 @@ def assess(
     # No polynomial keeps a constraint across a jump of the control: ask only that it be brief.
     nearness[~of_state] *= np.minimum(lengths.T / (_BRIEF * (edges[-1] - edges[0])), 1)
     riding = nearness[of_state] > -_ACTIVE
+    if contacts:
+        riding = np.vstack([riding, contacts.on_state_surfaces])
     gap, loss = (np.trapezoid(x * lengths, _FRACTIONS) for x in _gaps(savings, len(trials), riding))
 
     _, misses = check_ends(instance, points[:n, 0, 0], edges[-1], points[:n, -1, -1])
     defects, worst = errors[:n, :, -1].sum(1), np.maximum(highest.max(1), 0)
     residuals = Residuals(*map(float, (defects.max(), misses.max(), worst.max(), gap.sum())))
-    steps = _costate_steps(points[-n:] * sizes[:n, None, None], cost, riding.any(0))
+    steps = _costate_steps(points[-n:] * sizes[:n, None, None], cost, riding.any(0), crossed)
     pointwise = np.max([relative.max(1), nearness.max(0), steps / _COSTATE], axis=0)
     return Assessment(
         residuals,
@@ -120,10 +130,12 @@ def assess(
     )
 
 
-def _costate_steps(costates: np.ndarray, cost: float, riding: np.ndarray) -> np.ndarray:
+def _costate_steps(
+    costates: np.ndarray, cost: float, riding: np.ndarray, crossed: np.ndarray
+) -> np.ndarray:
     """How far each interval's costate ends from the next one's start, which is more exact."""
     steps = abs(costates[:, :-1, -1] - costates[:, 1:, 0]).max(0) / max(abs(costates).max(), cost)
-    steps[riding[:-1] | riding[1:]] = 0
+    steps[riding[:-1] | riding[1:] | crossed[:-1]] = 0
     return np.append(steps, steps[-1:] if len(steps) else 0)
 
 

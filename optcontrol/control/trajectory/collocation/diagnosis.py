@@ -8,12 +8,14 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.trajectory.collocation.kinks import is_norm
+from optcontrol.control.trajectory.collocation.slacks import is_kink
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Outcome, Path, evenly
 from optcontrol.control.trajectory.residuals import end_names, path_names
-from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.from_sympy import from_sympy, to_program
+from optcontrol.graph.traversal import dependents
 from optcontrol.integrate.posing.inputs import evaluate
+from optcontrol.nonsmooth.switches import freeze
 from optcontrol.systems.ode import as_written
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ def cause_of(
         return (
             f"The problem seems infeasible: {_worst_miss(problem, errors)}. Check that the "
             "controls can meet the constraints in the time allowed; if they can, give a guess."
+            + _kinks(problem)
         )
     if outcome is Outcome.UNBOUNDED:
         return (
@@ -58,8 +61,8 @@ def chattering(leaps: int, cost: float, gap: float) -> str:
     return (
         f"The control does not settle among the wells of the Hamiltonian: with {leaps} leaps and a "
         f"cost of {cost:.6g}, the gap in the minimum condition is still {gap:.3g}. The optimum may "
-        "not exist, as when the control chatters without end. Make the cost convex in the control, "
-        "or make the control a state and put a cost on its rate."
+        "not exist, as when the control chatters without end or the Hamiltonian has no minimum. "
+        "Bound the control, make the cost convex in it, or make it a state with a cost on its rate."
     )
 
 
@@ -73,12 +76,23 @@ def _worst_miss(problem: ControlProblem, errors: Assessment) -> str:
     return f"the nearest path found leaves a residual of {total:.3g}, most of it in {names[worst]}"
 
 
+def sliding(problem: ControlProblem, time: float) -> str:
+    return (
+        f"Near t = {time:.4g} the best path slides along a jump of the dynamics or the cost, as "
+        f"when friction sticks, and optimize does not solve for sliding.{_kinks(problem)}"
+    )
+
+
 def _kinks(problem: ControlProblem) -> str:
-    kinds = (sp.Abs, sp.Max, sp.Min, sp.sign, sp.Heaviside, sp.Piecewise, sp.floor)
-    for expression in (*problem.rates, problem.running_cost, problem.terminal_cost):
-        terms = {*expression.atoms(*kinds), *filter(is_norm, expression.atoms(sp.Pow))}
-        for term in sorted(terms, key=sp.default_sort_key):
-            if term.has(*problem.states, *problem.controls):
+    """Names the first and smallest term that is not smooth."""
+    symbols = (*problem.states, *problem.controls, problem.time, *problem.parameters)
+    variables = range(len(problem.states) + len(problem.controls))
+    terms = (*problem.along_path, problem.terminal_cost, *problem.final_equalities)
+    for term in sp.postorder_traversal((*terms, *problem.final_inequalities)):
+        if isinstance(term, sp.Expr):
+            nodes = from_sympy([term], symbols)
+            kinked = any(map(is_kink, dependents(nodes, variables)))
+            if kinked or freeze(nodes, variables, len(symbols)).switches:
                 return f" {as_written(term)} is not smooth, which can be the cause: round it off."
     return ""
 

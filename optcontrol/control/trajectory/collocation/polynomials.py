@@ -7,6 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.polynomial import legendre, polynomial
 
+from optcontrol._core.meshes import times_within
+from optcontrol.control.trajectory.switches import Modes
+
 DEGREE = 4
 """Of the states. The method has order 2·DEGREE − 1 at the mesh's edges."""
 
@@ -30,6 +33,11 @@ TO_LINE = np.linalg.pinv(np.column_stack([1 - NODES, NODES]))
 """The ends of the line that best fits values at the nodes."""
 
 
+def cell_borders(edges: np.ndarray, widths: np.ndarray = WEIGHTS) -> np.ndarray:
+    """Of the cells that divide each interval in these shares. By default each holds one node."""
+    return np.append(times_within(edges, np.cumsum(widths) - widths), edges[-1])
+
+
 @dataclass(frozen=True, eq=False)
 class Polynomials:
     """A path whose controls may jump at the edges, and are clipped to their bounds."""
@@ -40,6 +48,8 @@ class Polynomials:
     multipliers: np.ndarray
     limits: np.ndarray
     """(2, rows, 1): what each row is clipped to."""
+    modes: Modes | None = None
+    """Those of the switches, if they were frozen."""
     spare: np.ndarray | None = None
     """Which intervals were far more accurate than they had to be."""
     riding: bool = False

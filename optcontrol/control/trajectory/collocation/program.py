@@ -7,11 +7,12 @@ Hager, Rao, Benson and Huntington, Automatica 46, 2010).
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 
 from optcontrol.control.trajectory.collocation import polynomials as radau
-from optcontrol.control.trajectory.collocation.free_times import NO_LEAPS, FreeTimes
-from optcontrol.control.trajectory.collocation.kinks import convex_kinks
+from optcontrol.control.trajectory.collocation.free_times import NO_TIMES, FreeTimes
 from optcontrol.control.trajectory.collocation.polynomials import (
     DEGREE,
     NODES,
@@ -20,11 +21,19 @@ from optcontrol.control.trajectory.collocation.polynomials import (
     Polynomials,
 )
 from optcontrol.control.trajectory.collocation.scales import Scales
-from optcontrol.control.trajectory.collocation.terms import Differentiated, Terms
+from optcontrol.control.trajectory.collocation.slacks import slacks_of
+from optcontrol.control.trajectory.collocation.terms import MESH_DATA, Differentiated, Terms
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path
+from optcontrol.control.trajectory.switches import Modes
 
+_JUMP = 1e-4  # of a term's size
 _DIFFERENCES = -WEIGHTS[:, None] * SLOPES
+
+
+def in_order_of_time(rows: np.ndarray) -> np.ndarray:
+    """The program has the first nodes of all the intervals, then the second ones, and so on."""
+    return rows.reshape(len(rows), DEGREE, -1).mT.reshape(rows.shape)
 
 
 class _Points:
@@ -50,7 +59,8 @@ class NonlinearProgram:
     """Minimise objective(x) with floor ≤ constraints(x) ≤ 0 and bounds on x, all scaled near 1.
 
     The unknowns are the intervals' windows, which overlap in the states at the edges, then the
-    slacks at the end, the final time if that is free, and the `leaps`: see `FreeTimes`.
+    slacks at the end, the final time if that is free, and the `switching` times: see `FreeTimes`.
+    With `modes`, which change at those times, every switch is frozen and the program is smooth.
     """
 
     def __init__(
@@ -61,17 +71,22 @@ class NonlinearProgram:
         guess: Path,
         scales: Scales,
         straight: bool = False,
-        leaps: np.ndarray = NO_LEAPS,
+        switching: np.ndarray = NO_TIMES,
+        modes: Modes | None = None,
     ) -> None:
-        problem, free, leaping = instance.problem, instance.free_time, len(leaps) > 0
+        problem, free, switches = instance.problem, instance.free_time, len(switching) > 0
         self.instance, self.n, self.intervals = instance, len(problem.states), len(edges) - 1
-        self._moving = instance.signals if free or leaping else {}
-        self.terms = instance.derived(
-            Terms, free, tuple(self._moving), convex_kinks(instance, edges[-1]), straight, leaping
-        )
-        self.free_times = FreeTimes(instance, edges, pivot, leaps)
+        self._moving = instance.signals if free or switches else {}
+        form = tuple(self._moving), slacks_of(instance, edges[-1]), straight, switches
+        self.terms = instance.derived(Terms, free, *form, modes is not None)
+        self.free_times = FreeTimes(instance, edges, pivot, switching)
         self._lay_out()
-        self._set_free_times(edges[-1])
+        self._set_free_times(edges)
+        self.clearance = np.zeros(len(self.floor))
+        """Which constraints must hold with a little to spare, or if negative, just fail."""
+        self._modes = modes and modes(self._node_times(self.free_times.times))
+        if self._modes is not None:
+            self._freeze(self._modes)
         start = self._sample(guess, edges, scales.variables)
         self.bounds = self._bounds() / self.size
         self.start = np.clip(start / self.size, *self.bounds)
@@ -90,11 +105,11 @@ class NonlinearProgram:
         terms, n, count, free = self.terms, self.n, self.intervals, self.instance.free_time
         self.stride, per_node = terms.width - n, terms.node.count - 1
         in_windows = n + count * self.stride
-        total = in_windows + len(terms.end_slacks.symbols)
+        total = in_windows + len(terms.end_slacks.inputs)
         self.windows = np.arange(terms.width + terms.timed)[:, None] + self.stride * np.arange(
             count
         )
-        self.windows[terms.width :] = total + np.maximum(self.free_times.owner - (not free), 0)
+        self.windows[terms.width :] = total + self.free_times.owners[: terms.timed] - (not free)
         self._timing, self._unknown_times = slice(total, None), slice(not free, None)
         self.size = np.ones(total + free + len(self.free_times.times) - 1)
         by_interval = np.arange(count * DEGREE * per_node).reshape(count, DEGREE, per_node)
@@ -107,14 +122,14 @@ class NonlinearProgram:
         )
         last = np.arange(in_windows - n, total + free)[:, None]
         self.end = _Points(terms.end, last, np.append(0, final + 1)[:, None])
-        first = len(terms.places) - terms.timed - len(terms.slacks.symbols)
+        first = len(terms.places) - terms.timed - len(terms.slacks.inputs)
         self._slacks = (
             (terms.slacks, self.nodes.unknowns[first : len(terms.places) - terms.timed]),
             (terms.end_slacks, last[n : len(last) - free]),
         )
         self.positive = np.concatenate([x[own.of_norms].ravel() for own, x in self._slacks])
         """The unknowns that must stay strictly above zero."""
-        self.strict = bool(self.positive.size or terms.end_slacks.symbols)
+        self.strict = bool(self.positive.size or terms.end_slacks.inputs)
         """Whether no bound may be relaxed, since a slack would then divide by zero or cheat."""
         self._defects = rows[:n]
         self._states = self.windows[np.column_stack([np.arange(n), terms.places[:n]])]
@@ -132,28 +147,83 @@ class NonlinearProgram:
         self.jacobian_pattern = np.hstack([entries[:, self._of_rows] - [[1], [0]], linear])
         self.hessian_pattern = np.hstack([self.nodes.hessian, self.end.hessian])
 
-    def _set_free_times(self, end: float) -> None:
+    def _set_free_times(self, edges: np.ndarray) -> None:
         """A node on a right edge lies a hair before it, where a jump has yet to happen."""
-        free_times = np.stack([self.free_times.anchor, self.free_times.stretch])
-        steps, data = np.diff(free_times), self.nodes.data[:6].reshape(6, DEGREE, -1)
-        data[:2] = free_times[:, None, :-1] + NODES[:, None] * steps[:, None]
-        data[0, -1] -= 16 * np.spacing(max(abs(end), abs(self.instance.start)))
-        data[2:4], data[4], data[5] = steps[:, None], NODES[:, None], WEIGHTS[:, None]
+        coefficients, lengths = self.free_times.coefficients, self.free_times.lengths
+        steps = np.diff(coefficients, axis=1)
+        data = self.nodes.data[:MESH_DATA].reshape(MESH_DATA, DEGREE, -1)
+        data[:3] = coefficients[:, :1] + NODES[:, None] * steps
+        data[0, -1] -= 16 * np.spacing(max(abs(edges[-1]), abs(edges[0])))
+        data[3:6], data[6], data[7] = steps, NODES[:, None], WEIGHTS[:, None]
+        data[8], data[9] = lengths / np.diff(edges), self.free_times.shortest
         self._read_inputs(self.free_times.times)
 
+    def _freeze(self, modes: np.ndarray) -> None:
+        """Where the mode of a surface in the state changes at an unknown time, the path is on it.
+
+        It is just past it in fact, and a control stays just clear of a jump, so that a simulation
+        takes the same branches. Only the innermost switch that changes is the cause.
+        """
+        switches, count = self.terms.switches, len(modes)
+        self.nodes.data[-count:] = modes
+        self.side_rows = self.nodes.rows[: len(self.nodes.rows) - (self.terms.timed > 1)][-count:]
+        self.clearance[self.side_rows[switches.jumps] - 1] = 1
+        self.clearance[self.side_rows[switches.of_state, -1] - 1] = 0  # a target may lie there
+        last = self.side_rows[:, -self.intervals : -1] - 1
+        changed = modes[:, -self.intervals : -1] != modes[:, 1 : self.intervals]
+        changed &= self.free_times.coefficients[1, 1, :-1] == 1
+        self.clearance[last[changed & switches.of_state[:, None]]] = -10
+        causes = changed & (changed.cumsum(0) == 1) & switches.of_state[:, None]
+        self.floor[last[causes]], self.clearance[last[causes]] = 0, -1e-3
+
+    def change_beyond(
+        self, x: np.ndarray, multipliers: np.ndarray, modes: np.ndarray
+    ) -> np.ndarray:
+        """Two rows for other modes at the nodes: whether a term jumps, and the Lagrangian's change.
+
+        That is its jump, or else its slope out through the surface. Multiplier 0 is the cost's.
+        """
+        nodes, sides = self.nodes, np.isin(self.nodes.rows[:, 0], self.side_rows)
+        (row, variable), own = nodes.terms.jacobian, nodes.data[-len(modes) :].copy()
+        weights = (multipliers * self.weight)[nodes.rows]
+        found = []
+        for given in (modes, own):
+            nodes.data[-len(modes) :], self._at = given, b""
+            with np.errstate(all="ignore"), suppress(FloatingPointError):
+                self._move(x)
+            slopes = np.zeros((len(weights), *nodes.unknowns.shape))
+            slopes[row, variable] = nodes.slopes * self.size[nodes.unknowns[variable]]
+            found.append(
+                (nodes.values[~sides], slopes[:, : len(nodes.unknowns) - self.terms.timed])
+            )
+        (values, slopes), (own_values, own_slopes) = found
+        steps, normals = values - own_values, own_slopes[sides] * (modes != own)[:, None]
+        lengths = np.tile(np.diff(self.free_times.edges(self.times(x))), DEGREE)
+        shares = np.where(np.arange(len(steps))[:, None] <= self.n, nodes.data[7] * lengths, 1)
+        sizes = np.maximum(abs(own_values), abs(values)) / shares
+        jumps = (abs(steps) / shares > _JUMP * sizes.max(1, keepdims=True)).any(0)
+        # A state has terms in the defects too, which balance these at a solution.
+        balance = (weights[:, None] * own_slopes).sum(0)[: self.n]
+        weights[sides] *= modes == own
+        gradient = (weights[:, None] * slopes).sum(0)
+        gradient[: self.n] -= balance
+        slope = (gradient * normals.sum(0)).sum(0)
+        slope /= np.maximum(np.linalg.norm(normals.sum(0), axis=0), 1e-300)
+        return np.array([jumps, np.where(jumps, (weights[~sides] * steps).sum(0), slope)])
+
     def times(self, x: np.ndarray) -> np.ndarray:
-        """The final time, and then those of the leaps."""
+        """The final time, and then the switching times."""
         times = self.free_times.times.copy()
         times[self._unknown_times] = x[self._timing] * self.size[self._timing]
         times[0] = min(max(times[0], self.instance.end[0]), self.instance.end[1])
         return times
 
     def _node_times(self, times: np.ndarray) -> np.ndarray:
-        a, b = self.nodes.data[:2].reshape(2, DEGREE, -1)
-        return (a + b * times[self.free_times.owner]).ravel()
+        return self.free_times.at(self.nodes.data[:3].reshape(3, DEGREE, -1), times).ravel()
 
     def _read_inputs(self, times: np.ndarray) -> None:
-        for data, t in ((self.nodes.data[6:], self._node_times(times)), (self.end.data, times[:1])):
+        along = self.nodes.data[MESH_DATA:], self._node_times(times)
+        for data, t in (along, (self.end.data, times[:1])):
             t = np.maximum(t, self.instance.start)
             data[: 1 + len(self.instance.values)] = self.instance.columns(t, np.empty((0, len(t))))
             for k, signal in enumerate(self._moving.values()):
@@ -191,7 +261,7 @@ class NonlinearProgram:
                 columns = self.instance.columns(times[-count:], points[:, -count:])
                 x[places], self.size[places] = slacks.start(columns, sizes)
         x[self._timing] = self.free_times.times[self._unknown_times]
-        self.size[self._timing] = self.free_times.sizes[self._unknown_times]
+        self.size[self._timing] = self.free_times.size
         return x
 
     def _bounds(self) -> np.ndarray:
@@ -221,6 +291,8 @@ class NonlinearProgram:
             np.add.at(reach, terms.jacobian[0], abs(points.slopes) * size[terms.jacobian[1]])
             sizes = np.maximum(reach, abs(points.values)).max(1)
             self.weight[points.rows] = 1 / np.where(sizes > 0, sizes, 1)[:, None]
+            crossing = (np.append(0, self.clearance)[points.rows] < 0) & (reach > 0)
+            self.weight[points.rows[crossing]] = 1 / reach[crossing]
             points.inputs[-terms.count :] = np.eye(terms.count, 1)
             points.differentiate()
             cost += reach[0].sum() + (abs(points.curvatures) * size[terms.hessian].prod(0)).sum()
@@ -305,9 +377,14 @@ class NonlinearProgram:
         limits = np.full((2, len(instance.lower) + n, 1), np.inf) * [[[-1]], [[1]]]
         limits[:, n:-n, 0] = instance.lower[n:], instance.upper[n:]
         final = len(instance.problem.final_equalities) + len(instance.problem.final_inequalities)
+        modes = None
+        if self._modes is not None:
+            values = in_order_of_time(self._modes)
+            modes = Modes(radau.cell_borders(edges), values, self.terms.switches.of_state)
         return Polynomials(
             edges,
             np.concatenate([states, controls, costates]),
             multipliers[self.end.rows[1 : 1 + final, 0] - 1],
             limits,
+            modes,
         )

@@ -4,28 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from optcontrol.control.trajectory.collocation import mesh, uno
 from optcontrol.control.trajectory.collocation.assessment import Assessment, assess
+from optcontrol.control.trajectory.collocation.contacts import Contacts
 from optcontrol.control.trajectory.collocation.curvature import is_minimum
 from optcontrol.control.trajectory.collocation.diagnosis import (
     cause_of,
     chattering,
     infeasible_start,
     not_finite,
+    sliding,
 )
-from optcontrol.control.trajectory.collocation.free_times import NO_LEAPS, fixed_edges
-from optcontrol.control.trajectory.collocation.itinerary import Itinerary, chatters
+from optcontrol.control.trajectory.collocation.free_times import NO_TIMES
+from optcontrol.control.trajectory.collocation.local_minima import LocalMinima
 from optcontrol.control.trajectory.collocation.polynomials import Polynomials
 from optcontrol.control.trajectory.collocation.program import NonlinearProgram
 from optcontrol.control.trajectory.collocation.scales import Scales, with_finite_bounds
-from optcontrol.control.trajectory.collocation.wells import Wells
+from optcontrol.control.trajectory.collocation.slacks import slacks_of
+from optcontrol.control.trajectory.collocation.structure import Structure, chatters
 from optcontrol.control.trajectory.guess import Guess, Moved, perturbed, simulated
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path, Residuals, evenly
+from optcontrol.control.trajectory.switches import Modes, Switches
 
 _FIRST_INTERVALS = 12
 _SKETCH_INTERVALS = 6
@@ -37,7 +42,8 @@ _STALLS = 5  # meshes on which the solver may stop short of its tolerance
 _RUNAWAY = 10  # times its scale
 _ESCAPES = 2  # attempts to leave a saddle point
 _DEEPER = 4  # tolerances that other wells must save, to be worth a visit
-_MOVES = 12  # meshes on which its leaps may move, before the errors are looked at again
+_MOVES = 24  # meshes on which the switching times may move, before the errors are looked at again
+_REPAIRS = 3  # changes of modes that admit no path
 _COLD = uno.RunOptions(barrier=0.1, tolerance=0.0, iterations=400)
 _WARM = _COLD._replace(barrier=1e-5)
 _SKETCH = uno.RunOptions(barrier=0.1, tolerance=1e-3, iterations=60)
@@ -54,14 +60,21 @@ class Solved(NamedTuple):
     """As the solution shows them."""
     exact: bool
     """Whether the program was posed and solved well enough to stand as the result."""
-
-    wells: Wells | None
+    minima: LocalMinima | None
     """None if the Hamiltonian has only one."""
+    contacts: Contacts | None
+    """None unless the switches were frozen."""
 
     @property
-    def leaps(self) -> np.ndarray:
-        """The times of those leaps of the control that were free to move."""
+    def switching(self) -> np.ndarray:
+        """The switching times that were free to move."""
         return self.program.times(self.iterate.x)[1:]
+
+    def sliding_time(self) -> float | None:
+        return self.contacts.sliding_time() if self.contacts else None
+
+    def failed(self) -> Solved:
+        return self._replace(iterate=self.iterate._replace(outcome=Outcome.NOT_CONVERGED))
 
     @property
     def converged(self) -> bool:
@@ -90,7 +103,7 @@ class Collocation:
         """The solution on each mesh that is too coarse, and then the result."""
         solved, escapes, stalls, visits = self._first(), 0, 0, list[int]()
         for _ in range(_MOST_MESHES):
-            solved = self._with_leaps_in_place(solved)
+            solved = self._with_best_modes(self._at_rest(solved))
             stalls += solved.iterate.stalled
             if not solved.converged or stalls > _STALLS:
                 break
@@ -102,17 +115,17 @@ class Collocation:
             residuals, deeper = errors.residuals, None
             coarse = max(smooth.max(), gap.max()) > 1
             # On a coarse mesh, the late switch of a linear control would pass for another well.
-            if len(solved.leaps) or not (coarse and any(solved.program.terms.linear)):
+            if len(solved.switching) or not (coarse and any(solved.program.terms.linear)):
                 # Where a short visit has left no leap to move, every other one is a long one.
-                whole = len(visits) % 2 == 1 and visits[-1] == len(solved.leaps)
+                whole = len(visits) % 2 == 1 and visits[-1] == len(solved.switching)
                 residuals, deeper = self._with_other_minima(solved, errors, whole)
             # A gap that is less than the errors of the mesh may come from them.
             allowed = max(1, residuals.gap / solved.scales.cost / self.tolerance)
             if deeper and smooth.max() <= allowed:
-                visits.append(len(solved.leaps))
+                visits.append(len(solved.switching))
                 if chatters(visits) or not self.budget.left:
                     break
-                solved = self._follow(deeper, deeper.leaps(), solved) or solved
+                solved = self._follow(deeper, solved) or solved
             elif coarse:
                 yield solved._replace(path=path)
                 edges = mesh.refined(edges, smooth, gap)
@@ -122,6 +135,11 @@ class Collocation:
                 solved = self._continue(solved, edges, errors.pointwise.max())
             elif not solved.exact:
                 solved = self._continue(solved, edges, 0)
+            elif solved.contacts and (
+                residuals.gap > self.tolerance**0.5 * solved.scales.cost
+                or solved.sliding_time() is not None
+            ):
+                break
             elif is_minimum(solved.program, solved.iterate):
                 path = replace(path, spare=np.maximum(smooth, gap) < 1e-3)
                 yield Candidate(path, solved.cost, residuals, Outcome.OPTIMAL, "collocation")
@@ -134,44 +152,60 @@ class Collocation:
                 yield self.failure(solved, Outcome.NOT_A_MINIMUM)
                 return
         outcome = Outcome.NOT_CONVERGED if solved.converged else solved.iterate.outcome
-        yield self.failure(solved, outcome)
+        spent = outcome is Outcome.NOT_CONVERGED and not self.budget.left
+        yield self.failure(solved, Outcome.ITERATION_LIMIT if spent else outcome)
 
-    def _with_leaps_in_place(self, solved: Solved) -> Solved:
-        """Give each leap of the control an edge of its own, and free it to move until it rests."""
+    def _structure(self, solved: Solved, fine: bool = False) -> Structure:
+        return Structure.of(solved.program, solved.path, solved.minima, fine)
+
+    def _at_rest(self, solved: Solved) -> Solved:
+        """Give each switching time an edge of its own, and free it to move until it rests."""
         for _ in range(_MOVES):
-            if not (solved.wells and solved.converged and self.budget.left):
-                break
-            freed = solved.leaps
-            held = freed[solved.program.free_times.held(freed)]
-            itinerary = Itinerary.of(solved.path, solved.wells).pruned(freed, held)
-            leaps = itinerary.leaps()
-            at_rest = np.array_equal(leaps, freed) and not len(held)
-            if at_rest or not (moved := self._follow(itinerary, leaps, solved)):
+            if not ((solved.minima or solved.contacts) and solved.converged):
+                return solved
+            squeezed = solved.program.free_times.squeezed(solved.path.edges)
+            structure = self._structure(solved).without(squeezed, solved.switching)
+            if not len(squeezed) and np.array_equal(structure.switching_times(), solved.switching):
+                return solved
+            if not (self.budget.left and (moved := self._follow(structure, solved))):
                 break
             solved = moved
-        return solved
+        return solved.failed() if solved.contacts else solved
 
-    def _follow(self, itinerary: Itinerary, leaps: np.ndarray, last: Solved) -> Solved | None:
-        """Solve from an itinerary, on the last mesh without the posts of its leaps."""
-        edges = itinerary.edges
-        inner = np.setdiff1d(edges[1:-1], last.program.free_times.fixed_edges)
-        solved = self._solve(
-            np.r_[edges[0], inner, edges[-1]], itinerary, _WARM, last.scales, leaps
-        )
+    def _with_best_modes(self, solved: Solved) -> Solved:
+        """Go on beyond each surface that the path rests on, for as long as that costs less."""
+        for _ in range(_MOVES):
+            if not (solved.contacts and solved.converged):
+                return solved
+            for modes, certain in solved.contacts.alternatives():
+                noise = self.tolerance * solved.scales.cost * (0.01 if certain else 1)
+                other = self._follow(replace(self._structure(solved), modes=modes), solved)
+                if other and (other := self._at_rest(other)).cost < solved.cost - noise:
+                    solved = other
+                    break
+                if not self.budget.left or (certain and not other):
+                    return solved.failed()
+            else:
+                return solved
+        return solved.failed()
+
+    def _follow(self, structure: Structure, last: Solved) -> Solved | None:
+        times = structure.switching_times()
+        solved = self._solve(structure.edges, structure, _WARM, last.scales, times)
         return solved if solved and solved.converged else None
 
     def _with_other_minima(
         self, solved: Solved, errors: Assessment, whole: bool = False
-    ) -> tuple[Residuals, Itinerary | None]:
+    ) -> tuple[Residuals, Structure | None]:
         """The residuals with other wells in view, and a path that visits any that are deeper."""
-        if not solved.wells:
+        if not solved.minima:
             return errors.residuals, None
-        itinerary = Itinerary.of(solved.path, solved.wells, solved.exact and not errors.riding)
-        rivals = itinerary.rivals()
-        gap = float(rivals.savings @ np.diff(itinerary.borders))
+        structure = self._structure(solved, solved.exact and not errors.riding)
+        rivals = solved.minima.rivals(structure.times, structure.points)
+        gap = float(rivals.savings @ np.diff(structure.borders))
         residuals = replace(errors.residuals, gap=max(errors.residuals.gap, gap))
-        settled = rivals.bottomless or gap <= _DEEPER * self.tolerance * solved.scales.cost
-        return residuals, None if settled else itinerary.visiting(rivals, whole)
+        settled = gap <= _DEEPER * self.tolerance * solved.scales.cost
+        return residuals, None if settled else structure.visiting(rivals, whole)
 
     def _first(self) -> Solved:
         """The first attempt that converges, or else the last with a verdict."""
@@ -215,9 +249,9 @@ class Collocation:
                 tolerance=10 * self.tolerance if loose else 0.0,
             )
             span = np.interp(edges, edges[[0, -1]], self.guess.edges[[0, -1]])
-            if len(last.leaps):
+            if len(last.switching):
                 gentle = run_options._replace(barrier=_WARM.barrier)
-                yield self._solve(edges, last.path, gentle, last.scales, last.leaps)
+                yield self._solve(edges, last.path, gentle, last.scales, last.switching)
             if error > _MISLEADING:
                 yield self._continued_from(self.instance, span, self.guess)
                 yield self._solve(span, self.guess, run_options)
@@ -232,7 +266,7 @@ class Collocation:
 
         tried = self._until_converged(attempts())
         if not tried:
-            return last._replace(iterate=last.iterate._replace(outcome=Outcome.NOT_CONVERGED))
+            return last.failed()
         return tried[-1] if tried[-1].converged or not self.budget.left else tried[0]
 
     def _until_converged(self, attempts: Iterator[Solved | None]) -> list[Solved]:
@@ -259,9 +293,52 @@ class Collocation:
         guess: Path,
         run_options: uno.RunOptions,
         scales: Scales | None = None,
-        leaps: np.ndarray = NO_LEAPS,
+        switching: np.ndarray = NO_TIMES,
     ) -> Solved | None:
-        """None if the problem is not finite at the guess. `scales` come with a solution."""
+        """None if the problem is not finite at the guess. `scales` come with a solution.
+
+        Switches that the controls throw are frozen from the start. Those of the state are once the
+        solver has failed with them free, or has met a jump.
+        """
+        instance = self.instance
+        switches = instance.derived(Switches, slacks_of(instance, edges[-1])[0].terms)
+        solve = partial(self._solve_with, run_options=run_options, scales=scales)
+        modes = getattr(guess, "modes", None)
+        if modes or run_options is _SKETCH or not switches.modes:
+            return solve(modes, edges, guess, switching)
+
+        def frozen(start: Path, times: np.ndarray) -> Solved | None:
+            span = np.interp(edges, edges[[0, -1]], start.edges[[0, -1]])
+            found = solve(switches.modes_along(instance, start), span, start, times)
+            for _ in range(_REPAIRS):
+                if not (found and found.contacts and found.iterate.outcome is Outcome.INFEASIBLE):
+                    break
+                if self.budget.left and (other := next(found.contacts.alternatives(), None)):
+                    found = solve(other[0], found.path.edges, found.path, NO_TIMES)
+            return found if found and (found.converged or not self.budget.left) else None
+
+        at_once = not switches.of_state.any()
+        if at_once and (solved := frozen(guess, switching)):
+            return solved
+        solved = solve(None, edges, guess, switching)
+        starts = [] if at_once else [(guess, switching)]
+        if solved and solved.converged and not solved.iterate.stalled:
+            if switches.are_harmless(instance, solved.path):
+                return solved
+            starts, solved = [(solved.path, solved.switching), *starts], solved.failed()
+        elif solved and solved.iterate.outcome is not Outcome.UNBOUNDED:
+            starts.append((solved.path, solved.switching))
+        return next(filter(None, (frozen(*x) for x in starts if self.budget.left)), solved)
+
+    def _solve_with(
+        self,
+        modes: Modes | None,
+        edges: np.ndarray,
+        guess: Path,
+        switching: np.ndarray,
+        run_options: uno.RunOptions,
+        scales: Scales | None,
+    ) -> Solved | None:
         instance, budget, end = self.instance, self.budget, edges[-1]
         knots = instance.breakpoints(end)
         if len(knots) and (run_options is not _SKETCH or len(knots) < _FIRST_INTERVALS):
@@ -269,10 +346,10 @@ class Collocation:
         # Once the final time is roughly known, the mesh stays on the jumps that come before it.
         jumps = instance.breakpoints(end, interpolated=False) if instance.free_time else knots[:0]
         settled = jumps[jumps < end - 1e-3 * (end - edges[0])] if scales else jumps[:0]
-        if len(leaps):
-            around = fixed_edges(instance, leaps, edges[0], end).ravel()
-            edges = mesh.with_breakpoints(edges, np.unique([*knots, *leaps, *around]))
-            settled = np.append(settled, around[around < end])
+        if modes:
+            switching = instance.off_breakpoints(np.union1d(switching, modes.crossings), end)
+        if len(switching):
+            edges = mesh.with_breakpoints(edges, np.union1d(knots, switching))
         pivot, anchored = settled.max(initial=edges[0]), bool(scales) or not len(jumps)
         scales, finest = (
             scales or Scales.estimated(instance, guess),
@@ -283,12 +360,16 @@ class Collocation:
             iterations=min(run_options.iterations, budget.left),
         )
         try:
-            program = NonlinearProgram(instance, edges, pivot, guess, scales, self.straight, leaps)
+            program = NonlinearProgram(
+                instance, edges, pivot, guess, scales, self.straight, switching, modes
+            )
             iterate = uno.minimize(program, run_options)
             budget.spent += min(max(iterate.iterations, 1), budget.left)
             path = program.path(iterate.x, iterate.multipliers)
             cost, shown = program.cost(iterate.x, path)
         except FloatingPointError:
+            return None
+        if len(switching) and not (np.diff(path.edges) > 0).all():
             return None
         if iterate.outcome is Outcome.ITERATION_LIMIT and budget.left:
             iterate = iterate._replace(outcome=Outcome.NOT_CONVERGED)
@@ -297,11 +378,12 @@ class Collocation:
         held_back = len(settled) > 0 and path.edges[-1] < pivot + 0.01 * (end - pivot)
         tight = run_options.tolerance == finest and not iterate.stalled
         exact = tight and well_scaled and anchored and not held_back
-        wells = Wells.along(instance, path, shown.cost, program.terms)
-        return Solved(program, iterate, path, cost, shown, exact, wells)
+        minima = LocalMinima.along(instance, path, shown.cost, program.terms)
+        contacts = Contacts(program, iterate, path, shown) if modes else None
+        return Solved(program, iterate, path, cost, shown, exact, minima, contacts)
 
     def _assess(self, solved: Solved) -> Assessment:
-        return assess(solved.program, solved.path, solved.scales, self.tolerance)
+        return assess(solved.program, solved.path, solved.scales, self.tolerance, solved.contacts)
 
     def failure(self, solved: Solved, outcome: Outcome) -> Candidate:
         errors = self._assess(solved)
@@ -311,8 +393,10 @@ class Collocation:
             outcome, cause = Outcome.INFEASIBLE, infeasible_start(self.instance.problem, errors)
         elif np.ptp(solved.path.edges) < 1e-9 * np.ptp(self.guess.edges):
             cause = "The final time shrinks to the start. Give oc.Free a later lower bound."
+        elif outcome is Outcome.NOT_CONVERGED and (time := solved.sliding_time()) is not None:
+            cause = sliding(self.instance.problem, time)
         elif deeper and solved.converged and outcome is Outcome.NOT_CONVERGED:
-            cause = chattering(len(solved.leaps), solved.cost, residuals.gap)
+            cause = chattering(len(solved.switching), solved.cost, residuals.gap)
         else:
             settled = solved.converged and not solved.iterate.stalled
             cause = cause_of(outcome, self.instance.problem, solved.cost, errors, settled)

@@ -9,12 +9,18 @@ import sympy as sp
 
 from optcontrol.backends.llvm.function import NativeFunction
 from optcontrol.control.problem import ControlProblem
-from optcontrol.control.trajectory.collocation.kinks import Kinks, Slacks
 from optcontrol.control.trajectory.collocation.polynomials import DEGREE
+from optcontrol.control.trajectory.collocation.slacks import Slacks
+from optcontrol.control.trajectory.graphs import Graphs
+from optcontrol.control.trajectory.switches import Switches
 from optcontrol.graph.derivatives import derivative, jacobian
-from optcontrol.graph.from_sympy import from_sympy, from_sympy_at
 from optcontrol.graph.nodes import ZERO, Node, inputs
 from optcontrol.graph.program import Program
+from optcontrol.graph.traversal import inputs_read, substituted
+
+MESH_DATA = 10
+"""A node's first data: the coefficients of its time and of its interval's length, its place and
+weight in the interval, the length of its phase over the interval's, and the least that may be."""
 
 
 class Differentiated:
@@ -50,8 +56,9 @@ def _entries(outputs: Sequence[Node], variables: int) -> dict[tuple[int, int], N
 class Terms:
     """What a node contributes, (h w ℓ, h w f, path constraints), and the end, (g, constraints).
 
-    A node's time is a + bT and its interval's length c + dT, for the final time T. An interval's
-    unknowns lie in a window: the state at its left edge, the controls, then the state at each node.
+    A node's time and its interval's length are linear in two unknown times: see `FreeTimes`. An
+    interval's unknowns lie in a window: the state at its left edge, the controls, then the state at
+    each node.
 
     A control that enters linearly is a line on each interval, so that it keeps its bounds between
     the nodes and does not ring on a singular arc. Any other has a value at each node, as has the
@@ -63,32 +70,31 @@ class Terms:
         problem: ControlProblem,
         free_time: bool,
         moving: tuple[sp.Symbol, ...],
-        kinks: tuple[Kinks, Kinks],
+        slacks: tuple[Slacks, Slacks],
         straight: bool,
-        leaping: bool,
+        switching: bool,
+        frozen: bool,
     ) -> None:
-        """`moving` are the signals whose time of reading depends on the unknown final time.
+        """`moving` are the signals whose time of reading depends on an unknown time.
 
-        `straight` makes a line of every control that can be one. If `leaping`, the times of the
-        control's leaps are unknown, and an interval's T may be one of those.
+        `straight` makes a line of every control that can be one. If `frozen`, the modes of the
+        switches are data, and a constraint follows for each that keeps the path on its side. If
+        `switching`, times within the span are unknown, and the last constraint keeps them in order.
         """
-        n, tied = len(problem.states), sp.Tuple(*problem.path_equalities)
-        symbols = (*problem.states, *problem.controls, problem.time, *problem.parameters)
-        terms = from_sympy([problem.running_cost, *problem.rates], symbols)
-        constrained = sp.Tuple(*tied, *problem.path_inequalities)
+        n, graphs = len(problem.states), problem.derived(Graphs)
+        self.equalities = len(problem.path_equalities)
+        self.slacks, self.end_slacks = slacks
+        self.switches = switches = problem.derived(Switches, self.slacks.terms)
+        along = [*switches.frozen, *switches.sides] if frozen else [*self.slacks.terms]
+        tied = inputs_read(graphs.along[1 + n :][: self.equalities])
+        limited = inputs_read([*graphs.along[1 + n :], *switches.sides * frozen])
         self.linear = [
-            (straight and not tied.has(u)) or (not constrained.has(u) and _are_affine(terms, k))
-            for k, u in enumerate(problem.controls, n)
+            (straight and k not in tied)
+            or (k not in limited and _are_affine(graphs.along[: 1 + n], k))
+            for k in graphs.variables[n:]
         ]
-        self.slacks, self.end_slacks = (Slacks(group, symbols) for group in kinks)
-        slacks, self.equalities = self.slacks.symbols, len(problem.path_equalities)
-        cost, *path = _smoothed(
-            self.slacks, problem.running_cost, problem.path_equalities, problem.path_inequalities
-        )
-
-        linear = dict(zip(problem.controls, self.linear, strict=True)) | dict.fromkeys(
-            slacks, False
-        )
+        linear = dict(zip(graphs.inputs[n:], self.linear, strict=False))
+        linear |= dict.fromkeys(self.slacks.inputs, False)
         places, width = [], n
         for is_line in linear.values():
             if is_line:
@@ -98,44 +104,43 @@ class Terms:
             width += 2 if is_line else DEGREE
         self.width = width + DEGREE * n
         places = [*(width + k + n * np.arange(DEGREE) for k in range(n)), *places]
-        self.timed = free_time or leaping
-        self.places = np.array(places + [np.full(DEGREE, self.width)] * self.timed)
-        """(variables, nodes): where in the window each lies. If `timed`, T comes just after."""
+        self.timed = 2 if switching else int(free_time)
+        self.places = np.array(
+            places + [np.full(DEGREE, self.width + k) for k in range(self.timed)]
+        )
+        """(variables, nodes): where in the window each lies. The unknown times come just after."""
 
         count, known = len(self.places), 1 + len(problem.parameters) + 2 * len(moving)
-        a, b, c, d, fraction, weight, *data = inputs(6 + known, count)
+        modes = switches.modes * frozen
+        data = inputs(MESH_DATA + known + len(modes), count)
+        fraction, weight, stretch, shortest = data[6:MESH_DATA]
         unknowns, values = iter(inputs(count)), {}
-        for symbol in (*problem.states, *linear):
-            values[symbol] = next(unknowns)
-            if linear.get(symbol):
-                values[symbol] = (1 - fraction) * values[symbol] + fraction * next(unknowns)
-        step, time = c, data[0]
-        if self.timed:
-            end = next(unknowns)
-            step, time = c + d * end, a + b * end
-        values |= _at_time(problem, moving, time, data)
-        along = from_sympy_at([cost, *problem.rates, *path], values)
-        along[: 1 + n] = [step * weight * x for x in along[: 1 + n]]
-        self.node = Differentiated(along, count, 6 + known)
-
-        final = _smoothed(
-            self.end_slacks,
-            problem.terminal_cost,
-            problem.final_equalities,
-            problem.final_inequalities,
+        for x in (*graphs.inputs[:n], *linear):
+            values[x] = next(unknowns)
+            if linear.get(x):
+                values[x] = (1 - fraction) * values[x] + fraction * next(unknowns)
+        time, step = data[0 if self.timed else MESH_DATA], data[3]
+        for k, unknown in enumerate(unknowns):
+            time, step = time + data[1 + k] * unknown, step + data[4 + k] * unknown
+        values |= _at_time(problem, moving, time, data[MESH_DATA : MESH_DATA + known])
+        along = substituted(
+            along, values | dict(zip(modes, data[MESH_DATA + known :], strict=True))
         )
-        variables = (*problem.states, *self.end_slacks.symbols)
+        along[: 1 + n] = [step * weight * x for x in along[: 1 + n]]
+        along += [shortest - stretch * step] * switching
+        self.node = Differentiated(along, count, len(data))
+
+        variables = (*graphs.inputs[:n], *self.end_slacks.inputs)
         values = dict(zip(variables, inputs(len(variables)), strict=True))
         after = inputs(free_time + known, len(variables))  # T if it is free, and then the data
         values |= _at_time(problem, moving, after[0], after[free_time:])
-        self.end = Differentiated(
-            from_sympy_at(final, values), len(variables) + free_time, known, lanes=1
-        )
+        final = substituted(self.end_slacks.terms, values)
+        self.end = Differentiated(final, len(variables) + free_time, known, lanes=1)
 
 
 def _at_time(
     problem: ControlProblem, moving: Sequence[sp.Symbol], time: Node, data: Sequence[Node]
-) -> dict[sp.Symbol, Node]:
+) -> dict[Node, Node]:
     """The time and the parameters, with each moving signal expanded about the time of reading.
 
     The data are that time, the parameters, and two derivatives of each moving signal.
@@ -144,14 +149,8 @@ def _at_time(
     slopes, delay = data[1 + len(values) :], time - data[0]
     for z, first, second in zip(moving, slopes[::2], slopes[1::2], strict=True):
         values[z] += delay * (first + 0.5 * delay * second)
-    return values | {problem.time: time}
-
-
-def _smoothed(
-    slacks: Slacks, cost: sp.Expr, equalities: Sequence[sp.Expr], inequalities: Sequence[sp.Expr]
-) -> list[sp.Expr]:
-    cost, *inequalities = (x.xreplace(slacks.stand_ins) for x in (cost, *inequalities))
-    return [cost, *equalities, *inequalities, *slacks.floors]
+    own = problem.derived(Graphs).inputs[-1 - len(values) :]
+    return dict(zip(own, [time, *values.values()], strict=True))
 
 
 def _are_affine(terms: Sequence[Node], variable: int) -> bool:

@@ -125,7 +125,7 @@ def _run(
     watch: _Termination,
 ) -> Iterate:
     barrier, tolerance, max_iterations, lenient = run_options
-    solver = unopy.UnoSolver()
+    solver, relaxation = unopy.UnoSolver(), min(1e-8, 10 * tolerance)
     solver.set_preset("ipopt")
     options = {
         "logger": "SILENT",
@@ -137,7 +137,7 @@ def _run(
         "tight_unscaled_complementarity_tolerance": 1.0,
         "acceptable_tolerance": _ACCEPTABLE * tolerance,
         "acceptable_iteration_threshold": 8,
-        "bound_relaxation_factor": 0.0 if program.strict else min(1e-8, 10 * tolerance),
+        "bound_relaxation_factor": 0.0 if program.strict else relaxation,
         "filter_ubd": 10.0,  # the cost can fall without end on paths that ignore the dynamics
         "filter_fact": 2.0,
         "diverging_iterate_threshold": _DIVERGED,
@@ -149,7 +149,7 @@ def _run(
     for name, value in (options | _LENIENT if lenient else options).items():
         solver.set_option(name, value)
     solver.set_termination_callback(watch.should_stop)
-    model = _model(program, watch.guard)
+    model = _model(program, watch.guard, -1.5 * relaxation * program.clearance)
     model.set_initial_primal_iterate(x.tolist())
     model.set_initial_dual_iterate(multipliers.tolist())
     with _RUNNING, np.errstate(all="ignore"):
@@ -178,7 +178,7 @@ def _run(
     )
 
 
-def _model(program: NonlinearProgram, guard: Callable[..., Any]) -> Any:
+def _model(program: NonlinearProgram, guard: Callable[..., Any], ceiling: np.ndarray) -> Any:
     def filling(compute: Callable[..., np.ndarray]) -> Callable[..., None]:
         def fill(*arguments: Any) -> None:
             arguments[-1][:] = compute(*arguments[:-1])
@@ -195,8 +195,8 @@ def _model(program: NonlinearProgram, guard: Callable[..., Any]) -> Any:
     model.set_constraints(
         count,
         filling(program.constraints),
-        program.floor.tolist(),
-        [0.0] * count,
+        (program.floor + ceiling).tolist(),
+        ceiling.tolist(),
         len(rows),
         rows,
         columns,

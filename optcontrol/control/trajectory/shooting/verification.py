@@ -15,6 +15,7 @@ from optcontrol.control.trajectory.residuals import (
 )
 from optcontrol.control.trajectory.shooting.arcs import Arcs
 from optcontrol.control.trajectory.shooting.linearization import end_conditions
+from optcontrol.control.trajectory.switches import Switches
 
 _POINTS, _POINTS_NEAR_CONSTRAINTS = 2, 12  # on each arc
 
@@ -48,6 +49,8 @@ def verify(arcs: Arcs, sizes: np.ndarray, tolerance: float) -> Candidate:
         cause = f"the extremal breaks {path_names(instance.problem)[broken.argmax()]}"
     elif not instance.end[0] <= edges[-1] <= instance.end[1]:
         cause = "the extremal's final time is outside its bounds"
+    elif (time := instance.derived(Switches).jump_met(instance, arcs)) is not None:
+        cause = f"the extremal meets a jump with the state at t = {time:.4g}"
     else:
         outcome = Outcome.OPTIMAL
     return Candidate(arcs, float(cost), residuals, outcome, "shooting", cause)

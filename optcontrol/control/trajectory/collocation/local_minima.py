@@ -5,24 +5,28 @@ Derivatives keep a control in the well where it is. The minimum condition asks f
 
 from __future__ import annotations
 
+import operator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import sympy as sp
 
-from optcontrol.control.argmin import NoMinimum, spread
+from optcontrol.control.argmin import HamiltonianMinimizer, NoMinimum, spread
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import values_at
+from optcontrol.control.trajectory.collocation.slacks import ANYWHERE
 from optcontrol.control.trajectory.collocation.terms import Terms
+from optcontrol.control.trajectory.graphs import Graphs
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.path import Path, evenly
 from optcontrol.control.trajectory.residuals import hamiltonians
 from optcontrol.graph.bounds import Bounds
 from optcontrol.graph.derivatives import gradients
-from optcontrol.graph.from_sympy import from_sympy, to_program
-from optcontrol.graph.nodes import constant, inputs
+from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.nodes import Node, inputs, stretch
 from optcontrol.graph.program import Program
+from optcontrol.graph.traversal import inputs_read
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.nonsmooth.switches import freeze
 
@@ -40,12 +44,10 @@ class Rivals(NamedTuple):
 
     controls: np.ndarray
     savings: np.ndarray
-    bottomless: bool = False
-    """Whether ℋ falls without end out there, so that no control minimises it."""
 
 
 @dataclass(frozen=True, eq=False)
-class Wells:
+class LocalMinima:
     """Points are rows (y, u, p), with a column for each time."""
 
     instance: Instance
@@ -57,9 +59,9 @@ class Wells:
     """A ridge that is no higher than this does not count."""
 
     @classmethod
-    def along(cls, instance: Instance, path: Path, cost: float, terms: Terms) -> Wells | None:
+    def along(cls, instance: Instance, path: Path, cost: float, terms: Terms) -> LocalMinima | None:
         """None if ℋ is known to have one well."""
-        searched, convexity, doubtful = instance.derived(_suspects, tuple(terms.slacks.stand_ins))
+        searched, convexity, doubtful = instance.derived(_suspects, terms.slacks.terms)
         if convexity is not None:
             times = evenly(path, _SURVEY)
             if not (evaluate(convexity, [*instance.columns(times, path(times))]) > 0).all():
@@ -80,36 +82,41 @@ class Wells:
         elsewhere = points[n:-n, few[:: 1 + len(few) // _ELSEWHERE]]
         count = _TRIALS_PER_CONTROL * int(self.searched.sum())
         trials = np.hstack([elsewhere, spread(instance.lower[n:], instance.upper[n:], count).T])
-        found = self._best(t[few], points[:, few], trials[..., None])
+        narrow = self._search.narrow_minima(
+            self._known(t[few], points[:, few]), instance.lower[n:], instance.upper[n:], self.noise
+        )
+        trials = np.hstack([trials[..., None].repeat(len(few), axis=2), narrow[:, None]])
+        found = self._best(t[few], points[:, few], trials)
         if not (found.savings > -np.inf).any():
             return Rivals(points[n:-n], np.zeros(len(t)))
-        try:
-            bottoms, bottomless = self._bottoms(t[few], points[:, few], found), False
-        except NoMinimum:
-            bottoms, bottomless = [], True
+        bottoms = self._bottoms(t[few], points[:, few], found)
         after = np.searchsorted(few, np.arange(len(t)))
         beside = found.controls[:, [np.maximum(after - 1, 0), after]]
         anywhere = np.column_stack([elsewhere, *bottoms])[..., None].repeat(len(t), axis=2)
-        controls, savings, _ = self._best(t, points, np.hstack([beside, anywhere]))
-        return Rivals(controls, np.maximum(savings, 0), bottomless)
+        controls, savings = self._best(t, points, np.hstack([beside, anywhere]))
+        return Rivals(controls, np.maximum(savings, 0))
+
+    @property
+    def _search(self) -> HamiltonianMinimizer:
+        return self.instance.problem.pontryagin().argmin
+
+    def _known(self, t: np.ndarray, points: np.ndarray) -> np.ndarray:
+        n, values = len(self.instance.problem.states), values_at(self.instance.values, t)
+        return np.array(np.broadcast_arrays(t, *points[:n], *points[-n:], *values))
 
     def _bottoms(self, t: np.ndarray, points: np.ndarray, rivals: Rivals) -> list[np.ndarray]:
         """Of the other wells, at the times when they come nearest to being the deepest."""
         instance, n, savings = self.instance, len(self.instance.problem.states), rivals.savings
         around = np.pad(savings, 1, constant_values=-np.inf)
         tops = np.flatnonzero((savings > around[:-2]) & (savings >= around[2:]))
-        search = instance.problem.pontryagin().argmin
-        known = np.broadcast_arrays(t, *points[:n], *points[-n:], *values_at(instance.values, t))
-        with np.errstate(all="ignore"):
-            return [
-                search.descend(
-                    [x[k] for x in known],
-                    rivals.controls[:, k],
-                    instance.lower[n:],
-                    instance.upper[n:],
+        known = self._known(t, points)
+        lower, upper, found = instance.lower[n:], instance.upper[n:], []
+        for k in tops[np.argsort(-savings[tops])[:_SOUNDINGS]]:
+            with np.errstate(all="ignore"), suppress(NoMinimum):
+                found.append(
+                    self._search.descend([*known[:, k]], rivals.controls[:, k], lower, upper)
                 )
-                for k in tops[np.argsort(-savings[tops])[:_SOUNDINGS]]
-            ]
+        return found
 
     def _best(self, t: np.ndarray, points: np.ndarray, trials: np.ndarray) -> Rivals:
         """The savings are −∞ where no trial is in another well.
@@ -117,14 +124,22 @@ class Wells:
         A ridge can be too narrow to see, so a long fall that is not convex counts as one. A short
         one never counts if a linear control moves, since a singular arc leaves a little to gain.
         """
-        trials, levels = self._walk(t, points, trials)
+        n, lower, upper = (
+            len(self.instance.problem.states),
+            self.instance.lower,
+            self.instance.upper,
+        )
+        trials = self._search.projected(self._known(t, points), trials)
+        trials, levels = self._walk(t, points, np.clip(trials.T, lower[n:], upper[n:]).T)
         with np.errstate(invalid="ignore"):
             falls = levels[0] - levels[1]
             chords = levels[0] - _ALONG[2:, None, None] * falls
             steep = (falls > _LONG * self.noise) & (levels[2:] > chords + self.noise).any(0)
-        n = len(self.instance.problem.states)
         switched = (trials != points[n:-n, None])[self.linear].any(0)
         ridged = self._ridged(levels) & ~(switched & (abs(falls) < _LONG * self.noise))
+        # The far side of a plateau is no other well than its near edge.
+        plain = np.where(steep | ridged | np.isnan(falls), -np.inf, falls).max(0)
+        steep &= ~np.isclose(falls, plain, rtol=1e-3, atol=self.noise)
         savings = np.where((steep | ridged) & (falls < np.inf), falls, -np.inf)
         best, columns = savings.argmax(0), np.arange(len(t))
         return Rivals(trials[:, best, columns], savings[best, columns])
@@ -139,6 +154,9 @@ class Wells:
         for k in self.instance.turns:
             steps[k - n] = (steps[k - n] + np.pi) % (2 * np.pi) - np.pi
         ways = own[:, None] + _ALONG[:, None, None] * steps[:, None]
+        if self.instance.problem.path_equalities:  # follow them, unless the way leaves them far
+            onto = self._search.projected(self._known(t, points), ways)
+            ways = np.where(abs(onto - ways).max(0) < 0.3 * abs(steps).max(0), onto, ways)
         levels = hamiltonians(self.instance, t, points, ways)
         near = (abs(steps) <= _APART * abs(own).max(2, keepdims=True)).all(0)
         levels[2:][near & (levels[2:] == np.inf)] = -np.inf
@@ -149,15 +167,17 @@ class Wells:
 
 
 def _suspects(
-    problem: ControlProblem, convex_kinks: tuple[sp.Expr, ...]
+    problem: ControlProblem, terms: tuple[Node, ...]
 ) -> tuple[np.ndarray, Program | None, np.ndarray]:
     """The controls that may have wells; what must be positive; and those that may if it is not."""
     conditions, controls = problem.pontryagin(), problem.controls
-    tied = sp.Tuple(*problem.path_equalities)
-    loose = [u for u in controls if conditions.kinds[u] == "numerical" and not tied.has(u)]
-    smoothed = {kink: sp.Dummy() for kink in convex_kinks}
-    terms = (conditions.control_hamiltonian, *problem.path_inequalities)
-    if not loose or all(_is_convex(x.xreplace(smoothed), loose) for x in terms):
+    loose = [u for u in controls if conditions.kinds[u] == "numerical"]
+    n, count = len(problem.states), len(problem.derived(Graphs).inputs)
+    hamiltonian = sum(map(operator.mul, inputs(n, count), terms[1:]), terms[0])
+    inequalities = terms[1 + n + len(problem.path_equalities) :][: len(problem.path_inequalities)]
+    varied = [n + controls.index(u) for u in loose]
+    equalities = [side for c in terms[1 + n :][: len(problem.path_equalities)] for side in (c, -c)]
+    if not loose or all(_is_convex(x, varied) for x in (hamiltonian, *inequalities, *equalities)):
         loose = []
     known = (*problem.states, *controls, *conditions.costates, problem.time, *problem.parameters)
     return (
@@ -167,16 +187,16 @@ def _suspects(
     )
 
 
-def _is_convex(expression: sp.Expr, controls: list[sp.Symbol]) -> bool:
-    """Whether interval bounds on its Hessian show that, whatever the other symbols are."""
-    symbols = [*controls, *sorted(expression.free_symbols - {*controls}, key=str)]
-    level, varied = from_sympy([expression], symbols), range(len(controls))
-    if freeze(level, varied, len(symbols)).switches:
+def _is_convex(level: Node, varied: list[int]) -> bool:
+    """Whether interval bounds on its Hessian show that, whatever the other inputs are."""
+    read = inputs_read([level])
+    arguments = (x.argument for x in freeze([level], varied, 1 + max(read | {*varied})).switches)
+    if not inputs_read(arguments).isdisjoint(varied):
         return False
-    hessian = gradients(gradients(level, varied, limits=False)[0], varied, limits=False)
-    bounds = Bounds({x: [constant(-1e9), constant(1e9)] for x in inputs(len(symbols))})
+    hessian = gradients(gradients([level], varied, limits=False)[0], varied, limits=False)
+    bounds = Bounds({stretch("input", k): ANYWHERE for k in read})
     ends = evaluate(Program([end for row in hessian for x in row for end in bounds(x)]), [])
-    low, high = ends.reshape(len(controls), -1, 2).T
+    low, high = ends.reshape(len(varied), -1, 2).T
     with np.errstate(all="ignore"):
         radii = (high - low) / 2
         np.fill_diagonal(radii, 0)

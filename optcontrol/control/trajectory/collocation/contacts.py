@@ -1,0 +1,141 @@
+"""Where a path with frozen modes meets a switching surface, and whether it should go on beyond it.
+
+A mode changes where its side constraint is active, as in an active-set method.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from optcontrol._core.meshes import times_within
+from optcontrol.control.argmin import spread
+from optcontrol.control.trajectory.collocation.polynomials import DEGREE, NODES, Polynomials
+from optcontrol.control.trajectory.collocation.program import NonlinearProgram, in_order_of_time
+from optcontrol.control.trajectory.collocation.scales import Scales
+from optcontrol.control.trajectory.collocation.uno import Iterate
+from optcontrol.control.trajectory.path import Outcome
+from optcontrol.control.trajectory.residuals import hamiltonians
+from optcontrol.control.trajectory.switches import Modes
+
+_ON = 1e-6  # the distance from a surface, in the sizes of the variables
+_NEAR = 1e-3  # likewise, where the multiplier is greater still
+_DESCENT = 1e-6  # of the scaled Lagrangian
+_SAVING = 1e-3  # of the mean rate of the cost. What it would gain in all is about its square
+_TRIALS, _MOST_POINTS = 100, 16
+
+
+class Contacts:
+    """Arrays have a row for each switch, and a column for the start and then for each node."""
+
+    def __init__(
+        self, program: NonlinearProgram, iterate: Iterate, path: Polynomials, scales: Scales
+    ) -> None:
+        assert path.modes
+        self._program, self._iterate, self._scales = program, iterate, scales
+        self._switches, edges = program.terms.switches, path.edges
+        nodes = times_within(edges, NODES).ravel() - 16 * np.spacing(abs(edges).max())
+        self._times = times = np.append(edges[0], nodes)
+        self._points, self._modes, self._cells = path(times), path.modes(times), path.modes
+        count, sizes = len(scales.variables), np.append(scales.variables, np.ptp(edges))
+        steps = 1e-7 * np.eye(count + 1, count + 2, 1) * sizes[:, None]
+        steps[-1] *= -1  # back in time, which stays within the interval
+        columns = program.instance.columns(
+            np.maximum(times + steps[-1, :, None], edges[0]),
+            self._points[:count, None] + steps[:-1, :, None],
+        )
+        sides = self._switches.sides_at(columns, self._modes)
+        slopes = (sides[:, 1:] - sides[:, :1]) / 1e-7
+        norms = np.maximum(np.linalg.norm(slopes[:, :-1], axis=1), 1e-300)
+        self._normals = slopes[:, :-1] / norms[:, None]
+        self._speeds = -slopes[:, -1] / norms / sizes[-1]
+        with np.errstate(over="ignore"):
+            self._distances = abs(sides[:, 0]) / norms
+        rows = self._in_order(program.side_rows - 1)
+        self._on = self._distances < np.clip(iterate.multipliers[rows], _ON, _NEAR)
+        self.resting = self._on & (program.clearance[rows] >= 0)
+        """Where the path is on the surface, and does not cross it."""
+        self.resting[:, 0] = False
+
+    @property
+    def on_state_surfaces(self) -> np.ndarray:
+        """(surfaces that no control enters, intervals): whether the path rests on them."""
+        resting = self.resting[self._switches.of_state, 1:]
+        return resting.reshape(len(resting), self._program.intervals, DEGREE).any(2)
+
+    def _in_order(self, rows: np.ndarray) -> np.ndarray:
+        """The first node stands for the start too."""
+        ordered = in_order_of_time(rows)
+        return np.hstack([ordered[:, :1], ordered])
+
+    def _beside(self, k: int, way: int) -> np.ndarray:
+        """The points just beyond surface k, or with a `way` of −1 just short of it."""
+        points, sizes = self._points.copy(), self._scales.variables[:, None]
+        reach = 2 * np.minimum(self._distances[k], _NEAR) + _ON / 10
+        points[: len(sizes)] += way * reach * self._normals[k] * sizes
+        return points
+
+    def alternatives(self) -> Iterator[tuple[Modes, bool]]:
+        """Modes that may cost less, each with whether that is certain.
+
+        Beyond a jump with the state, only a solve can tell.
+        """
+        program, switches, x = self._program, self._switches, self._iterate.x
+        of_cost = self._iterate.outcome is not Outcome.INFEASIBLE  # or only the violation counts
+        multipliers = np.append(of_cost, self._iterate.multipliers)
+        for k in np.flatnonzero(self.resting.any(1)).tolist():
+            beyond, short = (
+                switches.modes_at(
+                    program.instance.columns(self._times, self._beside(k, way)[: -program.n])
+                )
+                for way in (1, -1)
+            )
+            other = np.where(self.resting[k] & (beyond != short), beyond, self._modes)
+            by_node = other[:, 1:].reshape(len(other), -1, DEGREE).mT.reshape(len(other), -1)
+            jumps, change = self._in_order(program.change_beyond(x, multipliers, by_node))
+            changed = (other != self._modes).any(0)
+            doubtful = changed & (jumps > 0) & switches.of_state[k]
+            falls = np.where(changed & ~doubtful, -change, 0)
+            # Where every control is held, the multipliers are not unique, and overstate the gain.
+            for least in (_DESCENT, falls.max() / 3) * bool(falls.max() > _DESCENT):
+                modes = np.where(falls > least, other, self._modes)
+                yield self._cells._replace(values=modes[:, 1:]), True
+            stretches = np.diff(doubtful, prepend=False).cumsum() * doubtful
+            for stretch in np.unique(stretches[doubtful]):
+                modes = np.where(stretches == stretch, other, self._modes)
+                yield self._cells._replace(values=modes[:, 1:]), False
+
+    def sliding_time(self) -> float | None:
+        """A time at which it would pay to stay on a jump, by going back and forth across it.
+
+        That is Filippov's motion. Its ℋ is the mean of those on either side, with the weights at
+        which the speeds towards the surface cancel.
+        """
+        instance, n, sizes = self._program.instance, self._program.n, self._scales.variables
+        lower, upper, reach = instance.lower[n:], instance.upper[n:], 2 * sizes[n:]
+        around = np.vstack([0 * reach, spread(-reach, reach, _TRIALS)]).T[..., None]
+        anywhere = spread(lower, upper, _TRIALS).T[..., None]
+        for k in np.flatnonzero(
+            self._switches.jumps & self._switches.of_state & self._on.any(1)
+        ).tolist():
+            on = np.flatnonzero(self._on[k])
+            on = on[:: 1 + len(on) // _MOST_POINTS]
+            times, own = self._times[on], self._points[n:-n, None, on]
+            trials = np.hstack([own + around, own + around / 10, anywhere + 0 * own])
+            trials = np.clip(trials.T, lower, upper).T
+            levels, speeds = [], []
+            for way in (-1, 1):
+                points = self._beside(k, way)[:, on]
+                levels.append(hamiltonians(instance, times, points, trials))
+                points[-n:] += self._normals[k, :n][:, on] / sizes[:n, None] * self._scales.cost
+                with np.errstate(invalid="ignore"):
+                    change = hamiltonians(instance, times, points, trials) - levels[-1]
+                towards = -way * (change / self._scales.cost + self._speeds[k, on])
+                speeds.append(np.where(towards > 0, towards, np.nan))
+            share = speeds[0][:, None] / (speeds[0][:, None] + speeds[1])
+            mixed = np.fmin.reduce((1 - share) * levels[0][:, None] + share * levels[1], (0, 1))
+            pays = mixed < levels[0][0] - _SAVING * self._scales.cost / np.ptp(self._times)
+            if pays.any():
+                return float(times[pays.argmax()])
+        return None
