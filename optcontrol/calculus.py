@@ -1,15 +1,19 @@
 """Real calculus on sympy expressions: derivatives, variations and jumps."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 import numpy as np
 import sympy as sp
 
 from optcontrol.graph.from_sympy import from_sympy
+from optcontrol.integrate.posing.inputs import Inputs
 from optcontrol.nonsmooth import times
 from optcontrol.systems.calculus import derivative, gradient
 from optcontrol.systems.euler_lagrange import Jet, boundary_terms, euler_lagrange, growth_rate
-from optcontrol.systems.ode import name_of
+from optcontrol.systems.ode import ODE, name_of
+from optcontrol.systems.signals import Params
 
 __all__ = [
     "Jet",
@@ -35,11 +39,17 @@ def may_jump(expression: sp.Expr, variables: Iterable[sp.Expr]) -> bool:
     return any(x.has(*variables) for x in sp.sympify(expression).atoms(*_JUMPING))
 
 
-def switching_times(expression: sp.Expr, time: sp.Symbol, span: tuple[float, float]) -> np.ndarray:
+def switching_times(
+    expression: sp.Expr, time: sp.Symbol, span: tuple[float, float], params: Params | None = None
+) -> np.ndarray:
     """The times in `span`, in order, at which an expression in the time alone changes branch.
 
-    Each of its jumps and kinks is at one of them.
+    Each of its jumps and kinks is at one of them. `params` has a number or a `Signal` for any other
+    symbol.
     """
+    if params:
+        model = Inputs.of(ODE({sp.Dummy(): expression}, time), params).model
+        return np.empty(0) if (found := model.jumps(min(span), max(span))) is None else found
     if others := expression.free_symbols - {time}:
         raise ValueError(
             f"{expression} must depend on {time} alone, not on {min(map(str, others))}."
