@@ -15,7 +15,8 @@ from optcontrol._core.options import checks_options
 from optcontrol._core.types import ArrayLike, Span
 from optcontrol.bvp import problem as posing
 from optcontrol.bvp.collocation import Residuals, collocate
-from optcontrol.bvp.estimate import errors
+from optcontrol.bvp.estimate import errors, missed_times
+from optcontrol.bvp.features import RoughTerms
 from optcontrol.bvp.guess import GivenGuess, Guess, as_function, first_state
 from optcontrol.bvp.mesh import parts_for, with_breakpoints, with_layers
 from optcontrol.bvp.polynomials import Spline
@@ -39,6 +40,7 @@ from optcontrol.systems.ode import ODE
 _STAGES = 6
 _FIRST_INTERVALS = 10
 _FRESH_STARTS = 3  # on ever finer meshes, when Newton's method fails
+_RETRIES = 16  # with nodes at the switches, before that
 _MOST_REFINEMENTS = 60
 _MEMORY = 4e9  # bytes, which set the default of max_intervals
 _Parts = tuple[Rates, Jacobians, Conditions, Conditions]
@@ -96,7 +98,7 @@ def solve_bvp(
     if not 1e-14 <= rtol < 1:
         raise ValueError(f"rtol must be at least 1e-14 and below 1, not {rtol}.")
     posed = (start, end), (initial, final), as_dict(params, "params"), jacobian
-    model, parts = (
+    model, parts, rough = (
         _symbolic(system, *posed)
         if isinstance(system, ODE)
         else _callable(system, *posed, guess, vectorized)
@@ -128,7 +130,7 @@ def solve_bvp(
                 f"The first mesh has {len(mesh) - 1} intervals, but max_intervals is "
                 f"{max_intervals} for {size} states. Raise it if there is the memory."
             )
-        path, error = _refine(problem, function, mesh, max_intervals)
+        path, error = _refine(problem, rough, function, mesh, max_intervals)
         *_, at_start, at_end = Residuals.of(problem, path)
     residual = float(abs(np.concatenate([at_start, at_end])).max())
     return BoundaryValueSolution(path.mesh, error, residual, path, model)
@@ -140,7 +142,7 @@ def _symbolic(
     ends: Sequence[GivenConditions],
     params: Mapping[Any, Any],
     jacobian: GivenJacobian,
-) -> tuple[Model, _Parts]:
+) -> tuple[Model, _Parts, RoughTerms]:
     if jacobian is not None:
         raise ValueError("A symbolic system's Jacobian is derived; leave jacobian= out.")
     written = [posing.written_conditions(system, given) for given in ends]
@@ -149,7 +151,8 @@ def _symbolic(
         posing.symbolic_conditions(equations, group, inputs, t)
         for group, t in zip(written, span, strict=True)
     ]
-    return inputs.model.on(FLOAT64), (*posing.symbolic_field(equations, inputs), initial, final)
+    parts = (*posing.symbolic_field(equations, inputs), initial, final)
+    return inputs.model.on(FLOAT64), parts, RoughTerms.of_formula(equations, inputs)
 
 
 def _callable(
@@ -160,7 +163,7 @@ def _callable(
     jacobian: GivenJacobian,
     guess: GivenGuess,
     vectorized: bool,
-) -> tuple[Model, _Parts]:
+) -> tuple[Model, _Parts, RoughTerms]:
     state = first_state(guess, np.full((1, 1), span[0]) if vectorized else span[0])
     if is_complex(state):
         raise TypeError("The guess is complex. Split the state into real and imaginary parts.")
@@ -169,9 +172,10 @@ def _callable(
     initial, final = [posing.callable_conditions(model, given) for given in ends]
     if vectorized:
         field = posing.vectorized_field(system, model.layout.ops, params, jacobian)
+        called = CallableModel.of(system, state[None], params, (), 1, jacobian)
     else:
-        field = posing.callable_field(model)
-    return model, (*field, initial, final)
+        field, called = posing.callable_field(model), model
+    return model, (*field, initial, final), RoughTerms.of_function(called)
 
 
 def _first_mesh(given: ArrayLike | None, guess: GivenGuess, start: float, end: float) -> np.ndarray:
@@ -189,14 +193,19 @@ def _first_mesh(given: ArrayLike | None, guess: GivenGuess, start: float, end: f
 
 
 def _refine(
-    problem: TwoPointProblem, guess: Guess, mesh: np.ndarray, max_intervals: int
+    problem: TwoPointProblem, terms: RoughTerms, guess: Guess, mesh: np.ndarray, max_intervals: int
 ) -> tuple[Spline, np.ndarray]:
     """The solution, and the error of each component."""
-    latest, fresh_starts = guess, 0
-    for _ in range(_MOST_REFINEMENTS):
+    latest, fresh_starts, retries, met = guess, 0, 0, ""
+    for _ in range(_MOST_REFINEMENTS + _RETRIES):
         rough, failure = path, _ = collocate(problem, Spline.through(latest, mesh, _STAGES - 1))
         if not failure:
             path, failure = collocate(problem, Spline.through(rough, mesh, _STAGES))
+        if failure and retries < _RETRIES and 0 < len(times := terms.switches(path)) < len(mesh):
+            # A Gauss point on a switch can leave the equations with no solution.
+            met, latest, retries = met or terms.first_met(path), path, retries + 1
+            mesh = with_breakpoints(mesh, np.union1d(mesh[[0, -1]], times))
+            continue
         if failure:
             latest, parts = guess, np.full(len(mesh) - 1, 3)
             fresh_starts += 1
@@ -206,22 +215,26 @@ def _refine(
                     f"{Residuals.of(problem, path).largest():.3g}. The conditions may allow no "
                     "solution, or no isolated one. Otherwise give a better guess=, such as the "
                     "solution of an easier problem, or loosen rtol= if rounding is the limit."
+                    + (met or terms.first_met(path))
                 )
         else:
             overall, local = errors(problem, path, rough)
-            if (worst := overall.max()) <= 1:
-                return path, overall * problem.tolerance(path.largest())
-            latest, parts = path, parts_for(local, _STAGES)
-            where = float(mesh[local.argmax()])
-            unresolved = SolverError(
-                f"The boundary-value solve failed: on {len(mesh) - 1} intervals the error is still "
-                f"{worst:.3g} times the tolerance, and is made mostly near t = {where:.6g}. The "
-                f"largest residual is {Residuals.of(problem, path).largest():.3g}. The problem "
-                "may have no solution, or a singular one. If the field jumps there, name the time "
-                "in breakpoints=; otherwise loosen rtol= or raise max_intervals=.",
-                where,
-            )
+            latest, worst, where = path, overall.max(), float(mesh[local.argmax()])
+            if worst <= 1:
+                if not len(missed := missed_times(problem, path, terms.times(path))):
+                    return path, overall * problem.tolerance(path.largest())
+                met, where = met or terms.first_met(path), float(missed[0])
+                mesh, worst = with_breakpoints(mesh, np.union1d(mesh[[0, -1]], missed)), np.inf
+            parts = parts_for(local, _STAGES) if worst < np.inf else np.ones(len(mesh) - 1, int)
             if parts.sum() > max_intervals:
                 break
         mesh = np.unique(subdivided(mesh, parts))
-    raise unresolved
+    raise SolverError(
+        f"The boundary-value solve failed: on {len(mesh) - 1} intervals the error is still "
+        f"{worst:.3g} times the tolerance, and is made mostly near t = {where:.6g}. The "
+        f"largest residual is {Residuals.of(problem, path).largest():.3g}. The problem "
+        "may have no solution, or a singular one. If the field jumps there, name the time "
+        "in breakpoints=; otherwise loosen rtol= or raise max_intervals=."
+        + (met or terms.first_met(path)),
+        where,
+    )

@@ -88,6 +88,76 @@ def test_a_callables_jump_is_found_even_beside_a_node(when):
     assert sol(0)[1] == pytest.approx(-((1 - when) ** 2) / 2, abs=1e-8)
 
 
+@pytest.mark.parametrize("side", [sp.sign(x), x / abs(x), 2 * sp.floor(x / 10) + 1])
+def test_a_jump_in_the_state_is_crossed(side):
+    sol = oc.solve_bvp(oc.ODE({x: v * (2 + side), v: 0}), (0, 1), {x: -1}, {x: 1.3})
+    assert sol(1)[1] == pytest.approx(1 + 1.3 / 3, abs=1e-7)
+
+
+@pytest.mark.parametrize("crossing", [0.3, 0.77, 1, 1.21])
+def test_a_jump_whose_time_depends_on_both_ends(crossing):
+    """x″ is 3 until x falls to zero, and then 1 until it stops at t = 2."""
+    start = (2 - crossing) * crossing + 1.5 * crossing**2
+    sol = oc.solve_bvp(second_order(2 + sp.sign(x)), (0, 2), {x: start}, {v: 0})
+    assert sol(2)[0] == pytest.approx(-((2 - crossing) ** 2) / 2, abs=1e-7)
+
+
+AT = (x - 0.3333) / 1e-4
+
+
+@pytest.mark.parametrize(
+    "pulse",
+    [
+        sp.Heaviside(AT) - sp.Heaviside(AT - 1),
+        sp.Piecewise((1, AT**2 < 0.25), (0, True)),
+        sp.Max(0, 1 - abs(AT)),
+        sp.exp(-sp.pi * AT**2),
+        sp.sqrt(2) / sp.pi / (1 + AT**4),
+    ],
+)
+def test_a_narrow_feature_in_the_state_is_not_passed_unseen(pulse):
+    sol = oc.solve_bvp(oc.ODE({x: v, v: 0, k: 1e4 * pulse}), (0, 1), [x, k], {x: 1})
+    assert sol(1)[2] == pytest.approx(1, abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("pulse", "vectorized"),
+    [
+        (lambda t, x: 0.3333 < t < 0.3334, False),
+        (lambda t, x: 0.3333 < x < 0.3334, False),
+        (lambda t, x: np.exp(-np.pi * ((x - 0.3333) / 1e-4) ** 2), True),
+    ],
+)
+def test_a_numpy_functions_narrow_features_are_found(pulse, vectorized):
+    def field(t, y):
+        if vectorized:
+            return np.hstack([1 + 0 * t, 1e4 * pulse(t, y[:, :1])])
+        return [1, 1e4 * pulse(t, y[0])]
+
+    sol = oc.solve_bvp(field, (0, 1), {0: 0, 1: 0}, guess=[0, 0], vectorized=vectorized)
+    assert sol(1)[1] == pytest.approx(1, abs=1e-7)
+
+
+def test_a_function_that_is_singular_at_an_end_or_reads_a_table():
+    """Lane–Emden's equation of index 1 is solved by sin(t)/t."""
+    knots = np.linspace(0, 1, 4)
+
+    def field(t, y):
+        return [y[1], -2 * y[1] / t - abs(np.interp(t, knots, knots**0)) * y[0]]
+
+    sol = oc.solve_bvp(field, (0, 1), {1: 0}, {0: np.sin(1)}, guess=[1, 0])
+    assert sol(0)[0] == pytest.approx(1, abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("rates", "name"),
+    [({x: -sp.sign(x - 0.3), v: 0}, "sign"), ({x: 1 / (1 + 5e3 * sp.exp(-(AT**2))), v: 0}, "exp")],
+)
+def test_a_feature_that_newtons_method_cannot_cross_is_named(rates, name):
+    with pytest.raises(oc.SolverError, match=rf"Near t = 0\..* feature of .*{name}"):
+        oc.solve_bvp(oc.ODE(rates), (0, 1), [x, v])
+
+
 def test_a_kink_in_the_state_is_resolved():
     """x″ = −|x| is a sine while x is positive, and then a hyperbolic sine."""
     sol = oc.solve_bvp(second_order(-abs(x)), (0, 4), {x: 0}, {x: -np.sinh(4 - np.pi)}, guess=1.0)
