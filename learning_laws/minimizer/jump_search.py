@@ -1,33 +1,43 @@
-"""The times at which a function jumps, from its values alone."""
+"""The times at which an opaque function jumps, from its values alone: a number, or several."""
 
 import math
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-_CELLS = 509  # a prime, so that the samples do not keep step with a stream
+_CELLS = 409  # a prime, so that the samples do not keep step with a stream
 _MOST_SPLITS = 50_000
 _NOISE = 2e-5  # of the largest value, which allows for data in float32
 
 
-def jump_times(function: Callable[[float], float], start: float, end: float) -> np.ndarray:
+def jump_times(
+    function: Callable[[float], ArrayLike], start: float, end: float, known: ArrayLike = ()
+) -> np.ndarray:
     """Halve each cell of five samples until it looks smooth, or has closed in on a jump.
 
-    A smooth function's third differences fall far below its second. At a jump they never do.
+    A smooth function's third differences fall far below its second. At a jump they never do. The
+    cells keep clear of the `known` times.
     """
-    values_at = np.vectorize(function, otypes=[float])
+
+    def sampled(times: np.ndarray) -> np.ndarray:
+        values = np.array([*map(function, times.ravel().tolist())], float)
+        return np.concatenate([times[None], values.T.reshape(-1, *times.shape)])
+
     size = max(abs(start), abs(end))
-    resolution = 8 * np.spacing(size)
-    times = np.linspace(start + resolution, end - resolution, 4 * _CELLS + 1)
-    samples = np.stack([times, values_at(times)])
-    noise = _NOISE * np.nan_to_num(abs(samples[1]), posinf=0).max()
-    cells = samples[:, 4 * np.arange(_CELLS)[:, None] + np.arange(5)]
-    splits, width = 0, (end - start) / _CELLS
+    known = np.clip(np.append(known, [start, end]), start, end)
+    edges = np.union1d(np.linspace(start, end, _CELLS + 1), known)
+    clear = 1e-12 * size * np.isin(edges, known)
+    left, right = (edges + clear)[:-1], (edges - clear)[1:]
+    cells = sampled(np.linspace(left, right, 5, axis=-1)[left < right])
+    splits, width, largest = 0, (end - start) / _CELLS, np.zeros((len(cells) - 1, 1))
     while True:
+        sizes = np.nan_to_num(abs(cells[1:]), posinf=0).max((1, 2))
+        largest = np.maximum(largest, sizes[:, None])
         with np.errstate(invalid="ignore"):
-            second, third = (abs(np.diff(cells[1], n)).max(1) for n in (2, 3))
-        cells = cells[:, third > second / 3 + noise]
-        if width <= resolution or not cells.size:
+            second, third = (abs(np.diff(cells[1:], n)).max(-1) for n in (2, 3))
+        cells = cells[:, (third > second / 3 + _NOISE * largest).any(0)]
+        if width <= 8 * np.spacing(size) or not cells.size:
             return np.unique(cells[0, :, 2].round(13 - math.floor(math.log10(size))))
         splits, width = splits + cells.shape[1], width / 2
         if splits > _MOST_SPLITS:
@@ -37,6 +47,5 @@ def jump_times(function: Callable[[float], float], start: float, end: float) -> 
             )
         finer = np.empty((*cells.shape[:2], 9))
         finer[..., ::2] = cells
-        finer[0, :, 1::2] = (cells[0, :, :-1] + cells[0, :, 1:]) / 2
-        finer[1, :, 1::2] = values_at(finer[0, :, 1::2])
+        finer[..., 1::2] = sampled((cells[0, :, :-1] + cells[0, :, 1:]) / 2)
         cells = np.concatenate([finer[..., :5], finer[..., 4:]], axis=1)

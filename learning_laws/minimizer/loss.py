@@ -1,5 +1,6 @@
 """The derivatives of a torch loss, at many points of a path at once."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import numpy as np
 import sympy as sp
 import torch
+from numpy.typing import ArrayLike
 from torch.overrides import TorchFunctionMode
 
 from learning_laws.minimizer.jump_search import jump_times
 from optcontrol.arguments import to_host
 
 _MOST_NUMBERS = 2**21  # in the intermediate results of one batch
+_MAGNITUDES = torch.abs, torch.Tensor.abs, torch.Tensor.__abs__
 
 
 class Loss:
@@ -60,10 +63,31 @@ class Loss:
             hessians.append((np.zeros(shape) if rows is None else to_host(rows)).swapaxes(0, 1))
         return np.concatenate(gradients), np.concatenate(hessians)
 
-    def jumps(self, start: float, end: float) -> np.ndarray:
-        """The times at which the loss jumps, as seen from near the first weights."""
-        weights = _nudged(self._like.flatten())
-        return jump_times(lambda t: self._value(weights.new_tensor(t), weights).item(), start, end)
+    @torch.no_grad()
+    def values(self, t: np.ndarray, q: np.ndarray) -> np.ndarray:
+        """At times (k,) and weights (…, k, size)."""
+        times, tensor = np.broadcast_to(t, q.shape[:-1]), self._like.new_tensor
+        points = zip(tensor(times.ravel()), tensor(q.reshape(-1, self.size)), strict=True)
+        return np.reshape([self._value(*point).item() for point in points], times.shape)
+
+    @torch.no_grad()
+    def jumps(
+        self,
+        start: float,
+        end: float,
+        path: Callable[[float], np.ndarray] | None = None,
+        known: ArrayLike = (),
+    ) -> np.ndarray:
+        """When the loss jumps, or one of its comparisons changes, by default near the start."""
+        near, tensor = _nudged(self._like.flatten()), self._like.new_tensor
+
+        def look(t: float) -> tuple[float, float]:
+            point = tensor(t), near if path is None else tensor(path(t))
+            with _Comparisons() as comparisons:
+                value = self._value(*point)
+            return value.item(), comparisons.total
+
+        return jump_times(look, start, end, known)
 
     def _batches(
         self, t: np.ndarray, q: np.ndarray, passes: int
@@ -121,6 +145,20 @@ class _Footprint(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.numbers += result.numel() if torch.is_tensor(result) else 0
+        return result
+
+
+class _Comparisons(TorchFunctionMode):
+    """A weighted sum of the single truth values, and of the sides of single numbers' magnitudes."""
+
+    total, _count = 0.0, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        side = args[0].real < 0 if func in _MAGNITUDES else result
+        if torch.is_tensor(side) and side.dtype is torch.bool and side.numel() == 1:
+            self._count += 1
+            self.total += bool(side) * (2 + math.sin(self._count))
         return result
 
 

@@ -9,7 +9,7 @@ from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
 from learning_laws.minimizer import guesses
-from learning_laws.minimizer.corners import require_no_crossing
+from learning_laws.minimizer.corners import require_no_corner
 from learning_laws.minimizer.path import Path
 from learning_laws.minimizer.problem import Problem
 from learning_laws.minimizer.proximal import convex_guesses
@@ -69,7 +69,7 @@ def integrate(problem: Problem, rtol: float) -> Path:
 
 def _path(problem: Problem, solution: oc.BoundaryValueSolution | oc.Solution) -> Path:
     path = Path(solution, problem.own_motion.columns, problem.like)
-    require_no_crossing(problem, path)
+    require_no_corner(problem, guesses.Guess.of(solution, problem.own_motion, np.unique(path.t)))
     return path
 
 

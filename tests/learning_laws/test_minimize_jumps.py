@@ -24,6 +24,8 @@ STEP, RAMP = sp.Piecewise((1, t < 1), (5, True)), sp.Piecewise((1, t < 1), (t, T
         (STEP * speed**2 + q**2, 1),
         (speed**2 + speed * sp.Heaviside(t - 1), 1),
         (q.diff(t, 2) ** 2 + q**2, RAMP),
+        ((2 + (t - 1) / abs(t - 1)) * speed**2 + q**2, 1),
+        ((2 + sp.atan(1 / (t - 1))) * speed**2 + q**2, 1),
     ],
 )
 def test_a_momentum_that_jumps_in_time_is_refused(lagrangian, kernel):
@@ -48,6 +50,67 @@ def test_a_path_across_a_jump_of_the_potential_is_refused(epsilon):
     cliff = ll.decaying_action(epsilon, potential=lambda t, q: q**2 / 2 + sp.Heaviside(0.5 - q))
     with pytest.raises(oc.SolverError, match="crosses a jump"):
         cliff.minimize((0, 5), 1)
+
+
+GAP = q - 0.5
+
+
+@pytest.mark.parametrize(
+    ("term", "cause"),
+    [
+        (-GAP / abs(GAP) / 100, "jump of the Lagrangian"),
+        (-sp.floor(GAP), "jump of the Lagrangian"),
+        (1e-5 * sp.sign(GAP), "jump of the Lagrangian"),
+        (sp.Piecewise((1e4, GAP**2 < 1e-10), (0, True)), "jump of the Lagrangian"),
+        (sp.Heaviside(-speed - 0.5), "jump of the Lagrangian"),
+        (abs(speed + 0.5) / 10, "jump of the momentum"),
+        (abs(speed) / 2, "jump of the momentum"),
+        (-q - abs(q - 1), "concave kink"),
+    ],
+)
+def test_a_switch_that_the_law_cannot_judge_is_refused_in_any_spelling(term, cause):
+    with pytest.raises(oc.SolverError, match=cause):
+        ll.Action((speed**2 + q**2) / 2 + term, [q]).minimize((0, 2), 1, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda w: -torch.sign(w - 0.5),
+        lambda w: 1 if w < 0.5 else 0,
+        lambda w: 1e4 * (abs(w - 0.5) < 1e-5),
+    ],
+)
+def test_a_path_across_a_jump_of_a_torch_loss_is_refused(term):
+    action = ll.Action(speed**2 / 2 + ll.V(t, q), [q])
+    with pytest.raises(oc.SolverError, match=r"0\.754.* crosses a jump"):
+        action.minimize((0, 2), 1, loss=lambda t, w: w**2 / 2 + term(w), breakpoints=[])
+
+
+def test_a_convex_kink_may_be_crossed_or_rested_on():
+    """Above zero the path has q″ = 2, and below it q″ = 1, so it crosses at t = 1."""
+    action = ll.Action(speed**2 / 2 + q + sp.Max(q, 0), [q])
+    assert action.minimize((0, 2), 2)([1, 2]) == pytest.approx([0, -0.5], abs=1e-6)
+    assert ll.Action(speed**2 / 2 + abs(q), [q]).minimize((0, 2), 0)(2) == 0
+    flow = ll.decaying_action(0, rho=0, nu=1, potential=lambda t, q: abs(q) / 5 + q**2 / 2)
+    assert flow.minimize((0, 3), 1)(3) == pytest.approx(0, abs=1e-9)
+
+
+def test_a_narrow_well_on_the_way_is_not_passed_unseen():
+    """Along a stationary path, ½q̇² − V is conserved."""
+    well = -sp.exp(-((GAP / 1e-3) ** 2)) / 5000
+    path = ll.Action(speed**2 / 2 + q + well, [q]).minimize((0, 2), 1)
+    times = np.linspace(0.26, 0.28, 301)
+    potential = path(times) + sp.lambdify(q, well)(path(times))
+    assert np.ptp(path(times, 1) ** 2 / 2 - potential) < 1e-7
+
+
+def test_a_brief_pulse_of_a_torch_loss_is_found_from_its_comparisons():
+    def loss(t, weights):
+        return -1e4 * weights * ((t > 1.234) & (t < 1.2341))
+
+    path = ll.Action(speed**2 / 2 + ll.V(t, q), [q]).minimize((0, 2), 0, loss=loss)
+    assert path(2) == pytest.approx(1.23405)
 
 
 def test_a_piecewise_potential_that_is_continuous_in_the_weights_is_minimised():
