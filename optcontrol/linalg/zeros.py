@@ -59,6 +59,8 @@ class Scan:
     bounded: Callable[[Scalar, Scalar], Mask] | None = None
     """Whether zeros could hide from the samples between two places, as bounds on g show."""
     resolution: Scalar = RESOLUTION
+    partly: bool = False
+    """The bounds cover only a part of g."""
 
     def _count(self, window: Window, rows: Mask, root: Scalar) -> tuple[Scalar, Scalar]:
         """The window's `zeros` and `root` after a zero in these rows."""
@@ -82,7 +84,8 @@ class Scan:
 
     def run(self, rows: Mask, first: Scalar, from_zero: Mask = False) -> Window:
         """`first` is g(0). If that is zero, it counts in the rows `from_zero`."""
-        ops, widest = self.ops, 2 * _WIDEST if self.bounded else _WIDEST
+        ops, trusted = self.ops, self.bounded and not self.partly
+        widest = 2 * _WIDEST if trusted else _WIDEST
 
         def look(window: Window, active: Mask) -> Window:
             start, a, width, looks, *_ = window
@@ -110,7 +113,7 @@ class Scan:
         def unfinished(window: Window) -> Mask:
             return rows & (window.start < self.limit) & (bool(self.found) | (window.root > 1))
 
-        window = Window(0.0, first, widest if self.bounded else _FIRST)
+        window = Window(0.0, first, widest if trusted else _FIRST)
         if from_zero is not False:
             window = self._leave_zero(window, from_zero & (first == 0))
         return ops.while_loop(unfinished, look, window)

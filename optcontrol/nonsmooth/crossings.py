@@ -30,7 +30,7 @@ class Switches(ABC):
     """Gives the vector of what is compared or rounded, with its derivatives."""
     may_stick: bool
     bounded = False
-    """Whether it has bounds on its margins, for `may_cross` and `may_hide`."""
+    """Whether it has bounds on its margins, for `may_cross` and `may_hide`. They leave out sliding."""
 
     @abstractmethod
     def natural(self, t: Scalar, y: Vector, terms: SignalTerms) -> Modes:
@@ -121,6 +121,7 @@ class Crossings:
                     -1,
                     bounded=hides if switches.bounded else None,
                     resolution=path.resolution(),
+                    partly=len(switches.modes) > 1,
                 )
                 first = least(start)
                 root = ops.where(first > 0, scan.run(rows & (first > 0), first).root, 0.0)
@@ -135,7 +136,7 @@ class Crossings:
 
             return ops.when(root <= 1, crossing, none)
 
-        rows = path.rows & switches.may_cross(path.hull, terms)
+        rows = path.rows & (len(switches.modes) > 1 or switches.may_cross(path.hull, terms))
         return ops.when(rows, search, none)
 
     def _overshoot(self, margins: Vector) -> Vector:

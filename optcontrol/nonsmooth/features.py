@@ -11,14 +11,25 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from optcontrol.graph.bounds import Bounds
 from optcontrol.graph.derivatives import along
-from optcontrol.graph.intervals import Interval, lesser, of_choice
-from optcontrol.graph.nodes import FALSE, STRUCTURAL, ZERO, Node, apply, as_node, broadcast, where
+from optcontrol.graph.intervals import Interval, is_steep_power, lesser, of_choice
+from optcontrol.graph.nodes import (
+    FALSE,
+    STRUCTURAL,
+    ZERO,
+    Node,
+    apply,
+    as_node,
+    broadcast,
+    constant,
+    where,
+)
 from optcontrol.graph.table import OPERATIONS
 from optcontrol.graph.traversal import dependents, ordered, with_arguments
 from optcontrol.nonsmooth.switches import factors
 from optcontrol.systems.equations import TIME
 
 _DIP, _SWEEP = 2.0, 8.0  # of a divisor: below both of its ends, and from its least to its greatest
+_HIGH = 16  # the least exponent that makes a pulse of a smooth bump
 _RADIANS = 3.0  # of a wave, which may then cross a level twice
 
 
@@ -41,10 +52,19 @@ def suspects(outputs: Sequence[Node], bounds: Bounds, ratio: float = 4.0) -> lis
     return [x for x in found if x is not FALSE]
 
 
+def _as_power(node: Node) -> tuple[Node, int]:
+    """Its base and its exponent, as far as it is made by squaring."""
+    exponent = 1
+    while node.op == "mul" and node.args[0] is node.args[1]:
+        node, exponent = node.args[0], 2 * exponent
+    return node, exponent
+
+
 def _steep_arguments(node: Node) -> Sequence[Node]:
     if node.op in OPERATIONS and OPERATIONS[node.op].steep:
         return node.args
-    return node.args[1:] if node.op == "div" else ()
+    base, exponent = _as_power(node)
+    return [base, constant(exponent)] if exponent >= _HIGH else node.args[1:] * (node.op == "div")
 
 
 def _is_stair(node: Node) -> bool:
@@ -52,9 +72,10 @@ def _is_stair(node: Node) -> bool:
 
 
 def _is_steep(node: Node, bounds: Bounds) -> Node:
-    rule = OPERATIONS[node.op].steep if node.op in OPERATIONS else None
-    args = list(map(bounds, node.args)) if rule else []
-    return rule(*args) if rule and not all(x.is_point for x in args) else FALSE
+    args = [] if node.op == "div" else list(map(bounds, _steep_arguments(node)))
+    if all(x.is_point for x in args):
+        return FALSE
+    return (OPERATIONS[node.op].steep or is_steep_power)(*args)
 
 
 class Features(Bounds):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,8 @@ class _Modal(NamedTuple):
     equations: Equations
     rates: Nodes
     arguments: Nodes
+    distances: Nodes
+    """The margins of the switches, where it does not slide."""
     margins: Nodes
     natural: Nodes
     changed: tuple[Nodes, ...]
@@ -55,12 +58,12 @@ def _modal(given: Equations, slides: bool, unknown: frozenset[int]) -> _Modal | 
     base = replace(given, rates=plain, modes=(1 + slides) * count, columns=(), given_jacobian=None)
     rates, switches = freeze(plain, base.states, first, unknown)
     others, shares = slices([x.mode for x in switches], first + count), [Share()] * len(switches)
-    if slides:
-        rates, shares = sliding_field(rates, switches, others, base.states)
     field = rates
+    if slides:
+        field, shares = sliding_field(rates, switches, others, base.states)
     if any(x.op in OPERATIONS and OPERATIONS[x.op].turns for x in ordered(plain)):
         # A branch such as √x may not exist past its switch.
-        field = [where(abs(x) < math.inf, x, y) for x, y in zip(rates, plain, strict=True)]
+        field = [where(abs(x) < math.inf, x, y) for x, y in zip(field, plain, strict=True)]
     equations = replace(base, rates=tuple(field), events=(), resets=()).with_tangents(given.columns)
 
     arguments = tuple(x.argument for x in switches)
@@ -70,6 +73,7 @@ def _modal(given: Equations, slides: bool, unknown: frozenset[int]) -> _Modal | 
         equations,
         tuple(rates),
         arguments,
+        tuple(x.margin for x in switches),
         tuple(
             where(s, lesser(w, 1 - w), x.margin) for x, (s, w) in zip(switches, shares, strict=True)
         ),
@@ -103,16 +107,9 @@ class GraphSwitches(Switches):
     def __init__(self, given: GraphDynamics, modal: _Modal) -> None:
         self.dynamics = frozen = replace(given, equations=modal.equations, modes=[])
         self.modes, self.may_stick = frozen.modes, modal.may_stick
-        self.rates, self.arguments, self._margins, self._ranks, *self._changed = (
-            GraphFunction(frozen, nodes)
-            for nodes in (
-                modal.rates,
-                modal.arguments,
-                modal.margins,
-                (modal.ranks,),
-                *modal.changed,
-            )
-        )
+        bind = partial(GraphFunction, frozen)
+        self.rates, self.arguments, self._distances, self._margins = map(bind, modal[1:5])
+        self._ranks, self._changed = bind((modal.ranks,)), list(map(bind, modal.changed))
         self._natural = GraphFunction(given, modal.natural)
 
     @classmethod
@@ -133,7 +130,7 @@ class GraphSwitches(Switches):
         return self._margins.vector(t, y, terms)
 
     def noise(self, t: Scalar, y: Vector, terms: SignalTerms, error: Vector) -> Vector:
-        return self._margins.vector(t, y, terms, error, of=functions.noise)
+        return self._distances.vector(t, y, terms, error, of=functions.noise)
 
     def speeds(self, t: Scalar, y: Vector, terms: SignalTerms, slope: Vector) -> Vector:
         return self.arguments.vector(t, y, terms, slope, of=functions.speeds)
@@ -142,7 +139,7 @@ class GraphSwitches(Switches):
         return self._ranks.vector(t, y, terms)
 
     def may_cross(self, hull: Hull, terms: SignalTerms) -> Mask:
-        return self._margins.holds(functions.may_be_negative, hull, terms)
+        return self._distances.holds(functions.may_be_negative, hull, terms)
 
     def may_hide(self, hull: Hull, terms: SignalTerms, band: Vector) -> Mask:
-        return self._margins.holds(functions.may_hide_zeros, hull, terms, band)
+        return self._distances.holds(functions.may_hide_zeros, hull, terms, band)

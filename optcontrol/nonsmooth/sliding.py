@@ -47,6 +47,10 @@ def sliding_field(
         mixed = [
             x + where(slides, share * change, ZERO) for x, change in zip(mixed, jump, strict=True)
         ]
+    # Adding and taking away rounds a rate that should cancel to exactly 0, and keeps its slopes.
+    mixed = [
+        x if x is own else (x + 32 * own) - 32 * own for x, own in zip(mixed, rates, strict=True)
+    ]
     shares = dict(zip(surfaces, found, strict=True))
     return mixed, [shares.get(k, Share()) for k in range(len(switches))]
 

@@ -11,6 +11,8 @@ x, y, u, v, w, t = sp.symbols("x y u v w t", real=True)
 POTENTIALS = {
     "gaussian": sp.exp(-((x / w) ** 2)),
     "flat top": sp.exp(-((x / w) ** 4)),
+    "rational": 1 / (1 + (x / w) ** 8),
+    "power of two": 2 ** -((x / w) ** 2),
     "soliton": 1 - sp.tanh(x / w) ** 2,
     "edge": 1 + sp.tanh(x / w),
     "box": sp.Piecewise((1 - (x / w) ** 2, abs(x) < w), (0, True)),
@@ -35,7 +37,7 @@ def test_it_comes_back_at_its_speed(name):
     [{"method": "radau5"}, {"method": "rodas4"}, {"rtol": 1e-5}, {"backend": "numpy"}],
     ids=str,
 )
-@pytest.mark.parametrize("name", ["gaussian", "cushion"])
+@pytest.mark.parametrize("name", ["flat top", "cushion"])
 def test_with_other_settings_and_backward(name, options):
     sol = oc.solve(particle(name), (0, -100), [[31.4, 1], [47, 1]], params={w: 0.1}, **options)
     np.testing.assert_allclose(sol[v][-1], -1, atol=1e-2)
@@ -47,6 +49,15 @@ def test_the_gradient_is_that_of_a_mirror(backend):
     sol = oc.solve(particle("gaussian"), (0, 100), start, params={w: 0.1}, backend=backend)
     sol.y_final[0].backward()
     assert float(start.grad[0]) == pytest.approx(-1, abs=1e-4)
+
+
+@pytest.mark.parametrize("method", ["auto", "radau5"])
+def test_a_barrier_behind_a_remainder_in_a_function(method):
+    def field(t, state):
+        z = (state[0] % 100 - 50) / 0.01
+        return [state[1], 800 * z**7 / (1 + z**8) ** 2]
+
+    assert oc.solve(field, (0, 100), [110, 1], method=method).y_final[1] == pytest.approx(-1)
 
 
 def test_a_callable_meets_a_barrier_that_is_not_too_narrow(traced_or_eager):

@@ -26,6 +26,7 @@ AREAS = {
     "expanded": (sp.exp(sp.expand(-(10**4) * (t - 5) ** 2)), ROOT_PI / 100),
     "von Mises train": (sp.exp(-1e4 * (1 - sp.cos(t)), evaluate=False), 10 * np.pi * i0e(1e4)),
     "high power": (sp.sin(t) ** 2000, 10 * beta(1000.5, 0.5)),
+    "power by products": (sp.sin(t) ** 60, 10 * beta(30.5, 0.5)),
     "two high powers": ((2 * sp.sin(t) * sp.cos(t)) ** 400, 10 * beta(200.5, 0.5)),
     "Lorentzian train": (1 / (1 + 1e8 * sp.sin(t) ** 2), 10 * np.pi / np.sqrt(1 + 1e8)),
     "train by Mod": (sp.exp(-1e6 * (sp.Mod(t, sp.pi) - 2) ** 2), 10 * ROOT_PI / 1000),

@@ -173,6 +173,11 @@ def test_a_block_sticks_until_the_force_is_enough():
     assert speeds == pytest.approx([0, 0.5, 2, 1, 0], abs=1e-9)
 
 
+def test_a_block_that_is_stuck_for_long_feels_a_slowly_growing_shake():
+    shaken, slips = oc.ODE({v: t / 1000 * sp.sin(t) - sp.sign(v)}, time=t), oc.Event(abs(v) - 1e-6)
+    assert 1000 < oc.solve(shaken, (0, 1100), [0], events=slips).t_events[0][0] < 1000 + math.pi
+
+
 def test_sliding_along_a_circle_and_on_a_stair():
     relay = sp.sign(x**2 + y**2 - 1)
     end = oc.solve(oc.ODE({x: -y - x * relay, y: x - y * relay}), (0, 20), [3, 0]).y_final
