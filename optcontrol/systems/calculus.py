@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import sympy as sp
+from sympy.core.function import AppliedUndef
 
 
 def gradient(expression: sp.Expr, variables: Sequence[sp.Symbol]) -> list[sp.Expr]:
@@ -15,7 +16,8 @@ def gradient(expression: sp.Expr, variables: Sequence[sp.Symbol]) -> list[sp.Exp
     symbols = expression.free_symbols
     real = {}
     if expression.has(sp.Abs, sp.sign, sp.re, sp.im, sp.conjugate):
-        real = {symbol: sp.Dummy(real=True) for symbol in symbols if not symbol.is_real}
+        inputs = (x for x in expression.atoms(AppliedUndef, sp.Derivative) if not x.has(*variables))
+        real = {x: sp.Dummy(real=True) for x in (*symbols, *inputs) if not x.is_real}
     original = {dummy: symbol for symbol, dummy in real.items()}
     expression = _with_plain_steps(expression.xreplace(real))
     return [
