@@ -165,7 +165,9 @@ def _replace(expressions: sp.Tuple, old: Any, new: Any, jet: Jet) -> sp.Tuple:
 
 def _limit(equation: sp.Expr, parameter: sp.Symbol, value: sp.Expr, jet: Jet) -> sp.Expr:
     """The dominant part of an equation in the jet's symbols."""
-    slopes = {slope: sp.Dummy() for slope in loss_derivatives(equation)}
+    # sympy would take one branch of a Piecewise for the whole of it.
+    cases = (x for x in equation.atoms(sp.Piecewise) if not x.has(parameter))
+    slopes = {x: sp.Dummy() for x in (*loss_derivatives(equation), *cases)}
     small = sp.Dummy(positive=True)
     nearby = sp.sign(value) / small if value.is_infinite else value + small
     near = equation.xreplace(slopes).xreplace({parameter: nearby})
@@ -174,6 +176,8 @@ def _limit(equation: sp.Expr, parameter: sp.Symbol, value: sp.Expr, jet: Jet) ->
         return expression.xreplace({dummy: slope for slope, dummy in slopes.items()})
 
     failure = f"The law has no limit that sympy can find as {parameter} tends to {value}."
+    if any(case.cond.free_symbols for x in near.atoms(sp.Piecewise) for case in x.args):
+        raise ValueError(f"{failure} Move {parameter} out of the Piecewise.")
     try:
         limit = sp.limit(near, small, 0)
         if _is_infinite(limit) or limit.is_zero:

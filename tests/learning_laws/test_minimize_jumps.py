@@ -96,6 +96,21 @@ def test_a_convex_kink_may_be_crossed_or_rested_on():
     assert flow.minimize((0, 3), 1)(3) == pytest.approx(0, abs=1e-9)
 
 
+def test_the_causal_limit_keeps_every_branch_of_a_potential():
+    """After the step, Huber's loss closes the gap at the speed 0.3, and then exponentially."""
+
+    def huber(t, q):
+        return sp.Piecewise(((q - z) ** 2 / 2, abs(q - z) < 0.3), (0.3 * abs(q - z) - 0.045, True))
+
+    flow = ll.decaying_action(0, rho=0, nu=1, potential=huber)
+    path = flow.minimize((0, 3), 0, params={z: oc.Signal([0, 1, 3], [0, 0.6, 0.6], "previous")})
+    assert path([1, 2, 3]) == pytest.approx([0, 0.3, 0.6 - 0.3 / math.e], abs=1e-7)
+    size = sp.Symbol("size")
+    law = ll.Action(speed**2 + sp.Piecewise((size * q**2, q < 1), (size * q, True)), [q]).law()
+    with pytest.raises(ValueError, match="out of the Piecewise"):
+        law.limit(size, 1)
+
+
 def test_a_narrow_well_on_the_way_is_not_passed_unseen():
     """Along a stationary path, ½q̇² − V is conserved."""
     well = -sp.exp(-((GAP / 1e-3) ** 2)) / 5000
