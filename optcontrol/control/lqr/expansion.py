@@ -13,8 +13,8 @@ from optcontrol._core.arrays import by_label
 from optcontrol._core.options import checks_options
 from optcontrol._core.types import ArrayLike, Key
 from optcontrol.control.breakpoints import jump_times, stops_within
+from optcontrol.control.lqr.control_jumps import first_control_jump
 from optcontrol.control.lqr.impulses import Passage
-from optcontrol.control.lqr.leaps import first_leap
 from optcontrol.control.lqr.linear_quadratic import (
     Coefficients,
     Impulse,
@@ -141,10 +141,12 @@ def linearize(
         inputs = [x for x in values.values() if isinstance(x, Signal)]
         timed = breakpoints_within(start, end, inputs, jump_times(problem, values, start, end))
         if expansion.may_have_wells and callable(control) and costate is not None:
-            leap = first_leap(expansion.with_weights, point, expansion.surfaces.controls, timed)
-            if leap is not None:
+            t = first_control_jump(
+                expansion.with_weights, point, expansion.surfaces.controls, timed
+            )
+            if t is not None:
                 raise ValueError(
-                    f"At t = {leap:.6g} the control leaps or runs over a ridge of the Hamiltonian. "
+                    f"At t = {t:.6g} the control leaps or runs over a ridge of the Hamiltonian. "
                     "Riccati's equation needs it to stay in one well, where R is positive definite."
                 )
         return among(expansion.surfaces).impulses(about[2], timed) if expansion.surfaces else []

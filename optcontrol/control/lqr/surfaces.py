@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import sympy as sp
 
-from optcontrol.control.lqr.leaps import narrowed
 from optcontrol.control.problem import ControlProblem
 from optcontrol.graph.derivatives import gradients
 from optcontrol.graph.from_sympy import from_sympy
@@ -23,6 +22,7 @@ from optcontrol.nonsmooth.switches import factors
 from optcontrol.systems.ode import as_written
 
 _SMALL, _TINY = 1e-5, 1e-8  # nudges, of each variable's size
+_BISECTIONS = 30
 _DIRECTIONS = 16  # and their opposites
 
 
@@ -86,7 +86,7 @@ class Surfaces:
         def side(points: np.ndarray) -> np.ndarray:
             return evaluate(self._levels, [*points])[..., index] > 0
 
-        return narrowed(side, before, after)[0]
+        return bisected(side, before, after)[0]
 
     def nearest(self, index: int, point: np.ndarray, sizes: np.ndarray, reach: float) -> np.ndarray:
         """The point of a surface that is within `reach`, at the same time."""
@@ -150,6 +150,18 @@ def _with_slopes(values: Sequence[Node], variables: range) -> Program:
     """Each value, and then its slopes, which are not finite where they do not exist."""
     rows = zip(values, gradients(values, variables, limits=False), strict=True)
     return Program([x for value, slopes in rows for x in (value, *slopes)])
+
+
+def bisected(
+    side: Callable[[np.ndarray], np.ndarray], before: np.ndarray, after: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Bisect the lines between points, which are columns, towards where their side changes."""
+    first = side(before)
+    for _ in range(_BISECTIONS):
+        middle = (before + after) / 2
+        short = side(middle) == first
+        before, after = np.where(short, middle, before), np.where(short, after, middle)
+    return before, after
 
 
 def nudges(point: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""Whether a control leaps from one well of the Hamiltonian to another.
+"""Whether a control jumps from one local minimum of the Hamiltonian to another.
 
-The time of such a leap moves with the state, which an expansion within each well does not show.
+The time of such a jump moves with the state, which an expansion about each minimum does not show.
 """
 
 from __future__ import annotations
@@ -10,24 +10,13 @@ from itertools import pairwise
 
 import numpy as np
 
-_BISECTIONS = 30
+from optcontrol.control.lqr.surfaces import bisected
+
 _CELLS = 64
 _ALONG = np.linspace(0, 1, 17)
 
 
-def narrowed(
-    side: Callable[[np.ndarray], np.ndarray], before: np.ndarray, after: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Bisect the lines between points, which are columns, towards where their side changes."""
-    first = side(before)
-    for _ in range(_BISECTIONS):
-        middle = (before + after) / 2
-        short = side(middle) == first
-        before, after = np.where(short, middle, before), np.where(short, after, middle)
-    return before, after
-
-
-def first_leap(
+def first_control_jump(
     expand: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
     point: Callable[[float], np.ndarray],
     controls: slice,
@@ -38,7 +27,7 @@ def first_leap(
     `expand` takes points as columns, and gives all their coefficients in rows, and their R.
     """
 
-    def ridge(before: np.ndarray, after: np.ndarray) -> bool:
+    def is_concave_between(before: np.ndarray, after: np.ndarray) -> bool:
         weights = expand(before[:, None] + np.outer(after - before, _ALONG))[1]
         return bool((np.linalg.eigvalsh(np.nan_to_num(weights))[:, 0] < 0).any())
 
@@ -51,13 +40,13 @@ def first_leap(
         count = int(np.ceil(_CELLS * (end - start) / (timed[-1] - timed[0])))
         points = [*map(point, np.linspace(start, end, count + 1))]
         for first, last in pairwise(points):
-            if not ridge(first, last):
+            if not is_concave_between(first, last):
                 continue
             before, after = (
-                point(float(t)) for t in narrowed(side(first, last), first[0], last[0])
+                point(float(t)) for t in bisected(side(first, last), first[0], last[0])
             )
             entries = expand(np.column_stack([before, after]))[0]
             alike = np.ptp(entries, axis=0).max() <= 1e-6 * abs(entries).max()  # as a full turn is
-            if ridge(before, before if alike else after):
+            if is_concave_between(before, before if alike else after):
                 return before[0]
     return None
