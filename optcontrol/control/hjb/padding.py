@@ -131,7 +131,18 @@ class _PaddingSearch:
             if wider is None or self._agree(coarse, wider):
                 return share, coarse
             share, coarse = 2 * share, wider
+        if share > first and self._stays_within(coarse, first):  # a flat value differs by noise
+            return first, coarse
         raise SolverError(_TOO_FAR)
+
+    def _stays_within(self, coarse: _Coarse, share: float) -> bool:
+        """Whether its optimal paths from the shared nodes keep within these narrower margins."""
+        function, shares = coarse.function, [share] * len(self._grid.axes)
+        spare = np.subtract(
+            function.solved_grid.shape, self._grid.widened(_cells(self._grid, shares)).shape
+        )
+        start, points = self._equation.t_span[0], self._grid.points
+        return bool(function.stays_inside(start, points, margin=spare.max() / 2).all())
 
     def _solve(self, shares: list[float]) -> _Coarse | None:
         """None if there is no solution."""

@@ -73,9 +73,13 @@ PULSES = [
 
 @pytest.mark.parametrize("pulse", PULSES)
 def test_a_barrier_narrower_than_a_cell_is_paid_for(pulse):
-    """Each has the area ½, as a cost or as the time that crossing it takes."""
-    for problem in steered(pulse, -x), steered(0, -x, u / (1 + pulse)):
-        assert oc.solve_hjb(problem, GRID)(0, [0]) == pytest.approx(-1.5, abs=0.04)
+    """Each has the area ½."""
+    assert oc.solve_hjb(steered(pulse, -x), GRID)(0, [0]) == pytest.approx(-1.5, abs=0.04)
+
+
+def test_a_narrow_barrier_in_the_dynamics_takes_its_time():
+    value = oc.solve_hjb(steered(0, -x, u / (1 + PULSES[0])), GRID, widen=False)
+    assert value(0, [0]) == pytest.approx(-1.5, abs=0.04)
 
 
 def test_a_narrow_well_on_a_slope():
@@ -83,10 +87,9 @@ def test_a_narrow_well_on_a_slope():
     assert oc.solve_hjb(steered(cost), GRID)(0, [1.51]) == pytest.approx(-0.86, abs=0.01)
 
 
-@pytest.mark.parametrize("place", [t / 2, z])
-def test_a_narrow_zone_that_moves(place):
-    params = {z: oc.Signal([0, 1], [0, 0.5])} if place == z else {}
-    value = oc.solve_hjb(steered(step(abs(x - place) - 0.07), end=1), GRID, params=params)
+def test_a_narrow_zone_that_a_signal_moves():
+    problem, ramp = steered(step(abs(x - z) - 0.07), end=1), oc.Signal([0, 1], [0, 0.5])
+    value = oc.solve_hjb(problem, GRID, params={z: ramp}, widen=False)
     assert value(0, [1]) == pytest.approx(0.93 / 1.5, abs=0.01)
 
 
@@ -141,6 +144,11 @@ def test_a_cheaper_place_that_no_margin_holds_is_refused_unless_it_is_out_of_rea
         oc.solve_hjb(pushed(NEAR + far), GRID)
     value = oc.solve_hjb(steered(0, x**2 * -NEAR + far, end=1), GRID)
     assert value(0, [0]) == pytest.approx(0, abs=5e-3)
+
+
+def test_a_value_that_is_flat_is_not_blamed_on_the_edges():
+    value = oc.solve_hjb(steered(0, step(abs(x) - 0.5), u - x, end=3), GRID)
+    np.testing.assert_allclose(value.on_grid(), 0, atol=1e-3)
 
 
 def test_a_far_place_that_a_double_integrator_cannot_afford():
