@@ -107,9 +107,7 @@ class Loop:
         self.resets = Resets(self.f, events, resets, self.crossings)
         self.events = EventSearch(self.f, events, plan.events, self.resets, ports.events, t0)
         watches_graph = self.events and any(isinstance(g, GraphFunction) for g in events)
-        self._needs_hull = bool(
-            watches_graph or (rates and (switches or (self.guard and plan.adaptive)))
-        )
+        self._needs_hull = bool(watches_graph or switches or (self.guard and plan.adaptive))
 
         order = traits.error_order or traits.order
         self.tolerance = ScaledTolerance(self.f, settings) if plan.scale_atol else None

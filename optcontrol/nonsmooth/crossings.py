@@ -24,11 +24,15 @@ class Switches(ABC):
 
     dynamics: Dynamics
     """The field, frozen in the current modes."""
+    f: Field
+    """The loop's, on those dynamics."""
     modes: list[Vector]
     """The loop sets them in place."""
     arguments: Function
     """Gives the vector of what is compared or rounded, with its derivatives."""
     may_stick: bool
+    rounding = 0.0
+    """The share of the `noise` that is never looked into, where each look is dear."""
     bounded = False
     """Whether it has bounds on its margins, for `may_cross` and `may_hide`. They leave out sliding."""
 
@@ -56,6 +60,10 @@ class Switches(ABC):
     def ranks(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
         """Distinct positive numbers for the jumps, and 0 for the kinks."""
 
+    def slope(self, t: Scalar, y: Vector) -> Vector:
+        """The field at a crossing, in a call that is no part of the steps."""
+        return self.f(t, y)
+
     def may_cross(self, hull: Hull, terms: SignalTerms) -> Mask:
         return True
 
@@ -78,7 +86,7 @@ class Crossing(NamedTuple):
 class Crossings:
     def __init__(self, f: Field, switches: Switches, order: int) -> None:
         self._f, self.switches, self._order = f, switches, order
-        self._tangents = tangents_of(switches.dynamics)
+        self._tangents, switches.f = tangents_of(switches.dynamics), f
 
     def use(self, modes: Modes) -> Modes:
         self.switches.modes[:] = modes
@@ -99,7 +107,8 @@ class Crossings:
                 start = switches.margins(path.t, path.y, terms)
                 size = abs(start) + abs(switches.margins(path.t_new, path.y_new, terms))
                 noise = switches.noise(path.t, path.y, terms, _NOISE * f.scale(path.y, path.y))
-                band = ops.where(size > noise, 0.0, noise) + self._overshoot(start) + ops.tiny
+                past = ops.where(size > noise, 0.0, noise) + self._overshoot(start)
+                band = (past + switches.rounding * noise if switches.rounding else past) + ops.tiny
                 weights = 1 / (size + band)
 
                 def least(margins: Vector) -> Scalar:
@@ -131,7 +140,7 @@ class Crossings:
                 t, y = curve.point(share)
                 with ops.unrecorded():
                     crossed = switches.margins(t, y, terms) + band < 0
-                marks = ops.where(crossed, ops.where(band > ops.tiny, 0.5, 1 + none.marks), 0.0)
+                marks = ops.where(crossed, ops.where(past > 0, 0.5, 1 + none.marks), 0.0)
                 return Crossing(share, t, y, marks, ops.where(poor, 1.0, 0.0))
 
             return ops.when(root <= 1, crossing, none)
@@ -159,7 +168,7 @@ class Crossings:
         with ops.unrecorded():
             if not (tangents or switches.may_stick):
                 return y, switches.changed(*at, marks), ZERO
-            slope, ranks = f(t, y), switches.ranks(*at) * marks
+            slope, ranks = switches.slope(t, y), switches.ranks(*at) * marks
             ranks = ops.where(modes[0] == modes[-1], ranks, 0.0) if modes[1:] else ranks
             speeds = ops.where(ranks > 0, switches.speeds(*at, slope), 0.0)
             if not tangents:
@@ -173,7 +182,7 @@ class Crossings:
                 self.use(before)
                 after, sticks = self._change(t, y, marked, speeds * marked * on_surface)
                 self.use(after)
-                new_slope, speed = f(t, y), ops.dot(speeds, marked)
+                new_slope, speed = switches.slope(t, y), ops.dot(speeds, marked)
             moves = rows & (abs(speed) > 0) & (ops.invert(setting_off) | (sticks > 0))
 
             def delayed() -> Vector:
@@ -198,7 +207,7 @@ class Crossings:
         mode, *other = modes = self.use(switches.changed(*at, marks))
         if not switches.may_stick:
             return modes, ZERO
-        sticks = speeds * switches.speeds(*at, f(t, y)) < 0
+        sticks = speeds * switches.speeds(*at, switches.slope(t, y)) < 0
         if not other:
             return modes, ops.flag(sticks, mode)
 
