@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import torch
 
-from optcontrol._core.autograd import differentiated
-from optcontrol.adjoint.moving_times import MovingTimes
-from optcontrol.adjoint.probe import Probe
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Scalar, Vector, leaves
 from optcontrol.integrate.posing.problem import Problem
@@ -22,25 +18,11 @@ _NEGLIGIBLE = 1e-6  # a perturbation that has decayed by this much no longer lim
 _LONGEST_REST = 16.0
 
 
-def differentiable_stepper(
-    problem: Problem, probe: Probe | None
-) -> Callable[[Stepper], Stepper] | None:
-    """The wrappers that this problem needs, if any gradient flows through it at all."""
-    model, plan = problem.model, problem.plan
-    if not (plan.check and (plan.adaptive or model.layout.batch)):
-        return None
-    flows = differentiated(model.y0) or (
-        probe.differentiated if probe else differentiated(MovingTimes(problem).slope_at_start())
-    )
-    if not flows:
-        return None
-    perturbed = plan.adaptive and not (probe and probe.noisy)  # dropout would drown it
-
-    def wrap(stepper: Stepper) -> Stepper:
-        stepper = _SkipsNonFinite(stepper) if model.layout.batch else stepper
-        return _ControlsPerturbation(stepper, plan.scale_atol) if perturbed else stepper
-
-    return wrap
+def differentiable_stepper(problem: Problem, stepper: Stepper, smooth: bool) -> Stepper:
+    """With what a gradient needs. Noise or jumps within a step would drown a perturbation."""
+    plan = problem.plan
+    stepper = _SkipsNonFinite(stepper) if plan.check and problem.model.layout.batch else stepper
+    return _ControlsPerturbation(stepper, plan.scale_atol) if plan.adaptive and smooth else stepper
 
 
 @dataclass(frozen=True)
@@ -133,7 +115,7 @@ class _ControlsPerturbation(Wrapper):
             assert step.stiffness is not None
             if not ops.any(after.rest <= 0):
                 return step.stiffness()
-            fastest, _ = _normalized(f, change)
+            fastest = ops.finite_or_zero(_normalized(f, change)[0])
             decay = -ops.dot(fastest, change_of(fastest)) / (ops.dot(fastest, fastest) + 1e-300)
             return ops.maximum(step.stiffness(), decay)
 

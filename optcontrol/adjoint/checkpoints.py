@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from optcontrol.backends.interception import RandomState, Replacing, map_tensors
 from optcontrol.backends.operations import Scalar, leaves, map_tree
-from optcontrol.integrate.eager import EagerDriver, Watch, advance
+from optcontrol.integrate.eager import EagerDriver, advance
 from optcontrol.integrate.loop import Loop
 from optcontrol.integrate.method_choice import Stage
 from optcontrol.integrate.run import Run, Show
@@ -68,9 +68,9 @@ class _Recording(EagerDriver):
 
     stretches: list[_Stretch] = field(default_factory=list)
 
-    def _take(self, loop: Loop, before: Progress | Carry, steps: int, watch: Watch | None) -> Carry:
+    def _take(self, loop: Loop, before: Progress | Carry, steps: int) -> Carry:
         carry = before if isinstance(before, Carry) else self.start(loop, before)
-        return advance(loop, carry, steps, watch)
+        return advance(loop, carry, steps)
 
     def run_stage(self, stage: Stage, ports: Any, progress: Progress, show: Show) -> Progress:
         loop = self.loop(stage, ports)
@@ -78,7 +78,7 @@ class _Recording(EagerDriver):
         for steps in itertools.count(1):
             random_state = RandomState(progress.y.device)
             counts = [log.vector_count for log in ports[2:]]
-            carry = self._take(loop, before, steps, self.watch)
+            carry = self._take(loop, before, steps)
             end = carry.progress.y
             self.stretches.append(_Stretch(stage, before, steps, random_state, end, counts))
             self.report(carry.progress, show)
@@ -92,7 +92,7 @@ class _Recording(EagerDriver):
     ) -> tuple[Carry, list[list[Tensor]]]:
         ports = self.ports()
         with stretch.random_state.replayed():
-            carry = self._take(self.loop(stretch.stage, ports), before, stretch.steps, None)
+            carry = self._take(self.loop(stretch.stage, ports), before, stretch.steps)
         ops, apart = self.ops, carry.progress.y - stretch.end
         if ops.any(ops.largest(apart) > ops.epsilon**0.5 * ops.largest(stretch.end)):
             raise RuntimeError(
@@ -103,7 +103,7 @@ class _Recording(EagerDriver):
 
 
 def run_checkpointed(driver: EagerDriver, show: Show) -> Run:
-    recording = _Recording(driver.problem, driver.wrap, driver.watch)
+    recording = _Recording(driver.problem, driver.wrap, driver.follow)
     sources = _Sources()
     sources.note(driver.problem.model.y0)
     with torch.no_grad(), sources:

@@ -14,4 +14,9 @@ def run_stepper(problem: Problem, t_span: Span, show: Show) -> Run:
         from optcontrol.adjoint.gradients import run_with_gradients
 
         return run_with_gradients(problem, t_span, show)
-    return run_on(choose_backend(problem), problem, show)
+    backend = choose_backend(problem)
+    if backend == "torch" and problem.model.calls_python and problem.plan.locates:
+        from optcontrol.adjoint.following import run_on_torch
+
+        return run_on_torch(lambda driver: driver.run(show), problem)
+    return run_on(backend, problem, show)

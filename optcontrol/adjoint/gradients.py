@@ -11,16 +11,13 @@ import torch
 from torch import Tensor
 
 from optcontrol._core.types import Span
-from optcontrol.adjoint.backpropagation import differentiable_stepper
 from optcontrol.adjoint.checkpoints import run_checkpointed
 from optcontrol.adjoint.failed_rows import without_failed_rows
-from optcontrol.adjoint.jump_watch import JumpWatch
+from optcontrol.adjoint.following import run_on_torch
 from optcontrol.adjoint.moving_times import MovingTimes
-from optcontrol.adjoint.probe import Probe
 from optcontrol.adjoint.sensitivities import MOST_EQUATIONS, run_with_sensitivities
 from optcontrol.integrate.dispatch import choose_backend, run_on, why_eager
 from optcontrol.integrate.eager import EagerDriver
-from optcontrol.integrate.method_choice import sliding_if_needed
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
@@ -41,7 +38,11 @@ def run_with_gradients(problem: Problem, t_span: Span, show: Show) -> Run:
         if t0 is not None:
             problem = problem._replace(model=replace(problem.model, y0=times.start(t0)))  # type: ignore[type-var]
         with np.errstate(all="ignore"):
-            return times.finish(_run(problem, show), t1, t_eval)
+            run, dense = _run(problem, show), problem.plan.dense
+            if run.slid and not dense and (t1 is not None or t_eval is not None or run.events):
+                run = _run(problem._replace(plan=problem.plan._replace(dense=True)), show)
+            run = times.finish(run, t1, t_eval)
+            return run if dense else run._replace(pieces=None)
 
     return without_failed_rows(problem, drive)
 
@@ -61,13 +62,9 @@ def _run(problem: Problem, show: Show) -> Run:
         if compiles and not (reason := why_eager(backend, problem)):
             return run_with_sensitivities(problem, parameters, show)
 
-    def drive(problem: Problem) -> Run:
-        probe = Probe(problem) if problem.plan.adaptive and model.calls_python else None
-        watch = JumpWatch.if_needed(problem, probe) if probe else None
-        driver = EagerDriver(problem, differentiable_stepper(problem, probe), watch)
+    def drive(driver: EagerDriver) -> Run:
         checkpointed = options.gradient == "checkpoint"
         run = run_checkpointed(driver, show) if checkpointed else driver.run(show)
-        run = run._replace(eager_reason=reason) if reason else run
-        return watch.guard(run) if watch else run
+        return run._replace(eager_reason=reason) if reason else run
 
-    return without_failed_rows(problem, partial(sliding_if_needed, drive))
+    return without_failed_rows(problem, partial(run_on_torch, drive))

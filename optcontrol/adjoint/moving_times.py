@@ -17,6 +17,7 @@ from torch import Tensor
 from optcontrol._core.arrays import to_host
 from optcontrol._core.autograd import require_reverse_mode
 from optcontrol._core.types import Array, Floats
+from optcontrol.integrate.output.dense import DenseOutput
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.integrate.state import EVENT, FINISHED
@@ -28,6 +29,7 @@ class MovingTimes:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._layout = problem, problem.model.layout
         self._dynamics, self._events = problem.model.eager()
+        self._path: DenseOutput | None = None
 
     def _arguments(
         self, t: float | Array, y: Tensor, arriving: bool
@@ -47,7 +49,12 @@ class MovingTimes:
 
     def _slope(self, t: float | Array, y: Tensor, arriving: bool = True) -> Tensor:
         rate = self._dynamics.rate(*self._arguments(t, y, arriving))
-        return self._layout.ops.array(rate).reshape(y.shape)
+        ops, host = self._layout.ops, np.broadcast_to(to_host(t), self._layout.rows)
+        rate = ops.array(rate).reshape(y.shape)
+        if self._path is None:
+            return rate
+        under_way = ops.array((host != self._path.t0)[:, None], torch.bool)
+        return torch.where(under_way, ops.array(self._path.slopes(host)).detach(), rate)
 
     def slope_at_start(self) -> Tensor:
         return self._slope(self._problem.settings.t0, self._problem.model.y0, arriving=False)
@@ -73,8 +80,14 @@ class MovingTimes:
         )
 
     def finish(self, run: Run, t1: Tensor | None, t_eval: Tensor | None) -> Run:
-        """Give the results their derivatives by whichever of these times is not None."""
-        ops, times = self._layout.ops, self._problem.times
+        """Give the results their derivatives by whichever of these times is not None.
+
+        A row that slides does not move with the field, so its slopes come from the run's pieces.
+        """
+        ops, problem, times = self._layout.ops, self._problem, self._problem.times
+        if run.slid and run.pieces:
+            start = problem.model.y0, problem.settings.t0
+            self._path = DenseOutput.of(self._layout, run.pieces, *start, run.t, jumps=True)
         t, y, finished = ops.precise(run.t), run.y, run.status == FINISHED
         if t1 is not None:
             shift = self._shift(t1) * ops.precise(finished[:, None])

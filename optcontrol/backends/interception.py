@@ -102,9 +102,17 @@ class RandomState:
     @contextmanager
     def replayed(self) -> Iterator[None]:
         """Draw the same numbers again, and leave the generators as they were found."""
-        found = RandomState(self._device)
-        self.restore()
-        try:
+        with keeping_draws(self._device):
+            self.restore()
             yield
-        finally:
+
+
+@contextmanager
+def keeping_draws(device: torch.device) -> Iterator[RandomState]:
+    """Put back any random numbers that are drawn."""
+    found = RandomState(device)
+    try:
+        yield found
+    finally:
+        if found.outdated():
             found.restore()

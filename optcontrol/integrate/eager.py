@@ -22,17 +22,19 @@ from optcontrol.integrate.state import (
     SCALARS,
     Carry,
     LoopSettings,
+    Plan,
     Ports,
     Progress,
     Settings,
 )
+from optcontrol.nonsmooth.crossings import Switches
 from optcontrol.steppers.base import Stepper
 from optcontrol.systems.dynamics import Dynamics
 
 _STEPS_BETWEEN_PAUSES = 20
 
 Wrap = Callable[[Stepper], Stepper]
-Watch = Callable[[Progress, Progress], None]
+Follow = Callable[[Dynamics, Plan], Switches]
 
 
 class _Table:
@@ -87,11 +89,11 @@ class Log:
 
 @dataclass(frozen=True)
 class EagerDriver:
-    """`wrap` adds to each stepper what recording gradients needs, and `watch` sees each attempt."""
+    """`wrap` adds to each stepper what recording gradients needs, and `follow` finds switches."""
 
     problem: Problem
     wrap: Wrap | None = None
-    watch: Watch | None = None
+    follow: Follow | None = None
     _jacobian_calls: list[PythonTally] = field(default_factory=list, init=False)
 
     @property
@@ -128,9 +130,9 @@ class EagerDriver:
         dynamics, events = self.functions()
         stepper = equip(stage.stepper, stage.plan)
         stepper = self.wrap(stepper) if self.wrap else stepper
-        return Loop(
-            dynamics, events, stepper, stage.plan, settings, ports, model.y0, model.resets(dynamics)
-        )
+        plan, resets = stage.plan, model.resets(dynamics)
+        switches = self.follow(dynamics, plan) if self.follow else None
+        return Loop(dynamics, events, stepper, plan, settings, ports, model.y0, resets, switches)
 
     def run(self, show: Show) -> Run:
         def drive(problem: Problem) -> Run:
@@ -153,7 +155,7 @@ class EagerDriver:
         loop = self.loop(stage, ports)
         carry = self.start(loop, progress)
         while self.ops.any(carry.progress.status == RUNNING):
-            carry = advance(loop, carry, _STEPS_BETWEEN_PAUSES, self.watch)
+            carry = advance(loop, carry, _STEPS_BETWEEN_PAUSES)
             self.report(carry.progress, show)
         return carry.progress
 
@@ -177,19 +179,13 @@ class EagerDriver:
             if written := ports.grid.records():
                 grid[written.scalars[:, 0].astype(int), written.rows] = written.vectors[:, 0]
         logs = (log.records() for log in (ports.steps, ports.events, ports.pieces))
-        run = Run._make([t, y, status, *counts, names, ops.xp.__name__, grid, *logs, *[None] * 3])
+        fields: list[Any] = [t, y, status, *counts, names, ops.xp.__name__, grid, *logs]
+        run = Run(*fields)
         calls = np.full(rows, sum(tally.count for tally in self._jacobian_calls))
         return run._replace(evaluations=run.evaluations + calls, jacobian_evaluations=calls)
 
 
-def advance(loop: Loop, carry: Carry, steps: int, watch: Watch | None) -> Carry:
-    """Attempt up to `steps` steps. `watch` gets the progress before and after each."""
-    if watch is None:
-        count = itertools.count()
-        return loop.advance(carry, lambda: next(count) < steps)
-    for _ in range(steps):
-        before, carry = carry, advance(loop, carry, 1, None)
-        if carry is before:
-            break
-        watch(before.progress, carry.progress)
-    return carry
+def advance(loop: Loop, carry: Carry, steps: int) -> Carry:
+    """Attempt up to `steps` steps."""
+    count = itertools.count()
+    return loop.advance(carry, lambda: next(count) < steps)

@@ -49,4 +49,4 @@ def sliding_if_needed(drive: Callable[[Problem], Run], problem: Problem) -> Run:
     run = drive(problem)
     if (run.status.item() if len(run.status) == 1 else run.status.max(initial=0)) != SLIDES:
         return run
-    return drive(problem._replace(plan=problem.plan._replace(slides=True)))
+    return drive(problem._replace(plan=problem.plan._replace(slides=True)))._replace(slid=True)

@@ -67,6 +67,8 @@ class Run(NamedTuple):
     eager_reason: str | None = None
     jacobian_evaluations: np.ndarray | None = None
     """Those of `evaluations` that made Jacobians, if the field ran in Python."""
+    slid: bool = False
+    """Some row stuck to a surface, where its slope is not the field's."""
 
     @classmethod
     def join(cls, runs: Sequence[Run], xp: ModuleType) -> Run:

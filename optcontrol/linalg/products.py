@@ -45,6 +45,8 @@ class Linearized:
         """Jᵀu as a graph in u. Its own pull-back is the product with J."""
         with torch.inference_mode(False), torch.enable_grad():
             u = torch.zeros_like(self.value, requires_grad=True)
+            if self._record:  # autograd searches all of the graph that is younger than its input
+                u = u + 0 * self.value.nan_to_num(0)
             return self._pull_back(self.value, self._x, u, create_graph=True), u
 
     def product(self, v: Tensor) -> Tensor:

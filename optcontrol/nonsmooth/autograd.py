@@ -20,7 +20,7 @@ class Autograd:
         value = self._ops.precise(g(*at))
         if marks is not None:
             value = torch.where(marks > 0, value, 0.0).sum(-1, keepdim=True)
-        return _FirstOrder.apply(value)
+        return FirstOrder.apply(value)
 
     def speed(self, g: Any, at: tuple[Any, ...], slope: Any) -> Any:
         ops, (t, y, terms) = self._ops, at
@@ -38,7 +38,7 @@ class Autograd:
         return function(t if delay is None else t + delay, y, terms)
 
 
-class _FirstOrder(torch.autograd.Function):
+class FirstOrder(torch.autograd.Function):
     """Zero, with the first derivative of its argument."""
 
     generate_vmap_rule = True
@@ -55,7 +55,8 @@ class _FirstOrder(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             raise RuntimeError(
-                "Only first derivatives pass a jump or a reset; leave out create_graph."
+                "Only first derivatives pass a jump or a reset; leave out create_graph, which "
+                "torch.func's grad and jacrev also set."
             )
         return gradient
 

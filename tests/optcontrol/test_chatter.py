@@ -44,9 +44,9 @@ def test_chatter_is_refused_early(field, span, y0, time, method):
     assert_refused_early(oc.solve(field, span, y0, **options), time)
 
 
-def test_on_torch():
+def test_on_torch_where_the_jump_cannot_be_followed():
     y0 = torch.zeros((), dtype=torch.float64)
-    solution = oc.solve(lambda t, y: 1 - 3 * (y > 0.3).double(), (0, 2), y0, on_failure="status")
+    solution = oc.solve(lambda t, y: 1 - 3 * (y.item() > 0.3), (0, 2), y0, on_failure="status")
     assert_refused_early(solution, 0.3)
 
 

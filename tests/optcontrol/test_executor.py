@@ -147,7 +147,7 @@ def test_a_callable_that_cannot_be_split_is_refused(field, params, threads):
         lambda t, y: y.mean(0) - y,
         lambda t, y: (t > 0.95) * y.mean(0),
         lambda t, y: (abs(t - 0.4) < 0.1) * y.mean(0),
-        lambda t, y: (y < 0.5) * y.sum(0),
+        lambda t, y: (y < 0.5) * -y.sum(0),
     ],
     ids=["once apart", "late", "for a while", "in a region"],
 )

@@ -139,17 +139,16 @@ class _Field:
         if self.jumps is None or rounded.dtype == t.dtype:
             return rounded
         plain, exact = rounded.detach(), t.detach()
-        aside = plain.nextafter(plain + (exact - plain).sign().to(plain) * (1 + plain.abs()))
+        way = torch.tanh(1e300 * (exact - plain)).to(plain)  # a sign() would count as a switch
+        aside = plain.nextafter(plain + way * (1 + plain.abs()))
         return rounded + torch.where(torch.isin(plain, self.jumps), aside - plain, 0)
 
     def __call__(self, t: Tensor, y: Tensors) -> Tensor | Sequence[Tensor]:
-        layout, t = self.layout, self.time(t)
-        if torch.is_grad_enabled():
-            rate = self.func(t, y)
-        else:
+        layout, t, recorded = self.layout, self.time(t), torch.is_grad_enabled()
+        if not recorded:
             y = layout.join(x.detach().requires_grad_(self.recording) for x in layout.parts(y))
-            with torch.set_grad_enabled(self.recording):
-                rate = self.func(t, y)
+        with torch.set_grad_enabled(recorded or self.recording):
+            rate = self.func(t, y)
         if not (layout.is_tuple and isinstance(rate, tuple | list) and len(rate) == len(y)):
             return rate
         return tuple(

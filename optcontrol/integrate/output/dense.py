@@ -61,6 +61,14 @@ class DenseOutput:
         y = self._polynomial(index, fraction) + ops.array(np.where(inside, 0, np.nan))[..., None]
         return layout.unpack(y, host.shape + layout.batch)
 
+    def slopes(self, t: np.ndarray) -> Array:
+        """The rate of change of each flat row, at that row's own time."""
+        ops, index = self.layout.ops, self._piece(t[None])[0]
+        (start, length), powers = self.pieces.scalars[index].T, self.pieces.vectors[index, 1:]
+        k = np.arange(powers.shape[1])
+        weights = (k + 1) * ((t - start) / length)[:, None] ** k / length[:, None]
+        return (ops.array(weights)[..., None] * powers).sum(1)
+
     def step_starts(self) -> np.ndarray:
         """Of a single trajectory. If it took no step, its start stands for one."""
         starts = self.pieces.scalars[:, 0]
