@@ -114,9 +114,26 @@ of_sine, of_cosine = partial(_of_wave, "sin", math.pi / 2), partial(_of_wave, "c
 
 
 def of_tangent(x: Interval) -> Interval:
-    pole, most = _holds(x, math.pi / 2, math.pi), 1 / _NEARLY_ZERO
+    return _unless(has_tangent_pole(x), of_rising("tan", x))
+
+
+def of_oscillation(op: str, *arguments: Interval) -> Interval:
+    """Of a special function whose waves are a few units long: a parabola's, over less than one."""
+    points = [(x.low, x.low if x.is_point else 0.5 * (x.low + x.high), x.high) for x in arguments]
+    first, middle, last = (apply(op, *point) for point in zip(*points, strict=True))
+    near = Interval.around([first, 2 * middle - 0.5 * (first + last), last])
+    return _unless(reduce(Node.__or__, (x.width > 2 for x in arguments)), near)
+
+
+def of_gamma(op: str, x: Interval) -> Interval:
+    """Or of its logarithm's slope. From 2 on, both rise."""
+    rising = Interval(*[x.low > 2] * 2)
+    return of_choice(rising, of_rising(op, x), _unless(has_gamma_pole(x), of_oscillation(op, x)))
+
+
+def _unless(unbounded: Node, x: Interval) -> Interval:
     return Interval(
-        where(pole, -most, apply("tan", x.low)), where(pole, most, apply("tan", x.high))
+        where(unbounded, -1 / _NEARLY_ZERO, x.low), where(unbounded, 1 / _NEARLY_ZERO, x.high)
     )
 
 
@@ -162,14 +179,30 @@ def of_choice(mask: Interval, a: Interval, b: Interval) -> Interval:
     return Interval(*(where(mask.low, x, where(mask.high, both, y)) for x, both, y in ends))
 
 
+# Whether an operation may be infinite
+
+
+def reaches_zero(x: Interval) -> Node:
+    return x.nearest <= 0
+
+
+def has_tangent_pole(x: Interval) -> Node:
+    return _holds(x, math.pi / 2, math.pi)
+
+
+def has_gamma_pole(x: Interval) -> Node:
+    return (x.low <= 0) & (apply("ceil", x.low) <= x.high)
+
+
 # Whether an operation may have a feature that a few samples of these arguments would miss
 
 _E_FOLDINGS = 8.0  # a Gaussian then fills most of the interval
 _SATURATED = 20.0  # tanh and erf are ±1 to rounding
 
 
-def is_wide(x: Interval) -> Node:
-    return x.width > _E_FOLDINGS
+def is_wide(*arguments: Interval) -> Node:
+    """In its last argument."""
+    return arguments[-1].width > _E_FOLDINGS
 
 
 def is_wide_unsaturated(x: Interval) -> Node:

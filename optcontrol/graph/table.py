@@ -33,6 +33,10 @@ class Operation(NamedTuple):
     """The values of an argument at which it turns, or at which its domain ends."""
     steep: Callable[..., Node] | None = None
     """Whether the arguments' intervals are so wide that a few samples could miss a feature."""
+    pole: Callable[..., Node] | None = None
+    """Whether it may be infinite within those intervals."""
+    wave: bool = False
+    """It oscillates in its last argument, with a period of a few units."""
     cell: Callable[..., tuple[Operand, Operand]] | None = None
     """For a staircase: from its value and its other arguments, the ends of that stair."""
     branch: Callable[..., Node] | None = None
@@ -47,8 +51,21 @@ def call(name: str, *arguments: Operand) -> Node:
     return apply(name, *map(as_node, arguments))
 
 
-def _special(partials: Callable[..., Sequence[Operand]], *singular: int) -> Operation:
-    return Operation(partials, singular=singular, special=True)
+def _special(
+    partials: Callable[..., Sequence[Operand]],
+    *singular: int,
+    steep: Callable[..., Node] | None = None,
+) -> Operation:
+    return Operation(partials, singular=singular, special=True, steep=steep)
+
+
+def _oscillating(name: str, operation: Operation) -> dict[str, Operation]:
+    return {name: operation._replace(bounds=partial(iv.of_oscillation, name), wave=True)}
+
+
+def _gamma(name: str, partials: Callable[..., Sequence[Operand]]) -> Operation:
+    rules = partial(iv.of_gamma, name), iv.has_gamma_pole
+    return _special(partials, steep=rules[1])._replace(bounds=rules[0], pole=rules[1])
 
 
 def _share(a: Node, b: Node) -> tuple[Node, Node]:
@@ -77,7 +94,7 @@ def _incomplete_gamma(name: str, sign: float) -> Operation:
         density = call("exp", call("xlogy", a - 1, x) - x - call("gammaln", a))
         return [_by_order(name, a, x, 2.0**-11 * a / (1 + a) ** 0.5), sign * density]
 
-    return _special(partials, 1)
+    return _special(partials, 1, steep=iv.is_wide)
 
 
 def _near_zero(x: Node, reach: float, coefficients: Sequence[float], elsewhere: Node) -> Node:
@@ -195,13 +212,18 @@ OPERATIONS: dict[str, Operation] = {
     "neg": Operation(lambda r, x: [-1], operator.neg, bounds=iv.of_negative),
     "mul": Operation(lambda r, a, b: [b, a], operator.mul, bounds=iv.of_product),
     "div": Operation(
-        lambda r, a, b: [1 / b, -r / b], operator.truediv, singular=(1,), bounds=iv.of_quotient
+        lambda r, a, b: [1 / b, -r / b],
+        operator.truediv,
+        singular=(1,),
+        bounds=iv.of_quotient,
+        pole=lambda a, b: iv.reaches_zero(b),
     ),
     "pow": Operation(
         lambda r, a, b: [b * call("pow", a, b - 1), r * call("log", a)],
         singular=(0, 1),
         turns=(0,),
         steep=iv.is_steep_power,
+        pole=lambda a, b: iv.reaches_zero(a) & (b.low < 0),
     ),
     "sqrt": Operation(lambda r, x: [0.5 / r], "sqrt", (0,), bounds=iv.of_root, turns=(0,)),
     "hypot": Operation(lambda r, a, b: [a / r, b / r], singular=(0, 1), turns=(0,)),
@@ -239,13 +261,18 @@ OPERATIONS: dict[str, Operation] = {
     # Elementary functions
     "exp": _exponential(lambda r, x: [r], 0),
     "expm1": _exponential(lambda r, x: [call("exp", x)], 0),
-    "log": _within(lambda r, x: [1 / x], 0),
+    "log": _within(lambda r, x: [1 / x], 0)._replace(pole=iv.reaches_zero),
     "log1p": _within(lambda r, x: [1 / (1 + x)], -1),
     "log2": _within(lambda r, x: [1 / (math.log(2) * x)], 0),
     "log10": _within(lambda r, x: [1 / (math.log(10) * x)], 0),
-    "sin": Operation(lambda r, x: [call("cos", x)], bounds=iv.of_sine),
-    "cos": Operation(lambda r, x: [-call("sin", x)], bounds=iv.of_cosine),
-    "tan": Operation(lambda r, x: [1 + r * r], bounds=iv.of_tangent, steep=iv.is_steep_tangent),
+    "sin": Operation(lambda r, x: [call("cos", x)], bounds=iv.of_sine, wave=True),
+    "cos": Operation(lambda r, x: [-call("sin", x)], bounds=iv.of_cosine, wave=True),
+    "tan": Operation(
+        lambda r, x: [1 + r * r],
+        bounds=iv.of_tangent,
+        steep=iv.is_steep_tangent,
+        pole=iv.has_tangent_pole,
+    ),
     "asin": _within(lambda r, x: [(1 - x * x) ** -0.5], -1, 1),
     "acos": _within(lambda r, x: [-((1 - x * x) ** -0.5)], -1, 1),
     "atan": _sigmoid(lambda r, x: [1 / (1 + x * x)], iv.is_wide_for_its_size),
@@ -264,9 +291,9 @@ OPERATIONS: dict[str, Operation] = {
     "erf": _sigmoid(lambda r, x: [_bell(-x * x)]),
     "erfc": _sigmoid(lambda r, x: [-_bell(-x * x)]),
     # Special functions
-    "gamma": _special(lambda r, x: [r * call("psi", x)]),
+    "gamma": _gamma("gamma", lambda r, x: [r * call("psi", x)]),
     "gammaln": _special(lambda r, x: [call("psi", x)]),
-    "psi": _special(lambda r, x: [hurwitz_zeta(as_node(2), x)]),
+    "psi": _gamma("psi", lambda r, x: [hurwitz_zeta(as_node(2), x)]),
     "beta": _special(_beta_slopes),
     "gammainc": _incomplete_gamma("gammainc", 1),
     "gammaincc": _incomplete_gamma("gammaincc", -1),
@@ -275,21 +302,21 @@ OPERATIONS: dict[str, Operation] = {
     "erfcx": _special(lambda r, x: [2 * x * r - 2 / math.sqrt(math.pi)]),
     "erfinv": _special(lambda r, x: [1 / _bell(-r * r)]),
     "erfcinv": _special(lambda r, x: [-1 / _bell(-r * r)]),
-    "expi": _special(lambda r, x: [call("exp", x) / x]),
-    "sici:0": _special(lambda r, x: [sinc(x)]),
-    "sici:1": _special(lambda r, x: [call("cos", x) / x], 0),
-    "fresnel:0": _special(lambda r, x: [call("sin", math.pi / 2 * x * x)]),
-    "fresnel:1": _special(lambda r, x: [call("cos", math.pi / 2 * x * x)]),
-    "airy:0": _special(lambda r, x: [call("airy:1", x)]),
-    "airy:1": _special(lambda r, x: [x * call("airy:0", x)]),
-    "airy:2": _special(lambda r, x: [call("airy:3", x)]),
-    "airy:3": _special(lambda r, x: [x * call("airy:2", x)]),
+    "expi": _special(lambda r, x: [call("exp", x) / x], steep=iv.is_wide),
+    **_oscillating("sici:0", _special(lambda r, x: [sinc(x)])),
+    **_oscillating("sici:1", _special(lambda r, x: [call("cos", x) / x], 0)),
+    **_oscillating("fresnel:0", _special(lambda r, x: [call("sin", math.pi / 2 * x * x)])),
+    **_oscillating("fresnel:1", _special(lambda r, x: [call("cos", math.pi / 2 * x * x)])),
+    **_oscillating("airy:0", _special(lambda r, x: [call("airy:1", x)])),
+    **_oscillating("airy:1", _special(lambda r, x: [x * call("airy:0", x)])),
+    **_oscillating("airy:2", _special(lambda r, x: [call("airy:3", x)])),
+    **_oscillating("airy:3", _special(lambda r, x: [x * call("airy:2", x)])),
     "ellipk": _special(lambda r, m: [_elliptic_slope(m, second_kind=False)]),
     "ellipe": _special(lambda r, m: [_elliptic_slope(m, second_kind=True)]),
-    "jv": _bessel("jv", 0.5, -0.5),
-    "yv": _bessel("yv", 0.5, -0.5),
-    "iv": _bessel("iv", 0.5, 0.5),
-    "kv": _bessel("kv", -0.5, -0.5),
+    **_oscillating("jv", _bessel("jv", 0.5, -0.5)),
+    **_oscillating("yv", _bessel("yv", 0.5, -0.5)),
+    "iv": _bessel("iv", 0.5, 0.5)._replace(steep=iv.is_wide, turns=(0,)),
+    "kv": _bessel("kv", -0.5, -0.5)._replace(steep=iv.is_wide),
     # What passes and front ends need
     "finite_or_zero": Operation(lambda r, x: [1], "finite_or_zero", singular=(0,)),
     "gate": Operation(lambda r, mask, x: [0, 1], "gate"),

@@ -34,7 +34,7 @@ class Switches(ABC):
     rounding = 0.0
     """The share of the `noise` that is never looked into, where each look is dear."""
     bounded = False
-    """Whether it has bounds on its margins, for `may_cross` and `may_hide`. They leave out sliding."""
+    """Whether `may_cross` and `may_hide` have bounds, which leave out the shares of sliding."""
 
     @abstractmethod
     def natural(self, t: Scalar, y: Vector, terms: SignalTerms) -> Modes:

@@ -47,8 +47,10 @@ def suspects(outputs: Sequence[Node], bounds: Bounds, ratio: float = 4.0) -> lis
         else:
             found[_is_steep(node, bounds)] = None
     for node in ordered(x for y in ordered(outputs) for x in _steep_arguments(y)):
-        if node.op in ("sin", "cos"):  # its range stops growing with the path
-            found[bounds(node.args[0]).width > _RADIANS] = None
+        if (
+            node.op in OPERATIONS and OPERATIONS[node.op].wave
+        ):  # its range stops growing with the path
+            found[bounds(node.args[-1]).width > _RADIANS] = None
     return [x for x in found if x is not FALSE]
 
 
@@ -146,8 +148,8 @@ class Features(Bounds):
 
     def _turns(self, node: Node) -> Node:
         operation, args = OPERATIONS[node.op], node.args
-        if node.op in ("sin", "cos"):
-            return self(args[0]).width > _RADIANS
+        if operation.wave:
+            return self(args[-1]).width > _RADIANS
         if node.op == "where":
             return self(args[0]).low ^ self(args[0]).high
         if node.op == "mul" and args[0] is args[1]:

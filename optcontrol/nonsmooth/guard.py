@@ -8,10 +8,10 @@ from itertools import accumulate, pairwise
 from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
 from optcontrol.graph import nodes as graph
 from optcontrol.graph.bounds import Bounds
-from optcontrol.graph.intervals import is_steep_tangent
 from optcontrol.graph.memory import remembered
 from optcontrol.graph.nodes import Node, count_true
 from optcontrol.graph.rolling import rolled
+from optcontrol.graph.table import OPERATIONS
 from optcontrol.graph.traversal import dependents, ordered
 from optcontrol.nonsmooth.features import Features, suspects
 from optcontrol.nonsmooth.functions import GraphFunction, Nodes, after_hull, hull_points
@@ -37,12 +37,13 @@ def _may_soon_be_steep(equations: Equations, rates: Nodes) -> list[Node]:
 def _may_be_singular(equations: Equations, rates: Nodes) -> list[Node]:
     """Whether a function of the time may be infinite or undefined."""
     bounds, timed = Bounds(hull_points(equations, rates), path=True), dependents(rates, {TIME})
-    found = []
-    for node in ordered(rates):
-        if node.op in ("div", "pow", "log", "tan") and (x := node.args[node.op == "div"]) in timed:
-            at_zero = is_steep_tangent(bounds(x)) if node.op == "tan" else bounds(x).nearest <= 0
-            found.append(at_zero & (bounds(node.args[1]).low < 0) if node.op == "pow" else at_zero)
-    return [count_true(found)]
+    nodes = (
+        x
+        for x in ordered(rates)
+        if x.op in OPERATIONS and x.args and x.args[x.op == "div"] in timed
+    )
+    poles = (pole(*map(bounds, x.args)) for x in nodes if (pole := OPERATIONS[x.op].pole))
+    return [count_true(poles)]
 
 
 def _hides_more(equations: Equations, rates: Nodes) -> list[Node]:

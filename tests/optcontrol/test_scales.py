@@ -94,7 +94,7 @@ def test_relaxation_jumps_shorter_than_the_rounding_of_time():
 )
 def test_a_singularity_is_not_taken_for_a_transient(field, time, traced_or_eager):
     solution = oc.solve(field, (0, 2), 1.0, on_failure="status", backend=traced_or_eager)
-    assert solution.status is oc.Status.STEP_TOO_SMALL
+    assert solution.status in (oc.Status.STEP_TOO_SMALL, oc.Status.POLE)
     assert solution.t_final == pytest.approx(time)
     assert solution.stats.steps < 5000
 

@@ -29,6 +29,7 @@ _MESSAGES = {
     Status.STEP_FAILED: "Repeated convergence failures (the next state is not finite).",
     Status.STEP_TOO_SMALL: "Repeated error test failures (the step became too short).",
     Status.TOO_MANY_STEPS: "Excess work done on this call (raise mxstep).",
+    Status.ZENO: "Excess work done on this call (the derivative switches endlessly often).",
     Status.POLE: "Repeated error test failures (the derivative has a pole in time).",
 }
 

@@ -25,7 +25,8 @@ _MESSAGES = {
     Status.STEP_FAILED: _TOO_SMALL,
     Status.STEP_TOO_SMALL: _TOO_SMALL,
     Status.TOO_MANY_STEPS: "The limit on the number of steps was reached.",
-    Status.POLE: "The derivative has a pole in time.",
+    Status.ZENO: "The derivative switches endlessly often in a finite time.",
+    Status.POLE: _TOO_SMALL,
 }
 
 

@@ -17,7 +17,9 @@ class Probe:
         rates, recording = tracing(
             lambda: Calls(layout, self.shape[-1]).rates(function, self.params)
         )
-        self.traced = traced(Traces(layout.rows, self.shape[-1], tuple(rates), (), (), None, None))
+        self.traced = traced(
+            Traces(layout.rows, self.shape[-1], tuple(rates), (), (), (), None, None)
+        )
         self.data = recording.data()
 
     def compiled(self, t, y):
