@@ -41,6 +41,8 @@ class Instance:
     """The bounds of angles that may go all the way round. They are solved for without them."""
     extra_edges: tuple[float, ...] = ()
     """Times that a mesh should have edges at, although the problem is smooth there."""
+    final_modes: tuple[float, ...] = ()
+    """Those on which the switches of the terms at the final time are frozen, if they are."""
 
     @classmethod
     def of(

@@ -11,10 +11,11 @@ import numpy as np
 
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.collocation.scales import Scales
+from optcontrol.control.trajectory.collocation.slacks import slacks_of
 from optcontrol.control.trajectory.graphs import Graphs, Sampler, columns_along
 from optcontrol.control.trajectory.guess import Moved, with_control_offset
 from optcontrol.control.trajectory.instance import Instance
-from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path, evenly
+from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path, evenly, magnitudes
 from optcontrol.control.trajectory.residuals import check_points, of_state_alone, path_names
 from optcontrol.control.trajectory.switches import Switches
 from optcontrol.graph.derivatives import jacobian
@@ -113,6 +114,49 @@ def _constraint_sampler(problem: ControlProblem, signals: bool) -> Sampler | Non
             yield (highest > allowed) & (features.hidden(x) > allowed)
 
     return Sampler(count, lambda features: [*may_hide(features)])
+
+
+def choose_final_modes(
+    search: Searcher, instance: Instance, start: Path, tolerance: float, budget: Budget
+) -> Candidate:
+    """Search with the switches at the final time frozen, and beyond any that the path ends on.
+
+    Left free, they let a search run over a jump to a dearer branch, or stall on a kink.
+    """
+    terms = slacks_of(instance, start.edges[-1])[1].terms
+    switches = instance.derived(Switches, terms, instance.free_time)
+    if not switches.modes:
+        return search(instance, start)
+
+    def near_end(path: Path) -> list[tuple[float, ...]]:
+        """The modes at the end, and then any others that are very near it."""
+        columns = columns_along(instance, path, evenly(path, _GLANCE))
+        moves = _STILL * np.diag(magnitudes(columns))[:, : len(instance.lower) + 1]
+        near = columns[:, -1:] + np.hstack([0 * moves[:, :1], moves, -moves])
+        return list(dict.fromkeys(map(tuple, switches.modes_at(near).T.tolist())))
+
+    tried = near_end(start)[:1]
+    found = search(replace(instance, final_modes=tried[0]), start)
+    if found.outcome is not Outcome.OPTIMAL:
+        free = search(instance, start) if budget.left else found
+        if free.outcome is Outcome.OPTIMAL or not (budget.left and np.isfinite(free.cost)):
+            return free
+        tried = near_end(free.path)[:1]
+        found = search(replace(instance, final_modes=tried[0]), start)
+        if found.outcome is not Outcome.OPTIMAL:
+            return free
+    while modes := next((x for x in near_end(found.path) if x not in tried), None):
+        tried.append(modes)
+        if not budget.left:
+            return replace(found, outcome=Outcome.ITERATION_LIMIT)
+        other = search(replace(instance, final_modes=modes), Moved.into(instance, found.path))
+        if other.outcome in (Outcome.UNBOUNDED, Outcome.ITERATION_LIMIT):
+            return other
+        if other.outcome is Outcome.OPTIMAL and other.cost < found.cost - tolerance * abs(
+            found.cost
+        ):
+            found = other
+    return found
 
 
 def restart_unmoved_controls(

@@ -19,6 +19,7 @@ from optcontrol.control.trajectory.collocation.solver import Collocation, Solved
 from optcontrol.control.trajectory.guess import GivenCurve, Guess, Moved
 from optcontrol.control.trajectory.instance import Instance
 from optcontrol.control.trajectory.multistart import (
+    choose_final_modes,
     resolve_brief_constraints,
     restart_unmoved_controls,
 )
@@ -98,13 +99,15 @@ def optimize(
         raise ValueError(f"Shooting does not suit this problem: {reason}. Use collocation.")
 
     def search(posed: Instance, start: Path) -> Candidate:
-        shooting = None  # which cannot hold a constraint that a first search has broken
+        shooting = None  # which takes no extra edges and no frozen switches
         if shoots and (transcription == "shooting" or posed is instance):
             shooting = Shooting(posed, method, rtol, budget, _MOST_ARCS[transcription])
         collocation = Collocation(posed, start, rtol, budget)
         return _Search(collocation, shooting, insist=transcription == "shooting").run()
 
     admissible = partial(resolve_brief_constraints, search, tolerance=rtol, budget=budget)
+    if transcription != "shooting":
+        admissible = partial(choose_final_modes, admissible, tolerance=rtol, budget=budget)
     found = restart_unmoved_controls(admissible, instance, start, rtol, budget)
     message = found.cause or "A local minimum, checked to second order."
     if found.outcome is Outcome.ITERATION_LIMIT:

@@ -43,12 +43,16 @@ class Modes(NamedTuple):
 
 
 class Switches:
-    """Those of some terms along the path. Their modes follow the problem's own inputs."""
+    """Those of some terms, by default all along the path. Their modes follow the other inputs."""
 
-    def __init__(self, problem: ControlProblem, terms: Sequence[Node] = ()) -> None:
+    def __init__(
+        self, problem: ControlProblem, terms: Sequence[Node] = (), timed: bool = False
+    ) -> None:
+        """If `timed`, the time is a variable too, as a free final time is."""
         graphs = problem.derived(Graphs)
+        variables = range(len(graphs.variables) + timed)
         self._count, self._terms = len(graphs.inputs), Program(graphs.along)
-        self.frozen, switches = freeze(terms or graphs.along, graphs.variables, self._count)
+        self.frozen, switches = freeze(terms or graphs.along, variables, self._count)
         self._natural: dict[Node, Node] = {}
         self._arguments = []
         for switch in switches:

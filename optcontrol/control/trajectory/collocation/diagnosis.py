@@ -86,7 +86,7 @@ def sliding(problem: ControlProblem, time: float) -> str:
 def _kinks(problem: ControlProblem) -> str:
     """Names the first and smallest term that is not smooth."""
     symbols = (*problem.states, *problem.controls, problem.time, *problem.parameters)
-    variables = range(len(problem.states) + len(problem.controls))
+    variables = range(len(problem.states) + len(problem.controls) + problem.free_time)
     terms = (*problem.along_path, problem.terminal_cost, *problem.final_equalities)
     for term in sp.postorder_traversal((*terms, *problem.final_inequalities)):
         if isinstance(term, sp.Expr):

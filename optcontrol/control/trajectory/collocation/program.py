@@ -78,7 +78,9 @@ class NonlinearProgram:
         self.instance, self.n, self.intervals = instance, len(problem.states), len(edges) - 1
         self._moving = instance.signals if free or switches else {}
         form = tuple(self._moving), slacks_of(instance, edges[-1]), straight, switches
-        self.terms = instance.derived(Terms, free, *form, modes is not None)
+        self.terms = instance.derived(
+            Terms, free, *form, modes is not None, bool(instance.final_modes)
+        )
         self.free_times = FreeTimes(instance, edges, pivot, switching)
         self._lay_out()
         self._set_free_times(edges)
@@ -87,6 +89,9 @@ class NonlinearProgram:
         self._modes = modes and modes(self._node_times(self.free_times.times))
         if self._modes is not None:
             self._freeze(self._modes)
+        if count := len(instance.final_modes):
+            self.end.data[-count:, 0] = instance.final_modes
+            self.clearance[-count:] = self.terms.end_switches.jumps
         start = self._sample(guess, edges, scales.variables)
         self.bounds = self._bounds() / self.size
         self.start = np.clip(start / self.size, *self.bounds)
@@ -209,7 +214,10 @@ class NonlinearProgram:
         gradient[: self.n] -= balance
         slope = (gradient * normals.sum(0)).sum(0)
         slope /= np.maximum(np.linalg.norm(normals.sum(0), axis=0), 1e-300)
-        return np.array([jumps, np.where(jumps, (weights[~sides] * steps).sum(0), slope)])
+        step = (weights[~sides] * steps).sum(0)
+        barred = (np.minimum(values, steps)[1 + self.n :] > _JUMP).any(0)
+        change = np.where(jumps & (abs(step) > _JUMP * abs(slope)), step, slope)
+        return np.array([jumps, np.where(barred, np.inf, change)])
 
     def times(self, x: np.ndarray) -> np.ndarray:
         """The final time, and then the switching times."""

@@ -74,6 +74,7 @@ class Terms:
         straight: bool,
         switching: bool,
         frozen: bool,
+        frozen_end: bool,
     ) -> None:
         """`moving` are the signals whose time of reading depends on an unknown time.
 
@@ -132,10 +133,14 @@ class Terms:
 
         variables = (*graphs.inputs[:n], *self.end_slacks.inputs)
         values = dict(zip(variables, inputs(len(variables)), strict=True))
-        after = inputs(free_time + known, len(variables))  # T if it is free, and then the data
-        values |= _at_time(problem, moving, after[0], after[free_time:])
-        final = substituted(self.end_slacks.terms, values)
-        self.end = Differentiated(final, len(variables) + free_time, known, lanes=1)
+        self.end_switches = switches = problem.derived(Switches, self.end_slacks.terms, free_time)
+        final = [*switches.frozen, *switches.sides] if frozen_end else [*self.end_slacks.terms]
+        modes = switches.modes * frozen_end
+        data = inputs(known + len(modes), len(variables) + free_time)
+        (time,) = inputs(1, len(variables))  # T if it is free, or else the first of the data
+        values |= _at_time(problem, moving, time, data[:known])
+        final = substituted(final, values | dict(zip(modes, data[known:], strict=True)))
+        self.end = Differentiated(final, len(variables) + free_time, len(data), lanes=1)
 
 
 def _at_time(
