@@ -15,7 +15,7 @@ from optcontrol.control.trajectory.collocation.slacks import slacks_of
 from optcontrol.control.trajectory.graphs import Graphs, Sampler, columns_along
 from optcontrol.control.trajectory.guess import Moved, with_control_offset
 from optcontrol.control.trajectory.instance import Instance
-from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path, evenly, magnitudes
+from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path, evenly
 from optcontrol.control.trajectory.residuals import check_points, of_state_alone, path_names
 from optcontrol.control.trajectory.switches import Switches
 from optcontrol.graph.derivatives import jacobian
@@ -128,11 +128,13 @@ def choose_final_modes(
     if not switches.modes:
         return search(instance, start)
 
+    sizes = np.append(Scales.estimated(instance, start).variables, np.ptp(start.edges))
+
     def near_end(path: Path) -> list[tuple[float, ...]]:
         """The modes at the end, and then any others that are very near it."""
-        columns = columns_along(instance, path, evenly(path, _GLANCE))
-        moves = _STILL * np.diag(magnitudes(columns))[:, : len(instance.lower) + 1]
-        near = columns[:, -1:] + np.hstack([0 * moves[:, :1], moves, -moves])
+        columns = columns_along(instance, path, path.edges[-1:])
+        moves = np.eye(len(columns), len(sizes)) * sizes * tolerance**0.5
+        near = columns + np.hstack([0 * moves[:, :1], moves, -moves])
         return list(dict.fromkeys(map(tuple, switches.modes_at(near).T.tolist())))
 
     tried = near_end(start)[:1]

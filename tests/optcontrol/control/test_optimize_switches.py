@@ -81,10 +81,9 @@ def test_a_toll_that_moves_is_avoided_met_and_crossed_from_warm_starts():
         oc.optimize(problem, params={r: 0.4}, transcription="shooting")
 
 
-def test_a_path_waits_on_the_cheaper_side_of_a_jump():
-    """It stays there, although the cost would draw it on."""
-    best = oc.optimize(line(u, u**2 + 10 * sp.Heaviside(x) - x), rtol=1e-5)
-    assert best.cost == pytest.approx(0, abs=1e-6)
+def test_a_path_that_would_wait_at_the_edge_of_a_toll_is_refused():
+    with pytest.raises(oc.SolverError, match="slides along a jump"):
+        oc.optimize(line(u, u**2 + 10 * sp.Heaviside(x - 0.4) - 5 * x))
 
 
 def test_a_path_stops_at_a_toll_that_is_not_worth_paying():

@@ -20,9 +20,10 @@ from optcontrol.control.trajectory.residuals import hamiltonians
 from optcontrol.control.trajectory.switches import Modes
 
 _ON = 1e-6  # the distance from a surface, in the sizes of the variables
-_NEAR = 1e-3  # likewise, where the multiplier is greater still
+_ACTIVE = 1e-3  # multiplier over margin. It is about 1 where nothing presses on the surface
 _DESCENT = 1e-6  # of the scaled Lagrangian
 _SAVING = 1e-3  # of the mean rate of the cost. What it would gain in all is about its square
+_STAY = 0.01  # of the span
 _TRIALS, _MOST_POINTS = 100, 16
 
 
@@ -53,10 +54,17 @@ class Contacts:
         with np.errstate(over="ignore"):
             self._distances = abs(sides[:, 0]) / norms
         rows = self._in_order(program.side_rows - 1)
-        self._on = self._distances < np.clip(iterate.multipliers[rows], _ON, _NEAR)
-        self.resting = self._on & (program.clearance[rows] >= 0)
-        """Where the path is on the surface, and does not cross it."""
+        multipliers, margins = iterate.multipliers[rows], -program.constraints(iterate.x)[rows]
+        self._held, pressed = multipliers > margins, multipliers > _ACTIVE * margins
+        pressed[:, 0] = False
+        self._on = pressed | (self._distances < _ON)
+        crossing = np.where(program.clearance[rows] < 0, times, np.nan)
+        before, after = np.fmax.accumulate(crossing, 1), np.fmin.accumulate(crossing[:, ::-1], 1)
+        apart = np.fmin(times - before, after[:, ::-1] - times)
+        self.resting = self._on & ~(apart < _STAY / 10 * sizes[-1])
+        """Where the path is on the surface, and not on its way across."""
         self.resting[:, 0] = False
+        self._starts = self._on & self._switches.of_state[:, None] & (times == times[0])
 
     @property
     def on_state_surfaces(self) -> np.ndarray:
@@ -72,29 +80,37 @@ class Contacts:
     def _beside(self, k: int, way: int) -> np.ndarray:
         """The points just beyond surface k, or with a `way` of −1 just short of it."""
         points, sizes = self._points.copy(), self._scales.variables[:, None]
-        reach = 2 * np.minimum(self._distances[k], _NEAR) + _ON / 10
+        reach = 2 * np.where(self._on[k], self._distances[k], 0) + _ON / 10
         points[: len(sizes)] += way * reach * self._normals[k] * sizes
         return points
+
+    def _beyond(self, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The modes beyond surface k where the path is on it, and the rows of `change_beyond`."""
+        program, iterate = self._program, self._iterate
+        beyond, short = (
+            self._switches.modes_at(
+                program.instance.columns(self._times, self._beside(k, way)[: -program.n])
+            )
+            for way in (1, -1)
+        )
+        other = np.where(
+            (self.resting[k] | self._starts[k]) & (beyond != short), beyond, self._modes
+        )
+        by_node = other[:, 1:].reshape(len(other), -1, DEGREE).mT.reshape(len(other), -1)
+        of_cost = iterate.outcome is not Outcome.INFEASIBLE  # or only the violation counts
+        multipliers = np.append(of_cost, iterate.multipliers)
+        jumps, change = self._in_order(program.change_beyond(iterate.x, multipliers, by_node))
+        return other, jumps, change
 
     def alternatives(self) -> Iterator[tuple[Modes, bool]]:
         """Modes that may cost less, each with whether that is certain.
 
         Beyond a jump with the state, only a solve can tell.
         """
-        program, switches, x = self._program, self._switches, self._iterate.x
-        of_cost = self._iterate.outcome is not Outcome.INFEASIBLE  # or only the violation counts
-        multipliers = np.append(of_cost, self._iterate.multipliers)
-        for k in np.flatnonzero(self.resting.any(1)).tolist():
-            beyond, short = (
-                switches.modes_at(
-                    program.instance.columns(self._times, self._beside(k, way)[: -program.n])
-                )
-                for way in (1, -1)
-            )
-            other = np.where(self.resting[k] & (beyond != short), beyond, self._modes)
-            by_node = other[:, 1:].reshape(len(other), -1, DEGREE).mT.reshape(len(other), -1)
-            jumps, change = self._in_order(program.change_beyond(x, multipliers, by_node))
-            changed = (other != self._modes).any(0)
+        switches = self._switches
+        for k in np.flatnonzero((self.resting | self._starts).any(1)).tolist():
+            other, jumps, change = self._beyond(k)
+            changed = (other != self._modes).any(0) & self.resting[k]
             doubtful = changed & (jumps > 0) & switches.of_state[k]
             falls = np.where(changed & ~doubtful, -change, 0)
             # Where every control is held, the multipliers are not unique, and overstate the gain.
@@ -105,6 +121,21 @@ class Contacts:
             for stretch in np.unique(stretches[doubtful]):
                 modes = np.where(stretches == stretch, other, self._modes)
                 yield self._cells._replace(values=modes[:, 1:]), False
+            if self._starts[k, 0]:  # it may set out on either side
+                first_phase = np.logical_and.accumulate(self._modes[k] == self._modes[k, 0])
+                modes = np.where(
+                    first_phase & (other != self._modes)[:, :1], other[:, :1], self._modes
+                )
+                yield self._cells._replace(values=modes[:, 1:]), False
+
+    def time_on_jump(self) -> float | None:
+        """The start of a long stay on a jump with the state, which no simulation would repeat."""
+        for k in np.flatnonzero(self._switches.of_state & self.resting.any(1)).tolist():
+            on = self.resting[k] & self._held[k] & (self._beyond(k)[1] > 0)
+            stays = on[1:] & on[:-1]
+            if np.diff(self._times) @ stays > _STAY * np.ptp(self._times):
+                return float(self._times[stays.argmax()])
+        return None
 
     def sliding_time(self) -> float | None:
         """A time at which it would pay to stay on a jump, by going back and forth across it.
@@ -112,6 +143,8 @@ class Contacts:
         That is Filippov's motion. Its ℋ is the mean of those on either side, with the weights at
         which the speeds towards the surface cancel.
         """
+        if (time := self.time_on_jump()) is not None:
+            return time
         instance, n, sizes = self._program.instance, self._program.n, self._scales.variables
         lower, upper, reach = instance.lower[n:], instance.upper[n:], 2 * sizes[n:]
         around = np.vstack([0 * reach, spread(-reach, reach, _TRIALS)]).T[..., None]

@@ -107,6 +107,8 @@ class Collocation:
             stalls += solved.iterate.stalled
             if not solved.converged or stalls > _STALLS:
                 break
+            if solved.contacts and solved.contacts.time_on_jump() is not None:
+                break
             errors, edges = self._assess(solved), solved.path.edges
             if errors.at_start.max() > _LEEWAY * self.tolerance:
                 break
