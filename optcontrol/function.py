@@ -10,7 +10,6 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import as_array, is_complex, is_tensor
-from optcontrol.backends.llvm.ufunc import update
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.layout import operations_for
@@ -87,6 +86,8 @@ class Function:
         >>> position.tolist()
         [0.5, 1.0]
         """
+        from optcontrol.backends.llvm.ufunc import update
+
         groups, count, results = list(groups), len(self.inputs) - len(numbers), self._program.size
         for arrays in groups:
             if not 0 < results <= len(arrays) == count:

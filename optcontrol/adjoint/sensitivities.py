@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from optcontrol._core.arrays import to_host
-from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
@@ -52,6 +51,8 @@ def run_with_sensitivities(problem: Problem, parameters: Sequence[sp.Symbol], sh
         (None,) * (size * by_state) + tuple(map(place.__getitem__, parameters))
     )
     problem = problem._replace(model=widened, settings=settings)
+    from optcontrol.integrate.native.compiled import run_compiled
+
     run = run_compiled(problem, compiled._replace(equations=equations), show)
 
     def attach(states: np.ndarray, rows: np.ndarray) -> Tensor:

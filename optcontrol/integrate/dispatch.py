@@ -1,4 +1,4 @@
-"""Choosing the back end for a problem, and running it there."""
+"""Choosing the back end for a problem, and running it there. Only compiling loads LLVM."""
 
 from __future__ import annotations
 
@@ -10,13 +10,10 @@ from optcontrol._core.arrays import to_host
 from optcontrol._core.errors import TracingError
 from optcontrol._core.types import Span
 from optcontrol.integrate.eager import EagerDriver
-from optcontrol.integrate.native.compiled import run_compiled
-from optcontrol.integrate.native.randomness import why_not_repeatable
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.specialized import SpecializedDriver
 from optcontrol.integrate.state import STEP_FAILED
-from optcontrol.integrate.tracing.run import run_traced
 from optcontrol.systems.layout import FLOAT64, operations_for
 
 Drive = Callable[[Problem, Span, Show], Run]
@@ -47,6 +44,8 @@ def why_eager(backend: str, problem: Problem) -> str | None:
     model = problem.model
     if backend != "llvm" or model.calls_python or isinstance(problem.options.method, str):
         return None
+    from optcontrol.integrate.native.randomness import why_not_repeatable
+
     compiled = model.compiled()
     assert compiled is not None
     reason = why_not_repeatable(problem, compiled.equations)
@@ -76,6 +75,8 @@ def run_on(backend: str, problem: Problem, show: Show) -> Run:
     else:
         compiled = model.compiled()
         assert compiled is not None
+        from optcontrol.integrate.native.compiled import run_compiled
+
         precise = problem if ops is FLOAT64 else problem._replace(model=model.on(FLOAT64))
         run = run_compiled(precise, compiled, show)
     if ops is FLOAT64 and backend == "llvm":
@@ -87,6 +88,8 @@ def run_on(backend: str, problem: Problem, show: Show) -> Run:
 
 
 def _traced_or_reason(problem: Problem, show: Show) -> Run | str:
+    from optcontrol.integrate.tracing.run import run_traced
+
     try:
         return run_traced(problem, show)
     except TracingError as error:

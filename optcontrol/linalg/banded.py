@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
+from optcontrol.backends.bands import band_of
 from optcontrol.backends.eager import DenseMatrix
-from optcontrol.backends.llvm.matrices import band_of
 from optcontrol.backends.numpy_operations import as_one_system, lapack
 from optcontrol.backends.operations import Block, BlockSolver, Scalar
 

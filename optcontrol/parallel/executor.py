@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from optcontrol._core.arrays import to_host
+from optcontrol._core.cores import available_cores
 from optcontrol._core.types import Span
 from optcontrol.integrate.dispatch import Drive, choose_backend
-from optcontrol.integrate.native.compiled import available_cores, default_lanes
+from optcontrol.integrate.native.compiled import default_lanes
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show

@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -22,6 +20,8 @@ def write_checkpoint(
     path: str | os.PathLike[str], tensors: Mapping[str, Tensor], settings: Mapping[str, Any]
 ) -> None:
     """Write the file atomically: an earlier checkpoint survives any failure."""
+    import safetensors.torch
+
     on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     text = json.dumps(settings, default=lambda number: number.item())  # numpy's scalars
     metadata = {"format": _FORMAT, "version": _VERSION, "settings": text}
@@ -31,6 +31,8 @@ def write_checkpoint(
 
 def read_checkpoint(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors, on the CPU, and the settings."""
+    import safetensors.torch
+
     data = Path(path).read_bytes()  # safetensors itself opens only names that are UTF-8
     try:
         tensors = safetensors.torch.load(data)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import psutil
 
+from optcontrol._core.cores import available_cores
 from optcontrol._core.errors import SolverError
 from optcontrol._core.naming import unknown
 from optcontrol._core.options import checks_options
@@ -27,7 +28,6 @@ from optcontrol.control.hjb.stencil import SCHEMES
 from optcontrol.control.hjb.value import ValueFunction
 from optcontrol.control.problem import ControlProblem
 from optcontrol.graph.from_sympy import to_program
-from optcontrol.integrate.native.compiled import available_cores
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.signals import Params
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import itemgetter
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from optcontrol._core.cores import available_cores
 from optcontrol.backends.llvm.host import address_of, register_width
 from optcontrol.integrate.method_choice import methods_used, sliding_if_needed, stages
 from optcontrol.integrate.native.kernel import FRESH, LOGS, PROGRESS, Kernel, kernel_for
@@ -57,11 +57,6 @@ def default_lanes(rows: int, size: int) -> int:
     if size > 500 and rows < 4 * width:
         return 1
     return 2 * width if size <= 4 and rows > width else width
-
-
-def available_cores() -> int:
-    """How many cores this process may use, which is the default of `threads`."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _Job:

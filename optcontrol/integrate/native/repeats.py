@@ -6,16 +6,15 @@ much as a hundred compiled steps, so the last one that a system had is kept.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.posing.models import Compiled
 from optcontrol.integrate.posing.options import Options
 from optcontrol.integrate.posing.problem import Problem, has_small_component
-from optcontrol.integrate.run import Run
+from optcontrol.integrate.run import Run, Show
 from optcontrol.systems.layout import FLOAT64
 
 if TYPE_CHECKING:
@@ -33,6 +32,7 @@ class _Last(NamedTuple):
     key: list[Hashable]
     problem: Problem
     model: SymbolicModel
+    run: Callable[[Problem, Compiled, Show], Run]
 
 
 def _key(t_span: object, options: Options) -> list[Hashable] | None:
@@ -60,8 +60,12 @@ def remember(problem: Problem, t_span: object, run: Run) -> None:
         return
     plain = model.equations is model.system.equations and model.equations.autonomous
     if plain and not options.progress and (key := _key(t_span, options)) is not None:
+        from optcontrol.integrate.native.compiled import run_compiled
+
         times = None if problem.times is None else problem.times.copy()
-        model.equations.cache[_Last] = _Last(key, problem._replace(times=times), model)
+        model.equations.cache[_Last] = _Last(
+            key, problem._replace(times=times), model, run_compiled
+        )
 
 
 def repeat(system: ODE, t_span: object, y0: object, options: Options) -> tuple[Problem, Run] | None:
@@ -70,7 +74,7 @@ def repeat(system: ODE, t_span: object, y0: object, options: Options) -> tuple[P
     last: _Last | None = equations.cache.get(_Last)
     if last is None or _key(t_span, options) != last.key:
         return None
-    _, (_, plan, settings, segments, times, *_), like = last
+    _, (_, plan, settings, segments, times, *_), like, run = last
     values = {} if options.params is None else options.params
     if type(y0) in _SEQUENCES and _REAL.issuperset(map(type, y0)):  # type: ignore[call-overload]
         y0 = np.array(y0)
@@ -89,4 +93,4 @@ def repeat(system: ODE, t_span: object, y0: object, options: Options) -> tuple[P
     times = None if times is None else times.copy()
     problem = Problem(model, plan, settings, segments, times, options)
     parameters = [*map(values.__getitem__, equations.parameters)]
-    return problem, run_compiled(problem, Compiled(equations.graph, parameters), None)
+    return problem, run(problem, Compiled(equations.graph, parameters), None)

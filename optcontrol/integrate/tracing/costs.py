@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import chain
 
 from optcontrol._core.errors import TracingError
-from optcontrol.backends.llvm.matrices import band_of
+from optcontrol.backends.bands import band_of
 from optcontrol.graph.nodes import TooLargeError
 from optcontrol.graph.traversal import ordered
 from optcontrol.steppers.base import Stepper
