@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from optcontrol._core.arrays import is_tensor, to_host
+from optcontrol._core.arrays import is_tensor, to_host, widest_float
 from optcontrol._core.progress import progress_bar
 from optcontrol.adjoint.dispatch import run_stepper
 from optcontrol.integrate.dispatch import Drive
@@ -175,7 +175,7 @@ def _widened(time: ArrayLike) -> Any:
     if isinstance(time, (float, int)):
         return float(time)
     if is_tensor(time):
-        return time.double()
+        return time.to(widest_float(time.device))
     array = to_host(time, "The time")
     return array if array.ndim else float(array)
 

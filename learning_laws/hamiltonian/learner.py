@@ -33,6 +33,7 @@ from learning_laws.hamiltonian.modification import InputModification
 from learning_laws.hamiltonian.policies.costates import CostatePolicy, Window, backward_from_rest
 from learning_laws.hamiltonian.policies.horizon import RecedingHorizon
 from learning_laws.hamiltonian.weights import DEFAULT_WEIGHTS, WeightControl
+from optcontrol.arguments import widest_float
 
 _STATE_VERSION = 1
 
@@ -97,10 +98,12 @@ class HamiltonianLearner:
         layers = (layer for module in self._modules.values() for layer in module.modules())
         self._buffered = [layer for layer in layers if list(layer.buffers(recurse=False))]
         self._device = self.dynamics.parameters[0].device
-        precise = torch.float32 if self._device.type == "mps" else torch.float64
+        precise = widest_float(self._device)
         self._guard = Guard(self._device, precise)
         self._cost = torch.zeros((), dtype=precise, device=self._device)
         self._duration = torch.zeros_like(self._cost)
+        self._state: Parts = ()
+        self._costate_memory: Memory = {}
         self.reset_state(state)
 
     @property
@@ -127,11 +130,16 @@ class HamiltonianLearner:
         """Start a new stream, keeping the weights and the risk.
 
         The state returns to its initial value. `state`, of any shape, replaces that value.
+        Tensors that keep their shape are overwritten, so a CUDA graph of `step` stays valid.
         """
         if state is not None:
             self._initial: Parts = tuple(part.detach().clone() for part in as_parts(state))
-        self._state = tuple(part.clone() for part in self._initial)
-        self._costate_memory = copied(self.costate.init(self._state))
+        kept = dict(enumerate(self._state))
+        self._state = tuple(_refilled(kept.get(k), x) for k, x in enumerate(self._initial))
+        memory = copied(self.costate.init(self._state))
+        self._costate_memory = {
+            name: _refilled(self._costate_memory.get(name), x) for name, x in memory.items()
+        }
 
     def step(
         self, z: Any, target: Any = None, dt: float = 1.0, learn: bool = True, *, check: bool = True
@@ -305,3 +313,11 @@ class HamiltonianLearner:
         for name in grown:
             group, _, key = name.partition(".")
             memories[group][key] = saved[name].to(self._device, copy=True)
+
+
+def _refilled(old: Tensor | None, new: Tensor) -> Tensor:
+    """A copy of `new`, in the memory of `old` if it fits there."""
+    if old is None or old.is_inference():
+        return new.clone()
+    own, needed = ((x.shape, x.stride(), x.dtype, x.device) for x in (old, new))
+    return old.copy_(new) if own == needed else new.clone()

@@ -143,6 +143,16 @@ def rounding_slack(times: ArrayLike, low: float, high: float) -> float:
     return (2.0**-50 if as_array(times).itemsize == 8 else 2.0**-22) * max(abs(low), abs(high))
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, or float32 on a device that lacks it, as Apple's MPS does."""
+    import torch
+
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except TypeError:
+        return torch.float32
+
+
 def common_format(tensors: Sequence[torch.Tensor]) -> tuple[torch.dtype, torch.device]:
     """The real dtype that holds all the tensors, and an accelerator if any is on one."""
     import torch

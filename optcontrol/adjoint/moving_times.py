@@ -141,7 +141,7 @@ class MovingTimes:
             return None
         with torch.no_grad():
             slope = self._slope(t, y)
-        ahead = torch.zeros(len(t), dtype=torch.float64, device=y.device, requires_grad=True)
+        ahead = ops.precise(np.zeros(len(t))).requires_grad_()
         later = event(
             *self._arguments(
                 ops.precise(t) + ahead, y.detach() + slope * ops.array(ahead)[:, None], True

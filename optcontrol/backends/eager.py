@@ -53,6 +53,8 @@ class EagerOperations(Operations):
     """The array library, for the functions that numpy and torch spell alike."""
 
     dtype: Any
+    has_float64 = True
+    """Without it, only Python's own numbers are precise enough to steer by."""
 
     @abstractmethod
     def array(
@@ -84,7 +86,7 @@ class EagerOperations(Operations):
         return [x] if count == 1 else [x[..., k * size : (k + 1) * size] for k in range(count)]
 
     def precise(self, x: Scalar | Mask | ArrayLike) -> Any:
-        """Convert to float64, as times are."""
+        """Convert to float64, as times are, if the device has it."""
         return self.array(x, self.xp.float64)
 
     def where(self, mask: Mask, a: Operand, b: Scalar) -> Operand | Numbers:

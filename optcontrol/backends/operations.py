@@ -231,6 +231,14 @@ class Operations(ABC):
     def dot(self, a: Vector, b: Vector) -> Scalar:
         """The inner product in each row. It carries no derivative."""
 
+    def largest_each(self, *vectors: Vector) -> list[Scalar]:
+        """`largest` of several vectors, for which a GPU is waited for only once."""
+        return [self.largest(y) for y in vectors]
+
+    def dot_each(self, *pairs: tuple[Vector, Vector]) -> list[Scalar]:
+        """`dot` of several pairs, likewise."""
+        return [self.dot(a, b) for a, b in pairs]
+
     def finite(self, y: Vector) -> Mask:
         return self.largest(y) < math.inf
 

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optcontrol._core.arrays import widest_float
 from optcontrol._core.types import ArrayLike
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.numpy_operations import special
-from optcontrol.backends.operations import Mask, Scalar, Vector, is_zero
+from optcontrol.backends.operations import Mask, Scalar, Tree, Vector, is_zero
 from optcontrol.graph.derivatives import derivative
 from optcontrol.graph.nodes import apply, inputs
 from optcontrol.graph.program import Program
@@ -26,7 +27,7 @@ class _Special(torch.autograd.Function):
     @staticmethod
     def forward(ops: TorchOperations, name: str, *arguments: torch.Tensor) -> torch.Tensor:
         like = max(arguments, key=lambda x: x.ndim)
-        result = special(name, *(x.double().numpy(force=True) for x in arguments))
+        result = special(name, *(x.cpu().double().numpy(force=True) for x in arguments))
         return torch.as_tensor(result, dtype=like.dtype, device=like.device)
 
     @staticmethod
@@ -53,6 +54,8 @@ class TorchOperations(EagerOperations):
         self.dtype, self.device = dtype, device
         self.epsilon = torch.finfo(dtype).eps
         self.tiny = torch.finfo(dtype).tiny / self.epsilon
+        self._widest = widest_float(device)
+        self.has_float64 = self._widest == torch.float64
 
     @property
     def recording(self) -> bool:
@@ -62,7 +65,12 @@ class TorchOperations(EagerOperations):
         return torch.no_grad()
 
     def measure(self, x: float | Tensor) -> Scalar:
-        return x if isinstance(x, float) else x.item() if x.numel() == 1 else x.detach().double()
+        if isinstance(x, float):
+            return x
+        return x.item() if x.numel() == 1 else x.detach().to(self._widest)
+
+    def precise(self, x: ArrayLike) -> Tensor:
+        return self.array(x, self._widest)
 
     def array(self, x: ArrayLike, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype
@@ -99,7 +107,7 @@ class TorchOperations(EagerOperations):
         return self.where(mask, x, x.detach()) if x.requires_grad else x
 
     def _per_row(self, values: torch.Tensor) -> Scalar:
-        return float(values) if values.ndim == 0 else values.double()[:, None]
+        return float(values) if values.ndim == 0 else values.to(self._widest)[:, None]
 
     def largest(self, y: Tensor) -> Scalar:
         return self._per_row(y.detach().abs().amax(-1))
@@ -109,6 +117,23 @@ class TorchOperations(EagerOperations):
 
     def dot(self, a: Tensor, b: Tensor) -> Scalar:
         return self._per_row(torch.linalg.vecdot(a.detach(), b.detach()))
+
+    def largest_each(self, *vectors: Tensor) -> list[Scalar]:
+        return self._each_per_row([y.detach().abs().amax(-1) for y in vectors])
+
+    def dot_each(self, *pairs: tuple[Tensor, Tensor]) -> list[Scalar]:
+        return self._each_per_row([torch.linalg.vecdot(a.detach(), b.detach()) for a, b in pairs])
+
+    def _each_per_row(self, values: list[Tensor]) -> list[Scalar]:
+        return [*map(self._per_row, values)] if values[0].ndim else torch.stack(values).tolist()
+
+    def when(self, mask: Mask | Tensor, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+        """One count tells whether the mask holds in no row or in all."""
+        if not isinstance(mask, Tensor):
+            return super().when(mask, compute, otherwise)
+        if not (count := int(mask.count_nonzero())):
+            return otherwise
+        return compute() if count == mask.numel() else self.select(mask, compute(), otherwise)
 
     def combine(
         self,

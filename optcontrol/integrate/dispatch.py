@@ -35,7 +35,8 @@ def choose_backend(problem: Problem) -> str:
             )
         return own
     if backend == "auto":
-        return "llvm" if ops.xp is np or model.y0.device.type == "cpu" else own
+        on_host = ops.xp is np or model.y0.device.type == "cpu"
+        return "llvm" if on_host or not ops.has_float64 else own
     return backend
 
 

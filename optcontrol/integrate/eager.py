@@ -104,6 +104,11 @@ class EagerDriver:
         return x if isinstance(x, float) else self.ops.precise(x).reshape(-1, 1)
 
     def initial_progress(self) -> Progress:
+        if self.problem.model.layout.batch and not self.ops.has_float64:
+            raise ValueError(
+                "Each row of a batch keeps its own time in float64, which this device lacks. "
+                "Solve the batch on the CPU, or as one state, without batch_dims."
+            )
         first: Sequence[Any] = self.problem.initial_progress()
         scalars = map(self._scalar, first[:SCALARS])
         y0 = self.problem.model.y0

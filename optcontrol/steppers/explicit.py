@@ -99,9 +99,10 @@ class ExplicitRungeKutta(StepperWithMemory):
             """The last two stages are at one time, so their difference probes the Jacobian."""
             scale = f.scale(y, y_new)
             apart, pull = (stages[-1] - stages[-2]) / scale, (slopes[-2] - slopes[-1]) / scale
-            ops, square = f.ops, f.ops.dot(apart, apart) + 1e-300
-            size = abs(dt) * ops.sqrt(ops.dot(pull, pull) / square)
-            return ops.maximum(dt * ops.dot(apart, pull) / square, size / 2)
+            ops = f.ops
+            gap, force, along = ops.dot_each((apart, apart), (pull, pull), (apart, pull))
+            square = gap + 1e-300
+            return ops.maximum(dt * along / square, abs(dt) * ops.sqrt(force / square) / 2)
 
         return Step(
             y_new,
@@ -140,7 +141,7 @@ class Dop853(ExplicitRungeKutta):
         ops, scale = f.ops, f.scale(y, y_new)
         fifth = abs(super()._error(f, y, y_new, dt, slopes))
         third = abs(ops.combine(_THIRD_ORDER_ERROR, slopes, dt))
-        high, low = ops.largest(fifth / scale), ops.largest(third / scale)
+        high, low = ops.largest_each(fifth / scale, third / scale)
         blend = fifth * (high / ops.sqrt(high * high + 0.01 * low * low + 1e-300))
         motion = ops.like_state(abs(dt)) * (abs(slopes[0]) + abs(slopes[-1])) + third + ops.tiny
         return ops.maximum(blend, _FLOOR * third * (third / motion))

@@ -146,5 +146,6 @@ def _prepared(block: Any, part: Tensor) -> Any:
 
 def _spectrum(block: Any) -> Tensor:
     values = block.values if isinstance(block, oc.Diagonal) else block
+    values = values.cpu() if isinstance(values, Tensor) else values  # its device may lack doubles
     values = torch.as_tensor(values, dtype=torch.complex128, device="cpu")
     return torch.linalg.eigvals(values) if isinstance(block, Tensor) else values.flatten()

@@ -181,7 +181,7 @@ def _require_unchanged(resting: Transition, kept: dict[str, np.ndarray]) -> None
 
 
 def _host(x: Tensor) -> np.ndarray:
-    return x.detach().to("cpu", torch.float64).numpy()
+    return x.detach().cpu().double().numpy()
 
 
 def _like(vector: Any, state: Parts) -> Parts:
