@@ -1,16 +1,13 @@
-"""Choosing a device, seeding it, and replaying work on it."""
+"""Choosing a device and its precision, seeding it, and reading from it."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Generic, TypeVar
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import compress
 
+import numpy as np
 import torch
 from torch import Tensor
-
-_WARM_UP_CALLS = 3
-
-Result = TypeVar("Result")
 
 
 def usable(device: str | torch.device) -> torch.device:
@@ -40,31 +37,45 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-class Replay(Generic[Result]):
-    """A function of one CUDA tensor that, after a few calls, runs as a CUDA graph.
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    """A copy. From CUDA it lies in pinned memory, which torch reuses once the array is dropped."""
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+    return host.copy_(tensor).numpy()
 
-    The function must not read the device, and must keep its state in place. Each call overwrites
-    the last one's result.
+
+class _FullFloat32:
+    """Within it, CUDA's convolutions and matrix products do not round float32 to TF32's 11 bits.
+
+    All threads share torch's settings, so the last to leave puts them back.
     """
 
-    def __init__(self, function: Callable[[Tensor], Result], like: Tensor) -> None:
-        self._function, self._argument, self._calls = function, torch.empty_like(like), 0
-        self._stream = torch.cuda.Stream(like.device)
-        self._graph = torch.cuda.CUDAGraph()
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        self._settings = convolutions, torch.backends.cuda.matmul
+        self._rounding: list[bool] = []
 
-    def __call__(self, argument: Tensor) -> Result:
-        self._argument.copy_(argument)
-        self._calls += 1
-        with torch.cuda.device(argument.device):
-            if self._calls <= _WARM_UP_CALLS:
-                torch.cuda.synchronize()
-                with torch.cuda.stream(self._stream):
-                    self._result = self._function(self._argument)
-                torch.cuda.synchronize()
-                return self._result
-            if self._calls == _WARM_UP_CALLS + 1:
-                gc.collect()  # destroying another graph during the capture would spoil it
-                with torch.cuda.graph(self._graph, stream=self._stream):
-                    self._result = self._function(self._argument)
-            self._graph.replay()
-        return self._result
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._rounding = [x.fp32_precision == "tf32" for x in self._settings]
+                self._choose("ieee")
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._choose("tf32")
+
+    def _choose(self, precision: str) -> None:
+        for setting in compress(self._settings, self._rounding):
+            setting.fp32_precision = precision
+
+
+_FULL_FLOAT32 = _FullFloat32()
+
+
+def without_tf32(device: torch.device) -> AbstractContextManager[None]:
+    """A context in which float32 on this device has all its digits, as it has on a CPU."""
+    return _FULL_FLOAT32 if device.type == "cuda" else nullcontext()

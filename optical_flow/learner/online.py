@@ -13,12 +13,14 @@ from torch import Tensor
 
 import optcontrol as oc
 from learning_laws import HamiltonianLearner, QuasiSteady, WeightVelocity
-from optical_flow.devices import Replay, usable
+from optical_flow.devices import to_numpy, usable, without_tf32
 from optical_flow.imaging import filters, warping
 from optical_flow.imaging.brightness import exposed_like, luma_chroma, require_fit
 from optical_flow.io.checkpoint import read_checkpoint, write_checkpoint
 from optical_flow.learner.estimator.cascade import Cascade
 from optical_flow.learner.model import FlowModel, Pair, State
+from optical_flow.learner.self_supervision import multipliers
+from optical_flow.replay import Replay, has_graphs
 
 SHIPPED_WEIGHTS = Path(__file__).parents[1] / "weights.safetensors"
 
@@ -69,6 +71,11 @@ class FlowLearner:
     `method` is the optcontrol stepper of the state, and `device="auto"` takes CUDA if there is one.
     """
 
+    replayed = False
+    """Whether the last step ran as a CUDA graph."""
+    _buffer: Tensor | None = None
+    """Where the last frame is kept. It outlives a video, since a graph knows it by its address."""
+
     @torch.inference_mode(False)
     def __init__(
         self,
@@ -102,6 +109,8 @@ class FlowLearner:
             weights=WeightVelocity(mass, adaptive=True, epsilon=1e-6),
         )
         self._training_seed = torch.full((), 1 + seed % 2**11 * 2**20, device=self.device)
+        multipliers(self._training_seed.device)  # copied now, so that no step waits for them
+        self._replays: dict[bool, Replay[_Outputs]] = {}
         self.reset_state()
 
     @torch.inference_mode(False)
@@ -111,13 +120,12 @@ class FlowLearner:
         """How many pairs of this video have been seen."""
         self._last_frame: Tensor | None = None
         self._outputs: _Outputs | None = None
-        self._replays: dict[bool, Replay[_Outputs]] = {}
-        self.hamiltonian.reset_state(self._at_rest(2, 2))
+        self.hamiltonian.reset_state()
 
     @property
     def occlusion(self) -> np.ndarray | None:
         """(H, W): the pixels of the pair's earlier frame that are covered or leave the frame."""
-        return None if self._outputs is None else _to_numpy(self._outputs.occlusion)
+        return None if self._outputs is None else to_numpy(self._outputs.occlusion)
 
     @property
     def loss(self) -> float | None:
@@ -133,11 +141,12 @@ class FlowLearner:
         """The flow from the last image to this one, or None for the first.
 
         The image is grey, RGB or RGBA, and uint8, uint16 or float in [0, 1]. On CUDA the work is
-        replayed as a graph.
+        replayed as a graph, unless the method is implicit: Newton's iteration reads the device.
         """
-        flow = self._step(image, learn, replay=self.device.type == "cuda")
+        replay = has_graphs(self.device) and not oc.get_stepper(self.method).traits.implicit
+        flow = self._step(image, learn, replay=replay)
         self.hamiltonian.check()
-        return None if flow is None else _to_numpy(flow)
+        return None if flow is None else to_numpy(flow)
 
     def step_on_device(self, image: np.ndarray | Tensor, *, learn: bool = True) -> Tensor | None:
         """`step`, leaving the flow on the device and never waiting for it.
@@ -179,6 +188,8 @@ class FlowLearner:
         learner = cls(device, config=config, method=method, pretrained=facts["pretrained"])
         if "last_frame" in tensors:
             learner._start(tensors.pop("last_frame").to(learner.device, copy=True))
+        else:
+            learner.hamiltonian.reset_state(learner._at_rest(*tensors["state.0"].shape[-2:]))
         learner._training_seed.copy_(tensors.pop("lesson"))
         learner.hamiltonian.load_state_dict(tensors)
         learner.pairs = facts["pairs"]
@@ -199,8 +210,13 @@ class FlowLearner:
         advance = partial(self._advance, self._last_frame, learn)
         if replay and learn not in self._replays:
             self._replays[learn] = Replay(advance, frame)
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        with (
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False),
+            without_tf32(self.device),
+        ):
             self._outputs = self._replays[learn](frame) if replay else advance(frame)
+        self.replayed = replay and self._replays[learn].captured
         self.pairs += 1
         return self._outputs.flow
 
@@ -219,8 +235,11 @@ class FlowLearner:
         return _Outputs(flow, occlusion[0, 0], loss, self.model.scene_cut)
 
     def _start(self, frame: Tensor) -> None:
+        """A video of the last one's size starts in the same tensors, so its graphs still serve."""
+        if self._buffer is None or self._buffer.shape != frame.shape:
+            self._buffer, self._replays = frame, {}
         self.hamiltonian.reset_state(self._at_rest(*frame.shape[-2:]))
-        self._last_frame = frame
+        self._last_frame, self.replayed = self._buffer.copy_(frame), False
 
     def _at_rest(self, height: int, width: int) -> State:
         shape = (1, 2, height + height % 2, width + width % 2)
@@ -241,7 +260,3 @@ def _require_settling(method: str | oc.Stepper, relaxation: float) -> None:
 
 def _running_cost(state: State) -> Tensor:
     return state[1]
-
-
-def _to_numpy(tensor: Tensor) -> np.ndarray:
-    return tensor.to("cpu", copy=True).numpy()

@@ -6,6 +6,7 @@ to part a real pair into texture and noise, and these are put together again und
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -42,12 +43,18 @@ class TrainingPair:
     """The variance of the noise in luma: the least in any window, since noise is everywhere."""
 
 
+@cache
+def multipliers(device: torch.device) -> Tensor:
+    """Integers made from square roots. The CPU takes the roots, since devices round them apart."""
+    roots = torch.arange(2, 2048, 4, dtype=torch.float32, device="cpu").sqrt().frac()
+    return (roots * _PERIOD).long().to(device)
+
+
 class _Uniform:
     """Numbers in [−1, 1) from an integer on the device: multiples of square roots, scrambled."""
 
     def __init__(self, number: Tensor) -> None:
-        roots = torch.arange(2, 2048, 4, dtype=torch.float32, device=number.device).sqrt().frac()
-        turns = (roots * _PERIOD).long() * (number % _PERIOD) % _PERIOD
+        turns = multipliers(number.device) * (number % _PERIOD) % _PERIOD
         self._left = (turns * (turns % 1021 + 1) % _PERIOD).float() * (2 / _PERIOD) - 1
 
     def __call__(self, *shape: int) -> Tensor:

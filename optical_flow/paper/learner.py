@@ -17,11 +17,12 @@ from learning_laws import (
     InnerMinimization,
     RecedingHorizon,
 )
-from optical_flow.devices import Replay, has_bfloat16, seeded, usable
+from optical_flow.devices import has_bfloat16, seeded, to_numpy, usable, without_tf32
 from optical_flow.imaging.brightness import brightness, require_fit
 from optical_flow.paper import networks, parts
 from optical_flow.paper.config import PIXELS, PaperConfig
 from optical_flow.paper.loss import Signal, differentiate, flow_loss
+from optical_flow.replay import Replay, has_graphs
 
 _HISTORY = "history"
 
@@ -113,7 +114,7 @@ class PaperLearner(HamiltonianLearner):
         """
         flow = self.step_on_device(image, learn=learn)
         self.check()
-        return None if flow is None else flow.cpu().numpy()
+        return None if flow is None else to_numpy(flow)
 
     def step_on_device(self, image: np.ndarray | Tensor, *, learn: bool = True) -> Tensor | None:
         """`step`, leaving the flow on the device, and a step that is not finite to `check`.
@@ -123,11 +124,12 @@ class PaperLearner(HamiltonianLearner):
         frame = brightness(image, self.device)
         require_fit(frame, self._history, self.config.max_pixels)
         if self._history is None:
-            with torch.no_grad():
+            with torch.no_grad(), without_tf32(self.device):
                 first = self._g.modify(frame) if self.config.modify_input else frame
             self._start(torch.cat([first, first]))
             return None
-        flow = self._learn_from(frame) if learn else self._advance(frame, learn=False)
+        with without_tf32(self.device):
+            flow = self._learn_from(frame) if learn else self._advance(frame, learn=False)
         return flow[0].permute(1, 2, 0).clone(memory_format=torch.contiguous_format)
 
     def check(self) -> None:
@@ -217,7 +219,9 @@ class PaperLearner(HamiltonianLearner):
             raise ValueError("A CUDA graph cannot stop early: make max_steps equal to min_steps.")
         if isinstance(self.costate, RecedingHorizon):
             raise ValueError("A CUDA graph cannot hold the window of a receding horizon.")
-        if self.device.type != "cuda":
+        if oc.get_stepper(self.dynamics.method).traits.implicit:
+            raise ValueError("A CUDA graph cannot hold the Newton iteration of an implicit method.")
+        if not has_graphs(self.device):
             raise ValueError(f"A CUDA graph needs a CUDA device, not {self.device}.")
 
 

@@ -382,18 +382,24 @@ def test_every_step_makes_the_same_calls_with_nothing_from_the_host(learn):
 @needs_cuda
 @pytest.mark.filterwarnings("ignore:.*cuBLAS")
 def test_the_cuda_graph_agrees_with_eager_steps():
-    replayed, eager = of.FlowLearner("cuda"), of.FlowLearner("cuda")
+    config = of.FlowConfig(lesson_every=2)
+    replayed, eager = (of.FlowLearner("cuda", config=config) for _ in range(2))
+    as_graphs = []
     for frame in of.layered_stream(frames=30, color=True):
         flow, expected = replayed.step(frame.image), eager.step_on_device(frame.image)
+        as_graphs.append(replayed.replayed)
+    assert all(as_graphs[-20:])
     assert of.endpoint_error(flow, expected.cpu().numpy()) < 0.02
     assert (replayed.occlusion == eager.occlusion).mean() > 0.99
     assert (weights(replayed) - weights(eager)).abs().mean() < 1e-4
 
 
 @needs_cuda
+@pytest.mark.filterwarnings("ignore:.*cuBLAS")
 def test_cuda_agrees_with_the_cpu():
-    frames = [frame.image for frame in of.layered_stream(frames=5)]
-    on_gpu = last_flow(frames, of.FlowLearner("cuda"))
+    frames = [frame.image for frame in of.layered_stream(frames=18)]
+    on_gpu = last_flow(frames, learner := of.FlowLearner("cuda"))
+    assert learner.replayed
     assert of.endpoint_error(on_gpu, last_flow(frames)) < 0.02
 
 

@@ -332,8 +332,7 @@ def test_a_frame_stays_on_its_device(settings):
 
 @needs_cuda
 @pytest.mark.parametrize("cuda_graph", [False, True])
-def test_cuda_agrees_with_the_cpu(cuda_graph, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_cuda_agrees_with_the_cpu(cuda_graph):
     config = replace(EXACT, max_steps=5)
     on_cpu = run(of.PaperLearner(config=config, device="cpu"), 8)
     on_gpu = run(of.PaperLearner(config=config, device="cuda", cuda_graph=cuda_graph), 8)
