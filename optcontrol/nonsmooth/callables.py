@@ -113,7 +113,7 @@ class TorchSwitches(Switches):
         """The arguments' derivative along a change of the time and the state."""
         ops, context, t = self._ops, self.f.context, self._ops.precise(t)
 
-        def arguments(shift: Tensor) -> Tensor:
+        def arguments(shift: Tensor, t: Any = t) -> Tensor:
             later = t + (shift[:, :1] if y.ndim > 1 else shift[0])
             return self._arguments(self._aside(later, y + shift[..., 1:].to(y.dtype), terms))
 
@@ -121,7 +121,8 @@ class TorchSwitches(Switches):
             """For a field that autograd cannot see through, as with math.sin(t)."""
             scale = ops.minimum(abs(context.latest - context.earliest), 1.0)
             step = ops.epsilon ** (1 / 3) * scale + 1e-10 * t.abs()
-            return (arguments(step * way) - arguments(-step * way)) / (2 * step)
+            inside = ops.clip(t, context.earliest + 2 * step, context.latest - 2 * step)
+            return (arguments(step * way, inside) - arguments(-step * way, inside)) / (2 * step)
 
         product: Callable[..., Tensor] = differenced
         if not self._survey.leaves_torch:

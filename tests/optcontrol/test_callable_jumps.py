@@ -222,6 +222,12 @@ def test_a_surface_that_leaves_torch_moves_all_the_same():
     assert slope(end, y0) == pytest.approx(1 + 2 / math.cos(math.pi / 6))
 
 
+def test_a_row_slides_along_a_signal_to_the_end_of_its_record():
+    level = {"u": oc.Signal([0, 1], [0.2, 0.7], kind="linear")}
+    end = solve(lambda t, y, u: 1.0 * (y < u), (0, 1), 0 * ONE, params=level, dt=0.3).y_final
+    assert end.item() == pytest.approx(0.7)
+
+
 def test_feedback_in_torch_switches_a_symbolic_system():
     x, u = sp.symbols("x u")
     for system, law in (
