@@ -145,7 +145,8 @@ class Crossings:
 
             return ops.when(root <= 1, crossing, none)
 
-        rows = path.rows & (len(switches.modes) > 1 or switches.may_cross(path.hull, terms))
+        unbounded = switches.bounded and len(switches.modes) > 1
+        rows = path.rows & (unbounded or switches.may_cross(path.hull, terms))
         return ops.when(rows, search, none)
 
     def _overshoot(self, margins: Vector) -> Vector:
