@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from functools import partial, reduce
+from operator import or_
 from typing import NamedTuple
 
 from optcontrol.graph.nodes import FALSE, ZERO, Node, Operand, apply, as_node, where
@@ -122,7 +123,7 @@ def of_oscillation(op: str, *arguments: Interval) -> Interval:
     points = [(x.low, x.low if x.is_point else 0.5 * (x.low + x.high), x.high) for x in arguments]
     first, middle, last = (apply(op, *point) for point in zip(*points, strict=True))
     near = Interval.around([first, 2 * middle - 0.5 * (first + last), last])
-    return _unless(reduce(Node.__or__, (x.width > 2 for x in arguments)), near)
+    return _unless(reduce(or_, (x.width > 2 for x in arguments)), near)
 
 
 def of_gamma(op: str, x: Interval) -> Interval:

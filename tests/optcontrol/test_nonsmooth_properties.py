@@ -135,3 +135,18 @@ def test_a_sympy_system_and_its_gradient(seed):
     end.backward()
     assert end.item() == pytest.approx(case.exact(), abs=1e-6)
     assert given.grad.tolist() == pytest.approx(case.gradient(), rel=1e-4, abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(200, 204))
+def test_a_torch_callable_and_its_gradient(seed):
+    case = Case.drawn(seed)
+    given = torch.tensor(case.numbers, requires_grad=True)
+
+    def field(t, y):
+        return torch.stack(case.rates(IN_TORCH, t, y, given[1:]))
+
+    start = torch.cat([given[:1], torch.tensor([1.0, 0])])
+    end = oc.solve(field, (0, END), start, **options(seed)).y_final[0]
+    end.backward()
+    assert end.item() == pytest.approx(case.exact(), abs=1e-6)
+    assert given.grad.tolist() == pytest.approx(case.gradient(), rel=1e-4, abs=1e-4)
