@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from optcontrol._core.errors import SolverError, Status, TracingError
 from optcontrol._solve import solve, step
 from optcontrol.compat.scipy import solve_ivp
-from optcontrol.integrate.events import Event
+from optcontrol.integrate.events.event import Event
 from optcontrol.integrate.output.solution import Solution, Stats
 from optcontrol.steppers.base import Step, Stepper, StepperWithMemory
 from optcontrol.steppers.field import Field

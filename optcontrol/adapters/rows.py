@@ -12,7 +12,7 @@ import numpy as np
 from optcontrol._core.arrays import to_host
 from optcontrol.backends.eager import DenseMatrix
 from optcontrol.backends.operations import Jacobian, Scalar, Vector
-from optcontrol.integrate.events import EventFunction, ResetFunction
+from optcontrol.integrate.events.event import EventFunction, ResetFunction
 from optcontrol.integrate.posing.models import Model
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.schedule import Segments

@@ -15,7 +15,6 @@ from optcontrol.adapters.filters import filtered
 from optcontrol.adapters.rows import refuse_gradient, split
 from optcontrol.backends.eager import DenseMatrix
 from optcontrol.backends.operations import Mask, Scalar
-from optcontrol.integrate.controller import TIME_ROUNDING
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.loop import Loop
 from optcontrol.integrate.method_choice import Stage
@@ -31,6 +30,7 @@ from optcontrol.integrate.state import (
     Ports,
     Progress,
 )
+from optcontrol.integrate.stepsize.controller import TIME_ROUNDING
 from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.steppers.base import Step
 from optcontrol.steppers.path import Path, chebyshev_fit

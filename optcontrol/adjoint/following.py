@@ -16,16 +16,16 @@ from optcontrol._core.autograd import differentiated
 from optcontrol.adjoint.backpropagation import differentiable_stepper
 from optcontrol.backends.interception import RandomState, keeping_draws
 from optcontrol.backends.operations import Scalar
-from optcontrol.backends.survey import Survey, SurveyOutdatedError, jumps
-from optcontrol.backends.switching import Call, Rate, Switch
-from optcontrol.integrate.controller import TIME_ROUNDING
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.method_choice import sliding_if_needed
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.integrate.state import Plan
+from optcontrol.integrate.stepsize.controller import TIME_ROUNDING
 from optcontrol.nonsmooth.autograd import FirstOrder
-from optcontrol.nonsmooth.callables import TorchSwitches
+from optcontrol.nonsmooth.in_torch.callables import TorchSwitches
+from optcontrol.nonsmooth.in_torch.survey import Survey, SurveyOutdatedError, jumps
+from optcontrol.nonsmooth.in_torch.switching import Call, Rate, Switch
 from optcontrol.nonsmooth.modes import GraphSwitches
 from optcontrol.nonsmooth.switches import MOST_KINKS
 from optcontrol.steppers.base import Memory, Step, Stepper, Wrapper

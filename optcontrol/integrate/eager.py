@@ -11,7 +11,7 @@ import numpy as np
 
 from optcontrol.backends.eager import EagerOperations, PythonTally
 from optcontrol.backends.operations import Mask, Scalar, Vector
-from optcontrol.integrate.events import EventFunction
+from optcontrol.integrate.events.event import EventFunction
 from optcontrol.integrate.loop import Loop, equip
 from optcontrol.integrate.method_choice import Stage, methods_used, sliding_if_needed, stages
 from optcontrol.integrate.posing.problem import Problem

@@ -7,20 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from optcontrol.backends.operations import ZERO, Mask, Operations, Scalar, Vector
-from optcontrol.integrate.chatter import ChatterWatch
-from optcontrol.integrate.controller import (
-    TIME_ROUNDING,
-    AdaptiveSteps,
-    Attempt,
-    FixedSteps,
-    Verdict,
-    trusted_growth,
-)
-from optcontrol.integrate.event_search import EventSearch
-from optcontrol.integrate.events import EventFunction, ResetFunction
-from optcontrol.integrate.quiet import QuietWatch
+from optcontrol.integrate.events.event import EventFunction, ResetFunction
+from optcontrol.integrate.events.resets import Outcome, Resets
+from optcontrol.integrate.events.search import EventSearch
 from optcontrol.integrate.recorder import Recorder
-from optcontrol.integrate.resets import Outcome, Resets
 from optcontrol.integrate.state import (
     EVENT,
     FINISHED,
@@ -37,9 +27,19 @@ from optcontrol.integrate.state import (
     Ports,
     Progress,
 )
-from optcontrol.integrate.stiffness import stiffness_watch
+from optcontrol.integrate.stepsize.chatter import ChatterWatch
+from optcontrol.integrate.stepsize.controller import (
+    TIME_ROUNDING,
+    AdaptiveSteps,
+    Attempt,
+    FixedSteps,
+    Verdict,
+    trusted_growth,
+)
+from optcontrol.integrate.stepsize.quiet import QuietWatch
+from optcontrol.integrate.stepsize.stiffness import stiffness_watch
+from optcontrol.integrate.stepsize.tolerance import ScaledTolerance
 from optcontrol.integrate.timeline import Segment, Timeline
-from optcontrol.integrate.tolerance import ScaledTolerance
 from optcontrol.nonsmooth.crossings import Crossing, Crossings, Switches
 from optcontrol.nonsmooth.functions import GraphFunction
 from optcontrol.nonsmooth.guard import Guard
@@ -97,8 +97,9 @@ class Loop:
             self.context.jacobians, self.context.factorizations = ops.tally(), ops.tally()
 
         rates = None
-        if plan.locates and not switches and isinstance(dynamics, GraphDynamics):
-            switches = own = GraphSwitches.of(dynamics, plan.slides)
+        if plan.locates and isinstance(dynamics, GraphDynamics):
+            own = None if switches else GraphSwitches.of(dynamics, plan.slides)
+            switches = switches or own
             rates = own.rates if own else GraphFunction(dynamics, dynamics.equations.own_rates)
         self.f = Field(switches.dynamics if switches else dynamics, self.context, traits.semilinear)
         self.crossings = Crossings(self.f, switches, traits.order) if switches else None

@@ -10,7 +10,7 @@ from optcontrol._core.naming import unknown
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.integrate.state import SLIDES, Plan
-from optcontrol.integrate.stiffness import TIGHT
+from optcontrol.integrate.stepsize.stiffness import TIGHT
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import STEPPERS, get_stepper
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from optcontrol.backends.operations import Operations, Scalar, Table
-from optcontrol.integrate.controller import TIME_ROUNDING
 from optcontrol.integrate.state import LoopSettings, Plan, Progress
+from optcontrol.integrate.stepsize.controller import TIME_ROUNDING
 from optcontrol.steppers.field import Context
 from optcontrol.systems.dynamics import SignalTerms
 

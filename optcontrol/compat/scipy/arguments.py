@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from optcontrol._core.arrays import as_array
-from optcontrol.integrate.events import Event
+from optcontrol.integrate.events.event import Event
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

@@ -20,7 +20,7 @@ from optcontrol.compat.torchdiffeq.methods import (
     fixed_arguments,
     is_fixed,
 )
-from optcontrol.integrate.events import Event
+from optcontrol.integrate.events.event import Event
 from optcontrol.steppers.base import Stepper
 from optcontrol.systems.layout import Layout
 

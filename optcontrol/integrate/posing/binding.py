@@ -15,7 +15,7 @@ import sympy as sp
 from optcontrol._core.arrays import as_array, by_label, is_complex, is_tensor, to_host
 from optcontrol._core.types import Array, ArrayLike, Key
 from optcontrol.graph.from_sympy import to_program
-from optcontrol.integrate.events import Event, Reset
+from optcontrol.integrate.events.event import Event, Reset
 from optcontrol.integrate.posing.keys import Block, Keys
 from optcontrol.integrate.posing.options import Parameters
 from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols

@@ -11,7 +11,7 @@ import sympy as sp
 from optcontrol._core.arrays import to_host
 from optcontrol._core.types import ArrayLike, Floats
 from optcontrol.graph.program import Program
-from optcontrol.integrate.events import Event
+from optcontrol.integrate.events.event import Event
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE

@@ -15,7 +15,7 @@ from optcontrol._core.errors import TracingError
 from optcontrol._core.types import Array, Key, State
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Scalar, Vector
-from optcontrol.integrate.events import Event, EventFunction, ResetFunction
+from optcontrol.integrate.events.event import Event, EventFunction, ResetFunction
 from optcontrol.integrate.posing.options import GivenJacobian, InitialState, Parameters
 from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.steppers.base import Stepper

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from scipy.sparse import sparray
 
     from optcontrol._core.types import ArrayLike, Key, StateLike
-    from optcontrol.integrate.events import Event
+    from optcontrol.integrate.events.event import Event
 
 InitialState: TypeAlias = "StateLike | Mapping[Key, object]"
 """A dict that mixes numbers and arrays is one of objects to a type checker."""

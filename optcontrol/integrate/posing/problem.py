@@ -12,8 +12,7 @@ import numpy as np
 
 from optcontrol._core.arrays import as_dict, is_sympy, to_host
 from optcontrol._core.types import ArrayLike, Floats
-from optcontrol.integrate.controller import TIME_ROUNDING
-from optcontrol.integrate.events import Event
+from optcontrol.integrate.events.event import Event
 from optcontrol.integrate.posing.models import CallableModel, Model
 from optcontrol.integrate.posing.options import Options
 from optcontrol.integrate.posing.schedule import (
@@ -25,7 +24,8 @@ from optcontrol.integrate.posing.schedule import (
     span_ends,
 )
 from optcontrol.integrate.state import HostSettings, Plan, Progress, Settings
-from optcontrol.integrate.tolerance import SMALL
+from optcontrol.integrate.stepsize.controller import TIME_ROUNDING
+from optcontrol.integrate.stepsize.tolerance import SMALL
 
 if TYPE_CHECKING:
     from optcontrol.integrate.posing.symbolic import SymbolicModel

@@ -14,7 +14,7 @@ from optcontrol._core.arrays import is_sympy, is_tensor, to_host
 from optcontrol._core.types import Array, Floats, Key
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.graph.from_sympy import to_program
-from optcontrol.integrate.events import Event, EventFunction, ResetFunction
+from optcontrol.integrate.events.event import Event, EventFunction, ResetFunction
 from optcontrol.integrate.posing.binding import (
     Bound,
     bind_parameters,

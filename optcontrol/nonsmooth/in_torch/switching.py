@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 
-from optcontrol.backends.branches import CONSTANT, RULES, Cell, from_modes
 from optcontrol.backends.interception import uncompiled
+from optcontrol.nonsmooth.in_torch.branches import CONSTANT, RULES, Cell, from_modes
 
 Rate = Callable[[Tensor, Tensor], Any]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
-from optcontrol.integrate.events import EventFunction, ResetFunction
+from optcontrol.integrate.events.event import EventFunction, ResetFunction
 from optcontrol.linalg.zeros import NO_ROOT
 from optcontrol.nonsmooth.crossings import Crossings
 from optcontrol.nonsmooth.saltation import tangents_of

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from optcontrol.backends.interception import keeping_draws
-from optcontrol.backends.switching import Call, Choose, Rate, Switch
+from optcontrol.nonsmooth.in_torch.switching import Call, Choose, Rate, Switch
 
 _SPARE = 8  # places for switches that a branch has yet to reveal
 _REPEATS = 8  # of a call that draws random numbers, to see which switches they move

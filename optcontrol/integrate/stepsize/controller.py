@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
-from optcontrol.integrate.quiet import QuietWatch
 from optcontrol.integrate.state import (
     NOT_FINITE_AT_START,
     RUNNING,
@@ -17,6 +16,7 @@ from optcontrol.integrate.state import (
     LoopSettings,
     Progress,
 )
+from optcontrol.integrate.stepsize.quiet import QuietWatch
 from optcontrol.steppers.base import Step
 from optcontrol.steppers.field import Field
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from optcontrol.backends.operations import ZERO, Mask, Operations, Scalar
-from optcontrol.integrate.controller import Verdict
 from optcontrol.integrate.state import HAND_OVER, RUNNING, LoopSettings, Plan, Progress
+from optcontrol.integrate.stepsize.controller import Verdict
 from optcontrol.steppers.base import Step
 from optcontrol.steppers.traits import Traits
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from optcontrol.backends.interception import keeping_draws
 from optcontrol.backends.operations import Mask, Scalar, Vector
-from optcontrol.backends.survey import Survey
-from optcontrol.backends.switching import Call, Switch
 from optcontrol.linalg.products import Linearized
 from optcontrol.linalg.zeros import PROBE
 from optcontrol.nonsmooth.crossings import Modes, Switches
+from optcontrol.nonsmooth.in_torch.survey import Survey
+from optcontrol.nonsmooth.in_torch.switching import Call, Switch
 from optcontrol.nonsmooth.switches import MOST_KINKS
 from optcontrol.steppers.path import Hull
 from optcontrol.systems.dynamics import Dynamics, SignalTerms

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
-from optcontrol.integrate.events import EventFunction
+from optcontrol.integrate.events.event import EventFunction
 from optcontrol.integrate.state import RUNNING, TOO_MANY_STEPS, LoopSettings, Plan, Progress
 from optcontrol.steppers.field import Field
 

@@ -8,8 +8,8 @@ from functools import partial, reduce
 from operator import or_
 
 from optcontrol.backends.operations import Mask, Scalar, Sink, Vector
-from optcontrol.integrate.events import EventFunction
-from optcontrol.integrate.resets import Outcome, Resets
+from optcontrol.integrate.events.event import EventFunction
+from optcontrol.integrate.events.resets import Outcome, Resets
 from optcontrol.integrate.state import EventKind, Progress
 from optcontrol.linalg.zeros import NO_ROOT, Scan, Window
 from optcontrol.nonsmooth.functions import GraphFunction, may_hide_zeros, may_vanish

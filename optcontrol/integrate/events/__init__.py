@@ -1,0 +1,1 @@
+"""Events: stating them, finding them in a step, and resetting the state."""

@@ -1,0 +1,1 @@
+"""Choosing the steps and the stepper: error control, tolerances, stiffness and chatter."""

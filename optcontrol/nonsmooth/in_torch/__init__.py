@@ -1,0 +1,1 @@
+"""The same mechanisms for a torch callable, whose operations are followed as they run."""
