@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint figures check-wheel
+.PHONY: demo test lint figures check-wheel gpu
 
 demo: $(READY)
 	$(BIN)/python docs/examples/demo.py out/demo
@@ -18,6 +18,13 @@ lint: $(READY)
 
 check-wheel: $(READY)
 	$(BIN)/python .ci/check_install.py
+
+# make gpu [DEVICE=cpu] [PARTS="paper flow"]; docs/gpu.md describes it. It installs nothing, and
+# takes the PYTHON that is given, or else that of .venv if there is one.
+DEVICE ?= cuda
+GPU_PYTHON := $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
+gpu:
+	PYTHONPATH=".$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) benchmarks/gpu.py $(PARTS) --device $(DEVICE)
 
 # make figures DATA=folder [PARTS="flow pictures"]; docs/benchmarks.md describes it.
 figures: .venv/.benchmarks

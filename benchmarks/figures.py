@@ -35,6 +35,7 @@ PLAIN = (
     "optimizer_step",
     "costates",
     "paper",
+    "gpu",
 )
 
 Command = list[str | Path]
@@ -52,14 +53,12 @@ def commands(data: Path | None, out: Path) -> dict[str, list[Command]]:
         "callables": [[HERE / "callables.py"], [HERE / "callables.py", "held_out"]],
         "streams": [[HERE / "streams.py", *with_data]],
         "flow": [[HERE / "flow.py", *with_data]],
-        "flow_gpu": [[HERE / "flow_gpu.py"]],
-        "paper_gpu": [[HERE / "paper.py", "--device", "cuda"]],
         "case_study": [[HERE / "case_study.py", "--out", out / "case-study"]],
     }
 
 
 def lacking(part: str, data: Path | None) -> str | None:
-    if part.endswith("_gpu"):
+    if part == "gpu":
         import torch
 
         return None if torch.cuda.is_available() else "a GPU"

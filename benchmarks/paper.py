@@ -1,9 +1,8 @@
 """Algorithm 1 at 256², as it runs by default, beside its plain form: float32, channels first.
 
-    python benchmarks/paper.py                 # one CPU thread; the target needs native bfloat16
-    python benchmarks/paper.py --device cuda   # all 1,200 frames, by the wall clock
+    python benchmarks/paper.py   # one CPU thread; the target needs native bfloat16
 
-The exit status is 1 if a target is missed.
+The exit status is 1 if the target is missed.
 """
 
 import sys
@@ -20,7 +19,7 @@ import torch
 
 import optical_flow as of
 
-SPEED_UP, H100_SECONDS = 2.0, 30.0
+SPEED_UP = 2.0
 WARM_UP, TIMED = 2, 6
 DEFAULT = of.PaperConfig()
 FLOAT32 = replace(DEFAULT, precision="float32")
@@ -31,7 +30,7 @@ FORMS = {
 }
 
 
-def on_cpu() -> bool:
+def main() -> bool:
     """The forms take each frame in turn, so that they meet the same load."""
     learners = {name: of.PaperLearner(device="cpu", **form) for name, form in FORMS.items()}
     seconds, flows = {name: [] for name in FORMS}, {}
@@ -62,27 +61,6 @@ def on_cpu() -> bool:
     return best["plain float32"] >= SPEED_UP * best["default"]
 
 
-def on_gpu(device: str) -> bool:
-    """Each form starts cold, and takes its frames from the host as the command does."""
-    fixed = replace(DEFAULT, max_steps=DEFAULT.min_steps)
-    forms = FORMS | {"five inner steps, CUDA graph": {"config": fixed, "cuda_graph": True}}
-    images, seconds = [frame.image for frame in of.tile_stream()], {}
-    name = torch.cuda.get_device_name(device)
-    print(f"{name}, torch {torch.__version__}\n")
-
-    def rows():
-        for label, form in forms.items():
-            learner, started = of.PaperLearner(device=device, **form), time.perf_counter()
-            for image in images:
-                learner.step_on_device(image)
-            learner.check()
-            seconds[label] = time.perf_counter() - started
-            yield label, seconds[label], seconds["plain float32"] / seconds[label], learner.risk
-
-    print_table(["Form", f"seconds for {len(images)} frames", "speed-up", "mean loss"], rows())
-    return "H100" not in name or min(seconds.values()) <= H100_SECONDS
-
-
 if __name__ == "__main__":
-    device = command_line(__doc__, device=(str, "cpu", "the learner's device")).device
-    sys.exit(0 if (on_cpu() if device == "cpu" else on_gpu(device)) else 1)
+    command_line(__doc__)
+    sys.exit(0 if main() else 1)

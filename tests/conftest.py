@@ -2,8 +2,10 @@ import atexit
 import os
 import signal
 import tempfile
+from contextlib import contextmanager
+from importlib import import_module
 
-import matplotlib
+import pytest
 import torch
 
 # One kernel cache for the run, which its workers and their children inherit.
@@ -12,7 +14,50 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["OPTCONTROL_CACHE_DIR"] = _KERNELS.name
     atexit.register(_KERNELS.cleanup)
 
-matplotlib.use("Agg")
+os.environ["MPLBACKEND"] = "agg"
 torch.set_num_threads(1)
 # A shell's background jobs ignore Ctrl-C, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# What a stock GPU machine may lack. A test that needs one of them is then skipped, with its name.
+MAY_BE_MISSING = {"av", "cv2", "dask", "distributed", "hypothesis", "imagecodecs", "llvmlite"}
+MAY_BE_MISSING |= {"matplotlib", "PIL", "platformdirs", "psutil", "safetensors", "tifffile"}
+MAY_BE_MISSING |= {"torchdiffeq", "tqdm", "typer", "unopy"}
+
+
+@contextmanager
+def skipping_what_is_missing():
+    try:
+        yield
+    except Exception as error:
+        cause = error
+        while cause is not None and not isinstance(cause, ModuleNotFoundError):
+            cause = cause.__cause__
+        if cause is not None and (name := (cause.name or "").partition(".")[0]) in MAY_BE_MISSING:
+            try:
+                import_module(name)
+            except ModuleNotFoundError:
+                pytest.skip(f"needs {name}", allow_module_level=True)
+        raise
+
+
+class Module(pytest.Module):
+    def collect(self):
+        with skipping_what_is_missing():
+            return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    with skipping_what_is_missing():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with skipping_what_is_missing():
+        return (yield)

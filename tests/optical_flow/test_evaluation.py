@@ -73,6 +73,7 @@ def zero_score(root, **options):
 
 
 def evaluate(*arguments):
+    pytest.importorskip("av")  # the runner would swallow its absence
     return CliRunner().invoke(app, ["evaluate", *map(str, arguments)])
 
 

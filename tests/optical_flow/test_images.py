@@ -166,6 +166,8 @@ def test_negative_missing_and_unusually_bright_values(tmp_path):
     ids=str,
 )
 def test_tiff_stacks(tmp_path, options):
+    if options.get("compression") == "lzw":
+        pytest.importorskip("imagecodecs")
     path, stack = tmp_path / "stack [1].tiff", noise(5, 18, 20, 3)
     stored = np.moveaxis(stack, -1, 1) if "planarconfig" in options else stack
     tifffile.imwrite(path, stored, photometric="rgb", **options)
