@@ -4,6 +4,7 @@ import ast
 import re
 import sys
 import tomllib
+from importlib import import_module
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
@@ -32,7 +33,10 @@ def imported(path):
 def test_the_dependencies_are_what_is_imported():
     providers, used = packages_distributions(), set()
     for path in (path for package in PACKAGES for path in (ROOT / package).rglob("*.py")):
-        libraries = names(providers[module][0] for module in imported(path))
+        modules = imported(path)
+        for module in modules - providers.keys():
+            import_module(module)  # which names it, for conftest.py to skip or report
+        libraries = names(providers[module][0] for module in modules)
         for place, extra in EXTRAS.items():
             if path.relative_to(ROOT).as_posix().startswith(place):
                 libraries -= names(PROJECT["optional-dependencies"][extra])
