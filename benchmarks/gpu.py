@@ -139,7 +139,7 @@ def solve(device: torch.device, sizes: Sizes) -> Rows:
     case = "symbolic, compiled on one CPU thread"
     if find_spec("llvmlite"):
         compiled = partial(oc.solve, system, (0, sizes.span), rtol=1e-7, t_eval=[], threads=1)
-        error = difference(end(on_device[few]), compiled(y0[few]).y_final)
+        error = difference(end(on_device[few]), compiled(y0).y_final[few])
         speed = len(y0) * rate(partial(compiled, y0), CPU, sizes.seconds)
         yield Row(case, f"{speed:,.0f} trajectories a second", error, 1e-5)
     else:
