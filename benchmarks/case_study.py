@@ -7,7 +7,10 @@ Each run is kept in DIR and resumed, so the script may be stopped at any time.
 
 import io
 import sys
-from dataclasses import replace
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from itertools import accumulate
 from pathlib import Path
 
 from harness import command_line, print_table
@@ -15,51 +18,60 @@ from harness import command_line, print_table
 # isort: split
 
 import numpy as np
+from matplotlib.figure import Figure
 from PIL import Image
 
 import optical_flow as of
 from optical_flow.cli import app
 from optical_flow.io.folder import METRICS
-from optical_flow.paper.experiment import figures
+from optical_flow.paper.experiment import figures, report
 from optical_flow.paper.experiment.results import Results
 from optical_flow.paper.experiment.source import Source
 from optical_flow.paper.experiment.study import Study
-from optical_flow.paper.tile import PRESETS
+from optical_flow.paper.frozen import DIAGONALS, baseline_errors
+from optical_flow.paper.tile import DIRECTIONS, PRESETS
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 PAPER, SMALL = PRESETS["paper"], PRESETS["small"]
-POLICIES = ("forward", "zero", "flipped", "quasi_steady", "receding_horizon")
-LIGHT = {"smoothness": 0.02, "weights": "velocity", "rate": 3e-4}
-STEADY = {"costate": "quasi_steady", "smoothness": 0.02, "lambda_der": 0.0, "rate": 1e-4}
-SLOW = {"c": 10.0, "lambda_der": 1.0, "rate": 1e-4, "grain": 1.0}
-VARIATIONS = (
+RECOMMENDED = of.PaperConfig.recommended()
+# The settings were chosen on seeds 0 to 2, at 0.6, 1 and 1.7 pixels a frame.
+SEEDS, SPEEDS = range(10, 15), (0.4, 1.0, 1.3, 2.0)
+STEPS = (
     {},
-    {"grain": 1.0},
-    {"init_scale": 2.0},
-    {"tolerance": 0.0, "max_steps": 10},
+    {"architecture": "least_squares", "precision": "float32"},
+    {"rate": 1e-3},
+    {"costate": "quasi_steady"},
     {"smoothness": 0.02},
-    SLOW,
-    STEADY,
-    {"precision": "float32"},
+    {"modify_input": False},
+    {"weights": "velocity", "rate": 1e-2},
+    {"mass_growth": 8.0},
+)
+SWAPS = (
+    {},
+    {"architecture": "paper", "rate": 1e-3, "precision": "auto"},
+    {"smoothness": 1.0},
+    {"modify_input": True},
+    *({"costate": name} for name in ("forward", "zero", "flipped", "receding_horizon")),
+    {"method": "exponential_euler"},
 )
 QUANTITIES = ("modulus", "loss", "intensity", "costate", "steps")
-HEADER = ["down", "right", "up", "left", "mean ‖v‖", "error, pixels"]
+HEADER = ["While learning", *report.HEADER]
 
 
-def run(out: Path, scene: of.TileScene, settings: dict) -> Results:
-    """Two laps of a scene. The settings are those of `PaperConfig`, and the scene's `grain`."""
-    config = of.PaperConfig(**{name: x for name, x in settings.items() if name != "grain"})
-    scene = replace(scene, grain=settings.get("grain", scene.grain))
-    changes = [f"{k}={x}" for k, x in settings.items() if x != getattr(of.PaperConfig, k, None)]
-    folder = out / ",".join([f"size={scene.size}", *changes])
-    source = Source.of(scene, 2 * scene.lap + 1)
-    return Study(of.PaperLearner(config=config), source, folder, resume=True).run(progress=True)
+def studied(out: Path, scene: of.TileScene, config: of.PaperConfig, checks: int = 1) -> Study:
+    """Three laps. The seed gives the first weights, the tile's texture and the unseen one."""
+    changes = [f"{k}={x}" for k, x in asdict(config).items() if x != getattr(of.PaperConfig, k)]
+    folder = out / ",".join([f"size={scene.size}", f"checks={checks}", *changes])
+    source = replace(Source.of(replace(scene, seed=config.seed)), checks=checks)
+    study = Study(of.PaperLearner(config=config), source, folder, resume=True)
+    study.run(progress=sys.stderr.isatty())
+    return study
 
 
-def scores(results: Results) -> list:
-    """The second lap: the angle on each leg, the frame's mean speed, and the error on the tile."""
-    means = (np.mean(results.by_leg(name)) for name in ("modulus", "endpoint_error"))
-    return [*(f"{x:.0f}°" for x in results.by_leg("angle")), *(f"{x:.2g}" for x in means)]
+def scores(study: Study) -> list[str]:
+    """The mean angle on the second lap, while learning, and then the frozen errors."""
+    results = study.results
+    return [f"{np.mean(results.by_leg('angle')):.1f}°", *report.cells(results.learned)]
 
 
 def label(settings: dict) -> str:
@@ -73,9 +85,9 @@ def publish(source: Path | io.BytesIO, name: str) -> None:
     picture.quantize(96, Image.Quantize.FASTOCTREE).save(IMAGES / name, optimize=True)
 
 
-def publish_figure1(results: Results, name: str) -> None:
+def publish_figure(figure: Figure, name: str) -> None:
     picture = io.BytesIO()
-    figures.figure1(results).savefig(picture, dpi=150)
+    figure.savefig(picture, dpi=150)
     publish(picture, name)
 
 
@@ -89,8 +101,68 @@ def recorded(folder: Path, scene: of.TileScene) -> Results:
     return Results({name: table[name] for name in table.dtype.names}, {}, scene)
 
 
+def worst(runs: Iterable[dict], speed: float) -> list[str]:
+    """Over the runs and the motions: the angle, and the end-point error as a share of the speed."""
+    runs = list(runs)
+    groups = ([run[x] for run in runs for x in names] for names in (DIRECTIONS, DIAGONALS))
+    largest = (np.max(group, axis=0) for group in groups)
+    still = max(run["still"].endpoint_error for run in runs)
+    return [*(f"{angle:.1f}° {error / speed:.2f}" for angle, error in largest), f"{still:.2f}"]
+
+
+def held_out(out: Path, scene: of.TileScene, checks: int) -> list[Study]:
+    """The recommended settings, on seeds and at speeds that played no part in choosing them."""
+    studies, seconds = [], []
+    for seed in SEEDS:
+        started = time.process_time()
+        studies.append(studied(out, scene, RECOMMENDED.replace(seed=seed), checks))
+        seconds.append(time.process_time() - started)
+    runs = [(x.learner, x.source.scene) for x in studies]
+    rows = [["Learned", x, *worst((of.frozen_errors(*run, x) for run in runs), x)] for x in SPEEDS]
+    untrained = (of.frozen_errors(of.PaperLearner(config=x.config), own) for x, own in runs)
+    rows.append(["Before learning", 1.0, *worst(untrained, 1.0)])
+    for name in ("zero flow", "Horn–Schunck"):
+        rows.append([name, 1.0, *worst((baseline_errors(own)[name] for _, own in runs), 1.0)])
+    print_table([f"{scene.size}², the worst", "Speed", "Lap", "Diagonals", "Still, pixels"], rows)
+    own, later = np.concatenate([x.results.forgetting() for x in studies]).swapaxes(0, 1)
+    print_table(
+        [f"Forgetting in the second lap, {checks} checks a side", "Angle", "End-point error"],
+        [
+            ["Largest ratio", *(later / own).max(axis=0)],
+            ["Largest rise", *(later - own).max(axis=0)],
+        ],
+    )
+    print(f"The longest run took {max(seconds):.0f} s of CPU, less anything that was resumed.\n")
+    return studies
+
+
+def small(out: Path) -> None:
+    held_out(out, SMALL, checks=SMALL.leg)
+
+
+def full(out: Path) -> None:
+    results = held_out(out, PAPER, checks=Source.checks)[0].results
+    publish_figure(figures.figure1(results), "case-study-recommended.png")
+    publish_figure(figures.forgetting(results), "case-study-forgetting.png")
+
+
+def steps(out: Path) -> None:
+    """From the paper's settings to the recommended ones. Each row keeps the changes above it."""
+    _, *configs = accumulate(STEPS, lambda x, y: x.replace(**y), initial=of.PaperConfig())
+    assert configs[-1] == RECOMMENDED
+    runs = (studied(out, SMALL, config.replace(seed=SEEDS[0])) for config in configs)
+    print_table(["Change", *HEADER], ([label(x), *scores(next(runs))] for x in STEPS))
+
+
+def swaps(out: Path) -> None:
+    """The recommended settings, with one part changed."""
+    base = RECOMMENDED.replace(seed=SEEDS[0])
+    rows = ([label(x), *scores(studied(out, SMALL, base.replace(**x)))] for x in SWAPS)
+    print_table(["Change", *HEADER], rows)
+
+
 def paper(out: Path) -> None:
-    command("paper", "--out", out / "paper")
+    command("paper", "--out", out / "paper", "--set", "units=mixed")
     results = recorded(out / "paper", PAPER)
     print_table(
         ["Quantity", "Second lap's mean", "Last frame", "Largest"],
@@ -99,13 +171,15 @@ def paper(out: Path) -> None:
             for x in QUANTITIES
         ),
     )
-    print(f"The first leg is learned to {results.by_leg('angle', lap=1)[0]:.0f}°.\n")
+    laps = ([lap, *results.by_leg("angle", lap)] for lap in (1, 2))
+    print_table(["Angle while learning, on lap", *DIRECTIONS], laps)
     publish(out / "paper" / "figure1.png", "case-study-frames.png")
     publish(out / "paper" / "figure2.png", "case-study-quantities.png")
 
 
 def sweep(out: Path) -> None:
-    command("sweep", "--out", out / "sweep", "--preset", "small", "--frames", 2 * SMALL.lap + 1)
+    options = ["--preset", "small", "--frames", 2 * SMALL.lap + 1, "--set", "units=mixed"]
+    command("sweep", "--out", out / "sweep", *options)
     runs = {
         x.parent.name: recorded(x.parent, SMALL) for x in sorted(out.glob(f"sweep/*/{METRICS}"))
     }
@@ -119,7 +193,7 @@ def sweep(out: Path) -> None:
 def divergence(out: Path) -> None:
     """Three laps at c = 10⁴, and equation 17 as printed."""
     for name, settings in {"c=1e4": {"c": 1e4}, "printed": {"reading": "printed"}}.items():
-        learner = of.PaperLearner(config=of.PaperConfig(**settings))
+        learner = of.PaperLearner(config=of.PaperConfig(units="mixed", **settings))
         study = Study(learner, Source.of(SMALL, 3 * SMALL.lap + 1), out / name, resume=True)
         try:
             print(f"{label(settings)}: {study.run(progress=True).summary()}\n")
@@ -127,29 +201,8 @@ def divergence(out: Path) -> None:
             print(f"{label(settings)}: {error}\n")
 
 
-def policies(out: Path) -> None:
-    for settings in (LIGHT, {}):
-        rows = ([name, *scores(run(out, SMALL, settings | {"costate": name}))] for name in POLICIES)
-        print(f"Changes: {label(settings)}\n")
-        print_table(["Costate", *HEADER], rows)
-
-
-def variations(out: Path) -> None:
-    rows = ([label(settings), *scores(run(out, SMALL, settings))] for settings in VARIATIONS)
-    print_table(["Changes", *HEADER], rows)
-
-
-def reproduction(out: Path) -> None:
-    """At the paper's size, where the forward costate needs a lower rate to stay steady."""
-    chosen = {"quasi-steady": LIGHT | {"costate": "quasi_steady"}, "forward": SLOW | {"rate": 4e-5}}
-    runs = {name: run(out, PAPER, settings) for name, settings in chosen.items()}
-    print_table(["Changes", *HEADER], ([label(chosen[k]), *scores(x)] for k, x in runs.items()))
-    for name, results in runs.items():
-        publish_figure1(results, f"case-study-{name}.png")
-
-
 if __name__ == "__main__":
-    parts = {x.__name__: x for x in (paper, sweep, divergence, policies, variations, reproduction)}
+    parts = {x.__name__: x for x in (small, full, steps, swaps, paper, sweep, divergence)}
     arguments = command_line(
         __doc__, parts, out=(Path, "out/case-study", "the folder for the runs")
     )

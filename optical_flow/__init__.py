@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from optical_flow.imaging.baselines import horn_schunck
     from optical_flow.learner.online import FlowConfig, FlowLearner
     from optical_flow.paper.config import PaperConfig
+    from optical_flow.paper.frozen import frozen_errors
     from optical_flow.paper.learner import CostateOverflow, PaperLearner
     from optical_flow.paper.tile import TileScene, tile_stream
 
@@ -37,6 +38,7 @@ _LAZY = {
     "PaperConfig": "paper.config",
     "PaperLearner": "paper.learner",
     "TileScene": "paper.tile",
+    "frozen_errors": "paper.frozen",
     "horn_schunck": "imaging.baselines",
     "tile_stream": "paper.tile",
 }
@@ -56,6 +58,7 @@ __all__ = [
     "direction_error",
     "endpoint_error",
     "flow_to_color",
+    "frozen_errors",
     "horn_schunck",
     "layered_stream",
     "read_flo",

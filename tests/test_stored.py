@@ -3,13 +3,18 @@
 import runpy
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from optical_flow.io.checkpoint import read_checkpoint
+from optical_flow.paper.experiment import figures, workers
+
 STORED = Path(__file__).with_name("stored")
-FORMATS = runpy.run_path(str(STORED / "write.py"))["FORMATS"]
+WRITE = runpy.run_path(str(STORED / "write.py"))
+FORMATS = WRITE["FORMATS"]
 
 
 @pytest.fixture
@@ -39,6 +44,23 @@ def test_a_stored_case_study_refuses_another_network_of_the_same_shapes(name, un
     module.write_text(module.read_text().replace("Tanh", "ReLU"))
     with pytest.raises(AssertionError, match="another flow network"):
         FORMATS[name][1]()
+
+
+def test_a_run_in_mixed_units_keeps_them_and_gives_them_to_the_rest_of_its_sweep(
+    unpack, monkeypatch
+):
+    monkeypatch.setattr(workers, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(figures, "save", lambda figure, path: None)
+    unpack("case-study-2")
+    options = f"{WRITE['STUDY']} {WRITE['OWN_NETWORK']}"
+    shutil.copytree("paper", "sweep/base")
+    for _ in range(2):  # the second reads what today's code stored
+        WRITE["command"](f"sweep {options} --out sweep --vary c=1000,500 --workers 1")
+        for run in ("base", "c=500"):
+            tensors, settings = read_checkpoint(f"sweep/{run}/checkpoint.safetensors")
+            assert (settings["study"], settings["units"]) == (3, "mixed")
+            assert not tensors["learner.seconds"]
+            assert tensors["frozen.6"].shape == (9, 2)
 
 
 def test_an_emptied_file_of_a_run_without_checksums_is_written_again(unpack):

@@ -63,6 +63,21 @@ def swap_integrators(path):
     figure.savefig(path, dpi=90)
 
 
+def learn_by_hamiltons_equations():
+    learner = of.PaperLearner(config=of.PaperConfig.recommended())
+    before = of.frozen_errors(learner, "small")
+    for frame in of.tile_stream("small"):
+        learner.step(frame.image)
+    print("\nThe paper's case study, from random weights and with no true flow")
+    print(f"  {'frozen, on a new texture':26}{'before':>16}{'after three laps':>20}")
+    for motion, after in of.frozen_errors(learner, "small").items():
+        if motion != "still":
+            first, last = (
+                f"{x.angle:.1f}° {x.endpoint_error:.2f} px" for x in (before[motion], after)
+            )
+            print(f"  {motion:26}{first:>16}{last:>20}")
+
+
 def learn_flow(path, frames=160):
     eager = of.FlowConfig(lesson_every=1)
     steps = {
@@ -100,5 +115,6 @@ if __name__ == "__main__":
     folder.mkdir(parents=True, exist_ok=True)
     derive_laws()
     swap_integrators(folder / "integrators.png")
+    learn_by_hamiltons_equations()
     learn_flow(folder / "flow.png")
     print(f"The pictures are {folder / 'integrators.png'} and {folder / 'flow.png'}")

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from tqdm import tqdm
 
 import optcontrol as oc
 from optical_flow.commands import terminal
@@ -35,13 +34,19 @@ Preset = Annotated[str, typer.Option(help="The tile stream: paper (256²) or sma
 Network = Annotated[
     str | None, typer.Option(metavar="MODULE:FACTORY", help="Makes the flow network F.")
 ]
-Method = Annotated[str, typer.Option(help="The state's integrator, or MODULE:FACTORY.")]
+Recommended = Annotated[
+    bool,
+    typer.Option("--recommended", help="Start from settings that learn flow, not the paper's."),
+]
+Method = Annotated[str | None, typer.Option(help="The state's integrator, or MODULE:FACTORY.")]
 Costate = Annotated[
-    str,
+    str | None,
     typer.Option(help="forward, flipped, quasi_steady, receding_horizon, zero or MODULE:FACTORY."),
 ]
-Weights = Annotated[str, typer.Option(help="inner, velocity or MODULE:FACTORY.")]
-Reading = Annotated[str, typer.Option(help="p·f is averaged over pixels, or summed as printed.")]
+Weights = Annotated[str | None, typer.Option(help="inner, velocity or MODULE:FACTORY.")]
+Reading = Annotated[
+    str | None, typer.Option(help="p·f is averaged over pixels, or summed as printed.")
+]
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help=f"Any of: {', '.join(TYPES)}."),
@@ -55,13 +60,14 @@ CudaGraph = Annotated[
 def paper(
     video: Video = None,
     out: terminal.Out = Path("out/paper"),
+    recommended: Recommended = False,
     preset: Preset = "paper",
     resize: terminal.Resize = None,
     frames: terminal.Frames = None,
-    reading: Reading = PaperConfig.reading,
-    method: Method = PaperConfig.method,
-    costate: Costate = PaperConfig.costate,
-    weights: Weights = PaperConfig.weights,
+    reading: Reading = None,
+    method: Method = None,
+    costate: Costate = None,
+    weights: Weights = None,
     network: Network = None,
     settings: Settings = None,
     device: terminal.Device = "auto",
@@ -71,8 +77,8 @@ def paper(
 ) -> None:
     """Run the case study of "Continual Learning through Hamilton Equations", with its figures."""
     with terminal.reported(out, lambda error: _kept(error, out)):
-        from optical_flow.paper.experiment import figures
-        from optical_flow.paper.experiment.study import FIGURE_1, FIGURE_2
+        from optical_flow.paper.experiment import figures, report
+        from optical_flow.paper.experiment.study import FIGURE_2
 
         if resume and overwrite:
             raise ValueError("Pass either --resume or --overwrite, not both.")
@@ -81,15 +87,21 @@ def paper(
                 f"{out} already holds results. Pass --resume or --overwrite, or another folder."
             )
         config = configured(
-            settings or (), reading=reading, method=method, costate=costate, weights=weights
+            settings or (),
+            recommended,
+            reading=reading,
+            method=method,
+            costate=costate,
+            weights=weights,
         )
         source = _source(video, preset, frames, resize, config)
-        results = _study(config, source, out, network, resume, device, cuda_graph).run(
-            progress=True
-        )
-        figures.save(figures.figure1(results), out / FIGURE_1)
+        study = _study(config, source, out, network, resume, device, cuda_graph)
+        results = study.run(progress=True)
+        _draw(study, out)
         figures.save(figures.figure2({"": {"": results}}), out / FIGURE_2)
-    typer.echo(results.summary())
+        assert results.learned is not None
+        typer.echo(report.frozen_table({"learned": results.learned}, source.test_scene))
+    typer.echo(_outcome(study, config))
     terminal.say(f"Wrote the figures and metrics of {source.frames} frames to {out}.")
 
 
@@ -102,13 +114,14 @@ def sweep(
             metavar="NAME=A,B,…", help="A column of the figure.", show_default=" ".join(GRID)
         ),
     ] = None,
+    recommended: Recommended = False,
     preset: Preset = "paper",
     resize: terminal.Resize = None,
     frames: terminal.Frames = None,
-    reading: Reading = PaperConfig.reading,
-    method: Method = PaperConfig.method,
-    costate: Costate = PaperConfig.costate,
-    weights: Weights = PaperConfig.weights,
+    reading: Reading = None,
+    method: Method = None,
+    costate: Costate = None,
+    weights: Weights = None,
     network: Network = None,
     settings: Settings = None,
     device: terminal.Device = "auto",
@@ -130,13 +143,18 @@ def sweep(
 ) -> None:
     """Run the case study with one setting varied at a time, and draw the paper's Figure 2."""
     with terminal.reported(out, lambda error: _kept(error, out)):
-        from optical_flow.paper.experiment import figures
-        from optical_flow.paper.experiment.study import FIGURE_1, FIGURE_2
+        from optical_flow.paper.experiment import figures, report
+        from optical_flow.paper.experiment.study import FIGURE_2
         from optical_flow.paper.experiment.sweep import run_studies
         from optical_flow.paper.experiment.workers import dask_workers, local_workers
 
         base = configured(
-            settings or (), reading=reading, method=method, costate=costate, weights=weights
+            settings or (),
+            recommended,
+            reading=reading,
+            method=method,
+            costate=costate,
+            weights=weights,
         )
         columns = varied(base, vary or GRID)
         names = {
@@ -155,22 +173,32 @@ def sweep(
         ) as pool:
             # Every run is checked before the first begins. Here its learner only holds the state.
             precision = "bfloat16" if all(x.device.bfloat16 for x in pool) else "float32"
-            studies = {
-                config: _study(_resolved(config, precision), source, out / name, network, resume)
-                for config, name in names.items()
-            }
+
+            def opened(config: PaperConfig, units: str) -> "Study":
+                settled = _resolved(config, precision).replace(units=units)
+                return _study(settled, source, out / names[config], network, resume)
+
+            studies = {config: opened(config, config.units) for config in names}
+            # A run that joins a stored sweep takes its units, so that the curves can be compared.
+            stored = {study.learner.config.units for study in studies.values()} - {base.units}
+            if stored and "units" not in columns:
+                studies = {config: opened(config, *stored) for config in names}
             with closing(run_studies([*studies.values()], pool, cuda_graph=cuda_graph)) as ended:
                 for study in ended:
                     assert study.folder is not None
-                    if study.results.pictures and not (study.folder / FIGURE_1).exists():
-                        figures.save(figures.figure1(study.results), study.folder / FIGURE_1)
-                    tqdm.write(f"{study.folder.name}: {study.failure or study.results.summary()}")
+                    study.score()
+                    _draw(study, study.folder)
         lines = {
             name: {text: studies[config].results for text, config in column.items()}
             for name, column in columns.items()
         }
         figures.save(figures.figure2(lines), out / FIGURE_2)
-        _write_runs(out / RUNS, {names[config]: study for config, study in studies.items()})
+        runs = {names[config]: study for config, study in studies.items()}
+        _write_runs(out / RUNS, runs)
+        learned = {name: errors for name, x in runs.items() if (errors := x.results.learned)}
+        typer.echo(report.frozen_table(learned, source.test_scene))
+    for config, study in studies.items():
+        typer.echo(f"{names[config]}: {_outcome(study, config)}")
     terminal.say(
         f"Wrote {out / FIGURE_2}, {RUNS} and a folder for each of the {len(studies)} runs."
     )
@@ -199,6 +227,23 @@ def _study(
     flow_network = parts.network(network, config.seed)
     learner = PaperLearner(flow_network, None, config, device, cuda_graph=cuda_graph)
     return Study(learner, source, folder, resume=resume, network=network)
+
+
+def _draw(study: "Study", folder: Path) -> None:
+    """The figures that a run has by itself. It removes them whenever it has new data."""
+    from optical_flow.paper.experiment import figures
+    from optical_flow.paper.experiment.study import FIGURE_1, FORGETTING
+
+    results = study.results
+    if results.pictures and not (folder / FIGURE_1).exists():
+        figures.save(figures.figure1(results), folder / FIGURE_1)
+    if results.scene and results.frozen and not (folder / FORGETTING).exists():
+        figures.save(figures.forgetting(results), folder / FORGETTING)
+
+
+def _outcome(study: "Study", asked: PaperConfig) -> str:
+    text, units = study.failure or study.results.summary(), study.learner.config.units
+    return text if units == asked.units else f"{text} It kept the stored units={units}."
 
 
 def _source(

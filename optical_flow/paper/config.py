@@ -1,7 +1,9 @@
 """The settings of the case study."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from optcontrol.arguments import unknown
 
@@ -12,9 +14,11 @@ _CHOICES = {
     "reading": ("averaged", "printed"),
     "input_method": ("gradient", "adam"),
     "precision": ("auto", "float32", "bfloat16"),
+    "units": ("seconds", "mixed"),
+    "architecture": ("paper", "least_squares"),
 }
 _POSITIVE = ("c", "dt", "rate", "input_rate", "init_scale")
-_NOT_NEGATIVE = ("lambda_der", "lambda_p", "smoothness", "tolerance")
+_NOT_NEGATIVE = ("lambda_der", "lambda_p", "smoothness", "tolerance", "mass_growth")
 _COUNTS = ("min_steps", "max_steps", "slow_after", "max_pixels")
 
 
@@ -60,6 +64,30 @@ class PaperConfig:
     """Of F's convolutions. "auto" is bfloat16 on hardware that has it, and otherwise float32."""
     max_pixels: int = 1920 * 1080
     """Larger frames are refused, since memory grows with the frame."""
+    units: str = "seconds"
+    """Of time: "seconds" throughout, or "mixed", with v, β̇ and β̈ per frame but f per second."""
+    architecture: str = "paper"
+    """F, unless one is given: the "paper"'s six layers, or "least_squares" on learned filters."""
+    mass_growth: float = 0.0
+    """With the weights' "velocity", the rate after t seconds is `rate` / (1 + mass_growth t)."""
+
+    @classmethod
+    def recommended(cls) -> "PaperConfig":
+        """Settings that learn a flow which holds on other textures, directions and speeds."""
+        return cls(
+            architecture="least_squares",
+            smoothness=0.02,
+            costate="quasi_steady",
+            modify_input=False,
+            weights="velocity",
+            rate=1e-2,
+            mass_growth=8.0,
+            precision="float32",
+        )
+
+    def replace(self, **changes: Any) -> "PaperConfig":
+        """A copy with some settings changed."""
+        return dataclasses.replace(self, **changes)
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -80,6 +108,11 @@ class PaperConfig:
             )
         if self.reading == "printed" and self.costate != "forward":
             raise ValueError(f"The printed reading needs the forward costate, not {self.costate}.")
+
+    @property
+    def interval(self) -> float:
+        """The time between two frames, in the unit of v, β̇ and β̈."""
+        return self.dt if self.units == "seconds" else 1.0
 
     @property
     def average(self) -> int:

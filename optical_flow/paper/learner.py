@@ -1,5 +1,6 @@
 """Algorithm 1 of "Continual Learning through Hamilton Equations"."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from optical_flow.paper.loss import Signal, differentiate, flow_loss
 from optical_flow.replay import Replay, has_graphs
 
 _HISTORY = "history"
+_SECONDS = "seconds"  # a state without this entry is in mixed units
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Quantities:
     """What the paper's Figure 2 follows, for one frame."""
 
     modulus: float
-    """The mean of ‖v‖ over the frame."""
+    """The mean of ‖v‖ over the frame, in pixels a frame."""
     loss: float
     """Equation 16, as a mean over the frame's pixels, before the frame was learned from."""
     intensity: float
@@ -51,8 +53,9 @@ class PaperLearner(HamiltonianLearner):
     """The `HamiltonianLearner` of the paper's case study, which takes one image at each step.
 
     `flow_network` maps (β, β̇) to the flow, both (1, 2, H, W), and `input_network` maps a frame to
-    β, both (1, 1, H, W). They default to the paper's F and G. With `cuda_graph`, each frame is
-    replayed as one CUDA graph, which needs a fixed number of inner steps.
+    β, both (1, 1, H, W). They default to the `config`'s F and the paper's G. Inside, time is in
+    the `config`'s units; a step returns pixels a frame. With `cuda_graph`, each frame is replayed
+    as one CUDA graph, which needs a fixed number of inner steps.
     """
 
     def __init__(
@@ -71,7 +74,7 @@ class PaperLearner(HamiltonianLearner):
             raise ValueError("init_scale is for the paper's F. Initialise your own network itself.")
         with seeded(config.seed):
             if flow_network is None:
-                flow_network = networks.flow_network(config.init_scale)
+                flow_network = parts.architecture(config)
             if input_network is None:
                 input_network = networks.input_network()
         self.bfloat16 = config.precision == "bfloat16" or (
@@ -79,7 +82,7 @@ class PaperLearner(HamiltonianLearner):
         )
         self.flow_network = flow_network
         model = networks.Relaxation(flow_network, config.c, self.bfloat16, channels_last)
-        self._g = networks.Modifier(input_network).to(self.device)
+        self._g = networks.Modifier(input_network, config.interval).to(self.device)
         modification = networks.FrameModification(
             self._g, config.lambda_p, parts.input_control(config)
         )
@@ -148,18 +151,30 @@ class PaperLearner(HamiltonianLearner):
         self._history: Tensor | None = None
         self._quantities = torch.full((5,), math.nan, device=self.device)
 
+    def evaluation_copy(self) -> "PaperLearner":
+        """A learner on a new stream, with copies of both networks in evaluation mode."""
+        flow, modify = (copy.deepcopy(x).eval() for x in (self.flow_network, self._g.network))
+        return PaperLearner(flow, modify, self.config.replace(init_scale=1.0), self.device)
+
     def state_dict(self) -> dict[str, Tensor]:
         """Everything that the next step depends on, the last two modified frames included."""
         history = {} if self._history is None else {_HISTORY: self._history.clone()}
-        return super().state_dict() | history
+        seconds = torch.tensor(self.config.units == "seconds", device=self.device)
+        return super().state_dict() | history | {_SECONDS: seconds}
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
-        """Continue from the `state_dict()` of a learner with the same networks and settings."""
+        """Continue from the `state_dict()` of a learner with the same networks and settings.
+
+        Weights have a meaning only in the units that they were learned in, so `config.units`
+        becomes the saved learner's.
+        """
         if _HISTORY in saved:
             self._start(saved[_HISTORY].to(self.device, copy=True))
         else:
             self.reset_state(saved["state.0"].to(self.device))
-        super().load_state_dict({name: x for name, x in saved.items() if name != _HISTORY})
+        super().load_state_dict({k: x for k, x in saved.items() if k not in (_HISTORY, _SECONDS)})
+        self.config = self.config.replace(units="seconds" if saved.get(_SECONDS) else "mixed")
+        self._g.interval = self.config.interval
 
     def _start(self, history: Tensor) -> None:
         _, _, height, width = history.shape
@@ -174,13 +189,17 @@ class PaperLearner(HamiltonianLearner):
             self._learn_from = Replay(self._learn_from, history[:1])
 
     def _advance(self, frame: Tensor, learn: bool) -> Tensor:
-        history = self._history
+        history, interval = self._history, self.config.interval
         assert history is not None
-        z = (frame, history) if self.config.modify_input else differentiate(frame, history)
+        z = (
+            (frame, history)
+            if self.config.modify_input
+            else differentiate(frame, history, interval)
+        )
         elapsed = self.duration
         output = super().step(z, dt=self.config.dt, learn=learn, check=False)
         assert output.loss is not None
-        flow, modified = output.prediction, output.input.b
+        flow, modified = output.prediction * interval, output.input.b
         costate = torch.full_like(output.loss, math.nan)
         if isinstance(output.costate, Tensor):
             costate = _mean_norm(output.costate) * getattr(self.costate, "average", 1)

@@ -1,7 +1,4 @@
-"""Equation 16, with central differences in space and backward differences in time.
-
-Flow is in pixels a frame, so the differences in time are not divided by the frame's duration.
-"""
+"""Equation 16, with central differences in space and backward differences in time."""
 
 from typing import NamedTuple
 
@@ -26,14 +23,14 @@ class Signal(NamedTuple):
     """b_xx, b_xy, b_yy."""
 
 
-def differentiate(frame: Tensor, history: Tensor) -> Signal:
-    """The signal at `frame`. `history` holds the frame before it, and then the one before that."""
+def differentiate(frame: Tensor, history: Tensor, interval: float = 1.0) -> Signal:
+    """The signal at `frame`. `history` holds the frames one and two `interval`s before it."""
     last, before_last = history.split(1)
-    b_t, gradient = frame - last, filters.gradient(frame)
+    b_t, gradient = (frame - last) / interval, filters.gradient(frame)
     right, left, below, above = filters.shifted(frame, filters.AXES, 1)
     b_xy = filters.gradient(gradient[:, :1])[:, 1:]
     hessian = torch.cat([right + left - 2 * frame, b_xy, below + above - 2 * frame], dim=1)
-    b_tt = b_t - (last - before_last)
+    b_tt = (b_t - (last - before_last) / interval) / interval
     return Signal(frame, b_t, b_tt, gradient, filters.gradient(b_t), hessian)
 
 

@@ -50,9 +50,9 @@ class Relaxation(nn.Module):
 class Modifier(nn.Module):
     """Step 1 of Algorithm 1: β = G(θ, b), and its differences with the βs that came before."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, interval: float) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.interval = network, interval
 
     def modify(self, frame: Tensor) -> Tensor:
         modified = self.network(frame)
@@ -61,7 +61,7 @@ class Modifier(nn.Module):
 
     def forward(self, z: tuple[Tensor, Tensor]) -> Signal:
         frame, history = z
-        return differentiate(self.modify(frame), history)
+        return differentiate(self.modify(frame), history, self.interval)
 
 
 class FrameModification(InputModification):

@@ -3,6 +3,7 @@
 import math
 import pkgutil
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ import optcontrol as oc
 from learning_laws import CostatePolicy, Transition, WeightControl
 from optcontrol.arguments import unknown
 from optical_flow.devices import seeded
+from optical_flow.paper import networks
 from optical_flow.paper.config import PIXELS, PaperConfig
+from optical_flow.paper.least_squares import LeastSquaresFlow
 
 # At the paper's cΔt the state keeps 1/51 of itself a frame, so a longer window adds nothing.
 _WINDOW = 2
@@ -29,6 +32,27 @@ class Zero:
 
     def update(self, memory: Memory, transition: Transition) -> tuple[tuple[Tensor, ...], Memory]:
         return tuple(map(torch.zeros_like, transition.end)), memory
+
+
+@dataclass(frozen=True)
+class GrowingMass:
+    """An adaptive weight velocity whose mass, after a time t, is 1 + growth t times its first.
+
+    The steps then shrink as 1/t, as in stochastic approximation, so that the weights settle on
+    what suits the whole stream, and do not follow its last few frames.
+    """
+
+    velocity: WeightControl
+    growth: float
+
+    def init(self, weights: Tensor) -> Memory:
+        return self.velocity.init(weights)
+
+    def update(
+        self, memory: Memory, weights: Tensor, gradient: Callable[[Tensor], Tensor], dt: float
+    ) -> tuple[Tensor, Memory]:
+        moved, memory = self.velocity.update(memory, weights, gradient, dt)
+        return torch.lerp(weights, moved, 1 / (1 + self.growth * memory["age"])), memory
 
 
 def _made_by(name: str, kind: type = object) -> Any:
@@ -49,6 +73,12 @@ def _made_by(name: str, kind: type = object) -> Any:
 def network(name: str | None, seed: int) -> nn.Module | None:
     with seeded(seed):
         return None if name is None else _made_by(name, nn.Module)
+
+
+def architecture(config: PaperConfig) -> nn.Module:
+    if config.architecture == "least_squares":
+        return LeastSquaresFlow(config.interval, config.init_scale)
+    return networks.flow_network(config.init_scale)
 
 
 def costate_policy(config: PaperConfig) -> CostatePolicy:
@@ -72,7 +102,7 @@ def weight_control(config: PaperConfig, pixels: int) -> WeightControl:
             tolerance=config.tolerance * (pixels / PIXELS) ** 2,
             slow_after=config.slow_after,
         ),
-        "velocity": lambda: _adam(config.rate, config.dt),
+        "velocity": lambda: _velocity(config),
     }
     return _chosen("weight control", config.weights, controls)
 
@@ -97,6 +127,11 @@ def integrator(config: PaperConfig) -> str | oc.Stepper:
             f"exponential_euler, or c below {limit * config.c / config.dt:.4g}."
         )
     return method
+
+
+def _velocity(config: PaperConfig) -> WeightControl:
+    velocity = _adam(config.rate, config.dt)
+    return GrowingMass(velocity, config.mass_growth) if config.mass_growth else velocity
 
 
 def _adam(rate: float, dt: float) -> WeightControl:

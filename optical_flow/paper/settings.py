@@ -10,13 +10,14 @@ from optical_flow.paper.config import PaperConfig
 TYPES = {field.name: field.type for field in fields(PaperConfig)}
 
 
-def configured(assignments: Iterable[str], **options: Any) -> PaperConfig:
-    """`options` are the settings that have options of their own."""
+def configured(assignments: Iterable[str], recommended: bool, **options: str | None) -> PaperConfig:
+    """`options` are the settings that have options of their own, or None if they are not given."""
+    given = {name: value for name, value in options.items() if value is not None}
     changes = {name: _value(name, text) for name, text in _pairs(assignments).items()}
-    for name in changes.keys() & options.keys():
-        if options[name] not in (changes[name], getattr(PaperConfig, name)):
+    for name in changes.keys() & given.keys():
+        if given[name] != changes[name]:
             raise ValueError(f"--{name} and --set {name} disagree. Give one of them.")
-    return PaperConfig(**options | changes)
+    return (PaperConfig.recommended() if recommended else PaperConfig()).replace(**given | changes)
 
 
 def varied(base: PaperConfig, assignments: Iterable[str]) -> dict[str, dict[str, PaperConfig]]:

@@ -1,6 +1,7 @@
 """The paper's stream: a tile that goes round a square on a black background."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,8 @@ from optcontrol.arguments import unknown
 from optical_flow.imaging.frames import Frame
 
 _FRAME_RATE = 20
-_DIRECTIONS = ((0, 1), (1, 0), (0, -1), (-1, 0))  # down, right, up, left
+DIRECTIONS = {"down": (0, 1), "right": (1, 0), "up": (0, -1), "left": (-1, 0)}
+"""The sides of a lap, in order."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class TileScene:
     @property
     def lap(self) -> int:
         """The frames in a lap."""
-        return len(_DIRECTIONS) * self.leg
+        return len(DIRECTIONS) * self.leg
 
     @property
     def frames(self) -> int:
@@ -53,7 +55,18 @@ PRESETS = {"paper": TileScene(), "small": TileScene(size=80, tile=47, leg=32)}
 
 def tile_stream(scene: TileScene | str = "paper") -> Iterator[Frame]:
     """The frames of a scene, or of the preset "paper" or "small". `valid` marks the tile."""
-    return _film(preset(scene) if isinstance(scene, str) else scene)
+    scene = preset(scene) if isinstance(scene, str) else scene
+    sides = [*DIRECTIONS.values()] * scene.laps
+    corner = (scene.size - scene.tile - scene.leg) // 2
+    steps = (sides[n // scene.leg] for n in range(scene.frames - 1))
+    return _film(scene, np.random.default_rng(scene.seed), (corner, corner), steps)
+
+
+def unseen_clip(scene: TileScene, velocity: tuple[float, float], pairs: int) -> list[Frame]:
+    """The scene's tile, with a texture that its stream never shows, moving to the middle."""
+    [rng] = np.random.default_rng(scene.seed).spawn(1)
+    x, y = ((scene.size - scene.tile) // 2 - pairs * step for step in velocity)
+    return list(_film(scene, rng, (x, y), [velocity] * pairs))
 
 
 def preset(name: str) -> TileScene:
@@ -62,20 +75,46 @@ def preset(name: str) -> TileScene:
     return PRESETS[name]
 
 
-def _film(scene: TileScene) -> Iterator[Frame]:
+def _film(
+    scene: TileScene,
+    rng: np.random.Generator,
+    corner: tuple[float, float],
+    steps: Iterable[tuple[float, float]],
+) -> Iterator[Frame]:
     from scipy.ndimage import gaussian_filter
 
-    noise = np.random.default_rng(scene.seed).standard_normal((scene.tile, scene.tile))
-    texture = gaussian_filter(noise, scene.grain, mode="wrap")
-    texture = np.rint(255 * (texture - texture.min()) / np.ptp(texture))
-    x = y = (scene.size - scene.tile - scene.leg) // 2
-    flow = valid = None
-    for n in range(scene.frames):
-        covered = np.s_[y : y + scene.tile, x : x + scene.tile]
-        image = np.zeros((scene.size, scene.size), np.uint8)
-        image[covered] = texture
-        yield Frame(image, n / _FRAME_RATE, flow, valid)
-        u, v = _DIRECTIONS[n // scene.leg % len(_DIRECTIONS)]
-        flow, valid = np.zeros((*image.shape, 2), np.float32), np.zeros(image.shape, bool)
-        flow[covered], valid[covered] = (u, v), True
+    texture = gaussian_filter(rng.standard_normal((scene.tile,) * 2), scene.grain, mode="wrap")
+    texture = 255 * (texture - texture.min()) / np.ptp(texture)
+    x, y = corner
+    image, covered = _draw(texture, x, y, scene.size)
+    yield Frame(image, 0.0, None, None)
+    for n, (u, v) in enumerate(steps, 1):
+        flow = np.zeros((*image.shape, 2), np.float32)
+        flow[covered], valid = (u, v), covered
         x, y = x + u, y + v
+        image, covered = _draw(texture, x, y, scene.size)
+        yield Frame(image, n / _FRAME_RATE, flow, valid)
+
+
+def _draw(texture: np.ndarray, x: float, y: float, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The frame with the tile's corner at (x, y), and the pixels that it covers by more than half.
+
+    Between pixels the texture is a cubic spline, and an edge pixel is lit by the share covered.
+    """
+    from scipy.ndimage import shift
+
+    side = len(texture)
+    if x % 1 or y % 1:
+        texture = shift(texture, (y % 1, x % 1), mode="grid-wrap").clip(0, 255)
+    top, left = math.floor(y), math.floor(x)
+    rows, columns = (np.arange(max(k, 0), min(k + side + 1, size)) for k in (top, left))
+    down, across = (
+        np.minimum(pixels - start + 1, start + side - pixels).clip(0, 1)
+        for pixels, start in ((rows, y), (columns, x))
+    )
+    share, shade = np.outer(down, across), texture[(rows - top) % side][:, (columns - left) % side]
+    image, covered = np.zeros((size, size), np.uint8), np.zeros((size, size), bool)
+    box = np.s_[max(top, 0) :, max(left, 0) :]
+    image[box][: len(rows), : len(columns)] = np.rint(share * shade)
+    covered[box][: len(rows), : len(columns)] = share > 0.5
+    return image, covered

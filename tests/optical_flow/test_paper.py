@@ -82,7 +82,8 @@ def test_the_tiles_truth_carries_each_frame_to_the_next():
         first = second
 
 
-def test_the_second_order_term_is_the_second_derivative_along_the_flow():
+@pytest.mark.parametrize("dt", [1.0, 0.05])
+def test_the_second_order_term_is_the_second_derivative_along_the_flow(dt):
     """The differences are exact for these polynomials, but for b_t's lag of half a frame."""
     x, y, t = sp.symbols("x y t")
     b = (x**2 + 3 * x * y - 2 * y**2 + 5 * x * t - 7 * y * t + 4 * t**2 + x - y) / 50
@@ -96,11 +97,12 @@ def test_the_second_order_term_is_the_second_derivative_along_the_flow():
         values = [sp.lambdify((x, y, t), q)(*grid, time) + 0 * grid[0] for q in expressions]
         return torch.tensor(np.array(values))[None]
 
-    z = loss.differentiate(sampled(b), torch.cat([sampled(b, time=-1), sampled(b, time=-2)]))
+    history = torch.cat([sampled(b, time=-dt), sampled(b, time=-2 * dt)])
+    z = loss.differentiate(sampled(b), history, dt)
     flow, inside = sampled(*v), np.s_[..., 1:-1, 1:-1]
     found = loss.second_order(flow, sampled(*v.diff(t)), filters.gradient(flow), z)
     torch.testing.assert_close(found[inside], sampled(along(along(b)))[inside])
-    lagged = sampled(along(b) - b.diff(t, 2) / 2)
+    lagged = sampled(along(b) - dt * b.diff(t, 2) / 2)
     torch.testing.assert_close(loss.first_order(flow, z)[inside], lagged[inside])
 
 
@@ -114,7 +116,7 @@ def one_frame(config):
     learner.load_state_dict(saved)
     learner.step(images(5)[-1])
     before, after = ({k: x.double() for k, x in d.items()} for d in (saved, learner.state_dict()))
-    z = loss.differentiate(after["history"][:1], before["history"])
+    z = loss.differentiate(after["history"][:1], before["history"], config.dt)
     inputs = torch.cat([z.b, z.b_t], dim=1)
     estimates = [
         nn.functional.conv2d(inputs, d["model.network.weight"], padding=1) for d in (before, after)
@@ -163,7 +165,7 @@ def test_the_learner_follows_algorithm_1_written_out():
     v, p = torch.zeros(2, 1, 2, 9, 11)
     for image in frames:
         b = as_tensor(image)
-        z = loss.differentiate(g(b), history)
+        z = loss.differentiate(g(b), history, config.dt)
         held = loss.Signal(*(x.detach() for x in z))
         inputs = torch.cat([held.b, held.b_t], dim=1)
         v = ((v + 50 * f(inputs)) / 51).detach().requires_grad_()
@@ -179,7 +181,7 @@ def test_the_learner_follows_algorithm_1_written_out():
         p, history = p - slope.detach() / 20, torch.cat([held.b, history[:1]])
 
         flow = learner.step(image)
-        np.testing.assert_allclose(flow, v.detach()[0].permute(1, 2, 0), atol=1e-5)
+        np.testing.assert_allclose(flow, v.detach()[0].permute(1, 2, 0) / 20, atol=1e-5)
     saved = learner.state_dict()
     torch.testing.assert_close(saved["modifier.network.weight"], g.weight, rtol=0, atol=1e-5)
     torch.testing.assert_close(saved["costate.0"], p, rtol=0, atol=1e-9)
@@ -258,6 +260,16 @@ def test_a_saved_learner_goes_on_exactly():
         np.testing.assert_array_equal(first.step(image), second.step(image))
 
 
+def test_a_state_without_its_units_goes_on_in_mixed_ones():
+    first = of.PaperLearner(layer(), config=EXACT.replace(units="mixed"), device="cpu")
+    second = of.PaperLearner(layer(), config=EXACT, device="cpu")
+    run(first, 4)
+    second.load_state_dict({k: x for k, x in first.state_dict().items() if k != "seconds"})
+    assert second.config == first.config
+    for image in images(6)[4:]:
+        np.testing.assert_array_equal(first.step(image), second.step(image))
+
+
 def test_a_frozen_step_keeps_the_weights_and_a_reset_takes_another_size():
     learner = of.PaperLearner(layer())
     run(learner, 4)
@@ -319,11 +331,16 @@ def test_horn_schunck_finds_a_translation(velocity):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"max_steps": 5}, {"costate": "quasi_steady", "weights": "velocity"}]
+    "config",
+    [
+        of.PaperConfig(max_steps=5),
+        of.PaperConfig(costate="quasi_steady", weights="velocity"),
+        of.PaperConfig.recommended(),
+    ],
 )
-def test_a_frame_stays_on_its_device(settings):
+def test_a_frame_stays_on_its_device(config):
     """The meta device raises on reading a value, on mixed devices and on data-dependent shapes."""
-    learner = of.PaperLearner(config=of.PaperConfig(**settings), device="meta")
+    learner = of.PaperLearner(config=config, device="meta")
     flows = [learner.step_on_device(image) for image in images(3)]
     assert flows[-1].is_meta
     assert flows[-1].shape == (20, 20, 2)

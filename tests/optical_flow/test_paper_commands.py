@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
 
 import matplotlib.image
 import numpy as np
@@ -13,6 +15,7 @@ from typer.testing import CliRunner
 
 import optical_flow as of
 from optical_flow.cli import app
+from optical_flow.io.checkpoint import read_checkpoint
 from optical_flow.paper.experiment import figures, workers
 from optical_flow.paper.experiment.results import Results
 from optical_flow.paper.experiment.source import Source
@@ -53,6 +56,7 @@ def folder(tmp_path, monkeypatch):
 def no_drawing(monkeypatch):
     monkeypatch.setattr(figures, "figure1", lambda results: None)
     monkeypatch.setattr(figures, "figure2", lambda columns: None)
+    monkeypatch.setattr(figures, "forgetting", lambda results: None)
     monkeypatch.setattr(figures, "save", lambda figure, path: None)
 
 
@@ -77,9 +81,13 @@ def assert_same_results(first, second):
 
 
 def test_paper_writes_both_figures_and_the_quantities(folder):
-    assert invoke("paper", "--preset", "small", "--frames", "3").exit_code == 0
+    result = invoke("paper", "--preset", "small", "--frames", "3")
+    assert result.exit_code == 0
+    title, _, learned, zero, classical, *_ = result.stdout.splitlines()
+    assert title.startswith("Frozen")
+    assert [x.split()[0] for x in (learned, zero, classical)] == ["learned", "zero", "Horn–Schunck"]
     out = folder / "out/paper"
-    for name in ("figure1.png", "figure2.png"):
+    for name in ("figure1.png", "figure2.png", "forgetting.png"):
         assert matplotlib.image.imread(out / name).std() > 0.05
     first, second = rows(out)
     assert (first["frame"], first["modulus"], first["endpoint_error"]) == ("1", "0", "1")
@@ -160,7 +168,11 @@ def test_the_printed_reading_stops_with_a_diagnosis(folder):
 def test_sweep_runs_each_of_the_papers_settings_once(folder, monkeypatch):
     monkeypatch.setattr(figures, "figure1", lambda results: figures.Figure((1, 1)))
     monkeypatch.setattr(workers, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    assert invoke("sweep", *SHORT, "--frames", "4", "--workers", "1").exit_code == 0
+    monkeypatch.setattr(figures, "forgetting", lambda results: figures.Figure((1, 1)))
+    result = invoke("sweep", *SHORT, "--frames", "4", "--workers", "1")
+    assert result.exit_code == 0
+    assert result.stdout.startswith("Frozen")
+    assert result.stdout.splitlines()[9].startswith("zero flow")
     out = folder / "out/sweep"
     losses = {run.name: rows(run)[-1]["loss"] for run in out.iterdir() if run.is_dir()}
     assert len(losses) == len(set(losses.values())) == 7
@@ -189,6 +201,17 @@ def test_sweep_runs_each_of_the_papers_settings_once(folder, monkeypatch):
 def test_bad_options_fail_in_one_line_and_write_nothing(arguments, message, folder):
     assert_fails(invoke(*arguments), message)
     assert not list(folder.rglob("*.safetensors"))
+
+
+@pytest.mark.usefixtures("no_drawing")
+def test_options_change_the_recommended_settings(folder):
+    options = ["--preset", "small", "--frames", "10", "--costate", "forward", "--set", "c=500"]
+    assert invoke("paper", "--recommended", *options).exit_code == 0
+    _, settings = read_checkpoint("out/paper/checkpoint.safetensors")
+    expected = of.PaperConfig.recommended().replace(costate="forward", c=500)
+    assert asdict(expected).items() <= settings.items()
+    frozen = Path("out/paper/frozen.csv").read_text().splitlines()
+    assert [row["frame"] for row in csv.DictReader(frozen)] == 4 * ["8"] + 9 * ["9"]
 
 
 def test_legs_are_scored_from_20_frames_after_each_turn():

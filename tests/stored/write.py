@@ -9,7 +9,7 @@ script with the release that introduces it first on the path:
     PYTHONPATH=<that release's checkout> python tests/stored/write.py NAME
 
 An archive is never written again, since it stands for the files that users have. Commit 7171853
-wrote all but `case-study-2` and `run-2-checkpoint-2`.
+wrote all but `case-study-2`, `case-study-3` and `run-2-checkpoint-2`.
 """
 
 import contextlib
@@ -41,6 +41,7 @@ def small():
 """
 STUDY = "clip.tif --set precision=float32 --set max_steps=5"
 OWN_NETWORK = "--set rate=0.01 --network stored_network:small"
+RECOMMENDED = "paper --recommended --preset small --frames 160 --out paper"
 RUN = "run clip.tif --out run --weights weights.safetensors --occlusion"
 
 
@@ -161,6 +162,26 @@ def continue_case_study():
     }
 
 
+def write_recommended_study():
+    """A run that Ctrl-C stops after its first measure of forgetting."""
+    calls = itertools.count(1)
+
+    def interrupt(module, inputs, output):
+        if type(module).__name__ == "LeastSquaresFlow" and module.training and next(calls) == 9:
+            signal.raise_signal(signal.SIGINT)
+
+    with nn.modules.module.register_module_forward_hook(interrupt):
+        command(RECOMMENDED, status=130)
+    assert len(columns("paper", "frame")["frame"]) == 9
+
+
+def continue_recommended_study():
+    command(f"{RECOMMENDED} --resume")
+    frozen = np.genfromtxt("paper/frozen.csv", delimiter=",", names=True)
+    found = columns("paper", "modulus", "loss") | {"frozen": frozen["endpoint_error"]}
+    return {name: column[:12] for name, column in found.items()}  # rounding grows later
+
+
 def write_case_study_settings():
     """Of a run with the paper's own network, whose weights are too large to keep."""
     write_clip(2, (16, 12))
@@ -213,6 +234,7 @@ FORMATS = {
     "law-optimizer-1": (write_law_optimizer, continue_law_optimizer, 1e-9),
     "case-study-1": (write_case_study, continue_case_study, 1e-3),
     "case-study-2": (write_case_study, continue_case_study, 1e-3),
+    "case-study-3": (write_recommended_study, continue_recommended_study, 1e-3),
     "case-study-settings-1": (write_case_study_settings, continue_case_study_settings, 0),
     "run-1-flow-learner-2": (write_run, continue_run, 1e-3),
     "run-2-checkpoint-2": (write_run, continue_run, 1e-3),

@@ -1,4 +1,4 @@
-"""The paper's two figures."""
+"""The paper's two figures, and one of forgetting."""
 
 import io
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from optical_flow.imaging.fields import flow_to_color
 from optical_flow.io.atomic import write_atomically
 from optical_flow.paper.experiment.results import Results
+from optical_flow.paper.tile import DIRECTIONS
 
 _PICTURES = {
     "modified": "modified frame",
@@ -22,8 +23,9 @@ _CURVES = {
     "loss": "loss ℓ",
     "intensity": "largest β",
     "costate": "mean ‖p‖",
-    "angle": "angle on the tile, degrees",
+    "angle": "angle while learning, degrees",
 }
+_FROZEN = {"angle, degrees": 90.0, "end-point error, pixels": 1.0}  # and what zero flow scores
 
 
 def figure1(results: Results) -> Figure:
@@ -76,6 +78,26 @@ def figure2(columns: Mapping[str, Mapping[str, Results]]) -> Figure:
         axes.set_ylabel(_CURVES[name], fontsize="small")
         if scene and name in ("modulus", "loss") and axes.get_ylim()[1] > 3:  # a run has diverged
             axes.set_yscale("log", nonpositive="mask")
+    return figure
+
+
+def forgetting(results: Results) -> Figure:
+    """Each direction's frozen error as the laps go on. It is shaded while that one is learned."""
+    assert results.scene is not None
+    frames, leg = sorted(results.frozen), results.scene.leg
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    grid = figure.subplots(2, sharex=True)
+    for column, (axes, label) in enumerate(zip(grid, _FROZEN, strict=True)):
+        for side, name in enumerate(DIRECTIONS):
+            errors = [results.frozen[frame][name][column] for frame in frames]
+            axes.plot(frames, errors, ".-", color=f"C{side}", label=name)
+            for start in range(side * leg, frames[-1], results.scene.lap):
+                axes.axvspan(start, start + leg, color=f"C{side}", alpha=0.1, linewidth=0)
+        axes.axhline(_FROZEN[label], color="black", linestyle="--", label="zero flow")
+        axes.set(ylabel=label, yscale="log", xlim=(0, frames[-1] + 1))
+    grid[0].set_title("Frozen, on an unseen texture")
+    grid[1].set_xlabel("frames learned from; the shade is the direction that they show")
+    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside right center")
     return figure
 
 

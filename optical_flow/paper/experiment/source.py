@@ -1,6 +1,7 @@
 """What a run of the case study watches: the tile, or a video."""
 
 import hashlib
+import math
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 from optical_flow.imaging.frames import Frame
 from optical_flow.io import read_video
-from optical_flow.paper.tile import TileScene, tile_stream
+from optical_flow.paper.tile import PRESETS, TileScene, tile_stream
 
 _SHOWN = 8  # the columns of Figure 1
 
@@ -24,6 +25,8 @@ class Source:
     size: tuple[int, int] | None = None
     digest: str | None = None
     """Of a video's frames."""
+    checks: int = 4
+    """How often forgetting is measured on each side of the square."""
 
     def __post_init__(self) -> None:
         if self.frames < 2:
@@ -64,6 +67,18 @@ class Source:
         if self.scene and self.frames >= 2 * self.scene.lap:
             start = length = self.scene.lap
         return {start + (2 * k + 1) * length // (2 * _SHOWN) for k in range(_SHOWN)}
+
+    def checked(self) -> set[int]:
+        """The frames after which forgetting is measured. The last of each side is among them."""
+        if self.scene is None:
+            return set()
+        leg, sides = self.scene.leg, math.ceil(self.frames / self.scene.leg)
+        return {math.ceil(k * leg / self.checks) for k in range(1, sides * self.checks + 1)}
+
+    @property
+    def test_scene(self) -> TileScene:
+        """The tile on which the learner is scored. A video has no truth, so it takes a preset."""
+        return self.scene or PRESETS["small"]
 
     def settings(self) -> dict[str, Any]:
         """What tells this source from another, wherever its file lies."""
