@@ -220,6 +220,7 @@ def paper(device: torch.device, sizes: Sizes) -> Rows:
     published = of.PaperConfig()
     for case, config in {
         "five inner steps": replace(published, max_steps=published.min_steps),
+        "recommended": of.PaperConfig.recommended(),
     }.items():
         expected = first_flows(config, CPU, False)
         yield from eager_and_graph(case, device, partial(measure, config, expected))
