@@ -52,7 +52,13 @@ def guard():
     return verdict(mean.max() < 1.05, "under 5% more time in the geometric mean")
 
 
-WITH_SWITCHES = {"Epidemic with a lockdown", "Cruise control", "Two-link arm", "Catchment"}
+WITH_SWITCHES = {
+    "Ring road",
+    "Epidemic with a lockdown",
+    "Cruise control",
+    "Two-link arm",
+    "Catchment",
+}
 
 
 def bound(function, args):

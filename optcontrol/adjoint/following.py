@@ -64,7 +64,7 @@ def run_on_torch(drive: Drive, problem: Problem) -> Run:
         return _Crowds(stepper, survey, given) if switches else stepper
 
     def follow(dynamics: Dynamics, plan: Plan) -> TorchSwitches:
-        return TorchSwitches(survey, dynamics, plan.slides, problem.settings.rtol)
+        return TorchSwitches(survey, dynamics, plan.slides)
 
     draws, run = RandomState(y.device), None
     while run is None:

@@ -7,8 +7,8 @@ is added as a term whose value is zero.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,6 +21,18 @@ from optcontrol.integrate.output.dense import DenseOutput
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.integrate.state import EVENT, FINISHED
+from optcontrol.nonsmooth.functions import GraphFunction
+from optcontrol.nonsmooth.modes import jumps_of
+
+
+class _Occurrences(NamedTuple):
+    event: int
+    number: int
+    records: np.ndarray
+    t: np.ndarray
+    y: Tensor
+    rows: np.ndarray
+    """Which rows have it."""
 
 
 class MovingTimes:
@@ -103,12 +115,45 @@ class MovingTimes:
         return torch.stack([self._moved(s, y, self._shift(t), rows) for s, y, t, rows in moved])
 
     def _moved_events(self, run: Run) -> Run:
-        """An event moves by δt = −δg / (dg/dt). One of each row is taken at a time."""
+        """An event moves by δt = −δg / (dg/dt), or with the reset that has set it off."""
         assert run.events is not None
         require_reverse_mode(run.y)
-        ops, problem, (rows, scalars, vectors) = self._layout.ops, self._problem, run.events
-        times, states = ops.precise(scalars[:, 1]), vectors[:, 0].clone()
-        t_final, y_final, start = run.t.clone(), run.y.clone(), problem.model.y0.detach()
+        ops, kinds, (rows, scalars, vectors) = (
+            self._layout.ops,
+            self._problem.plan.events,
+            run.events,
+        )
+        shifts, set_off = ops.precise(np.zeros((len(rows), 1))), np.zeros(len(rows), bool)
+        groups = list(self._one_of_each_row(run))
+        for k, _, index, t, y, chosen in groups:
+            shift, own = self._event_shift(k, t, y, chosen)
+            shifts[index], set_off[index] = shift[rows[index]], ~ops.to_numpy(own)[rows[index]]
+        if not shifts.requires_grad:
+            return run
+        for before, i in itertools.pairwise(
+            np.argsort(rows, kind="stable") if set_off.any() else ()
+        ):
+            if set_off[i] and (rows[i], scalars[i, 1]) == (rows[before], scalars[before, 1]):
+                shifts[i] = shifts[before]
+
+        times, states = ops.precise(scalars[:, 1]) + shifts[:, 0], vectors[:, 0].clone()
+        t_final, y_final = run.t.clone(), run.y.clone()
+        for k, occurrence, index, t, y, chosen in groups:
+            shift = shifts.new_zeros(len(t), 1)
+            shift[rows[index]] = shifts[index]
+            states[index] = self._moved(t, y, shift, chosen)[rows[index]]
+            if occurrence == kinds[k].terminal:
+                ended = index[run.status[rows[index]] == EVENT]
+                t_final[rows[ended]] = times[ended]
+                if not kinds[k].resets:  # or the loop has moved it already
+                    y_final[rows[ended]] = states[ended]
+        events = run.events._replace(vectors=states[:, None])
+        return run._replace(t=t_final, y=y_final, events=events, event_times=times)
+
+    def _one_of_each_row(self, run: Run) -> Iterator[_Occurrences]:
+        """A row that has none stands at its start."""
+        assert run.events is not None
+        problem, (rows, scalars, vectors) = self._problem, run.events
         for k, kind in enumerate(problem.plan.events):
             pending = np.flatnonzero((scalars[:, 0] == k) & (not kind.timed))
             for occurrence in itertools.count(1):
@@ -116,40 +161,44 @@ class MovingTimes:
                     break
                 present, first = np.unique(rows[pending], return_index=True)
                 index, pending = pending[first], np.delete(pending, first)
-                t = np.broadcast_to(problem.settings.t0, len(y_final)).copy()
-                y = start.reshape(y_final.shape).clone()
+                t = np.broadcast_to(problem.settings.t0, len(run.y)).copy()
+                y = problem.model.y0.detach().reshape(run.y.shape).clone()
                 t[present], y[present] = scalars[index, 1], vectors[index, 0]
-                chosen = np.isin(np.arange(len(t)), present)
-                shift = self._event_shift(k, t, y, chosen)
-                if shift is None:
-                    break
-                times[index] += shift[present, 0]
-                states[index] = self._moved(t, y, shift, chosen)[present]
-                if occurrence == kind.terminal:
-                    ended = index[run.status[present] == EVENT]
-                    t_final[rows[ended]] = times[ended]
-                    if not kind.resets:  # or the loop has moved it already
-                        y_final[rows[ended]] = states[ended]
-        events = run.events._replace(vectors=states[:, None])
-        return run._replace(t=t_final, y=y_final, events=events, event_times=times)
+                yield _Occurrences(k, occurrence, index, t, y, np.isin(np.arange(len(t)), present))
 
-    def _event_shift(self, k: int, t: np.ndarray, y: Tensor, rows: np.ndarray) -> Tensor | None:
-        """δt, or None if no gradient reaches the event."""
-        ops, event = self._layout.ops, cast(Callable[..., Tensor], self._events[k])
-        value = event(*self._arguments(t, y, True))
-        if not (y.requires_grad or getattr(value, "requires_grad", False)):
-            return None
+    def _event_shift(
+        self, k: int, t: np.ndarray, y: Tensor, rows: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
+        """δt, and whether g has come to zero by itself, or by a switch in it."""
+        ops, event, settings = self._layout.ops, self._events[k], self._problem.settings
+        brief = np.broadcast_to((settings.t1 - settings.t0) * ops.epsilon**0.5, len(t)).copy()
         with torch.no_grad():
             slope = self._slope(t, y)
-        ahead = ops.precise(np.zeros(len(t))).requires_grad_()
-        later = event(
-            *self._arguments(
-                ops.precise(t) + ahead, y.detach() + slope * ops.array(ahead)[:, None], True
+        at = self._arguments(t, y, True)
+
+        def of(g: Callable[..., Tensor], rows: Tensor) -> tuple[Tensor, Tensor]:
+            """δt for a level of g, and whether g is at zero."""
+            ahead = ops.precise(np.zeros(len(t))).requires_grad_()
+            moved = y.detach() + slope * ops.array(ahead)[:, None]
+            value = torch.as_tensor(g(*at)).reshape(-1)
+            later = torch.as_tensor(g(*self._arguments(ops.precise(t) + ahead, moved, True)))
+            rate = torch.zeros_like(ahead)
+            if later.requires_grad:
+                (rate,) = torch.autograd.grad(later.sum(), ahead, materialize_grads=True)
+            elif y.requires_grad and not isinstance(g, GraphFunction):
+                raise ValueError("An event's gradient needs a function that autograd can follow.")
+            rows = rows & (rate != 0)
+            change = torch.where(rows, value - value.detach(), 0.0)
+            return -change / torch.where(rows, rate, 1.0), abs(value) <= 100 * abs(
+                rate * ops.precise(brief)
             )
-        )
-        if not later.requires_grad:
-            raise ValueError("An event's gradient needs a function that autograd can follow.")
-        (rate,) = torch.autograd.grad(later.sum(), ahead, materialize_grads=True)
+
         chosen = ops.array(rows, torch.bool)
-        change = torch.where(chosen, (value - value.detach()).reshape(-1), 0.0)
-        return (-change / torch.where(chosen, rate, 1.0))[:, None]
+        shift, own = of(cast(Callable[..., Tensor], event), chosen)
+        shift = torch.where(own, shift, 0.0)
+        earlier = self._arguments(t - brief, y - ops.array(brief)[:, None] * slope, True)
+        for argument, mode in reversed(jumps_of(event) if isinstance(event, GraphFunction) else ()):
+            jumped = chosen & ~own & torch.as_tensor(mode(*at) != mode(*earlier)).reshape(-1)
+            shift = torch.where(jumped, of(cast(Callable[..., Tensor], argument), jumped)[0], shift)
+            own = own | jumped
+        return shift[:, None], own

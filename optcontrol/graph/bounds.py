@@ -56,8 +56,7 @@ class Bounds:
         if not moving:
             fixed = with_arguments(node, [x.low for x in args])
             return Interval(fixed, fixed)
-        scales = len(moving) == 1 and (node.op == "mul" or (node.op == "div" and args[1].is_point))
-        if self._linear.issuperset(moving) and (node.op in _LINEAR or scales):
+        if self._linear.issuperset(moving) and is_linear(node, moving):
             self._linear.add(node)
             if self._path and (node.op == "sum" or (len(moving) > 1 and node.op != "concat")):
                 return self._sampled(node)
@@ -68,6 +67,12 @@ class Bounds:
         if rule := OPERATIONS[node.op].bounds:
             return rule(*args)
         return _at_corners(node.op, args)
+
+
+def is_linear(node: Node, moving: Sequence[Node]) -> bool:
+    """In those of its arguments that move."""
+    scales = node.op == "mul" or (node.op == "div" and node.args[1] not in moving)
+    return node.op in _LINEAR or (scales and len(moving) == 1)
 
 
 def _at_corners(op: str, args: list[Interval]) -> Interval:

@@ -12,7 +12,6 @@ from optcontrol.integrate.events.resets import Outcome, Resets
 from optcontrol.integrate.events.search import EventSearch
 from optcontrol.integrate.recorder import Recorder
 from optcontrol.integrate.state import (
-    EVENT,
     FINISHED,
     NOT_FINITE_AT_START,
     POLE,
@@ -131,14 +130,14 @@ class Loop:
         untouched, over = running & (progress.evaluations == 0), t == self.settings.t1
         self.recorder.record_point(untouched, t, y)
         output = self.recorder.record_state(running, progress.output, t, y)
-        y = self._at_given_times(untouched & ops.invert(over), segment, t, y)
+        started = self._at_given_times(untouched & ops.invert(over), segment, progress)
+        y, ended = started.y, ops.where(over, FINISHED, started.status)
         modes = self.crossings.restart(t, y) if self.crossings else ()
         memory = self.stepper.start(self.f, t, y)
-        started = progress._replace(y=y)
         started = self.tolerance.start(started) if self.tolerance else started
         slope = partial(self.stepper.slope, self.f, t, y, memory)
         started = self.controller.start(started, segment.end, slope)
-        status = ops.where(over, FINISHED, started.status)
+        status = ops.where(ended == RUNNING, started.status, ended)
         if self.plan.check:
             status = ops.where(ops.finite(y), status, NOT_FINITE_AT_START)
         evaluations = progress.evaluations + self.context.calls.take()
@@ -169,7 +168,9 @@ class Loop:
         advance = partial(self.stepper.resume, self.f, before.t, before.y, memory=memory)
         step = advance(ops.like_state(ops.where(active, attempt.h, 0.0)))
         sound = step.success & ops.finite(step.y) if self.plan.check else True
-        if self.tolerance and step.error is not None:  # it is read twice
+        if (
+            self.tolerance or self.guard or self.crossings
+        ) and step.error is not None:  # read again
             step = step._replace(error=step.local_error())
         verdict = self.controller.judge(before, attempt, step, sound)
         slope = partial(self.stepper.slope, self.f, before.t, before.y, memory)
@@ -260,13 +261,13 @@ class Loop:
             path = path._replace(
                 t_new=crossing.t, y_new=crossing.y, last=ops.minimum(crossing.share, 1.0)
             )
-        end = Outcome(path.t_new, path.y_new, path.y_new, progress.occurrences)
+        end = self.resets.outcome(path.t_new, path.y_new, progress.occurrences)
         if self.events:
             end = self.events(path, progress, self.timeline.last_terms(progress))
             crossed = crossed & (end.share > 1)
         t, reset = end.t, end.reset > 0 if self.resets else False
         status = ops.where(t == self.settings.t1, FINISHED, progress.status)
-        status = ops.where(end.ended > 0, EVENT, status)
+        status = ops.where(end.ended != 0, end.ended, status)
         progress = progress._replace(status=status, occurrences=end.occurrences)
 
         no_time = abs(t - path.t) <= 4 * TIME_ROUNDING * ops.maximum(abs(t), abs(path.h))
@@ -284,7 +285,7 @@ class Loop:
             progress = self._after_cut(progress, path, end, crossed, reset)
         after = Carry(progress._replace(t=t, y=end.y), path.step.memory, carry.modes)
         landed = self.plan.has_segments and lands & (t == aim) & (t != self.settings.t1)
-        going_on = path.rows & ops.invert(end.ended > 0)
+        going_on = path.rows & (end.ended == 0)
 
         def restart() -> Carry:
             marks = crossing and crossing.marks
@@ -319,33 +320,30 @@ class Loop:
     ) -> Carry:
         """Go on past a switch, a reset or a breakpoint, where the stepper's memory fails."""
         ops, crossings, (progress, _, modes) = self.ops, self.crossings, carry
-        t, y, status, index = progress.t, progress.y, progress.status, progress.segment
+        t, y, status = progress.t, progress.y, progress.status
         if crossings and marks is not None:
             cross = partial(crossings.cross, t, y, marks, progress.steps == 0)
             y, modes, sticks = ops.when(crossed, cross, (y, modes, ZERO))
             if not self.plan.slides:
                 status = ops.where((sticks > 0) & (status >= RUNNING), SLIDES, status)
+        progress = progress._replace(y=y, status=status, clear=0.0)
         if self.plan.has_segments:
-            index = ops.where(landed, index + self.timeline.direction, index)
+            index = ops.where(landed, progress.segment + self.timeline.direction, progress.segment)
             self.timeline.enter(self.context, segment := self.timeline[index], h)
-            y = self._at_given_times(landed, segment, t, y)
+            progress = self._at_given_times(landed, segment, progress._replace(segment=index))
             reset = reset | (landed & bool(segment.terms or segment.due))
         if crossings:
-            modes = crossings.use(ops.when(reset, partial(crossings.restart, t, y), modes))
-        progress = progress._replace(y=y, status=status, segment=index, clear=0.0)
-        return Carry(progress, self.stepper.start(self.f, t, y), modes)
+            modes = crossings.use(ops.when(reset, partial(crossings.restart, t, progress.y), modes))
+        return Carry(progress, self.stepper.start(self.f, t, progress.y), modes)
 
-    def _at_given_times(self, entering: Mask, segment: Segment, t: Scalar, y: Vector) -> Vector:
-        """The state after the events that are due as these rows enter a segment."""
-
-        def happen(k: int, rows: Mask, y: Vector) -> Vector:
-            self.ports.events.write(rows, [float(k), t], [y])
-            if not self.plan.events[k].resets:
-                return y
-            self.recorder.record_point(rows, t, y := self.resets.at_time(k, t, y))
-            return y
-
-        for k, due in zip(self.timeline.timed, segment.due, strict=True):
-            rows = entering & (t == due)
-            y = self.ops.when(rows, partial(happen, k, rows, y), y)
-        return y
+    def _at_given_times(self, entering: Mask, segment: Segment, progress: Progress) -> Progress:
+        """After the events that are due as these rows enter a segment."""
+        if not segment.due:
+            return progress
+        times = zip(self.timeline.timed, segment.due, strict=True)
+        end = self.events.at_given_times(
+            {k: entering & (progress.t == t) for k, t in times}, progress
+        )
+        self.recorder.record_point(end.reset > 0, end.t, end.y)
+        status = self.ops.where(end.ended != 0, end.ended, progress.status)
+        return progress._replace(y=end.y, status=status, occurrences=end.occurrences)

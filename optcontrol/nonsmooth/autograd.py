@@ -22,6 +22,9 @@ class Autograd:
             value = torch.where(marks > 0, value, 0.0).sum(-1, keepdim=True)
         return FirstOrder.apply(value)
 
+    def no_delay(self, y: Any) -> float:
+        return 0.0
+
     def speed(self, g: Any, at: tuple[Any, ...], slope: Any) -> Any:
         ops, (t, y, terms) = self._ops, at
         ahead = ops.precise(torch.zeros_like(y[..., :1])).requires_grad_()
@@ -35,7 +38,7 @@ class Autograd:
 
     def reset(self, function: Any, at: tuple[Any, ...], delay: Any) -> Tensor:
         t, y, terms = at
-        return function(t if delay is None else t + delay, y, terms)
+        return function(t + delay, y, terms)
 
 
 class FirstOrder(torch.autograd.Function):

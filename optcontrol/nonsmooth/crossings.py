@@ -15,7 +15,7 @@ from optcontrol.systems.dynamics import Dynamics, SignalTerms
 Modes: TypeAlias = tuple[Vector, ...]
 """Each switch's mode and, if motion may slide, the mode across the surface that it slides on."""
 
-_NOISE = 0.5  # of the tolerance: a state that stays this near to a surface does not cross it
+_TOGETHER = 2.0**-32  # of a step: far enough to pass every spelling of one surface
 _MOST_RELEASES = 8.0
 
 
@@ -31,8 +31,8 @@ class Switches(ABC):
     arguments: Function
     """Gives the vector of what is compared or rounded, with its derivatives."""
     may_stick: bool
-    rounding = 0.0
-    """The share of the `noise` that is never looked into, where each look is dear."""
+    dear = False
+    """Each look at the margins costs so much that their rounding is never looked into."""
     bounded = False
     """Whether `may_cross` and `may_hide` have bounds, which leave out the shares of sliding."""
 
@@ -98,17 +98,20 @@ class Crossings:
 
     def first(self, path: Path, soonest: Scalar) -> Crossing:
         """It is placed no earlier than the share `soonest`."""
-        f, ops, switches, terms = self._f, self._f.ops, self.switches, self._f.context.terms
+        ops, switches, terms = self._f.ops, self.switches, self._f.context.terms
         none = Crossing(NO_ROOT, path.t_new, path.y_new, ops.zeros_like(switches.modes[0]), ZERO)
 
         def search() -> Crossing:
             curve, poor = path.with_any_polynomial(self._order)
             with ops.unrecorded():
                 start = switches.margins(path.t, path.y, terms)
-                size = abs(start) + abs(switches.margins(path.t_new, path.y_new, terms))
-                noise = switches.noise(path.t, path.y, terms, _NOISE * f.scale(path.y, path.y))
+                size = abs(start) + abs(end := switches.margins(path.t_new, path.y_new, terms))
+                noise = switches.noise(path.t, path.y, terms, 0.5 * path.noise())
                 past = ops.where(size > noise, 0.0, noise) + self._overshoot(start)
-                band = (past + switches.rounding * noise if switches.rounding else past) + ops.tiny
+                band = past + ops.tiny
+                if switches.may_stick:
+                    rounding = switches.noise(path.t, path.y, terms, 8 * ops.epsilon * abs(path.y))
+                    band = band + rounding if switches.dear else band
                 weights = 1 / (size + band)
 
                 def least(margins: Vector) -> Scalar:
@@ -137,10 +140,18 @@ class Crossings:
 
             def crossing() -> Crossing:
                 share = ops.clip(root, soonest, 1.0)
-                t, y = curve.point(share)
                 with ops.unrecorded():
-                    crossed = switches.margins(t, y, terms) + band < 0
-                marks = ops.where(crossed, ops.where(past > 0, 0.5, 1 + none.marks), 0.0)
+                    left = switches.margins(*curve.point(share), terms) + band
+                    if switches.may_stick:
+                        also = (left >= 0) & (left <= 2 * rounding + ops.tiny) & (end + band < 0)
+                        later = ops.minimum(share + ops.maximum(_TOGETHER, 16 * ops.epsilon), 1.0)
+                        share, left = ops.when(
+                            ops.flag(also, left) > 0,
+                            lambda: (later, switches.margins(*curve.point(later), terms) + band),
+                            (share, left),
+                        )
+                t, y = curve.point(share)
+                marks = ops.where(left < 0, ops.where(past > 0, 0.5, 1 + none.marks), 0.0)
                 return Crossing(share, t, y, marks, ops.where(poor, 1.0, 0.0))
 
             return ops.when(root <= 1, crossing, none)
@@ -176,12 +187,13 @@ class Crossings:
                 return y, *self._change(t, y, marks, speeds * on_surface)
 
         def cross_one(carry: _Pending, rows: Mask) -> _Pending:
-            pending, state, slope, before, stuck = carry
+            pending, state, slope, _, _ = carry
             top = ops.like_state(ops.largest(ranks * pending))
             marked = ops.where(ranks * pending == top, pending, 0.0)
             with ops.unrecorded():
-                self.use(before)
-                after, sticks = self._change(t, y, marked, speeds * marked * on_surface)
+                self.use(modes)
+                so_far = marks - pending + marked
+                after, sticks = self._change(t, y, so_far, speeds * so_far * on_surface)
                 self.use(after)
                 new_slope, speed = switches.slope(t, y), ops.dot(speeds, marked)
             moves = rows & (abs(speed) > 0) & (ops.invert(setting_off) | (sticks > 0))
@@ -194,7 +206,7 @@ class Crossings:
                 )
 
             state = ops.when(moves, delayed, state)
-            crossed = pending - marked, state, new_slope, after, ops.maximum(stuck, sticks)
+            crossed = pending - marked, state, new_slope, after, sticks
             return ops.select(rows, crossed, carry)
 
         start: _Pending = marks, y, slope, modes, ZERO

@@ -104,9 +104,9 @@ class Guard:
         f, ops, y = self._f, self._f.ops, path.y
 
         def hides() -> Scalar:
-            """Motion within the tolerance may be noise, so it is left out."""
-            scale = f.scale(y, y)
-            a, b, c = (ops.where(abs(x - y) > scale, x, y) for x in hull.points[1:])
+            """Motion that may be noise is left out."""
+            noise = path.noise()
+            a, b, c = (ops.where(abs(x - y) > noise, x, y) for x in hull.points[1:])
             allowed = f.scale(y, c) / ops.like_state(abs(path.h) + ops.tiny)
             steady = hull._replace(points=(y, a, b, c))
             found = self._rates.holds(_hides_more, steady, f.context.terms, allowed)

@@ -17,7 +17,7 @@ from optcontrol.graph.table import OPERATIONS
 from optcontrol.graph.traversal import Substitution, dependents, ordered, renumbered
 from optcontrol.nonsmooth import functions
 from optcontrol.nonsmooth.crossings import Modes, Switches
-from optcontrol.nonsmooth.functions import GraphFunction, Nodes, slices
+from optcontrol.nonsmooth.functions import GraphFunction, GraphScalar, Nodes, slices
 from optcontrol.nonsmooth.sliding import Share, sliding_field
 from optcontrol.nonsmooth.switches import Switch, freeze
 from optcontrol.steppers.path import Hull
@@ -50,9 +50,7 @@ def _modal(given: Equations, slides: bool, unknown: frozenset[int]) -> _Modal | 
     )
     if not (count := sum(x.mode.size for x in found)):
         return None
-    natural = Substitution()
-    for switch in found:
-        natural[switch.mode] = switch.natural(natural(switch.argument))
+    natural = _natural(found)
 
     plain = tuple(renumbered(rates, lambda k: k + (1 + slides) * count * (k >= first)))
     base = replace(given, rates=plain, modes=(1 + slides) * count, columns=(), given_jacobian=None)
@@ -82,6 +80,24 @@ def _modal(given: Equations, slides: bool, unknown: frozenset[int]) -> _Modal | 
         constants(jumps * np.arange(1.0, count + 1)),
         any(not x.kink and x.argument in moving for x in switches),
     )
+
+
+def _natural(switches: list[Switch]) -> Substitution:
+    """Puts the branch that each switch itself takes in place of its mode."""
+    natural = Substitution()
+    for switch in switches:
+        natural[switch.mode] = switch.natural(natural(switch.argument))
+    return natural
+
+
+def jumps_of(g: GraphFunction) -> list[tuple[GraphScalar, GraphScalar]]:
+    """The argument and the mode of each switch at which a function of scalars may jump."""
+    states = g.dynamics.equations.states
+    switches = freeze(g.nodes, states, states.stop).switches
+    natural, bind = _natural(switches), partial(GraphScalar, g.dynamics)
+    return [
+        (bind((natural(x.argument),)), bind((natural(x.mode),))) for x in switches if not x.kink
+    ]
 
 
 def _changed(

@@ -29,13 +29,15 @@ class Tangents(Protocol):
     def variation(self, g: Function, at: Point, marks: Vector | None = None) -> Scalar:
         """δg, or its sum over the marked components."""
 
+    def no_delay(self, y: Vector) -> Scalar: ...
+
     def speed(self, g: Function, at: Point, slope: Vector) -> Scalar:
         """ġ, for a scalar."""
 
     def moved(self, y: Vector, slope: Vector, delay: Scalar) -> Vector:
         """y + slope · δτ"""
 
-    def reset(self, function: Function, at: Point, delay: Scalar | None) -> Vector:
+    def reset(self, function: Function, at: Point, delay: Scalar) -> Vector:
         """The new state, from a function of the time t + δτ."""
 
 
@@ -82,12 +84,14 @@ class _Sensitivities:
             return g.vector(*at, of=_variation)
         return g.vector(*at, marks, of=_marked_variation)
 
+    def no_delay(self, y: Vector) -> Scalar:
+        return self._ops.zeros_like(y)
+
     def speed(self, g: GraphFunction, at: Point, slope: Vector) -> Scalar:
         return g.scalar(*at, slope, of=functions.speeds)
 
     def moved(self, y: Vector, slope: Vector, delay: Scalar) -> Vector:
         return y + self._ops.vector(self._repeated, slope, ()) * delay
 
-    def reset(self, function: GraphFunction, at: Point, delay: Scalar | None) -> Vector:
-        delay = self._ops.zeros_like(at[1]) if delay is None else delay
+    def reset(self, function: GraphFunction, at: Point, delay: Scalar) -> Vector:
         return function.vector(*at, delay, of=_delayed_reset)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
+from optcontrol.graph.bounds import is_linear
 from optcontrol.graph.intervals import lesser
 from optcontrol.graph.nodes import ONE, Node, apply, constant, sign, stretch, where
 from optcontrol.graph.table import OPERATIONS
@@ -12,8 +13,8 @@ from optcontrol.graph.traversal import dependents, ordered, with_arguments
 from optcontrol.systems.equations import TIME
 
 MOST_KINKS = 64
-"""More kinks in the state than this are crossed too often to land on, and the error control
-resolves them. Jumps are always landed on."""
+"""More kinks than this in linear functions of the state, as in a ReLU network, are crossed too
+often to land on, and the error control resolves them. All other switches are landed on."""
 
 _FAR = 1e30
 _MULTIPLYING = ("mul", "neg", "sqrt")
@@ -67,7 +68,7 @@ def freeze(
     varying = dependents(outputs, {TIME, *states})
     divisors = {x for node in order if node.op == "div" for x in factors(node.args[1])} & varying
     compared = set(ordered(x for x in order if x in varying and is_switch(x) and not _is_kink(x)))
-    kinks = {x for x in dependents(outputs, states) - compared if _is_kink(x)}
+    kinks = _plain_kinks(order, varying) & dependents(outputs, states) - compared
     kinks -= {x for x in kinks if not divisors.isdisjoint([x, *x.args])}  # as in x / |x|
     left = dependents(outputs, unknown)
     if sum(x.size for x in kinks) > MOST_KINKS:
@@ -96,11 +97,28 @@ def factors(product: Node) -> dict[Node, float]:
 
 def is_switch(node: Node) -> bool:
     operation = OPERATIONS.get(node.op)
+    if len(node.args) == 2 and node.args[0] is node.args[1]:  # x ≠ x asks whether x is NaN
+        return False
     return node.op == "fmod" or bool(operation and (operation.cell or operation.branch))
 
 
 def _is_kink(node: Node) -> bool:
     return node.op in OPERATIONS and OPERATIONS[node.op].kink
+
+
+def _plain_kinks(order: Sequence[Node], varying: Container[Node]) -> set[Node]:
+    """Those of a linear function, or of a matrix times such kinks: neither has a narrow dip."""
+    bent: dict[Node, bool] = {}
+    kinks = set()
+    for node in order:
+        moving = [x for x in node.args if x in varying]
+        if node in varying and all(x in bent for x in moving):
+            if is_linear(node, moving):
+                bent[node] = node.op != "sum" and any(map(bent.get, moving))
+            elif _is_kink(node) and not any(map(bent.get, moving)):
+                bent[node] = True
+                kinks.add(node)
+    return kinks
 
 
 def _computed_from(node: Node) -> tuple[Node, ...]:
@@ -140,7 +158,7 @@ class _Freezer:
 
     def frozen(self, node: Node, may_be_kink: bool) -> Node:
         """The arguments are frozen already."""
-        if node.op not in OPERATIONS or not self._moves(node):
+        if not ((is_switch(node) or node.op == "div") and self._moves(node)):
             return node
         operation, args = OPERATIONS[node.op], node.args
         if operation.cell:

@@ -93,6 +93,14 @@ class Path(NamedTuple):
         t = ops.where(at_end, self.t_new, self.t + fraction * self.h)
         return t, ops.where(at_end, self.y_new, self.at(fraction))
 
+    def noise(self) -> Vector:
+        """A change in the state that is within atol, or within the error of the step."""
+        ops, y = self.ops, self.y
+        least = self.scale(0 * y, 0 * y) + 8 * ops.epsilon * abs(y)
+        if self.step.error is None:
+            return least
+        return ops.minimum(least + 10 * abs(self.step.local_error()), self.scale(y, y))
+
     def resolution(self) -> Scalar:
         """The least share of the way that is worth telling apart, since the time is rounded."""
         return self.ops.clip(2.0**-51 * abs(self.t) / (abs(self.h) + 1e-300), RESOLUTION, 2.0**-24)

@@ -240,3 +240,54 @@ def test_the_gradient_by_a_dose_its_time_and_at_a_terminal_reset(backend):
 def test_a_faulty_reset_is_named(make, error, message):
     with pytest.raises(error, match=message):
         oc.solve(FALL, (0, 2), [1, 0], events=make())
+
+
+def test_a_dose_that_crosses_a_threshold_sets_its_event_off():
+    kick = oc.Event.at([1.0], reset={v: v + 2})
+    sol = oc.solve(oc.ODE({v: -v}), (0, 5), [0], events=[oc.Event(v > 1, reset={v: 0}), kick])
+    assert (list(sol.t_events[0]), sol.y_final[0]) == ([1], 0)
+
+    start = leaf(0.5)
+    sol = oc.solve(
+        oc.ODE({v: 0}), (0, 5), start[None], events=[oc.Event(v > 1, terminal=True), kick]
+    )
+    (sol.t_final + sol.y_final[0]).backward()
+    assert (sol.t_final.item(), start.grad.item()) == (1, 1)
+
+
+def test_resets_that_set_each_other_off_for_ever_end_the_row():
+    events = [oc.Event(x > 1, reset={x: -2}), oc.Event(x < -1, reset={x: 2})]
+    sol = oc.solve(oc.ODE({x: 1}), (0, 5), [0], events=events, on_failure="status")
+    assert (sol.status, sol.t_final) == (oc.Status.ZENO, pytest.approx(1))
+
+
+@pytest.mark.parametrize(
+    ("condition", "direction", "end", "count"),
+    [(sp.sin(2 * sp.pi * t), 1, 20.5, 21), (sp.Mod(t, 24) - 12, -1, 250, 10)],
+)
+def test_a_periodic_reset_does_not_pile_up(condition, direction, end, count):
+    tick = oc.Event(condition, direction=direction, reset={n: n + 1})
+    assert oc.solve(oc.ODE({n: 0}, time=t), (0, end), [0], events=tick).y_final == count
+
+
+@pytest.mark.parametrize(
+    ("condition", "by_time", "by_area"),
+    [(x - sp.Piecewise((5, t < 1), (0.5, True)), 0, 2.5), (sp.floor(x) - 0.5, -1, -1.5)],
+)
+def test_a_condition_that_jumps_across_zero_moves_with_its_switch(condition, by_time, by_area):
+    rate, event = leaf(1.0), oc.Event(condition, direction=1, reset={x: -5})
+    sol = oc.solve(oc.ODE({x: a, y: x}, time=t), (0, 3), [0, 0], params={a: rate}, events=event)
+    slopes = [
+        torch.autograd.grad(value, rate, retain_graph=True)[0].item()
+        for value in (sol.t_events[0][0] + 0 * rate, sol.y_final[1])
+    ]
+    assert slopes == pytest.approx([by_time, by_area])
+
+
+def test_an_event_that_a_reset_sets_off_moves_with_it():
+    rate = leaf([1.0, 2.0])
+    events = [oc.Event(y > 5, terminal=True), oc.Event(x > 1, reset={y: y + 10})]
+    sol = oc.solve(oc.ODE({x: a, y: 1}), (0, 3), [0, 0], params={a: rate}, events=events)
+    for value in (sol.t_final, sol.y_final[:, 1]):
+        (slope,) = torch.autograd.grad(value.sum(), rate, retain_graph=True)
+        assert slope.tolist() == pytest.approx([-1, -0.25])

@@ -220,3 +220,29 @@ def test_noise_about_a_surface_is_not_a_crossing():
     solution, eager = (oc.solve(burgers, (0, 20), start, backend=x) for x in ("llvm", "numpy"))
     assert solution.y_final == pytest.approx(eager.y_final, abs=1e-7)
     assert solution.stats.steps < 3 * eager.stats.steps
+
+
+@pytest.mark.parametrize("library", [np, torch])
+def test_one_surface_that_is_written_in_two_ways_has_one_share(library):
+    def pair(t, y):
+        return library.stack([-library.sign(y[0] - y[1]), 1 - library.sign(y[1] - y[0])])
+
+    start = library.asarray([0, 1], dtype=library.float64)
+    assert np.asarray(oc.solve(pair, (0, 10), start).y_final) == pytest.approx([5.5, 5.5])
+
+    heated = oc.ODE({x: -x + 30 * sp.Heaviside(20 - x), y: 1 - sp.Heaviside(x - 20)})
+    assert oc.solve(heated, (0, 10), [20, 0]).y_final == pytest.approx([20, 20 / 3])
+
+
+def test_a_large_state_that_moves_less_than_its_tolerance_crosses():
+    sol = oc.solve_ivp(lambda t, y: [0.01, 1.0 * (y[0] > 300.05)], (0, 10), [300, 0])
+    assert sol.y[1, -1] == pytest.approx(5)
+
+
+@pytest.mark.parametrize("count", [1, 70])
+def test_particles_bounce_off_a_thin_wall_that_is_made_of_a_maximum(count):
+    def wall(t, y):
+        return np.array([y[1], 1e10 * y[0] * np.maximum(0, 1e-4 - y[0] ** 2)])
+
+    start = np.array([np.linspace(-40, -39, count), np.ones(count)])
+    assert oc.solve(wall, (0, 100), start).y_final[1] == pytest.approx(-1, rel=1e-5)

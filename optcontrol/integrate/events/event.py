@@ -114,7 +114,8 @@ class Event:
                 return given
         if not callable(condition):
             raise TypeError(
-                f"An event is a sympy expression or a callable g(t, y), not {condition!r}."
+                "An event is a real expression, one relation or a callable g(t, y), "
+                f"not {condition!r}."
             )
         return given
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
 from optcontrol.integrate.events.event import EventFunction, ResetFunction
-from optcontrol.linalg.zeros import NO_ROOT
+from optcontrol.linalg.zeros import NO_ROOT, PROBE
 from optcontrol.nonsmooth.crossings import Crossings
-from optcontrol.nonsmooth.saltation import tangents_of
+from optcontrol.nonsmooth.functions import GraphFunction
+from optcontrol.nonsmooth.modes import jumps_of
+from optcontrol.nonsmooth.saltation import Function, Tangents, tangents_of
 from optcontrol.steppers.field import Field
 from optcontrol.steppers.path import Path
 
@@ -27,11 +30,14 @@ class Outcome(NamedTuple):
     share: Scalar = NO_ROOT
     """Of the way, if an event cuts it short."""
     ended: Scalar = 0.0
+    """The status, if it ends the row."""
     reset: Scalar = 0.0
     piled: Scalar = 0.0
     """A reset has come again before the state could leave the surface."""
     crowded: Scalar = 0.0
     """It held so many events that the next step should be no longer."""
+    delay: Any = ()
+    """That of the last reset, if there are derivatives."""
 
 
 class Resets:
@@ -49,12 +55,22 @@ class Resets:
     def __bool__(self) -> bool:
         return bool(self._functions)
 
-    def at_time(self, k: int, t: Scalar, y: Vector, delay: Scalar | None = None) -> Vector:
-        """The new state, at a time that is fixed or else moves by `delay`."""
-        f, function = self._f, self._functions[k]
-        if self._tangents:
-            return self._tangents.reset(function, (t, y, f.context.terms), delay)
-        return function(t, y, f.context.terms)
+    def outcome(self, t: Scalar, y: Vector, occurrences: Scalar) -> Outcome:
+        """That of a step in which nothing has happened yet."""
+        return Outcome(
+            t, y, y, occurrences, delay=self._tangents.no_delay(y) if self._tangents else ()
+        )
+
+    def apply(self, k: int, end: Outcome, afresh: bool = True) -> Outcome:
+        """After event k. The time moves by the delay, and stays moved if the row ends."""
+        f, tangents, t, y, delay = self._f, self._tangents, end.t, end.y, end.delay
+        function, reset = self._functions.get(k), 1.0 if k in self._functions else end.reset
+        if not tangents:
+            return end._replace(y=function(t, y, f.context.terms) if function else y, reset=reset)
+        y = tangents.moved(y, self._slope(t, y, afresh), delay)
+        y = tangents.reset(function, (t, y, f.context.terms), delay) if function else y
+        y = tangents.moved(y, -self._slope(t, y, True), f.ops.where(end.ended != 0, 0.0, delay))
+        return end._replace(y=y, reset=reset)
 
     def _slope(self, t: Scalar, y: Vector, afresh: bool) -> Vector:
         """In the step's modes, or `afresh` in those of this state."""
@@ -82,35 +98,60 @@ class Resets:
         A row that the reset turns back is put just short of the surface, so that a ball is never
         under its floor. One that goes on stays past it, so that the event does not come again.
         """
-        ops, terms, tangents = self._f.ops, self._f.context.terms, self._tangents
-        g, delay, t, y = self._conditions[k], None, end.t, end.y
-        if tangents:
-            arriving = self._slope(t, y, afresh=False)
-            speed = tangents.speed(g, (t, y, terms), arriving)
-            moves = rows & (abs(speed) > 0)
-            change = tangents.variation(g, (t, y, terms))
-            delay = ops.where(moves, -change / ops.where(moves, speed, 1.0), 0.0)
-            y = tangents.moved(y, arriving, delay)
-        new = self.at_time(k, t, y, delay)
-        leaving = self._slope(t, new, afresh=True)
-        if tangents and delay is not None:
-            new = tangents.moved(new, -leaving, ops.where(end.ended > 0, 0.0, delay))
-
+        ops, terms, g, t, y = self._f.ops, self._f.context.terms, self._conditions[k], end.t, end.y
         with ops.unrecorded():
             earlier, inside = self._short_of(path, value, share, past := value(share), rows)
-            rounding = abs(inside - past)
-            reach = ops.epsilon**0.25 * path.h
+            t_short, y_short = path.point(earlier)
+            back = y_short - path.point(share)[1]
+        if self._tangents:
+            moves = rows & ((inside > 0) ^ (past > 0) | (past == 0))  # or a signal has jumped
+            end = end._replace(
+                delay=self._delay(self._tangents, g, moves, t, y, (t_short, y_short))
+            )
+        end = self.apply(k, end, afresh=False)
+
+        with ops.unrecorded():
+            change, most = abs(inside - past), 1e6 * ops.epsilon * ops.largest(y)
+            rounding = ops.minimum(change, most)  # more is a jump of the function
+            leaving, reach = self._slope(t, end.y, afresh=True), ops.epsilon**0.25 * path.h
             ahead, behind = (
-                ops.measure(g(t + h, new + ops.like_state(h) * leaving, terms))
+                ops.measure(g(t + h, end.y + ops.like_state(h) * leaving, terms))
                 for h in (reach, -reach)
             )
             goes_on = ops.where(inside > 0, behind - ahead, ahead - behind) > 4 * rounding
-            t_short, y_short = path.point(earlier)
-            back = y_short - path.point(share)[1]
-            piled = abs(value(share / 2)) <= _STILL_ON_IT * rounding
-        end = end._replace(y=new, reset=1.0, piled=ops.where(piled, 1.0, end.piled))
-        new = new + ops.where(new == y, back, 0.0)
-        return ops.select(goes_on, end, end._replace(t=t_short, reached=end.reached + back, y=new))
+            flight = abs(value(PROBE * share)) + abs(value((1 - PROBE**2) * share))
+            piled = (change < most) & (flight <= _STILL_ON_IT * rounding)
+        end = end._replace(piled=ops.where(piled, 1.0, end.piled))
+        short = end.y + ops.where(abs(end.y - y) <= 2 * abs(back), back, 0.0)
+        return ops.select(
+            goes_on, end, end._replace(t=t_short, reached=end.reached + back, y=short)
+        )
+
+    def _delay(
+        self,
+        tangents: Tangents,
+        g: Function,
+        rows: Mask,
+        t: Scalar,
+        y: Vector,
+        short: tuple[Scalar, Vector],
+    ) -> Scalar:
+        """That of a zero of g, or of a switch that has taken g across zero since `short`."""
+        ops, at = self._f.ops, (t, y, self._f.context.terms)
+        arriving = self._slope(t, y, afresh=False)
+
+        def of(function: Function) -> Scalar:
+            speed = tangents.speed(function, at, arriving)
+            moves = rows & (abs(speed) > 0)
+            return ops.where(
+                moves, -tangents.variation(function, at) / ops.where(moves, speed, 1.0), 0.0
+            )
+
+        delay = of(g)
+        for argument, mode in reversed(jumps_of(g) if isinstance(g, GraphFunction) else ()):
+            jumped = ops.measure(mode(*at)) != ops.measure(mode(*short, at[2]))
+            delay = ops.when(rows & jumped, partial(of, argument), delay)
+        return delay
 
     def _short_of(
         self, path: Path, value: Callable[[Scalar], Scalar], share: Scalar, past: Scalar, rows: Mask

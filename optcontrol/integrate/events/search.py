@@ -10,7 +10,7 @@ from operator import or_
 from optcontrol.backends.operations import Mask, Scalar, Sink, Vector
 from optcontrol.integrate.events.event import EventFunction
 from optcontrol.integrate.events.resets import Outcome, Resets
-from optcontrol.integrate.state import EventKind, Progress
+from optcontrol.integrate.state import EVENT, ZENO, EventKind, Progress
 from optcontrol.linalg.zeros import NO_ROOT, Scan, Window
 from optcontrol.nonsmooth.functions import GraphFunction, may_hide_zeros, may_vanish
 from optcontrol.steppers.field import Field
@@ -19,6 +19,8 @@ from optcontrol.systems.dynamics import SignalTerms
 
 _TOGETHER = 1e-12  # of a step: events that are this close happen at once
 _CROWDED = 8.0  # zeros in one step
+_LONGEST_CASCADE = 1000.0  # rounds of resets that set off others
+_Cascade = tuple[Scalar, Vector, Outcome]
 
 
 class EventSearch:
@@ -31,13 +33,8 @@ class EventSearch:
         sink: Sink,
         t0: Scalar,
     ) -> None:
-        self._f, self._functions, self._resets, self._sink, self._t0 = (
-            f,
-            functions,
-            resets,
-            sink,
-            t0,
-        )
+        self._f, self._functions, self._resets = f, functions, resets
+        self._sink, self._t0 = sink, t0
         self._kinds = {k: kind for k, kind in enumerate(kinds) if not kind.timed}
         if math.prod(kind.terminal or 1 for kind in kinds) > 2**52:
             raise ValueError("The product of the events' terminal counts must be below 2⁵².")
@@ -63,7 +60,7 @@ class EventSearch:
         def search() -> Outcome:
             return self._search(path.with_polynomial(), progress, firsts, rows)
 
-        clear = Outcome(path.t_new, path.y_new, path.y_new, progress.occurrences)
+        clear = self._resets.outcome(path.t_new, path.y_new, progress.occurrences)
         return ops.when(reduce(or_, rows.values()), search, clear)
 
     def _search(
@@ -114,7 +111,8 @@ class EventSearch:
             for k, x in stoppers.items()
         }
         stop = reduce(ops.minimum, roots.values(), NO_ROOT)
-        happens = {k: (root <= 1) & (root <= stop + _TOGETHER) for k, root in roots.items()}
+        together = _TOGETHER + 2 * path.resolution()
+        happens = {k: (root <= 1) & (root <= stop + together) for k, root in roots.items()}
         for k, root in roots.items():
             stop = ops.where(happens[k], ops.maximum(stop, root), stop)
         occurrences = progress.occurrences
@@ -124,7 +122,7 @@ class EventSearch:
                 record(k, happens[k], roots[k])
                 count = ops.where(happens[k], 1.0, 0.0)
             else:
-                limit = ops.minimum(stop + _TOGETHER, 1.0)
+                limit = ops.minimum(stop + together, 1.0)
                 count = scan(k, limit=limit).zeros
                 crowded |= isinstance(self._functions[k], GraphFunction) and count > _CROWDED
             if k in places:
@@ -140,15 +138,58 @@ class EventSearch:
             share = ops.minimum(stop, 1.0)
             t, reached = path.point(share)
             end = whole._replace(t=t, reached=reached, y=reached, share=share)
-            end = end._replace(ended=ops.where(ended, 1.0, 0.0))
+            end = end._replace(ended=ops.where(ended, EVENT, 0.0))
             for k in (k for k, kind in stoppers.items() if kind.resets):
                 reset = partial(self._resets.at_zero, k, path, partial(value, k), share)
                 end = ops.when(happens[k], partial(reset, happens[k], end), end)
-            return end
+            return self._after_jump(end.reset > 0, reached, end) if self._resets else end
 
-        whole = Outcome(path.t_new, path.y_new, path.y_new, occurrences)
+        whole = self._resets.outcome(path.t_new, path.y_new, occurrences)
         whole = whole._replace(crowded=ops.where(crowded, 1.0, 0.0))
         return ops.when(stop <= 1, cut, whole)
+
+    def at_given_times(self, due: dict[int, Mask], progress: Progress) -> Outcome:
+        """What the events with these indices do, in the rows in which each is due."""
+        ops, t, y = self._f.ops, progress.t, progress.y
+        end = self._resets.outcome(t, y, progress.occurrences)
+        for k, rows in due.items():
+            end = ops.when(rows, partial(self._happen, k, rows, end), end)
+        return self._after_jump(end.reset > 0, y, end)
+
+    def _happen(self, k: int, rows: Mask, end: Outcome) -> Outcome:
+        """At once, in a row that stands at the time of the event."""
+        ops, kind = self._f.ops, self._kinds.get(k)
+        self._sink.write(rows, [float(k), end.t], [end.y])
+        if kind and kind.terminal:
+            place = self._places().get(k, 0.0)
+            last = self._left(k, end.occurrences / place) == 1 if place else True
+            end = end._replace(
+                occurrences=end.occurrences + place, ended=ops.where(last, EVENT, 0.0)
+            )
+        return self._resets.apply(k, end)
+
+    def _after_jump(self, rows: Mask, before: Vector, end: Outcome) -> Outcome:
+        """An event with a direction happens too where resets take the state across its zero."""
+        ops, terms = self._f.ops, self._f.context.terms
+        directions = {k: kind.direction for k, kind in self._kinds.items() if kind.direction}
+
+        def once(carry: _Cascade, rows: Mask) -> _Cascade:
+            count, before, end = carry
+            t, y = end.t, end.y
+            for k, direction in directions.items():
+                was, now = (direction * self._value(k, t, x, terms) > 0 for x in (before, y))
+                due = rows & now & ops.invert(was) & (end.ended == 0)
+                end = ops.when(due, partial(self._happen, k, due, end), end)
+            endless = (count >= _LONGEST_CASCADE) & (end.ended == 0)
+            end = end._replace(ended=ops.where(endless, ZENO, end.ended))
+            return ops.select(rows, (count + 1, y, end), carry)
+
+        def moved(carry: _Cascade) -> Mask:
+            _, before, end = carry
+            return rows & (end.ended == 0) & (ops.largest(end.y - before) > 0)
+
+        start: _Cascade = 0.0, before, end
+        return ops.while_loop(moved, once, start)[2] if directions and self._resets else end
 
     def _places(self) -> dict[int, float]:
         """The events with a count are the digits of one mixed-radix number."""

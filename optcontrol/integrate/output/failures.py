@@ -52,7 +52,7 @@ def _cause(problem: Problem, name: str, status: Status, state: np.ndarray) -> st
     if status == Status.ZENO:
         return (
             "resets or switches pile up there, endlessly many in a finite time (Zeno). End the "
-            "solve with a terminal event, or let a reset bring the motion to rest. "
+            "solve with a terminal event, or let a reset turn off the force that drives them. "
             "on_failure='status' keeps the solution so far."
         )
     if status == Status.NOT_FINITE_AT_START:
@@ -65,7 +65,7 @@ def _cause(problem: Problem, name: str, status: Status, state: np.ndarray) -> st
     if status == Status.TOO_MANY_STEPS:
         return (
             f"{problem.settings.max_steps:.0f} steps did not reach the end.{stiff} A field that "
-            "switches back and forth across a jump needs smoothing, or a terminal event. "
+            "chatters ever faster around a point needs a terminal event near it. "
             "Otherwise raise max_steps=, with t_eval= so that not every step is kept."
         )
     if status == Status.STEP_TOO_SMALL and problem.plan.has_min_step:

@@ -28,16 +28,15 @@ _NEAR = 2.0**-8  # of a step: the sample that shows how the margins set off
 class TorchSwitches(Switches):
     """A switch that the field does not come to has the mode NaN."""
 
-    may_stick = True
+    may_stick = dear = True
     modes: list[Any]
 
-    def __init__(self, survey: Survey, given: Dynamics, slides: bool, rtol: float) -> None:
+    def __init__(self, survey: Survey, given: Dynamics, slides: bool) -> None:
         self._survey, self._ops, self._slides, self._rate = survey, given.ops, slides, given.rate
         self.modes, self.dynamics = [], copy.copy(given)
         # Its Jacobian and its halves are made from its rate, so they are frozen too.
         vars(self.dynamics)["rate"] = self._frozen_rate
         self.arguments = lambda t, *at: self._arguments(self._aside(self.f.confine(t), *at))
-        self.rounding = min(8 * given.ops.epsilon / rtol, 1.0)
 
     def _call(
         self, t: Any, y: Any, terms: SignalTerms, mode: Tensor, old: Call | None = None
@@ -101,8 +100,12 @@ class TorchSwitches(Switches):
         with torch.set_grad_enabled(any(x.requires_grad for x in (*jumps, self._arguments(call)))):
             along, picks = self._derivative(t, y, terms), torch.stack(surfaces, -2).double()
             matrix = picks @ torch.stack([along(0.0, jump) for jump in jumps], -1)
+            alike = _parallel(
+                picks @ torch.stack([along(*way) for way in _two_ways(y)], -1).detach()
+            )
             shares = (
-                -torch.linalg.pinv(matrix.nan_to_num(0, 0, 0))
+                -alike
+                @ torch.linalg.pinv(matrix.nan_to_num(0, 0, 0) @ alike)
                 @ picks
                 @ along(1.0, call.value)[..., None]
             )
@@ -189,3 +192,15 @@ class TorchSwitches(Switches):
         bend = bend + 4 * ((inner - start) - PROBE * (end - start)).abs()
         doubtful = ~(2 * bend <= start.minimum(end))
         return self._ops.flag(doubtful, start) > 0
+
+
+def _two_ways(y: Tensor) -> list[tuple[float, Tensor]]:
+    """Changes of the time and the state, in general position."""
+    ranks = torch.arange(1, 1 + y.shape[-1], device=y.device, dtype=y.dtype).expand(y.shape)
+    return [(k, (k * ranks * ranks).sin()) for k in (1.0, 2**0.5)]
+
+
+def _parallel(normals: Tensor) -> Tensor:
+    """1 for each pair of surfaces that are one, written in two ways. They have one share."""
+    products = normals[..., :, None, 0] * normals[..., None, :, 1]
+    return ((products - products.mT).abs() < 1e-6 * products.abs()).double()
