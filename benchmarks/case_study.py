@@ -34,8 +34,8 @@ from optical_flow.paper.tile import DIRECTIONS, PRESETS
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 PAPER, SMALL = PRESETS["paper"], PRESETS["small"]
 RECOMMENDED = of.PaperConfig.recommended()
-# The settings were chosen on seeds 0 to 2, at 0.6, 1 and 1.7 pixels a frame.
-SEEDS, SPEEDS = range(10, 15), (0.4, 1.0, 1.3, 2.0)
+# The network and the settings were chosen on seeds below 15, at 0.6, 1 and 1.7 pixels a frame.
+SEEDS, SPEEDS = range(20, 25), (0.4, 1.0, 1.3, 2.0)
 STEPS = (
     {},
     {"architecture": "least_squares", "precision": "float32"},

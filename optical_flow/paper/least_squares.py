@@ -15,9 +15,9 @@ class LeastSquaresFlow(nn.Module):
     """The v that minimises Σₖ (v₁ Aₖ∗m + v₂ Aₖᵀ∗m + Bₖ∗β̇)² over a window around each pixel.
 
     m is the image halfway between two frames, which are `interval` apart. The filters Aₖ and Bₖ
-    are the weights, and start at random. Each Aₖ has its mean removed, and its transpose serves the
-    other axis. If they come to be a blur Bₖ and its derivative along x, this is the estimate of
-    Lucas and Kanade (IJCAI 1981).
+    are the weights, and start at random. Each Aₖ has its mean removed. Each Bₖ is made symmetric,
+    so that the two axes are treated alike and learning one cannot undo the other. If they come to
+    be a blur Bₖ and its derivative along x, this is the estimate of Lucas and Kanade (IJCAI 1981).
     """
 
     interval: Tensor
@@ -31,13 +31,17 @@ class LeastSquaresFlow(nn.Module):
         )
         self.register_buffer("interval", torch.tensor(interval))
 
+    def extra_repr(self) -> str:
+        return f"filters={_FILTERS}, window={_CELL * _CELLS}, ridge={_RIDGE}"
+
     def forward(self, inputs: Tensor) -> Tensor:
         image, rate = filters.padded(inputs.contiguous(), _RADIUS).split(1, dim=1)
         middle = image - rate * self.interval / 2
         spatial = self.spatial - self.spatial.mean(dim=(2, 3), keepdim=True)
+        temporal = (self.temporal + self.temporal.mT) / 2
         x, y, t = (
             functional.conv2d(source, kernel).to(inputs.dtype)
-            for source, kernel in ((middle, spatial), (middle, spatial.mT), (rate, self.temporal))
+            for source, kernel in ((middle, spatial), (middle, spatial.mT), (rate, temporal))
         )
         products = [(a * b).mean(dim=1) for a, b in ((x, x), (x, y), (y, y), (x, t), (y, t))]
         cells = functional.avg_pool2d(torch.stack(products, dim=1), _CELL, ceil_mode=True)

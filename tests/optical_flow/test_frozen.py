@@ -91,6 +91,12 @@ def test_a_blur_and_its_derivative_make_the_network_exact_at_any_size():
     np.testing.assert_allclose(flow[:, 20, 22], (1.2, -1.8), rtol=0.02)
 
 
+def test_the_network_treats_both_axes_alike_with_any_weights():
+    torch.manual_seed(0)
+    network, inputs = LeastSquaresFlow(interval=1.0), torch.rand(1, 2, 9, 14)
+    torch.testing.assert_close(network(inputs.mT), network(inputs).flip(1).mT)
+
+
 def test_a_growing_mass_shortens_the_steps_as_one_over_the_time():
     control, weights = parts.weight_control(RECOMMENDED, 1), torch.zeros(1, dtype=torch.float64)
     memory = control.init(weights)
