@@ -178,7 +178,7 @@ def paper(out: Path) -> None:
 
 
 def sweep(out: Path) -> None:
-    options = ["--preset", "small", "--frames", 2 * SMALL.lap + 1, "--set", "units=mixed"]
+    options = ["--preset", "small", "--frames", 2 * SMALL.lap + 1]
     command("sweep", "--out", out / "sweep", *options)
     runs = {
         x.parent.name: recorded(x.parent, SMALL) for x in sorted(out.glob(f"sweep/*/{METRICS}"))
@@ -190,19 +190,8 @@ def sweep(out: Path) -> None:
     publish(out / "sweep" / "figure2.png", "case-study-sweep.png")
 
 
-def divergence(out: Path) -> None:
-    """Three laps at c = 10⁴, and equation 17 as printed."""
-    for name, settings in {"c=1e4": {"c": 1e4}, "printed": {"reading": "printed"}}.items():
-        learner = of.PaperLearner(config=of.PaperConfig(units="mixed", **settings))
-        study = Study(learner, Source.of(SMALL, 3 * SMALL.lap + 1), out / name, resume=True)
-        try:
-            print(f"{label(settings)}: {study.run(progress=True).summary()}\n")
-        except of.CostateOverflow as error:
-            print(f"{label(settings)}: {error}\n")
-
-
 if __name__ == "__main__":
-    parts = {x.__name__: x for x in (small, full, steps, swaps, paper, sweep, divergence)}
+    parts = {x.__name__: x for x in (small, full, steps, swaps, paper, sweep)}
     arguments = command_line(
         __doc__, parts, out=(Path, "out/case-study", "the folder for the runs")
     )
