@@ -3,8 +3,10 @@
 import argparse
 import os
 import platform
+import signal
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -87,13 +89,27 @@ class Matched:
     error: float
 
 
+@contextmanager
+def _time_limit(seconds: int) -> Iterator[None]:
+    def give_up(*_: object) -> None:
+        raise RuntimeError(f"No result in {seconds} s.")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
 def matched(
     name: str, run: Callable[[float], object], error: Callable[[object], float], target: float
 ) -> Matched | None:
     """Time `run(tolerance)` at the loosest half-decade tolerance whose error meets the target."""
     for tolerance in TOLERANCES:
         try:
-            reached = error(run(tolerance))
+            with _time_limit(30):  # at a loose tolerance, an orbit can fall into a collision
+                reached = error(run(tolerance))
         except (RuntimeError, AssertionError):  # how the libraries report a failed solve
             continue
         if reached <= target:
