@@ -118,11 +118,8 @@ class MovingTimes:
         """An event moves by δt = −δg / (dg/dt), or with the reset that has set it off."""
         assert run.events is not None
         require_reverse_mode(run.y)
-        ops, kinds, (rows, scalars, vectors) = (
-            self._layout.ops,
-            self._problem.plan.events,
-            run.events,
-        )
+        ops, kinds = self._layout.ops, self._problem.plan.events
+        rows, scalars, vectors = run.events
         shifts, set_off = ops.precise(np.zeros((len(rows), 1))), np.zeros(len(rows), bool)
         groups = list(self._one_of_each_row(run))
         for k, _, index, t, y, chosen in groups:
@@ -130,9 +127,7 @@ class MovingTimes:
             shifts[index], set_off[index] = shift[rows[index]], ~ops.to_numpy(own)[rows[index]]
         if not shifts.requires_grad:
             return run
-        for before, i in itertools.pairwise(
-            np.argsort(rows, kind="stable") if set_off.any() else ()
-        ):
+        for before, i in itertools.pairwise(np.argsort(rows, kind="stable")):
             if set_off[i] and (rows[i], scalars[i, 1]) == (rows[before], scalars[before, 1]):
                 shifts[i] = shifts[before]
 
@@ -171,10 +166,13 @@ class MovingTimes:
     ) -> tuple[Tensor, Tensor]:
         """δt, and whether g has come to zero by itself, or by a switch in it."""
         ops, event, settings = self._layout.ops, self._events[k], self._problem.settings
+        at, chosen = self._arguments(t, y, True), ops.array(rows, torch.bool)
+        jumps = jumps_of(event) if isinstance(event, GraphFunction) else []
+        if not (jumps or y.requires_grad or getattr(event(*at), "requires_grad", False)):
+            return ops.precise(np.zeros((len(t), 1))), chosen
         brief = np.broadcast_to((settings.t1 - settings.t0) * ops.epsilon**0.5, len(t)).copy()
         with torch.no_grad():
             slope = self._slope(t, y)
-        at = self._arguments(t, y, True)
 
         def of(g: Callable[..., Tensor], rows: Tensor) -> tuple[Tensor, Tensor]:
             """δt for a level of g, and whether g is at zero."""
@@ -189,15 +187,13 @@ class MovingTimes:
                 raise ValueError("An event's gradient needs a function that autograd can follow.")
             rows = rows & (rate != 0)
             change = torch.where(rows, value - value.detach(), 0.0)
-            return -change / torch.where(rows, rate, 1.0), abs(value) <= 100 * abs(
-                rate * ops.precise(brief)
-            )
+            at_zero = abs(value) <= 100 * abs(rate * ops.precise(brief))
+            return -change / torch.where(rows, rate, 1.0), at_zero
 
-        chosen = ops.array(rows, torch.bool)
         shift, own = of(cast(Callable[..., Tensor], event), chosen)
         shift = torch.where(own, shift, 0.0)
         earlier = self._arguments(t - brief, y - ops.array(brief)[:, None] * slope, True)
-        for argument, mode in reversed(jumps_of(event) if isinstance(event, GraphFunction) else ()):
+        for argument, mode in reversed(jumps):
             jumped = chosen & ~own & torch.as_tensor(mode(*at) != mode(*earlier)).reshape(-1)
             shift = torch.where(jumped, of(cast(Callable[..., Tensor], argument), jumped)[0], shift)
             own = own | jumped

@@ -168,9 +168,8 @@ class Loop:
         advance = partial(self.stepper.resume, self.f, before.t, before.y, memory=memory)
         step = advance(ops.like_state(ops.where(active, attempt.h, 0.0)))
         sound = step.success & ops.finite(step.y) if self.plan.check else True
-        if (
-            self.tolerance or self.guard or self.crossings
-        ) and step.error is not None:  # read again
+        reads_error_again = self.tolerance or self.guard or self.crossings
+        if reads_error_again and step.error is not None:
             step = step._replace(error=step.local_error())
         verdict = self.controller.judge(before, attempt, step, sound)
         slope = partial(self.stepper.slope, self.f, before.t, before.y, memory)
