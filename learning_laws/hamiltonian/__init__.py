@@ -6,14 +6,9 @@ from learning_laws.hamiltonian.model.cells import from_cell
 from learning_laws.hamiltonian.model.transition import Transition
 from learning_laws.hamiltonian.modification import InputModification
 from learning_laws.hamiltonian.offline import Regret, regret
-from learning_laws.hamiltonian.policies.costates import (
-    CostatePolicy,
-    Flipped,
-    Forward,
-    QuasiSteady,
-    Window,
-)
+from learning_laws.hamiltonian.policies.costates import CostatePolicy, Flipped, Forward, Window
 from learning_laws.hamiltonian.policies.horizon import RecedingHorizon
+from learning_laws.hamiltonian.policies.quasi_steady import QuasiSteady
 from learning_laws.hamiltonian.policies.riccati import Riccati
 from learning_laws.hamiltonian.weights import InnerMinimization, WeightControl, WeightVelocity
 

@@ -30,8 +30,9 @@ from learning_laws.hamiltonian.model.transition import (
 )
 from learning_laws.hamiltonian.model.trees import snapshot
 from learning_laws.hamiltonian.modification import InputModification
-from learning_laws.hamiltonian.policies.costates import CostatePolicy, Window, backward_from_rest
+from learning_laws.hamiltonian.policies.costates import CostatePolicy, Window
 from learning_laws.hamiltonian.policies.horizon import RecedingHorizon
+from learning_laws.hamiltonian.policies.quasi_steady import backward_from_rest
 from learning_laws.hamiltonian.weights import DEFAULT_WEIGHTS, WeightControl
 from optcontrol.arguments import widest_float
 

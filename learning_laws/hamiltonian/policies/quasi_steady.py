@@ -1,0 +1,62 @@
+"""The costate at rest, which gives the gradient of the loss at the model's equilibrium."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import optcontrol as oc
+from learning_laws.hamiltonian.checks import require_positive
+from learning_laws.hamiltonian.model.stepping import Parts, adjoint, advance, apply
+from learning_laws.hamiltonian.model.transition import Memory, Transition
+
+
+@dataclass(frozen=True)
+class QuasiSteady:
+    """The costate at rest: ṗ = 0, so f_yᵀp = −ℓ_y.
+
+    This is exact when the state settles faster than the stream changes, and H_w is then the
+    gradient of the loss at the model's equilibrium. It gives no credit to earlier samples.
+
+    p is one implicit step, of length `horizon`, of the costate equation in reversed time:
+    (I/horizon − f_yᵀ) p = ℓ_y. The horizon therefore matters only to modes that decay more slowly
+    than that, and keeps p finite where f_y is singular.
+
+    With `linear_only`, the model's declared linear part stands in for f_y. That is exact for
+    ẏ = Ly + N(w, z), needs no Jacobian, and causes no host synchronisation.
+    """
+
+    horizon: float = 1e6
+    linear_only: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive(self, "horizon")
+
+    def init(self, state: Parts) -> Memory:
+        return {}
+
+    def update(self, memory: Memory, transition: Transition) -> tuple[Parts, Memory]:
+        if self.linear_only:
+            if not transition.dynamics.declares_linear:
+                raise ValueError("QuasiSteady(linear_only=True) needs a model that has `linear`.")
+            return backward_from_rest(transition, self.horizon), memory
+
+        def reversed_rate(t: Any, costate: Parts) -> Parts:
+            return transition.hamiltonian_gradient(costate)
+
+        zero = tuple(map(torch.zeros_like, transition.loss_gradient))
+        costate = oc.step(
+            reversed_rate, 0.0, zero, self.horizon, method="backward_euler", check=False
+        )
+        return costate, memory
+
+
+def backward_from_rest(transition: Transition, duration: float) -> Parts:
+    """One step back from p = 0, with only the declared linear part: (I/duration − Lᵀ) p = ℓ_y."""
+    forcing, linear = transition.loss_gradient, adjoint(transition.linear)
+
+    def rate(costate: Parts) -> Parts:
+        return tuple(map(torch.add, forcing, map(apply, linear, costate)))
+
+    rest = tuple(map(torch.zeros_like, forcing))
+    return advance(rate, linear, rest, duration, "imex_euler", forcing)
