@@ -21,8 +21,18 @@ _LONGEST_REST = 16.0
 def differentiable_stepper(problem: Problem, stepper: Stepper, smooth: bool) -> Stepper:
     """With what a gradient needs. Noise or jumps within a step would drown a perturbation."""
     plan = problem.plan
+    stepper = _KeepsNoJacobian(stepper) if stepper.traits.implicit else stepper
     stepper = _SkipsNonFinite(stepper) if plan.check and problem.model.layout.batch else stepper
     return _ControlsPerturbation(stepper, plan.scale_atol) if plan.adaptive and smooth else stepper
+
+
+@dataclass(frozen=True)
+class _KeepsNoJacobian(Wrapper):
+    """So that a step depends only on its arguments, and is the same when it is taken again."""
+
+    def resume(self, f: Field, t: Scalar, y: Vector, dt: Scalar, memory: Memory) -> Step:
+        f.jacobian.discard()
+        return self.inner.resume(f, t, y, dt, memory)
 
 
 @dataclass(frozen=True)

@@ -164,7 +164,7 @@ class _ExactOperations(Operations):
 
 
 class _Uncounted:
-    def add(self) -> None: ...
+    def add(self, count: Scalar = 1.0) -> None: ...
 
     def take(self) -> Scalar:
         return 0.0

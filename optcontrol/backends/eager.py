@@ -36,14 +36,14 @@ if TYPE_CHECKING:
 
 
 class PythonTally:
-    count = 0
+    count: Scalar = 0.0
 
-    def add(self) -> None:
-        self.count += 1
+    def add(self, count: Scalar = 1.0) -> None:
+        self.count = self.count + count
 
-    def take(self) -> float:
-        count, self.count = self.count, 0
-        return float(count)
+    def take(self) -> Scalar:
+        count, self.count = self.count, 0.0
+        return count
 
 
 class EagerOperations(Operations):

@@ -12,7 +12,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -91,6 +91,24 @@ class Jacobian(Protocol):
         """Prepare to solve xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ. A row that cannot be solved is NaN."""
 
 
+class ShiftedSolver(Protocol):
+    """Solves xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ for one block, and for a stored J."""
+
+    def setup(self, h: Scalar) -> None:
+        """Factor, with J as it is now."""
+
+    def solve(self, vectors: Sequence[Vector]) -> Sequence[Vector]:
+        """A row that cannot be solved is not finite."""
+
+
+class StoredMatrix(Protocol):
+    """Room in compiled code for the matrix whose entries a program gives."""
+
+    def form(self, y: Vector, inputs: Sequence[Scalar]) -> None: ...
+
+    def solver(self, block: Block) -> ShiftedSolver: ...
+
+
 class Matrix(Jacobian, Protocol):
     """A stored square matrix for each row."""
 
@@ -125,10 +143,25 @@ class Sink(Protocol):
 class Tally(Protocol):
     """Counts how often a piece of code runs, through any control flow."""
 
-    def add(self) -> None: ...
+    def add(self, count: Scalar = 1.0) -> None: ...
 
     def take(self) -> Scalar:
         """Return the count, and start again from zero."""
+
+
+class Lasting(Generic[Tree]):
+    """Scalars and vectors that keep their values through any control flow, and between steps."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+
+    def load(self) -> Tree:
+        return self._tree
+
+    def store(self, tree: Tree) -> object:
+        """In every row, even inside a `when` that only some rows entered."""
+        self._tree = tree
+        return self
 
 
 def _elementwise(name: str) -> Callable[[Operations, Operand], Operand | Numbers]:
@@ -282,6 +315,16 @@ class Operations(ABC):
     @abstractmethod
     def cached(self, compute: Callable[[Scalar], Tree]) -> Callable[[Scalar], Tree]:
         """Wrap a function so that it runs again only when its argument changes."""
+
+    def lasting(self, example: Tree) -> Lasting[Tree]:
+        """Room for values like these. At first its scalars are 0, and its vectors anything."""
+        return Lasting(example)
+
+    def stored_matrix(
+        self, program: Program, pattern: Pattern, y: Vector, lasting: bool
+    ) -> StoredMatrix | None:
+        """What takes the place of `matrix`, if this back end cannot hold on to its result."""
+        return None
 
     @abstractmethod
     def tally(self) -> Tally: ...

@@ -18,6 +18,7 @@ import numpy as np
 
 from optcontrol.backends.numpy_operations import NumpyOperations
 from optcontrol.backends.operations import (
+    Lasting,
     Mask,
     Numbers,
     Operand,
@@ -108,13 +109,28 @@ class _Tally:
     def __init__(self, source: PythonSource) -> None:
         self._source, self._count = source, source.once("0.0")
 
-    def add(self) -> None:
-        self._source.line("{} += 1.0", self._count)
+    def add(self, count: Scalar = 1.0) -> None:
+        self._source.line("{} += {}", self._count, count)
 
     def take(self) -> Local:
         total = self._source.assign("{}", self._count)
         self._source.line("{} = 0.0", self._count)
         return total
+
+
+class _Lasting(Lasting[Tree]):
+    def __init__(self, source: PythonSource, example: Tree) -> None:
+        self._source, self._example = source, example
+        self._variables = map_tree(lambda _: source.once("0.0"), example)
+
+    def load(self) -> Tree:
+        def copied(variable: Local, example: Scalar) -> Local:
+            return self._source.assign("{}", variable, is_vector=_has_vector(example))
+
+        return map_tree(copied, self._variables, self._example)
+
+    def store(self, tree: Tree) -> None:
+        self._source.line("{} = {}", self._variables, tree)
 
 
 class PythonSource(Operations):
@@ -306,6 +322,9 @@ class PythonSource(Operations):
         with self._block("else:"):
             self._store(variables, otherwise)
         return variables
+
+    def lasting(self, example: Tree) -> Lasting[Tree]:
+        return _Lasting(self, example)
 
     def tally(self) -> _Tally:
         return _Tally(self)

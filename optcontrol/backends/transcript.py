@@ -14,6 +14,7 @@ from optcontrol.backends.llvm.values import Traced
 from optcontrol.backends.operations import (
     Block,
     BlockSolver,
+    Lasting,
     Mask,
     Operations,
     Pattern,
@@ -66,6 +67,18 @@ class _Matrix(_Value):
         note = self.transcript.note
         factors = note("shifted", (self, h, block))
         return lambda vectors: self.transcript.several(len(block), "solve", factors, vectors)
+
+
+class _Lasting(Lasting[Tree]):
+    def __init__(self, transcript: Transcript, example: Tree) -> None:
+        self._transcript, self._example = transcript, example
+        self._place = transcript.note("lasting")
+
+    def load(self) -> Tree:
+        return map_tree(lambda _: self._transcript.note("load", (self._place,)), self._example)
+
+    def store(self, tree: Tree) -> None:
+        self._transcript.note("store", (self._place, cast(Argument, tree)))
 
 
 def _spelled(x: Any) -> Hashable:
@@ -146,6 +159,9 @@ class Transcript(Operations):
 
     def cached(self, compute: Callable[[Scalar], Tree]) -> Callable[[Scalar], Tree]:
         return lambda argument: compute(self.note("cached", (argument,)))
+
+    def lasting(self, example: Tree) -> Lasting[Tree]:
+        return _Lasting(self, example)
 
     def tally(self) -> PythonTally:
         return PythonTally()

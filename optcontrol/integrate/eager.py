@@ -186,7 +186,7 @@ class EagerDriver:
         logs = (log.records() for log in (ports.steps, ports.events, ports.pieces))
         fields: list[Any] = [t, y, status, *counts, names, ops.xp.__name__, grid, *logs]
         run = Run(*fields)
-        calls = np.full(rows, sum(tally.count for tally in self._jacobian_calls))
+        calls = np.full(rows, sum(tally.count for tally in self._jacobian_calls), int)
         return run._replace(evaluations=run.evaluations + calls, jacobian_evaluations=calls)
 
 

@@ -43,7 +43,7 @@ from optcontrol.nonsmooth.crossings import Crossing, Crossings, Switches
 from optcontrol.nonsmooth.functions import GraphFunction
 from optcontrol.nonsmooth.guard import Guard
 from optcontrol.nonsmooth.modes import GraphSwitches
-from optcontrol.steppers.base import Stepper
+from optcontrol.steppers.base import Memory, Stepper
 from optcontrol.steppers.field import Context, Field
 from optcontrol.steppers.path import Path
 from optcontrol.steppers.wrappers import Interpolating, StepDoubling
@@ -91,7 +91,7 @@ class Loop:
         self.context = Context(
             settings.rtol, settings.atol, plan.adaptive, ops.tally(), y0, *self.timeline.span[:2]
         )
-        self.context.rtols, self._implicit = settings.rtols, traits.implicit
+        self.context.rtols, self.context.implicit = settings.rtols, traits.implicit
         if traits.implicit:
             self.context.jacobians, self.context.factorizations = ops.tally(), ops.tally()
 
@@ -133,7 +133,7 @@ class Loop:
         started = self._at_given_times(untouched & ops.invert(over), segment, progress)
         y, ended = started.y, ops.where(over, FINISHED, started.status)
         modes = self.crossings.restart(t, y) if self.crossings else ()
-        memory = self.stepper.start(self.f, t, y)
+        memory = self._start_stepper(True, t, y)
         started = self.tolerance.start(started) if self.tolerance else started
         slope = partial(self.stepper.slope, self.f, t, y, memory)
         started = self.controller.start(started, segment.end, slope)
@@ -143,6 +143,11 @@ class Loop:
         evaluations = progress.evaluations + self.context.calls.take()
         started = started._replace(status=status, output=output, evaluations=evaluations)
         return Carry(ops.select(running, started, progress), memory, modes)
+
+    def _start_stepper(self, rows: Mask, t: Scalar, y: Vector) -> Memory:
+        if self.context.implicit:
+            self.f.jacobian.discard(rows)
+        return self.stepper.start(self.f, t, y)
 
     def advance(self, carry: Carry, may_go_on: Callable[[], Mask]) -> Carry:
         """Step until every row has ended, or `may_go_on` says to pause."""
@@ -238,7 +243,7 @@ class Loop:
     def _count_work(self, progress: Progress, rows: Mask) -> Progress:
         where, context = self.ops.where, self.context
         evaluations = progress.evaluations + where(rows, context.calls.take(), 0.0)
-        if not self._implicit:
+        if not context.implicit:
             return progress._replace(evaluations=evaluations)
         return progress._replace(
             evaluations=evaluations,
@@ -319,7 +324,7 @@ class Loop:
     ) -> Carry:
         """Go on past a switch, a reset or a breakpoint, where the stepper's memory fails."""
         ops, crossings, (progress, _, modes) = self.ops, self.crossings, carry
-        t, y, status = progress.t, progress.y, progress.status
+        t, y, status, afresh = progress.t, progress.y, progress.status, landed | crossed | reset
         if crossings and marks is not None:
             cross = partial(crossings.cross, t, y, marks, progress.steps == 0)
             y, modes, sticks = ops.when(crossed, cross, (y, modes, ZERO))
@@ -333,7 +338,7 @@ class Loop:
             reset = reset | (landed & bool(segment.terms or segment.due))
         if crossings:
             modes = crossings.use(ops.when(reset, partial(crossings.restart, t, progress.y), modes))
-        return Carry(progress, self.stepper.start(self.f, t, progress.y), modes)
+        return Carry(progress, self._start_stepper(afresh, t, progress.y), modes)
 
     def _at_given_times(self, entering: Mask, segment: Segment, progress: Progress) -> Progress:
         """After the events that are due as these rows enter a segment."""

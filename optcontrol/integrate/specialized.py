@@ -10,7 +10,15 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from optcontrol.backends.operations import Block, BlockSolver, Jacobian, Mask, Scalar, Vector
+from optcontrol.backends.operations import (
+    Block,
+    BlockSolver,
+    Jacobian,
+    Mask,
+    Scalar,
+    ShiftedSolver,
+    Vector,
+)
 from optcontrol.backends.python_source import Local, PythonSource
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.loop import Loop, equip
@@ -26,7 +34,7 @@ from optcontrol.integrate.state import (
 )
 from optcontrol.steppers.registry import STEPPERS
 from optcontrol.systems.callable_dynamics import CallableDynamics
-from optcontrol.systems.dynamics import Dynamics, Shift, SignalTerms
+from optcontrol.systems.dynamics import Dynamics, Shift, SignalTerms, StoredJacobian
 from optcontrol.systems.layout import FLOAT64
 
 
@@ -98,6 +106,10 @@ class _CalledDynamics(Dynamics):
         call = "{}.jacobian({}, {}, (), {})"
         return _CalledJacobian(self.ops, self.ops.assign(call, self._dynamics, t, y, rtol))
 
+    def stored_jacobian(self, y: Vector, lasting: bool) -> StoredJacobian:
+        stored = self.ops.once("{}.stored_jacobian(None, {})", self._dynamics, lasting)
+        return _CalledStore(self.ops, stored)
+
     def newton_jacobian(
         self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float, shift: Shift | None
     ) -> tuple[Jacobian, Mask]:
@@ -113,3 +125,25 @@ class _CalledJacobian:
     def shifted(self, h: Scalar, block: Block) -> BlockSolver:
         solve = self._ops.assign("{}.shifted({}, {})", self._jacobian, h, block)
         return lambda vectors: self._ops.unpack([True] * len(block), "{}({})", solve, vectors)
+
+
+class _CalledStore:
+    def __init__(self, ops: PythonSource, stored: Local) -> None:
+        self._ops, self._stored = ops, stored
+
+    def form(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> None:
+        self._ops.line("{}.form({}, {}, (), {})", self._stored, t, y, rtol)
+
+    def solver(self, block: Block) -> ShiftedSolver:
+        return _CalledSolver(self._ops, self._ops.once("{}.solver({})", self._stored, block))
+
+
+class _CalledSolver:
+    def __init__(self, ops: PythonSource, solver: Local) -> None:
+        self._ops, self._solver = ops, solver
+
+    def setup(self, h: Scalar) -> None:
+        self._ops.line("{}.setup({})", self._solver, h)
+
+    def solve(self, vectors: Sequence[Vector]) -> Sequence[Vector]:
+        return self._ops.unpack([True] * len(vectors), "{}.solve({})", self._solver, vectors)

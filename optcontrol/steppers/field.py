@@ -19,6 +19,7 @@ from optcontrol.backends.operations import (
     Tally,
     Vector,
 )
+from optcontrol.steppers.kept import KeptJacobian
 from optcontrol.steppers.newton import StageEquations
 from optcontrol.steppers.tableau import Coupling
 from optcontrol.systems.dynamics import Dynamics, Shift, SignalTerms
@@ -49,6 +50,8 @@ class Context:
     """rtol by component, if it differs between them. `rtol` is then the least."""
     jacobians: Tally = field(default_factory=PythonTally)
     factorizations: Tally = field(default_factory=PythonTally)
+    implicit: bool = True
+    """Whether the stepper says that it solves with the Jacobian, and so may keep one."""
 
 
 class Field:
@@ -76,6 +79,13 @@ class Field:
         """The error that the tolerances allow in each component on a step from y to y_new."""
         context, size = self.context, self.ops.maximum(abs(y), abs(y_new))
         return context.atol + (context.rtol if context.rtols is None else context.rtols) * size
+
+    @cached_property
+    def jacobian(self) -> KeptJacobian:
+        """The one that is kept from step to step."""
+        if not self.context.implicit:
+            raise ValueError("A method that uses f.jacobian must declare Traits(implicit=True).")
+        return KeptJacobian(self.dynamics, self.context, self.confine)
 
     def linearize(self, t: Scalar, y: Vector) -> Linearization:
         return Linearization(self, t, y)

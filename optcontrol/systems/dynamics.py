@@ -6,10 +6,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Protocol
 
 from optcontrol.backends.eager import PythonTally
-from optcontrol.backends.operations import Jacobian, Mask, Operations, Scalar, Vector
+from optcontrol.backends.operations import (
+    Block,
+    BlockSolver,
+    Jacobian,
+    Mask,
+    Operations,
+    Scalar,
+    ShiftedSolver,
+    StoredMatrix,
+    Vector,
+)
 from optcontrol.graph.nodes import ONE, ZERO, broadcast
 from optcontrol.graph.program import Program
 from optcontrol.linalg.jacobians import jacobian_of
@@ -19,6 +29,16 @@ from optcontrol.systems.linear import LinearPart, MatrixPart
 SignalTerms = Sequence[Scalar]
 Shift = tuple[Scalar, float]
 """(h, γ), for the matrix I − γhJ."""
+
+
+class StoredJacobian(Protocol):
+    """Room for ∂f/∂y in every row."""
+
+    def form(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> None:
+        """Replace what it holds. The solvers must then be set up again."""
+
+    def solver(self, block: Block) -> ShiftedSolver:
+        """New room for factors."""
 
 
 class Dynamics(ABC):
@@ -51,6 +71,10 @@ class Dynamics(ABC):
     def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> Jacobian:
         """∂f/∂y. If it is too large to store, its systems are solved well within `rtol`."""
         return jacobian_of(self.ops, partial(self.rate_for_jacobian, t, terms=terms), y, rtol)
+
+    def stored_jacobian(self, y: Vector, lasting: bool) -> StoredJacobian:
+        """For states like y. Unless it is `lasting`, it is used only within one step."""
+        return _HeldJacobian(self)
 
     def newton_jacobian(
         self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float, shift: Shift | None
@@ -131,6 +155,12 @@ class GraphDynamics(Dynamics):
         program, pattern = self.equations.jacobian
         return self.ops.matrix(program, pattern, *self.call(program, t, y, terms)[1:])
 
+    def stored_jacobian(self, y: Vector, lasting: bool) -> StoredJacobian:
+        if self.calls_python:
+            return super().stored_jacobian(y, lasting)
+        matrix = self.ops.stored_matrix(*self.equations.jacobian, y, lasting)
+        return _CompiledJacobian(self, matrix) if matrix else super().stored_jacobian(y, lasting)
+
     def time_derivative(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector | None:
         if self.calls_python:
             return None
@@ -161,3 +191,44 @@ class GraphDynamics(Dynamics):
         inputs = [0.0, *constants, *[0.0] * (self.equations.signal_terms + self.equations.modes)]
         matrix = self.ops.matrix(program, pattern, y, inputs)
         return MatrixPart(self.ops, matrix), replace(self, equations=remainder)
+
+
+class _HeldJacobian:
+    """On a back end that computes at once, storing is holding on to the result."""
+
+    jacobian: Jacobian
+
+    def __init__(self, dynamics: Dynamics) -> None:
+        self._dynamics = dynamics
+
+    def form(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> None:
+        self.jacobian = self._dynamics.jacobian(t, y, terms, rtol)
+
+    def solver(self, block: Block) -> ShiftedSolver:
+        return _HeldFactors(self, block)
+
+
+class _HeldFactors:
+    _solve: BlockSolver
+
+    def __init__(self, held: _HeldJacobian, block: Block) -> None:
+        self._held, self._block = held, block
+
+    def setup(self, h: Scalar) -> None:
+        self._solve = self._held.jacobian.shifted(h, self._block)
+
+    def solve(self, vectors: Sequence[Vector]) -> Sequence[Vector]:
+        return self._solve(vectors)
+
+
+@dataclass(frozen=True)
+class _CompiledJacobian:
+    dynamics: GraphDynamics
+    matrix: StoredMatrix
+
+    def form(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> None:
+        program, _ = self.dynamics.equations.jacobian
+        self.matrix.form(*self.dynamics.call(program, t, y, terms)[1:])
+
+    def solver(self, block: Block) -> ShiftedSolver:
+        return self.matrix.solver(block)

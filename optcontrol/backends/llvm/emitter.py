@@ -240,13 +240,18 @@ class Emitter:
 
     def allocate(self, kind: ir.Type, count: int = 1, on_stack: bool = True) -> ir.Value:
         """Reserve memory for one place in the code. Small stack variables become registers."""
-        with self.builder.goto_entry_block():
-            if on_stack:
+        if on_stack:
+            with self.builder.goto_entry_block():
                 pointer = self.builder.alloca(ir.ArrayType(kind, count))
-                pointer.type = POINTER
-                return pointer
-            pointer = self.offset(self.workspace, self.workspace_size)
+            pointer.type = POINTER
+            return pointer
         self.has_long_loops = True
+        return self.reserve(count)
+
+    def reserve(self, count: int) -> ir.Value:
+        """Scalars in the workspace. They start as 0, and last from one call to the next."""
+        with self.builder.goto_entry_block():
+            pointer = self.offset(self.workspace, self.workspace_size)
         self.workspace_size += -(-count * self.lanes // 8) * 8  # whole cache lines
         return pointer
 

@@ -34,26 +34,32 @@ class Matrix:
         lower: int,
         upper: int,
         rank: Callable[[Integer], Integer] = lambda i: i,
+        lasting: bool = False,
     ) -> None:
         self.emitter, self.size, self.rank = emitter, size, rank
         self.lower, self.upper = min(lower, size - 1), min(upper, size - 1)
         self._stride = min(size, self.lower + self.upper)
         self._length = (size - 1) * self._stride + size
         self._small = size <= _UNROLL_LIMIT
-        self.entries = Array.allocate(emitter, self._length, on_stack=self._small)
+        self.entries = self.allocate(self._length, lasting)
+
+    def allocate(self, count: int, lasting: bool) -> Array:
+        if lasting and self._small:
+            return Array(self.emitter, self.emitter.reserve(count))
+        return Array.allocate(self.emitter, count, on_stack=self._small)
 
     @classmethod
     def for_pattern(
-        cls, emitter: Emitter, size: int, pattern: Pattern
+        cls, emitter: Emitter, size: int, pattern: Pattern, lasting: bool = False
     ) -> tuple[Matrix, np.ndarray]:
-        """The zero matrix with room for these entries, and their positions in it."""
+        """A matrix with room for these entries, and their positions in it."""
         rows, columns = (np.append(0, indices) for indices in pattern)
         rank: Callable[[Integer], Integer] = lambda i: i  # noqa: E731
         lower, upper, ranks = band_of(size, pattern)
         if ranks is not None:
             rows, columns, rank = ranks[rows], ranks[columns], emitter.lookup(ranks)
-        matrix = cls(emitter, size, lower, upper, rank)
-        return matrix.clear(), matrix.position(rows, columns)[1:]
+        matrix = cls(emitter, size, lower, upper, rank, lasting)
+        return matrix, matrix.position(rows, columns)[1:]
 
     def position(self, i: _Indices, j: _Indices) -> _Indices:
         """Where the entry in row i and column j lies in `entries`."""
@@ -155,34 +161,47 @@ class Matrix:
         return sums[0]
 
     def shifted(self, h: Number, block: Block) -> BlockSolver:
-        """Factor I − h (J ⊗ block). The stages of a component are adjacent, to keep the band."""
-        stages = len(block)
-        lower, upper = (stages * (width + 1) - 1 for width in (self.lower, self.upper))
-        system = Matrix(self.emitter, stages * self.size, lower, lower + upper).clear()
-        for j in self.each(0, self.size):
-            for i in self.band(j):
-                entry = h * self[i, j]
-                for r, row in enumerate(block):
+        solver = Shifted(self, block, lasting=False)
+        solver.setup(h)
+        return solver.solve
+
+
+class Shifted:
+    """I − h (J ⊗ block). The stages of a component are adjacent, to keep the band."""
+
+    def __init__(self, matrix: Matrix, block: Block, lasting: bool) -> None:
+        self._matrix, self._block, stages = matrix, block, len(block)
+        lower, upper = (stages * (width + 1) - 1 for width in (matrix.lower, matrix.upper))
+        size = stages * matrix.size
+        self._system = Matrix(matrix.emitter, size, lower, lower + upper, lasting=lasting)
+        self._factors = _Factors(self._system, lasting)
+
+    def setup(self, h: Any) -> None:
+        matrix, system, stages = self._matrix, self._system.clear(), len(self._block)
+        for j in matrix.each(0, matrix.size):
+            for i in matrix.band(j):
+                entry = h * matrix[i, j]
+                for r, row in enumerate(self._block):
                     for c, weight in enumerate(row):
                         system[i * stages + r, j * stages + c] = -weight * entry
         for i in system.each(0, system.size):
             system[i, i] += 1.0
-        factors = _Factors(system)
+        self._factors.factor()
 
-        def solve(vectors: Sequence[Any]) -> list[Vector]:
-            x = self._interleaved(vectors)
-            factors.solve(x)
-            return self._separated(x, stages)
-
-        return solve
+    def solve(self, vectors: Sequence[Any]) -> list[Any]:
+        x = self._matrix._interleaved(vectors)
+        self._factors.solve(x)
+        return self._matrix._separated(x, len(self._block))
 
 
 class _Factors:
     """Gaussian elimination in place. The diagonal keeps the reciprocals of the pivots."""
 
-    def __init__(self, a: Matrix) -> None:
-        self._a, emitter = a, a.emitter
-        self._pivots = Array.allocate(emitter, a.size, on_stack=a.size <= _UNROLL_LIMIT)
+    def __init__(self, a: Matrix, lasting: bool) -> None:
+        self._a, self._pivots = a, a.allocate(a.size, lasting)
+
+    def factor(self) -> None:
+        a, emitter = self._a, self._a.emitter
         best = Array.allocate(emitter, 1)
         for k in a.each(0, a.size):
             self._pivots[k], best[0] = k, _PIVOT_THRESHOLD * abs(a[k, k])

@@ -7,14 +7,14 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any, Generic
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from optcontrol.backends.llvm.elementary import elementary
 from optcontrol.backends.llvm.emitter import Array, Emitter
-from optcontrol.backends.llvm.matrices import Matrix
+from optcontrol.backends.llvm.matrices import Matrix, Shifted
 from optcontrol.backends.llvm.programs import Subroutines
 from optcontrol.backends.llvm.values import Mask, Number, Scalar
 from optcontrol.backends.llvm.vectors import (
@@ -26,11 +26,20 @@ from optcontrol.backends.llvm.vectors import (
     Vector,
     components,
 )
-from optcontrol.backends.operations import Numbers, Operations, Pattern, Tree, leaves, map_tree
+from optcontrol.backends.operations import (
+    Block,
+    Lasting,
+    Numbers,
+    Operations,
+    Pattern,
+    Tree,
+    leaves,
+    map_tree,
+)
 from optcontrol.graph.program import Program
 
 
-class Variable(Generic[Tree]):
+class Variable(Lasting[Tree]):
     """Memory for nested tuples of values shaped like an example.
 
     `place(size)` returns the array and the offset in it for each leaf in turn; by default they
@@ -94,8 +103,8 @@ class _Tally:
         self._count = Array.allocate(emitter, 1)
         self._count[0] = 0.0
 
-    def add(self) -> None:
-        self._count[0] += 1.0
+    def add(self, count: Any = 1.0) -> None:
+        self._count[0] += count
 
     def take(self) -> Scalar:
         count, self._count[0] = self._count[0], 0.0
@@ -204,10 +213,14 @@ class LLVMOperations(Operations):
 
         return call
 
+    def lasting(self, example: Tree) -> Lasting[Tree]:
+        emitter = self.emitter
+        return Variable(emitter, example, lambda size: (Array(emitter, emitter.reserve(size)), 0))
+
     def tally(self) -> _Tally:
         return _Tally(self.emitter)
 
-    def _run(
+    def run(
         self,
         program: Program,
         y: Vector,
@@ -232,19 +245,38 @@ class LLVMOperations(Operations):
         self, program: Program, y: Vector, inputs: Sequence[Number | Vector]
     ) -> list[Number]:
         out = Array.allocate(self.emitter, program.size)
-        self._run(program, y, inputs, out)
+        self.run(program, y, inputs, out)
         return [out[i] if value is None else value for i, value in enumerate(program.constants)]
 
     def vector(self, program: Program, y: Vector, inputs: Sequence[Number | Vector]) -> Vector:
         if program.size <= UNROLL_LIMIT:
             return Unrolled(self.emitter, self.scalars(program, y, inputs))
         out = Array.allocate(self.emitter, program.size, on_stack=False)
-        self._run(program, y, inputs, out)
+        self.run(program, y, inputs, out)
         return Looped.owning(out, program.size)
 
     def matrix(
         self, program: Program, pattern: Pattern, y: Vector, inputs: Sequence[Number | Vector]
     ) -> Matrix:
         matrix, positions = Matrix.for_pattern(self.emitter, y.size, pattern)
-        self._run(program, y, inputs, matrix.entries, positions)
+        self.run(program, y, inputs, matrix.clear().entries, positions)
         return matrix
+
+    def stored_matrix(
+        self, program: Program, pattern: Pattern, y: Vector, lasting: bool
+    ) -> _StoredMatrix:
+        return _StoredMatrix(self, program, pattern, y.size, lasting)
+
+
+class _StoredMatrix:
+    def __init__(
+        self, ops: LLVMOperations, program: Program, pattern: Pattern, size: int, lasting: bool
+    ) -> None:
+        self._ops, self._program, self._lasting = ops, program, lasting
+        self._matrix, self._positions = Matrix.for_pattern(ops.emitter, size, pattern, lasting)
+
+    def form(self, y: Any, inputs: Sequence[Any]) -> None:
+        self._ops.run(self._program, y, inputs, self._matrix.clear().entries, self._positions)
+
+    def solver(self, block: Block) -> Shifted:
+        return Shifted(self._matrix, block, self._lasting)

@@ -146,7 +146,7 @@ class _Job:
         logs = [_Log(name, kernel, directory) for name in kernel.logs] if kernel.logs else ()
         aligned = 0
         if kernel.workspace_size:
-            workspace = np.empty(kernel.workspace_size + 8)
+            workspace = np.zeros(kernel.workspace_size + 8)
             aligned = -(-address_of(workspace) // 64) * 64
         origin, data = address_of(state) - 8 * first, address_of(self.compiled.data)
         row, last, budget = first, first + stride, kernel.budget

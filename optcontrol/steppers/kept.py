@@ -1,0 +1,134 @@
+"""A Jacobian and its factors that last from step to step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Protocol, cast
+
+from optcontrol.backends.operations import (
+    UNIT_BLOCK,
+    ZERO,
+    Block,
+    Lasting,
+    Mask,
+    Operations,
+    Scalar,
+    ShiftedSolver,
+    Tally,
+    Vector,
+)
+from optcontrol.systems.dynamics import Dynamics, SignalTerms, StoredJacobian
+
+
+class Shared(Protocol):
+    """What a kept Jacobian needs of a field's `Context`."""
+
+    rtol: Scalar
+    y0: Vector
+    terms: SignalTerms
+    jacobians: Tally
+    factorizations: Tally
+
+
+def _either(ops: Operations, rows: Mask, last: Scalar) -> Mask:
+    """These rows, and those whose last value is NaN."""
+    return ops.invert(abs(last) < math.inf) | rows
+
+
+class KeptJacobian:
+    """Each row's J = ∂f/∂y at a point of its own, until the stepper asks for another.
+
+    It is no part of the stepper's memory, so it outlasts a rejected step. The loop discards it
+    wherever the stepper starts afresh. Autograd does not follow it.
+    """
+
+    def __init__(
+        self, dynamics: Dynamics, context: Shared, confine: Callable[[Scalar], Scalar]
+    ) -> None:
+        self.ops: Operations = dynamics.ops
+        self._dynamics, self._context, self._confine = dynamics, context, confine
+        self._held, self._time, self._serial = (self.ops.lasting(ZERO) for _ in range(3))
+        self._factors: dict[Block, KeptFactors] = {}
+
+    @cached_property
+    def _stored(self) -> StoredJacobian:
+        return self._dynamics.stored_jacobian(self._context.y0, lasting=True)
+
+    @cached_property
+    def _point(self) -> Lasting[tuple[Scalar, Vector]]:
+        return self.ops.lasting((ZERO, self._context.y0))
+
+    @property
+    def time(self) -> Scalar:
+        """The t that the last `update` was given, or NaN in a row that has no Jacobian."""
+        return self.ops.where(self._held.load() > 0, self._time.load(), math.nan)
+
+    @property
+    def serial(self) -> Scalar:
+        """A number that changes with each row's Jacobian."""
+        return self._serial.load()
+
+    def discard(self, rows: Mask = True) -> None:
+        self._held.store(self.ops.where(rows, 0.0, self._held.load()))
+
+    def update(self, rows: Mask, t: Scalar, y: Vector) -> None:
+        """Form J at (t, y) in these rows, and in any that have none. That voids their factors."""
+        ops, context, stored, point = self.ops, self._context, self._stored, self._point
+        rows = _either(ops, rows, self.time)
+
+        def form() -> tuple[()]:
+            point.store(ops.select(rows, (self._confine(t), y), point.load()))
+            with ops.unrecorded():
+                stored.form(*point.load(), context.terms, cast(float, context.rtol))
+            formed = ops.where(rows, 1.0, 0.0)
+            self._time.store(ops.where(rows, t, self._time.load()))
+            self._held.store(1.0)
+            self._serial.store(self.serial + formed)
+            context.jacobians.add(formed)
+            return ()
+
+        ops.when(rows, form, ())
+
+    def factors(self, block: Block = UNIT_BLOCK) -> KeptFactors:
+        """Those of I − h·block ⊗ J. Each block has one set."""
+        if block not in self._factors:
+            solver = self._stored.solver(block)
+            self._factors[block] = KeptFactors(self, solver, self._context.factorizations)
+        return self._factors[block]
+
+
+class KeptFactors:
+    """Solves xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ, with each row's h from its last `setup`."""
+
+    def __init__(self, jacobian: KeptJacobian, solver: ShiftedSolver, tally: Tally) -> None:
+        self._jacobian, self._solver, self._tally = jacobian, solver, tally
+        self._ops = jacobian.ops
+        self._made_for = self._ops.lasting((ZERO, ZERO))
+        """h, and the Jacobian's serial number."""
+
+    @property
+    def h(self) -> Scalar:
+        """What each row was factored for, or NaN if its Jacobian is newer than its factors."""
+        h, serial = self._made_for.load()
+        return self._ops.where((serial == self._jacobian.serial) & (serial > 0), h, math.nan)
+
+    def setup(self, rows: Mask, h: Scalar) -> None:
+        """Factor for h in these rows, unless they have that, and in any that have no factors."""
+        ops, last = self._ops, self.h
+        rows = _either(ops, rows & (h != last), last)
+
+        def factor() -> tuple[()]:
+            with ops.unrecorded():
+                own = ops.where(rows, h, last)
+                self._solver.setup(own)
+            self._made_for.store((own, self._jacobian.serial))
+            self._tally.add(ops.where(rows, 1.0, 0.0))
+            return ()
+
+        ops.when(rows, factor, ())
+
+    def solve(self, vectors: Sequence[Vector]) -> Sequence[Vector]:
+        """One vector for each row of the block. A row whose matrix is singular is not finite."""
+        return self._solver.solve(vectors)
