@@ -19,7 +19,7 @@ def gradient(expression: sp.Expr, variables: Sequence[sp.Symbol]) -> list[sp.Exp
         inputs = (x for x in expression.atoms(AppliedUndef, sp.Derivative) if not x.has(*variables))
         real = {x: sp.Dummy(real=True) for x in (*symbols, *inputs) if not x.is_real}
     original = {dummy: symbol for symbol, dummy in real.items()}
-    expression = _with_plain_steps(expression.xreplace(real))
+    expression = with_plain_steps(expression.xreplace(real))
     return [
         _without_impulses(_slope(expression, real.get(x, x))).xreplace(original)
         if x in symbols
@@ -52,7 +52,8 @@ def _slope(expression: sp.Expr, x: sp.Symbol) -> sp.Expr:
     return expression.diff(x)
 
 
-def _with_plain_steps(expression: sp.Expr) -> sp.Expr:
+def with_plain_steps(expression: sp.Expr) -> sp.Expr:
+    """With `floor` in place of `Mod` and `frac`."""
     if not expression.has(sp.Mod, sp.frac):
         return expression
     expression = expression.replace(sp.Mod, lambda a, b: a - b * sp.floor(a / b))

@@ -12,11 +12,14 @@ from optcontrol.systems.calculus import gradient
 from optcontrol.systems.callables import CallableHamiltonian
 from optcontrol.systems.euler_lagrange import Jet
 from optcontrol.systems.expressions import ENTRIES, flattened, instances, subexpressions
+from optcontrol.systems.impulses import STEPS, impulses
 from optcontrol.systems.ode import ODE, as_expression, as_written, name_of, plain_symbol, time_of
 
 
 class Hamiltonian(ODE):
     """q̇ = ∂H/∂p and ṗ = −∂H/∂q: an `ODE` whose state is (q, p).
+
+    A step in H refracts or reflects the path, so that energy is conserved.
 
     q and p are each a variable, a matrix, an `IndexedBase`, or a list of those.
 
@@ -51,6 +54,10 @@ class Hamiltonian(ODE):
         by_q, by_p = self._slopes(self.H)
         rates = *by_p, *(-slope for slope in by_q)
         self._define((*self.q, *self.p), rates, time, positions=len(self.q))
+        if self.H.has(*STEPS):
+            states, count = self.equations.states, len(self.q)
+            plain = self.in_symbols(self.H)
+            self.impulses = tuple(impulses(plain, states[:count], states[count:], self.time))
 
     def _slopes(self, expression: sp.Expr) -> tuple[list[sp.Expr], list[sp.Expr]]:
         """Term by term, so that a long sum costs its length and not the square of that."""

@@ -21,6 +21,7 @@ from optcontrol.systems.expressions import (
     place_of,
     subexpressions,
 )
+from optcontrol.systems.impulses import Impulse
 from optcontrol.systems.symbolic import SymbolicEquations
 
 Rates: TypeAlias = Mapping[Any, object] | Iterable[tuple[object, object]]
@@ -53,6 +54,8 @@ class ODE:
 
     shape: Shape | None = None
     """That of the states, if they were given as one matrix or base."""
+    impulses: Sequence[Impulse] = ()
+    """The jumps of the state that belong to the equations, in plain symbols."""
 
     @collector_paused()
     def __init__(self, rates: Rates, time: sp.Symbol | None = None) -> None:

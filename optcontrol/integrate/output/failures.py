@@ -26,6 +26,8 @@ def first_failure(problem: Problem, run: Run) -> SolverError:
     attempts = run.steps[first] + run.rejected[first]
     if status == Status.TOO_MANY_STEPS and attempts < problem.settings.max_steps:
         cause = _CHATTER.format(problem.settings.max_steps)
+    if status == Status.NOT_FINITE_AT_START and run.steps[first] and not np.isfinite(state).all():
+        cause = f"a reset gave a state that is not finite.{problem.model.suspicion()}"
     if status == Status.POLE:
         divisor = problem.model.divisor(first, t, state)
         cause = cause.format(f", where it divides by {divisor}" if divisor else "")

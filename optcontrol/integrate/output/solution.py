@@ -207,7 +207,7 @@ def _with_gradient(problem: Problem, t: Array, t_span: Span) -> Array:
 
 
 def _events(model: Model, run: Run) -> tuple[list[Array], list[State], list[np.ndarray]]:
-    if not model.events:
+    if not (model.events and model.reported_events):
         return [], [], []
     layout = model.layout
     records = run.events or Records(np.empty(0, int), np.empty((0, 2)), run.y[:0, None])
@@ -215,7 +215,7 @@ def _events(model: Model, run: Run) -> tuple[list[Array], list[State], list[np.n
         records.scalars[:, 1] if run.event_times is None else run.event_times
     )
     by_row = np.argsort(records.rows, kind="stable")
-    chosen = [by_row[records.scalars[by_row, 0] == k] for k in range(len(model.events))]
+    chosen = [by_row[records.scalars[by_row, 0] == k] for k in range(model.reported_events)]
     return (
         [times[index] for index in chosen],
         [layout.unpack(records.vectors[index, 0], (len(index),)) for index in chosen],

@@ -75,6 +75,11 @@ class Model(ABC):
         """Those whose pieces the field reads from the table of segments."""
         return ()
 
+    @property
+    def reported_events(self) -> int:
+        """How many of the events, which come first, are the user's."""
+        return len(self.events)
+
     def jumps(self, low: float, high: float) -> np.ndarray | None:
         """The times of the switches that no state moves, for a solver that cannot locate them."""
         return None

@@ -38,6 +38,7 @@ from optcontrol.nonsmooth.functions import GraphFunction, GraphScalar
 from optcontrol.nonsmooth.times import pulse_times, switching_times
 from optcontrol.systems.dynamics import Dynamics, GraphDynamics
 from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols, read_shape
+from optcontrol.systems.impulses import DIRECTION
 from optcontrol.systems.layout import FLOAT64, Layout, flat_layout, operations_for
 from optcontrol.systems.ode import ODE, as_written
 from optcontrol.systems.signals import Feedback, Signal
@@ -67,6 +68,9 @@ class SymbolicModel(Model):
     ) -> SymbolicModel:
         """`times` are the ends of the span as given, which can widen the batch or need autograd."""
         events = [x if x.times is None else replace(x, condition=sp.S.One) for x in events]
+        events += [Event(x.condition, reset=x.reset) for x in system.impulses]
+        if any(not x.refusal for x in system.impulses):
+            params = {**params, DIRECTION: np.sign(to_host(times[1]) - to_host(times[0]))}
         equations, values = bind_parameters(system, params, events)
         numbers = {float}.issuperset(map(type, values.values()))
         signals = [] if numbers else [x for x in values.values() if isinstance(x, Signal)]
@@ -90,6 +94,10 @@ class SymbolicModel(Model):
     @property
     def tabulated_signals(self) -> Sequence[Signal]:
         return self.signals
+
+    @property
+    def reported_events(self) -> int:
+        return len(self.events) - len(self.system.impulses)
 
     @property
     def calls_python(self) -> bool:
@@ -270,4 +278,6 @@ class SymbolicModel(Model):
     def suspicion(self) -> str:
         pieces = {piece for rate in self.equations.rates for piece in rate.atoms(sp.Piecewise)}
         gaps = sorted(str(piece) for piece in pieces if piece.args[-1].cond is not sp.true)
-        return f" {gaps[0]} is NaN where no branch applies." if gaps else ""
+        causes = [f"{x} is NaN where no branch applies." for x in gaps]
+        causes += [x.refusal for x in self.system.impulses if x.refusal]
+        return f" {causes[0]}" if causes else ""
