@@ -1,7 +1,7 @@
 """What a step in a Hamiltonian does to the momenta of a path that meets it.
 
-Where H jumps by Δ across a surface g(t, q) = 0, its force is an impulse λ n along n = ∂g/∂q. If H is
-quadratic in the momenta, that changes ġ by λ a, with a = nᵀ H_pp n, and the balance of energy gives
+Where H jumps by Δ across a surface g(t, q) = 0, its force is an impulse λ n along n = ∂g/∂q. If H
+is quadratic in the momenta, that changes ġ by λ a, with a = nᵀ H_pp n, and energy balances if
 
     ġ² after = ġ² before − 2 a Δ.
 
