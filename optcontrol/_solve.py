@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from concurrent.futures import Executor
 
-    from optcontrol._core.types import ArrayLike, Span
+    from optcontrol._core.types import ArrayLike, Key, Span
     from optcontrol.integrate.output.solution import States
     from optcontrol.integrate.posing.options import (
         EventLike,
@@ -54,6 +54,7 @@ def solve(
     jacobian: GivenJacobian | None = None,
     batch_dims: int | None = None,
     backend: str = "auto",
+    sensitivities: Sequence[Key | int] | None = None,
     gradient: str = "auto",
     on_failure: str = "raise",
     progress: bool = False,
@@ -96,6 +97,9 @@ def solve(
         batch_dims: How many leading axes of a callable's state are independent rows.
         backend: "llvm", "numpy" or "torch". "auto" compiles what it can, where that pays.
             "llvm" raises for a function that cannot be traced.
+        sensitivities: The parameters, and the states for their initial values, that
+            `sol.sensitivity` is to differentiate by. For a callable, the names of parameters,
+            indices into the state, or "y0" for all of it.
         gradient: "checkpoint" recomputes steps on the way back instead of storing them.
         on_failure: "status" marks failed rows in `sol.status` instead of raising.
         progress: Show a progress bar.
@@ -118,7 +122,7 @@ def solve(
     options = Options(
         method, dt, rtol, atol, max_step, max_steps, t_eval, dense, events, breakpoints, params,
         jacobian, batch_dims, backend, gradient, on_failure, progress, threads, lanes,
-        executor, chunks, first_step, min_step,
+        executor, chunks, first_step, min_step, sensitivities=sensitivities,
     )
     # fmt: on
     if repeated := is_symbolic(system) and repeat(system, t_span, y0, options):
@@ -192,10 +196,14 @@ def dispatch(problem: Problem, t_span: Span, show: Show) -> Run:
 
 def _run(problem: Problem, t_span: Span) -> Run:
     drive: Drive = dispatch
+    if problem.variables:
+        from optcontrol.sensitivities.dispatch import run_with_sensitivities
+
+        drive = partial(run_with_sensitivities, drive)
     if problem.options.executor is not None:
         from optcontrol.parallel.executor import run_on_executor
 
-        drive = partial(run_on_executor, dispatch)
+        drive = partial(run_on_executor, drive)
     if problem.options.progress:
         with progress_bar(problem.settings.t0, problem.settings.t1) as show:
             return drive(problem, t_span, show)

@@ -124,10 +124,13 @@ def along(outputs: Sequence[Node], direction: Mapping[Node, Node]) -> list[Node]
 
 
 def products(matrix: Jacobian, vector: Sequence[Node], rows: int) -> list[Node]:
-    """The Jacobian of scalars times a vector of scalars."""
-    sums = [ZERO] * rows
+    """The Jacobian times a vector, each end to end. The result is in scalars if the entries are."""
+    if any(entry.size > 1 for entry in matrix.entries):
+        terms = concat(matrix.entries) * take(concat(vector), Table(matrix.columns))
+        return [segment_sums(terms, Table(matrix.rows.searchsorted(np.arange(rows + 1))))]
+    sums, scalars = [ZERO] * rows, [x for part in vector for x in elements(part)]
     for row, column, entry in zip(*matrix, strict=True):
-        sums[row] += entry * vector[column]
+        sums[row] += entry * scalars[column]
     return sums
 
 

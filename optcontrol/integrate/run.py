@@ -69,6 +69,8 @@ class Run(NamedTuple):
     """Those of `evaluations` that made Jacobians, if the field ran in Python."""
     slid: bool = False
     """Some row stuck to a surface, where its slope is not the field's."""
+    sensitivities: np.ndarray | None = None
+    """(outputs, rows, variables, n)"""
 
     @classmethod
     def join(cls, runs: Sequence[Run], xp: ModuleType) -> Run:
@@ -92,8 +94,9 @@ class Run(NamedTuple):
             )
         joined["y"] = xp.concatenate([run.y for run in runs])
         joined["methods"] = tuple(dict.fromkeys(name for run in runs for name in run.methods))
-        if runs[0].grid is not None:
-            joined["grid"] = xp.concatenate([run.grid for run in runs], axis=1)
+        for name in ("grid", "sensitivities"):
+            if getattr(runs[0], name) is not None:
+                joined[name] = xp.concatenate([getattr(run, name) for run in runs], axis=1)
         firsts = np.cumsum([0, *(len(run.y) for run in runs[:-1])])
         for name in ("path", "events", "pieces"):
             logs = zip(firsts, (getattr(run, name) for run in runs), strict=True)

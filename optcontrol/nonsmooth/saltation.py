@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Protocol, cast
 
+import numpy as np
+
 from optcontrol.backends.operations import Scalar, Vector
 from optcontrol.graph.derivatives import derivative
-from optcontrol.graph.nodes import ZERO, Node, inputs, where
+from optcontrol.graph.nodes import ZERO, Node, Table, concat, segment_sums, stretch, take, where
 from optcontrol.graph.program import Program
 from optcontrol.nonsmooth import functions
 from optcontrol.nonsmooth.functions import GraphFunction, Nodes
@@ -52,24 +54,21 @@ def tangents_of(dynamics: Dynamics) -> Tangents | None:
 
 
 def _variation(equations: Equations, nodes: Nodes) -> list[Node]:
-    size = equations.own_size
-    return [x for (x,) in [[ZERO], *equations.variations(nodes)] for _ in range(size)]
+    changes = concat(x for (x,) in [[ZERO], *equations.variations(nodes)])
+    return [take(changes, Table(np.arange(equations.size) // equations.own_size))]
 
 
 def _marked_variation(equations: Equations, nodes: Nodes) -> list[Node]:
-    marks = inputs(len(nodes), equations.states.stop)
-    marked = sum((where(mark > 0, x, 0) for mark, x in zip(marks, nodes, strict=True)), ZERO)
-    return _variation(equations, (marked,))
+    pairs = zip(functions.slices(nodes, equations.states.stop), nodes, strict=True)
+    marked = (segment_sums(where(mark > 0, x, 0), Table([0, x.size])) for mark, x in pairs)
+    return _variation(equations, (sum(marked, ZERO),))
 
 
 def _delayed_reset(equations: Equations, nodes: Nodes) -> list[Node]:
-    changes = [x for column in equations.variations(nodes) for x in column]
-    delays = inputs(len(changes), equations.states.stop + len(nodes))
-    by_time = derivative(nodes, TIME) * len(equations.columns)
-    return [
-        *nodes,
-        *(x + rate * delay for x, rate, delay in zip(changes, by_time, delays, strict=True)),
-    ]
+    size, by_time = equations.own_size, concat(derivative(nodes, TIME))
+    changes = enumerate(map(concat, equations.variations(nodes)), 1)
+    first = equations.states.stop
+    return [*nodes, *(x + by_time * stretch("input", first + k * size, size) for k, x in changes)]
 
 
 class _Sensitivities:
@@ -77,7 +76,9 @@ class _Sensitivities:
 
     def __init__(self, dynamics: GraphDynamics) -> None:
         self._ops, equations = dynamics.ops, dynamics.equations
-        self._repeated = Program(inputs(equations.own_size) * (1 + len(equations.columns)))
+        self._repeated = Program(
+            [stretch("input", 0, equations.own_size)] * (1 + len(equations.columns))
+        )
 
     def variation(self, g: GraphFunction, at: Point, marks: Vector | None = None) -> Scalar:
         if marks is None:

@@ -5,17 +5,24 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Protocol
 
+import numpy as np
+
 from optcontrol.backends.operations import Pattern
-from optcontrol.graph.derivatives import Jacobian, derivative, directional, jacobian, products
+from optcontrol.graph.derivatives import Jacobian, along, derivative, jacobian, products
 from optcontrol.graph.linear_terms import split_linear
-from optcontrol.graph.nodes import ZERO, Node, inputs
+from optcontrol.graph.nodes import ZERO, Node, concat, constants, stretch
 from optcontrol.graph.program import Program
-from optcontrol.graph.traversal import inputs_read
+from optcontrol.graph.rolling import unrolled
+from optcontrol.graph.traversal import inputs_read, ordered
 
 TIME = 0
 """The first input. Then come the parameters, the terms of the signals, the modes and the states."""
+
+_SHORT = 32  # elements in a vector that is differentiated as scalars
+_FEW = 8  # tangents of a vector, each of which is cheaper to derive alone than from the Jacobian
 
 
 class Formula(Protocol):
@@ -74,7 +81,8 @@ class Equations:
 
     @property
     def own_rates(self) -> tuple[Node, ...]:
-        return self.rates[: self.own_size] if self.columns else self.rates
+        ends = accumulate(rate.size for rate in self.rates)
+        return self.rates[: sum(end <= self.own_size for end in ends)]
 
     @property
     def _constants(self) -> range:
@@ -137,26 +145,39 @@ class Equations:
         if columns and (key := ("tangents", columns)) not in self.cache:
             changes = self._variations(self.rates, columns)
             rates = (*self.rates, *(x for change in changes for x in change))
-            self.cache[key] = replace(self, rates=rates, columns=columns)
+            self.cache[key] = replace(self, rates=rates, columns=columns, given_jacobian=None)
         widened: Equations = self.cache[key] if columns else self
         return widened
 
     def variations(self, outputs: Sequence[Node]) -> list[list[Node]]:
-        """For each tangent, the change that it makes in these scalars."""
+        """For each tangent, the change that it makes in these nodes, end to end."""
         return self._variations(outputs, self.columns)
 
     def _variations(
         self, outputs: Sequence[Node], columns: tuple[int | None, ...]
     ) -> list[list[Node]]:
-        size, first = self.own_size, self.states.start
-        tangents = [inputs(size, first + size * k) for k in range(1, 1 + len(columns))]
-        if columns == (None,):  # without forming the Jacobian
-            return [directional(outputs, dict(enumerate(tangents[0], first)))]
-        slopes = jacobian(outputs, self.states[:size])
+        size, first, outputs = self.own_size, self.states.start, unrolled(outputs, _SHORT)
+        scalar = all(x.size == 1 for x in outputs)
+        if columns == (None,) or (len(columns) <= _FEW and not scalar):
+            return [along(outputs, self._direction(outputs, *x)) for x in enumerate(columns, 1)]
+        slopes, rows = jacobian(outputs, self.states[:size]), sum(x.size for x in outputs)
         varying, changes = {TIME, *range(self._constants.stop, first + size)}, []
-        for column, tangent in zip(columns, tangents, strict=True):
-            change = products(slopes, tangent, len(outputs))
+        for k, column in enumerate(columns, 1):
+            change = products(slopes, [stretch("input", first + size * k, size)], rows)
             if column is not None:
-                change = list(map(Node.__add__, derivative(outputs, 1 + column, varying), change))
+                forcing = derivative(outputs, 1 + column, varying)
+                if not scalar:
+                    forcing, change = [concat(forcing)], [concat(change)]
+                change = list(map(Node.__add__, forcing, change))
             changes.append(change)
         return changes
+
+    def _direction(self, outputs: Sequence[Node], k: int, column: int | None) -> dict[Node, Node]:
+        """How the inputs that these nodes read change along the k-th tangent."""
+        direction = {}
+        for x in (x for x in ordered(outputs) if x.op == "input"):
+            if x.start in self.states:
+                direction[x] = stretch("input", x.start + k * self.own_size, x.size)
+            elif column is not None and x.start <= 1 + column < x.start + x.size:
+                direction[x] = constants(1.0 * (x.start + np.arange(x.size) == 1 + column))
+        return direction

@@ -29,14 +29,18 @@ _Steps: TypeAlias = Generator[tuple[Node, np.ndarray], Node, Node]
 
 class Row(NamedTuple):
     outputs: list[Node]
-    """Their inputs are the row's time, its states and then its parameters."""
+    """Their inputs are the row's time, its states and then its parameters, the variables first."""
     parameters: np.ndarray
     """(parameters, rows): where in the data each row's parameters are."""
 
 
-def one_row(outputs: Sequence[Node], rows: int, size: int) -> Row:
-    """The inputs are each row's time, then each row's states. Each output goes by row too."""
-    projection = _Projection(rows, size)
+def one_row(outputs: Sequence[Node], rows: int, size: int, variables: int = 0) -> Row:
+    """The inputs are each row's time, then each row's states. Each output goes by row too.
+
+    Then comes each of the `variables`, with a place for each row. One that all rows share is read
+    from its first.
+    """
+    projection = _Projection(rows, size, variables)
     found = [projection.of(x, np.arange(x.size).reshape(rows, -1)) for x in outputs]
     places = [np.frombuffer(column, np.int64) for column in projection.parameters]
     return Row(found, np.array(places, int).reshape(len(places), rows))
@@ -50,8 +54,8 @@ def _alike(values: np.ndarray) -> np.ndarray:
 
 
 class _Projection:
-    def __init__(self, rows: int, size: int) -> None:
-        self._rows, self._size = rows, size
+    def __init__(self, rows: int, size: int, variables: int) -> None:
+        self._rows, self._size, self._variables = rows, size, variables
         self._found: dict[tuple[Node, bytes], Node] = {}
         self._places: dict[bytes, bytes] = {}
         self.parameters: dict[bytes, Node] = {}
@@ -119,6 +123,11 @@ class _Projection:
             if _alike(indices - row).any():
                 raise TracingError("a row reads another's time")
             return broadcast(stretch("input", 0), indices.shape[1])
+        if (indices >= (first := self._rows * (1 + self._size))).all():
+            variable, owner = np.divmod(indices - first, self._rows)
+            if owner.any() and _alike(owner - row).any():
+                raise TracingError("a row reads another's parameter")
+            return take(stretch("input", 1 + self._size, self._variables), Table(_alike(variable)))
         own = _alike(indices - self._rows - self._size * row)
         if own.min() < 0 or own.max() >= self._size:
             raise TracingError("a row reads another's state")
@@ -130,9 +139,10 @@ class _Projection:
             return take(
                 stretch("data", first, int(indices.max()) + 1 - first), Table(indices[0] - first)
             )
+        first = 1 + self._size + self._variables
         return concat(
             self.parameters.setdefault(
-                column.tobytes(), stretch("input", 1 + self._size + len(self.parameters))
+                column.tobytes(), stretch("input", first + len(self.parameters))
             )
             for column in indices.T
         )

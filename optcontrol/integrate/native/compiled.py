@@ -117,7 +117,7 @@ class _Job:
         for name, parts in self.logs.items():
             logs[LOGS.index(name)] = Records.join(parts, np)
         names = methods_used(self.problem, self.names)
-        return Run._make([t, y, *counts, names, "llvm", self.grid, *logs, None, None, None, False])
+        return Run(t, y, *counts, names, "llvm", self.grid, *logs)  # type: ignore[call-arg,arg-type]
 
     def _start(self, kernel: Kernel, first: int, last: int) -> np.ndarray:
         """The state of a block. Lanes past the last row copy it, and count as finished."""

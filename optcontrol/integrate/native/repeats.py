@@ -59,7 +59,11 @@ def remember(problem: Problem, t_span: object, run: Run) -> None:
     if run.backend != "llvm" or layout.batch or layout.ops is not FLOAT64 or model.calls_python:
         return
     plain = model.equations is model.system.equations and model.equations.autonomous
-    if plain and not options.progress and (key := _key(t_span, options)) is not None:
+    if (
+        plain
+        and not (options.progress or problem.variables)
+        and (key := _key(t_span, options)) is not None
+    ):
         from optcontrol.integrate.native.compiled import run_compiled
 
         times = None if problem.times is None else problem.times.copy()

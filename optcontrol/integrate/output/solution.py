@@ -11,6 +11,7 @@ import numpy as np
 from optcontrol._core.arrays import is_tensor, to_host
 from optcontrol._core.errors import Status
 from optcontrol.integrate.output.dense import DenseOutput
+from optcontrol.integrate.output.sensitivities import Sensitivities
 from optcontrol.integrate.posing.models import Model
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Records, Run
@@ -85,6 +86,7 @@ class Solution:
     event_rows: list[np.ndarray]
     _model: Model = field(repr=False)
     _dense: DenseOutput | None = field(repr=False)
+    _sensitivities: Sensitivities | None = field(default=None, repr=False)
 
     @property
     def success(self) -> bool:
@@ -100,6 +102,16 @@ class Solution:
         if self._dense is None:
             raise ValueError("Solve with dense=True to evaluate the solution at any time.")
         return self._dense(times)
+
+    def sensitivity(self, of: object, by: Key | int | tuple[int, ...]) -> Values:
+        """The derivative of `of` at the times `t`, by one of the solve's `sensitivities`.
+
+        `of` is a sympy expression, an index into a callable's state, or `...` for the whole state.
+        The result is shaped as its values are, and then as `by` if that is an array.
+        """
+        if self._sensitivities is None:
+            raise ValueError(f"Solve with sensitivities=[{by!r}] to differentiate by it.")
+        return self._sensitivities.read(self._model, self.t, self.y, of, by)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_model": self._model.for_reading()}
@@ -127,7 +139,7 @@ def assemble(problem: Problem, run: Run, t_span: Span) -> Solution:
     """Give a run the user's shapes. Its states are already arrays of the user's kind."""
     model = problem.model
     layout, ops, batch = model.layout, model.layout.ops, model.layout.batch
-    t, y = _outputs(problem, run)
+    t, y = outputs(problem, run)
     if ops.recording:
         t = _with_gradient(problem, t, t_span)
     status, steps, rejected, evaluations, jacobians, factorizations = (
@@ -160,10 +172,11 @@ def assemble(problem: Problem, run: Run, t_span: Span) -> Solution:
         *_events(model, run),
         model,
         dense,
+        problem.variables and Sensitivities(problem.variables, run.sensitivities),  # type: ignore[arg-type]
     )
 
 
-def _outputs(problem: Problem, run: Run) -> tuple[Array, Array]:
+def outputs(problem: Problem, run: Run) -> tuple[Array, Array]:
     """The output times, and the states (times, rows, n)."""
     layout, y0, (t0, t1) = problem.model.layout, problem.model.y0, problem.settings[:2]
     ops, join = layout.ops, layout.ops.xp.concatenate

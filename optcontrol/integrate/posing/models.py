@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
@@ -46,6 +46,15 @@ class Compiled(NamedTuple):
     """The numbers that all rows share."""
     check: Callable[[Stepper], None] | None = None
     """It sees each stepper before that is compiled, and may refuse it by raising."""
+
+
+class Variable(NamedTuple):
+    """One number that each row is differentiated by."""
+
+    parameter: Hashable
+    """A plain symbol or a callable's keyword, or None for the initial state."""
+    entry: int = 0
+    """Its place in the flat state, or in a row's part of the parameter."""
 
 
 class PythonFunctions(NamedTuple):
@@ -128,6 +137,19 @@ class Model(ABC):
             "Only the solution of a symbolic system can be indexed; use sol.y, whose first axis "
             "is time."
         )
+
+    def variation(
+        self, of: object, t: np.ndarray, y: np.ndarray, change: State, parameter: Hashable
+    ) -> State:
+        """How part of a trajectory changes, with this change in y and a unit one in a parameter."""
+        leading = (slice(None),) * (1 + len(self.layout.batch))
+        index: Any = of if isinstance(change, tuple) else (*leading, *np.index_exp[of])
+        try:
+            return change[index]
+        except (IndexError, TypeError):
+            raise ValueError(
+                f"{of!r} is no index into a state of shape {self.layout.join(self.layout.shapes)}."
+            ) from None
 
     def for_reading(self) -> Model:
         """Without the Python functions that only solving needs, and which may not pickle."""

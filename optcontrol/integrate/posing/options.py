@@ -66,6 +66,7 @@ class Options(NamedTuple):
     chunks: int | None = None
     first_step: float | None = None
     min_step: float | None = None
+    sensitivities: object = None
 
     def check(self) -> None:
         for name, choices in _CHOICES.items():

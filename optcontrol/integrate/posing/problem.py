@@ -23,6 +23,7 @@ from optcontrol.integrate.posing.schedule import (
     output_times,
     span_ends,
 )
+from optcontrol.integrate.posing.variables import Variables
 from optcontrol.integrate.state import HostSettings, Plan, Progress, Settings
 from optcontrol.integrate.stepsize.controller import TIME_ROUNDING
 from optcontrol.integrate.stepsize.tolerance import SMALL
@@ -46,6 +47,8 @@ class Problem(NamedTuple):
     times: np.ndarray | None
     """The output times, if they were given."""
     options: Options
+    variables: Variables | None = None
+    """What sensitivities are wanted by."""
 
     def initial_progress(self) -> Progress:
         """Everything but the state."""
@@ -112,7 +115,9 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
         has_min_step=options.min_step is not None,
         has_rtols=settings.rtols is not None,
     )
-    return Problem(model, plan, settings, segments, times, options)
+    wanted = options.sensitivities
+    variables = None if wanted is None else Variables.of(model, wanted, y0)
+    return Problem(model, plan, settings, segments, times, options, variables)
 
 
 def has_small_component(model: Model) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
@@ -11,9 +11,12 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import is_sympy, is_tensor, to_host
-from optcontrol._core.types import Array, Floats, Key
+from optcontrol._core.types import Array, Floats, Key, State
 from optcontrol.backends.eager import EagerOperations
+from optcontrol.graph.derivatives import directional
 from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.nodes import Node, stretch
+from optcontrol.graph.program import Program
 from optcontrol.integrate.events.event import Event, EventFunction, ResetFunction
 from optcontrol.integrate.posing.binding import (
     Bound,
@@ -21,13 +24,15 @@ from optcontrol.integrate.posing.binding import (
     common_batch,
     initial_state,
     require_values,
+    state_keys,
 )
-from optcontrol.integrate.posing.keys import Keys
+from optcontrol.integrate.posing.keys import Block, Keys
 from optcontrol.integrate.posing.models import (
     Compiled,
     Function,
     Model,
     PythonFunctions,
+    Variable,
     flat_reset,
     per_row,
     python_resets,
@@ -226,39 +231,114 @@ class SymbolicModel(Model):
 
     def evaluate(self, expression: Key, t: Array, y: Array) -> Array:
         """An array's own axes come last."""
+        return self._read(expression, y, lambda expressions: self._columns(expressions, t, y))
+
+    def variation(
+        self, of: object, t: np.ndarray, y: np.ndarray, change: State, parameter: Hashable
+    ) -> State:
+        if isinstance(of, tuple | list):
+            return tuple(self.variation(x, t, y, change, parameter) for x in of)  # type: ignore[misc]
+        changes = dict(
+            zip(self.equations.states, np.moveaxis(np.asarray(change), -1, 0), strict=True)
+        )
+
+        def columns(expressions: list[sp.Expr]) -> list[np.ndarray]:
+            if all(x in changes for x in expressions):
+                return [changes[x] for x in expressions]
+            nodes, inputs = self._graph(expressions, t, y)
+            if laws := [x for x in inputs if isinstance(self.values.get(x), Feedback)]:
+                raise ValueError(f"A Python function sets {laws[0]}, so it has no sensitivity.")
+            rates = [changes.get(x, float(x == parameter)) for x in inputs]
+            varied = [k for k, x in enumerate(inputs) if x in changes or x == parameter]
+            slopes = directional(nodes, {k: stretch("input", len(inputs) + k) for k in varied})
+            with np.errstate(all="ignore"):
+                values = Program(slopes)(FLOAT64, [*inputs.values(), *rates])
+            return [value + 0 * y[..., 0] for value in values]
+
+        return self._read(of, y, columns)
+
+    def _read(
+        self, expression: object, y: Array, columns: Callable[[list[sp.Expr]], Sequence[Array]]
+    ) -> Array:
         system = self.system
         if isinstance(expression, str):
-            expression = Keys([*system.equations.states, *self.values], "name").named(expression)
+            expression = self._keys().named(expression)
         if not isinstance(expression, (sp.Basic, *MATRICES)):
             raise TypeError("Index a solution with a sympy expression, as in sol[x]; use sol.y[k].")
         entries = as_entries(expression, [*system.states, *system.parameters])
-        columns = self._columns(list(map(system.in_symbols, entries.flat)), t, y)
+        values = columns(list(map(system.in_symbols, entries.flat)))
         if not (shape := read_shape(entries)):
-            return columns[0]
-        return self.layout.ops.xp.stack(columns, -1).reshape(*y.shape[:-1], *shape)
+            return values[0]
+        stacked: Array = self.layout.ops.xp.stack(values, -1).reshape(*y.shape[:-1], *shape)
+        return stacked
+
+    def _keys(self) -> Keys:
+        return Keys([*self.equations.states, *self.values], "name")
 
     def _columns(self, expressions: list[sp.Expr], t: Array, y: Array) -> list[Any]:
-        ops, equations = self.layout.ops, self.equations
-        places = {x: k for k, x in enumerate(equations.states)}
+        ops = self.layout.ops
+        places = {x: k for k, x in enumerate(self.equations.states)}
         if all(x in places for x in expressions):
             return [y[..., places[x]] for x in expressions]
+        nodes, inputs = self._graph(expressions, t, y)
+        with np.errstate(all="ignore"):
+            values = Program(nodes)(ops, list(inputs.values()))
+        return [
+            value if x.is_Boolean or x.is_Relational else ops.array(value) + 0 * y[..., 0]
+            for x, value in zip(expressions, values, strict=True)
+        ]
+
+    def _graph(
+        self, expressions: list[sp.Expr], t: Array, y: Array
+    ) -> tuple[Sequence[Node], dict[sp.Symbol, Array]]:
+        """The expressions as nodes, and the values of their inputs along a trajectory."""
+        ops, equations = self.layout.ops, self.equations
         laws = {x: v.policy for x, v in self.values.items() if isinstance(v, Feedback)}
         laws = {x: policy for x, policy in laws.items() if isinstance(policy, sp.Basic)}
         expressions = [x.xreplace(laws) for x in expressions]
         t = t.reshape(t.shape + (1,) * (y.ndim - 1 - t.ndim))
         symbols = free_symbols(expressions)
-        inputs = {equations.time: t} | {x: y[..., k] for x, k in places.items() if x in symbols}
+        inputs = {equations.time: t}
+        inputs |= {x: y[..., k] for k, x in enumerate(equations.states) if x in symbols}
         for symbol in symbols & self.values.keys():
             # The NaN of a row that has ended must not reach the gradient of a shared parameter.
             inputs[symbol] = ops.gate(
                 y[..., 0] == y[..., 0], self._along(self.values[symbol], t, y)
             )
-        with np.errstate(all="ignore"):
-            values = to_program(expressions, list(inputs))(ops, list(inputs.values()))
-        return [
-            value if x.is_Boolean or x.is_Relational else ops.array(value) + 0 * y[..., 0]
-            for x, value in zip(expressions, values, strict=True)
-        ]
+        return to_program(expressions, list(inputs)).outputs, inputs
+
+    def variables(self, key: object) -> np.ndarray:
+        """The parameters or initial values that a key names, in its shape. Unused ones are None."""
+        found, states = self._keys()[key], {x: k for k, x in enumerate(self.equations.states)}
+        block = found if isinstance(found, Block) else Block(key, (), [found], [0])
+        variables = np.full(block.shape, None)
+        for place, symbol in zip(block.places, block.symbols, strict=True):
+            if isinstance(value := self.values.get(symbol), Signal | Feedback):
+                raise TypeError(
+                    f"A sensitivity is by a number, but {symbol} is a {type(value).__name__}."
+                )
+            variable = Variable(None, states[symbol]) if symbol in states else Variable(symbol)
+            variables.reshape(-1)[place] = variable
+        return variables.reshape(read_shape(variables))
+
+    def starts_from_velocities(self, y0: Mapping[Key, object]) -> bool:
+        keys = state_keys(self.system)
+        found = (keys[key] for key in y0)
+        given = {x for item in found for x in (item.symbols if isinstance(item, Block) else [item])}
+        return not given <= set(self.equations.states)
+
+    def seed_from_velocities(self, variable: Variable, t0: Floats) -> np.ndarray:
+        """The derivative of the initial states (rows, n), with the velocities held fixed."""
+        system, (name, entry) = self.system, variable
+        momenta = list(system.momenta.values())  # type: ignore[attr-defined]
+        if name is None and entry >= len(momenta):
+            raise ValueError(f"y0 gives velocities, so it has no value of {system.states[entry]}.")
+        held = {x: sp.Dummy() for x in system.velocities}  # type: ignore[attr-defined]
+        by = system.states[entry] if name is None else as_written(name)
+        start = [*system.states[: len(momenta)], *(x.xreplace(held) for x in momenta)]
+        slopes = sp.Array([x.diff(by).xreplace({v: k for k, v in held.items()}) for x in start])
+        t, y = np.reshape(t0, (1, *self.layout.batch * np.ndim(t0))), self.layout.unpack(self.y0)
+        return np.reshape(self.evaluate(slopes, t, y[None]), (self.layout.rows, -1))
 
     def _along(self, value: Bound, t: Array, y: Array) -> Array:
         """A parameter's values along a trajectory."""

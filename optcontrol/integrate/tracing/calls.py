@@ -1,6 +1,7 @@
 """Calling a problem's Python functions on a symbolic time and state, in the user's shapes.
 
-The inputs of the graphs are the time of each row, and then the state of each row.
+The inputs of the graphs are the time of each row, the state of each row, and then each number
+that is differentiated by, with a place for each row.
 """
 
 from __future__ import annotations
@@ -70,6 +71,15 @@ def _keeping_state(given: KeepsState) -> Function:
 BY_TYPE[KeepsState] = _keeping_state
 
 
+@dataclass(frozen=True)
+class Varied:
+    """A parameter that is traced as inputs, from the `first` of the variables on."""
+
+    given: object
+    first: int
+    by_row: bool
+
+
 @remembered(16)
 def _columns(rows: int, width: int, start: int, size: int) -> Table:
     return Table(
@@ -115,6 +125,8 @@ class Calls:
         return lift(function)(self._time(), self._state(), **values)
 
     def _value(self, parameter: object) -> Held:
+        if isinstance(parameter, Varied):
+            return self._variable(parameter)
         if isinstance(parameter, Feedback):
             return lift(parameter.policy)(self._time(), self._state())
         if not isinstance(parameter, Signal):
@@ -122,6 +134,16 @@ class Calls:
         t = as_array(self._time())
         shape = t.shape if parameter.values.ndim == 1 else self._layout.batch
         return _pieces(parameter).at(stretch("input", 0, self._rows), shape)
+
+    def _variable(self, parameter: Varied) -> Held:
+        given, first, by_row = parameter.given, parameter.first, parameter.by_row
+        rows, shape = self._rows, np.shape(given)  # type: ignore[call-overload]
+        start, owners = rows * (1 + self._width + first), rows if by_row else 1
+        if not shape:
+            return Scalar(stretch("input", start), python=type(given) in (int, float))
+        count = math.prod(shape) // owners
+        places = Table((np.arange(owners)[:, None] + rows * np.arange(count)).ravel())
+        return Array(Term(take(stretch("input", start, rows * count), places), shape))
 
     def rates(self, function: Function, params: Mapping[str, object]) -> list[Node]:
         """A node for each part of the state, and two for a complex one."""
@@ -143,9 +165,9 @@ class Calls:
             nodes += as_complex(value) if paired else [_real(value)]
         return [_checked(nodes[0], fault), *nodes[1:]]
 
-    def scalar(self, function: Function) -> Node:
+    def scalar(self, function: Function, params: Mapping[str, object] | None = None) -> Node:
         """An event function or a feedback law, which gives one number for each row."""
-        array, fault = followed(lambda: as_array(self._call(function, {})))
+        array, fault = followed(lambda: as_array(self._call(function, params or {})))
         value, _ = recorded(as_array(array).read())
         node = _real(value)
         if node.size not in (1, self._rows):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from optcontrol._core.errors import TracingError
+from optcontrol._core.types import Floats
 from optcontrol.graph.from_callable.recording import FAULT
 from optcontrol.integrate.posing.models import Function, Model
 from optcontrol.integrate.posing.problem import Problem
@@ -18,7 +19,7 @@ _NUDGE = 0.75  # the same for a point and those near it
 
 
 def compare_ends(
-    problem: Problem, run: Run, found: Traced, data: np.ndarray, by_row: Sequence[np.ndarray]
+    problem: Problem, run: Run, found: Traced, data: np.ndarray, by_row: Sequence[Floats]
 ) -> None:
     """Raise `TracingError` if they differ by more than rounding explains."""
     model, size = problem.model, run.y.shape[1]

@@ -35,16 +35,19 @@ class Traces(NamedTuple):
     """Empty for each event that has none in Python."""
     jacobian: tuple[Table, Table, Node] | None
     symbolic: Equations | None
+    variables: int = 0
+    """How many numbers among the parameters are inputs, to be differentiated by."""
 
 
 @dataclass(frozen=True, eq=False)
 class Traced:
     equations: Equations
-    """Its last parameters are those of the traced functions that differ between rows."""
+    """Its last parameters are the variables, and then the numbers that differ between rows."""
     parameter_places: np.ndarray
-    """(parameters, rows): where those are in the data."""
+    """(parameters, rows): where the latter are in the data."""
     values: Program
     """What the Python functions give, from a row's time, its states and those parameters."""
+    variables: int
 
     @cached_property
     def costs(self) -> Costs:
@@ -52,22 +55,23 @@ class Traced:
 
     @cached_property
     def probe(self) -> NativeFunction:
-        count = 1 + self.equations.size + len(self.parameter_places)
+        count = 1 + self.equations.size + self.variables + len(self.parameter_places)
         return NativeFunction(self.values, count, lanes=1)
 
 
 @remembered(64)
 def traced(traces: Traces) -> Traced:
     """It keeps the graphs alive, so that tracing again finds the same nodes."""
-    rows, size, rates, feedback, events, resets, jacobian, symbolic = traces
+    rows, size, rates, feedback, events, resets, jacobian, symbolic, variables = traces
     values = [*rates, *(law for _, law in feedback), *filter(None, events), *chain(*resets)]
     nodes, places = [*values, *(jacobian[2:] if jacobian else ())], np.empty((0, rows), int)
     if rows > 1:
-        nodes, places = one_row(nodes, rows, size)
+        nodes, places = one_row(nodes, rows, size, variables)
     program = Program(nodes[: len(values)])
 
     given, terms = (symbolic.parameters, symbolic.signal_terms) if symbolic else (0, 0)
-    first_state = 1 + given + len(places) + terms
+    added = variables + len(places)
+    first_state = 1 + given + added + terms
     own = iter(
         renumbered(nodes, lambda k: k and (k - 1 + first_state if k <= size else k - size + given))
     )
@@ -75,7 +79,7 @@ def traced(traces: Traces) -> Traced:
     laws = {stretch("input", 1 + index): next(own) for index, _ in feedback}
     base = symbolic or Equations(())
     written = renumbered(
-        [*base.rates, *base.events, *chain(*base.resets)], lambda k: k + len(places) * (k > given)
+        [*base.rates, *base.events, *chain(*base.resets)], lambda k: k + added * (k > given)
     )
     symbolic_nodes = iter(substituted(written, laws))
     equations = replace(
@@ -86,8 +90,8 @@ def traced(traces: Traces) -> Traced:
             (*islice(own, len(python)), *islice(symbolic_nodes, len(formulas)))
             for python, formulas in zip_longest(resets, base.resets, fillvalue=())
         ),
-        parameters=given + len(places),
+        parameters=given + added,
         traced=bool(rates or feedback),
         given_jacobian=jacobian and Jacobian(jacobian[0].values, jacobian[1].values, [next(own)]),
     )
-    return Traced(equations, places, program)
+    return Traced(equations, places, program, variables)

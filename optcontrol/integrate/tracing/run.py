@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from optcontrol._core.errors import TracingError
+from optcontrol._core.types import Floats
 from optcontrol.graph.from_callable.lifting import explained
 from optcontrol.graph.from_callable.recording import FAULT
 from optcontrol.graph.from_callable.trace import tracing
@@ -13,15 +16,76 @@ from optcontrol.integrate.method_choice import stages
 from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.native.identity import is_built_in
 from optcontrol.integrate.native.randomness import why_not_repeatable
-from optcontrol.integrate.posing.models import Compiled, Model
+from optcontrol.integrate.posing.models import Compiled, Model, PythonFunctions, Variable
 from optcontrol.integrate.posing.problem import Problem
+from optcontrol.integrate.posing.variables import Variables
 from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.specialized import SpecializedDriver
 from optcontrol.integrate.state import TOO_MANY_STEPS
-from optcontrol.integrate.tracing.calls import Calls
+from optcontrol.integrate.tracing.calls import Calls, Varied
 from optcontrol.integrate.tracing.comparison import compare_ends
 from optcontrol.integrate.tracing.costs import EAGER_STEPS
 from optcontrol.integrate.tracing.equations import Traces, traced
+
+
+class Trace:
+    """A problem's Python functions as equations. Any `variables` become parameters of those.
+
+    Raises:
+        TracingError: Before any side effect, if the compiled code would not do as Python does.
+    """
+
+    def __init__(self, problem: Problem, variables: Variables | None = None) -> None:
+        model, method = problem.model, problem.options.method
+        if not (
+            isinstance(method, str) or is_built_in(method) or problem.options.backend == "llvm"
+        ):
+            raise TracingError(f"{type(method).__name__} is a stepper of the user's own")
+        self.symbolic = written = model.compiled()
+        python = model.python_functions()
+        values: list[Floats] = []
+        self.places: dict[Variable, int] = {}
+        """The index of each variable among the parameters."""
+        for name, (shape, by_row) in variables.keywords.items() if variables else ():
+            assert variables is not None
+            varied = Varied(python.params[name], len(values), by_row)
+            python = python._replace(params={**python.params, name: varied})
+            for variable in (Variable(name, k) for k in range(math.prod(shape))):
+                self.places[variable] = len(values)
+                values.append(variables.values(model, variable))
+        traces, self._recording = tracing(lambda: _traces(model, python, written, len(values)))
+        if traces.feedback and next(stages(problem)).stepper.traits.semilinear:
+            raise TracingError("a semilinear method keeps a Python Feedback out of its linear part")
+        self._found, self._data = found, data = traced(traces), self._recording.data()
+        if reason := why_not_repeatable(problem, found.equations):
+            raise TracingError(reason)
+        self._own = [
+            *values,
+            *(data[found.parameter_places] if len(found.parameter_places) else ()),
+        ]
+        parameters = [*(written.parameters if written else ()), *self._own]
+        check = None if problem.options.backend == "llvm" else found.costs.check
+        self.compiled = Compiled(found.equations, parameters, data, check)
+
+    @property
+    def whole(self) -> bool:
+        """Whether every path through the functions could be followed."""
+        return self._recording.first_error is None
+
+    @property
+    def compiles_slowly(self) -> bool:
+        return self._found.costs.compiles_slowly
+
+    def verify(self, problem: Problem, run: Run) -> None:
+        """Raise `TracingError` unless Python would have done as the compiled run did."""
+        if self._data[FAULT]:
+            if self._recording.first_error:
+                raise TracingError(explained(self._recording.first_error))
+            raise TracingError(
+                "on the way it would raise, as Python's arithmetic does, or change y"
+            )
+        with np.errstate(all="ignore"):
+            compare_ends(problem, run, self._found, self._data, self._own)
 
 
 def run_traced(problem: Problem, show: Show) -> Run:
@@ -30,32 +94,15 @@ def run_traced(problem: Problem, show: Show) -> Run:
     Raises:
         TracingError: Before any side effect, if the compiled code would not do as Python does.
     """
-    model, method = problem.model, problem.options.method
-    if not (isinstance(method, str) or is_built_in(method) or problem.options.backend == "llvm"):
-        raise TracingError(f"{type(method).__name__} is a stepper of the user's own")
-    written = model.compiled()
-    traces, recording = tracing(lambda: _traces(model, written))
-    if traces.feedback and next(stages(problem)).stepper.traits.semilinear:
-        raise TracingError("a semilinear method keeps a Python Feedback out of its linear part")
-    found, data = traced(traces), recording.data()
-    if reason := why_not_repeatable(problem, found.equations):
-        raise TracingError(reason)
-    by_row = list(data[found.parameter_places]) if len(found.parameter_places) else []
-    parameters = [*(written.parameters if written else ()), *by_row]
-    check = None if problem.options.backend == "llvm" else found.costs.check
-    pure = recording.first_error is None
-    if check and found.costs.compiles_slowly and pure and (short := _if_short(problem)):
+    trace = Trace(problem)
+    may_wait = trace.compiled.check and trace.compiles_slowly and trace.whole
+    if may_wait and (short := _if_short(problem)):
         return short
     try:
-        run = run_compiled(problem, Compiled(found.equations, parameters, data, check), show)
+        run = run_compiled(problem, trace.compiled, show)
     except ValueError as error:
         raise TracingError(str(error)) from error
-    if data[FAULT]:
-        if recording.first_error:
-            raise TracingError(explained(recording.first_error))
-        raise TracingError("on the way it would raise, as Python's arithmetic does, or change y")
-    with np.errstate(all="ignore"):
-        compare_ends(problem, run, found, data, by_row)
+    trace.verify(problem, run)
     return run
 
 
@@ -70,9 +117,11 @@ def _if_short(problem: Problem) -> Run | None:
     return run._replace(eager_reason="it is too long to compile for so few steps")
 
 
-def _traces(model: Model, written: Compiled | None) -> Traces:
+def _traces(
+    model: Model, python: PythonFunctions, written: Compiled | None, variables: int
+) -> Traces:
     size = model.y0.shape[-1]
-    calls, python = Calls(model.layout, size), model.python_functions()
+    calls = Calls(model.layout, size)
     rates = calls.rates(python.field, python.params) if python.field else ()
     feedback = tuple((index, calls.scalar(law)) for index, law in python.feedback)
     events = tuple(event and calls.scalar(event) for event in python.events)
@@ -83,5 +132,13 @@ def _traces(model: Model, written: Compiled | None) -> Traces:
         jacobian = Table(rows), Table(columns), entries
     symbolic = written and written.equations
     return Traces(
-        model.layout.rows, size, tuple(rates), feedback, events, resets, jacobian, symbolic
+        model.layout.rows,
+        size,
+        tuple(rates),
+        feedback,
+        events,
+        resets,
+        jacobian,
+        symbolic,
+        variables,
     )

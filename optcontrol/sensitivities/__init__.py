@@ -1,0 +1,1 @@
+"""Forward sensitivities: the derivatives of a solution, integrated beside it."""
