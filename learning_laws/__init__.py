@@ -26,7 +26,7 @@ from learning_laws.minimizer.discrete import DiscreteAction
 from learning_laws.minimizer.path import Path
 from learning_laws.optim.optimizer import LawOptimizer
 from learning_laws.paper_actions import damped_action, decaying_action, growing_action
-from learning_laws.potential import V
+from learning_laws.potential import V, hessian_dissipation
 from learning_laws.stability.analysis import LawStability
 
 __all__ = [
@@ -57,5 +57,6 @@ __all__ = [
     "decaying_action",
     "from_cell",
     "growing_action",
+    "hessian_dissipation",
     "regret",
 ]

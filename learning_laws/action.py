@@ -6,12 +6,21 @@ from typing import Any
 
 import sympy as sp
 
-from learning_laws.arguments import forward_span
+import optcontrol as oc
+from learning_laws.arguments import forward_span, real_number
+from learning_laws.laws.exponentials import relative
 from learning_laws.laws.functional import Functional, with_numbers
 from learning_laws.laws.law import Law
+from learning_laws.laws.noether import noether_charge
 from learning_laws.minimizer.discrete import DiscreteAction
 from learning_laws.minimizer.path import Path
 from learning_laws.minimizer.problem import Problem, pose
+from learning_laws.potential import V
+
+_NO_MECHANICS = (
+    "At ε = 0 the kernel exp(−t/ε) does not exist, and so neither do the momenta. Take ε > 0, or "
+    "use damped_action(mass=rho, friction=nu), which has the same law as the limit."
+)
 
 
 @dataclass(frozen=True)
@@ -21,7 +30,48 @@ class Action(Functional):
     The coordinates are functions of time, such as `sp.Function("q")(t)`. The Lagrangian may hold
     their derivatives of any order, and `V` for a loss that is given later. See equations 6 and 10
     of Betti and Gori, "On the Role of Time in Learning".
+
+    `dissipation` is Rayleigh's function R(t, q, q̇), which adds the force −∂R/∂q̇ to the law.
     """
+
+    def hamiltonian(self, origin: sp.Expr | float | None = None) -> oc.Hamiltonian:
+        """Ostrogradsky's Hamiltonian, whose equations are the law.
+
+        For a Lagrangian with derivatives up to q⁽ⁿ⁾, the positions are q, …, q⁽ⁿ⁻¹⁾ and their
+        momenta are `p_q`, `p1_q`, …. A dict `y0` may give q⁽ⁿ⁾, …, q⁽²ⁿ⁻¹⁾ in place of the momenta,
+        and a solution gives them back. `V` must have been replaced by an expression.
+
+        Args:
+            origin: A time, or a symbol for one, at which the kernel is scaled to 1. The momenta
+                carry the kernel as a factor, so this keeps them finite on a span near that time.
+        """
+        self._require_variational("Hamiltonian")
+        if self.lagrangian.has(V):
+            raise ValueError(
+                "The action still holds the abstract loss V. Give it a potential, as in "
+                "action.subs(V, lambda t, q: q**2 / 2).hamiltonian()."
+            )
+        kernel = self.kernel
+        if origin is not None:
+            if (origin := real_number("origin", origin)).has(self.time):
+                raise ValueError(f"origin must be one time, and cannot depend on {self.time}.")
+            kernel = relative(kernel, self.time, origin)
+        return oc.Hamiltonian.from_lagrangian(self.lagrangian, self.coordinates, kernel)
+
+    def conserved(self, symmetry: Mapping[Any, sp.Expr | float]) -> sp.Expr:
+        """Noether's charge of a symmetry: an expression that is constant along the law's motions.
+
+        The integrand may change by a total time derivative. The sign is such that `{q: 1}` gives
+        the momentum, and `{t: 1}` the energy.
+
+        Args:
+            symmetry: The rate at which it moves each coordinate and the time, by default 0. A
+                rotation is `{x: -y, y: x}`, and a Galilean boost is `{x: t}`.
+
+        Raises:
+            ValueError: If it is no symmetry, with the change that it makes to the integrand.
+        """
+        return noether_charge(self, symmetry)
 
     def minimize(
         self,
@@ -55,6 +105,7 @@ class Action(Functional):
         Raises:
             SolverError: If no stationary path is found, or it is not a minimum.
         """
+        self._require_variational("minimiser")
         if not 1e-14 <= rtol < 1:
             raise ValueError(f"rtol must be at least 1e-14 and below 1, not {rtol}.")
         return self._minimize(pose(self, t_span, q0, v0, loss, params, breakpoints), guess, rtol)
@@ -63,7 +114,16 @@ class Action(Functional):
         self, t_span: tuple[float, float], steps: int, params: Mapping[Any, Any] | None = None
     ) -> DiscreteAction:
         """The action as a sum over equal intervals, with numbers for its symbols in `params`."""
+        self._require_variational("discrete form")
         return DiscreteAction(with_numbers(self, params or {}), forward_span(t_span), steps)
+
+    def _require_variational(self, what: str) -> None:
+        if self.dissipation != 0:
+            raise ValueError(
+                f"An action with a dissipation function has no {what}, as its law is not its "
+                "variation. Integrate law().to_ode(), or put the friction in the kernel: "
+                "exp(c·t) adds c·q̇ to q̈."
+            )
 
     def _minimize(self, problem: Problem, guess: Any, rtol: float) -> Path:
         from learning_laws.minimizer.solve import minimize
@@ -84,6 +144,14 @@ class CausalLimit(Action):
     def law(self, t_span: tuple[float, float] | None = None) -> Law:
         """The limit of the Euler–Lagrange equations."""
         return super().law(t_span).limit(self.epsilon, 0)
+
+    def hamiltonian(self, origin: sp.Expr | float | None = None) -> oc.Hamiltonian:
+        """Refused: the limit is not the variation of this action."""
+        raise ValueError(_NO_MECHANICS)
+
+    def conserved(self, symmetry: Mapping[Any, sp.Expr | float]) -> sp.Expr:
+        """Refused, as `hamiltonian` is."""
+        raise ValueError(_NO_MECHANICS)
 
     def _minimize(self, problem: Problem, guess: Any, rtol: float) -> Path:
         from learning_laws.minimizer.solve import integrate

@@ -11,7 +11,7 @@ import sympy as sp
 
 from learning_laws.action import Action, CausalLimit
 from learning_laws.arguments import real_number
-from learning_laws.potential import Potential, V
+from learning_laws.potential import Potential, V, hessian_dissipation
 
 Parameter: TypeAlias = sp.Expr | float
 
@@ -21,18 +21,26 @@ _LIMIT_HINT = "For a limit, pass a symbol and call law().limit(symbol, value)"
 
 
 def damped_action(
-    mass: Parameter = 1, friction: Parameter = 2, potential: Potential = V, weights: int = 1
+    mass: Parameter = 1,
+    friction: Parameter = 2,
+    potential: Potential = V,
+    weights: int = 1,
+    *,
+    hessian_damping: Parameter = 0,
 ) -> Action:
     """∫ exp(θt/m) (m q̇²/2 − V) dt, with θ the friction (section 3).
 
     Its law is the damped oscillator m q̈ + θ q̇ + V_q = 0, which tends to gradient flow as m → 0.
     The paper's kernel exp(θt) gives the friction mθ instead, and no gradient flow in the limit.
+
+    `hessian_damping`, which is not in the paper, is the β of a further term β ∇²V q̇.
     """
     mass, friction = _positive("mass", mass), _real("friction", friction)
-    coordinates = _coordinates(weights)
+    coordinates, beta = _coordinates(weights), _real("hessian_damping", hessian_damping)
     kinetic = sp.Add(*(mass * q.diff(_t) ** 2 / 2 for q in coordinates))
-    lagrangian = kinetic - _loss(potential, coordinates)
-    return Action(lagrangian, coordinates, kernel=sp.exp(friction * _t / mass))
+    loss = _loss(potential, coordinates)
+    dissipation = 0 if beta == 0 else beta * hessian_dissipation(loss, coordinates)
+    return Action(kinetic - loss, coordinates, sp.exp(friction * _t / mass), dissipation)
 
 
 def growing_action(

@@ -22,6 +22,15 @@ def without_overflow(
     return _Scaling(time, tuple(states)).rewrite(expression)
 
 
+def relative(kernel: sp.Expr, time: sp.Symbol, origin: sp.Expr) -> sp.Expr:
+    """h(t)/h(origin), which is finite near the origin however large or small h is there."""
+    mantissa, exponent = _Scaling(time, ()).split(kernel)
+    scale = mantissa.subs(time, origin)
+    if scale.is_zero or scale.has(sp.zoo, sp.nan):
+        raise ValueError(f"The kernel {kernel} is zero or infinite at the origin {origin}.")
+    return mantissa / scale * sp.exp(exponent - exponent.subs(time, origin))
+
+
 @dataclass(frozen=True)
 class _Scaling:
     time: sp.Symbol
@@ -40,29 +49,29 @@ class _Scaling:
             return sp.Add(*(self.rewrite(sp.Mul(term, *others)) for term in sums[0].args))
         if self._exponent(x) is not None:
             return x
-        mantissa, exponent = self._split(x)
+        mantissa, exponent = self.split(x)
         return mantissa * sp.exp(self._cancelled(exponent))
 
-    def _split(self, x: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
+    def split(self, x: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
         """(m, e) with x = m exp(e), where no exponential in m is large."""
         if not self._grows(x):
             return x, sp.S.Zero
         if (exponent := self._exponent(x)) is not None:
             return self._split_exponential(x, exponent)
         if x.is_Mul:
-            mantissas, exponents = zip(*map(self._split, x.args), strict=True)
+            mantissas, exponents = zip(*map(self.split, x.args), strict=True)
             return sp.Mul(*mantissas), sp.Add(*exponents)
         if x.is_Pow and not x.exp.has(self.time, *self.states):
-            mantissa, exponent = self._split(x.base)
+            mantissa, exponent = self.split(x.base)
             return mantissa**x.exp, sp.expand_mul(x.exp * exponent)
         if x.is_Add and not self._divides(x):
-            return self._sum(list(map(self._split, x.args)))
+            return self._sum(list(map(self.split, x.args)))
         if isinstance(x, sp.log):
-            mantissa, exponent = self._split(x.args[0])
+            mantissa, exponent = self.split(x.args[0])
             return sp.log(mantissa) + exponent, sp.S.Zero
         if isinstance(x, sp.Piecewise):
             values, conditions = zip(*x.args, strict=True)
-            columns = zip(*map(self._split, values), strict=True)
+            columns = zip(*map(self.split, values), strict=True)
             mantissa, exponent = (sp.Piecewise(*zip(c, conditions, strict=True)) for c in columns)
             return mantissa, exponent
         return x.func(*map(self.rewrite, x.args)), sp.S.Zero

@@ -10,6 +10,7 @@ import optcontrol as oc
 from learning_laws.arguments import named
 from learning_laws.laws.exponentials import without_overflow
 from learning_laws.laws.normal_form import solve_for_highest
+from learning_laws.laws.substitution import is_infinite, substituted
 from learning_laws.laws.terms import collect, equation_text
 from learning_laws.potential import V, loss_derivatives
 from learning_laws.stability.analysis import LawStability, stability
@@ -54,24 +55,8 @@ class Law:
         A parameter is given by its symbol or its name, and one that the law lacks is refused.
         `V` takes a function, as in `subs(V, lambda t, q: q**2 / 2)`, and `V(t, q)` an expression.
         """
-        pairs = {old: new} if new is not None else old
-        if not isinstance(pairs, Mapping | list | tuple):
-            raise TypeError("subs takes an old and a new value, or a dict or list of such pairs.")
-        pairs, jet = dict(pairs), Jet(self.coordinates)
-        for key in pairs:
-            if key in (self.time, *self.coordinates) or isinstance(key, sp.Derivative):
-                raise ValueError(f"{key} is a variable of the law, not a parameter or a loss.")
-        values = {key: x for key, x in pairs.items() if isinstance(key, str | sp.Symbol)}
-        expressions = sp.Tuple(*self.equations, *self.boundary_conditions)
-        # The loss goes first, so that parameters which it brings in are replaced too.
-        for key in (key for key in pairs if key not in values):
-            expressions = _replace(expressions, key, pairs[key], jet)
-        known = expressions.free_symbols.union(self.parameters) - {self.time}
-        for key, value in values.items():
-            expressions = _replace(expressions, named(key, known), value, jet)
-            known |= expressions.free_symbols - {self.time}
-        if _is_infinite(expressions):
-            raise ValueError(f"The law is singular at {pairs}; take `limit` instead.")
+        jet, expressions = Jet(self.coordinates), (*self.equations, *self.boundary_conditions)
+        expressions = substituted(sp.Tuple(*expressions), old, new, jet, "law")
         results, count = [collect(x, jet) for x in expressions], len(self.equations)
         return Law(results[:count], self.coordinates, results[count:])
 
@@ -146,23 +131,6 @@ class Law:
         return rf"$\displaystyle {self._latex()}$"
 
 
-def _replace(expressions: sp.Tuple, old: Any, new: Any, jet: Jet) -> sp.Tuple:
-    """Replace among the jet's symbols, where a derivative of V is plainly a partial one."""
-    before = jet.to_symbols(expressions)
-    if isinstance(old, sp.FunctionClass):
-        if not callable(new) or (isinstance(new, sp.Expr) and not isinstance(new, sp.Lambda)):
-            raise TypeError(f"{old} must be replaced by a function, such as lambda t, q: q**2 / 2.")
-        after = before.replace(old, lambda *args: sp.sympify(new(*args), strict=True))
-        found = before.has(old)
-    else:
-        sides = [jet.to_symbols(sp.sympify(side, strict=True)) for side in (old, new)]
-        after = before.subs(*sides)
-        found = sides[0].is_Symbol or before.has(sides[0]) or after != before
-    if not found:
-        raise ValueError(f"The law holds no {old} to replace.")
-    return jet.to_functions(after)
-
-
 def _limit(equation: sp.Expr, parameter: sp.Symbol, value: sp.Expr, jet: Jet) -> sp.Expr:
     """The dominant part of an equation in the jet's symbols."""
     # sympy would take one branch of a Piecewise for the whole of it.
@@ -180,17 +148,10 @@ def _limit(equation: sp.Expr, parameter: sp.Symbol, value: sp.Expr, jet: Jet) ->
         raise ValueError(f"{failure} Move {parameter} out of the Piecewise.")
     try:
         limit = sp.limit(near, small, 0)
-        if _is_infinite(limit) or limit.is_zero:
+        if is_infinite(limit) or limit.is_zero:
             limit, _ = near.leadterm(small)
     except (NotImplementedError, ValueError, sp.PoleError) as error:
         raise ValueError(failure) from error
     if limit.has(small, sp.Limit, sp.AccumBounds) or not jet.variables(with_slopes(limit)):
         raise ValueError(failure)
     return with_slopes(limit)
-
-
-def _is_infinite(expression: sp.Expr) -> bool:
-    """Whether an infinity is a value in the expression, and not just a bound in a condition."""
-    if isinstance(expression, sp.logic.boolalg.Boolean) and not expression.is_Symbol:
-        return False
-    return expression in (sp.oo, -sp.oo, sp.zoo, sp.nan) or any(map(_is_infinite, expression.args))

@@ -13,7 +13,8 @@ from optcontrol.systems.callables import CallableHamiltonian
 from optcontrol.systems.euler_lagrange import Jet
 from optcontrol.systems.expressions import ENTRIES, flattened, instances, subexpressions
 from optcontrol.systems.impulses import STEPS, impulses
-from optcontrol.systems.ode import ODE, as_expression, as_written, name_of, plain_symbol, time_of
+from optcontrol.systems.legendre import ostrogradsky
+from optcontrol.systems.ode import ODE, as_expression, as_written, plain_symbol, time_of
 
 
 class Hamiltonian(ODE):
@@ -32,9 +33,9 @@ class Hamiltonian(ODE):
     """
 
     velocities: Mapping[sp.Expr, sp.Expr] = {}
-    """For a system from a Lagrangian, each q̇ in terms of the state."""
+    """For a system from a Lagrangian, each derivative of q that is no position, in the state."""
     momenta: Mapping[sp.Expr, sp.Expr] = {}
-    """For a system from a Lagrangian, each p in terms of q and q̇."""
+    """For a system from a Lagrangian, each p in terms of q and its derivatives."""
 
     def __new__(cls, H: Any = None, q: Any = (), p: Any = (), time: Any = None) -> Any:
         if callable(H) and not isinstance(H, sp.Basic | sp.MatrixBase):
@@ -53,7 +54,11 @@ class Hamiltonian(ODE):
         time = time_of((*self.q, *self.p), time)
         by_q, by_p = self._slopes(self.H)
         rates = *by_p, *(-slope for slope in by_q)
-        self._define((*self.q, *self.p), rates, time, positions=len(self.q))
+        # A position that is a velocity, as Ostrogradsky's q̇ is, trades places with its momentum in
+        # a splitting. That is canonical, and makes the term p·q̇ part of the kinetic half.
+        odd = [isinstance(x, sp.Derivative) and x.derivative_count % 2 == 1 for x in self.q]
+        positions = tuple(k + len(odd) * traded for k, traded in enumerate(odd))
+        self._define((*self.q, *self.p), rates, time, positions)
         if self.H.has(*STEPS):
             states, count = self.equations.states, len(self.q)
             plain = self.in_symbols(self.H)
@@ -73,29 +78,21 @@ class Hamiltonian(ODE):
         return slopes[: len(self.q)], slopes[len(self.q) :]
 
     @classmethod
-    def from_lagrangian(cls, L: sp.Expr, coordinates: Sequence[sp.Expr]) -> Hamiltonian:
-        """The Legendre transform of L(t, q, q̇), for coordinates such as `sp.Function("a")(t)`.
+    def from_lagrangian(
+        cls, L: sp.Expr, coordinates: Sequence[sp.Expr], kernel: sp.Expr | float = 1
+    ) -> Hamiltonian:
+        """The Legendre transform of kernel(t) · L, for coordinates such as `sp.Function("a")(t)`.
 
         The momentum of `a` is the symbol `p_a`. A dict `y0` may give `a.diff(t)` in its place, and
         `sol[a.diff(t)]` is the velocity.
+
+        If L holds derivatives up to a⁽ⁿ⁾, this is Ostrogradsky's Hamiltonian. The positions are a,
+        …, a⁽ⁿ⁻¹⁾, with the momenta `p_a`, `p1_a`, …, for which a⁽ⁿ⁾, …, a⁽²ⁿ⁻¹⁾ may stand in.
         """
         jet = Jet(flattened(coordinates))
-        lagrangian = jet.to_symbols(as_expression(L))
-        for q in jet.coordinates:
-            if jet.order(lagrangian, q) > 1:
-                raise ValueError(f"The Lagrangian has a derivative of {q} beyond the first.")
-        rates = [jet.symbol(q, 1) for q in jet.coordinates]
-        p = [sp.Symbol(f"p_{name_of(q)}") for q in jet.coordinates]
-        if taken := {x.name for x in p} & {x.name for x in lagrangian.free_symbols}:
-            raise ValueError(f"The Lagrangian already uses {min(taken)}, the name of a momentum.")
-        momenta = gradient(lagrangian, rates)
-        velocities, H = _legendre_transform(lagrangian, momenta, rates, p, jet.coordinates)
-        system = cls(jet.to_functions(H), jet.coordinates, p, jet.time)
-        system.momenta = dict(zip(p, map(jet.to_functions, momenta), strict=True))
-        system.velocities = {
-            q.diff(jet.time): jet.to_functions(velocity)
-            for q, velocity in zip(jet.coordinates, velocities, strict=True)
-        }
+        transform = ostrogradsky(as_expression(L), jet, as_expression(kernel))
+        system = cls(transform.H, transform.positions, list(transform.momenta), jet.time)
+        system.momenta, system.velocities = transform.momenta, transform.velocities
         return system
 
     def in_symbols(self, expression: object) -> sp.Expr:
@@ -119,61 +116,3 @@ class Hamiltonian(ODE):
 
     def __repr__(self) -> str:
         return f"Hamiltonian({self.H}, q={list(self.q)}, p={list(self.p)})"
-
-
-def _legendre_transform(
-    lagrangian: sp.Expr,
-    momenta: list[sp.Expr],
-    rates: list[sp.Symbol],
-    p: list[sp.Symbol],
-    coordinates: Sequence[sp.Expr],
-) -> tuple[list[sp.Expr], sp.Expr]:
-    """Solve p = ∂L/∂q̇ for q̇. Return that, and H = p · q̇ − L."""
-    mass = sp.Matrix([gradient(momentum, rates) for momentum in momenta])
-    mass = mass.applyfunc(
-        lambda entry: sp.trigsimp(sp.expand(entry)) if entry.has(sp.sin, sp.cos) else entry
-    )
-    determinant = mass.det(method="berkowitz")
-    if sp.expand(determinant) == 0:
-        idle = [q for k, q in enumerate(coordinates) if not any(mass.row(k))] or coordinates
-        raise ValueError(
-            f"The Lagrangian is degenerate in {', '.join(map(str, idle))}: the momenta do not "
-            "determine the velocities, so it has no Hamiltonian."
-        )
-    if not mass.has(*rates):  # L is quadratic in the velocities
-        at_rest = dict.fromkeys(rates, sp.S.Zero)
-        kinetic = sp.Matrix(p) - sp.Matrix(momenta).xreplace(at_rest)
-        scaled = mass.adjugate(method="berkowitz") * kinetic
-        if mass.is_diagonal():
-            scaled, determinant = mass.inv() * kinetic, 1
-        H = kinetic.dot(scaled) / (2 * determinant) - lagrangian.xreplace(at_rest)
-        return list(scaled / determinant), H
-    return _nonlinear_transform(lagrangian, momenta, rates, p)
-
-
-def _nonlinear_transform(
-    lagrangian: sp.Expr, momenta: list[sp.Expr], rates: list[sp.Symbol], p: list[sp.Symbol]
-) -> tuple[list[sp.Expr], sp.Expr]:
-    """Squaring can give sympy spurious branches, so keep those that invert p at sample points."""
-    residuals = [momentum - x for momentum, x in zip(momenta, p, strict=True)]
-    others = sorted(lagrangian.free_symbols - set(rates), key=sp.default_sort_key)
-
-    def inverts(branch: dict[sp.Symbol, sp.Expr], sign: int) -> bool:
-        point = {x: 1 + sp.Rational(k, 7) for k, x in enumerate(others)}
-        point |= {x: sp.Rational(sign, 10 + k) for k, x in enumerate(rates)}
-        point |= {x: momentum.xreplace(point) for x, momentum in zip(p, momenta, strict=True)}
-        errors = [(branch.get(x, sp.oo).xreplace(point) - point[x]).evalf() for x in rates]
-        return all(error.is_number and abs(complex(error)) < 1e-9 for error in errors)
-
-    try:
-        branches = sp.solve(residuals, rates, dict=True, check=False)
-    except NotImplementedError:
-        branches = []
-    for branch in branches:
-        if inverts(branch, 1) and inverts(branch, -1):
-            velocities = [branch[rate] for rate in rates]
-            return velocities, sp.Matrix(p).dot(velocities) - lagrangian.xreplace(branch)
-    raise ValueError(
-        "sympy cannot solve the momenta for the velocities in closed form. Give H directly, or "
-        "integrate the Euler–Lagrange equations as an ODE."
-    )

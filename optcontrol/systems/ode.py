@@ -75,9 +75,9 @@ class ODE:
         states: Sequence[sp.Expr],
         rates: Iterable[object],
         time: sp.Symbol | None,
-        positions: int | None = None,
+        positions: tuple[int, ...] | None = None,
     ) -> None:
-        """The first `positions` states are positions, if that is given."""
+        """`positions` has the indices of the states that are positions, if there are such."""
         self.time: sp.Symbol = time_of(states, time)
         self.states: tuple[sp.Expr, ...] = tuple(as_expressions(states))
         self._symbols = {state: plain_symbol(state) for state in self.states}
@@ -92,7 +92,7 @@ class ODE:
             tuple(plain),
             self.time,
             tuple(map(plain_symbol, self.parameters)),
-            None if positions is None else tuple(range(positions)),
+            positions,
         ).shared()
 
     def in_symbols(self, expression: object) -> sp.Expr:

@@ -1,0 +1,118 @@
+"""Noether's theorem, for actions of any order and symmetries up to a total derivative.
+
+A symmetry moves t by ετ and q by εξ, and so at a fixed time moves the path by εQ, where
+Q = ξ − τ q̇. With D = d/dt + ḣ/h, the integrand h L dt then changes by ε h δL dt, with
+
+    δL = Σₖ ∂L/∂q⁽ᵏ⁾ Q⁽ᵏ⁾ + D(τL).
+
+If δL, with the work of any friction along Q, is Db for some b, then h (Σₖ pₖ Q⁽ᵏ⁾ + τL − b) is
+constant along the law's motions. The pₖ are Ostrogradsky's momenta.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sympy as sp
+
+from learning_laws.arguments import exact, real_number
+from learning_laws.laws.functional import Functional
+from learning_laws.laws.terms import equation_text
+from optcontrol.calculus import Jet, boundary_terms, derivative, growth_rate
+
+
+def noether_charge(action: Functional, symmetry: Mapping[Any, Any]) -> sp.Expr:
+    """See `Action.conserved`."""
+    jet, kernel = Jet(action.coordinates), exact(action.kernel)
+    delay, *shifts = _generator(symmetry, jet)
+    lagrangian, growth = jet.to_symbols(exact(action.lagrangian)), growth_rate(jet, kernel)
+    momenta = boundary_terms(exact(action.lagrangian), jet.coordinates, kernel)
+
+    charge = delay * lagrangian
+    change = jet.total_derivative(charge) + growth * charge
+    for q, shift, row, force in zip(
+        jet.coordinates, shifts, momenta, action.friction(), strict=True
+    ):
+        motion = shift - delay * jet.symbol(q, 1)
+        change += (derivative(lagrangian, jet.symbol(q)) + jet.to_symbols(exact(force))) * motion
+        for k, momentum in enumerate(row, 1):
+            charge += jet.to_symbols(momentum) * motion
+            motion = jet.total_derivative(motion)
+            change += derivative(lagrangian, jet.symbol(q, k)) * motion
+
+    gauge, residual = _integrate_by_parts(change, jet, growth)
+    if jet.variables(residual):
+        text = equation_text(jet.to_functions(residual), jet)
+        if _is_total_derivative(residual, jet, kernel):
+            raise ValueError(
+                f"{dict(symmetry)} is a symmetry of the action, but sympy cannot integrate the "
+                f"total derivative that it adds to the integrand: the kernel times {text}."
+            )
+        raise ValueError(
+            f"{dict(symmetry)} is not a symmetry of the action. Beside a total derivative, it "
+            f"changes the integrand by the kernel times the residual {text}."
+        )
+    sign = 1 if delay == 0 else -1
+    drift = sp.integrate(kernel * residual, jet.time)
+    return jet.to_functions(kernel * _simplified(sign * (charge - gauge)) - sign * drift)
+
+
+def _generator(symmetry: Mapping[Any, Any], jet: Jet) -> list[sp.Expr]:
+    """τ and each ξ, in the jet's symbols."""
+    if not isinstance(symmetry, Mapping):
+        raise TypeError(f"A symmetry is a dict, such as {{x: -y, y: x}}, not {symmetry!r}.")
+    variables = (jet.time, *jet.coordinates)
+    for key in symmetry.keys() - set(variables):
+        raise ValueError(f"A symmetry moves some of {variables}, and {key!r} is none of them.")
+    rates = [jet.to_symbols(real_number(f"The rate of {x}", symmetry.get(x, 0))) for x in variables]
+    if all(rate == 0 for rate in rates):
+        raise ValueError("The symmetry moves nothing.")
+    return rates
+
+
+def _integrate_by_parts(change: sp.Expr, jet: Jet, growth: sp.Expr) -> tuple[sp.Expr, sp.Expr]:
+    """(b, r) with change = Db + r, where r holds no coordinate if that is possible.
+
+    A total derivative is linear in its highest derivatives, and the factor of q⁽ᵏ⁾ is ∂b/∂q⁽ᵏ⁻¹⁾.
+    """
+    gauge, residual = sp.S.Zero, _simplified(change)
+    for order in range(max(jet.orders(residual).values()), 0, -1):
+        highest = [jet.symbol(q, order) for q in jet.coordinates]
+        for k, q in enumerate(jet.coordinates):
+            factor = _simplified(derivative(residual, highest[k]))
+            if factor.has(*highest):
+                return gauge, residual
+            part = _antiderivative(factor, jet.symbol(q, order - 1))
+            rest = _simplified(residual - jet.total_derivative(part) - growth * part)
+            if rest.has(*highest[: k + 1]):
+                return gauge, residual
+            gauge, residual = gauge + part, rest
+    return gauge, residual
+
+
+def _antiderivative(expression: sp.Expr, variable: sp.Symbol) -> sp.Expr:
+    """Tried first for positive symbols, for which sympy brings in no signs or branches."""
+    positive = {x: sp.Dummy(positive=True) for x in expression.free_symbols | {variable}}
+    found = _simplified(sp.integrate(expression.xreplace(positive), positive[variable]))
+    found = found.xreplace({dummy: x for x, dummy in positive.items()})
+    if _simplified(derivative(found, variable) - expression) == 0:
+        return found
+    return sp.integrate(expression, variable)
+
+
+def _is_total_derivative(change: sp.Expr, jet: Jet, kernel: sp.Expr) -> bool:
+    """Whether its Euler–Lagrange expressions all vanish."""
+    growth = growth_rate(jet, kernel)
+    for q in jet.coordinates:
+        variation = sp.S.Zero
+        for order in range(jet.order(change, q), -1, -1):
+            slope = derivative(change, jet.symbol(q, order))
+            variation = slope - jet.total_derivative(variation) - growth * variation
+        if _simplified(variation) != 0:
+            return False
+    return True
+
+
+def _simplified(expression: sp.Expr) -> sp.Expr:
+    """Multiplied out, and if it is no polynomial, in the shortest form that sympy finds."""
+    expanded = sp.expand(expression)
+    return expanded if expanded.is_polynomial() else sp.simplify(expanded)
