@@ -1,17 +1,19 @@
 """Laws: the differential equations that an action imposes on its coordinates."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import sympy as sp
 
 import optcontrol as oc
-from learning_laws.arguments import named
+from learning_laws.arguments import named, stepper_for
 from learning_laws.laws.exponentials import without_overflow
 from learning_laws.laws.normal_form import solve_for_highest
 from learning_laws.laws.substitution import is_infinite, substituted
 from learning_laws.laws.terms import collect, equation_text
+from learning_laws.laws.weight_law import WeightLaw
 from learning_laws.potential import V, loss_derivatives
 from learning_laws.stability.analysis import LawStability, stability
 from optcontrol.calculus import Jet
@@ -102,6 +104,8 @@ class Law:
         method: str | oc.Stepper | None = None,
         dt: float | None = None,
         at: sp.Expr | float | Mapping[Any, Any] | None = None,
+        *,
+        t0: float = 0.0,
     ) -> LawStability:
         """Whether small motions about rest at a minimum of the loss die out, forward in time.
 
@@ -111,8 +115,14 @@ class Law:
             method, dt: Judge the steps of this integrator instead of the exact motion.
             at: The time at which to freeze coefficients that vary, which may be `sp.oo`. For a
                 potential that is written out, a dict gives the point as well: {t: 0, q: 1}.
+                Periodic coefficients need no freezing, and `sp.oo` leaves their oscillation.
+            t0: The time of the first step, which matters if a period holds only a few.
         """
-        return stability(self, curvature, method, dt, at)
+        stepper, linear = None if method is None else stepper_for(method), None
+        if stepper is not None and stepper.traits.semilinear:
+            with suppress(ValueError):  # a law that LawOptimizer does not run
+                linear = WeightLaw.from_law(self).coefficients
+        return stability(self, curvature, stepper, dt, at, t0, linear)
 
     def __str__(self) -> str:
         jet = Jet(self.coordinates)

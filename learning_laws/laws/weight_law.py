@@ -15,10 +15,10 @@ from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
 from learning_laws.laws.exponentials import without_overflow
-from learning_laws.laws.law import Law
 from learning_laws.laws.normal_form import solve_for_highest
 from learning_laws.laws.terms import terms
 from learning_laws.potential import V, loss_derivatives
+from learning_laws.stability.linearization import Equations
 from optcontrol.calculus import Jet, gradient
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class WeightLaw:
     time: sp.Symbol
 
     @classmethod
-    def from_law(cls, law: Law) -> WeightLaw:
+    def from_law(cls, law: Equations) -> WeightLaw:
         """Read the factors off a law in one coordinate, or say why it has no such form."""
         if len(law.coordinates) != 1:
             raise ValueError(

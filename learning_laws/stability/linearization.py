@@ -10,7 +10,7 @@ import sympy as sp
 from learning_laws.arguments import exact
 from learning_laws.potential import V, loss_derivatives
 from learning_laws.stability.hurwitz import s
-from optcontrol.calculus import Jet, gradient
+from optcontrol.calculus import Jet, derivative, gradient
 
 
 class Equations(Protocol):
@@ -82,9 +82,55 @@ def minimal_polynomial(matrix: sp.Matrix) -> sp.Expr:
     return sp.cancel(matrix.det(method="berkowitz") / sp.gcd_list(list(matrix.adjugate())))
 
 
+def companion(coefficients: Sequence[sp.Expr]) -> sp.Matrix:
+    """The matrix that gives ẏ from y = (q, q̇, …, q⁽ⁿ⁻¹⁾), for (1, aₙ₋₁, …, a₀)."""
+    order = len(coefficients) - 1
+    return sp.eye(order)[1:, :].col_join(-sp.Matrix([coefficients[:0:-1]]))
+
+
+def stepped_matrix(
+    coefficients: Sequence[sp.Expr], curvature: sp.Symbol, time: sp.Symbol
+) -> sp.Matrix:
+    """The companion matrix in the state of `LawOptimizer`, which knows no Hessian.
+
+    Under Hessian-driven damping β k q̇, the last of that state is q⁽ⁿ⁻¹⁾ + β k q.
+    """
+    matrix = companion(coefficients)
+    if matrix.rows > 1 and (friction := coefficients[-2]).has(curvature):
+        shift, unit = sp.zeros(matrix.rows), sp.eye(matrix.rows)
+        shift[-1, 0] = sp.expand_mul(friction - friction.subs(curvature, 0))
+        matrix = ((unit + shift) * matrix * (unit - shift)).applyfunc(sp.expand_mul)
+        matrix[-1, 0] += derivative(shift[-1, 0], time)
+    return matrix
+
+
+def state_matrix(matrix: sp.Matrix) -> sp.Matrix | None:
+    """The first-order form of A(d/dt) δq = 0; None if a coordinate is constrained."""
+    orders = [max(sp.degree(x, s) for x in matrix.col(j)) for j in range(matrix.cols)]
+    if min(orders) < 1:
+        return None
+    entries, states = matrix.expand(), [(j, k) for j, n in enumerate(orders) for k in range(n)]
+    mass = sp.Matrix(*matrix.shape, lambda i, j: entries[i, j].coeff(s, orders[j]))
+    if (determinant := sp.simplify(mass.det(method="berkowitz"))) == 0:
+        return None
+    forces = sp.Matrix([[-entries[i, j].coeff(s, k) for j, k in states] for i in range(mass.rows)])
+    highest = (mass.adjugate() * forces / determinant).applyfunc(sp.factor)
+    units = sp.eye(len(states))
+    rows = (
+        units.row(i + 1) if k + 1 < orders[j] else highest.row(j) for i, (j, k) in enumerate(states)
+    )
+    return sp.Matrix.vstack(*rows)
+
+
 def frozen(coefficient: sp.Expr, time: sp.Symbol, instant: sp.Expr) -> sp.Expr:
-    """A coefficient's limit at one time; the coefficient itself if that is not real and finite."""
-    value = limit_in_time(coefficient, time, instant)
+    """A coefficient's limit at one time; the coefficient itself if that is not real and finite.
+
+    At infinity its oscillations go on, so that 3/t + cos t becomes cos t.
+    """
+    parts = coefficient.atoms(sp.sin, sp.cos, sp.Mod, sp.frac) if instant == sp.oo else ()
+    waves = {x: sp.Dummy(real=True) for x in parts if x.args[0].diff(time).is_number}
+    value = limit_in_time(coefficient.xreplace(waves), time, instant)
+    value = value.xreplace({dummy: wave for wave, dummy in waves.items()})
     failed = value.has(sp.oo, -sp.oo, sp.zoo, sp.nan, sp.AccumBounds, sp.Limit, sp.I)
     return coefficient if failed else value
 

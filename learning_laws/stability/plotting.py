@@ -11,7 +11,8 @@ import numpy as np
 import sympy as sp
 from matplotlib.axes import Axes
 
-from learning_laws.stability.amplification import Amplification, companions
+from learning_laws.stability.amplification import Amplification
+from learning_laws.stability.motions import Motions
 from optcontrol.arguments import label
 
 _PIXELS = 400
@@ -27,7 +28,7 @@ def steps(amplification: Amplification, curvature: float | None, ax: Axes | None
     curvatures = middle * np.geomspace(1e-2, 1e2, 150)
     radii = np.stack([amplification.radius(curvatures, dt) for dt in lengths], -1)
     margin = np.clip(1 + 1e-12 - np.nan_to_num(radii, nan=2), -1, 1)
-    color = _shade(ax, lengths, curvatures, margin, label(amplification.stepper))
+    color = _shade(ax, lengths, curvatures, margin, label(amplification.method.stepper))
     if curvature is not None:
         ax.scatter(amplification.dt, curvature, marker="x", color=color)
     ax.set(xscale="log", yscale="log", xlabel="step", ylabel="curvature")
@@ -61,18 +62,11 @@ def parameters(
     return ax
 
 
-def locus(
-    coefficients: list[sp.Expr],
-    curvature: sp.Symbol,
-    limit: float | None,
-    roots: np.ndarray | None,
-    ax: Axes | None,
-) -> Axes:
+def locus(motions: Motions, limit: float | None, roots: np.ndarray | None, ax: Axes | None) -> Axes:
     """The left half-plane, and the roots as the curvature grows to twice its limit."""
     ax = ax or plt.subplots(layout="constrained")[1]
     top = 2 * limit if limit and limit < math.inf else 10.0
-    matrices = companions(sp.lambdify(curvature, coefficients), np.linspace(0, top, _PIXELS))
-    points = np.linalg.eigvals(matrices).ravel()
+    points = np.linalg.eigvals(motions.at(0.0, np.linspace(0, top, _PIXELS))).ravel()
     ax.scatter(points.real, points.imag, s=2, label=f"curvature from 0 to {top:.3g}")
     if roots is not None:
         ax.scatter(roots.real, roots.imag, marker="x", color="black", label="roots")
