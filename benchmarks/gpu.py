@@ -170,7 +170,9 @@ def optimizer(device: torch.device, sizes: Sizes) -> Rows:
             model = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
             inputs = torch.randn(256, width).to(device)
         start = nn.utils.parameters_to_vector(model.to(device).parameters()).detach()
-        optimizer = ll.LawOptimizer(model.parameters(), law, dt=0.3, method=method)
+        optimizer = ll.LawOptimizer(
+            model.parameters(), law, dt=0.3, method=method, check_finite=not graph
+        )
 
         def train(inputs: Tensor) -> None:
             optimizer.zero_grad()

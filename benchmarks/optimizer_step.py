@@ -1,4 +1,4 @@
-"""The time of one `LawOptimizer` step on 10⁷ float32 weights, beside SGD with momentum.
+"""The time of one `LawOptimizer` step on float32 weights, beside SGD with momentum.
 
 python benchmarks/optimizer_step.py
 """
@@ -8,26 +8,34 @@ from harness import best_time, command_line, machine, print_table  # isort: skip
 import time
 from functools import partial
 
+import sympy as sp
 import torch
 
 import learning_laws as ll
 
-ROUNDS = 5
+ROUNDS = 3
 MODELS = {
     "1 tensor": [(10_000_000,)],
     "20 tensors": [(1000, 999), (1000,)] * 10,
     "200 tensors": [(250, 399), (250,)] * 100,
+    "MNIST perceptron": [(100, 784), (100,), (100, 100), (100,), (10, 100), (10,)],
+    "49 weights": [(16, 1), (16,), (1, 16), (1,)],
 }
 SECOND, FOURTH = ll.damped_action().law(), ll.growing_action().law()
+t = sp.Symbol("t")
+q = sp.Function("q")(t)
+RELATIVISTIC = ll.Action(-sp.sqrt(1 - q.diff(t) ** 2) - ll.V(t, q), [q], sp.exp(2 * t)).law()
+LAWS = {"Second order": SECOND, "Fourth order": FOURTH, "Relativistic": RELATIVISTIC}
 OPTIMIZERS = {
     "SGD(momentum, foreach)": partial(torch.optim.SGD, lr=1e-2, momentum=0.9, foreach=True),
     "SGD(momentum, fused)": partial(torch.optim.SGD, lr=1e-2, momentum=0.9, fused=True),
     "Adam(foreach)": partial(torch.optim.Adam, foreach=True),
     **{
-        f"{order} order, {method}": partial(ll.LawOptimizer, law=law, method=method)
-        for order, law in (("Second", SECOND), ("Fourth", FOURTH))
-        for method in ("imex_euler", "exponential_euler")
+        f"{name}, `{method}`": partial(ll.LawOptimizer, law=law, method=method)
+        for name, law in LAWS.items()
+        for method in ("imex_euler", "euler")
     },
+    "Second order, `check_finite=False`": partial(ll.LawOptimizer, law=SECOND, check_finite=False),
 }
 
 
@@ -35,9 +43,9 @@ def step_times(shapes):
     """The optimisers take turns, so that a busy moment does not fall on one of them alone."""
     weights = [torch.randn(shape) for shape in shapes]
     for weight in weights:
-        weight.grad = torch.randn_like(weight)
+        weight.grad = torch.randn_like(weight) / 10
     steps = [build(weights).step for build in OPTIMIZERS.values()]
-    rounds = [[best_time(step, seconds=0.05) for step in steps] for _ in range(ROUNDS)]
+    rounds = [[best_time(step, seconds=0.02) for step in steps] for _ in range(ROUNDS)]
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
@@ -56,7 +64,7 @@ if __name__ == "__main__":
     print(f"{machine()}, torch {torch.__version__}. Time over the first row's, and ms.\n")
     print(f"A law's first step takes {first_step():.1f} s.\n")
     columns = [
-        [f"{seconds / times[0]:.2f} ({1e3 * seconds:.1f})" for seconds in times]
+        [f"{seconds / times[0]:.2f} ({1e3 * seconds:.3g})" for seconds in times]
         for times in map(step_times, MODELS.values())
     ]
     print_table(["Optimiser", *MODELS], zip(OPTIMIZERS, *columns, strict=True))

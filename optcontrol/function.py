@@ -88,9 +88,31 @@ class Function:
         """
         from optcontrol.backends.llvm.ufunc import update
 
-        groups, count, results = list(groups), len(self.inputs) - len(numbers), self._program.size
+        update(self._program, self._checked(groups, numbers, self._program.size), numbers)
+
+    def largest(
+        self, groups: Iterable[Sequence[np.ndarray]], numbers: Sequence[float] = ()
+    ) -> float:
+        """The greatest value of one expression over arrays, in one native pass that writes nothing.
+
+        It is 0 if that is more, and NaN if any value is. The arguments are those of `update`.
+
+        >>> x, v = sp.symbols("x v")
+        >>> Function(abs(x - v), [x, v]).largest([(np.array([1.0, -2.0]),)], [0.5])
+        2.5
+        """
+        from optcontrol.backends.llvm.ufunc import largest
+
+        if self._program.size != 1:
+            raise ValueError(f"largest needs one expression, not {self._program.size}.")
+        return largest(self._program, self._checked(groups, numbers, 0), numbers)
+
+    def _checked(
+        self, groups: Iterable[Sequence[np.ndarray]], numbers: Sequence[float], results: int
+    ) -> list[Sequence[np.ndarray]]:
+        groups, count = list(groups), len(self.inputs) - len(numbers)
         for arrays in groups:
-            if not 0 < results <= len(arrays) == count:
+            if not max(results, 1) <= len(arrays) == count:
                 raise ValueError(
                     f"Expected a value for each of {list(self.inputs)}, and an array to hold each "
                     f"of {results} results, not {len(arrays)} arrays and {len(numbers)} numbers."
@@ -102,7 +124,7 @@ class Function:
                     raise ValueError("The arrays of a group must have one shape and one dtype.")
                 if not (x.flags.carray if k < results else x.flags.c_contiguous):
                     raise ValueError("The arrays must be contiguous, and the results writeable.")
-        update(self._program, groups, np.array(numbers, float))
+        return groups
 
     def _on_tensors(self, arrays: Sequence[np.ndarray | Tensor]) -> Tensor:
         """A plain number stays in float64 until it meets a tensor, lest exp(t) overflow."""

@@ -1,12 +1,14 @@
 """Any stepper on a model's weights: each stage asks the closure for a gradient of its own."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 
 import torch
 
 import optcontrol as oc
+from learning_laws.base_optimizer import all_finite
 from learning_laws.laws.weight_law import WeightLaw
+from learning_laws.optim.flat import flatten, unflatten
+from learning_laws.optim.nonlinear import OUT_OF_RANGE
 
 State = Sequence[torch.Tensor]
 """One parameter and its time derivatives: q, q̇, …, q⁽ⁿ⁻¹⁾."""
@@ -16,47 +18,37 @@ def step_with_closure(
     law: WeightLaw,
     stepper: oc.Stepper,
     states: Sequence[State],
-    lrs: Sequence[float],
-    closure: Callable[[], object] | None,
-    t: float,
-    dt: float,
+    slopes: Callable[[], Sequence[torch.Tensor]],
+    closure: Callable[[], object],
+    span: tuple[float, float],
+    check: bool,
 ) -> None:
-    """Advance the states in place from t to t + dt, or leave them as they were if that fails.
+    """Advance the states in place over `span` = (t, dt), or leave them as they were if that fails.
 
-    The parameters come with their gradients at the start of the step, and keep them. A
-    stepper that needs no others needs no closure.
+    `slopes` gives each parameter's V_q from the gradient that it holds. The parameters come with
+    their gradients at the start of the step, and keep them.
     """
+    t, dt = span
     weights = [state[0] for state in states]
     gradients = [weight.grad for weight in weights]
-    start = torch.stack([_flatten(column) for column in zip(*states, strict=True)], dim=-1)
+    columns = list(zip(*states, strict=True))
+    start, first = torch.stack(list(map(flatten, columns)), dim=-1), flatten(slopes())
     # As in place, a semilinear stepper reads the law at the step's end.
     frozen = law.first_order(t + dt)
     order, implicit = law.order, stepper.traits.implicit
-    at_end = closure is None and stepper.traits.semilinear
 
-    def evaluate(position: torch.Tensor) -> list[torch.Tensor | None]:
-        if closure is None:
-            return gradients
-        # Comparing values waits for an accelerator, which an explicit step otherwise never does.
+    def slope_at(position: torch.Tensor) -> torch.Tensor:
+        # Comparing values waits for an accelerator, which an explicit stage otherwise never does.
         if (position.is_cpu or implicit) and torch.equal(position, start[:, 0]):
-            return gradients
-        _unflatten(position, weights)
-        for weight in weights:
-            weight.grad = None
-        with torch.enable_grad():
-            closure()
-        return [weight.grad for weight in weights]
-
-    def gradient(position: torch.Tensor) -> torch.Tensor:
-        parts = zip(weights, evaluate(position), lrs, strict=True)
-        return _flatten(
-            [torch.zeros_like(w) if g is None else lr * g.to_dense() for w, g, lr in parts]
-        )
+            return first
+        unflatten(position, weights)
+        closure()
+        return flatten(slopes())
 
     def remainder(time: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        now = float(time) if law.varies and not at_end else t + dt
+        now = float(time) if law.varies else t + dt
         *coefficients, gain, forcing = (law.first_order(now) if law.varies else frozen)[-1]
-        rate, slope = torch.zeros_like(y), gradient(y[:, 0])
+        rate, slope = torch.zeros_like(y), slope_at(y[:, 0])
         rate[:, -1] = gain * slope + forcing
         if not law.linear:
             rate[:, -1] -= law.remainder_at(now, y, slope)
@@ -65,31 +57,31 @@ def step_with_closure(
                 rate[:, -1] += change * y[:, k]
         return rate
 
-    end = start
+    def write(state: torch.Tensor) -> None:
+        for k, column in enumerate(columns):
+            unflatten(state[:, k], column)
+
     try:
         field = oc.Semilinear(frozen[:, :order], remainder)
         # A closure that calls backward() cannot be differentiated again.
         jacobian = "differences" if implicit else None
         end = oc.step(field, t, start, dt, method=stepper, jacobian=jacobian, check=implicit)
+        write(end)
+        if check:
+            beyond = [] if law.linear else [law.remainder_at(t + dt, end, first)]
+            _require_finite([*(x.detach() for state in states for x in state), *beyond], law)
+    except BaseException:
+        write(start)
+        raise
     finally:
-        for k, column in enumerate(zip(*states, strict=True)):
-            _unflatten(end[:, k], column)
-        for weight, g in zip(weights, gradients, strict=True):
-            weight.grad = g
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def _flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """One real vector on the first tensor's device, in float32 or wider."""
-    parts = [_real(tensor.detach()).reshape(-1) for tensor in tensors]
-    dtype = reduce(torch.promote_types, (part.dtype for part in parts), torch.float32)
-    return torch.cat([part.to(parts[0].device, dtype) for part in parts])
-
-
-def _unflatten(vector: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
-    targets = [_real(tensor.detach()) for tensor in tensors]
-    for target, part in zip(targets, vector.split([x.numel() for x in targets]), strict=True):
-        target.copy_(part.reshape(target.shape))
+def _require_finite(results: Sequence[torch.Tensor], law: WeightLaw) -> None:
+    if not all_finite(results):
+        cause = "the step is not finite" if law.linear else OUT_OF_RANGE
+        raise oc.SolverError(
+            f"No step was taken: the gradient is not finite at one of its stages, or {cause}. "
+            "Lower lr or dt, or clip the gradient."
+        )

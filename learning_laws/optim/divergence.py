@@ -1,4 +1,4 @@
-"""Recognising laws that no loss could be trained with."""
+"""Recognising laws that no loss could be trained with, and steps too long for a law."""
 
 from contextlib import suppress
 from functools import lru_cache
@@ -15,6 +15,8 @@ from learning_laws.stability.linearization import limit_in_time
 _LATE_TIMES = (1e6, 1e4, 1e2)
 _GRID_SIZES = (4001, 5003, 6007, 7001)  # primes, so that no oscillation keeps step with them all
 _ROUNDING = 1e-3
+# Steps may amplify for a while, as under the friction 3/t at first: this many, and by this much.
+_TRANSIENT_STEPS, _TRANSIENT_GROWTH = 64, 100
 
 
 def forward_instability(law: Law) -> str | None:
@@ -66,6 +68,34 @@ def imex_instability(law: WeightLaw, dt: float) -> str | None:
         f"its friction swings so far that steps of imex_euler with dt = {dt:g} amplify motions on "
         "every loss. Use a smaller dt, a kernel that grows faster, or method='exponential_euler'"
     )
+
+
+def step_too_long(law: WeightLaw, stepper: oc.Stepper, t: float, dt: float) -> str | None:
+    """Why steps from the time t amplify a motion that the law itself damps; None if they do not.
+
+    Along a flat direction of the loss, a step multiplies the motion exp(st) by R(s dt), where R is
+    the method's stability function. A semilinear method never amplifies there.
+    """
+    if stepper.traits.semilinear:
+        return None
+    method, growth = _stability(stepper), 1.0
+    for k in range(_TRANSIENT_STEPS if law.varies else 1):
+        rates = np.linalg.eigvals(law.first_order(t + k * dt)[:, : law.order])
+        rates = rates[rates.real <= 1e-9 * abs(rates)]
+        factor = abs(method(dt * rates)).max(initial=0.0)
+        if factor < 1 + 1e-9:
+            return None
+        if (growth := growth * factor) > _TRANSIENT_GROWTH:
+            break
+    longest = method.max_step(rates)
+    return (
+        f"{f'from {law.time} = {t:.3g}, ' * law.varies}steps of dt = {dt:g} are too long for this "
+        f"method, and multiply a motion that should not grow by {factor:.3g} each. Use "
+        f"{f'dt below {longest:.3g}, or ' * bool(longest > _ROUNDING * dt)}method='imex_euler'"
+    )
+
+
+_stability = lru_cache(maxsize=16)(oc.stability)
 
 
 def _ends_negative(coefficient: sp.Expr, time: sp.Symbol) -> bool:

@@ -6,16 +6,21 @@ a large model on the CPU one native loop.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 import optcontrol as oc
-
-Registers = Sequence[torch.Tensor]
-"""One parameter's tensors, all of its shape: q, q̇, …, q⁽ⁿ⁻¹⁾ and the gradient g."""
+from learning_laws.optim.fused import (
+    NativeLoop,
+    Pull,
+    Registers,
+    are_plain,
+    in_memory_order,
+    linear_step,
+)
 
 # Elements per CPU thread that stay in cache through all the operations of a step.
 _BLOCK = 262_144
@@ -64,26 +69,27 @@ class Recurrence:
         )
         return cls(matrix, assignments, saved)
 
-    def apply(self, parameters: Iterable[Registers], lr: float) -> None:
-        """Advance every parameter by one step, with the gradient multiplied by `lr`."""
-        plain: list[Registers] = []
-        others: list[Registers] = []
-        for registers in parameters:
-            ordered = _in_memory_order(registers)
-            (plain if _are_plain(ordered) else others).append(ordered)
-        if sum(registers[0].numel() for registers in plain) < _WORTH_COMPILING:
-            self._assign(plain + others, lr)
-            return
-        from learning_laws.optim.fused import advance
+    def apply(self, parameters: Iterable[Registers], pull: Pull) -> None:
+        """Advance every parameter by one step."""
+        others = list(map(in_memory_order, parameters))
+        if sum(registers[0].numel() for registers in others) >= _WORTH_COMPILING:
+            plain: list[Registers] = []
+            parameters, others = others, []
+            for registers in parameters:
+                (plain if are_plain(registers) else others).append(registers)
+            numbers = [*pull, *self.matrix.ravel().tolist()]
+            NativeLoop(plain).update(linear_step(len(self.matrix)), numbers)
+        self._assign(others, pull)
 
-        advance(self.matrix * [*[1] * len(self.matrix), lr, 1], plain)
-        self._assign(others, lr)
-
-    def _assign(self, parameters: Iterable[Registers], lr: float) -> None:
+    def _assign(self, parameters: Iterable[Registers], pull: Pull) -> None:
         gradient, constant = len(self.matrix), len(self.matrix) + 1
         for block in _blocks(parameters):
             registers = [*map(list, zip(*block, strict=True)), []]
             registers += [[x.clone() for x in registers[j]] for j in self.saved]
+            if pull.decay:
+                ratio = pull.decay / pull.gain
+                decayed = torch._foreach_add(registers[gradient], registers[0], alpha=ratio)
+                registers[gradient] = list(decayed)
             for i, sources in self.assignments:
                 if (scale := sources.get(i, 0.0)) != 1:
                     torch._foreach_mul_(registers[i], scale)
@@ -91,30 +97,8 @@ class Recurrence:
                     if j == constant:
                         torch._foreach_add_(registers[i], c)
                     elif j != i:
-                        alpha = c * lr if j == gradient else c
+                        alpha = c * pull.gain if j == gradient else c
                         torch._foreach_add_(registers[i], registers[j], alpha=alpha)
-
-
-def _in_memory_order(registers: Registers) -> Registers:
-    """Views whose axes are ordered as the weight lies in memory, as under `channels_last`."""
-    weight = registers[0]
-    if weight.is_contiguous():
-        return registers
-    axes = sorted(range(weight.ndim), key=weight.stride, reverse=True)
-    return [x.permute(axes) for x in registers]
-
-
-def _are_plain(registers: Registers) -> bool:
-    """Whether they are ordinary runs of one length and one kind of float, in the CPU's memory."""
-    dtype, shape = registers[0].dtype, registers[0].shape
-    return dtype in (torch.float32, torch.float64) and all(
-        type(x) in (torch.Tensor, torch.nn.Parameter)
-        and x.is_cpu
-        and x.dtype == dtype
-        and x.shape == shape
-        and x.is_contiguous()
-        for x in registers
-    )
 
 
 def _blocks(parameters: Iterable[Registers]) -> Iterator[list[Registers]]:

@@ -1,6 +1,7 @@
 """LawOptimizer follows its law: against momentum SGD, closed forms and scipy."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from scipy.special import j1
 
 import learning_laws as ll
 import optcontrol as oc
+from learning_laws.optim import nonlinear
 
 t = sp.Symbol("t")
 q, w = sp.Function("q")(t), sp.Function("w")(t)
@@ -50,8 +52,8 @@ def test_the_second_order_law_is_momentum_sgd():
     dt, friction, gain = 0.4, 3 / 2, 0.8 / 2
     momentum = 1 / (1 + friction * dt)
     optimizers = {
-        ours: ll.LawOptimizer(ours.parameters(), DAMPED, lr=0.8, dt=dt),
-        theirs: torch.optim.SGD(theirs.parameters(), gain * dt**2 * momentum, momentum),
+        ours: ll.LawOptimizer(ours.parameters(), DAMPED, lr=0.8, dt=dt, weight_decay=0.01),
+        theirs: torch.optim.SGD(theirs.parameters(), gain * dt**2 * momentum, momentum, 0, 0.01),
     }
     for model, optimizer in optimizers.items():
         losses = []
@@ -118,7 +120,11 @@ def test_a_large_model_is_momentum_sgd_whatever_its_tensors():
     for a, b in zip(ours, theirs, strict=True):
         a.grad = b.grad = torch.randn_like(a)
     stale = ours[0].requires_grad_().square().sum()
-    optimizers = ll.LawOptimizer(ours, DAMPED, dt=0.4), torch.optim.SGD(theirs, 0.05, 1 / 1.6)
+    options = {"weight_decay": 0.5, "maximize": True}
+    optimizers = (
+        ll.LawOptimizer(ours, DAMPED, dt=0.4, **options),
+        torch.optim.SGD(theirs, 0.05, 1 / 1.6, **options),
+    )
     for optimizer in optimizers * 3:
         optimizer.step()
     torch.testing.assert_close(ours[:-1], theirs[:-1])
@@ -292,6 +298,96 @@ def test_steps_that_turn_a_swinging_friction_into_growth_are_refused():
     assert abs(descend(law, bowl, 1.0, 600, dt=0.1, allow_unstable=True)) > 2
     assert abs(descend(law, bowl, 1.0, 600, dt=0.1, method="exponential_euler")) < 1
     assert abs(descend(law, bowl, 1.0, 600, dt=0.02)) < 1
+
+
+@pytest.mark.parametrize(
+    ("law", "method", "longest"),
+    [
+        (ll.growing_action(theta=30).law(), "euler", 2 / 30),
+        (ll.growing_action(theta=30).law(), "rk4", 2.7853 / 30),
+        (ll.damped_action(friction=50).law(), "heun", 2 / 50),
+        (action(sp.sqrt(1 + q.diff(t) ** 2) - ll.V(t, q), sp.exp(25 * t)).law(), "euler", 2 / 25),
+        # The roots −1 ± 3i leave the disc of Euler's method at dt = 2/10.
+        (ll.damped_action(potential=lambda t, q: ll.V(t, q) + 5 * q**2).law(), "euler", 0.2),
+    ],
+)
+def test_a_step_too_long_for_the_law_is_refused(law, method, longest):
+    def end(dt, **options):
+        return abs(descend(law, lambda w: bowl(w) / 100, 1.0, 60, dt=dt, method=method, **options))
+
+    with pytest.raises(ValueError, match=rf"too long.*dt below {longest:.3g},"):
+        end(1.01 * longest)
+    assert end(0.99 * longest) < 1
+    with suppress(oc.SolverError):  # a nonlinear law overflows first
+        assert end(1.3 * longest, allow_unstable=True) > 2
+
+
+def test_a_friction_that_outgrows_the_step_stops_training_there():
+    law = action(KINETIC - ll.V(t, q), sp.exp(t**2)).law()
+    assert 0 < descend(law, bowl, 1.0, 100, method="euler") < 1
+    with pytest.raises(ValueError, match=r"from t = 10\.1, steps of dt = 0\.1 are too long"):
+        descend(law, bowl, 1.0, 102, method="euler")
+    # The friction 3/t is too much for the first step alone.
+    assert abs(descend(CUBIC, bowl, 1.0, 100, t0=0.1, method="euler")) < 0.2
+
+
+RELATIVISTIC = action(-sp.sqrt(1 - q.diff(t) ** 2) - ll.V(t, q), sp.exp(t)).law()
+
+
+@pytest.mark.parametrize("method", ["imex_euler", "exponential_euler", "euler", "rk4"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step_past_the_speed_limit_raises_and_moves_no_group(method, dtype):
+    slow, fast = (torch.ones(3, dtype=dtype, requires_grad=True) for _ in range(2))
+    optimizer = ll.LawOptimizer(
+        [{"params": [slow]}, {"params": [fast]}], RELATIVISTIC, method=method
+    )
+
+    def pulled_by(force):
+        optimizer.zero_grad()
+        optimizer.step(lambda: (slow.sum() + force * fast[-1]).backward())
+
+    pulled_by(1)
+    before = copy.deepcopy([slow, fast, optimizer.state_dict()["state"]])
+    with pytest.raises(oc.SolverError, match="speed limit"):
+        pulled_by(50)
+    torch.testing.assert_close(
+        [slow, fast, optimizer.state_dict()["state"]], before, rtol=0, atol=0
+    )
+    assert [group["time"] for group in optimizer.param_groups] == [0.1, 0.1]
+    pulled_by(1)
+    assert fast[-1] < 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+def test_a_speed_that_grows_without_bound_raises_while_the_weights_are_finite(dtype):
+    law = action(sp.sqrt(1 + q.diff(t) ** 2) - ll.V(t, q), sp.exp(2 * t)).law()
+    weight = torch.zeros(2, dtype=dtype)
+    weight.grad = torch.full_like(weight, 5)
+    optimizer = ll.LawOptimizer([weight], law)
+    with pytest.raises(oc.SolverError, match="leave the states"):  # noqa: PT012
+        for _ in range(50):
+            optimizer.step()
+    assert weight.isfinite().all()
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_nonlinear_step_is_its_formula_whatever_the_tensors(native, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    if not native:  # as on an accelerator
+        monkeypatch.setattr(nonlinear, "are_plain", lambda registers: False)
+    torch.manual_seed(0)
+    weights = [torch.randn(2**18 + 3), torch.randn(9, 4)[::2], torch.randn(()), torch.randn(0)]
+    weights += [torch.randn(2, 3, 4, 5).double().to(memory_format=torch.channels_last)]
+    law = action(-sp.sqrt(1 - q.diff(t) ** 2) - ll.V(t, q), sp.exp(t) + sp.exp(2 * t)).law()
+    optimizer = ll.LawOptimizer(weights, law, lr=0.5, t0=200, weight_decay=0.2)
+    positions, speeds = [x.clone() for x in weights], [torch.zeros_like(x) for x in weights]
+    for _ in range(3):
+        for weight, x, v in zip(weights, positions, speeds, strict=True):
+            weight.grad = torch.rand_like(weight)
+            remainder = 0.5 * (weight.grad + 0.2 * x) * (1 - v**2) ** 1.5 - 2 * v**3
+            x += 0.1 * v.sub_(0.1 * remainder).div_(1.2)
+        optimizer.step()
+    torch.testing.assert_close(weights, positions)
 
 
 def test_an_unstable_law_runs_when_asked_to():

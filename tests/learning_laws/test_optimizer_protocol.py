@@ -9,6 +9,7 @@ import sympy as sp
 import torch
 
 import learning_laws as ll
+import optcontrol as oc
 
 t = sp.Symbol("t")
 q = sp.Function("q")(t)
@@ -157,6 +158,23 @@ def test_a_failed_step_changes_nothing():
     assert torch.equal(weight, alone(4, method="rk4"))
 
 
+def test_a_gradient_that_is_not_finite_at_a_later_stage_changes_nothing():
+    weight, factors = ones(), iter([1, 1, float("nan"), 1])
+    optimizer = ll.LawOptimizer([weight], DAMPED, method="rk4")
+    train(optimizer, [weight], 2)
+    with pytest.raises(oc.SolverError, match="not finite at one of its stages"):
+        optimizer.step(lambda: (next(factors) * weight.sum()).backward())
+    train(optimizer, [weight], 2)
+    assert torch.equal(weight, alone(4, method="rk4"))
+
+
+def test_finite_gradients_pass_though_their_sum_overflows():
+    weight = torch.zeros(4, dtype=torch.float16)
+    weight.grad = torch.full_like(weight, 6e4)
+    ll.LawOptimizer([weight], DAMPED).step()
+    torch.testing.assert_close(weight, torch.full_like(weight, -6e4 * 0.01 / 1.2))
+
+
 @both_paths
 @pytest.mark.parametrize("law", [GROWING, CUBIC, ARC], ids=["growing", "cubic", "nonlinear"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -196,13 +214,9 @@ def test_a_copy_carries_on(duplicate, law):
     assert torch.equal(weight, alone(6, law))
 
 
-def test_foreign_states_are_refused():
+def test_states_of_other_laws_are_refused():
     optimizer = ll.LawOptimizer([ones()], DAMPED)
-    future = optimizer.state_dict()
-    future["law"]["version"] = 99
     states = {
-        "version 99": future,
-        "not saved by a LawOptimizer": torch.optim.SGD([ones()]).state_dict(),
         "belongs to the law 1/16": ll.LawOptimizer([ones()], GROWING).state_dict(),
         r"belongs to the law q'' \+ 3/t": ll.LawOptimizer([ones()], CUBIC).state_dict(),
         r"belongs to the law .*q'\*\*2": ll.LawOptimizer([ones()], ARC).state_dict(),
@@ -241,23 +255,12 @@ def test_a_step_stays_on_the_device(method, law, derivatives):
     assert [x.device.type for x in optimizer.state[weight].values()] == ["meta"] * derivatives
 
 
-@both_paths
-def test_sparse_gradients_act_like_dense_ones(method):
-    tables = []
-    for sparse in (True, False):
-        table = torch.nn.Embedding.from_pretrained(torch.ones(4, 2), freeze=False, sparse=sparse)
-        optimizer = ll.LawOptimizer(table.parameters(), DAMPED, method=method)
-        optimizer.step(lambda table=table: table(torch.tensor([1, 1, 3])).square().sum().backward())
-        tables.append(table.weight)
-    assert torch.equal(*tables)
-    assert tables[0][1, 0] < tables[0][3, 0] < tables[0][0, 0] == 1
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"lr": -1}, "lr must not be negative"),
         ({"lr": float("nan")}, "lr must be finite"),
+        ({"weight_decay": -1}, "weight_decay must not be negative"),
         ({"dt": 0}, "dt must be positive"),
         ({"t0": float("inf")}, "t0 must be finite"),
         ({"method": "imex_eulr"}, "imex_euler|cannot set method"),

@@ -40,6 +40,18 @@ def test_an_update_reads_the_old_values_and_writes_nothing_else(dtype):
     np.testing.assert_allclose(new, expected, rtol=4 * np.finfo(dtype).eps)
 
 
+def test_the_largest_value_sees_every_entry_and_any_nan():
+    root, groups = oc.Function(z * sp.sqrt(x), [x, z]), [(np.ones(5, np.float32),), (np.ones(75),)]
+    for (array,) in groups:
+        for k in (0, -1):
+            array[k] = 4
+            assert root.largest(groups, [3]) == 6
+            array[k] = -1
+            assert np.isnan(root.largest(groups, [3]))
+            array[k] = 1
+    assert root.largest(groups, [-1]) == root.largest([], [1]) == 0
+
+
 @pytest.mark.parametrize(
     ("arrays", "error", "message"),
     [

@@ -9,7 +9,7 @@ script with the release that introduces it first on the path:
     PYTHONPATH=<that release's checkout> python tests/stored/write.py NAME
 
 An archive is never written again, since it stands for the files that users have. Commit 7171853
-wrote all but `case-study-2`, `case-study-3` and `run-2-checkpoint-2`.
+wrote all but `law-optimizer-2`, `case-study-2`, `case-study-3` and `run-2-checkpoint-2`.
 """
 
 import contextlib
@@ -232,6 +232,7 @@ def continue_run():
 FORMATS = {
     "hamiltonian-learner-1": (write_hamiltonian_learner, continue_hamiltonian_learner, 1e-9),
     "law-optimizer-1": (write_law_optimizer, continue_law_optimizer, 1e-9),
+    "law-optimizer-2": (write_law_optimizer, continue_law_optimizer, 1e-9),
     "case-study-1": (write_case_study, continue_case_study, 1e-3),
     "case-study-2": (write_case_study, continue_case_study, 1e-3),
     "case-study-3": (write_recommended_study, continue_recommended_study, 1e-3),

@@ -7,6 +7,7 @@ Rows that are short, or not contiguous along that axis, go through a buffer.
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 
@@ -62,35 +63,54 @@ def bind(
     return call
 
 
-def update(program: Program, groups: Iterable[Sequence[np.ndarray]], numbers: np.ndarray) -> None:
+def update(
+    program: Program, groups: Iterable[Sequence[np.ndarray]], numbers: Sequence[float]
+) -> None:
     """In each group of flat arrays, overwrite the first ones with the program's outputs.
 
     Its inputs are the group's arrays, which are contiguous and alike, and then the numbers.
     """
-    calls: dict[np.dtype, Callable[[Sequence[np.ndarray]], None]] = {}
+    _run_on_groups(program, groups, numbers, program.size)
+
+
+def largest(
+    program: Program, groups: Iterable[Sequence[np.ndarray]], numbers: Sequence[float]
+) -> float:
+    """The greatest value of the one output, or 0 if that is more, or NaN if any is NaN."""
+    values = _run_on_groups(program, groups, numbers, 0)
+    return math.nan if any(map(math.isnan, values)) else max(values, default=0.0)
+
+
+def _run_on_groups(
+    program: Program, groups: Iterable[Sequence[np.ndarray]], numbers: Sequence[float], results: int
+) -> list[float]:
+    calls: dict[np.dtype, Callable[[Sequence[np.ndarray]], float]] = {}
+    values = []
     for arrays in groups:
         if (dtype := arrays[0].dtype) not in calls:
-            calls[dtype] = _updater(program, len(arrays), numbers.astype(dtype))
-        calls[dtype](arrays)
+            calls[dtype] = _on_group(program, len(arrays), np.array(numbers, dtype), results)
+        values.append(calls[dtype](arrays))
+    return values
 
 
-def _updater(
-    program: Program, count: int, numbers: np.ndarray
-) -> Callable[[Sequence[np.ndarray]], None]:
+def _on_group(
+    program: Program, count: int, numbers: np.ndarray, results: int
+) -> Callable[[Sequence[np.ndarray]], float]:
     shared = (False,) * count + (True,) * len(numbers)
-    kernel = _kernel(program.outputs, shared, program.size, numbers.dtype, registers=2)
-    frame = np.zeros((1 + len(shared) + program.size, 1 + _AXES), np.int64)
-    header, sources, fixed, targets = np.split(frame, [1, 1 + count, 1 + len(shared)])
-    sources[:, -1] = targets[:, -1] = numbers.itemsize
-    fixed[:, 0] = address_of(numbers) + numbers.itemsize * np.arange(len(numbers))
+    kernel = _kernel(program.outputs, shared, results, numbers.dtype, registers=2)
+    frame = np.zeros((1 + len(shared) + results, 1 + _AXES), np.int64)
+    sources, targets = frame[1 : 1 + count, 0], frame[1 + len(shared) :, 0]
+    frame[1:, -1] = step = numbers.itemsize
+    fixed, first = frame[1 + count : 1 + len(shared)], address_of(numbers)
+    fixed[:, 0], fixed[:, -1] = np.arange(first, first + step * len(numbers), step), 0
     run = partial(kernel.run, address_of(frame))
     vars(run)["owners"] = kernel, frame, numbers
 
-    def call(arrays: Sequence[np.ndarray]) -> None:
+    def call(arrays: Sequence[np.ndarray]) -> float:
         size, addresses = arrays[0].size, list(map(address_of, arrays))
-        header[0] = 1, 1, size, size - size % kernel.lanes
-        sources[:, 0], targets[:, 0] = addresses, addresses[: program.size]
-        run()
+        frame[0] = 1, 1, size, size - size % kernel.lanes
+        sources[:], targets[:] = addresses, addresses[:results]
+        return run()
 
     return call
 
