@@ -9,6 +9,7 @@ from optcontrol.compat.scipy import solve_ivp
 from optcontrol.integrate.events.event import Event
 from optcontrol.integrate.output.solution import Solution, Stats
 from optcontrol.steppers.base import Step, Stepper, StepperWithMemory
+from optcontrol.steppers.controllers import PID, Controller
 from optcontrol.steppers.field import Field
 from optcontrol.steppers.registry import RungeKutta, get_stepper, methods
 from optcontrol.steppers.traits import Traits
@@ -68,9 +69,11 @@ _LAZY: dict[str, tuple[str, ...]] = {
 
 __all__ = [
     "ODE",
+    "PID",
     "BoundaryValueSolution",
     "Conditions",
     "ControlProblem",
+    "Controller",
     "Diagonal",
     "Event",
     "Feedback",

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         Parameters,
         Tolerance,
     )
+    from optcontrol.steppers.controllers import Controller
     from optcontrol.systems.callables import System
 
 
@@ -46,6 +47,7 @@ def solve(
     min_step: float | None = None,
     max_step: float | None = None,
     max_steps: float | None = None,
+    controller: Controller | None = None,
     t_eval: ArrayLike | None = None,
     dense: bool = False,
     events: EventLike | Sequence[EventLike] | None = None,
@@ -84,6 +86,7 @@ def solve(
         max_step: The longest adaptive step.
         max_steps: Fail after this many attempts; by default 10⁶ adaptive ones, 10⁷ if symbolic,
             and 10¹¹ fixed steps. A `dt` that needs more than that default is refused at once.
+        controller: Chooses the adaptive steps in place of the predictive rule, as `PID()` does.
         t_eval: The times to report. They do not change the steps. By default one trajectory
             reports every step, and a batch both ends.
         dense: Make `sol(s)` work for any times s.
@@ -122,7 +125,7 @@ def solve(
     options = Options(
         method, dt, rtol, atol, max_step, max_steps, t_eval, dense, events, breakpoints, params,
         jacobian, batch_dims, backend, gradient, on_failure, progress, threads, lanes,
-        executor, chunks, first_step, min_step, sensitivities=sensitivities,
+        executor, chunks, first_step, min_step, sensitivities=sensitivities, controller=controller,
     )
     # fmt: on
     if repeated := is_symbolic(system) and repeat(system, t_span, y0, options):

@@ -29,6 +29,7 @@ from optcontrol.nonsmooth.in_torch.switching import Call, Rate, Switch
 from optcontrol.nonsmooth.modes import GraphSwitches
 from optcontrol.nonsmooth.switches import MOST_KINKS
 from optcontrol.steppers.base import Memory, Step, Stepper, Wrapper
+from optcontrol.steppers.bdf import BDF
 from optcontrol.steppers.field import Field
 from optcontrol.systems.dynamics import Dynamics, GraphDynamics, SignalTerms
 
@@ -49,6 +50,9 @@ def run_on_torch(drive: Drive, problem: Problem) -> Run:
     value, switches = (first.value, jumps(first)) if first else (rate(t, y), {})
     sources = y, value, *(switch.x for switch in switches.values())
     flows, noisy = ops.recording and any(map(differentiated, sources)), False
+    if flows and plan.adaptive and problem.options.method in ("bdf", BDF):
+        # Only a one-step method's steps can be kept short enough for the derivatives.
+        problem = problem._replace(options=problem.options._replace(method="radau5"))
     if given.calls_python and (untouched.outdated() or (flows and plan.adaptive)):
         settled, survey.calls = RandomState(y.device), 2
         noisy = bool((rate(t, y) - value).abs().max() > ops.epsilon**0.5 * value.abs().max())

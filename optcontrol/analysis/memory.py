@@ -26,6 +26,7 @@ from optcontrol.analysis.tracing import (
 from optcontrol.backends.operations import leaves, map_tree
 from optcontrol.integrate.native.identity import is_built_in
 from optcontrol.steppers.base import Memory, Stepper
+from optcontrol.steppers.bdf import BDF
 
 _START_UP = 64  # steps, after which a method is taken to have reached its regular formula
 _LONGEST_CYCLE = 8  # of steps that differ, as when a history is kept in a ring
@@ -103,7 +104,7 @@ class Recurrence:
 
     def is_one_step(self) -> bool:
         """Whether later steps do to y what the first does, whatever was in the memory."""
-        if is_built_in(self.stepper) or not self._memories:
+        if (is_built_in(self.stepper) and self.stepper is not BDF) or not self._memories:
             return True
         first, size = at_probe(steps(self.stepper, self.equation, 1)), len(self.equation.pattern)
         states = np.eye(self._cycle[0].shape[1])

@@ -34,6 +34,7 @@ from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.field import Context, Field, Linearization
 from optcontrol.steppers.tableau import Coupling, as_block
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
+from optcontrol.systems.linear import LinearPart
 
 z = sp.Symbol("z")
 FUNCTIONS = sp.QQ.frac_field(z)
@@ -171,7 +172,7 @@ class _Uncounted:
 
 
 @dataclass(frozen=True)
-class ModelEquation(Dynamics):
+class ModelEquation(Dynamics, LinearPart):
     """y′ = (z/dt)·pattern·y. It serves as its own Jacobian, and as its own linear part."""
 
     pattern: Block

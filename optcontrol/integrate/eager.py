@@ -12,7 +12,7 @@ import numpy as np
 from optcontrol.backends.eager import EagerOperations, PythonTally
 from optcontrol.backends.operations import Mask, Scalar, Vector
 from optcontrol.integrate.events.event import EventFunction
-from optcontrol.integrate.loop import Loop, equip
+from optcontrol.integrate.loop import Loop
 from optcontrol.integrate.method_choice import Stage, methods_used, sliding_if_needed, stages
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Records, Run, Show
@@ -133,7 +133,7 @@ class EagerDriver:
         tolerances = (ops.array(x) if isinstance(x, np.ndarray) else x for x in (atol, rtols))
         settings: LoopSettings = Settings._make([*map(self._scalar, scalars), *tolerances])
         dynamics, events = self.functions()
-        stepper = equip(stage.stepper, stage.plan)
+        stepper = stage.equipped()
         stepper = self.wrap(stepper) if self.wrap else stepper
         plan, resets = stage.plan, model.resets(dynamics)
         switches = self.follow(dynamics, plan) if self.follow else None

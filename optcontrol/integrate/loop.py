@@ -46,7 +46,6 @@ from optcontrol.nonsmooth.modes import GraphSwitches
 from optcontrol.steppers.base import Memory, Stepper
 from optcontrol.steppers.field import Context, Field
 from optcontrol.steppers.path import Path
-from optcontrol.steppers.wrappers import Interpolating, StepDoubling
 from optcontrol.systems.dynamics import Dynamics, GraphDynamics
 
 _MOST_PILED = 40.0  # switches in a row with no time between them.
@@ -56,14 +55,6 @@ _RETREAT, _REGROWTH = 0.25, 3.0  # of the limit that the guard sets on the steps
 def _soonest(ops: Operations, pileup: Scalar) -> Scalar:
     """The least share of a step at which a switch is placed, so that rounding cannot stall it."""
     return ops.when(pileup > 0, lambda: 2.0**-52 * ops.exp(math.log(2) * pileup), ZERO)
-
-
-def equip(stepper: Stepper, plan: Plan) -> Stepper:
-    """Add what the plan needs and the stepper may lack."""
-    if plan.may_double:
-        stepper = StepDoubling(stepper)
-    searched = any(not kind.timed for kind in plan.events)
-    return Interpolating(stepper) if plan.dense or searched else stepper
 
 
 class Loop:

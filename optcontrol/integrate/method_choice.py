@@ -12,7 +12,9 @@ from optcontrol.integrate.run import Run
 from optcontrol.integrate.state import SLIDES, Plan
 from optcontrol.integrate.stepsize.stiffness import TIGHT
 from optcontrol.steppers.base import Stepper
+from optcontrol.steppers.controllers import Controlled, Controller
 from optcontrol.steppers.registry import STEPPERS, get_stepper
+from optcontrol.steppers.wrappers import Interpolating, StepDoubling
 
 
 class Stage(NamedTuple):
@@ -21,20 +23,30 @@ class Stage(NamedTuple):
     name: str
     stepper: Stepper
     plan: Plan
+    controller: Controller | None = None
+
+    def equipped(self) -> Stepper:
+        """The stepper, with what the plan needs and it may lack."""
+        stepper, plan = self.stepper, self.plan
+        if plan.may_double:
+            stepper = StepDoubling(stepper)
+        if plan.dense or any(not kind.timed for kind in plan.events):
+            stepper = Interpolating(stepper)
+        return Controlled(stepper, self.controller) if self.controller else stepper
 
 
 def stages(problem: Problem) -> Iterator[Stage]:
     """Those of `auto` alternate without end if the steps are adaptive."""
-    method, plan = problem.options.method, problem.plan
+    method, plan, controller = problem.options.method, problem.plan, problem.options.controller
     if not isinstance(method, str):
-        yield Stage(type(get_stepper(method)).__name__, method, plan)
+        yield Stage(type(get_stepper(method)).__name__, method, plan, controller)
     elif method in STEPPERS:
-        yield Stage(method, STEPPERS[method], plan)
+        yield Stage(method, STEPPERS[method], plan, controller)
     elif method == "auto":
         explicit = "dop853" if plan.adaptive and problem.settings.rtol < TIGHT else "tsit5"
         plan = plan._replace(watch_stiffness=plan.adaptive)
         for name in cycle((explicit, "radau5")) if plan.adaptive else (explicit,):
-            yield Stage(name, STEPPERS[name], plan)
+            yield Stage(name, STEPPERS[name], plan, controller)
     else:
         raise ValueError(unknown("method", method, ["auto", *STEPPERS]))
 

@@ -21,7 +21,7 @@ from optcontrol.backends.operations import (
 )
 from optcontrol.backends.python_source import Local, PythonSource
 from optcontrol.integrate.eager import EagerDriver
-from optcontrol.integrate.loop import Loop, equip
+from optcontrol.integrate.loop import Loop
 from optcontrol.integrate.method_choice import Stage
 from optcontrol.integrate.run import Show
 from optcontrol.integrate.state import (
@@ -48,7 +48,7 @@ class SpecializedDriver(EagerDriver):
             traits.splitting or traits.semilinear
         )
         resets = any(kind.resets or kind.timed for kind in stage.plan.events)
-        if single and plain and not (show or resets):
+        if single and plain and not (show or resets or stage.controller):
             dynamics, events = self.functions()
             if type(dynamics) is CallableDynamics:
                 settings = self.problem.settings
@@ -73,7 +73,8 @@ def _written(method: str, plan: Plan, atol_by_component: bool) -> Callable[..., 
         _Port(ops, ops.argument(), 2 if name == "segments" else 1) for name in Ports._fields
     )
     events = [partial(ops.assign, "float({}({}, {}, {}))", ops.argument()) for _ in plan.events]
-    loop = Loop(dynamics, events, equip(STEPPERS[method], plan), plan, settings, ports, y0)
+    stepper = Stage(method, STEPPERS[method], plan).equipped()
+    loop = Loop(dynamics, events, stepper, plan, settings, ports, y0)
     return ops.function(loop.advance(loop.start(progress), lambda: True).progress)
 
 

@@ -39,6 +39,8 @@ class Step(NamedTuple):
     """Coefficients that may be less accurate than the step, and an estimate of their error."""
     end_slopes: Callable[[], tuple[Vector, Vector]] | None = None
     """Roughly dt times the path's slope at each end. Without them the loop may take half a step."""
+    factor: Scalar | None = None
+    """The length of the next attempt over this one's, in place of the loop's choice."""
 
     def local_error(self) -> Vector:
         """The error estimate, which the step must have."""

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from optcontrol.backends.operations import Block, Mask, Scalar, Vector
+from optcontrol.backends.operations import Block, Scalar, Vector
 from optcontrol.steppers.base import Step, Stepper, StepperWithMemory
+from optcontrol.steppers.spectral_radius import scaled_spectral_radius
 from optcontrol.steppers.tableau import Coupling, Tableau, as_block
 from optcontrol.steppers.traits import Traits
 
@@ -75,9 +76,6 @@ _RadauMemory = tuple[Scalar, tuple[Vector, ...]]
 """The length of the last step, and the coefficients of its collocation polynomial."""
 _RADAU = collocation([(4 - sqrt(6)) / 10, (4 + sqrt(6)) / 10, 1.0])
 _CHECK = 0.86  # the fraction of a step at which θ times the nodal polynomial is largest
-_POWER_ITERATIONS = 6.0
-_Power = tuple[Scalar, Vector, Scalar, Scalar]
-"""The iterations so far, the normalised vector, and its growth in each of the last two."""
 
 
 @dataclass(frozen=True)
@@ -137,23 +135,8 @@ class Radau5(StepperWithMemory):
             return better, jacobian.shifted(dt, gamma)(gamma * defect)
 
         def stiffness() -> Scalar:
-            """Power iteration on I − (I − γ dt J)⁻¹, which needs no call of the field.
-
-            Its eigenvalues are near γ dt λ where that is small, and near 1 for stiff modes.
-            """
-            solve, scale = jacobian.shifted(dt, gamma), f.scale(y, y)
-
-            def iterate(carry: _Power, _: Mask) -> _Power:
-                count, vector, _last, growth = carry
-                vector = vector - solve(vector)
-                length = ops.largest(vector / scale)
-                return count + 1, vector / ops.like_state(length + ops.tiny), growth, length
-
-            rough = offsets[-1] - guess[-1]  # the predictor's error has some of every mode
-            vector = scale + rough / ops.like_state(ops.largest(rough / scale) + ops.tiny)
-            start: _Power = 0.0, vector, 0.0, 0.0
-            *_, last, growth = ops.while_loop(lambda x: x[0] < _POWER_ITERATIONS, iterate, start)
-            return ops.sqrt(last * growth) / gamma  # for a complex pair the two swing oppositely
+            solve, rough = jacobian.shifted(dt, gamma), offsets[-1] - guess[-1]
+            return scaled_spectral_radius(ops, solve, rough, f.scale(y, y)) / gamma
 
         return Step(
             y + offsets[-1],

@@ -1,7 +1,7 @@
 """The built-in methods by name, and methods from a user's tableau."""
 
 from optcontrol._core.naming import unknown
-from optcontrol.steppers import explicit, implicit, rosenbrock, semilinear, symplectic
+from optcontrol.steppers import bdf, explicit, implicit, rosenbrock, semilinear, symplectic
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.tableau import Tableau, WeightRows, Weights
 from optcontrol.steppers.traits import Traits
@@ -21,6 +21,7 @@ STEPPERS: dict[str, Stepper] = {
     "gauss4": implicit.GAUSS4,
     "radau5": implicit.RADAU5,
     "rodas4": rosenbrock.RODAS4,
+    "bdf": bdf.BDF,
     "symplectic_euler": symplectic.SYMPLECTIC_EULER,
     "verlet": symplectic.VERLET,
     "yoshida4": symplectic.YOSHIDA4,
@@ -28,6 +29,7 @@ STEPPERS: dict[str, Stepper] = {
     "variational": symplectic.VARIATIONAL,
     "imex_euler": semilinear.IMEX_EULER,
     "exponential_euler": semilinear.EXPONENTIAL_EULER,
+    "kencarp4": semilinear.KENCARP4,
 }
 
 

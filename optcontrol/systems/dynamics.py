@@ -108,8 +108,8 @@ class Dynamics(ABC):
     def semilinear(self, y: Vector) -> tuple[LinearPart, Dynamics]:
         """L and N. L is constant; y shows only the kind of vector that it acts on."""
         raise ValueError(
-            "This method needs y′ = Ly + N(t, y): give the callable as "
-            "oc.Semilinear(linear, nonlinear), or the system in sympy."
+            "This method needs y′ = Ly + N(t, y), and L cannot be read from a function that "
+            "stays eager. Give it as oc.Semilinear(linear, nonlinear), or the system in sympy."
         )
 
 
@@ -184,8 +184,6 @@ class GraphDynamics(Dynamics):
         return formula is not None and formula.separable and not self.calls_python
 
     def semilinear(self, y: Vector) -> tuple[LinearPart, Dynamics]:
-        if self.equations.formula is None:
-            return super().semilinear(y)
         program, pattern, remainder = self.equations.semilinear
         constants = [0.0 if callable(x) else x for x in self.parameters]
         inputs = [0.0, *constants, *[0.0] * (self.equations.signal_terms + self.equations.modes)]

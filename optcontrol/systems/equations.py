@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -117,7 +118,7 @@ class Equations:
     @cached_property
     def semilinear(self) -> tuple[Program, Pattern, Equations]:
         """L and N, where L takes every term that is a state times a constant."""
-        linear, rest = split_linear(self.rates, self.states, self._constants)
+        linear, rest = split_linear(unrolled(self.rates, math.inf), self.states, self._constants)
         rows, columns, entries = jacobian(linear, self.states)
         return Program(entries), (rows, columns), replace(self, rates=tuple(rest))
 

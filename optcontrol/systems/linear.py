@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from math import factorial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -18,18 +20,25 @@ _SERIES_RADIUS, _SERIES_TERMS = 0.02, 7  # the first term left out is below 1e-1
 _Doubled = tuple[Scalar, Matrix, Matrix]
 
 
-class LinearPart(Protocol):
+class LinearPart(ABC):
+    @abstractmethod
     def __call__(self, y: Vector) -> Vector:
         """Ly."""
 
+    @abstractmethod
     def solve(self, h: Scalar, b: Vector) -> Vector:
         """(I − hL)⁻¹ b."""
 
+    def solver(self, h: Scalar) -> Callable[[Vector], Vector]:
+        """`solve` for several b, with one factorisation."""
+        return partial(self.solve, h)
+
+    @abstractmethod
     def flow(self, h: Scalar, y: Vector, forcing: Vector) -> Vector:
         """The solution of y′ = Ly + forcing after a time h."""
 
 
-class MatrixPart:
+class MatrixPart(LinearPart):
     """Factors and exponentials are kept while the step stays the same."""
 
     def __init__(self, ops: Operations, matrix: Matrix) -> None:
@@ -41,7 +50,11 @@ class MatrixPart:
         return self._matrix(y)
 
     def solve(self, h: Scalar, b: Vector) -> Vector:
-        return self._solver(h)([b])[0]
+        return self.solver(h)(b)
+
+    def solver(self, h: Scalar) -> Callable[[Vector], Vector]:
+        solve = self._solver(h)
+        return lambda b: solve([b])[0]
 
     def flow(self, h: Scalar, y: Vector, forcing: Vector) -> Vector:
         change, integral = self._exponentials(h)
@@ -67,7 +80,7 @@ class MatrixPart:
         return ops.while_loop(lambda carry: carry[0] < 1, double, start)[1:]
 
 
-class DiagonalPart:
+class DiagonalPart(LinearPart):
     """Elementwise multiplication of one part of a state, in the part's own shape."""
 
     def __init__(self, ops: EagerOperations, values: Scalar, shape: tuple[int, ...]) -> None:
@@ -90,7 +103,7 @@ class DiagonalPart:
         return ops.exp(z) * y + h * ops.where(small, 1 + z / 2, ops.expm1(safe) / safe) * forcing
 
 
-class DeclaredPart:
+class DeclaredPart(LinearPart):
     """The linear part that a `Semilinear` declares, applied to each part of the state."""
 
     def __init__(self, layout: Layout, linear: Linear) -> None:

@@ -390,3 +390,25 @@ def test_the_default_method_keeps_its_accuracy_at_every_phase():
     span = (0, turns * 2 * np.pi / np.sqrt(1 - depth**2))  # whole periods of Adler's equation
     sol = oc.solve(oc.ODE({x: 1 - a * sp.sin(x)}), span, start, params={a: depth})
     np.testing.assert_allclose(sol.y_final, start + turns * 2 * np.pi, rtol=3e-7)
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_the_imex_pair_takes_steps_that_the_diffusion_does_not_limit(declared):
+    """u′ = u″ − u², with the source that makes u = e⁻ᵗ sin πx exact on the grid."""
+    size = 200
+    mode = np.sin(np.pi * np.arange(1, size + 1) / (size + 1))
+    laplacian = (np.eye(size, k=1) - 2 * np.eye(size) + np.eye(size, k=-1)) * (size + 1) ** 2
+    lowest = -(laplacian @ mode)[0] / mode[0]
+
+    def rest(t, u):
+        return (np.exp(-t) * mode) ** 2 - u * u + (lowest - 1) * np.exp(-t) * mode
+
+    def whole(t, u):
+        padded = np.concatenate([[0.0], u, [0.0]])
+        return (padded[2:] - 2 * u + padded[:-2]) * (size + 1) ** 2 + rest(t, u)
+
+    system = oc.Semilinear(laplacian, rest) if declared else whole
+    solution = oc.solve(system, (0, 2), mode, method="kencarp4", rtol=1e-6)
+    assert solution.y_final == pytest.approx(np.exp(-2) * mode, abs=1e-6)
+    assert solution.stats.steps < 150
+    assert solution.stats.backend == ("numpy" if declared else "llvm")

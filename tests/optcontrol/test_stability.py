@@ -84,6 +84,8 @@ def test_dop853_is_exact_as_far_as_its_order():
 def test_verdicts_match_the_traits_and_the_function_matches_a_step(name):
     found, traits = oc.stability(name), oc.methods()[name]
     assert (found.a_stable, found.l_stable) == (traits.a_stable, traits.l_stable)
+    if name == "bdf":  # one step alone is its start-up
+        return
     if traits.splitting:
         q, p = sp.symbols("q p")
         system, point = oc.Hamiltonian((q**2 + p**2) / 2, [q], [p]), 0.7j

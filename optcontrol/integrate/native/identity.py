@@ -29,6 +29,16 @@ def identity(stage: Stage, equations: Equations) -> Hashable:
 
     A user's code may read anything, so it is run, and known by the transcript of one step.
     """
+    own = _of_stepper(stage, equations)
+    if stage.controller is None:
+        return own
+    ops, memory = Transcript(), stage.controller.start()
+    (error,) = ops.several(1, "given")
+    ops.note("adapted", (memory, stage.controller.adapt(ops, ops.stored(memory), error, 1)))
+    return own, tuple(ops.lines)
+
+
+def _of_stepper(stage: Stage, equations: Equations) -> Hashable:
     stepper = stage.stepper
     if name := _BUILT_IN.get(id(stepper)):
         return name
@@ -46,7 +56,7 @@ def identity(stage: Stage, equations: Equations) -> Hashable:
     interpolant = step.interpolant and tuple(step.interpolant())
     trial = step.trial_interpolant and step.trial_interpolant()
     error = None if step.error is None else step.local_error()
-    ops.note("step", (step.y, error, interpolant, trial, step.memory, step.success))
+    ops.note("step", (step.y, error, interpolant, trial, step.memory, step.success, step.factor))
     return traits, tuple(ops.lines)
 
 

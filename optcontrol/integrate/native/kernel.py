@@ -14,7 +14,7 @@ from optcontrol.backends.llvm.operations import LLVMOperations, Variable
 from optcontrol.backends.llvm.values import Index, Mask
 from optcontrol.backends.llvm.vectors import UNROLL_LIMIT, Vector
 from optcontrol.graph.nodes import TooLargeError
-from optcontrol.integrate.loop import Loop, equip
+from optcontrol.integrate.loop import Loop
 from optcontrol.integrate.method_choice import Stage
 from optcontrol.integrate.native.identity import identity
 from optcontrol.integrate.state import (
@@ -90,7 +90,7 @@ class _Writer:
         self.slots = self.first_memory = self.first_size + stage.plan.sizes * self.size
         self.logs: Facts = {}
         self._equations, self._plan = equations, stage.plan
-        self._stepper = equip(stage.stepper, stage.plan)
+        self._stepper = stage.equipped()
 
     def write(self) -> tuple[Emitter, Facts]:
         emitter = Emitter(self.lanes)

@@ -12,6 +12,7 @@ import numpy as np
 from optcontrol._core.arrays import as_float
 from optcontrol._core.naming import unknown
 from optcontrol.steppers.base import Stepper
+from optcontrol.steppers.controllers import Controller
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
@@ -67,6 +68,7 @@ class Options(NamedTuple):
     first_step: float | None = None
     min_step: float | None = None
     sensitivities: object = None
+    controller: Controller | None = None
 
     def check(self) -> None:
         for name, choices in _CHOICES.items():
@@ -92,6 +94,16 @@ class Options(NamedTuple):
                     raise ValueError(f"rtol must be at least 0 and below 1, not {self.rtol}.")
         if self.dt is not None and not (self.dt < math.inf and self.max_step is None):
             raise ValueError("dt= asks for fixed steps: it must be finite, and without max_step=.")
+        if self.controller is not None:
+            if not isinstance(self.controller, Controller) or isinstance(self.controller, type):
+                raise TypeError(
+                    f"controller must have the methods start and adapt, as oc.PID() does, not "
+                    f"{self.controller!r}."
+                )
+            if self.dt is not None:
+                raise ValueError("controller= is for adaptive steps; leave dt= out.")
+            if isinstance(self.method, str) and (":" in self.method or self.method == "bdf"):
+                raise ValueError(f"{self.method} chooses its own steps; leave controller= out.")
         if self.first_step or self.min_step:
             if self.dt is not None:
                 raise ValueError("first_step= and min_step= are for adaptive steps; leave dt= out.")

@@ -158,7 +158,11 @@ class AdaptiveSteps:
         trend = ops.where(
             accepted & (ideal < progress.ideal), ideal / (progress.ideal + 1e-300), 1.0
         )
-        dt = length * ops.clip(_SAFETY * growth * trend, _MOST_SHRINKING, _MOST_GROWTH)
+        factor = ops.clip(_SAFETY * growth * trend, _MOST_SHRINKING, _MOST_GROWTH)
+        if step.factor is not None:
+            own = ops.where(accepted, step.factor, ops.minimum(step.factor, _SAFETY))
+            factor = ops.where(sound & (own > 0), own, _MOST_SHRINKING)
+        dt = length * factor
         # A step cut short by a breakpoint, or with next to no error, says little about the next.
         dt = ops.where(accepted & attempt.lands, ops.maximum(dt, progress.dt), dt)
         trusted = ops.minimum(ideal, length * trusted_growth(self.error_order))

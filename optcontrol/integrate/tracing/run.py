@@ -54,7 +54,8 @@ class Trace:
                 self.places[variable] = len(values)
                 values.append(variables.values(model, variable))
         traces, self._recording = tracing(lambda: _traces(model, python, written, len(values)))
-        if traces.feedback and next(stages(problem)).stepper.traits.semilinear:
+        semilinear = next(stages(problem)).stepper.traits.semilinear  # it cannot run eagerly
+        if traces.feedback and semilinear:
             raise TracingError("a semilinear method keeps a Python Feedback out of its linear part")
         self._found, self._data = found, data = traced(traces), self._recording.data()
         if reason := why_not_repeatable(problem, found.equations):
@@ -64,7 +65,7 @@ class Trace:
             *(data[found.parameter_places] if len(found.parameter_places) else ()),
         ]
         parameters = [*(written.parameters if written else ()), *self._own]
-        check = None if problem.options.backend == "llvm" else found.costs.check
+        check = None if problem.options.backend == "llvm" or semilinear else found.costs.check
         self.compiled = Compiled(found.equations, parameters, data, check)
 
     @property
