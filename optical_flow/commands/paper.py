@@ -44,9 +44,7 @@ Costate = Annotated[
     typer.Option(help="forward, flipped, quasi_steady, receding_horizon, zero or MODULE:FACTORY."),
 ]
 Weights = Annotated[str | None, typer.Option(help="inner, velocity or MODULE:FACTORY.")]
-Reading = Annotated[
-    str | None, typer.Option(help="p·f is averaged over pixels, or summed as printed.")
-]
+Reading = Annotated[str | None, typer.Option(help="Of Algorithm 1: averaged, printed or attached.")]
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help=f"Any of: {', '.join(TYPES)}."),

@@ -11,7 +11,7 @@ PIXELS = 256 * 256
 """The P of equations 16 and 19. It is kept at every frame size, so each pixel behaves alike."""
 
 _CHOICES = {
-    "reading": ("averaged", "printed"),
+    "reading": ("averaged", "printed", "attached"),
     "input_method": ("gradient", "adam"),
     "precision": ("auto", "float32", "bfloat16"),
     "units": ("seconds", "mixed"),
@@ -37,7 +37,8 @@ class PaperConfig:
     dt: float = 1 / 20
     """The seconds that a frame lasts."""
     reading: str = "averaged"
-    """Whether the forward costate's p·f is "averaged" over pixels or, as "printed", summed."""
+    """Of Algorithm 1. The forward costate's p·f is "averaged" over pixels or, as "printed", summed.
+    "attached" averages it, and differentiates through equation 20 in the first inner step."""
     method: str = "imex_euler"
     """The state's integrator. The default is equation 20."""
     costate: str = "forward"
@@ -106,8 +107,12 @@ class PaperConfig:
             raise ValueError(
                 f"min_steps = {self.min_steps} must not be more than max_steps = {self.max_steps}."
             )
-        if self.reading == "printed" and self.costate != "forward":
-            raise ValueError(f"The printed reading needs the forward costate, not {self.costate}.")
+        if self.reading != "averaged" and self.costate != "forward":
+            raise ValueError(
+                f"The {self.reading} reading needs the forward costate, not {self.costate}."
+            )
+        if self.reading == "attached" and self.method != "imex_euler":
+            raise ValueError(f"The attached reading needs imex_euler, not {self.method}.")
 
     @property
     def interval(self) -> float:
@@ -117,4 +122,4 @@ class PaperConfig:
     @property
     def average(self) -> int:
         """What the forward costate's p·f is divided by."""
-        return PIXELS if self.reading == "averaged" else 1
+        return 1 if self.reading == "printed" else PIXELS

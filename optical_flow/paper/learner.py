@@ -81,13 +81,13 @@ class PaperLearner(HamiltonianLearner):
             config.precision == "auto" and has_bfloat16(self.device)
         )
         self.flow_network = flow_network
-        model = networks.Relaxation(flow_network, config.c, self.bfloat16, channels_last)
+        self._f = networks.Relaxation(flow_network, config.c, self.bfloat16, channels_last)
         self._g = networks.Modifier(input_network, config.interval).to(self.device)
         modification = networks.FrameModification(
             self._g, config.lambda_p, parts.input_control(config)
         )
         super().__init__(
-            model.to(self.device),
+            self._f.to(self.device),
             self._running_loss,
             torch.zeros(1, 2, 1, 1, device=self.device),
             parts.integrator(config),
@@ -196,6 +196,8 @@ class PaperLearner(HamiltonianLearner):
             if self.config.modify_input
             else differentiate(frame, history, interval)
         )
+        if self.config.reading == "attached":  # v follows F, and takes this much out of f
+            self._f.slope = 1 / (1 + self.config.c * self.config.dt)
         elapsed = self.duration
         output = super().step(z, dt=self.config.dt, learn=learn, check=False)
         assert output.loss is not None
@@ -213,6 +215,8 @@ class PaperLearner(HamiltonianLearner):
 
     def _running_loss(self, v: Tensor, z: Signal, rate: Tensor) -> Tensor:
         config = self.config
+        if self._f.slope != 1:  # the frame's first evaluation, in which v = v₀ + dt f is attached
+            v, self._f.slope = v + config.dt * (rate - rate.detach()), 1.0
         return flow_loss(v, z, rate, lambda_der=config.lambda_der, smoothness=config.smoothness)
 
     def _diagnosis(self) -> str | None:

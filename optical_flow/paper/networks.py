@@ -35,6 +35,8 @@ class Relaxation(nn.Module):
     def __init__(self, network: nn.Module, c: float, bfloat16: bool, channels_last: bool) -> None:
         super().__init__()
         self.network, self.linear, self._bfloat16 = network, -float(c), bfloat16
+        self.slope = 1.0
+        """What the derivatives of f are multiplied by."""
         self._layout = torch.channels_last if channels_last else torch.contiguous_format
 
     def forward(self, v: Tensor, z: Signal) -> Tensor:
@@ -44,7 +46,8 @@ class Relaxation(nn.Module):
         with torch.autocast(kind, torch.bfloat16, self._bfloat16, cache_enabled=False):
             estimate = self.network(inputs)
         _require_shape("flow", inputs, estimate)
-        return self.linear * (v - estimate.to(v.dtype).contiguous())
+        rate = self.linear * (v - estimate.to(v.dtype).contiguous())
+        return rate if self.slope == 1 else torch.lerp(rate.detach(), rate, self.slope)
 
 
 class Modifier(nn.Module):

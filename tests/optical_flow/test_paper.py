@@ -154,8 +154,9 @@ def test_update_21_is_eulers_step_with_the_slope_from_finite_differences(reading
     torch.testing.assert_close(after["costate.0"], stepped, rtol=0, atol=1e-4 * scale)
 
 
-def test_the_learner_follows_algorithm_1_written_out():
-    config = replace(EXACT, rate=1e-3, input_rate=0.3, max_steps=5)
+@pytest.mark.parametrize("reading", ["averaged", "attached"])
+def test_the_learner_follows_algorithm_1_written_out(reading):
+    config = replace(EXACT, reading=reading, rate=1e-3, input_rate=0.3, max_steps=5)
     f, g = layer(), nn.Conv2d(1, 1, 3, padding=1, bias=False)
     learner = of.PaperLearner(copy.deepcopy(f), copy.deepcopy(g), config, "cpu")
     # Noise has no black background, on which the norms' kinks would amplify rounding.
@@ -168,11 +169,13 @@ def test_the_learner_follows_algorithm_1_written_out():
         z = loss.differentiate(g(b), history, config.dt)
         held = loss.Signal(*(x.detach() for x in z))
         inputs = torch.cat([held.b, held.b_t], dim=1)
-        v = ((v + 50 * f(inputs)) / 51).detach().requires_grad_()
+        attached = (v.detach() + 50 * f(inputs)) / 51
+        v = attached.detach().requires_grad_()
         adam = torch.optim.Adam(f.parameters(), lr=config.rate)
-        for _ in range(5):
+        for m in range(5):
             adam.zero_grad()
-            hamiltonian(config, v.detach(), p, f(inputs), held).backward()
+            state = attached if (m, reading) == (0, "attached") else v.detach()
+            hamiltonian(config, state, p, f(inputs), held).backward()
             adam.step()
         value = hamiltonian(config, v, p, f(torch.cat([z.b, z.b_t], dim=1)), z)
         (slope,) = torch.autograd.grad(value, v, create_graph=True)
