@@ -3,6 +3,7 @@
 from learning_laws.action import Action
 from learning_laws.hamiltonian import (
     CostatePolicy,
+    CostToCome,
     DivergenceError,
     Flipped,
     Forward,
@@ -31,6 +32,7 @@ from learning_laws.stability.analysis import LawStability
 
 __all__ = [
     "Action",
+    "CostToCome",
     "CostatePolicy",
     "DiscreteAction",
     "DivergenceError",

@@ -1,7 +1,7 @@
 """Committing a step whole or not at all, without waiting for the device."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 
 import torch
@@ -44,29 +44,54 @@ class Proposal:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.required: dict[str, list[Tensor]] = {name: [] for name in _REMEDIES}
+        self.sums: dict[str, list[Tensor]] = {name: [] for name in _REMEDIES}
+        """The sum of each tensor, which is finite only if all its terms are."""
         self.writes: list[tuple[Tensor, Tensor]] = []
+        self.fresh_writes: list[tuple[Tensor, Tensor]] = []
+        """Those whose new values share no memory with any old one."""
+        self.fresh_entries: list[tuple[Memory, str, Tensor]] = []
+        """Entries that can take the old ones' places, since nothing else refers to them."""
         self.replacements: list[tuple[Memory, Memory]] = []
+        self.on_success: list[Callable[[], object]] = []
+        self.on_failure: list[Callable[[], object]] = []
 
     def require(self, name: str, values: Iterable[Tensor]) -> None:
-        self.required[name].extend(values)
+        self.sums[name] += map(_sum, values)
 
-    def write(self, old: Iterable[Tensor], new: Iterable[Tensor]) -> None:
-        self.writes.extend(zip(old, new, strict=True))
+    def is_finite(self) -> bool:
+        """This waits for the device."""
+        return math.isfinite(sum([x.item() for sums in self.sums.values() for x in sums]))
 
-    def remember(self, name: str, old: Memory, new: Memory) -> None:
+    def write(self, old: Iterable[Tensor], new: Iterable[Tensor], *, fresh: bool = False) -> None:
+        (self.fresh_writes if fresh else self.writes).extend(zip(old, new, strict=True))
+
+    def remember(self, name: str, old: Memory, new: Memory, *, fresh: bool = False) -> None:
         fixed = [key for key in old if "/" not in key]
         if misfits := [key for key in fixed if key not in new or new[key].shape != old[key].shape]:
             raise ValueError(f"The memory of the {name} lost or reshaped its entry {misfits[0]!r}.")
         changed = [key for key in fixed if new[key] is not old[key]]
-        self.require(name, (new[key] for key in changed))
-        if len(old) == len(new) == len(fixed) and all(
-            old[key].device == self._device for key in changed
-        ):
-            self.writes.extend((old[key], new[key]) for key in changed)
+        self.require(name, [new[key] for key in changed])
+        if len(old) != len(fixed) or len(new) != len(fixed) or self._elsewhere(old, changed):
+            self.replace(old, new)
+        elif fresh:
+            self.fresh_entries += [(old, key, new[key]) for key in changed]
         else:
-            fresh = copied({key: x for key, x in new.items() if x is not old.get(key)})
-            self.replacements.append((old, new | fresh))
+            self.writes += [(old[key], new[key]) for key in changed]
+
+    def replace(self, old: Memory, new: Memory) -> None:
+        """Give a memory other entries, of any shapes. The commit must then wait."""
+        copies = copied({key: x for key, x in new.items() if x is not old.get(key)})
+        self.replacements.append((old, new | copies))
+
+    def __enter__(self) -> None:
+        """Whatever has been done in place is undone at the block's end, unless it is committed."""
+
+    def __exit__(self, *_: object) -> None:
+        while self.on_failure:
+            self.on_failure.pop()()
+
+    def _elsewhere(self, memory: Memory, keys: list[str]) -> bool:
+        return any(memory[key].device != self._device for key in keys)
 
 
 class Guard:
@@ -75,27 +100,46 @@ class Guard:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.steps = torch.zeros((), dtype=torch.int64, device=device)
         self._zero = torch.zeros((), dtype=dtype, device=device)
-        # The step, and then the sum of each quantity, which is finite only if all its terms are.
+        # The step, and then the sum of each quantity.
         self._fault = self._zero.new_zeros(1 + len(_REMEDIES))
+        self._in_place = False  # once a step has not waited, a CUDA graph may hold the addresses
 
     def commit(self, proposal: Proposal, wait: bool) -> None:
         """Apply the proposal if it is finite: by reading that if we may `wait`, or by a mask."""
-        sums = [self._sum(values) for values in proposal.required.values()]
-        record = torch.stack([self.steps, *sums]).to(self._fault.dtype)
+        self._in_place |= not wait
+        if (wait or proposal.replacements or proposal.on_failure) and proposal.is_finite():
+            self._apply(proposal)
+        else:
+            self._apply_masked(proposal)
         self.steps += 1
-        if (wait or proposal.replacements) and math.isfinite(sum(record.tolist())):
-            _write(proposal.writes, [new.clone() for _, new in proposal.writes])
-            for memory, entries in proposal.replacements:
-                memory.clear()
-                memory.update(entries)
-            return
-        finite = record.sum().isfinite()
-        _write(proposal.writes, [torch.where(finite, new, old) for old, new in proposal.writes])
-        self._fault.copy_(torch.where(self._fault.sum().isfinite(), record, self._fault))
 
-    def _sum(self, values: list[Tensor]) -> Tensor:
-        sums = [x.sum(dtype=torch.float32 if x.itemsize < 4 else None) for x in values]
-        return reduce(torch.add, sums).to(self._zero.device) if sums else self._zero
+    def _apply(self, proposal: Proposal) -> None:
+        # A new value may be an old tensor, so all of them are copied before any is written.
+        for old, new in [
+            (old, new.clone()) for old, new in proposal.writes
+        ] + proposal.fresh_writes:
+            old.copy_(new)
+        for memory, key, new in proposal.fresh_entries:
+            memory[key] = memory[key].copy_(new) if self._in_place else new
+        for memory, entries in proposal.replacements:
+            memory.clear()
+            memory.update(entries)
+        proposal.on_failure.clear()
+        for action in proposal.on_success:
+            action()
+
+    def _apply_masked(self, proposal: Proposal) -> None:
+        totals = (
+            reduce(torch.add, sums).to(self._zero.device) if sums else self._zero
+            for sums in proposal.sums.values()
+        )
+        record = torch.stack([self.steps, *totals]).to(self._fault.dtype)
+        finite = record.sum().isfinite()
+        entries = [(memory[key], new) for memory, key, new in proposal.fresh_entries]
+        writes = proposal.writes + proposal.fresh_writes + entries
+        for old, new in [(old, torch.where(finite, new, old)) for old, new in writes]:
+            old.copy_(new)
+        self._fault.copy_(torch.where(self._fault.sum().isfinite(), record, self._fault))
 
     def check(self) -> None:
         """Raise for the first failure since the last check. This waits for the device."""
@@ -106,7 +150,7 @@ class Guard:
                 raise DivergenceError(int(step), name)
 
 
-def _write(writes: list[tuple[Tensor, Tensor]], copies: list[Tensor]) -> None:
-    """A new value may be an old tensor, so all of them are copied before any is written."""
-    for (old, _), value in zip(writes, copies, strict=True):
-        old.copy_(value)
+def _sum(x: Tensor) -> Tensor:
+    if x.itemsize < 4:
+        return x.sum(dtype=torch.float32)
+    return x.sum() if x.ndim else x

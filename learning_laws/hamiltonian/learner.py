@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,32 +11,30 @@ from torch import Tensor, nn
 
 import optcontrol as oc
 from learning_laws.hamiltonian.checks import require_rule
-from learning_laws.hamiltonian.controlled import ControlledWeights
+from learning_laws.hamiltonian.controls.controlled import ControlledWeights
+from learning_laws.hamiltonian.controls.cost_to_come import CostToCome
+from learning_laws.hamiltonian.controls.optimizers import (
+    Scheduler,
+    Weights,
+    controlled_by,
+)
+from learning_laws.hamiltonian.controls.weights import DEFAULT_WEIGHTS
 from learning_laws.hamiltonian.guard import Guard, Proposal
-from learning_laws.hamiltonian.model.dynamics import (
-    Dynamics,
-    State,
-    as_parts,
-    shaped_like,
-    trainable,
-)
+from learning_laws.hamiltonian.model.dynamics import Dynamics, Sample, State, shaped_like
+from learning_laws.hamiltonian.model.inspection import Buffers, evaluating
+from learning_laws.hamiltonian.model.loss import Score
+from learning_laws.hamiltonian.model.modules import ModuleDynamics
 from learning_laws.hamiltonian.model.stepping import Parts
-from learning_laws.hamiltonian.model.transition import (
-    Memory,
-    Transition,
-    as_leaves,
-    copied,
-    gradient,
-)
+from learning_laws.hamiltonian.model.transition import Memory, Transition, copied, numbered
 from learning_laws.hamiltonian.model.trees import snapshot
+from learning_laws.hamiltonian.model.window import Window
+from learning_laws.hamiltonian.modes import autocast_only_in, eagerly, is_autocasting
 from learning_laws.hamiltonian.modification import InputModification
-from learning_laws.hamiltonian.policies.costates import CostatePolicy, Window
+from learning_laws.hamiltonian.policies.costates import CostatePolicy
 from learning_laws.hamiltonian.policies.horizon import RecedingHorizon
 from learning_laws.hamiltonian.policies.quasi_steady import backward_from_rest
-from learning_laws.hamiltonian.weights import DEFAULT_WEIGHTS, WeightControl
+from learning_laws.hamiltonian.saving import VERSION, Contents, version_of
 from optcontrol.arguments import widest_float
-
-_STATE_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -57,9 +55,14 @@ class HamiltonianLearner:
     Each step advances the state y with `method`, takes a costate p from the `costate` policy, and
     lets the `weights` control lower H = ℓ + p·f. The defaults are `RecedingHorizon()`, and the
     policy's `default_weights` or else `WeightVelocity(adaptive=True, max_rate=0.03)`.
+    `from_module` makes a learner of an ordinary torch module.
 
-    `model(y, z)` is ẏ, and its trainable parameters are w. The state is a tensor or a tuple of
-    them. The model may also have:
+    `weights` may also be a `Law`, a torch optimiser, or what makes one of the parameters, such as
+    its class. `scheduler` is then a scheduler of that optimiser, or what makes one of it, and takes
+    a step whenever the weights do.
+
+    `model(y, z)` is ẏ, and w is the parameters of the model and the loss that are trainable at
+    each step. The state is a tensor or a tuple of tensors. The model may also have:
 
     - `linear`: the stiff linear part of ẏ, in any form that `optcontrol.Semilinear` takes.
       `model(y, z)` is still the whole of ẏ.
@@ -70,6 +73,8 @@ class HamiltonianLearner:
     of those names, and an unsupervised loss leaves `target` out.
     """
 
+    modification: InputModification | None = None
+
     def __init__(
         self,
         model: nn.Module,
@@ -77,40 +82,80 @@ class HamiltonianLearner:
         state: State,
         method: str | oc.Stepper = "imex_euler",
         costate: CostatePolicy | None = None,
-        weights: WeightControl | None = None,
+        weights: Weights | None = None,
         *,
         modification: InputModification | None = None,
+        scheduler: Scheduler | None = None,
     ) -> None:
-        self.model, self.modification = model, modification
+        self._assemble(Dynamics(model, loss, method, state), costate, weights, scheduler)
+        if modification is not None:
+            self.modification, modules = modification, {"modifier": modification.network}
+            self._modifier = controlled_by(modification.weights, "input modification", modules)
+            self._modules |= modules
+        self.reset_state(state)
+
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Module,
+        loss: Callable[..., Tensor],
+        weights: Weights | None = None,
+        *,
+        costate: CostatePolicy | None = None,
+        scheduler: Scheduler | None = None,
+        state: State | None = None,
+        stateful: bool | None = None,
+    ) -> "HamiltonianLearner":
+        """A learner whose prediction is `module(x)`, and whose state is that of the module.
+
+        These carry a state from one sample to the next:
+
+        - Torch's recurrent layers and cells, alone or in an `nn.Sequential`. x is one time step,
+          or, for a layer and with three axes, several.
+        - A module whose `forward(x, state)` returns `(output, state)`. At rest it gets `state`,
+          which is None unless it is given here.
+        - A module that calls recurrent layers on single time steps, without a state.
+
+        Any other has no state, and each sample stands alone. `stateful` overrules that choice. Row
+        i of each batch continues row i of the last, and a row that is new starts from zero.
+        """
+        learner = cls.__new__(cls)
+        dynamics = ModuleDynamics(module, loss, state, stateful)
+        learner._assemble(dynamics, costate, weights, scheduler)
+        learner.reset_state()
+        return learner
+
+    def _assemble(
+        self,
+        dynamics: Dynamics,
+        costate: CostatePolicy | None,
+        weights: Weights | None,
+        scheduler: Scheduler | None,
+    ) -> None:
+        self.dynamics, self.model = dynamics, dynamics.model
         self.costate = costate or RecedingHorizon()
         require_rule("costate", self.costate, "RecedingHorizon()")
-        self.weights: WeightControl = weights or getattr(
-            self.costate, "default_weights", DEFAULT_WEIGHTS
-        )
-        self.dynamics = Dynamics(model, loss, method, state)
-        self.controlled = ControlledWeights("weights", self.dynamics.parameters, self.weights)
-        self._modules = {"model": model}
-        if modification is not None:
-            self._modules["modifier"] = modification.network
-            parameters = trainable(modification.network, "The input modification")
-            self._modifier = ControlledWeights(
-                "input modification", parameters, modification.weights
-            )
-        layers = (layer for module in self._modules.values() for layer in module.modules())
-        self._buffered = [layer for layer in layers if list(layer.buffers(recurse=False))]
-        self._device = self.dynamics.parameters[0].device
+        self._needs_graph = getattr(self.costate, "needs_graph", True)
+        self._modules = {"model": self.model}
+        if dynamics.loss.module not in (None, self.model):
+            self._modules["loss"] = dynamics.loss.module
+        if weights is None:
+            weights = getattr(self.costate, "default_weights", DEFAULT_WEIGHTS)
+        self.controlled = controlled_by(weights, "weights", dict(self._modules), scheduler)
+        self.weights, dynamics.parameters = self.controlled.control, self.controlled.parameters
+        self._device = next(p for x in self._modules.values() for p in x.parameters()).device
         precise = widest_float(self._device)
         self._guard = Guard(self._device, precise)
         self._cost = torch.zeros((), dtype=precise, device=self._device)
         self._duration = torch.zeros_like(self._cost)
-        self._state: Parts = ()
+        self._initial: Parts = ()
+        self._state: Memory = {}
         self._costate_memory: Memory = {}
-        self.reset_state(state)
 
     @property
     def state(self) -> State:
-        """A copy of y."""
-        return self.dynamics.as_state(tuple(part.clone() for part in self._state))
+        """A copy of y. For a module at rest, or one that has no state, it is None."""
+        return snapshot(self.dynamics.as_state(tuple(self._state.values())))
 
     @property
     def risk(self) -> float:
@@ -134,13 +179,16 @@ class HamiltonianLearner:
         Tensors that keep their shape are overwritten, so a CUDA graph of `step` stays valid.
         """
         if state is not None:
-            self._initial: Parts = tuple(part.detach().clone() for part in as_parts(state))
-        kept = dict(enumerate(self._state))
-        self._state = tuple(_refilled(kept.get(k), x) for k, x in enumerate(self._initial))
-        memory = copied(self.costate.init(self._state))
-        self._costate_memory = {
-            name: _refilled(self._costate_memory.get(name), x) for name, x in memory.items()
-        }
+            self._initial = snapshot(self.dynamics.as_parts(state))
+        self._state = _refilled(self._state, numbered(self._initial))
+        self._costate_memory = _refilled(self._costate_memory, self.costate.init(self._initial))
+
+    def predict(self, z: Any, dt: float = 1.0) -> Any:
+        """What the next step would predict from `z`, in evaluation mode. Nothing is changed."""
+        dt, y = _checked(dt), tuple(self._state.values())
+        with torch.inference_mode(False), self._precision(), evaluating(*self._modules.values()):
+            self.dynamics.require_stable(y, dt)
+            return snapshot(self.dynamics.predict(y, self._modified(z), dt))
 
     def step(
         self, z: Any, target: Any = None, dt: float = 1.0, learn: bool = True, *, check: bool = True
@@ -152,33 +200,17 @@ class HamiltonianLearner:
         """
         if torch.is_inference_mode_enabled():  # which enable_grad does not undo
             with torch.inference_mode(False):
-                return self.step(snapshot(z), snapshot(target), dt, learn, check=check)
-        if learn and not all(p.requires_grad for p in self.dynamics.parameters):
-            raise ValueError(
-                "A parameter was frozen after the learner was made. Make a new learner, or use "
-                "learn=False to freeze them all."
-            )
-        dt = float(dt)
-        if not 0 < dt < math.inf:
-            raise ValueError(f"dt must be positive and finite, not {dt}.")
-        self.dynamics.require_stable(self._state, dt)
-        buffers = [x for module in self._buffered for x in module.buffers(recurse=False)]
-        before, proposal = [x.clone() for x in buffers], Proposal(self._device)
-        graph = learn and getattr(self.costate, "needs_graph", True)
-        with torch.no_grad():
-            try:
-                prediction, transition = self._predict(z, target, dt, graph, proposal)
+                sample = snapshot(z), snapshot(target), dt
+                return HamiltonianLearner.step(self, *sample, learn, check=check)
+        proposal = Proposal(self._device)
+        with self._precision(), self._compilation(), torch.no_grad(), proposal:
+            with Buffers(self._modules.values()) as buffers:
+                transition, score = self._take(z, target, _checked(dt), learn, proposal)
                 # Only the prediction counts toward buffers, however often learning calls the model.
-                proposal.write(buffers, [x.clone() for x in buffers])
-                costate = self._learn(z, transition, proposal) if learn else None
-                if not learn and hasattr(self.costate, "observe"):
-                    memory = self.costate.observe(self._costate_memory, transition)
-                    proposal.remember("costate", self._costate_memory, memory)
-            finally:
-                for buffer, value in zip(buffers, before, strict=True):
-                    buffer.copy_(value)
+                proposal.write(buffers.tensors, buffers.values(), fresh=True)
+                costate = self._learn(z, transition, score, learn, proposal)
             # These may be views of tensors that the commit overwrites.
-            prediction, loss, costate = snapshot((prediction, transition.loss, costate))
+            prediction, loss, costate = snapshot((score.prediction, score.loss, costate))
             self._guard.commit(proposal, wait=check)
         if check:
             self.check()
@@ -188,63 +220,95 @@ class HamiltonianLearner:
         """Raise `DivergenceError` if a step has been discarded since the last check."""
         self._guard.check()
 
-    def _predict(
-        self, z: Any, target: Any, dt: float, graph: bool, proposal: Proposal
-    ) -> tuple[Any, Transition]:
-        dynamics = self.dynamics
-        z = z if self.modification is None else self.modification.network(z)
-        start = as_leaves(dynamics.transport(self._state, z))
-        with torch.set_grad_enabled(graph):
-            rate = dynamics.rate(start, z)
-        end = as_leaves(dynamics.advance(start, z, dt, rate))
-        with torch.set_grad_enabled(graph):
-            prediction, loss = dynamics.score(start, end, rate, z, target)
-        proposal.require("state", end)
-        proposal.write(self._state, end)
-        if loss is not None:
-            cost = torch.add(self._cost, loss, alpha=dt)
-            proposal.require("loss", (cost,))
-            proposal.write((self._cost, self._duration), (cost, self._duration + dt))
-        return prediction, Transition(dynamics, z, target, dt, start, end, rate, loss)
+    def _precision(self) -> AbstractContextManager:
+        if not is_autocasting(self._device):
+            return nullcontext()
+        exact = any(getattr(rule, "full_precision", False) for rule in (self.costate, self.weights))
+        return autocast_only_in(self.dynamics, self._device, enabled=not exact)
 
-    def _learn(self, z: Any, transition: Transition, proposal: Proposal) -> State | None:
-        given, memory = self.costate.update(self._costate_memory, transition)
-        if isinstance(given, Window):
-            costate, moved = None, self._lower_window(given, proposal)
-        else:
+    def _compilation(self) -> AbstractContextManager:
+        once = not self._needs_graph or getattr(self.costate, "linear_only", False)
+        if once and self.modification is None and not isinstance(self.weights, CostToCome):
+            return nullcontext()
+        return eagerly()
+
+    def _modified(self, z: Any) -> Any:
+        if self.modification is None:
+            return z
+        with self.dynamics.autocast():
+            return self.modification.network(z)
+
+    def _take(
+        self, z: Any, target: Any, dt: float, learn: bool, proposal: Proposal
+    ) -> tuple[Transition, Score]:
+        """Predict, and propose the next state and the risk."""
+        dynamics, y, z = self.dynamics, tuple(self._state.values()), self._modified(z)
+        dynamics.require_stable(y, dt)
+        graph = learn and (self._needs_graph or not dynamics.has_state(z))
+        transition, score = Transition.taken(dynamics, y, Sample(z, target, dt), graph)
+        proposal.require("state", transition.end)
+        if dynamics.fixed_shapes:
+            proposal.write(y, transition.end)
+        elif transition.end:
+            proposal.replace(self._state, numbered(transition.end))
+        if score.loss is not None:
+            cost = torch.add(self._cost, score.loss, alpha=dt)
+            proposal.require("loss", (cost,))
+            proposal.write((self._cost, self._duration), (cost, self._duration + dt), fresh=True)
+        return transition, score
+
+    def _learn(
+        self, z: Any, transition: Transition, score: Score, learn: bool, proposal: Proposal
+    ) -> State | None:
+        """Propose the policy's memory and the weights. Returns p, if there is one."""
+        costate, memory = None, self._costate_memory
+        if restarts := self._needs_graph and self._reshapes(transition):
+            memory = copied(self.costate.init(transition.end))
+        if learn:
+            self._follow_parameters()
+        if not transition.start and (self._needs_graph or not transition.end):
+            if learn and score.loss is not None:  # with no state to go with p, H is the loss
+                window = Window(_hamiltonian(transition, ()), transition.dt, lambda: [score])
+                self.controlled.propose(window, score.loss, proposal)
+        elif learn:
+            costate, memory = self._lower_hamiltonian(z, transition, memory, proposal)
+        elif hasattr(self.costate, "observe"):
+            memory = self.costate.observe(memory, transition)
+        if restarts:
+            proposal.replace(self._costate_memory, memory)
+        elif memory is not self._costate_memory:
+            proposal.remember("costate", self._costate_memory, memory)
+        return None if costate is None else self.dynamics.as_state(costate)
+
+    def _reshapes(self, transition: Transition) -> bool:
+        return [x.shape for x in transition.end] != [x.shape for x in self._state.values()]
+
+    def _follow_parameters(self) -> None:
+        for controlled in self._controls().values():
+            if not controlled.follow():
+                raise ValueError(
+                    f"Every parameter of the {controlled.owner} is frozen, so nothing can be "
+                    "learned. Use learn=False."
+                )
+        self.dynamics.parameters = self.controlled.parameters
+
+    def _lower_hamiltonian(
+        self, z: Any, transition: Transition, memory: Memory, proposal: Proposal
+    ) -> tuple[Parts | None, Memory]:
+        given, memory = self.costate.update(memory, transition)
+        costate = moved = None
+        if not isinstance(given, Window):
             costate = shaped_like(transition.end, given, "The costate")
             proposal.require("costate", costate)
-            moved = self._lower_hamiltonian(transition, costate, proposal)
+            if transition.loss is not None:
+                window = Window(_hamiltonian(transition, costate), transition.dt)
+                moved = self.controlled.propose(window, transition.hamiltonian(costate), proposal)
+        elif given.cost is not None:
+            moved = self.controlled.propose(given, None, proposal)
         if self.modification is not None or hasattr(self.costate, "conclude"):
             with nullcontext() if moved is None else self.controlled.holding(moved):
                 memory = self._conclude(z, transition, costate, memory, proposal)
-        proposal.remember("costate", self._costate_memory, memory)
-        return None if costate is None else self.dynamics.as_state(costate)
-
-    def _lower_hamiltonian(
-        self, transition: Transition, costate: Parts, proposal: Proposal
-    ) -> Tensor | None:
-        def force(step: Transition) -> Parts:
-            return gradient(step.loss, self.controlled.parameters, step.reaction(costate))
-
-        if transition.loss is None:
-            return None
-        return self.controlled.propose(
-            force(transition),
-            lambda: force(transition.again(transition.z)),
-            transition.dt,
-            proposal,
-        )
-
-    def _lower_window(self, window: Window, proposal: Proposal) -> Tensor | None:
-        if (cost := window.cost) is None:
-            return None
-
-        def force() -> Parts:
-            with torch.enable_grad():
-                return gradient(cost(), self.controlled.parameters)
-
-        return self.controlled.propose(force(), force, window.duration, proposal)
+        return costate, memory
 
     def _conclude(
         self,
@@ -259,66 +323,56 @@ class HamiltonianLearner:
 
         @torch.enable_grad()
         def again() -> Transition:
-            return transition.again(z if modification is None else modification.network(z))
+            return transition.again(self._modified(z))
 
         final = again()
         held = costate or backward_from_rest(final, final.dt)
         if hasattr(self.costate, "conclude"):
             memory = self.costate.conclude(memory, final)
         if modification is not None and final.loss is not None:
-
-            def force(step: Transition) -> Parts:
-                return gradient(modification.index_of(z, step, held), self._modifier.parameters)
-
-            self._modifier.propose(force(final), lambda: force(again()), transition.dt, proposal)
+            window = Window(lambda: modification.index_of(z, again(), held), transition.dt)
+            self._modifier.propose(window, modification.index_of(z, final, held), proposal)
         return memory
 
-    def _memories(self) -> dict[str, Memory]:
-        memories = {"costate": self._costate_memory, "weights": self.controlled.memory}
-        return memories | ({"modifier_weights": self._modifier.memory} if self.modification else {})
+    def _controls(self) -> dict[str, ControlledWeights]:
+        modifier = {} if self.modification is None else {"modifier_weights": self._modifier}
+        return {"weights": self.controlled, **modifier}
 
-    def _tensors(self) -> dict[str, Tensor]:
-        groups: dict[str, Mapping[str, Tensor]] = {
-            **{name: module.state_dict() for name, module in self._modules.items()},
-            "state": {str(index): part for index, part in enumerate(self._state)},
-            **self._memories(),
-            "totals": {"cost": self._cost, "duration": self._duration, "steps": self._guard.steps},
-        }
-        return {f"{g}.{name}": x for g, group in groups.items() for name, x in group.items()}
+    def _contents(self, version: int = VERSION) -> Contents:
+        """Version 1 knew nothing of a loss's own parameters."""
+        modules = {k: x for k, x in self._modules.items() if k != "loss" or version > 1}
+        self.controlled.follow({k: modules[k] for k in self.controlled.modules if k in modules})
+        totals = {"cost": self._cost, "duration": self._duration, "steps": self._guard.steps}
+        memories = {"state": self._state, "costate": self._costate_memory, "totals": totals}
+        batched = {"state", "costate"} if self._needs_graph else {"state"}
+        resizable = set() if self.dynamics.fixed_shapes else batched
+        return Contents(modules, memories, self._controls(), resizable, self._device)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A flat copy, tensors only, of everything that the next step depends on."""
-        return {"version": torch.tensor(_STATE_VERSION), **copied(self._tensors())}
+        return self._contents().saved()
 
-    @torch.no_grad()
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         """Resume from `state_dict()`. If that does not fit this learner, nothing is changed."""
-        saved = dict(saved)
-        if (version := int(saved.pop("version", 0))) != _STATE_VERSION:
-            raise ValueError(
-                f"The saved learner has format version {version}, not {_STATE_VERSION}."
-            )
-        memories = self._memories()
-        roots = tuple(f"{group}.{key}/" for group, memory in memories.items() for key in memory)
-        fixed = {name: x for name, x in self._tensors().items() if not name.startswith(roots)}
-        grown = [name for name in saved if name.startswith(roots)]
-        if misfits := sorted(fixed.keys() ^ (saved.keys() - grown)) or [
-            name for name, tensor in fixed.items() if tensor.shape != saved[name].shape
-        ]:
-            raise ValueError(f"The saved learner differs from this one in {', '.join(misfits)}.")
-        for name, tensor in fixed.items():
-            tensor.copy_(saved[name])
-        for memory in memories.values():
-            for key in [key for key in memory if "/" in key]:
-                del memory[key]
-        for name in grown:
-            group, _, key = name.partition(".")
-            memories[group][key] = saved[name].to(self._device, copy=True)
+        self._contents(version_of(saved)).load(saved)
 
 
-def _refilled(old: Tensor | None, new: Tensor) -> Tensor:
-    """A copy of `new`, in the memory of `old` if it fits there."""
-    if old is None or old.is_inference():
-        return new.clone()
-    own, needed = ((x.shape, x.stride(), x.dtype, x.device) for x in (old, new))
-    return old.copy_(new) if own == needed else new.clone()
+def _checked(dt: float) -> float:
+    if not 0 < (dt := float(dt)) < math.inf:
+        raise ValueError(f"dt must be positive and finite, not {dt}.")
+    return dt
+
+
+def _hamiltonian(transition: Transition, costate: Parts) -> Callable[[], Tensor]:
+    """H as a function of the weights in the model."""
+    return lambda: transition.again(transition.z).hamiltonian(costate)
+
+
+def _refilled(old: Memory, new: Memory) -> Memory:
+    """A copy of `new`, in the tensors of `old` where it fits them."""
+    result = copied(new)
+    for name in old.keys() & new.keys():
+        own, needed = ((x.shape, x.stride(), x.dtype, x.device) for x in (old[name], result[name]))
+        if own == needed and not old[name].is_inference():
+            result[name] = old[name].copy_(result[name])
+    return result

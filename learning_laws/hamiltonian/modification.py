@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from learning_laws.hamiltonian.checks import require_positive
+from learning_laws.hamiltonian.controls.optimizers import Weights
+from learning_laws.hamiltonian.controls.weights import DEFAULT_WEIGHTS
 from learning_laws.hamiltonian.model.stepping import Parts
 from learning_laws.hamiltonian.model.transition import Transition
 from learning_laws.hamiltonian.model.trees import leaves
-from learning_laws.hamiltonian.weights import DEFAULT_WEIGHTS, WeightControl
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class InputModification:
 
     network: nn.Module
     penalty: float = 1.0
-    weights: WeightControl = DEFAULT_WEIGHTS
+    weights: Weights = DEFAULT_WEIGHTS
 
     def __post_init__(self) -> None:
         require_positive(self, "penalty", or_zero=True)

@@ -104,7 +104,7 @@ def test_frozen_steps_move_the_state_and_no_weights(name):
     before = learner.state_dict()
     learner.step(torch.ones(2), 3.0, learn=False)
     changed = [k for k, x in before.items() if not x.equal(learner.state_dict().get(k, x))]
-    assert {key.split(".")[0] for key in changed} - {"costate"} == {"state", "totals"}
+    assert {key.split(".")[0] for key in changed} - {"costate", "varying"} == {"state", "totals"}
 
 
 @every_policy

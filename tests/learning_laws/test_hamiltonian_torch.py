@@ -76,10 +76,11 @@ def test_sparse_gradients_learn_as_dense_ones_do():
     torch.testing.assert_close(*tables)
 
 
-def test_freezing_a_layer_later_is_explained():
+def test_freezing_everything_is_explained():
     learner = recurrent()
-    learner.model.cell.requires_grad_(False)
-    with pytest.raises(ValueError, match="frozen after"):
+    learner.model.requires_grad_(False)
+    run(learner, 1, learn=False)
+    with pytest.raises(ValueError, match="is frozen"):
         run(learner)
 
 

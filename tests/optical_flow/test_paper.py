@@ -347,7 +347,7 @@ def test_a_frame_stays_on_its_device(config):
     flows = [learner.step_on_device(image) for image in images(3)]
     assert flows[-1].is_meta
     assert flows[-1].shape == (20, 20, 2)
-    assert [name for name, x in learner.state_dict().items() if not x.is_meta] == ["version"]
+    assert [k for k, x in learner.state_dict().items() if not x.is_meta] == ["version", "varying"]
 
 
 @needs_cuda

@@ -1,14 +1,16 @@
 """A torch model and a loss, read as the state equation ẏ = f(y, w, z) and the running cost ℓ."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import optcontrol as oc
-from learning_laws.hamiltonian.model.loss import RunningLoss
+from learning_laws.hamiltonian.model.loss import RunningLoss, Score
 from learning_laws.hamiltonian.model.stepping import Linear, Parts, advance, apply
 
 State = Tensor | tuple[Tensor, ...]
@@ -31,25 +33,36 @@ def shaped_like(y: Parts, result: State, what: str) -> Parts:
     return parts
 
 
-def trainable(module: nn.Module, what: str) -> Parts:
-    if parameters := tuple(p for p in module.parameters() if p.requires_grad):
-        return parameters
-    raise ValueError(f"{what} has no trainable parameters, so nothing can be learned.")
+def as_leaves(state: Parts) -> Parts:
+    return tuple([part.detach().requires_grad_() for part in state])
+
+
+class Sample(NamedTuple):
+    z: Any
+    target: Any
+    dt: float
 
 
 class Dynamics:
     """The model's `forward`, `linear`, `transport` and `readout`, on states given as parts."""
 
+    fixed_shapes = True
+    """Whether the state keeps its shapes from sample to sample."""
+    parameters: Parts = ()
+    """The weights w, which the learner keeps up to date."""
+    autocast: Callable[[], AbstractContextManager] = nullcontext
+    """The precision in which the model and the loss are called."""
+
     def __init__(
         self, model: nn.Module, loss: Callable[..., Tensor], method: str | oc.Stepper, state: State
     ) -> None:
         self.model, self.loss, self.method = model, RunningLoss(loss), method
-        self.parameters = trainable(model, "The model")
         self._traits = oc.get_stepper(method).traits
-        self._transport = getattr(model, "transport", None)
-        self._readout = getattr(model, "readout", None)
         # A layer may happen to have this name.
         self.declares_linear = not isinstance(getattr(model, "linear", None), nn.Module | None)
+        self.scores_start = self.loss.sees_rate
+        """Whether the loss depends on the state at the start of a step, and not only at its end."""
+        self._transports = hasattr(model, "transport")
         self._is_tuple = not isinstance(state, Tensor)
         self._stable_dt: float | None = None
         self._fastest_growth: float | None = None
@@ -57,13 +70,22 @@ class Dynamics:
     def as_state(self, parts: Parts) -> State:
         return parts if self._is_tuple else parts[0]
 
+    def as_parts(self, state: State) -> Parts:
+        return as_parts(state)
+
+    def has_state(self, z: Any) -> bool:
+        return True
+
     def rate(self, y: Parts, z: Any) -> Parts:
-        return shaped_like(y, self.model(self.as_state(y), z), "The model's rate")
+        with self.autocast():
+            return shaped_like(y, self.model(self.as_state(y), z), "The model's rate")
 
     def transport(self, y: Parts, z: Any) -> Parts:
-        if self._transport is None:
+        if not self._transports:
             return y
-        return shaped_like(y, self._transport(self.as_state(y), z), "The transported state")
+        transport: Any = self.model.transport
+        with self.autocast():
+            return shaped_like(y, transport(self.as_state(y), z), "The transported state")
 
     def linear(self, y: Parts) -> Linear:
         """L for each part of y, which is zero if the model declares none."""
@@ -77,16 +99,57 @@ class Dynamics:
         """The state after dt. Given `rate`, f(y, z), a one-stage method calls the model no more."""
         return advance(lambda x: self.rate(x, z), self.linear(y), y, dt, self.method, rate)
 
+    def take(self, start: Parts, sample: Sample, graph: bool) -> tuple[Parts, Parts, Score]:
+        """A step's end, its rate and its score. No graph leads through the integrator."""
+        z, target, dt = sample
+        with torch.set_grad_enabled(graph):
+            rate = self.rate(start, z)
+        end = as_leaves(self.advance(start, z, dt, rate))
+        with torch.set_grad_enabled(graph):
+            return end, rate, self._score(start, end, rate, z, target)
+
+    def replay(self, y: Parts, samples: Sequence[Sample], scored: Sequence[bool]) -> list[Score]:
+        """The chosen scores of several steps, in one graph. y has been transported to the first."""
+        scores = []
+        for index, (z, target, dt) in enumerate(samples):
+            start = self.transport(y, z) if index else y
+            rate = self.rate(start, z)
+            y = self.advance(start, z, dt, rate)
+            if scored[index]:
+                scores.append(self._score(start, y, rate, z, target))
+        return scores
+
     def score(
         self, start: Parts, end: Parts, rate: Parts, z: Any, target: Any
     ) -> tuple[Any, Tensor | None]:
         """The prediction and the loss of a step. `rate` is f at its start."""
-        state = self.as_state(end)
-        prediction = state if self._readout is None else self._readout(state)
-        if self.loss.sees_rate and self.declares_linear:
+        score = self._score(start, end, rate, z, target)
+        return score.prediction, score.loss
+
+    def predict(self, y: Parts, z: Any, dt: float) -> Any:
+        return self._readout(self.advance(self.transport(y, z), z, dt))
+
+    def _readout(self, y: Parts) -> Any:
+        state, readout = self.as_state(y), getattr(self.model, "readout", None)
+        with self.autocast():
+            return state if readout is None else readout(state)
+
+    def _score(self, start: Parts, end: Parts, rate: Parts, z: Any, target: Any) -> Score:
+        prediction = self._readout(end)
+        if not self.loss.sees_rate:
+            return self._scored(prediction, None, z, target)
+        if self.declares_linear:
             settled = map(apply, self.linear(end), map(torch.sub, end, start))
             rate = tuple(map(torch.add, rate, settled))
-        return prediction, self.loss(prediction, target, z, self.as_state(rate))
+        return self._scored(prediction, self.as_state(rate), z, target)
+
+    def _scored(self, prediction: Any, rate: Any, z: Any, target: Any) -> Score:
+        loss_at = partial(self._loss_at, z, target)
+        return Score(prediction, rate, loss_at(prediction, rate), loss_at)
+
+    def _loss_at(self, z: Any, target: Any, prediction: Any, rate: Any) -> Tensor | None:
+        with self.autocast():
+            return self.loss(prediction, target, z, rate)
 
     @torch.no_grad()
     def require_stable(self, y: Parts, dt: float) -> None:

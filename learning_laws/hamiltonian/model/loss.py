@@ -2,14 +2,26 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from learning_laws.hamiltonian.model.inspection import uncompiled
 from learning_laws.hamiltonian.model.trees import leaves
 
 _EXTRAS = ("z", "rate")
+
+
+class Score(NamedTuple):
+    """A step's prediction and loss."""
+
+    prediction: Any
+    rate: Any
+    """ẏ, if the loss asks for it."""
+    loss: Tensor | None
+    loss_at: Callable[[Any, Any], Tensor | None]
+    """The loss on this sample, of another prediction and rate."""
 
 
 class RunningLoss:
@@ -21,6 +33,9 @@ class RunningLoss:
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self._function = function
+        owner = getattr(function, "__self__", function)
+        self.module = owner if isinstance(owner, nn.Module) else None
+        """The module that holds the loss's own parameters."""
         others = _after_prediction(function)
         self._extras = [parameter.name for parameter in others if parameter.name in _EXTRAS]
         self.sees_rate = "rate" in self._extras
@@ -50,7 +65,7 @@ class RunningLoss:
                 "The loss has no gradient, so nothing would be learned. Compute it in torch, "
                 "without detach(), item(), numpy or no_grad()."
             )
-        return loss.reshape(())
+        return loss.reshape(()) if loss.ndim else loss
 
 
 def _after_prediction(function: Callable[..., Tensor]) -> list[inspect.Parameter]:
@@ -58,7 +73,7 @@ def _after_prediction(function: Callable[..., Tensor]) -> list[inspect.Parameter
     target = [inspect.Parameter("target", inspect.Parameter.POSITIONAL_ONLY)]
     try:
         signature = inspect.signature(
-            function.forward if isinstance(function, nn.Module) else function
+            uncompiled(function).forward if isinstance(function, nn.Module) else function
         )
     except ValueError:  # as for torch's built-in functions
         return target

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learning_laws.hamiltonian.model.dynamics import Dynamics
+from learning_laws.hamiltonian.model.dynamics import Dynamics, Sample, as_leaves
+from learning_laws.hamiltonian.model.loss import Score
 from learning_laws.hamiltonian.model.stepping import Linear, Parts
 
 Memory = dict[str, Tensor]
@@ -40,6 +41,15 @@ class Transition:
     """f at `start`."""
     loss: Tensor | None
 
+    @classmethod
+    def taken(
+        cls, dynamics: Dynamics, y: Parts, sample: Sample, graph: bool
+    ) -> tuple["Transition", Score]:
+        """The step from y, and its score."""
+        start = as_leaves(dynamics.transport(y, sample.z))
+        end, rate, score = dynamics.take(start, sample, graph)
+        return cls(dynamics, *sample, start, end, rate, score.loss), score
+
     @property
     def linear(self) -> Linear:
         """The model's declared linear part, or zeros."""
@@ -48,7 +58,7 @@ class Transition:
     @cached_property
     def loss_gradient(self) -> Parts:
         """∂ℓ/∂y, or zeros if the sample has no loss."""
-        if not self.dynamics.loss.sees_rate:
+        if not self.dynamics.scores_start:
             return gradient(self.loss, self.end)
         return self.by_state(self.loss)
 
@@ -63,6 +73,12 @@ class Transition:
         """f_yᵀp at `start`."""
         differentiable = any(part.requires_grad for part in costate)
         return gradient(None, self.start, self.reaction(costate), create_graph=differentiable)
+
+    @torch.enable_grad()
+    def hamiltonian(self, costate: Parts) -> Tensor:
+        """H = ℓ + p·f, with its graph."""
+        assert self.loss is not None
+        return sum(((p.detach() * f).sum() for p, f in self.reaction(costate)), self.loss)
 
     def hamiltonian_gradient(self, costate: Parts) -> Parts:
         """∂H/∂y = ℓ_y + f_yᵀp."""
@@ -102,8 +118,8 @@ def unflatten(vector: Tensor, like: Parts) -> Parts:
     return tuple(map(Tensor.view_as, vector.split_with_sizes([x.numel() for x in like]), like))
 
 
-def as_leaves(state: Parts) -> Parts:
-    return tuple(part.detach().requires_grad_() for part in state)
+def numbered(parts: Parts) -> Memory:
+    return {str(index): part for index, part in enumerate(parts)}
 
 
 def copied(tensors: Memory) -> Memory:

@@ -4,29 +4,16 @@ The costate obeys ṗ = −ℓ_y − f_yᵀp backward from p(T) = 0, so it depen
 arrived. A policy estimates it from those that have.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-from torch import Tensor
 
 import optcontrol as oc
 from learning_laws.hamiltonian.checks import require_positive
 from learning_laws.hamiltonian.model.stepping import Parts, adjoint, advance
-from learning_laws.hamiltonian.model.transition import Memory, Transition
-
-
-@dataclass(frozen=True)
-class Window:
-    """What a policy returns in place of p, to give the weights credit for several steps at once.
-
-    The gradient of `cost()`, taken at the weights that the model then holds, stands for H_w, and
-    acts on them for the time `duration`. If `cost` is None, they rest.
-    """
-
-    cost: Callable[[], Tensor] | None = None
-    duration: float = 0.0
+from learning_laws.hamiltonian.model.transition import Memory, Transition, numbered
+from learning_laws.hamiltonian.model.window import Window
 
 
 class CostatePolicy(Protocol):
@@ -66,7 +53,7 @@ class Forward:
         oc.get_stepper(self.method)
 
     def init(self, state: Parts) -> Memory:
-        return _named(_zeros(state))
+        return numbered(_zeros(state))
 
     def update(self, memory: Memory, transition: Transition) -> tuple[Parts, Memory]:
         return self._averaged(tuple(memory.values())), memory
@@ -76,7 +63,7 @@ class Forward:
             return tuple(-x for x in transition.hamiltonian_gradient(self._averaged(costate)))
 
         linear = adjoint(transition.linear, -1 / self.average)
-        return _named(advance(rate, linear, tuple(memory.values()), transition.dt, self.method))
+        return numbered(advance(rate, linear, tuple(memory.values()), transition.dt, self.method))
 
     def _averaged(self, costate: Parts) -> Parts:
         return tuple(part / self.average for part in costate)
@@ -99,7 +86,7 @@ class Flipped:
         require_positive(self, "gain")
 
     def init(self, state: Parts) -> Memory:
-        return _named(_zeros(state))
+        return numbered(_zeros(state))
 
     def update(self, memory: Memory, transition: Transition) -> tuple[Parts, Memory]:
         def rate(costate: Parts) -> Parts:
@@ -108,12 +95,8 @@ class Flipped:
 
         linear = adjoint(transition.linear, self.gain, -self.damping)
         costate = advance(rate, linear, tuple(memory.values()), transition.dt, "imex_euler")
-        return costate, _named(costate)
+        return costate, numbered(costate)
 
 
 def _zeros(state: Parts) -> Parts:
     return tuple(map(torch.zeros_like, state))
-
-
-def _named(costate: Parts) -> Memory:
-    return {str(index): part for index, part in enumerate(costate)}

@@ -1,6 +1,7 @@
 """The receding horizon: the true costate of the last few steps."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor
 
 from learning_laws.hamiltonian.checks import require_count
+from learning_laws.hamiltonian.model.dynamics import Sample
+from learning_laws.hamiltonian.model.loss import Score
+from learning_laws.hamiltonian.model.packing import pack, unpack
 from learning_laws.hamiltonian.model.stepping import Parts
 from learning_laws.hamiltonian.model.transition import Memory, Transition
-from learning_laws.hamiltonian.policies.costates import Window
-from learning_laws.hamiltonian.policies.packing import pack, unpack
+from learning_laws.hamiltonian.model.window import Window
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,9 @@ class RecedingHorizon:
             return Window(), memory | _table(rows)
         steps = [_Step(f"window/{slot}/", *rows[slot]) for slot in slots]
         duration = sum(step.dt for step in steps if step.waiting)
-        window = Window(lambda: _replay(memory, steps, transition) / duration, duration)
+        shares = [step.dt / duration for step in steps if step.waiting]
+        scores = partial(_replay, memory, steps, transition)
+        window = Window(lambda: _mean(scores(), shares), duration, scores)
         return window, memory | _table([[first, 0.0] for first, _ in rows])
 
     def _record(
@@ -83,17 +88,19 @@ def _table(rows: list[list[float]]) -> Memory:
     return {"window": torch.from_numpy(np.array(rows, dtype=float))}
 
 
-def _replay(memory: Memory, steps: list[_Step], transition: Transition) -> Tensor:
-    """∫ ℓ dt over the losses that wait, as a function of the weights in the model."""
-    dynamics, costs = transition.dynamics, []
-    y = tuple(memory[f"{steps[0].slot}y/{k}"].detach() for k in range(len(transition.start)))
-    for index, (slot, dt, waiting) in enumerate(steps):
-        z = unpack(memory, f"{slot}z")
-        start = dynamics.transport(y, z) if index else y
-        rate = dynamics.rate(start, z)
-        y = dynamics.advance(start, z, dt, rate)
-        if waiting:
-            _, loss = dynamics.score(start, y, rate, z, unpack(memory, f"{slot}target"))
-            assert loss is not None
-            costs.append(loss if dt == 1 else dt * loss)
-    return sum(costs[1:], costs[0])
+def _replay(memory: Memory, steps: list[_Step], transition: Transition) -> list[Score]:
+    """The scores of the losses that wait, at the weights in the model."""
+    names = (f"{steps[0].slot}y/{k}" for k in range(len(transition.end)))
+    y = tuple(memory[name].detach() for name in names if name in memory)
+    samples = [
+        Sample(unpack(memory, f"{slot}z"), unpack(memory, f"{slot}target") if waiting else None, dt)
+        for slot, dt, waiting in steps
+    ]
+    return transition.dynamics.replay(y, samples, [bool(step.waiting) for step in steps])
+
+
+def _mean(scores: list[Score], shares: list[float]) -> Tensor:
+    losses = [score.loss for score in scores if score.loss is not None]
+    if len(losses) == 1:
+        return losses[0]
+    return torch.stack([share * loss for share, loss in zip(shares, losses, strict=True)]).sum()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import optcontrol as oc
 from learning_laws.hamiltonian.checks import require_count, require_positive
+from learning_laws.hamiltonian.controls.weights import InnerMinimization, WeightControl
 from learning_laws.hamiltonian.model.stepping import Parts, apply
 from learning_laws.hamiltonian.model.transition import (
     Memory,
@@ -20,7 +21,6 @@ from learning_laws.hamiltonian.model.transition import (
     unflatten,
 )
 from learning_laws.hamiltonian.policies.forecast import Forecast
-from learning_laws.hamiltonian.weights import InnerMinimization, WeightControl
 
 _MOST_STATES, _MOST_WEIGHTS = 32, 256
 _ROUNDING = 1e-12
@@ -49,6 +49,7 @@ class Riccati:
     filters: int = 8
     forgetting: float = 1e-3
 
+    full_precision: ClassVar[bool] = True
     default_weights: ClassVar[WeightControl] = InnerMinimization(method="newton", max_steps=1)
 
     def __post_init__(self) -> None:

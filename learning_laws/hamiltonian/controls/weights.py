@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -18,7 +18,12 @@ _MOST_NEWTON_WEIGHTS = 1000
 
 
 class WeightControl(Protocol):
-    """A rule for the weights, which it sees as one vector. It changes none of its arguments."""
+    """A rule for the weights, which it sees as one vector. It changes none of its arguments.
+
+    When the trainable parameters change, it begins afresh from `init`. To keep what it knows, it
+    may have `carry(memory, fresh, sources)`, which returns the memory for the new weights. `fresh`
+    is what `init` gave for them, and `sources` has the old place of each, or −1.
+    """
 
     def init(self, weights: Tensor) -> Memory:
         """The memory before any learning."""
@@ -45,6 +50,7 @@ class WeightVelocity:
 
     One gradient acts for the whole of dt, so a long gap in a stream throws the weights far.
     `max_rate` bounds dt/m, which with an adaptive mass is about the most that a weight moves.
+    `weight_decay` adds that much of ‖w‖²/2 to H, as it does in torch's SGD and Adam.
     """
 
     mass: float = 100.0
@@ -53,9 +59,13 @@ class WeightVelocity:
     forgetting: float = 1e-3
     epsilon: float = 1e-8
     max_rate: float = math.inf
+    weight_decay: float = 0.0
+
+    fresh_memory: ClassVar[bool] = True  # what `update` returns need not be copied
 
     def __post_init__(self) -> None:
         require_positive(self, "mass", "friction", "forgetting", "epsilon")
+        require_positive(self, "weight_decay", or_zero=True)
         if not self.max_rate > 0:
             raise ValueError(f"max_rate must be positive, not {self.max_rate}.")
 
@@ -68,22 +78,23 @@ class WeightVelocity:
     def update(
         self, memory: Memory, weights: Tensor, gradient: Callable[[Tensor], Tensor], dt: float
     ) -> tuple[Tensor, Memory]:
-        return self.answer(memory, weights, gradient(weights), dt)
+        return self.answer(memory, weights, _decaying(gradient, self.weight_decay)(weights), dt)
 
     def answer(
         self, memory: Memory, weights: Tensor, force: Tensor, dt: float
     ) -> tuple[Tensor, Memory]:
         """`update`, given H_w."""
-        costate = _relax(memory["costate"], force, self.friction, dt)
+        costate = torch.lerp(memory["costate"], force, _share(self.friction, dt))
         rate = min(dt / self.mass, self.max_rate)
         if not self.adaptive:
             return torch.sub(weights, costate, alpha=rate), {"costate": costate}
-        power = _relax(memory["power"], force.square(), self.forgetting, dt)
+        share = _share(self.forgetting, dt)
+        power = (memory["power"] * (1 - share)).addcmul_(force, force, value=share)
         age = memory["age"] + dt
         # Both averages start from zero, and are divided by how far they have filled.
         spread = (power / (-self.forgetting * age).expm1_().neg_()).sqrt_().add_(self.epsilon)
         inertia = spread.mul_((-self.friction * age).expm1_())
-        moved = torch.addcdiv(weights, costate, inertia, value=rate)
+        moved = torch.addcdiv(weights, costate, inertia, value=rate, out=inertia)
         return moved, {"costate": costate, "power": power, "age": age}
 
 
@@ -101,6 +112,7 @@ class InnerMinimization:
 
     `method` is "adam", begun afresh at each sample, plain "gradient" descent, or "newton". Newton's
     method needs no rate, takes one gradient for each weight, and needs H to be convex in them.
+    `weight_decay` adds that much of ‖w‖²/2 to H.
     """
 
     rate: float = 1e-3
@@ -109,13 +121,19 @@ class InnerMinimization:
     max_steps: int = 60
     tolerance: float = 3e-5
     slow_after: int = 30
+    weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
         require_positive(self, "rate")
-        require_positive(self, "tolerance", or_zero=True)
+        require_positive(self, "tolerance", "weight_decay", or_zero=True)
         require_count(self, "min_steps", "max_steps", "slow_after")
         if self.method not in _INNER_METHODS:
             raise ValueError(unknown("method", self.method, _INNER_METHODS))
+
+    @property
+    def full_precision(self) -> bool:
+        """Differences of gradients would be lost in the rounding of `torch.autocast`."""
+        return self.method == "newton"
 
     def init(self, weights: Tensor) -> Memory:
         """The number of steps that the last sample took."""
@@ -128,6 +146,7 @@ class InnerMinimization:
     def update(
         self, memory: Memory, weights: Tensor, gradient: Callable[[Tensor], Tensor], dt: float
     ) -> tuple[Tensor, Memory]:
+        gradient = _decaying(gradient, self.weight_decay)
         moments = _adam(self.rate).init(weights) if self.method == "adam" else {}
         for count in range(1, self.max_steps + 1):
             force = gradient(weights)
@@ -158,6 +177,10 @@ def _newton_step(weights: Tensor, force: Tensor, gradient: Callable[[Tensor], Te
     return torch.where(failure == 0, torch.cholesky_solve(force[:, None], factor)[:, 0], math.nan)
 
 
-def _relax(value: Tensor, goal: Tensor, rate: float, dt: float) -> Tensor:
-    """The exact step of ẋ = rate (goal − x)."""
-    return torch.lerp(value, goal, rate * gain("exponential_euler", -rate, dt))
+def _decaying(gradient: Callable[[Tensor], Tensor], decay: float) -> Callable[[Tensor], Tensor]:
+    return (lambda w: torch.add(gradient(w), w, alpha=decay)) if decay else gradient
+
+
+def _share(rate: float, dt: float) -> float:
+    """How far toward its goal the exact step of ẋ = rate (goal − x) goes."""
+    return rate * gain("exponential_euler", -rate, dt)

@@ -73,7 +73,7 @@ def _fields(record: Any) -> list[str]:
     if isinstance(record, tuple) and hasattr(record, "_fields"):
         return list(record._fields)
     raise TypeError(
-        f"RecedingHorizon keeps the last samples, and cannot keep a {type(record).__name__}. Give "
-        "tensors, arrays, numbers, text or None, alone or in tuples, lists, dicts and dataclasses, "
-        "or use a policy that keeps no samples, such as QuasiSteady()."
+        f"The learner cannot keep a {type(record).__name__}, but only tensors, arrays, numbers, "
+        "text or None, alone or in tuples, lists, dicts and dataclasses. RecedingHorizon keeps the "
+        "last samples, and other policies keep none."
     )

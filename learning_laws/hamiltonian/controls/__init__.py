@@ -1,0 +1,1 @@
+"""What moves the weights: rules on one vector, and torch optimisers."""

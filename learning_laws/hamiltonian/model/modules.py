@@ -1,0 +1,157 @@
+"""Any torch module as a state equation, in which one call is one step."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from learning_laws.hamiltonian.model.dynamics import Dynamics, Sample, State, as_leaves
+from learning_laws.hamiltonian.model.inspection import evaluating
+from learning_laws.hamiltonian.model.loss import Score
+from learning_laws.hamiltonian.model.recurrence import Recurrence, recurrence_of
+from learning_laws.hamiltonian.model.stepping import Linear, Parts
+from learning_laws.hamiltonian.model.trees import leaves, map_leaves, snapshot
+
+_REMEMBERED_SHAPES = 256
+
+
+class ModuleDynamics(Dynamics):
+    """(prediction, y′) = module(z, y), which is an Euler step of ẏ = y′ − y over a unit of time.
+
+    The prediction comes from the state at the start of the step. A state at rest has no parts: the
+    module gets `rest` in its place. The state of a module that has none stays so.
+    """
+
+    fixed_shapes = False
+
+    def __init__(
+        self, module: nn.Module, loss: Callable[..., Tensor], rest: Any, stateful: bool | None
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}.")
+        super().__init__(module, loss, "euler", ())
+        if self.loss.sees_rate:
+            raise TypeError("A module has no ẏ to give to the loss as `rate`.")
+        if rest is not None and stateful is False:
+            raise ValueError("A state was given for a module that is not stateful.")
+        self.declares_linear = self.scores_start = True
+        self._rest, self._stateful = snapshot(rest), stateful if rest is None else True
+        self._recurrence: Recurrence | None = None
+        self._states: dict[tuple, Parts] = {}
+        self._structure: Any = None
+
+    def as_state(self, parts: Parts) -> State:
+        if not parts:
+            return self._rest
+        if self._structure is None:  # as after loading, until the next sample
+            return parts if len(parts) > 1 else parts[0]
+        waiting = iter(parts)
+        return map_leaves(lambda *_: next(waiting), self._structure)
+
+    def as_parts(self, state: State) -> Parts:
+        return () if state is None else super().as_parts(tuple(leaves(state).values()))
+
+    def has_state(self, z: Any) -> bool:
+        return self._found(z).carries_state
+
+    def transport(self, y: Parts, z: Any) -> Parts:
+        """Fit the state to z's batch. The leading rows go on, and any new ones start from zero."""
+        like = self._zero_state(z)
+        if [part.ndim for part in y] != [part.ndim for part in like]:
+            return ()
+        return tuple(map(_fitted, y, like))
+
+    def linear(self, y: Parts) -> Linear:
+        return (-1.0,) * len(y)
+
+    def require_stable(self, y: Parts, dt: float) -> None:
+        """A step does not depend on dt."""
+
+    def rate(self, y: Parts, z: Any) -> Parts:
+        return tuple(map(torch.sub, self._call(y, z)[1], y)) if y else ()
+
+    def advance(self, y: Parts, z: Any, dt: float, rate: Parts | None = None) -> Parts:
+        return tuple(map(torch.add, y, rate)) if rate else self._call(y, z)[1]
+
+    def take(self, start: Parts, sample: Sample, graph: bool) -> tuple[Parts, Parts, Score]:
+        z, target, _ = sample
+        with torch.set_grad_enabled(graph):
+            prediction, end = self._call(start, z)
+            if start and [x.shape for x in start] != [x.shape for x in end]:
+                raise ValueError("A step changed the shape of the module's state.")
+            rate = tuple(map(torch.sub, end, start)) if graph else ()
+            return as_leaves(end), rate, self._scored(prediction, None, z, target)
+
+    def replay(self, y: Parts, samples: Sequence[Sample], scored: Sequence[bool]) -> list[Score]:
+        scores: list[Score] = []
+        steps = zip(samples, scored, strict=True)
+        for _, group in groupby(steps, lambda step: _shapes(step[0].z)):
+            alike, wanted = zip(*group, strict=True)
+            inputs, first = [sample.z for sample in alike], (*wanted, True).index(True)
+            state = self.as_state(self.transport(y, inputs[0]))
+            with self.autocast():
+                outputs, state = self._found(inputs[0]).run(inputs, state, first)
+            y = self.as_parts(state)
+            scores += [
+                self._scored(output, None, z, target)
+                for output, (z, target, _), kept in zip(
+                    outputs, alike[first:], wanted[first:], strict=True
+                )
+                if kept
+            ]
+        return scores
+
+    def predict(self, y: Parts, z: Any, dt: float) -> Any:
+        recurrence = self._recurrence  # which is for the first step to choose
+        try:
+            return self._call(self.transport(y, z), z)[0]
+        finally:
+            self._recurrence = recurrence
+
+    def _score(self, start: Parts, end: Parts, rate: Parts, z: Any, target: Any) -> Score:
+        return self._scored(self._call(start, z)[0], None, z, target)
+
+    def _call(self, y: Parts, z: Any) -> tuple[Any, Parts]:
+        recurrence = self._found(z)
+        with self.autocast():
+            output, state = recurrence(z, self.as_state(y))
+        return output, self.as_parts(state)
+
+    def _found(self, z: Any) -> Recurrence:
+        if self._recurrence is None:
+            with evaluating(self.model), self.autocast():
+                self._recurrence = recurrence_of(self.model, z, self._rest, self._stateful)
+        return self._recurrence
+
+    def _zero_state(self, z: Any) -> Parts:
+        """Zeros like the state that goes with an input of z's shapes, by one call for each."""
+        recurrence = self._found(z)
+        if not recurrence.carries_state:
+            return ()
+        key = _shapes(z), self.autocast is nullcontext
+        if key not in self._states:
+            with evaluating(self.model), self.autocast():
+                _, state = recurrence.run([z], self._rest, 0)
+            if len(self._states) == _REMEMBERED_SHAPES:
+                self._states.clear()
+            self._states[key] = tuple(x.new_zeros(()).expand_as(x) for x in self.as_parts(state))
+            self._structure = map_leaves(lambda *_: 0, state)
+        return self._states[key]
+
+
+def _shapes(z: Any) -> tuple:
+    if isinstance(z, Tensor):
+        return z.shape, z.dtype
+    return tuple(getattr(x, "shape", None) for x in leaves(z).values())
+
+
+def _fitted(part: Tensor, zeros: Tensor) -> Tensor:
+    if part.shape == zeros.shape:
+        return part.to(zeros.dtype)
+    shared = tuple(slice(min(sizes)) for sizes in zip(part.shape, zeros.shape, strict=True))
+    result = zeros.clone(memory_format=torch.contiguous_format)
+    result[shared] = part[shared]
+    return result

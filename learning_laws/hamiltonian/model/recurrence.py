@@ -1,0 +1,276 @@
+"""Calling any torch module as (x, state) ↦ (output, next state). At rest, the state is None."""
+
+import inspect
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from learning_laws.hamiltonian.model.inspection import uncompiled
+from learning_laws.hamiltonian.model.trees import leaves
+
+_STATE_NAME = re.compile(r"h[x0c]?|.*(hidden|state|carry).*")
+_RECURRENT = {x.forward for x in (nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell)}
+
+
+class Recurrence:
+    """A module without a state. A tuple or a dict that fits its arguments is spread over them."""
+
+    carries_state = False
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        found = inspect.signature(uncompiled(module).forward).parameters.values()
+        self.arguments = {p.name: p for p in found if p.kind is p.POSITIONAL_OR_KEYWORD}
+
+    def spreads(self, x: Any) -> bool:
+        if type(x) is tuple:
+            return 1 < len(x) <= len(self.arguments)
+        return isinstance(x, dict) and len(self.arguments) > 1 and x.keys() <= self.arguments.keys()
+
+    def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
+        if not self.spreads(x):
+            return self.module(x), None
+        return (self.module(**x) if isinstance(x, dict) else self.module(*x)), None
+
+    def run(self, xs: Sequence[Any], state: Any, first: int) -> tuple[list[Any], Any]:
+        """The outputs for `xs[first:]`, and the last state. The inputs have the same shapes."""
+        outputs = []
+        for x in xs:
+            output, state = self(x, state)
+            outputs.append(output)
+        return outputs[first:], state
+
+
+class Layers(Recurrence):
+    """A recurrent layer or cell, or an `nn.Sequential` that has some among its layers."""
+
+    def __init__(self, module: nn.Module, stateful: bool | None) -> None:
+        super().__init__(module)
+        backward = any(getattr(layer, "bidirectional", False) for layer in _sequence(module))
+        if backward and stateful:
+            raise ValueError("A bidirectional layer needs the future, so it cannot be stateful.")
+        self.carries_state = stateful is not False and not backward
+
+    def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
+        if self.carries_state:
+            (output,), state = self.run([x], state, 0)
+            return output, state
+        for layer in _sequence(self.module):
+            x = layer(x)
+            x = x[0] if _is_recurrent(layer) and isinstance(x, tuple) else x
+        return x, None
+
+    def run(self, xs: Sequence[Any], state: Any, first: int) -> tuple[list[Any], Any]:
+        """Layer by layer, so that an `nn.LSTM` or the like takes all the steps in one call."""
+        layers, ends = _sequence(self.module), []
+        starts = _each(state, sum(map(_is_recurrent, layers)))
+        for layer in layers:
+            if _is_recurrent(layer):
+                skipped = first if len(starts) == 1 else 0
+                xs, end = _through(layer, xs, starts.pop(0), skipped)
+                ends.append(end)
+            else:
+                xs = [layer(x) for x in xs]
+        return list(xs), _joined(ends)
+
+
+class ExplicitState(Recurrence):
+    """A module whose `forward(x, state)` returns `(output, state)`."""
+
+    carries_state = True
+
+    def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
+        return self.module(x, state)
+
+
+class ImplicitState(Recurrence):
+    """A module that makes `count` calls of recurrent layers without a state. Hooks supply one."""
+
+    carries_state = True
+
+    def __init__(self, module: nn.Module, count: int) -> None:
+        super().__init__(module)
+        self._count = count
+
+    def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
+        with _watching(self.module, _each(state, self._count)) as calls:
+            output, _ = super().__call__(x, None)
+        return output, _joined([call.end for call in calls])
+
+
+class AroundLayer(Recurrence):
+    """A module with one `nn.LSTM` or the like, and no other recurrent layer.
+
+    If the last step gave that layer the input and the state untouched, and took the next state
+    from it, steps whose outputs are not needed go to the layer alone, as one sequence.
+    """
+
+    carries_state = True
+
+    def __init__(self, inner: Recurrence) -> None:
+        super().__init__(inner.module)
+        self._inner = inner
+        self._layer: nn.Module | None = None
+
+    def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
+        with _watching(self.module) as calls:
+            output, end = self._inner(x, state)
+        self._layer = None
+        if len(calls) == 1 and isinstance(x, Tensor) and state is not None:
+            layer, given, start, result = calls[0]
+            if given is x and _same(start, state) and _same(result, end):
+                self._layer = layer
+        return output, end
+
+    def run(self, xs: Sequence[Any], state: Any, first: int) -> tuple[list[Any], Any]:
+        if self._layer is None or not first:
+            return self._inner.run(xs, state, first)
+        _, state = self._layer(torch.cat(list(xs[:first]), _time(self._layer, xs[0])), state)
+        return self._inner.run(xs[first:], state, 0)
+
+
+def recurrence_of(module: nn.Module, x: Any, rest: Any, stateful: bool | None) -> Recurrence:
+    """The way in which the module keeps a state. If it may have one, it is called on x to see."""
+    plain = uncompiled(module)
+    if any(map(_is_recurrent, _sequence(plain))):
+        return Layers(plain, stateful)
+    if stateful is False:
+        return Recurrence(module)
+    layers = list(filter(_is_recurrent, plain.modules()))
+    around = len(layers) == 1 and isinstance(layers[0], nn.RNNBase)
+    found: Recurrence
+    if _passes_state(Recurrence(plain), x, rest, bool(stateful), bool(layers)):
+        found = ExplicitState(plain if around else module)
+    elif layers and (count := _calls_from_rest(Recurrence(plain), x, bool(stateful))):
+        found = ImplicitState(plain, count)
+    elif stateful:
+        raise ValueError(
+            "No state was found in the module. Give it a forward(x, state) that returns "
+            "(output, state), or let it call torch's recurrent layers without a state."
+        )
+    else:
+        return Recurrence(module)
+    return AroundLayer(found) if around else found
+
+
+def _passes_state(plain: Recurrence, x: Any, rest: Any, stateful: bool, has_layers: bool) -> bool:
+    """Whether the second argument and the second result are a state, and not, say, a mask."""
+    if len(plain.arguments) < 2:
+        return False
+    second = list(plain.arguments.values())[1]
+    named = rest is not None or bool(_STATE_NAME.fullmatch(second.name))
+    if plain.spreads(x) and not named:
+        return False
+    declared = named or stateful or second.default is second.empty
+    if not (declared or has_layers):
+        return False
+    try:
+        with _watching(plain.module) as calls:
+            result = plain.module(x, rest)
+    except Exception as error:
+        if rest is None:
+            error.add_note(
+                f"The module was given {second.name}=None. If it needs one, pass state=."
+            )
+        raise
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        if second.default is second.empty:
+            raise TypeError(f"A forward(x, {second.name}) must return (output, {second.name}).")
+        return False
+    parts = leaves(result[1]).values()
+    if not all(isinstance(part, Tensor) for part in parts):
+        return False
+    return declared or _same(result[1], [call.end for call in calls])
+
+
+def _calls_from_rest(plain: Recurrence, x: Any, stateful: bool) -> int:
+    """How many calls of recurrent layers the module makes, if all are for a state to be added to.
+
+    A layer that is given several steps at once has a whole sequence, unless it is `stateful`.
+    """
+    with _watching(plain.module) as calls:
+        plain(x, None)
+    for layer, given, start, _ in calls:
+        if start is not None or getattr(layer, "bidirectional", False):
+            return 0
+        single = isinstance(given, Tensor) and given.shape[_time(layer, given)] == 1
+        if isinstance(layer, nn.RNNBase) and not (single or stateful):
+            return 0
+    return len(calls)
+
+
+class _Call(NamedTuple):
+    layer: nn.Module
+    input: Any
+    start: Any
+    end: Any
+
+
+@contextmanager
+def _watching(module: nn.Module, starts: Iterable[Any] = ()) -> Iterator[list[_Call]]:
+    """List the calls of the recurrent layers inside. In turn, they begin from the `starts`."""
+    calls: list[_Call] = []
+    waiting = iter(starts)
+
+    def before(layer: nn.Module, args: tuple, named: dict) -> tuple[tuple, dict]:
+        given = dict(zip(("input", "hx"), args, strict=False)) | named
+        return (given["input"], next(waiting, given.get("hx"))), {}
+
+    def after(layer: nn.Module, args: tuple, result: Any) -> None:
+        end = result[1] if isinstance(layer, nn.RNNBase) else result
+        calls.append(_Call(layer, args[0], args[1], end))
+
+    with ExitStack() as hooks:
+        for layer in filter(_is_recurrent, module.modules()):
+            hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
+            hooks.enter_context(layer.register_forward_hook(after))
+        yield calls
+
+
+def _through(layer: nn.Module, xs: Sequence[Tensor], state: Any, first: int) -> tuple[list, Any]:
+    """A layer's outputs for `xs[first:]`, and its last state. Only an x of three axes has time."""
+    if not isinstance(layer, nn.RNNBase):
+        outputs = []
+        for x in xs:
+            state = layer(x, state)
+            outputs.append(state[0] if isinstance(state, tuple) else state)
+        return outputs[first:], state
+    time = int(layer.batch_first and xs[0].ndim > 1)
+    if xs[0].ndim < 3:
+        output, state = layer(torch.stack(list(xs), time), state)
+        return [output.select(time, k) for k in range(first, len(xs))], state
+    output, state = layer(torch.cat(list(xs), time), state)
+    return list(output.chunk(len(xs), time)[first:]), state
+
+
+def _time(layer: nn.Module, sequence: Tensor) -> int:
+    return int(getattr(layer, "batch_first", False) and sequence.ndim == 3)
+
+
+def _is_recurrent(layer: nn.Module) -> bool:
+    return type(layer).forward in _RECURRENT
+
+
+def _sequence(module: nn.Module) -> list[nn.Module]:
+    if type(module).forward is not nn.Sequential.forward:
+        return [module]
+    assert isinstance(module, nn.Sequential)
+    return [layer for child in module for layer in _sequence(child)]
+
+
+def _joined(states: list[Any]) -> Any:
+    return states[0] if len(states) == 1 else tuple(states)
+
+
+def _each(state: Any, count: int) -> list[Any]:
+    """The inverse of `_joined`."""
+    return [state] * count if state is None or count == 1 else list(state)
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Whether both hold the very same tensors."""
+    return list(map(id, leaves(first).values())) == list(map(id, leaves(second).values()))

@@ -1,0 +1,22 @@
+"""What the weights are asked to lower at one step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from learning_laws.hamiltonian.model.loss import Score
+
+
+@dataclass(frozen=True)
+class Window:
+    """What a policy returns in place of p, to give the weights credit for several steps at once.
+
+    The gradient of `cost()`, taken at the weights that the model then holds, stands for H_w, and
+    acts on them for the time `duration`. If `cost` is None, they rest. `scores()` gives the
+    predictions behind that cost, with their graphs, to a control that needs the loss's curvature.
+    """
+
+    cost: Callable[[], Tensor] | None = None
+    duration: float = 0.0
+    scores: Callable[[], list[Score]] | None = None
