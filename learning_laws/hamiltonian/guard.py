@@ -42,8 +42,10 @@ class DivergenceError(oc.SolverError):
 class Proposal:
     """What a step would change, and what must be finite for that, by the name of the quantity."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, wait: bool) -> None:
         self._device = device
+        self.wait = wait
+        """Whether the commit may wait for the device, and so can run `on_success`."""
         self.sums: dict[str, list[Tensor]] = {name: [] for name in _REMEDIES}
         """The sum of each tensor, which is finite only if all its terms are."""
         self.writes: list[tuple[Tensor, Tensor]] = []
@@ -104,10 +106,10 @@ class Guard:
         self._fault = self._zero.new_zeros(1 + len(_REMEDIES))
         self._in_place = False  # once a step has not waited, a CUDA graph may hold the addresses
 
-    def commit(self, proposal: Proposal, wait: bool) -> None:
-        """Apply the proposal if it is finite: by reading that if we may `wait`, or by a mask."""
-        self._in_place |= not wait
-        if (wait or proposal.replacements or proposal.on_failure) and proposal.is_finite():
+    def commit(self, proposal: Proposal) -> None:
+        """Apply the proposal if it is finite: by reading that if we may wait, or by a mask."""
+        self._in_place |= not proposal.wait
+        if (proposal.wait or proposal.replacements or proposal.on_failure) and proposal.is_finite():
             self._apply(proposal)
         else:
             self._apply_masked(proposal)

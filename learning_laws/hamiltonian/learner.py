@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -202,7 +203,7 @@ class HamiltonianLearner:
             with torch.inference_mode(False):
                 sample = snapshot(z), snapshot(target), dt
                 return HamiltonianLearner.step(self, *sample, learn, check=check)
-        proposal = Proposal(self._device)
+        proposal = Proposal(self._device, wait=check)
         with self._precision(), self._compilation(), torch.no_grad(), proposal:
             with Buffers(self._modules.values()) as buffers:
                 transition, score = self._take(z, target, _checked(dt), learn, proposal)
@@ -211,7 +212,7 @@ class HamiltonianLearner:
                 costate = self._learn(z, transition, score, learn, proposal)
             # These may be views of tensors that the commit overwrites.
             prediction, loss, costate = snapshot((score.prediction, score.loss, costate))
-            self._guard.commit(proposal, wait=check)
+            self._guard.commit(proposal)
         if check:
             self.check()
         return LearnerOutput(prediction, loss, transition.z, costate)
@@ -297,15 +298,17 @@ class HamiltonianLearner:
     ) -> tuple[Parts | None, Memory]:
         given, memory = self.costate.update(memory, transition)
         costate = moved = None
+        concludes = self.modification is not None or hasattr(self.costate, "conclude")
+        propose = partial(self.controlled.propose, proposal=proposal, needed=concludes)
         if not isinstance(given, Window):
             costate = shaped_like(transition.end, given, "The costate")
             proposal.require("costate", costate)
             if transition.loss is not None:
                 window = Window(_hamiltonian(transition, costate), transition.dt)
-                moved = self.controlled.propose(window, transition.hamiltonian(costate), proposal)
+                moved = propose(window, transition.hamiltonian(costate))
         elif given.cost is not None:
-            moved = self.controlled.propose(given, None, proposal)
-        if self.modification is not None or hasattr(self.costate, "conclude"):
+            moved = propose(given, None)
+        if concludes:
             with nullcontext() if moved is None else self.controlled.holding(moved):
                 memory = self._conclude(z, transition, costate, memory, proposal)
         return costate, memory

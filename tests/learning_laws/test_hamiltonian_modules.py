@@ -33,6 +33,14 @@ class Implicit(Explicit):
         return super().forward(x)[0]
 
 
+class Peeking(Explicit):
+    """Its output depends on the last state not only through the layer."""
+
+    def forward(self, x, memory=None):
+        output, end = super().forward(x, memory)
+        return output if memory is None else output + memory[1][0, :, :2], end
+
+
 class OwnCell(nn.Module):
     """With a state of its own making, which starts from a learned value."""
 
@@ -79,6 +87,7 @@ RECURRENT = {
     "explicit": (Explicit, Explicit.forward, (1, 3)),
     "explicit, in chunks": (Explicit, Explicit.forward, (2, 3)),
     "explicit, encoded": (partial(Explicit, True), Explicit.forward, (1, 3)),
+    "explicit, peeking": (Peeking, Peeking.forward, (1, 3)),
     "implicit": (Implicit, Explicit.forward, (1, 3)),
     "own cell": (OwnCell, OwnCell.forward, (3,)),
 }

@@ -4,6 +4,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from learning_laws.hamiltonian.checks import require_rule
 from learning_laws.hamiltonian.controls.cost_to_come import CostToCome
 from learning_laws.hamiltonian.controls.expansion import Expansion
+from learning_laws.hamiltonian.controls.weights import WeightVelocity
 from learning_laws.hamiltonian.guard import Proposal
 from learning_laws.hamiltonian.model.inspection import named_parameters
 from learning_laws.hamiltonian.model.stepping import Parts
@@ -55,10 +57,12 @@ class ControlledWeights(ABC):
         """Set `parameters`, and fit the control's memory to them."""
 
     @abstractmethod
-    def propose(self, window: Window, first: Tensor | None, proposal: Proposal) -> Tensor | None:
+    def propose(
+        self, window: Window, first: Tensor | None, proposal: Proposal, needed: bool = False
+    ) -> Tensor | None:
         """Lower the window's cost. `first` is that cost at the present weights, if it is known.
 
-        Returns the new weights, unless they are in the modules already.
+        If the new weights are `needed` before the commit, they are returned or are in the modules.
         """
 
     def vector(self) -> Tensor:
@@ -108,34 +112,58 @@ class VectorWeights(ControlledWeights):
         self.parameters, self.memory = trainable, copied(memory)
         self._layers = {p: name.rpartition(".")[0] for name, p in named.items()}
 
-    def propose(self, window: Window, first: Tensor | None, proposal: Proposal) -> Tensor:
-        weights = _wide(self.parameters)
+    def propose(
+        self, window: Window, first: Tensor | None, proposal: Proposal, needed: bool = False
+    ) -> Tensor | None:
         if isinstance(self.control, CostToCome):
             expansion = Expansion(window, self.parameters, self._layers)
-            moved, memory = self.control.assimilate(self.memory, weights, expansion)
+            moved, memory = self.control.assimilate(self.memory, self.vector(), expansion)
         else:
-            cost = window.cost
-            assert cost is not None
-            force = self._gradient(cost if first is None else lambda: first)
-            proposal.require(self.name, (force,))
-
-            def gradient_at(trial: Tensor) -> Tensor:
-                if trial is weights:
-                    return force
-                with self.holding(trial):
-                    return self._gradient(cost)
-
-            moved, memory = self.control.update(self.memory, weights, gradient_at, window.duration)
+            assert window.cost is not None
+            forces = self._gradient(window.cost if first is None else lambda: first)
+            if self._moves_in_place and proposal.wait and not needed:
+                self._propose_in_place(forces, window.duration, proposal)
+                return None
+            moved, memory = self._updated(_wide(forces), window, proposal)
         proposal.require(self.name, (moved.to(self.parameters[0].dtype),))
         proposal.write(self.parameters, unflatten(moved, self.parameters), fresh=True)
-        fresh = getattr(self.control, "fresh_memory", False)
+        fresh = isinstance(self.control, CostToCome)
         proposal.remember(self.name, self.memory, memory, fresh=fresh)
         return moved
 
-    def _gradient(self, cost: Callable[[], Tensor]) -> Tensor:
+    def _updated(self, force: Tensor, window: Window, proposal: Proposal) -> tuple[Tensor, Memory]:
+        weights = _wide(self.parameters)
+
+        def gradient_at(trial: Tensor) -> Tensor:
+            if trial is weights:
+                return force
+            assert window.cost is not None
+            with self.holding(trial):
+                return _wide(self._gradient(window.cost))
+
+        proposal.require(self.name, (force,))
+        return self.control.update(self.memory, weights, gradient_at, window.duration)
+
+    @property
+    def _moves_in_place(self) -> bool:
+        """Only a `WeightVelocity` can, on weights that are as wide as its memory."""
+        if type(self.control) is not WeightVelocity:
+            return False
+        return all(p.dtype == self.memory["costate"].dtype for p in self.parameters)
+
+    def _propose_in_place(self, forces: list[Tensor], dt: float, proposal: Proposal) -> None:
+        """This copies no weights: the move is sure to be finite if the forces' squares are."""
+        weights = list(self.parameters)
+        if decay := self.control.weight_decay:
+            forces = [x.add(p, alpha=decay) for x, p in zip(forces, weights, strict=True)]
+        squares = torch.stack([x.dot(x) for x in map(torch.flatten, forces)])
+        proposal.require(self.name, (squares * (1 + self.control.rate(dt)),))
+        proposal.on_success.append(partial(self.control.move, self.memory, weights, forces, dt))
+
+    def _gradient(self, cost: Callable[[], Tensor]) -> list[Tensor]:
         with torch.enable_grad():
             slopes = zip(self.slopes(cost()), self.parameters, strict=True)
-        return _wide([torch.zeros_like(p) if slope is None else slope for slope, p in slopes])
+        return [torch.zeros_like(p) if slope is None else slope.to_dense() for slope, p in slopes]
 
 
 def _source(place: Tensor | None, size: int) -> Tensor:
@@ -145,5 +173,5 @@ def _source(place: Tensor | None, size: int) -> Tensor:
 
 def _wide(parts: Parts | list[Tensor]) -> Tensor:
     """One vector in float32 or wider: in half precision a control's averages stall or underflow."""
-    vector = torch.cat([part.to_dense().flatten() for part in parts] or [torch.zeros(0)])
+    vector = torch.cat([part.flatten() for part in parts] or [torch.zeros(0)])
     return vector.float() if vector.itemsize < 4 else vector

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -51,8 +50,6 @@ class CostToCome:
     forgetting: float = 1e-3
     weight_decay: float = 0.0
     rank: int = 128
-
-    fresh_memory: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         require_positive(self, "variance", *([] if self.dispersion is None else ["dispersion"]))

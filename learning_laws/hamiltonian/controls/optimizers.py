@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from learning_laws.hamiltonian.controls.weights import WeightControl
 from learning_laws.hamiltonian.guard import Proposal
 from learning_laws.hamiltonian.model.inspection import named_parameters
 from learning_laws.hamiltonian.model.stepping import Parts
-from learning_laws.hamiltonian.model.trees import snapshot
+from learning_laws.hamiltonian.model.trees import map_leaves, snapshot
 from learning_laws.hamiltonian.model.window import Window
 from learning_laws.laws.law import Law
 from learning_laws.optim.optimizer import LawOptimizer
@@ -66,6 +67,7 @@ class OptimizedWeights(ControlledWeights):
         super().__init__(name, modules, optimizer)
         if not set(self._held()) & set(self._named.values()):
             raise ValueError("The optimiser holds none of the model's parameters.")
+        self._spares: dict[Tensor, Tensor] = {}
         self.scheduler = scheduler(optimizer) if callable(scheduler) else scheduler
         if getattr(self.scheduler, "optimizer", optimizer) is not optimizer:
             raise ValueError("The scheduler belongs to another optimiser than `weights`.")
@@ -103,14 +105,21 @@ class OptimizedWeights(ControlledWeights):
                 if "param_names" in group:
                     group["param_names"] = [names.get(p, "") for p in group["params"]]
 
-    def propose(self, window: Window, first: Tensor | None, proposal: Proposal) -> None:
+    def propose(
+        self, window: Window, first: Tensor | None, proposal: Proposal, needed: bool = False
+    ) -> None:
         assert window.cost is not None
         cost, slopes = self._evaluated(window.cost if first is None else lambda: first)
         proposal.require(self.name, (_entries(x) for x in slopes if x is not None))
         if not proposal.is_finite():
             return
-        before = [p.detach().clone() for p in self.parameters]
-        proposal.on_failure.append(self._undoing(before))
+        before, state = self._backed_up((self.parameters, list(self.control.state.values())))
+        groups = [dict(group) for group in self.control.param_groups]
+        proposal.on_failure.append(
+            partial(
+                self._restore, before, dict(zip(self.control.state, state, strict=True)), groups
+            )
+        )
         unused = [(cost, slopes)]
 
         def closure() -> Tensor:
@@ -151,20 +160,28 @@ class OptimizedWeights(ControlledWeights):
                 seen.add(slope.data_ptr())
             parameter.grad = slope
 
-    def _undoing(self, weights: list[Tensor]) -> Callable[[], None]:
-        optimizer = self.control
-        state = {key: snapshot(entry) for key, entry in optimizer.state.items()}
-        groups = [dict(group) for group in optimizer.param_groups]
+    def _backed_up(self, tree: Any) -> Any:
+        """A copy, in the last step's tensors: for a large model, new ones would cost the most."""
+        spares, self._spares = self._spares, {}
 
-        def undo() -> None:
-            for parameter, value in zip(self.parameters, weights, strict=True):
-                parameter.detach().copy_(value)
-            optimizer.state.clear()
-            optimizer.state.update(state)
-            for group, saved in zip(optimizer.param_groups, groups, strict=True):
-                group.update(saved)
+        def copy(_: str, x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            spare = spares.pop(x, None)
+            if spare is None or (spare.shape, spare.dtype) != (x.shape, x.dtype):
+                spare = torch.empty_like(x)
+            self._spares[x] = spare.copy_(x)
+            return spare
 
-        return undo
+        return map_leaves(copy, tree)
+
+    def _restore(self, weights: Parts, state: dict, groups: list[dict]) -> None:
+        for parameter, value in zip(self.parameters, weights, strict=True):
+            parameter.copy_(value)
+        self.control.state.clear()
+        self.control.state.update({key: snapshot(entry) for key, entry in state.items()})
+        for group, saved in zip(self.control.param_groups, groups, strict=True):
+            group.update(saved)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from learning_laws.hamiltonian.checks import require_count, require_positive
 from learning_laws.hamiltonian.model.stepping import gain
-from learning_laws.hamiltonian.model.transition import Memory
+from learning_laws.hamiltonian.model.transition import Memory, copied
 from optcontrol.arguments import unknown
 
 _INNER_METHODS = ("adam", "gradient", "newton")
@@ -61,8 +61,6 @@ class WeightVelocity:
     max_rate: float = math.inf
     weight_decay: float = 0.0
 
-    fresh_memory: ClassVar[bool] = True  # what `update` returns need not be copied
-
     def __post_init__(self) -> None:
         require_positive(self, "mass", "friction", "forgetting", "epsilon")
         require_positive(self, "weight_decay", or_zero=True)
@@ -84,18 +82,36 @@ class WeightVelocity:
         self, memory: Memory, weights: Tensor, force: Tensor, dt: float
     ) -> tuple[Tensor, Memory]:
         """`update`, given H_w."""
-        costate = torch.lerp(memory["costate"], force, _share(self.friction, dt))
-        rate = min(dt / self.mass, self.max_rate)
+        weights, memory = weights.clone(), copied(memory)
+        self.move(memory, [weights], [force], dt)
+        return weights, memory
+
+    def move(self, memory: Memory, weights: list[Tensor], forces: list[Tensor], dt: float) -> None:
+        """`answer` in place, for weights that lie in several tensors."""
+        rate, sizes = self.rate(dt), [part.numel() for part in weights]
+        costates = memory["costate"].split_with_sizes(sizes)
+        friction = _share(self.friction, dt)
         if not self.adaptive:
-            return torch.sub(weights, costate, alpha=rate), {"costate": costate}
-        share = _share(self.forgetting, dt)
-        power = (memory["power"] * (1 - share)).addcmul_(force, force, value=share)
-        age = memory["age"] + dt
+            for part, force, costate in zip(weights, forces, costates, strict=True):
+                part.sub_(costate.view_as(part).lerp_(force, friction), alpha=rate)
+            return
         # Both averages start from zero, and are divided by how far they have filled.
-        spread = (power / (-self.forgetting * age).expm1_().neg_()).sqrt_().add_(self.epsilon)
-        inertia = spread.mul_((-self.friction * age).expm1_())
-        moved = torch.addcdiv(weights, costate, inertia, value=rate, out=inertia)
-        return moved, {"costate": costate, "power": power, "age": age}
+        age, forgetting = memory["age"].add_(dt), _share(self.forgetting, dt)
+        filled = (-self.friction * age).expm1_().neg_()
+        slope, least = (
+            filled * (-self.forgetting * age).expm1_().neg_().rsqrt_(),
+            filled * self.epsilon,
+        )
+        powers = memory["power"].split_with_sizes(sizes)
+        for part, force, costate, power in zip(weights, forces, costates, powers, strict=True):
+            power = (
+                power.view_as(part).mul_(1 - forgetting).addcmul_(force, force, value=forgetting)
+            )
+            inertia = power.sqrt().mul_(slope).add_(least)
+            part.addcdiv_(costate.view_as(part).lerp_(force, friction), inertia, value=-rate)
+
+    def rate(self, dt: float) -> float:
+        return min(dt / self.mass, self.max_rate)
 
 
 DEFAULT_WEIGHTS = WeightVelocity(adaptive=True, max_rate=0.03)

@@ -23,7 +23,7 @@ def named_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
     """Each parameter once, frozen ones too, by the name of its module and its own."""
     found: dict[int, tuple[str, Tensor]] = {}
     for prefix, module in modules.items():
-        for name, parameter in module.named_parameters(prefix):
+        for name, parameter in module.named_parameters(prefix, remove_duplicate=False):
             found.setdefault(id(parameter), (name, parameter))
     return dict(found.values())
 

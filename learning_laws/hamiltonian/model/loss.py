@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from learning_laws.hamiltonian.model.inspection import uncompiled
-from learning_laws.hamiltonian.model.trees import leaves
+from learning_laws.hamiltonian.model.trees import flat
 
 _EXTRAS = ("z", "rate")
 
@@ -82,4 +82,4 @@ def _after_prediction(function: Callable[..., Tensor]) -> list[inspect.Parameter
 
 
 def _has_graph(tree: Any) -> bool:
-    return any(isinstance(x, Tensor) and x.requires_grad for x in leaves(tree).values())
+    return any(isinstance(x, Tensor) and x.requires_grad for x in flat(tree))

@@ -13,7 +13,7 @@ from learning_laws.hamiltonian.model.inspection import evaluating
 from learning_laws.hamiltonian.model.loss import Score
 from learning_laws.hamiltonian.model.recurrence import Recurrence, recurrence_of
 from learning_laws.hamiltonian.model.stepping import Linear, Parts
-from learning_laws.hamiltonian.model.trees import leaves, map_leaves, snapshot
+from learning_laws.hamiltonian.model.trees import flat, map_leaves, snapshot
 
 _REMEMBERED_SHAPES = 256
 
@@ -46,13 +46,13 @@ class ModuleDynamics(Dynamics):
     def as_state(self, parts: Parts) -> State:
         if not parts:
             return self._rest
-        if self._structure is None:  # as after loading, until the next sample
+        if self._structure in (None, 0, (0, 0)):  # it is None after loading, until the next sample
             return parts if len(parts) > 1 else parts[0]
         waiting = iter(parts)
         return map_leaves(lambda *_: next(waiting), self._structure)
 
     def as_parts(self, state: State) -> Parts:
-        return () if state is None else super().as_parts(tuple(leaves(state).values()))
+        return () if state is None else super().as_parts(tuple(flat(state)))
 
     def has_state(self, z: Any) -> bool:
         return self._found(z).carries_state
@@ -145,7 +145,7 @@ class ModuleDynamics(Dynamics):
 def _shapes(z: Any) -> tuple:
     if isinstance(z, Tensor):
         return z.shape, z.dtype
-    return tuple(getattr(x, "shape", None) for x in leaves(z).values())
+    return tuple(getattr(x, "shape", None) for x in flat(z))
 
 
 def _fitted(part: Tensor, zeros: Tensor) -> Tensor:

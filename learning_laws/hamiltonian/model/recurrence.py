@@ -1,16 +1,17 @@
 """Calling any torch module as (x, state) ↦ (output, next state). At rest, the state is None."""
 
 import inspect
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from learning_laws.hamiltonian.model.inspection import uncompiled
-from learning_laws.hamiltonian.model.trees import leaves
+from learning_laws.hamiltonian.model.trees import flat, map_leaves
 
 _STATE_NAME = re.compile(r"h[x0c]?|.*(hidden|state|carry).*")
 _RECURRENT = {x.forward for x in (nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell)}
@@ -106,7 +107,7 @@ class AroundLayer(Recurrence):
     """A module with one `nn.LSTM` or the like, and no other recurrent layer.
 
     If the last step gave that layer the input and the state untouched, and took the next state
-    from it, steps whose outputs are not needed go to the layer alone, as one sequence.
+    from it, steps whose outputs are not needed join the next one on its way into the layer.
     """
 
     carries_state = True
@@ -127,10 +128,27 @@ class AroundLayer(Recurrence):
         return output, end
 
     def run(self, xs: Sequence[Any], state: Any, first: int) -> tuple[list[Any], Any]:
-        if self._layer is None or not first:
+        if self._layer is None or state is None or not 0 < first < len(xs):
             return self._inner.run(xs, state, first)
-        _, state = self._layer(torch.cat(list(xs[:first]), _time(self._layer, xs[0])), state)
-        return self._inner.run(xs[first:], state, 0)
+        time, (x, *later) = _time(self._layer, xs[0]), xs[first:]
+
+        def before(layer: nn.Module, *_: object) -> tuple[tuple, dict]:
+            return (torch.cat([*xs[:first], x], time), state), {}
+
+        def after(layer: nn.Module, args: tuple, result: tuple) -> tuple:
+            return result[0].narrow(time, -x.shape[time], x.shape[time]), result[1]
+
+        # The state before x is never formed. If the module reads it too, its output will show NaN.
+        unknown = map_leaves(lambda _, part: torch.full_like(part, math.nan), state)
+        with (
+            self._layer.register_forward_pre_hook(before, with_kwargs=True),
+            self._layer.register_forward_hook(after),
+        ):
+            output, end = self._inner(x, unknown)
+        if any(isinstance(part, Tensor) and part.isnan().any() for part in flat(output)):
+            return self._inner.run(xs, state, first)
+        outputs, end = self._inner.run(later, end, 0)
+        return [output, *outputs], end
 
 
 def recurrence_of(module: nn.Module, x: Any, rest: Any, stateful: bool | None) -> Recurrence:
@@ -181,7 +199,7 @@ def _passes_state(plain: Recurrence, x: Any, rest: Any, stateful: bool, has_laye
         if second.default is second.empty:
             raise TypeError(f"A forward(x, {second.name}) must return (output, {second.name}).")
         return False
-    parts = leaves(result[1]).values()
+    parts = flat(result[1])
     if not all(isinstance(part, Tensor) for part in parts):
         return False
     return declared or _same(result[1], [call.end for call in calls])
@@ -224,11 +242,14 @@ def _watching(module: nn.Module, starts: Iterable[Any] = ()) -> Iterator[list[_C
         end = result[1] if isinstance(layer, nn.RNNBase) else result
         calls.append(_Call(layer, args[0], args[1], end))
 
-    with ExitStack() as hooks:
-        for layer in filter(_is_recurrent, module.modules()):
-            hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
-            hooks.enter_context(layer.register_forward_hook(after))
+    layers = list(filter(_is_recurrent, module.modules()))
+    hooks = [x.register_forward_pre_hook(before, prepend=True, with_kwargs=True) for x in layers]
+    hooks += [layer.register_forward_hook(after) for layer in layers]
+    try:
         yield calls
+    finally:
+        for hook in hooks:
+            hook.remove()
 
 
 def _through(layer: nn.Module, xs: Sequence[Tensor], state: Any, first: int) -> tuple[list, Any]:
@@ -273,4 +294,4 @@ def _each(state: Any, count: int) -> list[Any]:
 
 def _same(first: Any, second: Any) -> bool:
     """Whether both hold the very same tensors."""
-    return list(map(id, leaves(first).values())) == list(map(id, leaves(second).values()))
+    return list(map(id, flat(first))) == list(map(id, flat(second)))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
     """The same structure, with `function(path, leaf)` for each leaf."""
-    if isinstance(tree, Tensor):
+    if tree is None or isinstance(tree, Tensor):
         return function(path, tree)
     if isinstance(tree, dict):
         return {key: map_leaves(function, item, f"{path}/{key}") for key, item in tree.items()}
@@ -33,6 +33,19 @@ def leaves(tree: Any, path: str = "") -> dict[str, Any]:
     return found
 
 
+def flat(tree: Any) -> list[Any]:
+    """The leaves, in order."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    if type(tree) in (tuple, list):
+        return [leaf for item in tree for leaf in flat(item)]
+    return list(leaves(tree).values())
+
+
 def snapshot(tree: Any) -> Any:
     """The same structure, with copies of its tensors that carry no graph."""
-    return map_leaves(lambda _, x: x.detach().clone() if isinstance(x, Tensor) else x, tree)
+    return map_leaves(_copy, tree)
+
+
+def _copy(_: str, x: Any) -> Any:
+    return x.detach().clone() if isinstance(x, Tensor) else x
