@@ -88,16 +88,20 @@ class OptimizedWeights(ControlledWeights):
         if self._layout is None:  # what the optimiser was not given, the user has left out
             return
         groups, known = self.control.param_groups, {*self._trainable, *self._held()}
+        names = {p: name.partition(".")[2] for name, p in named.items()}
+        new = {name: p for name, p in named.items() if p.requires_grad and p not in known}
+        if new:  # so that the optimiser checks them, and prepares for them
+            pairs = [(names[p], p) if "param_names" in groups[0] else p for p in new.values()]
+            self.control.add_param_group({"params": pairs})
+            groups.pop()
         homes = {p: k for k, group in enumerate(groups) for p in group["params"]}
-        gone = set(self._named.values()) - set(named.values())
+        gone = set(self._named.values()) - names.keys()
         members = [[p for p in group["params"] if p not in gone] for group in groups]
-        for name, parameter in named.items():
-            if parameter.requires_grad and parameter not in known:
-                members[homes.get(self._named.get(name, parameter), 0)].append(parameter)
+        for name, parameter in new.items():
+            members[homes.get(self._named.get(name, parameter), 0)].append(parameter)
         for parameter in gone:
             self.control.state.pop(parameter, None)
         # In the modules' own order, as in a new optimiser that is to load this one's state.
-        names = {p: name.partition(".")[2] for name, p in named.items()}
         places = {p: k for k, p in enumerate(names)}
         for group, parameters in zip(groups, members, strict=True):
             if set(parameters) != set(group["params"]):
