@@ -28,6 +28,7 @@ PICTURES = {
 PLAIN = (
     "integrators",
     "gradients",
+    "fitting",
     "nonsmooth",
     "scipy_suite",
     "optimal_control",

@@ -18,7 +18,7 @@ from optcontrol.systems.signals import Feedback, Signal
 
 if TYPE_CHECKING:
     from optcontrol import calculus
-    from optcontrol._core.spans import Free
+    from optcontrol._core.free import Free
     from optcontrol.analysis.convergence import WorkPrecision, observed_order, work_precision
     from optcontrol.analysis.spectra import stability_limit
     from optcontrol.analysis.stability import Stability, stability
@@ -37,6 +37,9 @@ if TYPE_CHECKING:
     from optcontrol.control.trajectory.optimize import optimize
     from optcontrol.control.trajectory.optimum import Optimum
     from optcontrol.control.trajectory.path import Outcome
+    from optcontrol.fitting.experiment import Experiment
+    from optcontrol.fitting.fit import fit
+    from optcontrol.fitting.result import Fit, FittedExperiment
     from optcontrol.function import Function
     from optcontrol.systems.hamiltonian import Hamiltonian
     from optcontrol.systems.ode import ODE
@@ -64,7 +67,10 @@ _LAZY: dict[str, tuple[str, ...]] = {
     "optcontrol.control.trajectory.optimum": ("Optimum",),
     "optcontrol.control.trajectory.path": ("Outcome",),
     "optcontrol.control.problem": ("ControlProblem",),
-    "optcontrol._core.spans": ("Free",),
+    "optcontrol._core.free": ("Free",),
+    "optcontrol.fitting.experiment": ("Experiment",),
+    "optcontrol.fitting.fit": ("fit",),
+    "optcontrol.fitting.result": ("Fit", "FittedExperiment"),
 }
 
 __all__ = [
@@ -76,8 +82,11 @@ __all__ = [
     "Controller",
     "Diagonal",
     "Event",
+    "Experiment",
     "Feedback",
     "Field",
+    "Fit",
+    "FittedExperiment",
     "Free",
     "Function",
     "Hamiltonian",
@@ -104,6 +113,7 @@ __all__ = [
     "ValueFunction",
     "WorkPrecision",
     "calculus",
+    "fit",
     "get_stepper",
     "linearize",
     "lqr",

@@ -4,27 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from optcontrol._core.arrays import as_float, rounding_slack, to_host
+from optcontrol._core.free import Free
 from optcontrol._core.types import ArrayLike
-
-
-@dataclass(frozen=True)
-class Free:
-    """A final time or an initial value that is to be optimised, between these bounds."""
-
-    lower: float = -math.inf
-    upper: float = math.inf
-
-    def __post_init__(self) -> None:
-        for name, absent in (("lower", -math.inf), ("upper", math.inf)):
-            given = getattr(self, name)
-            object.__setattr__(self, name, absent if given is None else as_float(given, "A bound"))
-        if not self.lower < self.upper:
-            raise ValueError(f"Free needs lower < upper, not {self.lower} and {self.upper}.")
 
 
 def checked_span(t_span: Sequence[float | Free]) -> tuple[float, float | Free]:
@@ -40,7 +25,7 @@ def checked_span(t_span: Sequence[float | Free]) -> tuple[float, float | Free]:
         ) from None
     if isinstance(end, Free):
         if math.isfinite(start) and start < end.upper:
-            return start, Free(max(start, end.lower), end.upper)
+            return start, Free(max(start, end.lower), end.upper, guess=end.guess)
     elif 0 < end - start < math.inf:
         return start, end
     raise ValueError(f"t_span must be finite and run forward, not {t_span!r}.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import sympy as sp
 
-from optcontrol._core.spans import Free
+from optcontrol._core.free import Free
 from optcontrol.control.statement import ProblemStatement
 from optcontrol.systems.ode import as_written
 

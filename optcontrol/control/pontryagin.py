@@ -8,7 +8,7 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import to_host
-from optcontrol._core.spans import Free
+from optcontrol._core.free import Free
 from optcontrol._core.types import ArrayLike
 from optcontrol.control.argmin import HamiltonianMinimizer
 from optcontrol.control.closed_forms import closed_forms

@@ -13,8 +13,9 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import as_dict, as_float, by_label, to_host
+from optcontrol._core.free import Free
 from optcontrol._core.options import checks_options
-from optcontrol._core.spans import Free, checked_span
+from optcontrol._core.spans import checked_span
 from optcontrol._core.types import ArrayLike, ExprLike, Floats, Key
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.program import Program

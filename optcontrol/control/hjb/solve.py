@@ -13,9 +13,10 @@ import psutil
 
 from optcontrol._core.cores import available_cores
 from optcontrol._core.errors import SolverError
+from optcontrol._core.free import Free
 from optcontrol._core.naming import unknown
 from optcontrol._core.options import checks_options
-from optcontrol._core.spans import Free, checked_span
+from optcontrol._core.spans import checked_span
 from optcontrol._core.types import Key
 from optcontrol.control.hjb.equation import Equation
 from optcontrol.control.hjb.grid import Grid

@@ -12,8 +12,9 @@ import numpy as np
 from scipy.linalg import solve_continuous_are
 
 from optcontrol._core.errors import SolverError
+from optcontrol._core.free import Free
 from optcontrol._core.options import checks_options
-from optcontrol._core.spans import Free, checked_span, within_span
+from optcontrol._core.spans import checked_span, within_span
 from optcontrol._core.types import ArrayLike, StateLike
 from optcontrol._solve import solve
 from optcontrol.control.lqr.expansion import is_linear_quadratic, linearize

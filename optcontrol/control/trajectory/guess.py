@@ -41,6 +41,7 @@ class Guess:
         problem, start = instance.problem, instance.start
         variables = (*problem.states, *problem.controls)
         known = problem.keys((*variables, problem.time), "variable in the guess").spread(given)
+        known = {**instance.guesses, **known}
         end = cast(float, known.get(problem.time, _plain_end(instance)))
         end = float(np.clip(float(end), *instance.end))
         if not start < end < np.inf:

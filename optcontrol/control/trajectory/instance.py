@@ -11,7 +11,8 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import as_float
-from optcontrol._core.spans import Free, checked_span
+from optcontrol._core.free import Free
+from optcontrol._core.spans import checked_span
 from optcontrol._core.types import Floats
 from optcontrol.control.breakpoints import jump_times, switches_in_time
 from optcontrol.control.closed_forms import FULL_TURN
@@ -39,6 +40,8 @@ class Instance:
     """Bounds on the states, and then on the controls."""
     turns: Mapping[int, tuple[float, float]]
     """The bounds of angles that may go all the way round. They are solved for without them."""
+    guesses: Mapping[sp.Symbol, float]
+    """Those that a `Free` makes for an initial value or for the final time."""
     extra_edges: tuple[float, ...] = ()
     """Times that a mesh should have edges at, although the problem is smooth there."""
     final_modes: tuple[float, ...] = ()
@@ -66,7 +69,9 @@ class Instance:
         turns = {k: (lower[k], upper[k]) for k in angles if upper[k] - lower[k] > FULL_TURN}
         for k in turns:
             lower[k], upper[k] = -np.inf, np.inf
-        return cls(problem, values, start, ends, first, lower, upper, turns)
+        free = (given | {problem.time: end}).items()
+        guesses = {x: v.guess for x, v in free if isinstance(v, Free) and v.guess is not None}
+        return cls(problem, values, start, ends, first, lower, upper, turns, guesses)
 
     @property
     def free_time(self) -> bool:

@@ -9,9 +9,9 @@ from functools import partial
 
 from optcontrol._core.arrays import by_label
 from optcontrol._core.errors import SolverError
+from optcontrol._core.free import Free
 from optcontrol._core.naming import unknown
 from optcontrol._core.options import checks_options
-from optcontrol._core.spans import Free
 from optcontrol._core.types import Key
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import Initial

@@ -14,11 +14,26 @@ import numpy as np
 from optcontrol._core.cores import available_cores
 from optcontrol.backends.llvm.host import address_of, register_width
 from optcontrol.integrate.method_choice import methods_used, sliding_if_needed, stages
-from optcontrol.integrate.native.kernel import FRESH, LOGS, PROGRESS, Kernel, kernel_for
+from optcontrol.integrate.native.kernel import (
+    FIRST_PARAMETER,
+    FRESH,
+    LOGS,
+    PROGRESS,
+    Kernel,
+    kernel_for,
+)
 from optcontrol.integrate.posing.models import Compiled
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Records, Run, Show
-from optcontrol.integrate.state import FINISHED, HAND_OVER, RUNNING, SCALARS, Ports
+from optcontrol.integrate.state import (
+    FINISHED,
+    HAND_OVER,
+    RUNNING,
+    SCALARS,
+    SLIDES,
+    Ports,
+    Settings,
+)
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -33,6 +48,7 @@ _LARGEST_BLOCK = 2**14  # components of state, which bounds the memory beyond th
 _ENTRY = {name: 2 * k for k, name in enumerate(Ports._fields)}
 _Directory = ctypes.c_int64 * (2 * len(_ENTRY))
 _SUMMARY = slice(PROGRESS.t, PROGRESS.factorizations + 1)
+_MAX_STEPS = 1 + SCALARS + Settings._fields.index("max_steps")
 _ROWS_OF_SUMMARY = itemgetter(*range(_SUMMARY.stop - _SUMMARY.start))
 
 
@@ -47,6 +63,25 @@ def _run(compiled: Compiled, show: Show, problem: Problem) -> Run:
     job = _Job(problem, compiled, rows, 1)
     summary, y = job.solve(0, rows, None)
     return job.result(_ROWS_OF_SUMMARY(summary), y)
+
+
+class Rerun:
+    """One trajectory for a caller that solves it many times, and so sets up its tables once.
+
+    The problem's y0 may be changed in place between runs. Each run overwrites the last one's grid.
+    """
+
+    def __init__(self, problem: Problem, compiled: Compiled) -> None:
+        self._job = _Job(problem, compiled, 1, 1)
+
+    def __call__(self, parameters: Sequence[float | np.ndarray], max_steps: float) -> Run:
+        job = self._job
+        job.reset(parameters, max_steps)
+        summary, y = job.solve(0, 1, None)
+        if summary[PROGRESS.status - PROGRESS.t, 0] != SLIDES:
+            return job.result(_ROWS_OF_SUMMARY(summary), y)
+        problem = job.problem._replace(settings=job.problem.settings._replace(max_steps=max_steps))
+        return run_compiled(problem, job.compiled._replace(parameters=parameters), None)
 
 
 def default_lanes(rows: int, size: int) -> int:
@@ -78,6 +113,12 @@ class _Job:
         ]
         if problem.segments or problem.plan.has_times:
             self._enter_tables()
+
+    def reset(self, parameters: Sequence[float | np.ndarray], max_steps: float) -> None:
+        self.logs, self.names = {}, []
+        self._scalars[_MAX_STEPS], self._scalars[FIRST_PARAMETER:] = max_steps, parameters
+        if self.grid is not None:
+            self.grid.fill(np.nan)
 
     def _enter_tables(self) -> None:
         problem, arrays = self.problem, {}

@@ -100,6 +100,15 @@ def bind_parameters(
     ), values
 
 
+def expressions_beside(system: ODE, params: Parameters, events: Sequence[Event]) -> list[sp.Expr]:
+    """The symbolic conditions, resets and feedback laws, which may have their own parameters."""
+    return [
+        *(system.in_symbols(e.condition) for e in events if isinstance(e.condition, sp.Basic)),
+        *(x for e in events for x in _new_state(system, e.reset)),
+        *(law for value in params.values() for law in _laws(system, value)),
+    ]
+
+
 def _new_state(system: ODE, reset: Reset | None) -> tuple[sp.Expr, ...]:
     """A value for every state, or nothing if the reset is not symbolic."""
     if not isinstance(reset, Mapping):

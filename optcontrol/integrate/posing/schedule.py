@@ -75,6 +75,8 @@ def output_times(t_eval: ArrayLike, t0: Floats, t1: Floats) -> np.ndarray:
 
 def first_output(times: np.ndarray, t0: Floats, t1: Floats) -> Floats:
     """For each row, the index of the first output time in its span."""
+    if isinstance(t0, float) and isinstance(t1, float) and t0 <= t1:
+        return float(times.searchsorted(t0))
     sign = -1 if np.any(t1 < t0) else 1
     index = np.searchsorted(sign * times, sign * t0)
     return index.astype(float) if index.ndim else float(index)

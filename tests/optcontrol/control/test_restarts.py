@@ -58,3 +58,16 @@ def test_a_brief_obstacle_is_not_stepped_over(width):
     best = oc.optimize(problem)
     assert best.cost == pytest.approx(1 / 3.33, rel=1e-4)
     assert best.evaluate(x - floor, np.linspace(3.3, 3.36, 999)).min() > -1e-5
+
+
+def test_a_free_initial_value_starts_from_its_guess():
+    x, u = sp.symbols("x u")
+    for well in (-1, 1):
+        problem = oc.ControlProblem(
+            {x: u},
+            [u],
+            running_cost=u**2 + (x**2 - 1) ** 2,
+            initial={x: oc.Free(guess=0.8 * well)},
+            t_span=(0, 1),
+        )
+        assert oc.optimize(problem)[x][0] == pytest.approx(well, abs=1e-4)

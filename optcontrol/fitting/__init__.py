@@ -1,0 +1,1 @@
+"""Estimating parameters and initial values from measurements, by least squares."""

@@ -1,0 +1,282 @@
+"""`fit`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from optcontrol._core.arrays import as_dict, as_float, by_label, is_sympy
+from optcontrol._core.errors import SolverError, TracingError
+from optcontrol._core.naming import unknown
+from optcontrol.fitting.callables import CallableSetup
+from optcontrol.fitting.descent import Minimum, descend
+from optcontrol.fitting.experiment import ByColumn, Experiment, Table
+from optcontrol.fitting.measurements import Measurements, column_names
+from optcontrol.fitting.multistart import best_of_starts
+from optcontrol.fitting.objective import Objective
+from optcontrol.fitting.result import Fit, FittedExperiment
+from optcontrol.fitting.setup import Conditions, Setup
+from optcontrol.fitting.uncertainty import Uncertainty, described
+from optcontrol.fitting.unknowns import Box, Unknowns
+from optcontrol.graph.nodes import TooLargeError
+from optcontrol.integrate.events.event import Event
+from optcontrol.integrate.posing.options import Options
+from optcontrol.integrate.posing.problem import is_symbolic
+
+if TYPE_CHECKING:
+    from optcontrol._core.types import Key
+    from optcontrol.integrate.posing.options import EventLike, Parameters
+    from optcontrol.systems.callables import System
+
+_STARTS = {"llvm": 16, "numpy": 6}
+_UNEXPLAINED = 0.05  # of the data's variation; a minimum that leaves more may be a local one
+_OWN_TO_A_SOLVE = {"t_eval", "dense", "batch_dims", "gradient", "on_failure", "progress"} | {
+    "executor", "chunks", "lanes", "sensitivities",
+}  # fmt: skip
+_PASSED_ON = [name for name in Options._fields if name not in _OWN_TO_A_SOLVE]
+
+
+def fit(
+    system: System,
+    data: Table | Sequence[Table | Experiment],
+    y0: object = None,
+    *,
+    params: Parameters | None = None,
+    observe: Mapping[Key, object] | Sequence[Key] | None = None,
+    weights: ByColumn | None = None,
+    sigma: ByColumn | None = None,
+    events: EventLike | Sequence[EventLike] | None = None,
+    t0: float | None = None,
+    time: Hashable = None,
+    starts: int | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Fit:
+    """Estimate each `Free` among the parameters and initial values from measurements.
+
+    It minimises Σ w (model − data)² within the bounds, with the Jacobian from the sensitivities.
+
+    Args:
+        system: An `ODE`, or a function `f(t, y, **params)` of numpy arrays.
+        data: A dict or a DataFrame with a column of times and one for each observed quantity, or a
+            list of those or of `Experiment`s. Times may repeat and come in any order, and NaN is a
+            gap. A column's key is an expression or a state's name. For a function it is an index
+            into the state, "y" for all of it, or a function `g(t, y, **params)`.
+        y0: As for `solve`, with `Free` for what is unknown. An `ODE`'s may hold expressions in the
+            parameters. For a function, a dict names the states, in its order.
+        params: As for `solve`, with `Free` for what is unknown, and a list for an array.
+        observe: {column: what it measures}, or a list of columns. All others are passed over.
+        weights: The w of all columns or by column: a number, one for each row, or a column's name.
+        sigma: In place of those, the known standard deviations. Then w = 1/sigma², and the
+            covariance is not scaled by the scatter of the residuals.
+        events: As for `solve`, such as doses. Their expressions may hold unknown parameters.
+        t0: The time of y0. By default 0, or the first time if that is negative.
+        time: The column of times. By default the system's time, "t", "time" or the index.
+        starts: Descend from this many points, as one ensemble. By default the guess alone, and 16
+            points (6 if eager) if a `Free` has no guess, or the guess's minimum is in doubt.
+        seed: For drawing those points.
+        **options: Those of `solve`, such as `method` and `rtol`.
+
+    Warns:
+        UserWarning: If the data cannot determine an unknown, or the search does not converge.
+
+    Raises:
+        SolverError: If the system can be solved at no point that was tried.
+
+    >>> from optcontrol import Free
+    >>> data = {"t": [1, 2, 3], "y": [0.5, 0.25, 0.125]}
+    >>> found = fit(lambda t, y, k: -k * y, data, 1.0, params={"k": Free(0, guess=1)})
+    >>> round(found.params["k"], 6)
+    0.693147
+    """
+    for name in options:
+        if name not in _PASSED_ON:
+            known = [*_PASSED_ON, "observe", "weights", "sigma", "t0", "time", "starts", "seed"]
+            raise TypeError(unknown("option", name, known))
+    if starts is not None and not (isinstance(starts, Integral) and starts >= 1):
+        raise ValueError(f"starts must be a whole number, 1 or more, not {starts!r}.")
+    is_list = isinstance(data, list | tuple)
+    listed = data if isinstance(data, list | tuple) else [data]
+    experiments = [x if isinstance(x, Experiment) else Experiment(x) for x in listed]
+    if not experiments:
+        raise ValueError("The list of experiments is empty.")
+    shared = Experiment(None, y0, params=params, events=events, t0=t0, weights=weights, sigma=sigma)
+    if observe is not None and not isinstance(observe, Mapping):
+        observe = {key: key for key in ([observe] if isinstance(observe, str) else observe)}
+    meanings = {str(key): x for key, x in (observe or {}).items()}
+
+    unknowns = Unknowns()
+    common = _marked(system, shared, unknowns, "")
+    conditions = _conditions(system, shared, common, experiments, unknowns, observe, time)
+    if not unknowns:
+        raise ValueError("There is nothing to fit. Mark the unknowns with oc.Free.")
+    setups: Sequence[Setup]
+    if is_symbolic(system):
+        from optcontrol.fitting.symbolic import symbolic_setups
+
+        setups = symbolic_setups(system, conditions, options, meanings)
+    else:
+        setups = [CallableSetup(system, x, options, meanings) for x in conditions]
+
+    reason, box = None, Box.of(unknowns)
+    with np.errstate(all="ignore"):
+        try:
+            objective = Objective(setups, box, compiled=True)
+            minimum, uncertainty = _search(objective, setups, unknowns, starts, seed)
+        except (TracingError, TooLargeError) as error:
+            if options.get("backend") == "llvm":
+                raise
+            objective, reason = Objective(setups, box, compiled=False), str(error)
+            minimum, uncertainty = _search(objective, setups, unknowns, starts, seed)
+        names = tuple(x.name for x in unknowns)
+        faults = [described(objective, minimum.point, x, names) for x in uncertainty.groups]
+    if not minimum.converged:
+        faults.append("The search stopped before it reached a minimum.")
+    if faults:
+        warnings.warn(" ".join(faults), stacklevel=2)
+    estimates = minimum.point.values, uncertainty.covariance
+    return Fit(
+        *common,
+        *estimates,
+        names,
+        minimum.point.cost,
+        uncertainty.degrees_of_freedom,
+        minimum.converged,
+        tuple(tuple(names[k] for k in group) for group in uncertainty.groups),
+        tuple(name for name, held in zip(names, minimum.at_bound, strict=True) if held),
+        " ".join(faults),
+        tuple(
+            FittedExperiment(x.conditions.y0, x.conditions.params, *estimates, x) for x in setups
+        ),
+        objective.evaluations,
+        objective.backend,
+        reason,
+        is_list,
+    )
+
+
+def _search(
+    objective: Objective, setups: Sequence[Setup], unknowns: Unknowns, starts: int | None, seed: int
+) -> tuple[Minimum, Uncertainty]:
+    """The guess keeps its minimum unless other starts find a lower one."""
+    has_sigma = setups[0].conditions.measurements.has_sigma
+    found, start = None, objective.at(objective.box.start)
+    if start.cost < np.inf:
+        minimum = descend(objective, start)
+        found = minimum, Uncertainty.of(objective, minimum, has_sigma)
+        poor = minimum.point.cost > _UNEXPLAINED * objective.variation
+        settled = minimum.converged and not (poor or found[1].groups)
+        if starts is None and settled and all(x.guess is not None for x in unknowns):
+            return found
+    starts = starts or _STARTS[objective.backend]
+    values = None if starts == 1 else best_of_starts(objective, unknowns, starts, seed)
+    if values is not None and (start := objective.at(values)).cost < np.inf:
+        minimum = descend(objective, start)
+        margin = (100 * objective.rtol * objective.size) ** 2
+        if found is None or minimum.point.cost + margin < (1 - 1e-5) * found[0].point.cost:
+            found = minimum, Uncertainty.of(objective, minimum, has_sigma)
+    if found is None:
+        raise _failure(setups, objective.box.start)
+    return found
+
+
+def _failure(setups: Sequence[Setup], guess: np.ndarray) -> SolverError:
+    """What went wrong at the guess. An error in the user's own function passes through."""
+    opening = "The fit found no point at which the model has values. At the guess"
+    for k, setup in enumerate(setups):
+        where = f", in experiment {k}" if len(setups) > 1 else ""
+        measurements = setup.conditions.measurements
+        times = np.unique(measurements.t[measurements.factors.any(1)])
+        try:
+            setup.predict(guess, times)
+        except SolverError as error:
+            return SolverError(f"{opening}{where}: {error}", error.t, None, error.status)
+    return SolverError(
+        f"{opening}, an observed quantity or its derivative is not finite at a measured time, or "
+        "a terminal event comes before one."
+    )
+
+
+def _marked(
+    system: System, experiment: Experiment, unknowns: Unknowns, suffix: str
+) -> tuple[list[object], list[Mapping[Key, object]]]:
+    """Its y0, if it has one, and its parameters, with an unknown for each `Free`."""
+    given = as_dict(experiment.params, "params").items()
+    params = {key: unknowns.marked(x, str(key), suffix) for key, x in given}
+    y0: Any = by_label(experiment.y0)
+    if y0 is None:
+        return [], [params]
+    if is_symbolic(system) and not isinstance(y0, Mapping):
+        entries = np.array(y0, object).ravel()
+        if len(entries) != len(system.states):
+            raise ValueError(f"y0 has {len(entries)} values, for the {len(system.states)} states.")
+        y0 = dict(zip(system.states, entries, strict=True))
+    if not isinstance(y0, Mapping):
+        return [unknowns.marked(y0, "y0", suffix)], [params]
+    return [{key: unknowns.marked(x, str(key), f" at t0{suffix}") for key, x in y0.items()}], [
+        params
+    ]
+
+
+def _conditions(
+    system: System,
+    shared: Experiment,
+    common: tuple[list[object], list[Mapping[Key, object]]],
+    experiments: Sequence[Experiment],
+    unknowns: Unknowns,
+    observe: Mapping[Key, object] | None,
+    time: Hashable,
+) -> list[Conditions]:
+    spreads = [shared if x.weights is None and x.sigma is None else x for x in experiments]
+    if len({x.sigma is None for x in spreads}) > 1:
+        raise ValueError("Give sigma= for every experiment, or for none.")
+    named = [
+        *(observe or ()),
+        *(
+            key
+            for x in spreads
+            for y in (x.weights, x.sigma)
+            if isinstance(y, Mapping)
+            for key in y
+        ),
+    ]
+    if named:
+        columns = dict.fromkeys(name for x in experiments for name in column_names(x.data))
+        for key in (key for key in named if str(key) not in columns):
+            raise ValueError(unknown("column", key, columns))
+    label = getattr(system, "time", None) if time is None and is_symbolic(system) else time
+    tables = [
+        Measurements.of(x.data, label, observe, own.weights, own.sigma, time is not None)
+        for x, own in zip(experiments, spreads, strict=True)
+    ]
+    found = []
+    for k, (x, table) in enumerate(zip(experiments, tables, strict=True)):
+        y0, params = _marked(system, x, unknowns, f" in experiment {k}" * (len(tables) > 1))
+        if not (y0 or common[0]):
+            raise ValueError("y0 is missing. Give it to fit, or to each oc.Experiment.")
+        t0 = shared.t0 if x.t0 is None else x.t0
+        start = _default_start(tables) if t0 is None else as_float(t0, "t0")
+        events = [*_events(shared.events), *_events(x.events)]
+        found.append(Conditions(table, common[0] + y0, common[1] + params, events, start))
+    return found
+
+
+def _events(given: Any) -> list[Event]:
+    single = callable(given) or isinstance(given, Event) or is_sympy(given)
+    return list(map(Event.of, [given] if single else given or ()))
+
+
+def _default_start(tables: Sequence[Measurements]) -> float:
+    """Times that are far from 0, such as years, leave it open where the system starts."""
+    times = np.concatenate([x.t for x in tables])
+    first, last = float(np.fmin.reduce(times)), float(np.fmax.reduce(times))
+    if first > 2 * (last - first) > 0:
+        raise ValueError(
+            f"The data run from t = {first:g} to {last:g}. Say when y0 holds: t0={first:g} for the "
+            "first measurement, or t0=0."
+        )
+    return min(first, 0.0)
