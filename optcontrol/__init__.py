@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from optcontrol.control.trajectory.optimize import optimize
     from optcontrol.control.trajectory.optimum import Optimum
     from optcontrol.control.trajectory.path import Outcome
+    from optcontrol.equilibria.steady_state import SteadyState, steady_state
     from optcontrol.fitting.experiment import Experiment
     from optcontrol.fitting.fit import fit
     from optcontrol.fitting.result import Fit, FittedExperiment
@@ -68,6 +69,7 @@ _LAZY: dict[str, tuple[str, ...]] = {
     "optcontrol.control.trajectory.path": ("Outcome",),
     "optcontrol.control.problem": ("ControlProblem",),
     "optcontrol._core.free": ("Free",),
+    "optcontrol.equilibria.steady_state": ("SteadyState", "steady_state"),
     "optcontrol.fitting.experiment": ("Experiment",),
     "optcontrol.fitting.fit": ("fit",),
     "optcontrol.fitting.result": ("Fit", "FittedExperiment"),
@@ -104,6 +106,7 @@ __all__ = [
     "Stability",
     "Stats",
     "Status",
+    "SteadyState",
     "Step",
     "Stepper",
     "StepperWithMemory",
@@ -129,6 +132,7 @@ __all__ = [
     "solve_ivp",
     "stability",
     "stability_limit",
+    "steady_state",
     "step",
     "work_precision",
 ]

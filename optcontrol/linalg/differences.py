@@ -34,7 +34,14 @@ def differenced_jacobian(
 
         return MatrixFreeJacobian(ops, product, linear_tolerance(rtol, 10 * root**2))
 
-    changes, steps = _differences(ops, function, y, ops.array(np.eye(size)))
+    return dense_differences(ops, function, y)
+
+
+def dense_differences(
+    ops: EagerOperations, function: Callable[[Any], Vector], y: Array
+) -> DenseMatrix:
+    """Of second order, with two calls for each column."""
+    changes, steps = _differences(ops, function, y, ops.array(np.eye(y.shape[-1])))
     return DenseMatrix(ops, changes / steps[..., None, :])
 
 

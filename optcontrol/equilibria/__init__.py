@@ -1,0 +1,1 @@
+"""Steady states, their conservation laws and their stability."""

@@ -1,0 +1,141 @@
+"""An autonomous field and its Jacobian, on flat states in numpy."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+from scipy import sparse
+
+from optcontrol._core.errors import TracingError
+from optcontrol.backends.llvm.function import NativeFunction
+from optcontrol.equilibria.matrices import LARGEST_DENSE, Matrix, dense, stacked
+from optcontrol.graph.nodes import TooLargeError
+from optcontrol.integrate.posing.models import CallableModel, Compiled
+from optcontrol.integrate.posing.problem import Problem
+from optcontrol.integrate.run import Run
+from optcontrol.integrate.tracing.run import Trace
+from optcontrol.linalg.differences import dense_differences
+from optcontrol.systems.layout import FLOAT64
+
+_MOST_DIFFERENCES = 3000  # states of a function that has no Jacobian
+_TIMES = 0.0, 0.618, 27.1, 3141.0  # at which such a function must give the same rates
+_DEPENDS_ON_TIME = (
+    "The field depends on the time, so it has no steady state. Give a constant in place of what "
+    "varies."
+)
+
+
+class AutonomousField(ABC):
+    accuracy = 100 * FLOAT64.epsilon
+    """That of the Jacobian, relative to its size."""
+
+    @abstractmethod
+    def rate(self, y: np.ndarray) -> np.ndarray:
+        """NaN outside the field's domain."""
+
+    @abstractmethod
+    def jacobian(self, y: np.ndarray) -> Matrix: ...
+
+    def directions(self, y: np.ndarray) -> Matrix:
+        """As rows, ways in which the field moves the state near y, exact but for rounding."""
+        return stacked([self.jacobian(y).T, self.rate(y)[None]])
+
+
+def field_of(problem: Problem) -> tuple[AutonomousField, str | None]:
+    """Compiled if it can be, and otherwise eager, with the reason."""
+    model = problem.model
+    if model.signals:
+        raise ValueError(_DEPENDS_ON_TIME)
+    if problem.options.backend == "numpy" and model.calls_python:
+        return _EagerField(problem), None
+    try:
+        compiled = _traced(problem) if model.calls_python else model.compiled()
+        assert compiled is not None
+        return _CompiledField(compiled), None
+    except (TracingError, TooLargeError) as error:
+        if problem.options.backend == "llvm":
+            raise
+        return _EagerField(problem), str(error)
+
+
+def _traced(problem: Problem) -> Compiled:
+    trace, nothing = Trace(problem), np.zeros(1)
+    trace.verify(problem, Run(nothing, problem.model.y0[None], *[nothing] * 6, (), "llvm"))  # type: ignore[call-arg,arg-type]
+    if not trace.whole:  # the search goes far afield, and would meet that path
+        raise TracingError("one of its paths raises, or cannot be traced")
+    return trace.compiled
+
+
+class _CompiledField(AutonomousField):
+    def __init__(self, compiled: Compiled) -> None:
+        equations, self._data = compiled.equations, compiled.data
+        if not equations.autonomous:
+            raise ValueError(_DEPENDS_ON_TIME)
+        entries, self._pattern = equations.jacobian
+        if _CompiledField not in equations.cache:
+            programs = equations.rate, entries
+            count = equations.states.stop
+            equations.cache[_CompiledField] = [NativeFunction(x, count, lanes=1) for x in programs]
+        self._rate, self._entries = equations.cache[_CompiledField]
+        self._constants = np.array([0.0, *compiled.parameters])
+
+    def _call(self, function: NativeFunction, y: np.ndarray) -> np.ndarray:
+        return function(np.concatenate([self._constants, y])[:, None], self._data)[:, 0]
+
+    def rate(self, y: np.ndarray) -> np.ndarray:
+        return self._call(self._rate, y)
+
+    def jacobian(self, y: np.ndarray) -> Matrix:
+        entries, size = self._call(self._entries, y), len(y)
+        if size > LARGEST_DENSE and len(entries) < size**2 / 10:
+            return sparse.csr_array((entries, self._pattern), (size, size))
+        matrix = np.zeros((size, size))
+        matrix[self._pattern] = entries
+        return matrix
+
+
+class _EagerField(AutonomousField):
+    """Its Jacobian is the user's, or from differences."""
+
+    def __init__(self, problem: Problem) -> None:
+        model = problem.model
+        self._model, (self._dynamics, _) = model, model.eager()
+        given = model.jacobian if isinstance(model, CallableModel) else None
+        self._given: Callable[..., Matrix] | None = given if callable(given) else None
+        if not self._given:
+            self.accuracy = 1e-9
+            if model.y0.size > _MOST_DIFFERENCES:
+                raise ValueError(
+                    f"A function of more than {_MOST_DIFFERENCES} states that stays eager needs a "
+                    "sparse jacobian=."
+                )
+        first, *later = (np.asarray(self._dynamics.rate(t, model.y0, ())) for t in _TIMES)
+        if not all(np.array_equal(first, x, equal_nan=True) for x in later):
+            raise ValueError(_DEPENDS_ON_TIME)
+
+    def rate(self, y: np.ndarray) -> np.ndarray:
+        try:
+            return np.asarray(self._dynamics.rate(0.0, y, ()))
+        except (ArithmeticError, ValueError):
+            return np.full(len(y), np.nan)
+
+    def jacobian(self, y: np.ndarray) -> Matrix:
+        if not self._given:
+            return dense_differences(FLOAT64, self.rate, y).entries
+        assert isinstance(self._model, CallableModel)
+        try:
+            matrix = self._given(0.0, self._model.layout.lend(y), **self._model.params)
+        except (ArithmeticError, ValueError):
+            return np.full((len(y), len(y)), np.nan)
+        matrix = sparse.csr_array(matrix) if sparse.issparse(matrix) else np.array(matrix, float)
+        if matrix.shape != (len(y), len(y)):
+            raise ValueError(f"The Jacobian has shape {matrix.shape}, for {len(y)} states.")
+        return matrix if len(y) > LARGEST_DENSE else dense(matrix)
+
+    def directions(self, y: np.ndarray) -> Matrix:
+        """Differences have too few digits, so these are values of the field."""
+        if self._given:
+            return super().directions(y)
+        return np.array([self.rate(x) for x in (y, *(y + np.diag(y)))])
