@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add
 
 import numpy as np
 from scipy import linalg, sparse
@@ -109,7 +110,7 @@ def _candidates(rows: Matrix, rng: np.random.Generator) -> np.ndarray:
     """
     size = rows.shape[1]
     blocks = range(0, rows.shape[0], size + 1)
-    square = sum(scaled(rows[k : k + size], rng.uniform(1, 2, size)) for k in blocks)
+    square = reduce(add, (scaled(rows[k : k + size], 1 + rng.random(size)) for k in blocks))
     solve, width = factored(shifted(square, 1e-14)), 2
     assert solve is not None
     while True:
