@@ -19,7 +19,7 @@ from learning_laws.laws.normal_form import solve_for_highest
 from learning_laws.laws.terms import terms
 from learning_laws.potential import V, loss_derivatives
 from learning_laws.stability.linearization import Equations
-from optcontrol.calculus import Jet, gradient
+from optcontrol.calculus import Jet, derivative, gradient
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,6 +31,9 @@ class WeightLaw:
 
     `coefficients` is (a₀, …, aₙ₋₁), and each factor may vary in time. The remainder is what is not
     linear, in the `variables` (q, …, q⁽ⁿ⁻¹⁾, V_q).
+
+    A further term β V_qq q̇ is β times the rate of V_q, and so needs no Hessian: z = q⁽ⁿ⁻¹⁾ + β V_q
+    takes the place of q⁽ⁿ⁻¹⁾ above, and of the `variables`. Then q⁽ⁿ⁻²⁾ has the rate z − β V_q.
     """
 
     coefficients: tuple[sp.Expr, ...]
@@ -39,6 +42,8 @@ class WeightLaw:
     remainder: sp.Expr
     variables: tuple[sp.Symbol, ...]
     time: sp.Symbol
+    hessian_damping: sp.Expr = sp.S.Zero
+    """β."""
 
     @classmethod
     def from_law(cls, law: Equations) -> WeightLaw:
@@ -51,19 +56,24 @@ class WeightLaw:
         (q,), jet, slope = law.coordinates, Jet(law.coordinates), sp.Dummy("g", real=True)
         equation = jet.to_symbols(law.equations[0])
         slopes = [x for x in loss_derivatives(equation) if x.variables == (jet.symbol(q),)]
-        if len(slopes) != 1 or equation.xreplace({slopes[0]: slope}).has(V):
-            raise ValueError(
-                f"The law {law} must hold the gradient of one abstract loss V(t, q), and nothing "
-                "else of V, as that is all that a model gives. Leave the action's potential as V."
-            )
+        if len(slopes) != 1:
+            raise _more_than_a_gradient(law)
         if jet.order(equation, q) == 0:
             raise ValueError(f"The law {law} has no derivative of {q}, so it moves nothing.")
         orders, highest = solve_for_highest([equation], jet)
         state = [jet.symbol(q, k) for k in range(orders[q])]
         parts, linear = terms(-highest[q], jet), [*state, *slopes, sp.S.One]
         *coefficients, gain, forcing = (sp.factor_terms(parts.get(x, sp.S.Zero)) for x in linear)
+        damping = sp.S.Zero
+        if len(state) > 1:
+            damping = parts.pop(slopes[0].diff(state[0]) * state[1], damping)
+            # The rate of the gradient may be written in full, with the loss's own change in time.
+            if parts.get(drift := slopes[0].diff(law.time)) == damping:
+                del parts[drift]
         remainder = sp.Add(*(c * term for term, c in parts.items() if term not in linear))
         remainder = remainder.xreplace({slopes[0]: slope})
+        if remainder.has(V):
+            raise _more_than_a_gradient(law)
 
         rest = dict.fromkeys(state[1:], sp.S.Zero)
         if remainder.subs(rest).has(sp.zoo, sp.nan):
@@ -76,7 +86,11 @@ class WeightLaw:
             if not (factor := factor.subs(rest)).has(*state, slope, sp.zoo, sp.nan):
                 coefficients[k] += factor
                 remainder -= factor * state[k]
-        return cls(tuple(coefficients), gain, forcing, remainder, (*state, slope), law.time)
+        if damping != 0:
+            gain -= derivative(damping, law.time) + coefficients[-1] * damping
+            remainder = remainder.xreplace({state[-1]: state[-1] - damping * slope})
+        variables = (*state, slope)
+        return cls(tuple(coefficients), gain, forcing, remainder, variables, law.time, damping)
 
     @property
     def linear(self) -> bool:
@@ -90,13 +104,13 @@ class WeightLaw:
 
     @property
     def factors(self) -> sp.Tuple:
-        """(a₀, …, aₙ₋₁, gain, forcing)."""
-        return sp.Tuple(*self.coefficients, self.gain, self.forcing)
+        """(a₀, …, aₙ₋₁, gain, forcing, β)."""
+        return sp.Tuple(*self.coefficients, self.gain, self.forcing, self.hessian_damping)
 
     @property
     def highest(self) -> sp.Expr:
         """q⁽ⁿ⁾, in the time and the `variables`."""
-        return -sp.Matrix(self.factors).dot([*self.variables, 1]) - self.remainder
+        return -sp.Matrix(self.factors[:-1]).dot([*self.variables, 1]) - self.remainder
 
     @cached_property
     def varies(self) -> bool:
@@ -115,7 +129,9 @@ class WeightLaw:
                 f"{self.time} = {t}. Start from a later t0."
             )
         matrix = np.eye(self.order, self.order + 2, k=1)
-        matrix[-1] = np.negative(factors)
+        matrix[-1] = np.negative(factors[:-1])
+        if factors[-1]:
+            matrix[-2, self.order] = -factors[-1]
         return matrix
 
     @cached_property
@@ -141,3 +157,12 @@ class WeightLaw:
     def __reduce__(self) -> tuple[Any, ...]:
         # The generated function does not pickle, and is rebuilt on demand.
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
+
+def _more_than_a_gradient(law: Equations) -> ValueError:
+    return ValueError(
+        f"The law {law} must hold the gradient of one abstract loss V(t, q), and nothing else of "
+        "V, as that is all that a model gives. Leave the action's potential as V. Only a law of "
+        "order 2 or more may add the Hessian-driven damping V_qq*q', with a factor that "
+        "depends on time alone."
+    )

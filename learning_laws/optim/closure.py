@@ -47,9 +47,12 @@ def step_with_closure(
 
     def remainder(time: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         now = float(time) if law.varies else t + dt
-        *coefficients, gain, forcing = (law.first_order(now) if law.varies else frozen)[-1]
+        system = law.first_order(now) if law.varies else frozen
+        *coefficients, gain, forcing = system[-1]
         rate, slope = torch.zeros_like(y), slope_at(y[:, 0])
         rate[:, -1] = gain * slope + forcing
+        if law.hessian_damping != 0:
+            rate[:, -2] = system[-2, order] * slope
         if not law.linear:
             rate[:, -1] -= law.remainder_at(now, y, slope)
         for k, change in enumerate(coefficients - frozen[-1, :order]):

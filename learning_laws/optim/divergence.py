@@ -10,7 +10,9 @@ import optcontrol as oc
 from learning_laws.laws.exponentials import without_overflow
 from learning_laws.laws.law import Law
 from learning_laws.laws.weight_law import WeightLaw
+from learning_laws.stability.analysis import LawStability
 from learning_laws.stability.linearization import limit_in_time
+from optcontrol.arguments import label
 
 _LATE_TIMES = (1e6, 1e4, 1e2)
 _GRID_SIZES = (4001, 5003, 6007, 7001)  # primes, so that no oscillation keeps step with them all
@@ -22,9 +24,10 @@ _TRANSIENT_STEPS, _TRANSIENT_GROWTH = 64, 100
 def forward_instability(law: Law) -> str | None:
     """Why a law runs away from the minimum of every loss, and a remedy; None if it need not.
 
-    Coefficients that vary in time are judged by their limits as t → ∞, and given the benefit of
-    the doubt where they have none, or where the pull of the loss fades away. Volumes of states grow
-    as exp(−∫ aₙ₋₁ dt) whatever the loss (Liouville), so aₙ₋₁ must not end with a mean below −c/t.
+    Coefficients that vary in time are judged by the constant or periodic ones that they tend to,
+    and given the benefit of the doubt where there are none, or where the pull of the loss fades
+    away. Volumes of states grow as exp(−∫ aₙ₋₁ dt) whatever the loss (Liouville), so where the law
+    has no period, aₙ₋₁ must not end with a mean below −c/t.
     """
     stability = law.stability()
     _, friction, *_ = coefficients = sp.Poly(stability.polynomial, stability.s).all_coeffs()
@@ -40,6 +43,13 @@ def forward_instability(law: Law) -> str | None:
             "its characteristic polynomial has a root with a positive real part at every curvature "
             "of the loss, so the weights grow exponentially"
         )
+    elif eventual.period is not None and _never_stable(eventual):
+        cause = (
+            "it has a Floquet multiplier above 1 at every curvature of the loss, as when its "
+            "friction or its gain is negative on average"
+        )
+    elif stability.period is not None and is_periodic(law):
+        return None
     elif not friction.has(stability.curvature) and _feeds_motion(friction, law.time):
         cause = "its friction ends negative on average, so motions grow without bound"
     else:
@@ -51,15 +61,55 @@ def forward_instability(law: Law) -> str | None:
     )
 
 
+def is_periodic(law: Law) -> bool:
+    """Whether Floquet's multipliers judge the law."""
+    stability = law.stability(1)
+    return stability.period is not None and stability.verdict != "undetermined"
+
+
+def periodic_steps(law: Law, stepper: oc.Stepper, t0: float, dt: float) -> str | None:
+    """Why the steps of a periodic law run away where the law itself need not; else None."""
+    return _periodic_steps(tuple(law.equations), tuple(law.coordinates), stepper, t0, dt)
+
+
+@lru_cache(maxsize=64)
+def _periodic_steps(
+    equations: tuple[sp.Expr, ...],
+    coordinates: tuple[sp.Expr, ...],
+    stepper: oc.Stepper,
+    t0: float,
+    dt: float,
+) -> str | None:
+    if _stability(stepper).multistep:
+        return None
+    law = Law(list(equations), coordinates)
+    steps = law.stability(0, stepper, dt, t0=t0)
+    if _never_stable(steps):
+        where = "on every loss"
+    elif steps.verdict == "unstable" and law.stability(0).verdict != "unstable":
+        where = "along the flat directions of a loss"
+    else:
+        return None
+    return (
+        f"steps of {label(stepper)} with dt = {dt:g} amplify motions {where}. Use a smaller dt, a "
+        "kernel that grows faster, or another method, such as 'exponential_euler'"
+    )
+
+
+def _never_stable(stability: LawStability) -> bool:
+    """Most laws are cleared by one curvature, without the search through all."""
+    return stability.verdict_at(0.01) == "unstable" and stability.max_curvature == 0
+
+
 @lru_cache(maxsize=64)
 def imex_instability(law: WeightLaw, dt: float) -> str | None:
-    """Why `imex_euler` runs away from every minimum where the law itself need not; else None.
+    """Why `imex_euler` runs away from every minimum where a law with no period need not; else None.
 
     Its step divides volumes of states by 1 + aₙ₋₁ dt + … + a₀ dtⁿ, whatever the loss. So a friction
     that swings about its mean takes less from the motion than it gives back. Volumes that grow
     more slowly than t do not count: a swing that dies out leaves such growth, of order dt.
     """
-    if law.order < 2 or not law.varies:
+    if law.order < 2 or not law.varies or law.hessian_damping != 0:
         return None
     shrinking = sp.Add(1, *(a * dt ** (law.order - k) for k, a in enumerate(law.coefficients)))
     if not _mean_is_negative(law.time * sp.log(shrinking**2) / (2 * dt) + 1, law.time):

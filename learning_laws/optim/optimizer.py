@@ -17,7 +17,13 @@ from learning_laws.laws.law import Law
 from learning_laws.laws.weight_law import WeightLaw
 from learning_laws.optim.aliasing import aliasing
 from learning_laws.optim.closure import step_with_closure
-from learning_laws.optim.divergence import forward_instability, imex_instability, step_too_long
+from learning_laws.optim.divergence import (
+    forward_instability,
+    imex_instability,
+    is_periodic,
+    periodic_steps,
+    step_too_long,
+)
 from learning_laws.optim.fused import Pull
 from learning_laws.optim.nonlinear import NonlinearStep, Write
 from learning_laws.optim.recurrence import Recurrence, transition
@@ -30,7 +36,8 @@ class LawOptimizer(BaseOptimizer):
 
         q⁽ⁿ⁾ + aₙ₋₁(t) q⁽ⁿ⁻¹⁾ + … + a₀(t) q + lr · G(t) ∂loss/∂q + c(t) = 0,
 
-    and any other acts on each weight by itself, with lr · ∂loss/∂q for V_q.
+    and any other acts on each weight by itself, with lr · ∂loss/∂q for V_q. Hessian-driven damping
+    β V_qq q̇ acts through the whole Hessian of the loss, which is never computed.
 
     For q̈ + a q̇ + G V_q = 0, `imex_euler` is `SGD(momentum=μ, lr=lr·G·dt²·μ)` with μ = 1/(1 + a·dt).
 
@@ -70,9 +77,10 @@ class LawOptimizer(BaseOptimizer):
     ) -> None:
         self.law = law
         self.stepper = stepper_for(method)
-        self._weight_law = _lower(law)
+        self._weight_law = lowered(law)
         self._names = [f"derivative_{k}" for k in range(1, self._weight_law.order)]
         self.allow_unstable = allow_unstable
+        self._periodic = not allow_unstable and self._weight_law.varies and is_periodic(law)
         if not allow_unstable:
             _refuse(law, forward_instability(law))
         self._rules: dict[float, Recurrence | NonlinearStep] = {}
@@ -100,12 +108,14 @@ class LawOptimizer(BaseOptimizer):
             raise ValueError(f"dt must be positive, not {group['dt']}.")
         if not self.allow_unstable:
             _refuse(self.law, aliasing(self._weight_law, t0, dt), "cannot be stepped")
-            if self.stepper == oc.get_stepper("imex_euler"):
+            if self._periodic:
+                _refuse(self.law, periodic_steps(self.law, self.stepper, t0, dt))
+            elif self.stepper == oc.get_stepper("imex_euler"):
                 _refuse(self.law, imex_instability(self._weight_law, dt))
         self._check_step(t0 + dt, dt)
 
     def _check_step(self, t: float, dt: float) -> None:
-        if not self.allow_unstable:
+        if not (self.allow_unstable or self._periodic):
             reason = step_too_long(self._weight_law, self.stepper, t, dt)
             _refuse(self.law, reason, "cannot be stepped")
 
@@ -131,7 +141,10 @@ class LawOptimizer(BaseOptimizer):
                 group["time"] = group["t0"]
 
     def _initial_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {name: torch.zeros_like(parameter) for name in self._names}
+        state = {name: torch.zeros_like(parameter) for name in self._names}
+        if self._weight_law.hessian_damping != 0:
+            state["started"] = torch.zeros((), dtype=torch.bool, device="cpu")
+        return state
 
     def _motion(self, parameter: torch.Tensor) -> list[torch.Tensor]:
         """The parameter and its time derivatives."""
@@ -144,13 +157,32 @@ class LawOptimizer(BaseOptimizer):
         return super()._evaluate(closure, casts)
 
     def _update(self, closure: Closure | None) -> None:
-        if self._one_gradient:
-            for write in [write for group in self.param_groups for write in self._prepare(group)]:
-                write()
-        else:
-            self._step_with(closure)
+        started: list[torch.Tensor] = []
+        try:
+            if self._weight_law.hessian_damping != 0:
+                self._start_from_rest(started)
+            if self._one_gradient:
+                for write in [x for group in self.param_groups for x in self._prepare(group)]:
+                    write()
+            else:
+                self._step_with(closure)
+        except BaseException:
+            self.reset_derivatives(started)
+            raise
         for group in self.param_groups:
             group["time"] += group["dt"]
+
+    def _start_from_rest(self, started: list[torch.Tensor]) -> None:
+        """At rest the last state q⁽ⁿ⁻¹⁾ + β V_q is β V_q. Parameters given that join `started`."""
+        for group in self.param_groups:
+            moving = (p for p in group["params"] if p.grad is not None)
+            if resting := [p for p in moving if not self._state(p)["started"]]:
+                now = group["time"] + group["dt"] * self.stepper.traits.semilinear
+                gain = -self._weight_law.first_order(now)[-2, -2] * float(group["lr"])
+                for parameter in resting:
+                    started.append(parameter)
+                    self._motion(parameter)[-1].copy_(gain * self._gradient(parameter, group))
+                    self._state(parameter)["started"].fill_(True)
 
     def _prepare(self, group: Group) -> list[Write]:
         """Raise if the group cannot step with its present gradients, or say how it does."""
@@ -210,12 +242,16 @@ class LawOptimizer(BaseOptimizer):
         return {
             "equation": str(self.law),
             "time": t,
-            "factors": self._weight_law.first_order(t)[-1].tolist(),
+            "factors": self._factors(t),
             "linear": self._weight_law.linear,
         }
 
+    def _factors(self, t: float) -> list[float]:
+        system = self._weight_law.first_order(t)
+        return [*system[-1].tolist(), *filter(None, system[:-1, -2].tolist())]
+
     def _check_record(self, record: Record) -> None:
-        saved, own = record["factors"], self._weight_law.first_order(record["time"])[-1]
+        saved, own = record["factors"], self._factors(record["time"])
         if record["linear"] and self._weight_law.linear:
             same = len(saved) == len(own) and np.allclose(saved, own, rtol=1e-12, atol=0)
         else:
@@ -232,17 +268,19 @@ class LawOptimizer(BaseOptimizer):
         return state_dict | {"param_groups": [added | x for x in state_dict["param_groups"]]}
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("law", "stepper", "allow_unstable", "_weight_law", "_names", "_one_gradient")
+        own: tuple[str, ...] = ("law", "stepper", "allow_unstable", "_weight_law", "_names")
+        own += ("_one_gradient", "_periodic")
         return super().__getstate__() | {name: getattr(self, name) for name in own} | {"_rules": {}}
 
 
-def _lower(law: Law) -> WeightLaw:
+def lowered(law: Law) -> WeightLaw:
+    """The law as each weight obeys it, if it can be trained with."""
     if not isinstance(law, Law):
         raise TypeError(f"law must be a Law, as action.law() returns, not {type(law).__name__}.")
-    lowered = WeightLaw.from_law(law)
-    if unknowns := lowered.unknowns():
+    weight_law = WeightLaw.from_law(law)
+    if unknowns := weight_law.unknowns():
         raise ValueError(f"The law has no value for {unknowns}; give one with law.subs.")
-    return lowered
+    return weight_law
 
 
 def _refuse(law: Law, reason: str | None, fault: str = "is unstable forward in time") -> None:

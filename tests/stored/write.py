@@ -9,7 +9,8 @@ script with the release that introduces it first on the path:
     PYTHONPATH=<that release's checkout> python tests/stored/write.py NAME
 
 An archive is never written again, since it stands for the files that users have. Commit 7171853
-wrote all but `law-optimizer-2`, `case-study-2`, `case-study-3` and `run-2-checkpoint-2`.
+wrote all but `law-optimizer-2`, `law-optimizer-2-hessian-damping`, `case-study-2`, `case-study-3`
+and `run-2-checkpoint-2`.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -106,9 +108,9 @@ def continue_hamiltonian_learner():
     return {"predictions": predictions, "risk": learner.risk, "weights": weights(learner.model)}
 
 
-def law_optimizer(model):
+def law_optimizer(model, **damping):
     groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "dt": 0.2}]
-    return ll.LawOptimizer(groups, ll.damped_action(mass=1, friction=2).law(), dt=0.3)
+    return ll.LawOptimizer(groups, ll.damped_action(mass=1, friction=2, **damping).law(), dt=0.3)
 
 
 def train(model, optimizer):
@@ -119,16 +121,16 @@ def train(model, optimizer):
         optimizer.step()
 
 
-def write_law_optimizer():
+def write_law_optimizer(**damping):
     model = network()
-    optimizer = law_optimizer(model)
+    optimizer = law_optimizer(model, **damping)
     train(model, optimizer)
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "training.pt")
 
 
-def continue_law_optimizer():
+def continue_law_optimizer(**damping):
     model, saved = network(), torch.load("training.pt")
-    optimizer = law_optimizer(model)
+    optimizer = law_optimizer(model, **damping)
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
     train(model, optimizer)
@@ -233,6 +235,11 @@ FORMATS = {
     "hamiltonian-learner-1": (write_hamiltonian_learner, continue_hamiltonian_learner, 1e-9),
     "law-optimizer-1": (write_law_optimizer, continue_law_optimizer, 1e-9),
     "law-optimizer-2": (write_law_optimizer, continue_law_optimizer, 1e-9),
+    "law-optimizer-2-hessian-damping": (
+        partial(write_law_optimizer, hessian_damping=0.1),
+        partial(continue_law_optimizer, hessian_damping=0.1),
+        1e-9,
+    ),
     "case-study-1": (write_case_study, continue_case_study, 1e-3),
     "case-study-2": (write_case_study, continue_case_study, 1e-3),
     "case-study-3": (write_recommended_study, continue_recommended_study, 1e-3),
