@@ -12,7 +12,11 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = {"optcontrol", "learning_laws", "optical_flow"}
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 # The only places that may import an extra.
-EXTRAS = {"optcontrol/testing/": "testing", "optical_flow/paper/experiment/workers.py": "dask"}
+EXTRAS = {
+    "optcontrol/testing/": "testing",
+    "learning_laws/testing/": "testing",
+    "optical_flow/paper/experiment/workers.py": "dask",
+}
 INDIRECT = {"imagecodecs"}  # tifffile decodes compressed pages with it
 
 

@@ -3,7 +3,7 @@
 This package needs hypothesis: `pip install optcontrol[testing]`.
 """
 
-from optcontrol.testing.check import check_stepper
+from optcontrol.testing.check import check_stepper, simplest
 from optcontrol.testing.properties import (
     assert_a_stable,
     assert_backends_agree,
@@ -18,6 +18,7 @@ from optcontrol.testing.properties import (
 )
 from optcontrol.testing.strategies import (
     StableLinearSystem,
+    choice,
     hamiltonians,
     odes,
     stable_linear_systems,
@@ -37,8 +38,10 @@ __all__ = [
     "assert_order",
     "assert_symplectic",
     "check_stepper",
+    "choice",
     "hamiltonians",
     "odes",
+    "simplest",
     "stable_linear_systems",
     "tableaus",
 ]

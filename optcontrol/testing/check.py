@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import sympy as sp
 from hypothesis import Phase, Verbosity, find, settings
@@ -33,6 +33,7 @@ from optcontrol.testing.strategies import (
 )
 
 Case = ODE | StableLinearSystem
+Example = TypeVar("Example")
 
 
 class _Claim(NamedTuple):
@@ -129,6 +130,17 @@ def _counter_example(
         return cases if fails(*cases) else None
     if claim.generic is not None and not fails(claim.generic):
         return None
+    found = simplest(claim.systems, fails, examples, seed) or claim.generic
+    return None if found is None else (found,)
+
+
+def simplest(
+    cases: st.SearchStrategy[Example], fails: Callable[[Example], bool], examples: int, seed: int
+) -> Example | None:
+    """Draw some cases, and shrink the first that fails; None if none does.
+
+    The outcome depends only on the arguments, and nothing is written to disk.
+    """
     options = settings(
         settings.get_profile("default"),
         max_examples=examples,
@@ -140,11 +152,11 @@ def _counter_example(
     # Hypothesis refuses to search inside a @given test, such as one over `tableaus()`, unless the
     # search has a thread of its own.
     with ThreadPoolExecutor(1) as thread:
-        search = thread.submit(find, claim.systems, fails, settings=options, random=Random(seed))
+        search = thread.submit(find, cases, fails, settings=options, random=Random(seed))
         try:
-            return (search.result(),)
+            return search.result()
         except NoSuchExample:
-            return None if claim.generic is None else (claim.generic,)
+            return None
 
 
 def _report(stepper: Stepper, claim: _Claim, cases: tuple[Case, ...], error: Exception) -> str:

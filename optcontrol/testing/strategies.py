@@ -28,8 +28,8 @@ _SCALES = (1.0, 2.0, 0.5, 0.125)
 Option = TypeVar("Option")
 
 
-def _choice(draw: st.DrawFn, options: Sequence[Option]) -> Option:
-    """One of the options. It shrinks toward the first."""
+def choice(draw: st.DrawFn, options: Sequence[Option]) -> Option:
+    """Draw one of the options, inside `st.composite`. It shrinks toward the first."""
     while len(options) > 1:
         half = (len(options) + 1) // 2
         options = options[half:] if draw(st.booleans()) else options[:half]
@@ -37,19 +37,19 @@ def _choice(draw: st.DrawFn, options: Sequence[Option]) -> Option:
 
 
 def _combination(draw: st.DrawFn, terms: Sequence[sp.Expr]) -> sp.Expr:
-    return sp.Add(*(_choice(draw, _WEIGHTS) * term for term in terms))
+    return sp.Add(*(choice(draw, _WEIGHTS) * term for term in terms))
 
 
 def _matrix(draw: st.DrawFn, mask: np.ndarray, options: Sequence[float]) -> np.ndarray:
     matrix = np.zeros(mask.shape)
-    matrix[mask] = [_choice(draw, options) for _ in range(mask.sum())]
+    matrix[mask] = [choice(draw, options) for _ in range(mask.sum())]
     return matrix
 
 
 def _size(draw: st.DrawFn, name: str, largest: int) -> int:
     if largest < 1:
         raise ValueError(f"{name} must be at least 1, not {largest}.")
-    return _choice(draw, range(1, largest + 1))
+    return choice(draw, range(1, largest + 1))
 
 
 @st.composite
@@ -122,8 +122,8 @@ def tableaus(draw: st.DrawFn, max_stages: int = 4, explicit: bool | None = None)
     """
     stages = _size(draw, "max_stages", max_stages)
     bands = {None: (-1, 0, stages), True: (-1,), False: (0, stages)}[explicit]
-    a = _matrix(draw, np.tri(stages, k=_choice(draw, bands), dtype=bool), (0.0, 1.0, 0.5, 0.25))
+    a = _matrix(draw, np.tri(stages, k=choice(draw, bands), dtype=bool), (0.0, 1.0, 0.5, 0.25))
     if explicit is False and not np.triu(a).any():
         a[-1, -1] = 1.0
-    b = np.array([_choice(draw, (1.0, 2.0, 0.5, 3.0)) for _ in range(stages)])
+    b = np.array([choice(draw, (1.0, 2.0, 0.5, 3.0)) for _ in range(stages)])
     return Tableau.of(a / np.maximum(a.sum(1, keepdims=True), 1), b / b.sum())
