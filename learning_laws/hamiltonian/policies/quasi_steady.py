@@ -1,14 +1,13 @@
 """The costate at rest, which gives the gradient of the loss at the model's equilibrium."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-import optcontrol as oc
 from learning_laws.hamiltonian.checks import require_positive
 from learning_laws.hamiltonian.model.stepping import Parts, adjoint, advance, apply
 from learning_laws.hamiltonian.model.transition import Memory, Transition
+from learning_laws.hamiltonian.policies.adjoint_system import solve_adjoint
 
 
 @dataclass(frozen=True)
@@ -40,15 +39,10 @@ class QuasiSteady:
             if not transition.dynamics.declares_linear:
                 raise ValueError("QuasiSteady(linear_only=True) needs a model that has `linear`.")
             return backward_from_rest(transition, self.horizon), memory
-
-        def reversed_rate(t: Any, costate: Parts) -> Parts:
-            return transition.hamiltonian_gradient(costate)
-
-        zero = tuple(map(torch.zeros_like, transition.loss_gradient))
-        costate = oc.step(
-            reversed_rate, 0.0, zero, self.horizon, method="backward_euler", check=False
-        )
-        return costate, memory
+        forcing = transition.loss_gradient
+        if transition.loss is None or not any(part.numel() for part in forcing):
+            return forcing, memory
+        return solve_adjoint(transition.rate, transition.start, 1 / self.horizon, forcing), memory
 
 
 def backward_from_rest(transition: Transition, duration: float) -> Parts:
