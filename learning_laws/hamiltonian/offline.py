@@ -5,16 +5,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from learning_laws.hamiltonian.learner import HamiltonianLearner
-from learning_laws.hamiltonian.model.dynamics import as_parts
+from learning_laws.hamiltonian.model.dynamics import Sample
 from learning_laws.hamiltonian.model.trees import snapshot
 
 _MOST_CONTROLS = 5_000_000  # the descent keeps some seventy float64 copies of them
+_DEFAULTS: list[Any] = [None, None, 1.0]  # of z, the target and dt
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,7 @@ def regret(
     if not 0 <= mass < math.inf:
         raise ValueError(f"mass must be zero or positive, and finite, not {mass}.")
     learner.check()
-    initial = (learner.controlled.vector(), *as_parts(learner.state))
+    state = learner.dynamics.as_parts(learner.state)
     # A copy would not do: a loss that refers to the model would go on reading the original.
     with _restored(learner):
         seen, path = _run(learner, samples)
@@ -69,11 +70,20 @@ def regret(
         if mass:
             lengths = controls.new_tensor([sample.dt for sample in seen])
             controls = (controls - torch.stack(path)) / lengths[:, None]
-        problem = RecordedProblem((learner, mass), None, initial, times, inputs=seen)
+        problem = RecordedProblem(
+            learner.dynamics,
+            None,
+            path[0],
+            times,
+            mass,
+            learner.controlled.parameters,
+            state,
+            inputs=seen,
+        )
         best = problem.optimize(
             controls, rtol=rtol, max_iterations=max_iterations, on_failure="status"
         )
-    weights = best.states[0][:-1]
+    weights = torch.as_tensor(best.states)[:-1]
     return Regret(best.initial_cost / times[-1], best.cost / times[-1], best.converged, weights)
 
 
@@ -91,26 +101,20 @@ def _restored(learner: HamiltonianLearner) -> Iterator[None]:
             buffer.copy_(value)
 
 
-class _Sample(NamedTuple):
-    z: Any
-    target: Any = None
-    dt: float = 1.0
-
-
-def _run(learner: HamiltonianLearner, samples: Iterable[Any]) -> tuple[list[_Sample], list[Tensor]]:
+def _run(learner: HamiltonianLearner, samples: Iterable[Any]) -> tuple[list[Sample], list[Tensor]]:
     """Each sample as the model saw it, and the weights that it met."""
     seen, path = [], []
     for given in samples:
         if not (isinstance(given, tuple | list) and 1 <= len(given) <= 3):
             raise TypeError("Each sample must be a tuple (z, target) or (z, target, dt).")
-        z, target, dt = _Sample(*given)
+        z, target, dt = [*given, *_DEFAULTS[len(given) :]]
         path.append(learner.controlled.vector())
         if len(path) * len(path[0]) > _MOST_CONTROLS:
             raise ValueError(
                 f"regret takes up to {_MOST_CONTROLS:,} weights times samples, which is "
                 f"{len(path) - 1:,} samples for this model."
             )
-        seen.append(snapshot(_Sample(learner.step(z, target, dt).input, target, float(dt))))
+        seen.append(snapshot(Sample(learner.step(z, target, dt).input, target, float(dt))))
     if not seen:
         raise ValueError("regret needs at least one sample.")
     return seen, path

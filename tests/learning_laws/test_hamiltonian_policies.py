@@ -96,6 +96,48 @@ def test_quasi_steady_transposes_the_linear_part(kind, linear_only):
     torch.testing.assert_close(probe.gradient, expected, rtol=1e-5, atol=0)
 
 
+class Unbatchable(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, slope: torch.from_numpy(slope.numpy().copy()))
+
+
+@pytest.mark.parametrize(
+    ("shape", "bias", "mix"),
+    [
+        ((12, 16), 8.0, lambda h: h),  # saturated forget gates, and rows that do not interact
+        ((2, 6, 16), 8.0, lambda h: h + h.flip(0) / 4),  # they are along the second axis alone
+        ((12, 16), 0.0, lambda h: h - 1e-3 * h.mean(0)),
+        ((12, 16), 8.0, Unbatchable.apply),
+        ((1, 300), 0.0, lambda h: h),  # GMRES converges
+        ((1, 300), 8.0, lambda h: h),  # it does not
+    ],
+)
+def test_the_quasi_steady_costate_of_an_lstm_is_at_rest(shape, bias, mix):
+    class Mixing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = nn.LSTMCell(2, shape[-1]).double()
+            self.cell.bias_hh.data.view(4, -1)[1] = bias * torch.rand(shape[-1])
+
+        def forward(self, y, z):
+            goal = self.cell(z, (mix(y[0]).flatten(0, -2), y[1].flatten(0, -2)))
+            return tuple(x.view(shape) - part for x, part in zip(goal, y, strict=True))
+
+    torch.manual_seed(0)
+    model, state = Mixing(), tuple(torch.randn(2, *shape, dtype=torch.float64))
+    z, slope = torch.randn(math.prod(shape[:-1]), 2).double(), torch.randn(shape).double()
+    start = tuple(part.clone().requires_grad_() for part in state)
+    rate = copy.deepcopy(model)(start, z)
+    learner = HamiltonianLearner(
+        model, lambda y: (slope * y[0]).sum(), state, costate=QuasiSteady()
+    )
+    p = learner.step(z).costate
+    rest = [
+        1e-6 * x - pulled for x, pulled in zip(p, torch.autograd.grad(rate, start, p), strict=True)
+    ]
+    torch.testing.assert_close(rest, [slope, 0 * slope], rtol=0, atol=1e-7)
+
+
 def test_a_loss_on_the_rate_cancels_at_an_equilibrium():
     """ẏ is zero at equilibrium whatever the weights, so a term linear in it has no gradient."""
     model, probe, z = Recurrent(3), Probe(), torch.ones(2, dtype=torch.float64)

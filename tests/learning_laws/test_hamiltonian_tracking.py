@@ -226,6 +226,20 @@ def test_regret_charges_both_sides_for_the_weights_velocity():
     assert result.weights.flatten().tolist() == pytest.approx(best, abs=1e-4)
 
 
+def test_regret_reaches_a_loss_that_holds_the_parameter_itself():
+    """Each weight is free, so every loss but the first can be zero."""
+    model = Integrator()
+    weight, memory = model.u, model.u.data_ptr()
+    learner = ll.HamiltonianLearner(
+        model, lambda y, target: (weight * weight - target) ** 2, torch.zeros(1, dtype=DOUBLE)
+    )
+    weight.data.fill_(1.0)
+    targets = 1 + np.arange(40) % 3
+    result = ll.regret(learner, [(None, float(target)) for target in targets], mass=0)
+    assert result.weights.flatten().tolist() == pytest.approx(np.sqrt(targets), abs=1e-4)
+    assert (weight.item(), weight.data_ptr()) == (1, memory)
+
+
 def test_regret_on_a_recurrent_network_says_when_it_has_not_converged():
     torch.manual_seed(0)
     model = ll.from_cell(nn.LSTMCell(1, 3), nn.Linear(3, 1))
