@@ -103,7 +103,9 @@ def solve(
         sensitivities: The parameters, and the states for their initial values, that
             `sol.sensitivity` is to differentiate by. For a callable, the names of parameters,
             indices into the state, or "y0" for all of it.
-        gradient: "checkpoint" recomputes steps on the way back instead of storing them.
+        gradient: How tensors get their derivatives. "forward" compiles sensitivities, for few
+            parameters, and "adjoint" a backward solve, for many. "auto" picks the cheaper. On
+            torch, "checkpoint" recomputes steps on the way back instead of storing them.
         on_failure: "status" marks failed rows in `sol.status` instead of raising.
         progress: Show a progress bar.
         threads, lanes: The threads and SIMD lanes of a compiled batch; by default all there are,

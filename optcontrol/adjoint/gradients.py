@@ -2,69 +2,173 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeGuard
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from optcontrol._core.autograd import in_reverse_mode
+from optcontrol._core.errors import TracingError
 from optcontrol._core.types import Span
 from optcontrol.adjoint.checkpoints import run_checkpointed
+from optcontrol.adjoint.compiled.costs import Work, adjoint_is_cheaper
+from optcontrol.adjoint.compiled.inputs import Inputs, moving_arrays, needs_gradient, on_host
 from optcontrol.adjoint.failed_rows import without_failed_rows
 from optcontrol.adjoint.following import run_on_torch
-from optcontrol.adjoint.moving_times import MovingTimes
+from optcontrol.adjoint.moving_times import Functions, MovingTimes
 from optcontrol.adjoint.sensitivities import MOST_EQUATIONS, run_with_sensitivities
 from optcontrol.integrate.dispatch import choose_backend, run_on, why_eager
 from optcontrol.integrate.eager import EagerDriver
+from optcontrol.integrate.output.dense import DenseOutput
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
 
-
-def _needs_gradient(x: object) -> TypeGuard[Tensor]:
-    return isinstance(x, torch.Tensor) and x.requires_grad
+_TYPICAL_STEPS = 100.0  # of a row, as far as can be told before it is solved
 
 
-def run_with_gradients(problem: Problem, t_span: Span, show: Show) -> Run:
-    t0, t1 = (end if _needs_gradient(end) else None for end in t_span)
-    t_eval = problem.options.t_eval if _needs_gradient(problem.options.t_eval) else None
-    if t0 is None and t1 is None and t_eval is None and not problem.plan.events:
-        return _run(problem, show)
+def run_with_gradients(problem: Problem, t_span: Span, show: Show, traced: bool) -> Run:
+    """The model's Python functions, if it has any, are `traced` or else run on tensors."""
+    given = *t_span, problem.options.t_eval
+    times = _Times(*(x if needs_gradient(x) else None for x in given))
+    by_state = needs_gradient(problem.model.y0) or times.t0 is not None
+    if not traced:
+        return _run_untraced(problem, times, by_state, show)
+    try:
+        return _run_compiled(problem, Inputs.of(problem), times, by_state, show)
+    except TracingError as error:
+        if problem.model.on_numpy or problem.options.backend == "llvm":
+            raise TracingError(
+                "A function of numpy arrays has gradients only if it can be compiled, and this one "
+                f"cannot: {error}. Or write it in torch, and give y0 as a tensor."
+            ) from None
+        return _run_on_torch(problem, times, show)._replace(eager_reason=str(error))
 
-    def drive(problem: Problem) -> Run:
-        times = MovingTimes(problem)
-        if t0 is not None:
-            problem = problem._replace(model=replace(problem.model, y0=times.start(t0)))  # type: ignore[type-var]
+
+class _Times:
+    """The ends of the span and the output times, where they need a gradient."""
+
+    def __init__(self, t0: Tensor | None, t1: Tensor | None, t_eval: Tensor | None) -> None:
+        self.t0, self.t1, self.t_eval = t0, t1, t_eval
+
+    def move(self, problem: Problem) -> bool:
+        """Whether any time does. That of an event moves with whatever it depends on."""
+        return bool(problem.plan.events) or any(x is not None for x in vars(self).values())
+
+    def run(
+        self,
+        solve: Callable[[Problem], Run],
+        functions: Callable[[], Functions],
+        problem: Problem,
+    ) -> Run:
+        if not self.move(problem):
+            return solve(problem)
+        times, t1, t_eval = MovingTimes(problem, functions()), self.t1, self.t_eval
+        if self.t0 is not None:
+            problem = problem._replace(model=replace(problem.model, y0=times.start(self.t0)))  # type: ignore[type-var]
         with np.errstate(all="ignore"):
-            run, dense = _run(problem, show), problem.plan.dense
+            run, dense = solve(problem), problem.plan.dense
             if run.slid and not dense and (t1 is not None or t_eval is not None or run.events):
-                run = _run(problem._replace(plan=problem.plan._replace(dense=True)), show)
+                run = solve(problem._replace(plan=problem.plan._replace(dense=True)))
             run = times.finish(run, t1, t_eval)
             return run if dense else run._replace(pieces=None)
 
-    return without_failed_rows(problem, drive)
+    def run_on_tensors(self, solve: Callable[[Problem], Run], problem: Problem) -> Run:
+        """With the model's own functions, which evaluate every row on torch."""
+        return without_failed_rows(problem, lambda x: self.run(solve, x.model.eager, x))
 
 
-def _run(problem: Problem, show: Show) -> Run:
+def _run_untraced(problem: Problem, times: _Times, by_state: bool, show: Show) -> Run:
     model, backend, options = problem.model, choose_backend(problem), problem.options
+    if not isinstance(model, SymbolicModel):
+        return _run_on_torch(problem, times, show)
+    arrays = moving_arrays(model.values)
+    if not (model.calls_python or arrays or by_state):
+        plain = partial(run_on, backend, show=show)
+        return times.run_on_tensors(plain, problem) if times.move(problem) else plain(problem)
+    if backend == "numpy":
+        raise ValueError("backend='numpy' cannot give gradients; use 'llvm' or 'torch'.")
+    asked = options.gradient in ("adjoint", "forward") and options.backend == "auto"
     reason = None
-    if isinstance(model, SymbolicModel):
-        parameters = [x for x in model.equations.parameters if _needs_gradient(model.values[x])]
-        if not model.calls_python and not parameters and not model.y0.requires_grad:
-            return run_on(backend, problem, show)
-        if backend == "numpy":
-            raise ValueError("backend='numpy' cannot give gradients; use 'llvm' or 'torch'.")
-        size = model.y0.shape[-1]
-        equations = size * (len(parameters) + size * model.y0.requires_grad)
-        compiles = backend == "llvm" and (options.backend == "llvm" or equations <= MOST_EQUATIONS)
-        if compiles and not (reason := why_eager(backend, problem)):
-            return run_with_sensitivities(problem, parameters, show)
+    if (backend == "llvm" or asked) and not (reason := why_eager("llvm", problem)):
+        size, count = model.y0.shape[-1], sum(len(x.symbols) for x in arrays)
+        few = size * (count + size * by_state) <= MOST_EQUATIONS
+        tensors = model.y0, *(x.values for x in arrays)
+        adjoint = _may_choose_adjoint(problem) and all(map(in_reverse_mode, tensors))
+        if asked or few or adjoint or options.backend == "llvm":
+            return _run_compiled(problem, Inputs.of(problem), times, by_state, show)
+    return _run_on_torch(problem, times, show)._replace(eager_reason=reason)
 
+
+def _may_choose_adjoint(problem: Problem) -> bool:
+    """Fixed steps are a map, whose exact derivative the adjoint of the equations is not."""
+    return problem.options.gradient == "auto" and problem.plan.adaptive
+
+
+def _run_on_torch(problem: Problem, times: _Times, show: Show) -> Run:
     def drive(driver: EagerDriver) -> Run:
-        checkpointed = options.gradient == "checkpoint"
-        run = run_checkpointed(driver, show) if checkpointed else driver.run(show)
-        return run._replace(eager_reason=reason) if reason else run
+        bounded = problem.options.gradient in ("checkpoint", "adjoint")
+        recording = problem.model.layout.ops.recording
+        return run_checkpointed(driver, show) if bounded and recording else driver.run(show)
 
-    return without_failed_rows(problem, partial(run_on_torch, drive))
+    return times.run_on_tensors(partial(run_on_torch, drive), problem)
+
+
+def _run_compiled(
+    problem: Problem, inputs: Inputs, times: _Times, by_state: bool, show: Show
+) -> Run:
+    """By the adjoint or by forward sensitivities, as asked or as is cheaper."""
+    from optcontrol.adjoint.compiled.autograd import with_adjoint
+    from optcontrol.adjoint.compiled.backward import run_taped
+    from optcontrol.adjoint.compiled.functions import native_functions
+
+    equations, count = inputs.compiled.equations, len(inputs.columns)
+    rows, outputs = problem.model.layout.rows, problem.times
+
+    def takes_adjoint(steps: float, stiff: bool = False) -> bool:
+        if not (count or by_state):
+            return False
+        if not _may_choose_adjoint(problem):
+            return problem.options.gradient == "adjoint"
+        if equations.size * (count + equations.size * by_state) > MOST_EQUATIONS:
+            return True
+        reported = (
+            steps if problem.plan.keep_steps else rows * len([0] if outputs is None else outputs)
+        )
+        return adjoint_is_cheaper(equations, count, by_state, Work(steps, reported, stiff))
+
+    def solve(problem: Problem) -> Run:
+        if likely:
+            host = on_host(problem)
+            run = run_taped(host, inputs.compiled, show)
+            if takes_adjoint(run.steps.sum(), any(x.implicit for x in run.tape)):
+                inputs.verify(problem, run)
+                again = None if inputs.trace else partial(_backpropagated, problem, inputs.columns)
+                return with_adjoint(problem, host, inputs, run, again)
+        return run_with_sensitivities(problem, inputs, show)
+
+    likely = takes_adjoint(rows * _TYPICAL_STEPS)
+    if likely or inputs.trace:
+        return times.run(solve, partial(native_functions, problem.model.layout, inputs), problem)
+    if not times.move(problem):
+        return solve(problem)
+    return times.run_on_tensors(lambda x: run_with_sensitivities(x, Inputs.of(x), show), problem)
+
+
+def _backpropagated(
+    problem: Problem, columns: tuple[int, ...], y0: Tensor, values: Tensor
+) -> tuple[Run, DenseOutput]:
+    """A symbolic problem on torch, with this start and these values of some of its parameters."""
+    model = problem.model
+    assert isinstance(model, SymbolicModel)
+    symbols, batch = model.equations.parameters, model.layout.batch if len(values) > 1 else ()
+    new = {symbols[k]: x.reshape(batch) for k, x in zip(columns, values.unbind(1), strict=True)}
+    problem = problem._replace(
+        model=replace(model, y0=y0, values={**model.values, **new}),
+        plan=problem.plan._replace(dense=True),
+    )
+    run = without_failed_rows(problem, partial(run_on_torch, lambda driver: driver.run(None)))
+    start = y0.reshape(run.y.shape), problem.settings.t0
+    return run, DenseOutput.of(model.layout, run.pieces, *start, np.asarray(run.t), jumps=False)

@@ -17,12 +17,17 @@ from torch import Tensor
 from optcontrol._core.arrays import to_host
 from optcontrol._core.autograd import require_reverse_mode
 from optcontrol._core.types import Array, Floats
+from optcontrol.integrate.events.event import EventFunction
 from optcontrol.integrate.output.dense import DenseOutput
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.integrate.state import EVENT, FINISHED
 from optcontrol.nonsmooth.functions import GraphFunction
 from optcontrol.nonsmooth.modes import jumps_of
+from optcontrol.systems.dynamics import Dynamics
+
+Functions = tuple[Dynamics, list[EventFunction]]
+"""The field and the events, on tensors."""
 
 
 class _Occurrences(NamedTuple):
@@ -38,9 +43,9 @@ class _Occurrences(NamedTuple):
 class MovingTimes:
     """Times are tensors or arrays (rows,), and states are (rows, n)."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, functions: Functions | None = None) -> None:
         self._problem, self._layout = problem, problem.model.layout
-        self._dynamics, self._events = problem.model.eager()
+        self._dynamics, self._events = functions or problem.model.eager()
         self._path: DenseOutput | None = None
 
     def _arguments(

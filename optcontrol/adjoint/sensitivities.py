@@ -2,36 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import sympy as sp
 import torch
 from torch import Tensor
 
+from optcontrol.adjoint.compiled.inputs import Inputs, needs_gradient
 from optcontrol.integrate.posing.problem import Problem
-from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.run import Run, Show
 from optcontrol.sensitivities.forward import parameter_magnitudes, run_widened, widened
 
 MOST_EQUATIONS = 2000
-"""With more sensitivities than this, backpropagation is cheaper than compiling them."""
+"""With more sensitivities than this, compiling them costs more than any other route."""
 
 
-def run_with_sensitivities(problem: Problem, parameters: Sequence[sp.Symbol], show: Show) -> Run:
-    model = problem.model
-    assert isinstance(model, SymbolicModel)
-    layout, size, by_state = model.layout, model.y0.shape[-1], model.y0.requires_grad
+def run_with_sensitivities(problem: Problem, given: Inputs, show: Show) -> Run:
+    model, compiled = problem.model, given.compiled
+    layout, size, by_state = model.layout, model.y0.shape[-1], needs_gradient(model.y0)
     y0 = model.y0.reshape(-1, size)
-    values = [model.column(symbol).reshape(-1, 1).expand(len(y0), 1) for symbol in parameters]
-    inputs = torch.cat([y0, *values] if by_state else values, -1)
+    values = layout.ops.array(given.values).expand(len(y0), -1)
+    inputs = torch.cat([y0, values], -1) if by_state else values
     count = inputs.shape[-1]
 
-    compiled, place = model.compiled(), {x: k for k, x in enumerate(model.equations.parameters)}
-    columns = (None,) * (size * by_state) + tuple(map(place.__getitem__, parameters))
+    columns = (None,) * (size * by_state) + given.columns
     wide = widened(problem, np.eye(count, size) * by_state, parameter_magnitudes(compiled, columns))
     run = run_widened(wide, compiled, columns, show)
+    given.verify(problem, run._replace(y=run.y[:, :size]))
 
     def attach(states: np.ndarray, rows: np.ndarray) -> Tensor:
         parts = layout.ops.array(states).reshape(*states.shape[:-1], 1 + count, size)

@@ -320,7 +320,7 @@ OPERATIONS: dict[str, Operation] = {
     # What passes and front ends need
     "finite_or_zero": Operation(lambda r, x: [1], "finite_or_zero", singular=(0,)),
     "gate": Operation(lambda r, mask, x: [0, 1], "gate"),
-    "read": Operation(),  # the data at a position
+    "read": Operation(),  # the data at a position, or at the sum of several
     # (x, position, count): which interval between the data there holds x
     "search": Operation(cell=_between_knots),
     # x; a fault that is not 0 marks the data

@@ -38,6 +38,7 @@ from optcontrol.integrate.stepsize.controller import (
 from optcontrol.integrate.stepsize.quiet import QuietWatch
 from optcontrol.integrate.stepsize.stiffness import stiffness_watch
 from optcontrol.integrate.stepsize.tolerance import ScaledTolerance
+from optcontrol.integrate.tape import Tape
 from optcontrol.integrate.timeline import Segment, Timeline
 from optcontrol.nonsmooth.crossings import Crossing, Crossings, Switches
 from optcontrol.nonsmooth.functions import GraphFunction
@@ -71,11 +72,14 @@ class Loop:
         y0: Vector,
         resets: Sequence[ResetFunction | None] = (),
         switches: Switches | None = None,
+        tape: Tape | None = None,
     ) -> None:
         """`switches` are those of a field that is not a graph."""
         self.ops = ops = dynamics.ops
         self.conditions, self.stepper, self.plan = events, stepper, plan
-        self.settings, self.ports = settings, ports
+        if tape:
+            ports = tape.placing(ports)
+        self.settings, self.ports, self.tape = settings, ports, tape
         t0, t1, traits = settings.t0, settings.t1, stepper.traits
         self.timeline = Timeline(ops, plan, settings, ports.segments)
         direction = self.timeline.direction
@@ -92,10 +96,12 @@ class Loop:
             switches = switches or own
             rates = own.rates if own else GraphFunction(dynamics, dynamics.equations.own_rates)
         self.f = Field(switches.dynamics if switches else dynamics, self.context, traits.semilinear)
-        self.crossings = Crossings(self.f, switches, traits.order) if switches else None
+        if tape:
+            tape.f = self.f
+        self.crossings = Crossings(self.f, switches, traits.order, tape) if switches else None
         self.guard = rates and Guard(self.f, rates, t0, t1)
         self.timeline.open |= bool(self.guard and self.guard.has_poles)
-        self.resets = Resets(self.f, events, resets, self.crossings)
+        self.resets = Resets(self.f, events, resets, self.crossings, tape)
         self.events = EventSearch(self.f, events, plan.events, self.resets, ports.events, t0)
         watches_graph = self.events and any(isinstance(g, GraphFunction) for g in events)
         self._needs_hull = bool(watches_graph or switches or (self.guard and plan.adaptive))
@@ -119,6 +125,8 @@ class Loop:
         segment, t, y = self.timeline[progress.segment], progress.t, progress.y
         self.timeline.enter(self.context, segment, 0.0)
         untouched, over = running & (progress.evaluations == 0), t == self.settings.t1
+        if self.tape:
+            self.tape.start(untouched, t, y)
         self.recorder.record_point(untouched, t, y)
         output = self.recorder.record_state(running, progress.output, t, y)
         started = self._at_given_times(untouched & ops.invert(over), segment, progress)
@@ -248,7 +256,7 @@ class Loop:
         ops, progress, aim = self.ops, carry.progress, path.t_new
         if self.stiffness:
             progress = self.stiffness.after_step(progress, aim, path.step)
-        if self.plan.dense:
+        if self.plan.dense or self.tape:
             path = path.with_polynomial()
         crossed: Mask = False
         if crossing:
@@ -256,6 +264,8 @@ class Loop:
             path = path._replace(
                 t_new=crossing.t, y_new=crossing.y, last=ops.minimum(crossing.share, 1.0)
             )
+        if self.tape:
+            self.tape.step(path, progress.evaluations, progress.segment)
         end = self.resets.outcome(path.t_new, path.y_new, progress.occurrences)
         if self.events:
             end = self.events(path, progress, self.timeline.last_terms(progress))

@@ -30,7 +30,7 @@ class Stage(NamedTuple):
         stepper, plan = self.stepper, self.plan
         if plan.may_double:
             stepper = StepDoubling(stepper)
-        if plan.dense or any(not kind.timed for kind in plan.events):
+        if plan.dense or plan.taped or any(not kind.timed for kind in plan.events):
             stepper = Interpolating(stepper)
         return Controlled(stepper, self.controller) if self.controller else stepper
 

@@ -12,6 +12,8 @@ from optcontrol._core.types import Array
 
 Show = Callable[[np.ndarray], None] | None
 """Takes the time that each row has reached."""
+Derivatives = Callable[[np.ndarray, np.ndarray], Any]
+"""From times (k, 1) and the states there (k, rows, n), zeros with the derivatives of those."""
 
 
 class Records(NamedTuple):
@@ -43,6 +45,15 @@ class Records(NamedTuple):
         return Records(self.rows[order], self.scalars[order], self.vectors[order])
 
 
+class Stretch(NamedTuple):
+    """A part of a tape."""
+
+    records: Callable[[], np.ndarray]
+    """(records, width), as they were kept, or from the steps taken again."""
+    method: str
+    implicit: bool
+
+
 class Run(NamedTuple):
     """What a driver returns. Times and counts are numpy arrays (rows,)."""
 
@@ -71,6 +82,10 @@ class Run(NamedTuple):
     """Some row stuck to a surface, where its slope is not the field's."""
     sensitivities: np.ndarray | None = None
     """(outputs, rows, variables, n)"""
+    tape: Sequence[Stretch] = ()
+    """If the plan is `taped`. Each row's records are in the order of integration."""
+    derivatives: Derivatives | None = None
+    """Those of the dense output, if the `pieces` do not carry them."""
 
     @classmethod
     def join(cls, runs: Sequence[Run], xp: ModuleType) -> Run:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
 from optcontrol.linalg.zeros import NO_ROOT, Scan
-from optcontrol.nonsmooth.saltation import Function, tangents_of
+from optcontrol.nonsmooth.saltation import Function, Tangents, tangents_of
 from optcontrol.steppers.field import Field
 from optcontrol.steppers.path import Hull, Path
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
@@ -84,9 +84,9 @@ class Crossing(NamedTuple):
 
 
 class Crossings:
-    def __init__(self, f: Field, switches: Switches, order: int) -> None:
+    def __init__(self, f: Field, switches: Switches, order: int, tape: Tangents | None) -> None:
         self._f, self.switches, self._order = f, switches, order
-        self._tangents, switches.f = tangents_of(switches.dynamics), f
+        self._tangents, switches.f = tape or tangents_of(switches.dynamics), f
 
     def use(self, modes: Modes) -> Modes:
         self.switches.modes[:] = modes

@@ -39,6 +39,7 @@ class _Modal(NamedTuple):
     """The new modes, from a mark on each switch that has been crossed."""
     ranks: Node
     may_stick: bool
+    has_jumps: bool
 
 
 def _modal(given: Equations, slides: bool, unknown: frozenset[int]) -> _Modal | None:
@@ -79,6 +80,7 @@ def _modal(given: Equations, slides: bool, unknown: frozenset[int]) -> _Modal | 
         _changed(switches, others, shares, slices(arguments, equations.states.stop))[: 1 + slides],
         constants(jumps * np.arange(1.0, count + 1)),
         any(not x.kink and x.argument in moving for x in switches),
+        bool(jumps.any()),
     )
 
 
@@ -123,6 +125,7 @@ class GraphSwitches(Switches):
     def __init__(self, given: GraphDynamics, modal: _Modal) -> None:
         self.dynamics = frozen = replace(given, equations=modal.equations, modes=[])
         self.modes, self.may_stick = frozen.modes, modal.may_stick
+        self.has_jumps = modal.has_jumps
         bind = partial(GraphFunction, frozen)
         self.rates, self.arguments, self._distances, self._margins = map(bind, modal[1:5])
         self._ranks, self._changed = bind((modal.ranks,)), list(map(bind, modal.changed))

@@ -62,6 +62,8 @@ class Equations:
     columns: tuple[int | None, ...] = ()
     """The system's own states are followed by a tangent for each of these: the index of the
     parameter that it is the derivative by, or None for a change in the initial state."""
+    quadratures: int = 0
+    """How many of the last states are integrals, which no rate reads."""
     cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
     """What others derive from these equations, such as kernels."""
 
@@ -94,7 +96,7 @@ class Equations:
         """Equations with the same digest compile to the same code, in any process."""
         given = self.given_jacobian and (*(x.tobytes() for x in self.jacobian[1]), self.jacobian[0])
         formula = self.formula and (self.formula.declared,)
-        counts = self.parameters, self.signal_terms, self.columns, self.traced
+        counts = self.parameters, self.signal_terms, self.columns, self.traced, self.quadratures
         events = self.events and (Program(self.events), [*map(Program, self.resets)])
         return repr((self.rate, events, counts, given, formula))
 

@@ -6,6 +6,7 @@ Each array is described by two integers in a directory: its address, and a count
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from llvmlite import ir
 
@@ -96,3 +97,31 @@ class Log(Buffer):
                 self._store(count * width + k, value, lane)
             self._store_vectors(count * width + 1 + len(scalars), vectors, lane)
             self._emitter.builder.store((count + 1).ir, self._count_at)
+
+
+class PaddedLog(Log):
+    """Records of several shapes, each filled up with zeros to the length of the longest."""
+
+    def __init__(self, emitter: Emitter, directory: ir.Value, entry: int, row: Index) -> None:
+        super().__init__(emitter, directory, entry, row)
+        self._width = ir.GlobalVariable(emitter.module, INTEGER, f"width{entry}")
+        self._width.global_constant, self._width.linkage = True, "internal"
+
+    def write(
+        self, mask: Mask | bool, scalars: Sequence[Number], vectors: Sequence[Vector]
+    ) -> None:
+        emitter, used = self._emitter, 1 + len(scalars) + sum(vector.size for vector in vectors)
+        self.shape = max(self.shape[0], used - 1), 0
+        self._width.initializer = INTEGER(1 + self.shape[0])
+        width = Index(emitter, emitter.builder.load(self._width, typ=INTEGER))
+        for lane in self._lanes(mask):
+            start, offset = self.count * width, 1 + len(scalars)
+            numbers: list[Number | Index] = [self._row + lane, *scalars]
+            for k, value in enumerate(numbers):
+                self._store(start + k, value, lane)
+            for size, run in groupby(vectors, lambda vector: vector.size):
+                self._store_vectors(start + offset, alike := list(run), lane)
+                offset += size * len(alike)
+            for rest in emitter.loop(used, width):
+                self._store(start + rest, 0.0, lane)
+            emitter.builder.store((self.count + 1).ir, self._count_at)

@@ -14,10 +14,14 @@ def _index(emitter: Emitter, number: ir.Value) -> Index:
     return Index(emitter, emitter.builder.fptosi(number, INTEGER))
 
 
-def _read(emitter: Emitter, data: ir.Value, position: Scalar) -> Scalar:
+def _read(emitter: Emitter, data: ir.Value, *positions: Scalar) -> Scalar:
+    """The number at their sum. Each is made an integer by itself, so reads can share that work."""
+
     def one(lane: int) -> ir.Value:
-        index = _index(emitter, emitter.lane(position.ir, lane))
-        return emitter.builder.load(emitter.offset(data, index), typ=DOUBLE)
+        address = data
+        for position in positions:
+            address = emitter.offset(address, _index(emitter, emitter.lane(position.ir, lane)))
+        return emitter.builder.load(address, typ=DOUBLE)
 
     return emitter.gather(one)
 

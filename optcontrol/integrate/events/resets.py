@@ -47,10 +47,11 @@ class Resets:
         conditions: Sequence[EventFunction],
         functions: Sequence[ResetFunction | None],
         crossings: Crossings | None,
+        tape: Tangents | None,
     ) -> None:
         self._f, self._conditions, self._crossings = f, conditions, crossings
         self._functions = {k: function for k, function in enumerate(functions) if function}
-        self._tangents = tangents_of(f.dynamics) if self._functions else None
+        self._tangents = (tape or tangents_of(f.dynamics)) if self._functions else None
 
     def __bool__(self) -> bool:
         return bool(self._functions)

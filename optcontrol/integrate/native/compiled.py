@@ -7,18 +7,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from operator import itemgetter
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from optcontrol._core.cores import available_cores
 from optcontrol.backends.llvm.host import address_of, register_width
 from optcontrol.integrate.method_choice import methods_used, sliding_if_needed, stages
+from optcontrol.integrate.native.checkpoints import Checkpoints
 from optcontrol.integrate.native.kernel import (
     FIRST_PARAMETER,
     FRESH,
     LOGS,
     PROGRESS,
+    TAPE,
     Kernel,
     kernel_for,
 )
@@ -45,7 +47,7 @@ _CALL_SECONDS = 0.02  # kernel calls grow until they last this long; Ctrl-C acts
 _THREAD_SECONDS = 5e-4  # less work than this does not repay starting threads
 _BLOCKS_PER_THREAD = 4
 _LARGEST_BLOCK = 2**14  # components of state, which bounds the memory beyond the output
-_ENTRY = {name: 2 * k for k, name in enumerate(Ports._fields)}
+_ENTRY = {name: 2 * k for k, name in enumerate((*Ports._fields, TAPE))}
 _Directory = ctypes.c_int64 * (2 * len(_ENTRY))
 _SUMMARY = slice(PROGRESS.t, PROGRESS.factorizations + 1)
 _MAX_STEPS = 1 + SCALARS + Settings._fields.index("max_steps")
@@ -99,6 +101,7 @@ class _Job:
 
     grid: np.ndarray | None = None
     cancelled = False
+    checkpoints: Checkpoints | None = None
     _directory: Sequence[int] = ()
 
     def __init__(self, problem: Problem, compiled: Compiled, rows: int, lanes: int) -> None:
@@ -111,6 +114,8 @@ class _Job:
             *problem.settings[:-2],
             *compiled.parameters,
         ]
+        if problem.plan.taped:
+            self.checkpoints = Checkpoints()
         if problem.segments or problem.plan.has_times:
             self._enter_tables()
 
@@ -145,7 +150,11 @@ class _Job:
             kernel = kernel_for(self.compiled.equations, stage, self.lanes)
             state = self._start(kernel, first, last) if state is None else _hand_over(state, kernel)
             self.names.append(stage.name)
-            self._advance(kernel, state, first, supervise)
+            advance = partial(self._advance, kernel, first)
+            if self.checkpoints:
+                self.checkpoints.record(advance, state, stage, supervise)
+            else:
+                advance(state, supervise)
             if not (stage.plan.watch_stiffness and HAND_OVER in state[PROGRESS.status].tolist()):
                 break
         assert state is not None
@@ -158,7 +167,10 @@ class _Job:
         for name, parts in self.logs.items():
             logs[LOGS.index(name)] = Records.join(parts, np)
         names = methods_used(self.problem, self.names)
-        return Run(t, y, *counts, names, "llvm", self.grid, *logs)  # type: ignore[call-arg,arg-type]
+        run = Run(t, y, *counts, names, "llvm", self.grid, *logs)  # type: ignore[call-arg,arg-type]
+        if self.checkpoints:  # what replays them holds this job, which must not hold them
+            run, self.checkpoints = run._replace(tape=self.checkpoints.stretches), None
+        return run
 
     def _start(self, kernel: Kernel, first: int, last: int) -> np.ndarray:
         """The state of a block. Lanes past the last row copy it, and count as finished."""
@@ -173,7 +185,8 @@ class _Job:
             for slot, x in enumerate(self._scalars):
                 by_slot[slot] = x if type(x) is float else x[first:last]
             by_slot[kernel.states] = y0[first:last].T
-        by_slot.T[..., start + size : start + 2 * size] = settings.atol
+        atol = settings.atol[first:last] if getattr(settings.atol, "ndim", 0) > 1 else settings.atol  # type: ignore[index]
+        by_slot.T[..., start + size : start + 2 * size] = atol
         if settings.rtols is not None:
             by_slot.T[..., start + 2 * size : start + 3 * size] = settings.rtols
         if count % self.lanes:
@@ -181,28 +194,45 @@ class _Job:
             state[PROGRESS.status, count:] = FINISHED
         return state
 
-    def _advance(self, kernel: Kernel, state: np.ndarray, first: int, supervise: Supervise) -> None:
-        """Call the kernel until the block is done. It sees the block as part of all the rows."""
+    def _advance(
+        self,
+        kernel: Kernel,
+        first: int,
+        state: np.ndarray,
+        supervise: Supervise,
+        tape_bytes: float | None = None,
+        replays: bool = False,
+    ) -> tuple[np.ndarray | None, bool]:
+        """Call the kernel until the block is done, or it has written so many bytes of tape.
+
+        Return that tape, and whether it is done. It sees the block as part of all the rows.
+        """
         directory, stride = _Directory(*self._directory), state.shape[1]
-        logs = [_Log(name, kernel, directory) for name in kernel.logs] if kernel.logs else ()
+        logs = [_Log(name, kernel, directory) for name in kernel.logs] if kernel.logs else []
         aligned = 0
         if kernel.workspace_size:
             workspace = np.zeros(kernel.workspace_size + 8)
             aligned = -(-address_of(workspace) // 64) * 64
         origin, data = address_of(state) - 8 * first, address_of(self.compiled.data)
         row, last, budget = first, first + stride, kernel.budget
-        while row < last and not self.cancelled:
+        tape = logs[-1] if tape_bytes else None
+        while row < last and (replays or not self.cancelled):
             started = perf_counter()
             row = kernel.run(origin, directory, aligned, data, stride, row, last, budget)
             seconds = perf_counter() - started
-            if seconds < _CALL_SECONDS and budget < 2**24:
+            if seconds < _CALL_SECONDS and budget < 2**24 and not tape:  # a replay pauses alike
                 budget *= 4
+            full = tape is not None and tape.bytes >= cast(float, tape_bytes)
             for log in logs:
-                log.make_room(row < last)
+                log.make_room(row < last and not full)
             if supervise:
                 supervise(first, state, seconds)
-        for log in logs:
-            self.logs.setdefault(log.name, []).append(log.records())
+            if full:
+                break
+        for log in () if replays else logs:
+            if log is not tape:
+                self.logs.setdefault(log.name, []).append(log.records())
+        return tape.array if tape else None, row >= last or (self.cancelled and not replays)
 
 
 class _Blocks:
@@ -273,11 +303,16 @@ class _Log:
         self.name, self._directory, self._entry = name, directory, _ENTRY[name]
         self._scalars, self._vectors, self._room = kernel.logs[name]
         self._size, self._count = kernel.size, 0
-        self._array = np.empty((self._room, 1 + self._scalars + self._vectors * self._size))
-        directory[self._entry] = address_of(self._array)
+        self.array = np.empty((self._room, 1 + self._scalars + self._vectors * self._size))
+        directory[self._entry] = address_of(self.array)
+
+    @property
+    def bytes(self) -> int:
+        """Of all that has been written, the last call included."""
+        return int(self._count + self._directory[self._entry + 1]) * self.array.strides[0]
 
     def make_room(self, for_more: bool) -> None:
-        array = self._array
+        array = self.array
         self._count += self._directory[self._entry + 1]
         if not for_more:
             array.resize((self._count, array.shape[1]), refcheck=False)
@@ -288,6 +323,6 @@ class _Log:
         self._directory[self._entry : self._entry + 2] = free, 0
 
     def records(self) -> Records:
-        array, split = self._array[: self._count], 1 + self._scalars
+        array, split = self.array[: self._count], 1 + self._scalars
         vectors = array[:, split:].reshape(self._count, self._vectors, self._size)
         return Records(array[:, 0].astype(int), array[:, 1:split], vectors)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from typing import Any, cast
 
 from llvmlite import ir
 
@@ -26,10 +26,12 @@ from optcontrol.integrate.state import (
     Progress,
     Settings,
 )
+from optcontrol.integrate.tape import Tape
 from optcontrol.linalg.zeros import MOST_ZEROS
 from optcontrol.nonsmooth.functions import GraphFunction, GraphScalar
 from optcontrol.systems.dynamics import GraphDynamics
 from optcontrol.systems.equations import Equations
+from optcontrol.systems.quadratures import QuadratureDynamics
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 4)
 _LOG_CHUNK = 4096  # numbers in a log before the kernel pauses to have it grown
@@ -43,6 +45,8 @@ FRESH = 0
 PROGRESS: Any = Progress(*range(1, 1 + SCALARS))
 FIRST_PARAMETER = 1 + SCALARS + Settings._fields.index("atol")
 LOGS = ("steps", "events", "pieces")
+TAPE = "tape"
+"""One more log, which follows the `Ports` in the directory."""
 
 
 def kernel_for(equations: Equations, stage: Stage, lanes: int) -> Kernel:
@@ -73,7 +77,7 @@ class Kernel:
         )
         facts = self._code.facts
         self.first_memory, self.slots, self.workspace_size = facts["sizes"]
-        self.logs = {name: facts[name] for name in LOGS if name in facts}
+        self.logs = {name: facts[name] for name in (*LOGS, TAPE) if name in facts}
         """For each log in use: the scalars and the vectors of a record, and the room it needs."""
         self.run = _SIGNATURE(self._code.address("kernel"))
         self.budget = max(1, min(1000, _FIRST_WORK // (self.workspace_size + 1)))
@@ -82,6 +86,8 @@ class Kernel:
 
 class _Writer:
     """Runs the loop once on the LLVM back end."""
+
+    _tape: Any = None
 
     def __init__(self, equations: Equations, stage: Stage, lanes: int) -> None:
         self.lanes, self.size = lanes, equations.size
@@ -116,6 +122,8 @@ class _Writer:
         row, budget = Counter(emitter, first), Counter(emitter, steps)
         with emitter.repeat(lambda: row.get() < last):
             slots = Array(emitter, emitter.offset(state, row.get()), stride)
+            if self._plan.taped:
+                self._tape = buffers.PaddedLog(emitter, directory, len(Ports._fields), row.get())
             status = self._trace_rows(
                 emitter, slots, self._ports(emitter, directory, row.get()), budget
             )
@@ -154,10 +162,14 @@ class _Writer:
             has_long_loops = emitter.has_long_loops  # this one copy does not repay the optimiser
             parameters[0].in_memory()  # here, once, and not at each call of the field
             emitter.has_long_loops = has_long_loops
-        dynamics = GraphDynamics(LLVMOperations(emitter, self._data), equations, parameters)
+        kind = QuadratureDynamics if equations.quadratures else GraphDynamics
+        dynamics = kind(LLVMOperations(emitter, self._data), equations, parameters)
         events = [GraphScalar(dynamics, (node,)) for node in equations.events]
         resets = [GraphFunction(dynamics, nodes) if nodes else None for nodes in equations.resets]
-        loop = Loop(dynamics, events, self._stepper, self._plan, settings, ports, y, resets)
+        tape = self._tape and Tape(dynamics, self._tape)
+        loop = Loop(
+            dynamics, events, self._stepper, self._plan, settings, ports, y, resets, tape=tape
+        )
 
         places = [*PROGRESS[:SCALARS], self.first_state, *size_slots]
 
@@ -173,6 +185,7 @@ class _Writer:
             slots[FRESH] = 0.0
         chunk = max(1, _LOG_CHUNK // (size + 2))
         logs: dict[str, buffers.Log] = {name: getattr(ports, name) for name in self._logs_in_use()}
+        logs |= {TAPE: self._tape} if tape else {}
 
         def may_go_on() -> Mask:
             budget.set(budget.get() - 1)
@@ -183,7 +196,10 @@ class _Writer:
 
         carry = loop.advance(saved.load(), may_go_on)
         saved.store(carry)
-        most = {"events": MOST_ZEROS * len(events), "steps": 2 + len(events)}
+        zeros = sum(2 if kind.timed else MOST_ZEROS for kind in self._plan.events)
+        jumps = 2 * cast(GraphDynamics, loop.f.dynamics).equations.modes
+        jumps += zeros * any(equations.resets)
+        most = {"events": zeros, "steps": 2 + len(events), TAPE: 2 + jumps}
         for name, log in logs.items():
             self.logs[name] = [*log.shape, chunk + self.lanes * most.get(name, 1)]
         return carry.progress.status

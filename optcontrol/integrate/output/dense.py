@@ -11,7 +11,7 @@ import numpy as np
 from optcontrol._core.arrays import is_tensor, rounding_slack, to_host
 from optcontrol._core.types import Array, ArrayLike, Floats
 from optcontrol.integrate.posing.schedule import extent
-from optcontrol.integrate.run import Records
+from optcontrol.integrate.run import Derivatives, Records
 from optcontrol.systems.layout import Layout
 
 
@@ -24,6 +24,7 @@ class DenseOutput:
     t_final: np.ndarray
     jumps: bool = False
     """Resets make the state jump, and at such a time it is the earlier one."""
+    derivatives: Derivatives | None = None
 
     @classmethod
     def of(
@@ -34,12 +35,17 @@ class DenseOutput:
         t0: Floats,
         t_final: np.ndarray,
         jumps: bool,
+        derivatives: Derivatives | None = None,
     ) -> DenseOutput:
         """A constant first piece serves the rows that took no step."""
         rows, t0 = np.arange(layout.rows), np.broadcast_to(t0, t_final.shape)
+        y0 = y0.detach() if derivatives else y0  # type: ignore[union-attr]
         start = Records(rows, np.column_stack([t0, np.ones(len(t0))]), y0.reshape(len(rows), 1, -1))
         joined = Records.join([start, pieces] if pieces else [start], layout.ops.xp)
-        return cls(layout, joined.sorted_by_row(), t0, t_final, jumps)
+        return cls(layout, joined.sorted_by_row(), t0, t_final, jumps, derivatives)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"derivatives": None}
 
     def __call__(self, times: ArrayLike) -> Any:
         """States with shape (*times.shape, *y0.shape), NaN outside a row's own span."""
@@ -59,7 +65,15 @@ class DenseOutput:
             ..., None
         ]
         y = self._polynomial(index, fraction) + ops.array(np.where(inside, 0, np.nan))[..., None]
+        if self.derivatives:
+            y = y + self.derivatives(host.reshape(-1, 1).copy(), to_host(y))
         return layout.unpack(y, host.shape + layout.batch)
+
+    def of_rows(self, rows: np.ndarray, t: np.ndarray) -> Array:
+        """The flat states of these rows at these times, which broadcast. The ends are continued."""
+        index = self._piece(t, rows)
+        start, length = np.moveaxis(self.pieces.scalars[index], -1, 0)
+        return self._polynomial(index, self.layout.ops.array(((t - start) / length)[..., None]))
 
     def slopes(self, t: np.ndarray) -> Array:
         """The rate of change of each flat row, at that row's own time."""
@@ -95,12 +109,12 @@ class DenseOutput:
             y = y * fraction + vectors[index, power]
         return y
 
-    def _piece(self, s: np.ndarray) -> np.ndarray:
+    def _piece(self, s: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """For every time and row at once, bisect for the last piece that starts by that time."""
-        rows, starts = np.arange(self.layout.rows), self.pieces.scalars[:, 0]
-        direction = np.sign(self.t_final - self.t0)
+        rows = np.arange(self.layout.rows) if rows is None else rows
+        starts, direction = self.pieces.scalars[:, 0], np.sign(self.t_final - self.t0)[rows]
         low, high = (
-            np.tile(np.searchsorted(self.pieces.rows, rows, side), (len(s), 1))
+            np.searchsorted(self.pieces.rows, rows, side) + np.zeros(s.shape, int)
             for side in ("left", "right")
         )
         while (high - low > 1).any():

@@ -151,7 +151,8 @@ def assemble(problem: Problem, run: Run, t_span: Span) -> Solution:
     if problem.plan.dense:
         y0 = model.y0.reshape(run.y.shape)
         jumps = any(kind.resets for kind in problem.plan.events)
-        dense = DenseOutput.of(layout, run.pieces, y0, problem.settings.t0, to_host(run.t), jumps)
+        ends = problem.settings.t0, to_host(run.t)
+        dense = DenseOutput.of(layout, run.pieces, y0, *ends, jumps, run.derivatives)
     return Solution(
         t,
         layout.unpack(y, (len(t), *batch)),

@@ -18,6 +18,7 @@ from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.events.event import Event, Reset
 from optcontrol.integrate.posing.keys import Block, Keys
 from optcontrol.integrate.posing.options import Parameters
+from optcontrol.integrate.posing.tensor_values import Columns, TensorValues, samples
 from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols
 from optcontrol.systems.layout import FLOAT64, operations_for
 from optcontrol.systems.ode import ODE, as_written, plain_symbol
@@ -69,7 +70,7 @@ def require_values(equations: SymbolicEquations, values: Mapping[sp.Symbol, Boun
 
 def bind_parameters(
     system: ODE, params: Mapping[Key, Any], events: Sequence[Event]
-) -> tuple[SymbolicEquations, dict[sp.Symbol, Bound]]:
+) -> tuple[SymbolicEquations, Mapping[sp.Symbol, Bound]]:
     """The equations with these events and kinds of parameter, and the values by plain symbol."""
     if not (params or events):
         return system.equations, {}
@@ -91,7 +92,7 @@ def bind_parameters(
     else:
         laws = (law for value in params.values() for law in _laws(system, value))
         values = _values(system, params, _parameter_keys(system, (*others, *laws)))
-        if any(issubclass(kind, _VARYING) for kind in set(map(type, values.values()))):
+        if any(issubclass(kind, _VARYING) for kind in set(map(type, samples(values)))):
             varying = tuple((x, _form(v)) for x, v in values.items() if isinstance(v, _VARYING))
     if not (varying or others):
         return system.equations, values
@@ -141,14 +142,21 @@ def _is_mixed(value: object) -> TypeGuard[list[object] | tuple[object, ...]]:
     )
 
 
-def _values(system: ODE, params: Parameters, keys: Keys) -> dict[sp.Symbol, Bound]:
+def _values(system: ODE, params: Parameters, keys: Keys) -> Mapping[sp.Symbol, Bound]:
     """An entry that is given alone overrides its array's."""
     wholes: dict[sp.Symbol, Bound] = {}
     values: dict[sp.Symbol, Bound] = {}
+    arrays: list[Columns] = []
+    tensors: dict[sp.Symbol, Any] = {}
     for key, value in params.items():
         found = keys[key]
         if not isinstance(found, Block):
-            values[found] = value if type(value) is float else _parameter_value(system, key, value)
+            if type(value) is float:
+                values[found] = value
+            elif is_tensor(value) and not value.is_complex():
+                tensors[found] = value
+            else:
+                values[found] = _parameter_value(system, key, value)
         elif isinstance(value, Feedback) and _is_symbolic(value):
             wholes.update((x, Feedback(system.in_symbols(v))) for x, v in found.pairs(value.policy))
         elif _is_mixed(value):
@@ -158,8 +166,12 @@ def _values(system: ODE, params: Parameters, keys: Keys) -> dict[sp.Symbol, Boun
         else:
             columns = found.select(as_array(_parameter_value(system, key, _vector(value, found))))
             if isinstance(columns, np.ndarray):
-                columns = columns.astype(float, copy=False)
-            wholes.update(zip(found.symbols, _unstacked(columns), strict=True))
+                entries = _unstacked(columns.astype(float, copy=False))
+                wholes.update(zip(found.symbols, entries, strict=True))
+            else:
+                arrays.append(Columns(found.symbols, columns))
+    if arrays or tensors:
+        return TensorValues.of(arrays, tensors, wholes, values)
     return wholes | values if wholes else values
 
 
@@ -279,7 +291,7 @@ def _from_dict(
 ) -> Array:
     """States by symbol, name or array. Velocities may stand in for the momenta."""
     keys, states = state_keys(system), system.equations.states
-    tensors = _tensors([*values.values(), t0])
+    tensors = _tensors([*samples(values), t0])
     if not tensors and tuple(y0) == states and _NUMBERS.issuperset(map(type, y0.values())):
         return np.array([*y0.values()], float)
     wholes: dict[sp.Symbol, Array | float] = {}

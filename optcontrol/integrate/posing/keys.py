@@ -44,7 +44,8 @@ class Block(NamedTuple):
             return values.reshape(1)[[0] * len(self.places)]
         for own in (self.shape, vector_shape(self.shape)):
             if shape[-len(own) :] == own:
-                return values.reshape(*shape[: -len(own)], size)[..., self.places]
+                flat = values.reshape(*shape[: -len(own)], size)
+                return flat if self.places == [*range(size)] else flat[..., self.places]
         inferred = isinstance(self.key, sp.IndexedBase) and self.key.shape is None
         raise ValueError(
             f"{self.key} has shape {self.shape}, but its value has shape {shape}. A batch goes in "

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from optcontrol._core.arrays import as_array, to_host
+from optcontrol._core.arrays import as_array, is_tensor, to_host
 from optcontrol._core.errors import TracingError
 from optcontrol._core.types import Array, Key, State
 from optcontrol.backends.eager import EagerOperations
@@ -28,7 +28,7 @@ from optcontrol.systems.callable_dynamics import (
 from optcontrol.systems.callables import CallableHamiltonian, Semilinear, System
 from optcontrol.systems.dynamics import Dynamics
 from optcontrol.systems.equations import Equations
-from optcontrol.systems.layout import FLOAT64, Layout
+from optcontrol.systems.layout import FLOAT64, Layout, operations_for
 from optcontrol.systems.linear import DeclaredPart
 from optcontrol.systems.signals import Feedback, Signal
 
@@ -78,6 +78,8 @@ class Model(ABC):
     events: Sequence[Event]
     signals: Sequence[Signal]
     """All of them. The span must lie in their records, and their knots are breakpoints."""
+    on_numpy = False
+    """Its functions take numpy arrays, though its results are tensors."""
 
     @property
     def tabulated_signals(self) -> Sequence[Signal]:
@@ -216,7 +218,13 @@ class CallableModel(Model):
         if isinstance(system, CallableHamiltonian) and layout.ops.xp is np:
             raise TypeError("A callable Hamiltonian needs torch's autograd: give y0 as tensors.")
         signals = [value for value in params.values() if isinstance(value, Signal)]
-        return cls(system, layout, layout.pack(y0, "y0"), params, events, signals, jacobian)
+        model = cls(system, layout, layout.pack(y0, "y0"), params, events, signals, jacobian)
+        if layout.ops.xp is np and any(is_tensor(x) and x.requires_grad for x in params.values()):
+            import torch
+
+            model.y0, model.on_numpy = torch.from_numpy(model.y0), True
+            model.layout = replace(layout, ops=operations_for([model.y0]))
+        return model
 
     def suspicion(self) -> str:
         if self.y0.shape[-1] <= DENSE_LIMIT or callable(self.jacobian):

@@ -36,7 +36,7 @@ GivenJacobian: TypeAlias = "Callable[..., ArrayLike | sparray] | str"
 _CHOICES = {
     "backend": ("auto", "llvm", "numpy", "torch"),
     "on_failure": ("raise", "status"),
-    "gradient": ("auto", "checkpoint"),
+    "gradient": ("auto", "adjoint", "forward", "checkpoint"),
 }
 _ELSEWHERE = {"args": "params", "jac": "jacobian", "dense_output": "dense", "step_size": "dt"}
 

@@ -39,6 +39,7 @@ from optcontrol.integrate.posing.models import (
 )
 from optcontrol.integrate.posing.options import InitialState, Parameters
 from optcontrol.integrate.posing.schedule import Segments
+from optcontrol.integrate.posing.tensor_values import TensorValues, samples
 from optcontrol.nonsmooth.functions import GraphFunction, GraphScalar
 from optcontrol.nonsmooth.times import pulse_times, switching_times
 from optcontrol.systems.dynamics import Dynamics, GraphDynamics
@@ -77,13 +78,12 @@ class SymbolicModel(Model):
         if any(not x.refusal for x in system.impulses):
             params = {**params, DIRECTION: np.sign(to_host(times[1]) - to_host(times[0]))}
         equations, values = bind_parameters(system, params, events)
-        numbers = {float}.issuperset(map(type, values.values()))
-        signals = [] if numbers else [x for x in values.values() if isinstance(x, Signal)]
+        kinds = samples(values)
+        numbers = {float}.issuperset(map(type, kinds))
+        signals = [] if numbers else [x for x in kinds if isinstance(x, Signal)]
         require_values(equations, values)
         y0 = initial_state(system, y0, values, times[0])
-        arrays = [
-            x for x in (times if numbers else (*values.values(), *times)) if hasattr(x, "shape")
-        ]
+        arrays = [x for x in (times if numbers else (*kinds, *times)) if hasattr(x, "shape")]
         batch, precise = tuple(y0.shape[:-1]), [y0]
         if arrays or signals:
             shapes = [x.shape for x in arrays] + [x.values.shape[1:] for x in signals]
@@ -110,13 +110,15 @@ class SymbolicModel(Model):
             len(self.events) > len(self.equations.events) or any(python_resets(self.events))
         ):
             return True
-        return Feedback in map(type, self.values.values()) and bool(
+        return Feedback in map(type, samples(self.values)) and bool(
             self.python_functions().feedback
         )
 
     def compiled(self) -> Compiled:
         """A parameter that a Python function sets is 0."""
         equations, given = self.equations, self.values
+        if isinstance(given, TensorValues):
+            return replace(self, values=given.on_host()).compiled()
         values = list(map(given.__getitem__, equations.parameters))
         if not {float}.issuperset(map(type, values)):
             values = [

@@ -1,0 +1,92 @@
+"""Parameters that are tensors, kept in whole arrays: autograd's work goes by the operation."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from functools import cached_property
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import sympy as sp
+
+from optcontrol._core.arrays import to_host
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Values = dict[sp.Symbol, Any]
+
+
+class Columns(NamedTuple):
+    symbols: Sequence[sp.Symbol]
+    values: Tensor
+    """(*batch, symbols)"""
+
+    def without(self, symbols: Set[sp.Symbol]) -> Columns:
+        if symbols.isdisjoint(self.symbols):
+            return self
+        kept = [k for k, x in enumerate(self.symbols) if x not in symbols]
+        return Columns([self.symbols[k] for k in kept], self.values[..., kept])
+
+
+class TensorValues(Mapping[sp.Symbol, Any]):
+    """Values by symbol. The `arrays` are split into their entries only when one is asked for."""
+
+    def __init__(self, arrays: Sequence[Columns], others: Values) -> None:
+        self.arrays, self.others = arrays, others
+
+    @classmethod
+    def of(
+        cls, arrays: list[Columns], tensors: Values, entries: Values, others: Values
+    ) -> TensorValues:
+        """The `tensors` and the `others` were given alone, and override those of any array.
+
+        Single tensors of one kind are stacked. `entries` are from arrays that are not tensors.
+        """
+        import torch
+
+        if alone := tensors.keys() | others.keys():
+            arrays = [x for array in arrays if (x := array.without(alone)).symbols]
+            entries = {x: value for x, value in entries.items() if x not in alone}
+        alike: dict[object, list[sp.Symbol]] = {}
+        for symbol, x in tensors.items():
+            alike.setdefault((x.shape, x.dtype, x.device, x.requires_grad), []).append(symbol)
+        stacked = (Columns(x, torch.stack([tensors[k] for k in x], -1)) for x in alike.values())
+        return cls([*arrays, *stacked], entries | others)
+
+    @cached_property
+    def _entries(self) -> Values:
+        import torch
+
+        with torch.enable_grad():  # the first to ask may be under no_grad
+            pairs = [zip(symbols, x.unbind(-1), strict=True) for symbols, x in self.arrays]
+        return dict(chain(*pairs)) | self.others
+
+    def __getitem__(self, symbol: sp.Symbol) -> Any:
+        return self._entries[symbol]
+
+    def __iter__(self) -> Iterator[sp.Symbol]:
+        return chain(*(x.symbols for x in self.arrays), self.others)
+
+    def __len__(self) -> int:
+        return sum(len(x.symbols) for x in self.arrays) + len(self.others)
+
+    @cached_property
+    def samples(self) -> list[Any]:
+        return [*(x.values.detach()[..., 0] for x in self.arrays), *self.others.values()]
+
+    def on_host(self) -> Values:
+        """With floats and numpy arrays in place of the tensors."""
+        values = self.others.copy()
+        for symbols, tensor in self.arrays:
+            x = to_host(tensor)
+            values.update(
+                zip(symbols, np.moveaxis(x, -1, 0) if x.ndim > 1 else x.tolist(), strict=True)
+            )
+        return values
+
+
+def samples(values: Mapping[sp.Symbol, Any]) -> Collection[Any]:
+    """At least one value of each kind, shape and precision."""
+    return values.samples if isinstance(values, TensorValues) else values.values()
