@@ -108,7 +108,7 @@ def _candidates(rows: Matrix, rng: np.random.Generator) -> np.ndarray:
 
     The rows are n + 1 for each point: the columns of a Jacobian, and a value of the field.
     """
-    size = rows.shape[1]
+    size = int(rows.shape[1])
     blocks = range(0, rows.shape[0], size + 1)
     square = reduce(add, (scaled(rows[k : k + size], 1 + rng.random(size)) for k in blocks))
     solve, width = factored(shifted(square, 1e-14)), 2

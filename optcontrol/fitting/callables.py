@@ -72,7 +72,8 @@ class CallableSetup(Setup):
         found: list[int | Function] = [meaning]
         if not callable(meaning):
             if isinstance(meaning, str):
-                if meaning not in (*names, _WHOLE_STATE):
+                alone = self.y0.size == len(self.conditions.measurements.shapes) == 1 and not names
+                if not alone and meaning not in (*names, _WHOLE_STATE):
                     raise ValueError(
                         f"The column {key!r} is no part of the state. Say what it measures, as in "
                         f"observe={{{key!r}: 0}} or with a function g(t, y), or name the states by "

@@ -11,6 +11,7 @@ import numpy as np
 
 from optcontrol._core.arrays import as_dict, as_float, by_label, is_sympy
 from optcontrol._core.errors import SolverError, TracingError
+from optcontrol._core.free import Free
 from optcontrol._core.naming import unknown
 from optcontrol.fitting.callables import CallableSetup
 from optcontrol.fitting.descent import Minimum, descend
@@ -206,7 +207,9 @@ def _marked(
 ) -> tuple[list[object], list[Mapping[Key, object]]]:
     """Its y0, if it has one, and its parameters, with an unknown for each `Free`."""
     given = as_dict(experiment.params, "params").items()
-    params = {key: unknowns.marked(x, str(key), suffix) for key, x in given}
+    params = {
+        key: unknowns.marked(_for_each_entry(system, key, x), str(key), suffix) for key, x in given
+    }
     y0: Any = by_label(experiment.y0)
     if y0 is None:
         return [], [params]
@@ -217,9 +220,21 @@ def _marked(
         y0 = dict(zip(system.states, entries, strict=True))
     if not isinstance(y0, Mapping):
         return [unknowns.marked(y0, "y0", suffix)], [params]
-    return [{key: unknowns.marked(x, str(key), f" at t0{suffix}") for key, x in y0.items()}], [
-        params
-    ]
+    return [
+        {
+            key: unknowns.marked(_for_each_entry(system, key, x), str(key), f" at t0{suffix}")
+            for key, x in y0.items()
+        }
+    ], [params]
+
+
+def _for_each_entry(system: System, key: object, value: object) -> object:
+    """One `Free` for an array of symbols makes each of its entries an unknown."""
+    if not (isinstance(value, Free) and is_symbolic(system)):
+        return value
+    from optcontrol.fitting.symbolic import shape_of_key
+
+    return np.full(shape, value) if (shape := shape_of_key(system, key)) else value
 
 
 def _conditions(
@@ -274,7 +289,7 @@ def _default_start(tables: Sequence[Measurements]) -> float:
     """Times that are far from 0, such as years, leave it open where the system starts."""
     times = np.concatenate([x.t for x in tables])
     first, last = float(np.fmin.reduce(times)), float(np.fmax.reduce(times))
-    if first > 2 * (last - first) > 0:
+    if first > 5 * (last - first) > 0:
         raise ValueError(
             f"The data run from t = {first:g} to {last:g}. Say when y0 holds: t0={first:g} for the "
             "first measurement, or t0=0."

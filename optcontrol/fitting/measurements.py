@@ -91,6 +91,8 @@ def column_names(data: Table) -> list[str]:
 def _columns(data: Any) -> dict[Hashable, object]:
     if isinstance(data, Mapping):
         return dict(data)
+    if not hasattr(data, "columns") and getattr(data, "name", None) is not None:
+        return {data.name: data}  # a Series
     names = getattr(data, "columns", None)
     if names is None:
         names = getattr(getattr(data, "dtype", None), "names", None)
@@ -107,19 +109,17 @@ def _columns(data: Any) -> dict[Hashable, object]:
 def _take_times(
     columns: dict[Hashable, object], data: Table, time: Hashable, given: bool
 ) -> object:
-    """Remove the column of times. A DataFrame's index serves, unless it merely counts the rows."""
-    index = getattr(data, "index", None)
-    labels = {str(key): key for key in columns}
-    if str(time) in labels:
+    """Remove the column of times. A DataFrame's index serves, if it has a name or holds floats."""
+    index, labels = getattr(data, "index", None), {str(key): key for key in columns}
+    name, kind = getattr(index, "name", None), getattr(getattr(index, "dtype", None), "kind", None)
+    if time is not None and str(time) in labels:
         return columns.pop(labels[str(time)])
-    if getattr(index, "name", None) is not None and str(index.name) == str(time):  # type: ignore[union-attr]
+    if name is not None and str(name) == str(time):
         return index
     if not given:
-        if found := [key for name, key in labels.items() if name.lower() in _TIME_NAMES]:
+        if found := [key for label, key in labels.items() if label.lower() in _TIME_NAMES]:
             return columns.pop(found[0])
-        if str(getattr(index, "name", None)).lower() in _TIME_NAMES:
-            return index
-        if getattr(getattr(index, "dtype", None), "kind", None) == "f":
+        if kind == "f" or name is not None:
             return index
     hint = "" if given else " Name the column of times with time=."
     raise ValueError(unknown("column", time if given else "t", labels) + hint)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -20,10 +21,10 @@ from optcontrol.graph.program import Program
 from optcontrol.integrate.output.solution import Solution
 from optcontrol.integrate.posing.binding import expressions_beside, state_keys
 from optcontrol.integrate.posing.inputs import evaluate
-from optcontrol.integrate.posing.keys import Keys
+from optcontrol.integrate.posing.keys import Block, Keys
 from optcontrol.integrate.posing.models import Model, Variable
 from optcontrol.integrate.posing.variables import Variables
-from optcontrol.systems.expressions import as_entries, free_symbols
+from optcontrol.systems.expressions import ARRAYS, as_entries, free_symbols
 from optcontrol.systems.ode import ODE, as_written, plain_symbol
 from optcontrol.systems.signals import Feedback, Signal
 
@@ -66,6 +67,16 @@ def symbolic_setups(
 def _parameter_keys(system: ODE, others: tuple[sp.Expr, ...]) -> Keys:
     written = system.parameters_in([*system.equations.parameters, *others])
     return Keys(map(plain_symbol, written), "parameter")
+
+
+def shape_of_key(system: ODE, key: object) -> tuple[int, ...]:
+    """As far as the system's own states and parameters, or the key itself, show it."""
+    if isinstance(key, sp.Symbol):
+        return ()
+    for keys in (state_keys(system), _parameter_keys(system, ())):
+        with suppress(ValueError):
+            return found.shape if isinstance(found := keys[key], Block) else ()
+    return tuple(map(int, getattr(key, "shape", None) or ())) if isinstance(key, ARRAYS) else ()
 
 
 def _initial_values(system: ODE, layers: Iterable[Any]) -> dict[sp.Symbol, object]:
@@ -121,6 +132,11 @@ class _SymbolicSetup(Setup):
         self._symbols = {v: x for x, v in self._all.items() if isinstance(v, Unknown)}
         self._symbols |= {v: x for x, v in start.items() if isinstance(v, Unknown)}
         self.unknowns = list(self._symbols)
+        for x, value in self._all.items():
+            if isinstance(value, Unknown) and self._symbols[value] != x:
+                raise ValueError(
+                    f"{value.name} is an array, so give a list with a Free for each entry."
+                )
 
         self._start: Program | None = None
         self.y0 = np.array([start.get(x) for x in states], object)

@@ -13,7 +13,7 @@ from optcontrol.fitting.descent import Minimum
 from optcontrol.fitting.objective import Decomposition, Objective, Point
 
 _INVOLVED = 1e-3  # an unknown's share in a direction that the data do not see
-_VAGUE = 10.0  # a standard error of this many times the unknown's size says nothing
+_VAGUE = 3.0  # a standard error of this many times the unknown's size says nothing
 _CORRELATED = 0.99
 
 
@@ -40,6 +40,9 @@ class Uncertainty(NamedTuple):
         covariance = variance * (root.T @ root)
         errors = np.sqrt(covariance.diagonal())
         vague = (errors > _VAGUE * sizes) & ~minimum.at_bound
+        vague &= (objective.box.start != 0) | objective.box.is_logarithmic(
+            values
+        )  # else it has no size
         if len(axes) == len(values) and not vague.any():
             return cls(covariance, freedom, [])
 

@@ -44,6 +44,8 @@ class Unknowns(list[Unknown]):
         if isinstance(value, Free):
             self.append(Unknown(name + suffix, len(self), value.lower, value.upper, value.guess))
             return self[-1]
+        if isinstance(value, Mapping) and any(map(_holds_free, value.values())):
+            raise TypeError(f"A Free cannot be inside the dict {name}. Make it a parameter itself.")
         if not _holds_free(value):
             return value
         entries = np.array(value, object)

@@ -108,6 +108,15 @@ def test_experiments_with_their_own_doses_parameters_and_initial_values():
     plt.close(ax.figure)
 
 
+def test_one_free_for_an_array_frees_each_entry():
+    p = sp.IndexedBase("p", shape=2)
+    fit = oc.fit(
+        oc.ODE({x: p[1] - p[0] * x}), {t: TIMES, x: 1 + FALLING}, 3, params={p: Free(guess=1)}
+    )
+    assert fit.names == ("p[0]", "p[1]")
+    assert_allclose(fit.params[p], [0.7, 0.7], 1e-6)
+
+
 def test_initial_velocities_follow_an_unknown_mass():
     q = sp.Function("q")(t)
     spring = oc.Hamiltonian.from_lagrangian(a * q.diff(t) ** 2 / 2 - q**2 / 2, [q])
