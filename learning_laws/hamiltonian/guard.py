@@ -12,7 +12,7 @@ from learning_laws.hamiltonian.model.transition import Memory, copied
 
 _REMEDIES = {
     "state": "Check the input, and declare any stiff part of the model as `linear`.",
-    "loss": "Check the target, and the loss at this prediction.",
+    "loss": "Check the input and the target, and the loss at this prediction.",
     "costate": (
         "Check that the loss has a finite slope and that the model's state is stable. A forward "
         "costate grows as fast as the state decays: average it, or use another policy."

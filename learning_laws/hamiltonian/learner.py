@@ -209,7 +209,7 @@ class HamiltonianLearner:
                 transition, score = self._take(z, target, _checked(dt), learn, proposal)
                 # Only the prediction counts toward buffers, however often learning calls the model.
                 proposal.write(buffers.tensors, buffers.values(), fresh=True)
-                costate = self._learn(z, transition, score, learn, proposal)
+                costate = self._learn(z, transition, learn, proposal)
             # These may be views of tensors that the commit overwrites.
             prediction, loss, costate = snapshot((score.prediction, score.loss, costate))
             self._guard.commit(proposal)
@@ -259,7 +259,7 @@ class HamiltonianLearner:
         return transition, score
 
     def _learn(
-        self, z: Any, transition: Transition, score: Score, learn: bool, proposal: Proposal
+        self, z: Any, transition: Transition, learn: bool, proposal: Proposal
     ) -> State | None:
         """Propose the policy's memory and the weights. Returns p, if there is one."""
         costate, memory = None, self._costate_memory
@@ -268,9 +268,11 @@ class HamiltonianLearner:
         if learn:
             self._follow_parameters()
         if not transition.start and (self._needs_graph or not transition.end):
-            if learn and score.loss is not None:  # with no state to go with p, H is the loss
-                window = Window(_hamiltonian(transition, ()), transition.dt, lambda: [score])
-                self.controlled.propose(window, score.loss, proposal)
+            if learn and transition.loss is not None:  # with no state to go with p, H is the loss
+                sample = Sample(transition.z, transition.target, transition.dt)
+                scores = partial(self.dynamics.replay, (), [sample], [True])
+                window = Window(_hamiltonian(transition, ()), transition.dt, scores)
+                self.controlled.propose(window, transition.loss, proposal)
         elif learn:
             costate, memory = self._lower_hamiltonian(z, transition, memory, proposal)
         elif hasattr(self.costate, "observe"):

@@ -48,6 +48,7 @@ class Contents:
         }
         for group, optimized in self._optimized().items():
             varying |= pack(optimized.state_dict(), f"{group}.optimizer")
+        varying |= pack(self._extra_states() or None, "extra")
         version = torch.tensor(VERSION)
         return {"version": version, **copied(self._fixed()), "varying": _serialized(varying)}
 
@@ -60,7 +61,7 @@ class Contents:
         roots = [f"{group}.{key}/" for group, memory in memories.items() for key in memory]
         roots += [f"{group}.optimizer/" for group in optimized]
         roots += [f"{group}." for group in self.resizable]
-        grown = [name for name in given if name.startswith(tuple(roots))]
+        grown = [name for name in given if name.startswith((*roots, "extra/"))]
         absent = [f"{x}.optimizer" for x in optimized if f"{x}.optimizer/outline" not in given]
         misfits = {name.partition("/")[0] for name in fixed.keys() ^ (given.keys() - grown)}
         if misfits := misfits.union(absent) or {
@@ -70,6 +71,8 @@ class Contents:
             raise ValueError(f"The saved learner differs from this one in {names}.")
         for group, control in optimized.items():
             control.load_state_dict(unpack(given, f"{group}.optimizer"))
+        for group, extra in (unpack(given, "extra") or {}).items():
+            self.modules[group].load_state_dict(extra, strict=False)
         for name, tensor in fixed.items():
             tensor.copy_(given[name])
         for group, memory in memories.items():
@@ -77,7 +80,7 @@ class Contents:
                 del memory[key]
         for name in sorted(grown, key=lambda name: (len(name), name)):
             group, _, key = name.partition(".")
-            if group not in optimized:
+            if group in memories and group not in optimized:
                 memories[group][key] = given[name].to(self.device, copy=True)
 
     def _varies(self, group: str, name: str) -> bool:
@@ -89,11 +92,20 @@ class Contents:
     def _optimized(self) -> dict[str, OptimizedWeights]:
         return {k: x for k, x in self.controls.items() if isinstance(x, OptimizedWeights)}
 
+    def _extra_states(self) -> dict[str, dict[str, Any]]:
+        """The entries of the modules' own `state_dict` that are not tensors."""
+        found = {
+            group: {name: x for name, x in module.state_dict().items() if not isinstance(x, Tensor)}
+            for group, module in self.modules.items()
+        }
+        return {group: entries for group, entries in found.items() if entries}
+
     def _fixed(self) -> Memory:
         tensors = {
             without_wrappers(name): x
             for group, module in self.modules.items()
             for name, x in module.state_dict(prefix=f"{group}.").items()
+            if isinstance(x, Tensor)
         }
         for group, memory in self._memories().items():
             tensors |= {f"{group}.{k}": x for k, x in memory.items() if not self._varies(group, k)}

@@ -122,6 +122,14 @@ def test_many_outputs_are_sketched():
     assert frozen_error(functional.mse_loss, steps=30, batch=100, outputs=3, control=control) < 0.12
 
 
+def test_a_sketch_of_a_large_batch_never_raises_the_loss():
+    learner = from_module(network(10), functional.cross_entropy, ll.CostToCome(rank=16))
+    x = torch.randn(500, 2)
+    classes = (x @ torch.randn(2, 10)).argmax(1)
+    losses = torch.stack([learner.step(x, classes).loss for _ in range(8)])
+    assert (losses.diff() < 0).all()
+
+
 @pytest.mark.parametrize("loss", [functional.cross_entropy, functional.multi_margin_loss])
 def test_it_classifies(loss):
     def classes(x):
@@ -132,6 +140,18 @@ def test_it_classifies(loss):
         learner.step(x, classes(x))
     x = torch.randn(1000, 2)
     assert (learner.predict(x).argmax(1) == classes(x)).float().mean() > 0.8
+
+
+@pytest.mark.parametrize(
+    ("last", "loss"),
+    [(nn.Identity(), functional.cross_entropy), (nn.LogSoftmax(-1), functional.nll_loss)],
+)
+def test_a_trained_classifier_stays_confident_after_a_wrong_first_label(last, loss):
+    module = nn.Sequential(nn.Linear(2, 2, bias=False), last)
+    module[0].weight.data = 8 * torch.eye(2)
+    learner = from_module(module, loss, ll.CostToCome())
+    learner.step(torch.tensor([0.5, 0.0]), torch.tensor(1))
+    assert module[0].weight[1, 1] == 8  # of which that sample says nothing
 
 
 def test_a_loss_s_own_parameter_is_estimated():

@@ -259,6 +259,39 @@ def test_a_copy_goes_on_alike(duplicate, weights):
     assert [learner.step(*x).loss for x in samples] == [other.step(*x).loss for x in samples]
 
 
+def test_a_module_s_extra_state_is_saved():
+    class Noting(nn.Linear):
+        note = None
+
+        def get_extra_state(self):
+            return self.note
+
+        def set_extra_state(self, state):
+            self.note = state
+
+    learner, resumed = (from_module(Noting(1, 1), mse_loss) for _ in range(2))
+    learner.model.note = {"epoch": 3}
+    resumed.load_state_dict(learner.state_dict())
+    assert resumed.model.note == {"epoch": 3}
+
+
+def test_a_new_stream_may_have_a_recurrent_layer_of_another_size():
+    module, x = nn.Sequential(nn.GRU(1, 2), nn.Linear(2, 1)), torch.ones(3, 1)
+    learner = from_module(module, mse_loss)
+    for size in (2, 4):
+        module[0], module[1] = nn.GRU(1, size), nn.Linear(size, 1)
+        learner.reset_state()
+        for _ in range(3):
+            learner.step(x, x)
+        assert learner.state.shape == (1, 3, size)
+
+
+def test_regret_takes_a_module():
+    learner, samples = from_module(built(stack), mse_loss), stream((3,), [2] * 3)
+    result = ll.regret(learner, samples, max_iterations=2)
+    assert result.offline < result.online
+
+
 def test_a_module_learns_to_remember():
     torch.manual_seed(0)
     learner = from_module(nn.Sequential(nn.RNN(1, 8), nn.Linear(8, 1)), mse_loss)

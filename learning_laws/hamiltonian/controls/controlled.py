@@ -116,7 +116,7 @@ class VectorWeights(ControlledWeights):
         self, window: Window, first: Tensor | None, proposal: Proposal, needed: bool = False
     ) -> Tensor | None:
         if isinstance(self.control, CostToCome):
-            expansion = Expansion(window, self.parameters, self._layers)
+            expansion = Expansion(window, self.parameters, self._layers, self.holding)
             moved, memory = self.control.assimilate(self.memory, self.vector(), expansion)
         else:
             assert window.cost is not None

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from learning_laws.hamiltonian.checks import require_count, require_positive
-from learning_laws.hamiltonian.controls.expansion import Expansion
+from learning_laws.hamiltonian.controls.expansion import Expansion, Quadratic
 from learning_laws.hamiltonian.controls.units import Units
 from learning_laws.hamiltonian.model.transition import Memory
 from optcontrol.arguments import widest_float
 
 _MOST_WEIGHTS = 5000  # at which P takes 200 MB
+_TRIALS = 4
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,9 @@ class CostToCome:
 
         P ← ((P + drift I)⁻¹ + JᵀhJ / φ)⁻¹,    w ← w − P Jᵀg / φ.
 
-    That is the extended Kalman filter, and is exact for a linear model with a quadratic loss. Time
-    is counted in samples, whatever their dt. It takes up to 5,000 weights: time and memory grow as
-    the square of their number.
+    That is the extended Kalman filter, and is exact for a linear model with a quadratic loss. A
+    move that would raise the cost is shortened. Time is counted in samples, whatever their dt.
+    It takes up to 5,000 weights: time and memory grow as the square of their number.
 
     Args:
         variance: How far, squared, each weight may be from its first value.
@@ -59,7 +60,7 @@ class CostToCome:
             raise ValueError(f"forgetting is a share, and at most 1, not {self.forgetting}.")
 
     def init(self, weights: Tensor) -> Memory:
-        """P, the stream's `Units`, and what the first readout still adds to the weights."""
+        """P, the stream's `Units`, and what a first readout that was scaled down would add."""
         if len(weights) > _MOST_WEIGHTS:
             raise ValueError(
                 f"CostToCome takes up to {_MOST_WEIGHTS:,} weights, not {len(weights):,}. "
@@ -82,27 +83,30 @@ class CostToCome:
         if not len(step.slope):
             return weights, memory
         P, prior, before = memory["covariance"], memory["prior"], Units(*memory["units"].tolist())
-        least = max(abs(step.loss), before.loss)
-        gradient, factor, curvature = step.quadratic(least, self.rank, int(before.steps))
-        units, w = before.seen(step, curvature, self.forgetting), weights.to(P)
-        scales = torch.ones_like(w)
+        quadratic = step.quadratic(max(abs(step.loss), before.loss), self.rank, int(before.steps))
+        units, w = before.seen(step, quadratic.curvature, self.forgetting), weights.to(P)
+        scales, regained = torch.ones_like(w), 0.0
         if self.dispersion is None:
             readout = step.readout()
-            scales = _spread(units.of_weights(step.parameters, readout), step, w)
-            if units.first_output and not before.first_output:
-                prior = w * _spread([p in readout for p in step.parameters], step, w)
-                if units.gain < 1:  # this expansion is of outputs that are about to shrink
-                    units = Units(first_output=units.first_output, gain=units.gain)
-                    moved = torch.add(w, prior, alpha=units.gain - 1).to(weights.dtype)
-                    return moved, memory | {"units": P.new_tensor(units), "prior": prior}
+            scales = _by_weight(units.of_weights(step.parameters, readout), step, w)
+            own = w * _by_weight([p in readout for p in step.parameters], step, w)
+            units = units.with_gain(step, quadratic.gradient, w, own)
+            if before.first_loss:
+                regained = units.gain - before.gain
+            elif units.first_loss and units.gain < 1:
+                # The expansion is of outputs that are about to shrink, so it is of no more use.
+                units = Units(first_loss=units.first_loss, degree=units.degree, gain=units.gain)
+                moved = torch.add(w, own, alpha=units.gain - 1).to(weights.dtype)
+                return moved, memory | {"units": P.new_tensor(units), "prior": own}
 
-        # What the loss says of the weights, it also says of their first values' share in them.
+        # The filter is linear in its first weights, so their share in w obeys it too.
+        gradient, factor, _ = quadratic
         rows = torch.cat([factor, gradient[None], (factor @ prior @ factor)[None]]) * scales
         P, moves = self._riccati_step(P, rows, self.drift * step.samples, units)
-        prior = torch.addcmul(prior, scales, moves[1], value=-1)
-        w = torch.addcmul(w, scales, moves[0], value=-1)
-        if self.dispersion is None and before.first_output:
-            w.add_(prior, alpha=units.gain - before.gain)
+        move, change = moves * -scales
+        length = _step_length(step, quadratic, w, move)
+        prior = torch.add(prior, change, alpha=length)
+        w = torch.add(w, move, alpha=length).add_(prior, alpha=regained)
         if self.weight_decay:
             kept = math.exp(-self.weight_decay * step.samples)
             w, prior, P = w.mul_(kept), prior.mul_(kept), P.mul_(kept * kept)
@@ -125,7 +129,24 @@ class CostToCome:
         return P, torch.addmm(images[-2:], rows[-2:] @ learned.T, learned, alpha=-1) / dispersion
 
 
-def _spread(values: list[float], step: Expansion, like: Tensor) -> Tensor:
+def _step_length(step: Expansion, quadratic: Quadratic, weights: Tensor, move: Tensor) -> float:
+    """The share of a move at which the cost-to-come, with the true loss, has not risen.
+
+    It is 1 unless the expansion is poor, as a sketch is until P has seen every direction.
+    """
+    descent = -float(quadratic.gradient @ move)
+    inertia = descent - float((quadratic.factor @ move).square().sum())
+    rounding, length = 8 * torch.finfo(step.dtype).eps * abs(step.loss), 1.0
+    for _ in range(_TRIALS if descent > rounding else 0):
+        loss = step.loss_at(torch.add(weights, move, alpha=length))
+        if (rise := loss - step.loss + inertia * length**2 / 2) <= rounding:
+            break
+        vertex = descent * length / (rise + descent * length) / 2  # of a parabola
+        length *= vertex if vertex > 0.1 else 0.1
+    return length
+
+
+def _by_weight(values: list[float], step: Expansion, like: Tensor) -> Tensor:
     """A value for each weight, from one for each parameter."""
     sizes = torch.tensor([p.numel() for p in step.parameters], device=like.device)
     return like.new_tensor(values).repeat_interleave(sizes)

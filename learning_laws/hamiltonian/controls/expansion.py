@@ -1,8 +1,8 @@
 """The Gauss–Newton expansion of a step's loss in the weights."""
 
 import math
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -31,55 +31,54 @@ class Expansion:
     """ℓ(o(w)) with o taken as linear in w, so that its curvature is JᵀhJ, for h = ℓ_oo.
 
     The outputs o are the tensors that the loss differentiates: those of the predictions, and any
-    weights that it reads itself. `layers` names the layer of each parameter.
+    weights that it reads itself. `layers` names the layer of each parameter, and `holding`
+    puts other weights in the model for a while.
     """
 
     @torch.enable_grad()
-    def __init__(self, window: Window, parameters: Parts, layers: Mapping[Tensor, str]) -> None:
+    def __init__(
+        self,
+        window: Window,
+        parameters: Parts,
+        layers: Mapping[Tensor, str],
+        holding: Callable[[Tensor], AbstractContextManager],
+    ) -> None:
         if window.scores is None:
             raise ValueError(
                 "CostToCome needs the gradient of the prediction, and not only of H. Use the "
                 "costate policy RecedingHorizon, with steps=1 if the past needs no credit."
             )
-        self.parameters, self._layers = parameters, layers
+        self.parameters, self._layers, self._holding = parameters, layers, holding
         dtype = widest_float(parameters[0].device)
-        self._scores = window.scores()
-        loss, predicted, cut = self._loss_alone(1.0)
+        self._evaluate, self._scores = window.scores, window.scores()
+        loss, predicted, cut = self._loss_alone()
         pairs = zip((*predicted, *parameters), variables := (*cut, *parameters), strict=True)
-        slopes = _slopes(loss, variables, create_graph=True)
+        slopes = _slopes(loss, variables)
         used = [(*pair, x) for pair, x in zip(pairs, slopes, strict=True) if x is not None]
         outputs, self._variables, slopes = zip(*used or [(loss.new_zeros(0),) * 3], strict=True)
         self._predicted = [x for x in outputs if x.grad_fn is not None]
         self._outputs, self._slope = flatten(outputs), flatten(slopes)
-        self.samples, self.loss = len(self._scores), loss.item()
+        self.samples, self.loss, self.dtype = len(self._scores), loss.item(), self._outputs.dtype
         self.outputs, self.slope = (x.detach().to(dtype) for x in (self._outputs, self._slope))
 
-    def _loss_alone(self, scale: float) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """The loss, the predicted tensors, and the leaves (`scale` times each) that it is of."""
+    @torch.no_grad()
+    def loss_at(self, weights: Tensor) -> float:
+        with self._holding(weights):
+            return sum(float(score.loss) for score in self._evaluate() if score.loss is not None)
+
+    def _loss_alone(self) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """The loss, the predicted tensors, and the leaves that stand for them in that loss."""
         predicted, cut = [], []
 
         def detached(_: str, x: Any) -> Any:
             if not (isinstance(x, Tensor) and x.requires_grad):
                 return x
             predicted.append(x)
-            cut.append((x.detach() * scale).requires_grad_())
+            cut.append(x.detach().requires_grad_())
             return cut[-1]
 
         losses = [score.loss_at(*map_leaves(detached, score[:2])) for score in self._scores]
         return reduce(torch.add, [x for x in losses if x is not None]), predicted, cut
-
-    @torch.enable_grad()
-    def distance_from_zero(self) -> float:
-        """The root mean square of the best prediction, judged from the loss and its slope at 0.
-
-        This is exact for a squared error, and at most twice too large for an absolute one. The
-        loss is taken just beside 0, in case it needs a positive prediction.
-        """
-        loss, _, cut = self._loss_alone(torch.finfo(self._outputs.dtype).eps ** 2)
-        slopes = [x for x in _slopes(loss, tuple(cut)) if x is not None]
-        slope = flatten(slopes or [loss.new_zeros(1)]).to(self.slope)
-        distance = 2 * loss.abs() / slope.norm() / math.sqrt(len(slope))
-        return float(distance.detach().nan_to_num(math.inf if loss else 0.0))
 
     def quadratic(self, least: float, rank: int, seed: int) -> Quadratic:
         """With h raised until, along the slope g, the quadratic falls by no more than `least`.
@@ -124,11 +123,11 @@ class Expansion:
         return {p for p in self.parameters if self._layers[p] in nearest}
 
 
-def _slopes(loss: Tensor, inputs: Parts, create_graph: bool = False) -> tuple[Any, ...]:
-    """With None for each input that the loss does not depend on."""
-    if not (loss.requires_grad and inputs):
+def _slopes(loss: Tensor, inputs: Parts) -> tuple[Any, ...]:
+    """With their graphs, and None for each input that the loss does not depend on."""
+    if not loss.requires_grad:
         return (None,) * len(inputs)
-    return torch.autograd.grad(loss, inputs, create_graph=create_graph, allow_unused=True)
+    return torch.autograd.grad(loss, inputs, create_graph=True, allow_unused=True)
 
 
 def _buckets(count: int, rank: int, seed: int) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from learning_laws.hamiltonian.controls.expansion import Expansion
 
 _RECENT = 10  # early errors are large, so their averages span only the last tenth of the stream
+_DWARFED = 0.1  # targets of the outputs' own order of magnitude are simply learned
 
 
 class Units(NamedTuple):
@@ -25,10 +26,11 @@ class Units(NamedTuple):
     """Of the mean square of o − goal."""
     goal: float = 0.0
     goal_squared: float = 0.0
-    first_output: float = 0.0
-    """Not a mean: the root mean square of the first output."""
+    first_loss: float = 0.0
+    """This and the rest are no means, but say how much of the first readout is kept."""
+    degree: float = 0.0
+    """The first loss grew as this power of the readout."""
     gain: float = 0.0
-    """The factor, up to 1, that brings that down to the largest target so far."""
 
     def seen(self, step: Expansion, curvature: float, forgetting: float) -> Self:
         recent = max(forgetting, _RECENT / (self.steps + _RECENT))
@@ -37,10 +39,6 @@ class Units(NamedTuple):
         curvature = _toward(self.curvature, curvature, recent)
         length = size / curvature if curvature else 0.0
         goal = torch.sub(step.outputs, step.slope, alpha=length)
-        first = self.first_output or float(step.outputs.square().mean().sqrt())
-        gain = self.gain
-        if first and gain < 1:
-            gain = min(1.0, max(gain, step.distance_from_zero() / first))
         return type(self)(
             self.steps + 1,
             _toward(self.loss, abs(step.loss), recent),
@@ -49,9 +47,26 @@ class Units(NamedTuple):
             _toward(self.error, power * length * length / size, recent),
             _toward(self.goal, float(goal.mean()), lasting),
             _toward(self.goal_squared, float(goal @ goal) / size, lasting),
-            first,
-            gain,
+            self.first_loss,
+            self.degree,
+            self.gain,
         )
+
+    def with_gain(
+        self, step: Expansion, gradient: Tensor, weights: Tensor, readout: Tensor
+    ) -> Self:
+        """A first readout whose outputs dwarf the targets is scaled down to the largest so far.
+
+        The loss without a readout gives the targets' size. `readout` is its part of the weights.
+        """
+        if self.gain == 1 or not (self.first_loss or step.loss):
+            return self
+        degree = self.degree or min(2.0, max(1.0, float(gradient @ readout) / step.loss))
+        first = self.first_loss or step.loss
+        share = step.loss_at(weights - readout) / first
+        gain = max(self.gain, share ** (1 / degree)) if first > 0 and 0 <= share < 1 else 1.0
+        gain = gain if self.first_loss or gain < _DWARFED else 1.0
+        return self._replace(first_loss=first, degree=degree, gain=gain)
 
     @property
     def dispersion(self) -> float:

@@ -82,6 +82,8 @@ class ModuleDynamics(Dynamics):
             prediction, end = self._call(start, z)
             if start and [x.shape for x in start] != [x.shape for x in end]:
                 raise ValueError("A step changed the shape of the module's state.")
+            if not start:  # a new stream, for which a layer may have been given another size
+                self._states.clear()
             rate = tuple(map(torch.sub, end, start)) if graph else ()
             return as_leaves(end), rate, self._scored(prediction, None, z, target)
 

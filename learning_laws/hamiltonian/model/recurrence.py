@@ -24,7 +24,8 @@ class Recurrence:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        found = inspect.signature(uncompiled(module).forward).parameters.values()
+        forward = _forward(uncompiled(module))
+        found = list(inspect.signature(forward).parameters.values())[1:] if forward else []
         self.arguments = {p.name: p for p in found if p.kind is p.POSITIONAL_OR_KEYWORD}
 
     def spreads(self, x: Any) -> bool:
@@ -272,12 +273,17 @@ def _time(layer: nn.Module, sequence: Tensor) -> int:
     return int(getattr(layer, "batch_first", False) and sequence.ndim == 3)
 
 
+def _forward(module: nn.Module) -> Any:
+    """That of its class, which a scripted module does not have."""
+    return getattr(type(module), "forward", None)
+
+
 def _is_recurrent(layer: nn.Module) -> bool:
-    return type(layer).forward in _RECURRENT
+    return _forward(layer) in _RECURRENT
 
 
 def _sequence(module: nn.Module) -> list[nn.Module]:
-    if type(module).forward is not nn.Sequential.forward:
+    if _forward(module) is not nn.Sequential.forward:
         return [module]
     assert isinstance(module, nn.Sequential)
     return [layer for child in module for layer in _sequence(child)]
