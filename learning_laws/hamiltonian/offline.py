@@ -107,7 +107,7 @@ def _run(learner: HamiltonianLearner, samples: Iterable[Any]) -> tuple[list[Samp
     for given in samples:
         if not (isinstance(given, tuple | list) and 1 <= len(given) <= 3):
             raise TypeError("Each sample must be a tuple (z, target) or (z, target, dt).")
-        z, target, dt = [*given, *_DEFAULTS[len(given) :]]
+        z, target, dt = list(given) + _DEFAULTS[len(given) :]
         path.append(learner.controlled.vector())
         if len(path) * len(path[0]) > _MOST_CONTROLS:
             raise ValueError(
