@@ -208,6 +208,9 @@ class DenseMatrix:
     def __call__(self, y: Vector) -> Vector:
         return self._by_columns(lambda columns: self.entries @ columns, y)
 
+    def full(self) -> DenseMatrix:
+        return self
+
     def identity(self) -> DenseMatrix:
         entries = self.entries
         eye = self.ops.xp.eye(entries.shape[-1], dtype=entries.dtype, device=entries.device)

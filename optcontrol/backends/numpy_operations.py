@@ -11,7 +11,7 @@ import numpy as np
 
 from optcontrol._core.types import ArrayLike, Floats
 from optcontrol.backends.eager import EagerOperations
-from optcontrol.backends.operations import Block, BlockSolver, Scalar, Vector
+from optcontrol.backends.operations import Block, BlockSolver, Scalar, Vector, as_complex
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -43,14 +43,12 @@ def as_one_system(
 
     A block [[a, b], [−b, a]] makes one complex system, for half the work of the real one.
     """
-    if type(h) is not float:
+    weight = as_complex(block)
+    if type(h) is not float or weight is None:
         return None
+    solve = factor(weight * h)
     if len(block) == 1:
-        solve = factor(block[0][0] * h)
         return lambda b: [solve(cast(np.ndarray, b[0]))]
-    if len(block) > 2 or block[1] != (-block[0][1], block[0][0]):
-        return None
-    solve = factor(complex(block[0][0], -block[0][1]) * h)
 
     def solve_pair(b: Sequence[Any]) -> list[Vector]:
         x = solve(b[0] + 1j * b[1])

@@ -62,6 +62,9 @@ Tree = TypeVar("Tree")
 Pattern: TypeAlias = tuple[np.ndarray, np.ndarray]
 """The rows and the columns of a sparse matrix's entries."""
 
+Mass: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""The rows, the columns and the values of a constant matrix's entries, each place once."""
+
 ZERO: Scalar = 0.0
 UNIT_BLOCK: Block = ((1.0,),)
 
@@ -84,6 +87,14 @@ def is_zero(weight: Scalar) -> bool:
     return isinstance(weight, float) and weight == 0
 
 
+def as_complex(block: Block) -> complex | None:
+    """The number that a block stands for: a for [[a]], and a − ib for [[a, b], [−b, a]]."""
+    if len(block) == 1:
+        return block[0][0]
+    pair = len(block) == 2 and block[1] == (-block[0][1], block[0][0])
+    return complex(block[0][0], -block[0][1]) if pair else None
+
+
 class Jacobian(Protocol):
     """A linear map J that need not be stored."""
 
@@ -94,8 +105,8 @@ class Jacobian(Protocol):
 class ShiftedSolver(Protocol):
     """Solves xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ for one block, and for a stored J."""
 
-    def setup(self, h: Scalar) -> None:
-        """Factor, with J as it is now."""
+    def setup(self, h: Scalar, rows: Mask = True) -> None:
+        """Factor, with J as it is now. Outside these rows, neither h nor J has changed."""
 
     def solve(self, vectors: Sequence[Vector]) -> Sequence[Vector]:
         """A row that cannot be solved is not finite."""
@@ -106,11 +117,20 @@ class StoredMatrix(Protocol):
 
     def form(self, y: Vector, inputs: Sequence[Scalar]) -> None: ...
 
-    def solver(self, block: Block) -> ShiftedSolver: ...
+    def solver(self, block: Block, mass: Mass | None = None) -> ShiftedSolver: ...
 
 
 class Matrix(Jacobian, Protocol):
     """A stored square matrix for each row."""
+
+    def __call__(self, y: Vector) -> Vector:
+        """Multiply a vector."""
+
+    def full(self) -> FullMatrix: ...
+
+
+class FullMatrix(Protocol):
+    """One that stores its zeros too, so that sums and products have room."""
 
     def __add__(self, other: Self) -> Self: ...
 
@@ -320,10 +340,8 @@ class Operations(ABC):
         """Room for values like these. At first its scalars are 0, and its vectors anything."""
         return Lasting(example)
 
-    def stored_matrix(
-        self, program: Program, pattern: Pattern, y: Vector, lasting: bool
-    ) -> StoredMatrix | None:
-        """What takes the place of `matrix`, if this back end cannot hold on to its result."""
+    def stored_matrix(self, program: Program, pattern: Pattern, y: Vector) -> StoredMatrix | None:
+        """Lasting room for a `matrix`, if this back end cannot simply hold on to one."""
         return None
 
     @abstractmethod

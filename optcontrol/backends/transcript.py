@@ -55,7 +55,7 @@ class _Value(Traced):
 
 
 class _Matrix(_Value):
-    identity = _operator("identity")
+    identity, full = _operator("identity"), _operator("full")
 
     def __call__(self, y: Vector) -> _Value:
         return self.transcript.note("product", (self, y))

@@ -107,8 +107,8 @@ class _CalledDynamics(Dynamics):
         call = "{}.jacobian({}, {}, (), {})"
         return _CalledJacobian(self.ops, self.ops.assign(call, self._dynamics, t, y, rtol))
 
-    def stored_jacobian(self, y: Vector, lasting: bool) -> StoredJacobian:
-        stored = self.ops.once("{}.stored_jacobian(None, {})", self._dynamics, lasting)
+    def stored_jacobian(self, y: Vector) -> StoredJacobian:
+        stored = self.ops.once("{}.stored_jacobian(None)", self._dynamics)
         return _CalledStore(self.ops, stored)
 
     def newton_jacobian(
@@ -143,7 +143,7 @@ class _CalledSolver:
     def __init__(self, ops: PythonSource, solver: Local) -> None:
         self._ops, self._solver = ops, solver
 
-    def setup(self, h: Scalar) -> None:
+    def setup(self, h: Scalar, rows: Mask = True) -> None:
         self._ops.line("{}.setup({})", self._solver, h)
 
     def solve(self, vectors: Sequence[Vector]) -> Sequence[Vector]:

@@ -8,10 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from optcontrol.backends.bands import band_of
 from optcontrol.backends.eager import DenseMatrix
 from optcontrol.backends.numpy_operations import as_one_system, lapack
 from optcontrol.backends.operations import Block, BlockSolver, Scalar
+from optcontrol.backends.sparse.bands import band_of
 
 _LEAST_SIZE = 20  # below it, finding a band costs more than it saves
 _WIDEST = 0.5  # of the size; a wider band saves too little to repay its tables

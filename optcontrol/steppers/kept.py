@@ -54,7 +54,7 @@ class KeptJacobian:
 
     @cached_property
     def _stored(self) -> StoredJacobian:
-        return self._dynamics.stored_jacobian(self._context.y0, lasting=True)
+        return self._dynamics.stored_jacobian(self._context.y0)
 
     @cached_property
     def _point(self) -> Lasting[tuple[Scalar, Vector]]:
@@ -122,7 +122,7 @@ class KeptFactors:
         def factor() -> tuple[()]:
             with ops.unrecorded():
                 own = ops.where(rows, h, last)
-                self._solver.setup(own)
+                self._solver.setup(own, rows)
             self._made_for.store((own, self._jacobian.serial))
             self._tally.add(ops.where(rows, 1.0, 0.0))
             return ()

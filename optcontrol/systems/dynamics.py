@@ -72,8 +72,8 @@ class Dynamics(ABC):
         """∂f/∂y. If it is too large to store, its systems are solved well within `rtol`."""
         return jacobian_of(self.ops, partial(self.rate_for_jacobian, t, terms=terms), y, rtol)
 
-    def stored_jacobian(self, y: Vector, lasting: bool) -> StoredJacobian:
-        """For states like y. Unless it is `lasting`, it is used only within one step."""
+    def stored_jacobian(self, y: Vector) -> StoredJacobian:
+        """For states like y."""
         return _HeldJacobian(self)
 
     def newton_jacobian(
@@ -155,11 +155,11 @@ class GraphDynamics(Dynamics):
         program, pattern = self.equations.jacobian
         return self.ops.matrix(program, pattern, *self.call(program, t, y, terms)[1:])
 
-    def stored_jacobian(self, y: Vector, lasting: bool) -> StoredJacobian:
+    def stored_jacobian(self, y: Vector) -> StoredJacobian:
         if self.calls_python:
-            return super().stored_jacobian(y, lasting)
-        matrix = self.ops.stored_matrix(*self.equations.jacobian, y, lasting)
-        return _CompiledJacobian(self, matrix) if matrix else super().stored_jacobian(y, lasting)
+            return super().stored_jacobian(y)
+        matrix = self.ops.stored_matrix(*self.equations.jacobian, y)
+        return _CompiledJacobian(self, matrix) if matrix else super().stored_jacobian(y)
 
     def time_derivative(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector | None:
         if self.calls_python:
@@ -212,7 +212,7 @@ class _HeldFactors:
     def __init__(self, held: _HeldJacobian, block: Block) -> None:
         self._held, self._block = held, block
 
-    def setup(self, h: Scalar) -> None:
+    def setup(self, h: Scalar, rows: Mask = True) -> None:
         self._solve = self._held.jacobian.shifted(h, self._block)
 
     def solve(self, vectors: Sequence[Vector]) -> Sequence[Vector]:

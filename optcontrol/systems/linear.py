@@ -12,12 +12,20 @@ import numpy as np
 
 from optcontrol._core.arrays import as_array, is_complex
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
-from optcontrol.backends.operations import UNIT_BLOCK, Mask, Matrix, Operations, Scalar, Vector
+from optcontrol.backends.operations import (
+    UNIT_BLOCK,
+    FullMatrix,
+    Mask,
+    Matrix,
+    Operations,
+    Scalar,
+    Vector,
+)
 from optcontrol.systems.callables import Diagonal, Linear
 from optcontrol.systems.layout import Layout
 
 _SERIES_RADIUS, _SERIES_TERMS = 0.02, 7  # the first term left out is below 1e-16
-_Doubled = tuple[Scalar, Matrix, Matrix]
+_Doubled = tuple[Scalar, FullMatrix, FullMatrix]
 
 
 class LinearPart(ABC):
@@ -60,9 +68,9 @@ class MatrixPart(LinearPart):
         change, integral = self._exponentials(h)
         return y + (change(y) + integral(forcing))
 
-    def _scale_and_square(self, h: Scalar) -> tuple[Matrix, Matrix]:
+    def _scale_and_square(self, h: Scalar) -> tuple[FullMatrix, FullMatrix]:
         """exp(hL) − I, which keeps slow modes precise beside fast ones, and ∫₀ʰ exp(sL) ds."""
-        ops, matrix = self._ops, self._matrix
+        ops, matrix = self._ops, self._matrix.full()
         size = abs(h) * matrix.norm()
         fraction = ops.while_loop(
             lambda x: (x * size > _SERIES_RADIUS) & (x > 1e-300), lambda x, _: x * 0.5, 1.0

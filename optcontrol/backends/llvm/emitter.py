@@ -71,6 +71,13 @@ class Emitter:
         wide.element, wide.real = DOUBLE, self._wide(DOUBLE)
         return wide
 
+    def with_lanes(self, lanes: int) -> Emitter:
+        """An emitter of another width that writes to the same place."""
+        other = copy(self)
+        other.lanes = lanes
+        other.real, other.bits, other.truth = map(other._wide, (self.element, INTEGER, BIT))
+        return other
+
     # Values
 
     def constant(self, kind: ir.Type, text: str) -> ir.Value:
@@ -269,6 +276,8 @@ class Emitter:
 
     def lookup(self, values: np.ndarray) -> Callable[[Index | int], Index | int]:
         """The function i ↦ values[i], which needs no table if they are evenly spaced."""
+        if not len(values):
+            return lambda i: i
         first, step = int(values[0]), int(values[1] - values[0]) if len(values) > 1 else 0
         if (np.diff(values) == step).all():
             return lambda i: first + i * step if step else first
@@ -309,13 +318,30 @@ class Counter:
 class Array:
     """Scalars in memory, `stride` float64 numbers apart."""
 
-    def __init__(self, emitter: Emitter, pointer: ir.Value, stride: Index | None = None) -> None:
+    def __init__(
+        self, emitter: Emitter, pointer: ir.Value, stride: Index | int | None = None
+    ) -> None:
         self.emitter, self.pointer = emitter, pointer
         self.stride = emitter.lanes if stride is None else stride
 
     @classmethod
-    def allocate(cls, emitter: Emitter, size: int, on_stack: bool = True) -> Array:
+    def allocate(
+        cls, emitter: Emitter, size: int, on_stack: bool = True, lasting: bool = False
+    ) -> Array:
+        """One that is `lasting` outlasts the call, and so is never on the stack."""
+        if on_stack and lasting:
+            return cls(emitter, emitter.reserve(size))
         return cls(emitter, emitter.allocate(emitter.real, size, on_stack))
+
+    def after(self, count: Index | int) -> Array:
+        """The same memory, without its first scalars."""
+        return Array(self.emitter, self._address(count), self.stride)
+
+    def clear(self, count: Index | int) -> None:
+        """Set the first scalars to 0. They must be adjacent."""
+        emitter, byte = self.emitter, ir.IntType(8)
+        arguments = [self.pointer, byte(0), emitter.integer(count * (8 * emitter.lanes)), BIT(0)]
+        emitter.call_external("llvm.memset.p0.i64", arguments, ir.VoidType())
 
     def _address(self, index: Index | int) -> ir.Value:
         return self.emitter.offset(self.pointer, index * self.stride)

@@ -20,7 +20,7 @@ from llvmlite import ir
 
 from optcontrol._core.forks import renew_property_locks
 from optcontrol._core.garbage import collector_paused
-from optcontrol.backends.llvm import disk_cache, special
+from optcontrol.backends.llvm import disk_cache, symbols
 from optcontrol.backends.llvm.emitter import Emitter
 
 Facts: TypeAlias = dict[str, list[int]]
@@ -98,10 +98,10 @@ class NativeCode:
                 entry = _compile(*write())
                 disk_cache.write(key, entry)
             header, _, code = entry.partition(b"\n")
-            facts, symbols = json.loads(header)
+            facts, names = json.loads(header)
             self.facts: Facts = facts
-            for symbol in symbols:
-                llvm.add_symbol(symbol, special.address(symbol))
+            for symbol in names:
+                llvm.add_symbol(symbol, symbols.address(symbol))
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
             weakref.finalize(self, _UNUSED.append, self._engine)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -119,8 +119,8 @@ def _compile(emitter: Emitter, facts: Facts) -> bytes:
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
     parsed.verify()
     _optimize(parsed, machine, emitter.has_long_loops)
-    symbols = [name for name in module.globals if name.startswith(special.PREFIX)]
-    return json.dumps([facts, symbols]).encode() + b"\n" + machine.emit_object(parsed)
+    names = [name for name in module.globals if name.startswith(symbols.PREFIXES)]
+    return json.dumps([facts, names]).encode() + b"\n" + machine.emit_object(parsed)
 
 
 def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine, vectorize_loops: bool) -> None:

@@ -9,12 +9,12 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 
 from optcontrol.backends.llvm.elementary import elementary
 from optcontrol.backends.llvm.emitter import Array, Emitter
-from optcontrol.backends.llvm.matrices import Matrix, Shifted
+from optcontrol.backends.llvm.linear.dense import DenseMatrix
+from optcontrol.backends.llvm.linear.matrices import SparseMatrix
 from optcontrol.backends.llvm.programs import Subroutines
 from optcontrol.backends.llvm.values import Mask, Number, Scalar
 from optcontrol.backends.llvm.vectors import (
@@ -27,7 +27,6 @@ from optcontrol.backends.llvm.vectors import (
     components,
 )
 from optcontrol.backends.operations import (
-    Block,
     Lasting,
     Numbers,
     Operations,
@@ -56,7 +55,7 @@ class Variable(Lasting[Tree]):
         self._places: list[Any] = []
         for leaf in leaves(example):
             size = leaf.size if isinstance(leaf, Vector) else 1
-            if isinstance(leaf, Matrix):
+            if isinstance(leaf, DenseMatrix):
                 self._places.append(leaf.blank())
             elif place:
                 self._places.append(place(size))
@@ -66,8 +65,8 @@ class Variable(Lasting[Tree]):
     def load(self) -> Tree:
         places = iter(self._places)
 
-        def read(example: Operand | Matrix) -> Operand | Matrix:
-            if isinstance(example, Matrix):
+        def read(example: Operand | DenseMatrix) -> Operand | DenseMatrix:
+            if isinstance(example, DenseMatrix):
                 return next(places)
             array, start = next(places)
             if isinstance(example, Looped) and self._own:
@@ -84,7 +83,7 @@ class Variable(Lasting[Tree]):
         for leaf, place in zip(leaves(tree), self._places, strict=True):
             if isinstance(leaf, Vector):
                 by_size.setdefault(leaf.size, []).append((leaf, place))
-            elif isinstance(leaf, Matrix):
+            elif isinstance(leaf, DenseMatrix):
                 if leaf is not place:
                     place.clear().add(leaf)
             elif isinstance(leaf, Mask | bool):
@@ -116,9 +115,9 @@ class LLVMOperations(Operations):
 
     epsilon, tiny = 2.0**-52, 1e-290
 
-    def __init__(self, emitter: Emitter, data: ir.Value) -> None:
+    def __init__(self, emitter: Emitter, data: ir.Value, linear_solver: str = "auto") -> None:
         """`data` points to the numbers that all rows share."""
-        self.emitter, self._data = emitter, data
+        self.emitter, self._data, self._linear_solver = emitter, data, linear_solver
         self._subroutines: dict[tuple[Program, tuple[int, ...]], Subroutines] = {}
         self._prologue = emitter.builder.block
 
@@ -220,13 +219,12 @@ class LLVMOperations(Operations):
     def tally(self) -> _Tally:
         return _Tally(self.emitter)
 
-    def run(
+    def _run(
         self,
         program: Program,
         y: Vector,
         inputs: Sequence[Scalar | Vector | float],
         out: Array,
-        places: np.ndarray | None = None,
     ) -> None:
         """Each vector among the inputs is one array, and so is each run of scalars."""
         vectors: list[Vector] = []
@@ -235,9 +233,7 @@ class LLVMOperations(Operations):
             vectors += items if is_vector else [Unrolled(self.emitter, items)]
         sizes = tuple(vector.size for vector in vectors)
         if (program, sizes) not in self._subroutines:
-            self._subroutines[program, sizes] = Subroutines(
-                self, self.emitter, program, sizes, places
-            )
+            self._subroutines[program, sizes] = Subroutines(self, self.emitter, program, sizes)
         arrays = [vector.in_memory() for vector in vectors]
         self._subroutines[program, sizes](arrays, self._data, out, isinstance(y, Unrolled))
 
@@ -245,38 +241,25 @@ class LLVMOperations(Operations):
         self, program: Program, y: Vector, inputs: Sequence[Number | Vector]
     ) -> list[Number]:
         out = Array.allocate(self.emitter, program.size)
-        self.run(program, y, inputs, out)
+        self._run(program, y, inputs, out)
         return [out[i] if value is None else value for i, value in enumerate(program.constants)]
 
     def vector(self, program: Program, y: Vector, inputs: Sequence[Number | Vector]) -> Vector:
         if program.size <= UNROLL_LIMIT:
             return Unrolled(self.emitter, self.scalars(program, y, inputs))
         out = Array.allocate(self.emitter, program.size, on_stack=False)
-        self.run(program, y, inputs, out)
+        self._run(program, y, inputs, out)
         return Looped.owning(out, program.size)
 
     def matrix(
         self, program: Program, pattern: Pattern, y: Vector, inputs: Sequence[Number | Vector]
-    ) -> Matrix:
-        matrix, positions = Matrix.for_pattern(self.emitter, y.size, pattern)
-        self.run(program, y, inputs, matrix.clear().entries, positions)
+    ) -> SparseMatrix:
+        matrix = self.stored_matrix(program, pattern, y, lasting=False)
+        matrix.form(y, inputs)
         return matrix
 
     def stored_matrix(
-        self, program: Program, pattern: Pattern, y: Vector, lasting: bool
-    ) -> _StoredMatrix:
-        return _StoredMatrix(self, program, pattern, y.size, lasting)
-
-
-class _StoredMatrix:
-    def __init__(
-        self, ops: LLVMOperations, program: Program, pattern: Pattern, size: int, lasting: bool
-    ) -> None:
-        self._ops, self._program, self._lasting = ops, program, lasting
-        self._matrix, self._positions = Matrix.for_pattern(ops.emitter, size, pattern, lasting)
-
-    def form(self, y: Any, inputs: Sequence[Any]) -> None:
-        self._ops.run(self._program, y, inputs, self._matrix.clear().entries, self._positions)
-
-    def solver(self, block: Block) -> Shifted:
-        return Shifted(self._matrix, block, self._lasting)
+        self, program: Program, pattern: Pattern, y: Vector, lasting: bool = True
+    ) -> SparseMatrix:
+        compute = partial(self._run, program)
+        return SparseMatrix(self.emitter, y.size, pattern, compute, self._linear_solver, lasting)

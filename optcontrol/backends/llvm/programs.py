@@ -27,7 +27,7 @@ _SHORTEST_RUN = 8  # elements on average, that repay a loop of their own
 
 
 class Subroutines:
-    """A program for inputs in arrays of the given `sizes`. Output k goes to `places[k]`."""
+    """A program for inputs in arrays of the given `sizes`."""
 
     def __init__(
         self,
@@ -35,11 +35,10 @@ class Subroutines:
         emitter: Emitter,
         program: Program,
         sizes: Sequence[int],
-        places: np.ndarray | None = None,
     ) -> None:
         self.ops, self.emitter = ops, emitter
         self.edges = [0, *accumulate(sizes[:-1])]
-        self.places = np.arange(program.size) if places is None else places
+        self._size = program.size
         self.schedule = schedule = Schedule(compacted(program.outputs, self.edges, emitter.lanes))
         on_stack = schedule.scratch_size * emitter.lanes <= _STACK_LIMIT
         self._scratch = Array.allocate(emitter, schedule.scratch_size or 1, on_stack)
@@ -48,9 +47,7 @@ class Subroutines:
     def __call__(self, inputs: Sequence[Array], data: ir.Value, out: Array, small: bool) -> None:
         """The inputs have the stride of `out`. Only a `small` state is worth inlining for."""
         emitter, schedule = self.emitter, self.schedule
-        inline = (
-            small and schedule.length <= _INLINE_LIMIT + len(self.places) and not schedule.has_loops
-        )
+        inline = small and schedule.length <= _INLINE_LIMIT + self._size and not schedule.has_loops
         strides = [out.stride.ir] if isinstance(out.stride, Index) else []
         arguments = [
             data,
@@ -155,13 +152,10 @@ class _Piece:
 
     def _write(self, statement: Write) -> None:
         node, start = statement.node, statement.start
-        array, places = self._scratch, np.arange(start, start + node.size)
-        if statement.is_output:
-            array, places = self._out, self._owner.places[places]
-        place = self._emitter.lookup(places)
+        array = self._out if statement.is_output else self._scratch
 
         def store(index: Index | int, value: Component) -> None:
-            array[place(index)] = self._as_number(value)
+            array[start + index] = self._as_number(value)
 
         def each() -> None:
             for at in self._positions(node, statement.fills):

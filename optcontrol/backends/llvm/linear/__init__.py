@@ -1,0 +1,1 @@
+"""Matrices in compiled code, and the ways to solve with them."""

@@ -1,0 +1,108 @@
+"""Dense blocks of one trajectory: short columns in SIMD registers, and large blocks by LAPACK."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from llvmlite import ir
+
+from optcontrol.backends.llvm.emitter import DOUBLE, INTEGER, Array, Counter, Emitter
+from optcontrol.backends.llvm.host import register_width
+from optcontrol.backends.llvm.values import Index, Integer, Mask, Scalar
+
+PADDING = 8
+"""A column is read a register at a time, so this many numbers must follow the last."""
+
+_INT, _CHAR = ir.IntType(32), ir.IntType(8)
+
+
+class Integers:
+    """32-bit integers in memory."""
+
+    def __init__(self, emitter: Emitter, pointer: ir.Value) -> None:
+        self._emitter, self.pointer = emitter, pointer
+
+    @classmethod
+    def constant(cls, emitter: Emitter, values: np.ndarray) -> Integers:
+        return cls(emitter, emitter.table(np.append(values, 0).astype(np.int32)))
+
+    def after(self, count: Integer) -> Integers:
+        return Integers(self._emitter, self._emitter.offset(self.pointer, count, _INT))
+
+    def __getitem__(self, index: Integer) -> Index:
+        builder = self._emitter.builder
+        entry = builder.load(self.after(index).pointer, typ=_INT)
+        return Index(self._emitter, builder.sext(entry, INTEGER))
+
+
+class Columns:
+    """Operations on a few columns at once, in the function that the emitter is now writing."""
+
+    def __init__(self, emitter: Emitter) -> None:
+        self._emitter, self._wide = emitter, emitter.with_lanes(max(4, register_width()))
+
+    def _registers(self, length: Integer) -> Iterator[tuple[Index, Mask]]:
+        """Where each register's worth starts, and which of its lanes lie within the length."""
+        emitter, wide = self._emitter, self._wide
+        start, lanes = Counter(emitter, 0), wide.bits(list(range(wide.lanes)))
+        with emitter.repeat(lambda: start.get() < length):
+            index = start.get()
+            left = wide.splat((length - index).ir)
+            yield index, Mask(wide, emitter.builder.icmp_signed("<", lanes, left))
+            start.set(index + wide.lanes)
+
+    def _from(self, array: Array, start: Integer) -> Array:
+        return Array(self._wide, array.after(start).pointer)
+
+    def clear(self, y: Array, length: Integer) -> None:
+        """And perhaps some of the padding."""
+        for i, _ in self._registers(length):
+            self._from(y, i)[0] = 0.0
+
+    def subtract(
+        self, y: Array, columns: Sequence[Array], weights: Sequence[Scalar], length: Integer
+    ) -> None:
+        """y −= Σ weight · column"""
+        wide = self._wide
+        spread = [Scalar(wide, wide.splat(weight.ir)) for weight in weights]
+        for i, inside in self._registers(length):
+            total = old = self._from(y, i)[0]
+            for column, weight in zip(columns, spread, strict=True):
+                total = total - weight * self._from(column, i)[0]
+            self._from(y, i)[0] = wide.where(inside, total, old)
+
+    def dots(self, x: Array, columns: Sequence[Array], length: Integer) -> list[Scalar]:
+        wide, emitter = self._wide, self._emitter
+        sums = Array.allocate(wide, len(columns))
+        for c in range(len(columns)):
+            sums[c] = 0.0
+        for i, inside in self._registers(length):
+            part = wide.where(inside, self._from(x, i)[0], 0.0)
+            for c, column in enumerate(columns):
+                sums[c] += part * self._from(column, i)[0]
+
+        def total(lanes: Scalar) -> Scalar:
+            name = f"llvm.vector.reduce.fadd.v{wide.lanes}f64"
+            result = emitter.call_external(name, [DOUBLE(-0.0), lanes.ir])
+            result.fastmath.add("reassoc")
+            return Scalar(emitter, result)
+
+        return [total(sums[c]) for c in range(len(columns))]
+
+
+def fortran(emitter: Emitter, name: str, *arguments: str | float | Integer | ir.Value) -> None:
+    """Call scipy's BLAS or LAPACK, as in "blas.dgemm". All but pointers go by reference."""
+
+    def reference(x: str | float | Integer | ir.Value) -> ir.Value:
+        if isinstance(x, ir.Value):
+            return x
+        if isinstance(x, str | float):
+            value = _CHAR(ord(x)) if isinstance(x, str) else DOUBLE(x)
+        else:
+            value = emitter.builder.trunc(emitter.integer(x), _INT)
+        emitter.builder.store(value, pointer := emitter.allocate(value.type))
+        return pointer
+
+    symbol = f"scipy.linalg.cython_{name}"
+    emitter.call_external(symbol, [*map(reference, arguments)], ir.VoidType())
