@@ -8,6 +8,7 @@ from optcontrol._solve import solve, step
 from optcontrol.compat.scipy import solve_ivp
 from optcontrol.integrate.events.event import Event
 from optcontrol.integrate.output.solution import Solution, Stats
+from optcontrol.linalg.solvers import Krylov, LinearSolver
 from optcontrol.steppers.base import Step, Stepper, StepperWithMemory
 from optcontrol.steppers.controllers import PID, Controller
 from optcontrol.steppers.field import Field
@@ -92,7 +93,9 @@ __all__ = [
     "Free",
     "Function",
     "Hamiltonian",
+    "Krylov",
     "LinearQuadratic",
+    "LinearSolver",
     "Optimum",
     "Outcome",
     "Regulator",

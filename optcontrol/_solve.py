@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from concurrent.futures import Executor
 
+    from scipy.sparse import sparray
+
     from optcontrol._core.types import ArrayLike, Key, Span
     from optcontrol.integrate.output.solution import States
     from optcontrol.integrate.posing.options import (
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
         Parameters,
         Tolerance,
     )
+    from optcontrol.linalg.solvers import LinearSolver
     from optcontrol.steppers.controllers import Controller
     from optcontrol.systems.callables import System
 
@@ -54,6 +57,8 @@ def solve(
     breakpoints: ArrayLike | None = None,
     params: Parameters | None = None,
     jacobian: GivenJacobian | None = None,
+    jac_sparsity: ArrayLike | sparray | None = None,
+    linear_solver: LinearSolver | str = "auto",
     batch_dims: int | None = None,
     backend: str = "auto",
     sensitivities: Sequence[Key | int] | None = None,
@@ -97,6 +102,10 @@ def solve(
             symbol or name. A callable receives them as keyword arguments.
         jacobian: For a callable, `J(t, y)` (dense or scipy sparse), or "differences". By default
             it is exact if compiled, from autograd on torch, and otherwise from differences.
+        jac_sparsity: For a callable that stays eager, a matrix (dense or scipy sparse) that is
+            nonzero wherever the Jacobian of one row's flattened state may be.
+        linear_solver: For implicit methods: "dense", "banded", "sparse", "krylov", a `Krylov` or
+            a `LinearSolver` of your own. "auto" goes by the Jacobian's pattern.
         batch_dims: How many leading axes of a callable's state are independent rows.
         backend: "llvm", "numpy" or "torch". "auto" compiles what it can, where that pays.
             "llvm" raises for a function that cannot be traced.
@@ -128,6 +137,7 @@ def solve(
         method, dt, rtol, atol, max_step, max_steps, t_eval, dense, events, breakpoints, params,
         jacobian, batch_dims, backend, gradient, on_failure, progress, threads, lanes,
         executor, chunks, first_step, min_step, sensitivities=sensitivities, controller=controller,
+        linear_solver=linear_solver, jac_sparsity=jac_sparsity,
     )
     # fmt: on
     if repeated := is_symbolic(system) and repeat(system, t_span, y0, options):

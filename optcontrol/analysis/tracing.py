@@ -23,6 +23,7 @@ from optcontrol.backends.operations import (
     Block,
     BlockSolver,
     Mask,
+    Mass,
     Numbers,
     Operand,
     Operations,
@@ -31,7 +32,8 @@ from optcontrol.backends.operations import (
     Vector,
 )
 from optcontrol.steppers.base import Stepper
-from optcontrol.steppers.field import Context, Field, Linearization
+from optcontrol.steppers.field import Context, Field
+from optcontrol.steppers.newton import Factorizable
 from optcontrol.steppers.tableau import Coupling, as_block
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
 from optcontrol.systems.linear import LinearPart
@@ -215,7 +217,7 @@ class ModelEquation(Dynamics, LinearPart):
     def time_derivative(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
         return Linear()
 
-    def shifted(self, h: Scalar, block: Block) -> BlockSolver:
+    def shifted(self, h: Scalar, block: Block, mass: Mass | None = None) -> BlockSolver:
         inverse = _inverse(self, float(h), as_block(block))  # type: ignore[arg-type]
         return lambda vectors: _multiply(inverse, vectors)
 
@@ -256,13 +258,18 @@ def _inverse(equation: ModelEquation, h: float, block: Block) -> list[list[FracE
 class _ExactField(Field):
     """The stage equations are linear, so one solve takes the place of Newton's iteration."""
 
+    def for_newton(
+        self, t: Scalar, y: Vector, h: Scalar, coupling: Coupling, slope: Vector | None = None
+    ) -> Factorizable:
+        return self.linearize(t, y)
+
     def implicit_stages(
         self,
         times: Sequence[Scalar],
         b: Vector,
         h: Scalar,
         coupling: Coupling,
-        linearization: Linearization,
+        linearization: Factorizable,
         guess: Sequence[Vector] | None = None,
     ) -> Sequence[Vector]:
         solve = self.linearize(times[0], b).coupled(h, coupling.a)

@@ -20,6 +20,7 @@ from optcontrol.backends.operations import (
     Block,
     BlockSolver,
     Mask,
+    Mass,
     Numbers,
     Operand,
     Operations,
@@ -119,6 +120,9 @@ class EagerOperations(Operations):
 
     def zeros_like(self, y: Vector) -> Vector:
         return self.xp.zeros_like(y)
+
+    def ramp(self, like: Any) -> Vector:
+        return self.xp.arange(1, like.shape[-1] + 1, dtype=like.dtype, device=like.device)
 
     def any(self, mask: Any) -> bool:
         return mask if isinstance(mask, bool) else bool(mask.any())
@@ -223,11 +227,16 @@ class DenseMatrix:
         factors = self.ops.factor(self.entries)
         return lambda b: self._by_columns(factors, b)
 
-    def shifted(self, h: Scalar, block: Block) -> BlockSolver:
+    def shifted(self, h: Scalar, block: Block, mass: Mass | None = None) -> BlockSolver:
         ops = self.ops
-        if solver := ops.shifted_solver(self.entries, h, block):
+        if not mass and (solver := ops.shifted_solver(self.entries, h, block)):
             return solver
         rows = [ops.stack([(self * (-weight * h)).entries for weight in row]) for row in block]
         system = DenseMatrix(ops, ops.xp.concatenate(rows, axis=-2))
-        solve = (system + system.identity()).solver()
+        own = system.identity()
+        if mass:
+            weights = np.zeros(self.entries.shape[-2:])
+            weights[mass[:2]] = mass[2]
+            own = DenseMatrix(ops, ops.array(np.kron(np.eye(len(block)), weights)))
+        solve = (system + own).solver()
         return lambda vectors: ops.unstack(solve(ops.stack(vectors)), len(block))

@@ -11,7 +11,7 @@ import numpy as np
 
 from optcontrol._core.types import ArrayLike, Floats
 from optcontrol.backends.eager import EagerOperations
-from optcontrol.backends.operations import Block, BlockSolver, Scalar, Vector, as_complex
+from optcontrol.backends.operations import Block, BlockSolver, Mass, Scalar, Vector, as_complex
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -101,6 +101,11 @@ class NumpyOperations(EagerOperations):
 
     def dot(self, a: np.ndarray, b: np.ndarray) -> Scalar:
         return float(a.dot(b)) if a.ndim == 1 else np.vecdot(a, b, dtype=np.float64)[:, None]
+
+    def sparse_product(self, matrix: Mass, y: np.ndarray) -> Vector:
+        (rows, columns, values), product = matrix, np.zeros_like(y)
+        np.add.at(product.T, rows, (values * y[..., columns]).T)
+        return product
 
     def maximum(self, a: Floats, b: Floats) -> Floats:
         return (b if a < b else a) if type(a) is float and type(b) is float else np.maximum(a, b)

@@ -98,12 +98,12 @@ def as_complex(block: Block) -> complex | None:
 class Jacobian(Protocol):
     """A linear map J that need not be stored."""
 
-    def shifted(self, h: Scalar, block: Block) -> BlockSolver:
-        """Prepare to solve xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ. A row that cannot be solved is NaN."""
+    def shifted(self, h: Scalar, block: Block, mass: Mass | None = None) -> BlockSolver:
+        """Prepare to solve M xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ. A row that cannot be solved is NaN."""
 
 
 class ShiftedSolver(Protocol):
-    """Solves xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ for one block, and for a stored J."""
+    """Solves M xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ for one block, and for a stored J."""
 
     def setup(self, h: Scalar, rows: Mask = True) -> None:
         """Factor, with J as it is now. Outside these rows, neither h nor J has changed."""
@@ -271,6 +271,13 @@ class Operations(ABC):
 
     @abstractmethod
     def zeros_like(self, y: Vector) -> Vector: ...
+
+    def ramp(self, like: Vector) -> Vector:
+        """The vector 1, 2, …, n."""
+        raise NotImplementedError
+
+    def sparse_product(self, matrix: Mass, y: Vector) -> Vector:
+        raise NotImplementedError
 
     @abstractmethod
     def largest(self, y: Vector) -> Scalar:

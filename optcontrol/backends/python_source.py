@@ -268,6 +268,9 @@ class PythonSource(Operations):
     def zeros_like(self, y: Vector) -> Local:
         return self.compute("np.zeros(size)", is_vector=True)
 
+    def ramp(self, like: Vector) -> Local:
+        return self.assign("{}", self.once("np.arange(1.0, size + 1)"), is_vector=True)
+
     def largest(self, y: Vector) -> Local:
         return self.compute("{0}.item({0}.argmax())", abs(y), is_vector=False)
 

@@ -14,7 +14,7 @@ from optcontrol._core.arrays import widest_float
 from optcontrol._core.types import ArrayLike
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.numpy_operations import special
-from optcontrol.backends.operations import Mask, Scalar, Tree, Vector, is_zero
+from optcontrol.backends.operations import Mask, Mass, Scalar, Tree, Vector, is_zero
 from optcontrol.graph.derivatives import derivative
 from optcontrol.graph.nodes import apply, inputs
 from optcontrol.graph.program import Program
@@ -117,6 +117,10 @@ class TorchOperations(EagerOperations):
 
     def dot(self, a: Tensor, b: Tensor) -> Scalar:
         return self._per_row(torch.linalg.vecdot(a.detach(), b.detach()))
+
+    def sparse_product(self, matrix: Mass, y: Tensor) -> Vector:
+        rows, columns = (self.array(x, torch.int64) for x in matrix[:2])
+        return torch.zeros_like(y).index_add(-1, rows, self.array(matrix[2]) * y[..., columns])
 
     def largest_each(self, *vectors: Tensor) -> list[Scalar]:
         return self._each_per_row([y.detach().abs().amax(-1) for y in vectors])

@@ -16,6 +16,7 @@ from optcontrol.backends.operations import (
     BlockSolver,
     Lasting,
     Mask,
+    Mass,
     Operations,
     Pattern,
     Scalar,
@@ -63,7 +64,7 @@ class _Matrix(_Value):
     def norm(self) -> _Value:
         return self.transcript.note("norm", (self,))
 
-    def shifted(self, h: Scalar, block: Block) -> BlockSolver:
+    def shifted(self, h: Scalar, block: Block, mass: Mass | None = None) -> BlockSolver:
         note = self.transcript.note
         factors = note("shifted", (self, h, block))
         return lambda vectors: self.transcript.several(len(block), "solve", factors, vectors)
@@ -129,6 +130,12 @@ class Transcript(Operations):
 
     def zeros_like(self, y: Vector) -> _Value:
         return self.note("zeros")
+
+    def ramp(self, like: Vector) -> _Value:
+        return self.note("ramp")
+
+    def sparse_product(self, matrix: Mass, y: Vector) -> _Value:
+        return self.note("mass", (y,))
 
     def largest(self, y: Vector) -> _Value:
         return self.note("largest", (y,))

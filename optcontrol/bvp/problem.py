@@ -21,7 +21,7 @@ from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.binding import initial_state, state_keys
 from optcontrol.integrate.posing.inputs import Inputs, evaluate
 from optcontrol.integrate.posing.models import CallableModel
-from optcontrol.linalg.jacobians import jacobian_of
+from optcontrol.linalg import jacobians
 from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.linalg.sparse import SparseJacobian
 from optcontrol.systems.callables import System
@@ -212,7 +212,7 @@ def callable_conditions(model: CallableModel, given: GivenConditions) -> Conditi
         def square(x: Array) -> Array:
             return ops.xp.concatenate([values(x), 0 * x[count:]])
 
-        return _stored(jacobian_of(ops, square, state, ops.epsilon))[:count]
+        return _stored(jacobians.Jacobians().of_function(ops, square, state, ops.epsilon))[:count]
 
     return Conditions(lambda y: to_host(values(ops.array(y.copy()))), slopes)
 

@@ -124,6 +124,8 @@ class EagerDriver:
     def functions(self) -> tuple[Dynamics, list[EventFunction]]:
         """The field and the event functions for a stage."""
         dynamics, events = self.problem.model.eager()
+        options = self.problem.options
+        dynamics.jacobians.configure(options.linear_solver, options.jac_sparsity)
         self._jacobian_calls.append(dynamics.jacobian_calls)
         return dynamics, events
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from optcontrol.backends.operations import ZERO, Mask, Operations, Scalar, Vector
@@ -44,7 +45,7 @@ from optcontrol.nonsmooth.crossings import Crossing, Crossings, Switches
 from optcontrol.nonsmooth.functions import GraphFunction
 from optcontrol.nonsmooth.guard import Guard
 from optcontrol.nonsmooth.modes import GraphSwitches
-from optcontrol.steppers.base import Memory, Stepper
+from optcontrol.steppers.base import Memory, Step, Stepper
 from optcontrol.steppers.field import Context, Field
 from optcontrol.steppers.path import Path
 from optcontrol.systems.dynamics import Dynamics, GraphDynamics
@@ -169,8 +170,9 @@ class Loop:
         self.timeline.enter(self.context, segment, attempt.h)
         if not self.plan.has_segments:  # a tableau may have nodes outside its step
             self.context.reach = 0.01 * abs(attempt.h) + 2 * TIME_ROUNDING * abs(attempt.t_new)
-        advance = partial(self.stepper.resume, self.f, before.t, before.y, memory=memory)
-        step = advance(ops.like_state(ops.where(active, attempt.h, 0.0)))
+        dt = ops.like_state(ops.where(active, attempt.h, 0.0))
+        step = self.stepper.resume(self.f, before.t, before.y, dt, memory)
+        advance = partial(self._step_aside, before, memory)
         sound = step.success & ops.finite(step.y) if self.plan.check else True
         reads_error_again = self.tolerance or self.guard or self.crossings
         if reads_error_again and step.error is not None:
@@ -204,6 +206,11 @@ class Loop:
             path.rows, lambda: self._accept(carry, path, attempt.lands, crossing), carry
         )
         return after._replace(progress=self._count_work(after.progress, active))
+
+    def _step_aside(self, before: Progress, memory: Memory, dt: Scalar) -> Step:
+        """A shorter step, to a time within the last. The steps that follow do not feel it."""
+        with self.f.jacobian.frozen() if self.context.implicit else nullcontext():
+            return self.stepper.resume(self.f, before.t, before.y, dt, memory)
 
     def _guarded(
         self, guard: Guard, before: Progress, path: Path, verdict: Verdict

@@ -15,6 +15,7 @@ from optcontrol.backends.operations import (
     BlockSolver,
     Jacobian,
     Mask,
+    Mass,
     Scalar,
     ShiftedSolver,
     Vector,
@@ -34,7 +35,7 @@ from optcontrol.integrate.state import (
 )
 from optcontrol.steppers.registry import STEPPERS
 from optcontrol.systems.callable_dynamics import CallableDynamics
-from optcontrol.systems.dynamics import Dynamics, Shift, SignalTerms, StoredJacobian
+from optcontrol.systems.dynamics import Dynamics, SignalTerms, StoredJacobian
 from optcontrol.systems.layout import FLOAT64
 
 
@@ -50,7 +51,7 @@ class SpecializedDriver(EagerDriver):
         resets = any(kind.resets or kind.timed for kind in stage.plan.events)
         if single and plain and not (show or resets or stage.controller):
             dynamics, events = self.functions()
-            if type(dynamics) is CallableDynamics:
+            if type(dynamics) is CallableDynamics and dynamics.mass is None:
                 settings = self.problem.settings
                 loop = _written(stage.name, stage.plan, not isinstance(settings.atol, float))
                 given = *settings, *progress._replace(status=RUNNING), *ports, *events
@@ -111,19 +112,12 @@ class _CalledDynamics(Dynamics):
         stored = self.ops.once("{}.stored_jacobian(None)", self._dynamics)
         return _CalledStore(self.ops, stored)
 
-    def newton_jacobian(
-        self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float, shift: Shift | None
-    ) -> tuple[Jacobian, Mask]:
-        call = "{}.newton_jacobian({}, {}, (), {}, {})"
-        jacobian, formed = self.ops.unpack([False] * 2, call, self._dynamics, t, y, rtol, shift)
-        return _CalledJacobian(self.ops, jacobian), formed
-
 
 class _CalledJacobian:
     def __init__(self, ops: PythonSource, jacobian: Local) -> None:
         self._ops, self._jacobian = ops, jacobian
 
-    def shifted(self, h: Scalar, block: Block) -> BlockSolver:
+    def shifted(self, h: Scalar, block: Block, mass: Mass | None = None) -> BlockSolver:
         solve = self._ops.assign("{}.shifted({}, {})", self._jacobian, h, block)
         return lambda vectors: self._ops.unpack([True] * len(block), "{}({})", solve, vectors)
 

@@ -52,6 +52,8 @@ class Plan(NamedTuple):
     has_rtols: bool = False
     taped: bool = False
     """The steps and the jumps are written to a `Tape`, for an adjoint."""
+    linear_solver: str = "auto"
+    """The name of one that compiled code has built in, or "python" for one that it calls."""
 
     @property
     def sizes(self) -> int:

@@ -9,8 +9,9 @@ from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian
 from optcontrol.linalg.differences import differenced_jacobian
 from optcontrol.linalg.krylov import DENSE_LIMIT
-from optcontrol.linalg.matrix_free import MatrixFreeJacobian, linear_tolerance
+from optcontrol.linalg.matrix_free import MatrixFreeJacobian
 from optcontrol.linalg.products import Function, Linearized
+from optcontrol.linalg.solvers import linear_tolerance
 
 
 def autograd_jacobian(ops: EagerOperations, function: Function, y: Tensor, rtol: float) -> Jacobian:

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from itertools import count, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from optcontrol._core.types import Array
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian, Scalar, Vector
-from optcontrol.linalg.banded import Band
 from optcontrol.linalg.krylov import DENSE_LIMIT
-from optcontrol.linalg.matrix_free import MatrixFreeJacobian, linear_tolerance
-
-if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
-    from scipy.sparse import sparray
+from optcontrol.linalg.matrix_free import MatrixFreeJacobian
+from optcontrol.linalg.solvers import linear_tolerance
 
 
 def differenced_jacobian(
@@ -41,54 +36,8 @@ def dense_differences(
     ops: EagerOperations, function: Callable[[Any], Vector], y: Array
 ) -> DenseMatrix:
     """Of second order, with two calls for each column."""
-    changes, steps = _differences(ops, function, y, ops.array(np.eye(y.shape[-1])))
+    changes, steps = differences(ops, function, y, ops.array(np.eye(y.shape[-1])))
     return DenseMatrix(ops, changes / steps[..., None, :])
-
-
-def forward_jacobian(
-    ops: EagerOperations, function: Callable[[Any], Any], y: np.ndarray, band: Band | None = None
-) -> DenseMatrix:
-    """By first-order differences, at a state (n,): half the calls, and half of float64's digits.
-
-    If it is taken to be zero outside a band, there is one call for each diagonal.
-    """
-    steps = (y + outward_steps(ops, y, ops.epsilon**0.5)) - y
-    moves = steps * (band.groups == np.arange(band.width)[:, None]) if band else np.diag(steps)
-    changes = np.array([function(state) for state in y + moves]) - function(y)
-    if band is None:
-        return DenseMatrix(ops, changes.T / steps)
-    (rows, columns), entries = band.places, np.zeros((len(y), len(y)))
-    entries[rows, columns] = changes[band.groups[columns], rows] / steps[columns]
-    return DenseMatrix(ops, entries)
-
-
-class SparseDifferences:
-    """Differences that move together the columns of a pattern that have no row in common.
-
-    Curtis, Powell and Reid, IMA J. Appl. Math. 13, 1974.
-    """
-
-    def __init__(self, pattern: ArrayLike | sparray) -> None:
-        from scipy.sparse import csc_array
-
-        self._pattern = csc_array(pattern) != 0
-        overlaps = (self._pattern.T @ self._pattern).tocsr()
-        groups = np.full(overlaps.shape[0], -1)
-        for j, (first, last) in enumerate(pairwise(overlaps.indptr)):
-            taken = set(groups[overlaps.indices[first:last]].tolist())
-            groups[j] = next(k for k in count() if k not in taken)
-        self._groups = groups
-        self._columns = np.repeat(np.arange(len(groups)), np.diff(self._pattern.indptr))
-
-    def __call__(
-        self, ops: EagerOperations, function: Callable[[np.ndarray], np.ndarray], y: np.ndarray
-    ) -> sparray:
-        """The Jacobian of a function at a real state (n,)."""
-        groups, columns, jacobian = self._groups, self._columns, self._pattern.astype(float)
-        directions = (groups == k for k in range(groups.max() + 1))
-        changes, steps = _differences(ops, function, y, directions)
-        jacobian.data[:] = changes[jacobian.indices, groups[columns]] / steps[columns]
-        return jacobian
 
 
 def _magnitude(ops: EagerOperations, y: Vector) -> Scalar:
@@ -102,7 +51,7 @@ def outward_steps(ops: EagerOperations, y: Array, share: float) -> Array:
     return share * ops.xp.where(y < 0, -size, size)
 
 
-def _differences(
+def differences(
     ops: EagerOperations,
     function: Callable[[Any], Any],
     y: Array,

@@ -41,6 +41,8 @@ class Step(NamedTuple):
     """Roughly dt times the path's slope at each end. Without them the loop may take half a step."""
     factor: Scalar | None = None
     """The length of the next attempt over this one's, in place of the loop's choice."""
+    steady: bool = False
+    """A step of the same length is cheaper, so the next keeps it unless that costs much."""
 
     def local_error(self) -> Vector:
         """The error estimate, which the step must have."""

@@ -14,15 +14,17 @@ from optcontrol.backends.operations import (
     Block,
     BlockSolver,
     Jacobian,
+    Mask,
     Operations,
     Scalar,
     Tally,
     Vector,
 )
 from optcontrol.steppers.kept import KeptJacobian
-from optcontrol.steppers.newton import StageEquations
+from optcontrol.steppers.newton import Factorizable, StageEquations
+from optcontrol.steppers.renewal import Renewed
 from optcontrol.steppers.tableau import Coupling
-from optcontrol.systems.dynamics import Dynamics, Shift, SignalTerms
+from optcontrol.systems.dynamics import Dynamics, SignalTerms
 from optcontrol.systems.linear import LinearPart
 
 _ONE_STAGE = Coupling.of(UNIT_BLOCK)
@@ -90,13 +92,19 @@ class Field:
     def linearize(self, t: Scalar, y: Vector) -> Linearization:
         return Linearization(self, t, y)
 
-    def linearize_for_newton(self, t: Scalar, y: Vector, h: Scalar, gamma: float) -> Linearization:
-        """On an adaptive step its Jacobian may be an earlier one, if that serves in I − γhJ."""
-        return Linearization(self, t, y, (h, gamma) if self.context.adaptive else None)
+    def for_newton(
+        self, t: Scalar, y: Vector, h: Scalar, coupling: Coupling, slope: Vector | None = None
+    ) -> Factorizable:
+        """A Jacobian for a step h from (t, y): the kept one if it serves. `slope` is f(t, y)."""
+        context = self.context
+        if not context.implicit or (self.dynamics.has_cheap_jacobian and not context.adaptive):
+            return self.linearize(t, y)
+        return Renewed.at(self, t, y, h, min(coupling.blocks, key=len), slope)
 
     def implicit(self, t: Scalar, b: Vector, h: Scalar) -> Vector:
         """The Y with Y = b + h f(t, Y), or NaN in a row where Newton's iteration fails."""
-        return b + self.implicit_stages([t], b, h, _ONE_STAGE, self.linearize(t, b))[0]
+        jacobian = self.for_newton(t, b, h, _ONE_STAGE)
+        return b + self.implicit_stages([t], b, h, _ONE_STAGE, jacobian)[0]
 
     def implicit_stages(
         self,
@@ -104,7 +112,7 @@ class Field:
         b: Vector,
         h: Scalar,
         coupling: Coupling,
-        linearization: Linearization,
+        linearization: Factorizable,
         guess: Sequence[Vector] | None = None,
     ) -> Sequence[Vector]:
         """The Zᵢ with Zᵢ = h Σⱼ aᵢⱼ f(timesⱼ, b + Zⱼ), or NaN where Newton's iteration fails."""
@@ -165,31 +173,27 @@ class Field:
 class Linearization:
     """The field's derivatives at one point, computed when they are first needed."""
 
-    def __init__(self, f: Field, t: Scalar, y: Vector, shift: Shift | None = None) -> None:
-        self._field, self._t, self._y, self._shift = f, f.confine(t), y, shift
+    def __init__(self, f: Field, t: Scalar, y: Vector) -> None:
+        self._field, self._t, self._y = f, f.confine(t), y
         self._solvers: dict[tuple[int, Block], tuple[Scalar, BlockSolver]] = {}
 
     @cached_property
     def _jacobian(self) -> Jacobian:
         context, dynamics = self._field.context, self._field.dynamics
         rtol = cast(float, context.rtol)  # only eager dynamics read it
-        jacobian, formed = dynamics.newton_jacobian(
-            self._t, self._y, context.terms, rtol, self._shift
-        )
-
-        def count() -> tuple[()]:
-            context.jacobians.add()
-            return ()
-
-        self._field.ops.when(formed, count, ())
-        return jacobian
+        context.jacobians.add()
+        return dynamics.jacobian(self._t, self._y, context.terms, rtol)
 
     def coupled(self, h: Scalar, block: Block) -> BlockSolver:
         """Prepare to solve xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ. Asking twice factors once."""
         if (id(h), block) not in self._solvers:
             self._field.context.factorizations.add()
-            self._solvers[id(h), block] = h, self._jacobian.shifted(h, block)
+            solve = self._jacobian.shifted(h, block, self._field.dynamics.mass)
+            self._solvers[id(h), block] = h, solve
         return self._solvers[id(h), block][1]
+
+    def served(self, iterations: Scalar, rate: Scalar, converged: Mask) -> None:
+        """It is not kept, however well Newton's iteration went."""
 
     def shifted(self, h: Scalar, gamma: float = 1.0) -> Callable[[Vector], Vector]:
         """The function b ↦ (I − γhJ)⁻¹ b."""

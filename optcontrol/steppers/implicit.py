@@ -47,7 +47,8 @@ class ImplicitRungeKutta(Stepper):
         times = [t + c * dt for c in tableau.c]
         increments: list[Vector] = []
         if self._coupling:
-            offsets = f.implicit_stages(times, y, dt, self._coupling, f.linearize(t, y))
+            jacobian = f.for_newton(t, y, dt, self._coupling)
+            offsets = f.implicit_stages(times, y, dt, self._coupling, jacobian)
             stage = y + offsets[-1]
             if self._inverse:
                 increments = [combine(row, offsets) for row in self._inverse]
@@ -116,14 +117,18 @@ class Radau5(StepperWithMemory):
         ahead = [1 + c * ops.like_state(dt / last_dt) for c in _RADAU.c]
         guess = [ops.combine([x - 1, x * x - 1, x * x * x - 1], last_powers) for x in ahead]
         ((gamma,),) = min(self._coupling.blocks, key=len)
-        jacobian = f.linearize_for_newton(t, y, dt, gamma)
+        slope = f(t, y) if f.context.adaptive else None
+        jacobian = f.for_newton(t, y, dt, self._coupling, slope)
         times = [t + c * dt for c in _RADAU.c]
         offsets = f.implicit_stages(times, y, dt, self._coupling, jacobian, guess)
         powers = tuple(ops.combine(row, offsets) for row in self._to_powers)
 
+        def filtered(b: Vector) -> Vector:
+            return jacobian.coupled(dt, ((gamma,),))([b])[0]
+
         def error() -> Vector:
             """γ times the polynomial's defect at the start of the step, filtered."""
-            return jacobian.shifted(dt, gamma)(gamma * (dt * f(t, y) - powers[0]))
+            return filtered(gamma * (dt * (f(t, y) if slope is None else slope) - powers[0]))
 
         def quartic() -> tuple[list[Vector], Vector]:
             """The polynomial without its defect at the start, and its filtered defect elsewhere."""
@@ -132,11 +137,11 @@ class Radau5(StepperWithMemory):
             state = ops.combine([_CHECK**k for k in range(1, 5)], better, base=y)
             change = ops.combine([k * _CHECK ** (k - 1) for k in range(1, 5)], better)
             defect = dt * f(t + _CHECK * dt, state) - change
-            return better, jacobian.shifted(dt, gamma)(gamma * defect)
+            return better, filtered(gamma * defect)
 
         def stiffness() -> Scalar:
-            solve, rough = jacobian.shifted(dt, gamma), offsets[-1] - guess[-1]
-            return scaled_spectral_radius(ops, solve, rough, f.scale(y, y)) / gamma
+            rough = offsets[-1] - guess[-1]
+            return scaled_spectral_radius(ops, filtered, rough, f.scale(y, y)) / gamma
 
         return Step(
             y + offsets[-1],
@@ -145,6 +150,7 @@ class Radau5(StepperWithMemory):
             end_slopes=lambda: (powers[0], ops.combine([1.0, 2.0, 3.0], powers)),
             memory=(ops.where(dt == 0, 1.0, dt), powers),
             trial_interpolant=quartic if f.context.adaptive else None,
+            steady=True,
         )
 
 

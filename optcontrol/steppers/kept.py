@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Protocol, cast
 
@@ -49,7 +50,8 @@ class KeptJacobian:
     ) -> None:
         self.ops: Operations = dynamics.ops
         self._dynamics, self._context, self._confine = dynamics, context, confine
-        self._held, self._time, self._serial = (self.ops.lasting(ZERO) for _ in range(3))
+        self._held, self._time, self._serial, self._due = (self.ops.lasting(ZERO) for _ in range(4))
+        self.is_frozen = False
         self._factors: dict[Block, KeptFactors] = {}
 
     @cached_property
@@ -70,13 +72,27 @@ class KeptJacobian:
         """A number that changes with each row's Jacobian."""
         return self._serial.load()
 
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Meanwhile only the rows that have no Jacobian get one."""
+        self.is_frozen = True
+        try:
+            yield
+        finally:
+            self.is_frozen = False
+
     def discard(self, rows: Mask = True) -> None:
         self._held.store(self.ops.where(rows, 0.0, self._held.load()))
+
+    def expire(self, rows: Mask) -> None:
+        """These rows get a new one at the next `update`."""
+        if not self.is_frozen:
+            self._due.store(self.ops.where(rows, 1.0, self._due.load()))
 
     def update(self, rows: Mask, t: Scalar, y: Vector) -> None:
         """Form J at (t, y) in these rows, and in any that have none. That voids their factors."""
         ops, context, stored, point = self.ops, self._context, self._stored, self._point
-        rows = _either(ops, rows, self.time)
+        rows = _either(ops, not self.is_frozen and (self._due.load() > 0) | rows, self.time)
 
         def form() -> tuple[()]:
             point.store(ops.select(rows, (self._confine(t), y), point.load()))
@@ -85,6 +101,7 @@ class KeptJacobian:
             formed = ops.where(rows, 1.0, 0.0)
             self._time.store(ops.where(rows, t, self._time.load()))
             self._held.store(1.0)
+            self._due.store(ops.where(rows, 0.0, self._due.load()))
             self._serial.store(self.serial + formed)
             context.jacobians.add(formed)
             return ()
@@ -92,7 +109,7 @@ class KeptJacobian:
         ops.when(rows, form, ())
 
     def factors(self, block: Block = UNIT_BLOCK) -> KeptFactors:
-        """Those of I − h·block ⊗ J. Each block has one set."""
+        """Those of M − h·block ⊗ J. Each block has one set."""
         if block not in self._factors:
             solver = self._stored.solver(block)
             self._factors[block] = KeptFactors(self, solver, self._context.factorizations)
@@ -100,7 +117,7 @@ class KeptJacobian:
 
 
 class KeptFactors:
-    """Solves xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ, with each row's h from its last `setup`."""
+    """Solves M xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ, with each row's h from its last `setup`."""
 
     def __init__(self, jacobian: KeptJacobian, solver: ShiftedSolver, tally: Tally) -> None:
         self._jacobian, self._solver, self._tally = jacobian, solver, tally

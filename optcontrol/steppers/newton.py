@@ -9,7 +9,9 @@ from typing import NamedTuple, Protocol
 
 from optcontrol.backends.operations import Block, BlockSolver, Mask, Operations, Scalar, Vector
 from optcontrol.linalg.roots import differentiable_root
+from optcontrol.steppers.kept import KeptJacobian
 from optcontrol.steppers.tableau import Coupling
+from optcontrol.systems.dynamics import Dynamics
 
 _ITERATIONS = 8.0  # with one Jacobian
 _JACOBIANS = 80.0  # on a fixed step; an adaptive one shrinks instead of taking a second
@@ -31,11 +33,18 @@ class Factorizable(Protocol):
     def coupled(self, h: Scalar, block: Block) -> BlockSolver:
         """Prepare to solve xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ."""
 
+    def served(self, iterations: Scalar, rate: Scalar, converged: Mask) -> None:
+        """Hear how Newton's iteration went with it."""
+
 
 class ImplicitField(Protocol):
     """What Newton's iteration needs of a `Field`."""
 
     ops: Operations
+    dynamics: Dynamics
+
+    @property
+    def jacobian(self) -> KeptJacobian: ...
 
     @property
     def context(self) -> Accuracy: ...
@@ -88,7 +97,9 @@ class StageEquations:
         ops = self.f.ops
 
         def find() -> list[Vector]:
-            result: _Iterate | _Search = self._iterate(linearization, tuple(guess))
+            first = self._iterate(linearization, tuple(guess))
+            linearization.served(first.iterations, first.rate, first.converged)
+            result: _Iterate | _Search = first
             if not self.f.context.adaptive:
                 start = ops.select(result.converged, result.offsets, tuple(guess))
                 result = self._persist(_Search(start, result.converged))

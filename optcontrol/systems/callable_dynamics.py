@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,13 +13,10 @@ from optcontrol._core.arrays import as_array
 from optcontrol._core.types import Array, ArrayLike, State
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
 from optcontrol.backends.operations import Jacobian, Mask, Scalar, Vector
-from optcontrol.linalg.differences import differenced_jacobian, forward_jacobian
-from optcontrol.linalg.krylov import DENSE_LIMIT
-from optcontrol.linalg.reuse import KeptJacobian
-from optcontrol.linalg.sparse import SparseJacobian, is_sparse
+from optcontrol.linalg.sparse import is_sparse
 from optcontrol.systems.callables import CallableHamiltonian
-from optcontrol.systems.dynamics import Dynamics, Shift, SignalTerms
-from optcontrol.systems.layout import FLOAT64, Layout
+from optcontrol.systems.dynamics import Dynamics, SignalTerms
+from optcontrol.systems.layout import Layout
 from optcontrol.systems.linear import LinearPart
 
 if TYPE_CHECKING:
@@ -54,7 +51,6 @@ class CallableDynamics(Dynamics):
     function: Callable[[Any, Any], Any]
     given_jacobian: Callable[..., ArrayLike | sparray] | str | None = None
     ops: EagerOperations = field(init=False)
-    _kept: list[KeptJacobian] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ops", self.layout.ops)
@@ -73,36 +69,13 @@ class CallableDynamics(Dynamics):
     def single_rate(self) -> Callable[[Scalar, np.ndarray], np.ndarray]:
         return flat_field(self.layout, self.function)
 
-    def newton_jacobian(
-        self, t: Scalar, y: Any, terms: SignalTerms, rtol: float, shift: Shift | None
-    ) -> tuple[Jacobian, Mask]:
-        """One trajectory keeps a matrix of differences, which costs calls for each column.
-
-        A new one is the cheapest that serves: on the band of the last, then whole, and then of
-        second order, for a problem that is too stiff for fewer digits.
-        """
-        single = self.ops is FLOAT64 and not self.layout.batch
-        if shift is None or not single or callable(self.given_jacobian) or len(y) > DENSE_LIMIT:
-            return self.jacobian(t, y, terms, rtol), True
-        kept = self._kept
-        rate = partial(self.rate_for_jacobian, t, terms=terms)
-        if kept and kept[0].serves(rate, y, *shift):
-            return kept[0], False
-        if kept and (band := kept[0].band):
-            kept[0] = KeptJacobian(forward_jacobian(self.ops, rate, y, band), band=band)
-            if kept[0].serves(rate, y, *shift):
-                return kept[0], True
-        kept[:] = [KeptJacobian(forward_jacobian(self.ops, rate, y))]
-        if not kept[0].serves(rate, y, *shift):
-            kept[0] = KeptJacobian(cast(DenseMatrix, self.jacobian(t, y, terms, rtol)), y)
-        return kept[0], True
-
     def jacobian(self, t: Scalar, y: Any, terms: SignalTerms, rtol: float) -> Jacobian:
         ops, layout = self.ops, self.layout
         if self.given_jacobian is None:
             return super().jacobian(t, y, terms, rtol)
         if isinstance(self.given_jacobian, str):
-            return differenced_jacobian(ops, lambda x: self.rate_for_jacobian(t, x, terms), y, rtol)
+            rate = partial(self.rate_for_jacobian, t, terms=terms)
+            return self.jacobians.of_function(ops, rate, y, rtol, by_differences=True)
         matrix: Any = self.given_jacobian(layout.time(t), layout.lend(y))
         sparse = is_sparse(matrix) and y.ndim == 1 and not self._differentiated(t, y)
         matrix = matrix if sparse else as_array(matrix.toarray() if is_sparse(matrix) else matrix)
@@ -113,10 +86,11 @@ class CallableDynamics(Dynamics):
                 f"{(*layout.batch, size, size)}."
             )
         if any(layout.complex):
-            return self._complex_jacobian(matrix.toarray() if sparse else matrix)
+            whole = self._complex_jacobian(matrix.toarray() if sparse else matrix)
+            return self.jacobians.as_chosen(whole, rtol)
         if sparse:
-            return SparseJacobian(ops, matrix)
-        return DenseMatrix(ops, self._by_row(matrix))
+            return self.jacobians.of_sparse(ops, matrix, rtol)
+        return self.jacobians.as_chosen(DenseMatrix(ops, self._by_row(matrix)), rtol)
 
     def _differentiated(self, t: Scalar, y: Any) -> bool:
         return self.ops.recording and (

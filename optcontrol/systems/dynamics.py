@@ -14,6 +14,7 @@ from optcontrol.backends.operations import (
     BlockSolver,
     Jacobian,
     Mask,
+    Mass,
     Operations,
     Scalar,
     ShiftedSolver,
@@ -22,13 +23,13 @@ from optcontrol.backends.operations import (
 )
 from optcontrol.graph.nodes import ONE, ZERO, broadcast
 from optcontrol.graph.program import Program
-from optcontrol.linalg.jacobians import jacobian_of
+from optcontrol.linalg.jacobians import Jacobians
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.linear import LinearPart, MatrixPart
 
 SignalTerms = Sequence[Scalar]
-Shift = tuple[Scalar, float]
-"""(h, γ), for the matrix I − γhJ."""
+
+_FEW_STATES = 8
 
 
 class StoredJacobian(Protocol):
@@ -56,6 +57,20 @@ class Dynamics(ABC):
         """Whether some of it is a Python function, known only by its values."""
         return True
 
+    @property
+    def mass(self) -> Mass | None:
+        """The M of M y′ = f(t, y), or None for the identity."""
+        return None
+
+    @property
+    def has_cheap_jacobian(self) -> bool:
+        """Whether forming and factoring it costs no more than an iteration of Newton's."""
+        return False
+
+    @cached_property
+    def jacobians(self) -> Jacobians:
+        return Jacobians()
+
     @abstractmethod
     def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector: ...
 
@@ -70,17 +85,12 @@ class Dynamics(ABC):
 
     def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> Jacobian:
         """∂f/∂y. If it is too large to store, its systems are solved well within `rtol`."""
-        return jacobian_of(self.ops, partial(self.rate_for_jacobian, t, terms=terms), y, rtol)
+        rate = partial(self.rate_for_jacobian, t, terms=terms)
+        return self.jacobians.of_function(self.ops, rate, y, rtol)
 
     def stored_jacobian(self, y: Vector) -> StoredJacobian:
         """For states like y."""
         return _HeldJacobian(self)
-
-    def newton_jacobian(
-        self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float, shift: Shift | None
-    ) -> tuple[Jacobian, Mask]:
-        """∂f/∂y, or given a shift an earlier one that serves for it; and whether it is new."""
-        return self.jacobian(t, y, terms, rtol), True
 
     def time_derivative(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector | None:
         """∂f/∂t, if it is known exactly."""
@@ -125,6 +135,7 @@ class GraphDynamics(Dynamics):
     parameters: Sequence[Any]
     modes: list[Vector] = field(default_factory=list)
     """The current ones, if the equations have any. The loop sets them in place."""
+    jacobians: Jacobians = field(default_factory=Jacobians)
 
     def call(
         self, program: Program, t: Scalar, y: Vector, terms: SignalTerms, *more: Scalar
@@ -146,6 +157,10 @@ class GraphDynamics(Dynamics):
     def calls_python(self) -> bool:
         return any(map(callable, self.parameters))
 
+    @property
+    def has_cheap_jacobian(self) -> bool:
+        return self.equations.size <= _FEW_STATES and not self.calls_python
+
     def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
         return self.ops.vector(*self.call(self.equations.rate, t, y, terms))
 
@@ -153,7 +168,8 @@ class GraphDynamics(Dynamics):
         if self.calls_python:
             return super().jacobian(t, y, terms, rtol)
         program, pattern = self.equations.jacobian
-        return self.ops.matrix(program, pattern, *self.call(program, t, y, terms)[1:])
+        matrix = self.ops.matrix(program, pattern, *self.call(program, t, y, terms)[1:])
+        return self.jacobians.as_chosen(matrix, rtol)
 
     def stored_jacobian(self, y: Vector) -> StoredJacobian:
         if self.calls_python:
@@ -197,7 +213,7 @@ class _HeldJacobian:
     jacobian: Jacobian
 
     def __init__(self, dynamics: Dynamics) -> None:
-        self._dynamics = dynamics
+        self._dynamics, self.mass = dynamics, dynamics.mass
 
     def form(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> None:
         self.jacobian = self._dynamics.jacobian(t, y, terms, rtol)
@@ -213,7 +229,7 @@ class _HeldFactors:
         self._held, self._block = held, block
 
     def setup(self, h: Scalar, rows: Mask = True) -> None:
-        self._solve = self._held.jacobian.shifted(h, self._block)
+        self._solve = self._held.jacobian.shifted(h, self._block, self._held.mass)
 
     def solve(self, vectors: Sequence[Vector]) -> Sequence[Vector]:
         return self._solve(vectors)
@@ -229,4 +245,4 @@ class _CompiledJacobian:
         self.matrix.form(*self.dynamics.call(program, t, y, terms)[1:])
 
     def solver(self, block: Block) -> ShiftedSolver:
-        return self.matrix.solver(block)
+        return self.matrix.solver(block, self.dynamics.mass)

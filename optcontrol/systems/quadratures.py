@@ -18,6 +18,8 @@ from optcontrol.backends.operations import (
     Block,
     BlockSolver,
     Jacobian,
+    Mask,
+    Mass,
     Scalar,
     ShiftedSolver,
     Vector,
@@ -91,8 +93,8 @@ class QuadratureDynamics(GraphDynamics):
         leading = self.leading.jacobian(t, self.head(y), terms, rtol)
         return _Jacobian(self, leading, self.border(t, y, terms))
 
-    def stored_jacobian(self, y: Vector, lasting: bool) -> StoredJacobian:
-        return _StoredJacobian(self, y, lasting)
+    def stored_jacobian(self, y: Vector) -> StoredJacobian:
+        return _StoredJacobian(self, y)
 
 
 @dataclass(frozen=True)
@@ -101,14 +103,16 @@ class _Jacobian:
     leading: Jacobian
     border: Vector
 
-    def shifted(self, h: Scalar, block: Block) -> BlockSolver:
-        return partial(self.dynamics.solve, self.leading.shifted(h, block), self.border, h, block)
+    def shifted(self, h: Scalar, block: Block, mass: Mass | None = None) -> BlockSolver:
+        return partial(
+            self.dynamics.solve, self.leading.shifted(h, block, mass), self.border, h, block
+        )
 
 
 class _StoredJacobian:
-    def __init__(self, dynamics: QuadratureDynamics, y: Vector, lasting: bool) -> None:
+    def __init__(self, dynamics: QuadratureDynamics, y: Vector) -> None:
         self.dynamics = dynamics
-        self.leading = dynamics.leading.stored_jacobian(dynamics.head(y), lasting)
+        self.leading = dynamics.leading.stored_jacobian(dynamics.head(y))
         self.border = dynamics.ops.lasting(dynamics.empty_border(y))
 
     def form(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> None:
@@ -124,8 +128,8 @@ class _Solver:
         self._stored, self._block = stored, block
         self._leading, self._h = stored.leading.solver(block), stored.dynamics.ops.lasting(ZERO)
 
-    def setup(self, h: Scalar) -> None:
-        self._leading.setup(h)
+    def setup(self, h: Scalar, rows: Mask = True) -> None:
+        self._leading.setup(h, rows)
         self._h.store(h)
 
     def solve(self, vectors: Sequence[Vector]) -> Sequence[Vector]:

@@ -92,12 +92,12 @@ def two_species(t, y):
 
 
 def late_coupling(t, u):
-    """Its Jacobian leaves the band that it had at first."""
+    """Its Jacobian leaves the pattern that it had at first."""
     return chain(t, u) + 1e4 * max(t - 0.1, 0) * (u.mean() - u)
 
 
 @pytest.mark.parametrize("field", [chain, ring, upwind, two_species, late_coupling])
-def test_a_banded_jacobian_is_found_in_any_order_of_the_states(field):
+def test_a_sparse_jacobian_is_found_in_any_order_of_the_states(field):
     y0, calls = np.linspace(0.3, 0.01, 120), []
 
     def counted(t, y):

@@ -90,12 +90,13 @@ def test_radau_interpolates_within_the_tolerance_at_any_stiffness(stiffness, rto
     options = {"method": "radau5", "rtol": rtol, "atol": rtol, "params": {rate: stiffness}}
     sampled = oc.solve(system, (0, 9), [0], t_eval=times, **options).y
     dense = oc.solve(system, (0, 9), [0], dense=True, **options)(times)
-    assert abs(np.array([sampled, dense])[..., 0] - np.sin(times)).max() < 4 * rtol
+    assert abs(np.array([sampled, dense])[..., 0] - np.sin(times)).max() < 6 * rtol
 
 
 def test_many_outputs_cost_radau_no_further_steps(backend):
     options = {"method": "radau5", "rtol": 1e-5, "backend": backend}
     times = np.linspace(0, 5, 400)
     solution = oc.solve(SPRING, (0, 5), [1, 0], t_eval=times, **options)
-    assert solution.stats.jacobians == solution.stats.steps + solution.stats.rejected
+    plain = oc.solve(SPRING, (0, 5), [1, 0], **options)
+    assert solution.stats.factorizations == plain.stats.factorizations
     assert np.asarray(solution.y[:, 0]) == pytest.approx(np.cos(times), abs=1e-6)

@@ -22,6 +22,7 @@ from optcontrol._core.forks import renew_property_locks
 from optcontrol._core.garbage import collector_paused
 from optcontrol.backends.llvm import disk_cache, symbols
 from optcontrol.backends.llvm.emitter import Emitter
+from optcontrol.backends.llvm.linear import callbacks
 
 Facts: TypeAlias = dict[str, list[int]]
 """What the caller of some code needs to know about it, such as the sizes of its buffers."""
@@ -100,6 +101,8 @@ class NativeCode:
             header, _, code = entry.partition(b"\n")
             facts, names = json.loads(header)
             self.facts: Facts = facts
+            self.calls_back = any(name.startswith(callbacks.PREFIX) for name in names)
+            """Whether it may call a linear solver in Python."""
             for symbol in names:
                 llvm.add_symbol(symbol, symbols.address(symbol))
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())

@@ -14,7 +14,7 @@ from llvmlite import ir
 from optcontrol.backends.llvm.elementary import elementary
 from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.linear.dense import DenseMatrix
-from optcontrol.backends.llvm.linear.matrices import SparseMatrix
+from optcontrol.backends.llvm.linear.matrices import SparseMatrix, constant_product
 from optcontrol.backends.llvm.programs import Subroutines
 from optcontrol.backends.llvm.values import Mask, Number, Scalar
 from optcontrol.backends.llvm.vectors import (
@@ -28,6 +28,7 @@ from optcontrol.backends.llvm.vectors import (
 )
 from optcontrol.backends.operations import (
     Lasting,
+    Mass,
     Numbers,
     Operations,
     Pattern,
@@ -133,6 +134,12 @@ class LLVMOperations(Operations):
 
     def zeros_like(self, y: Vector) -> Vector:
         return y.map(lambda: 0.0)
+
+    def ramp(self, like: Vector) -> Vector:
+        return Vector.of(self.emitter, like.size, lambda i: self.emitter.scalar(i + 1))
+
+    def sparse_product(self, matrix: Mass, y: Vector) -> Vector:
+        return constant_product(matrix, y)
 
     def largest(self, y: Vector) -> Scalar:
         """Magnitudes order as their bit patterns do, with NaN above infinity."""

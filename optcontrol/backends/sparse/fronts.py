@@ -108,7 +108,8 @@ def _cost(k: int, r: int) -> float:
 def _eliminated(graph: csc_array, most: float) -> list[_Node] | None:
     """The trees of fronts. A child joins its parent where that saves more than its zeros cost."""
     waiting: dict[int, list[_Node]] = {}
-    roots, indices, stored = [], graph.indices.tolist(), 0
+    roots: list[_Node] = []
+    indices, stored = graph.indices.tolist(), 0
     for j, (start, stop) in enumerate(pairwise(graph.indptr.tolist())):
         children = sorted(waiting.pop(j, ()), key=lambda child: -len(child.others))
         others = {i for i in indices[start:stop] if i > j}.union(*(x.others for x in children))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csc_array
 
 _ORDER = "MMD_AT_PLUS_A"  # on meshes it leaves half the fill of the default
-_PIVOT_THRESHOLD = 0.1
+_PIVOT_THRESHOLD, _DROPPED = 0.1, 1e-2
 
 
 def minimum_degree(graph: csc_array) -> np.ndarray:
@@ -33,15 +35,20 @@ def minimum_degree(graph: csc_array) -> np.ndarray:
     return np.append(others[np.argsort(ranks)], np.flatnonzero(crowded))
 
 
-def factored(matrix: csc_array) -> Callable[[np.ndarray], np.ndarray]:
-    """b ↦ matrix⁻¹ b, with rows exchanged as the numbers require. It is NaN if that is singular."""
-    from scipy.sparse.linalg import splu
+def factored(matrix: csc_array, incomplete: bool = False) -> Callable[[np.ndarray], np.ndarray]:
+    """b ↦ matrix⁻¹ b, with rows exchanged as the numbers require. It is NaN if that is singular.
 
+    An `incomplete` factorisation drops its small entries.
+    """
+    from scipy.sparse.linalg import spilu, splu
+
+    order = _ORDER if matrix.diagonal().all() else "COLAMD"
+    factor = partial(spilu, drop_tol=_DROPPED) if incomplete else splu
+    settings = {
+        "diag_pivot_thresh": _PIVOT_THRESHOLD,
+        "options": {"SymmetricMode": order == _ORDER},
+    }
     if np.isfinite(matrix.data).all():
-        order = _ORDER if matrix.diagonal().all() else "COLAMD"
-        options = {"SymmetricMode": order == _ORDER}
-        try:
-            return splu(matrix, order, _PIVOT_THRESHOLD, options=options).solve
-        except RuntimeError:
-            pass
+        with suppress(RuntimeError):
+            return factor(matrix, permc_spec=order, **settings).solve
     return lambda b: b * np.nan

@@ -25,6 +25,9 @@ class ShiftedPattern(NamedTuple):
     mass_entries: np.ndarray
     mass_values: np.ndarray
 
+    def column_starts(self) -> np.ndarray:
+        return self.pattern[1].searchsorted(np.arange(self.size + 1))
+
     @classmethod
     def of(cls, states: int, jacobian: Pattern, block: Block, mass: Mass | None) -> ShiftedPattern:
         stages = len(block)

@@ -15,7 +15,7 @@ from optcontrol._core.naming import unknown
 from optcontrol._solve import solve
 from optcontrol.compat.scipy import arguments
 from optcontrol.compat.scipy.arguments import Function
-from optcontrol.compat.scipy.jacobians import check_shape, eager_jacobian
+from optcontrol.compat.scipy.jacobians import check_shape, eager_options
 from optcontrol.compat.scipy.results import OdeResult, from_solution, without_states
 from optcontrol.integrate.tracing.calls import KeepsState
 from optcontrol.steppers.base import Stepper
@@ -24,7 +24,8 @@ from optcontrol.steppers.registry import STEPPERS
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-_OWN = frozenset({"backend", "breakpoints", "dt", "max_steps"})  # they go to `solve` as they are
+# These go to `solve` as they are.
+_OWN = frozenset({"backend", "breakpoints", "dt", "linear_solver", "max_steps"})
 _EXPLICIT = _OWN | {"rtol", "atol", "first_step", "max_step"}
 _IMPLICIT = _EXPLICIT | {"jac", "jac_sparsity"}
 _LSODA = _EXPLICIT | {"jac", "lband", "uband", "min_step"}
@@ -66,8 +67,8 @@ def solve_ivp(
     Args:
         method: One of scipy's names or `OdeSolver` classes, or any method of `solve`.
         options: scipy's `rtol`, `atol`, `first_step`, `max_step`, `min_step`, `jac`,
-            `jac_sparsity`, `lband` and `uband`, and `solve`'s `backend`, `breakpoints`, `dt` and
-            `max_steps`.
+            `jac_sparsity`, `lband` and `uband`, and `solve`'s `backend`, `breakpoints`, `dt`,
+            `linear_solver` and `max_steps`.
 
     Returns:
         scipy's fields, with `backend` ("llvm", "numpy" or "scipy") and `eager_reason`.
@@ -138,9 +139,9 @@ def solve_ivp(
         if method in _MULTISTEP and not own and (method == "BDF" or state.dtype.kind != "c"):
             return on_scipy(reason)
         field = _eager_field(fun_of_vector, extra, state, suits_scipy)
-        jacobian = eager_jacobian(field, state, args, options)
+        settings |= eager_options(len(state), args, options)
         try:
-            solution = solve(field, span, state, backend="numpy", jacobian=jacobian, **settings)
+            solution = solve(field, span, state, backend="numpy", **settings)
         except _StateChangedError:
             return on_scipy("it changes y, which in scipy is the solver's own state")
     result = from_solution(solution, times, events is not None)

@@ -13,6 +13,7 @@ import numpy as np
 
 from optcontrol._core.cores import available_cores
 from optcontrol.backends.llvm.host import address_of, register_width
+from optcontrol.backends.llvm.linear.callbacks import solving_with
 from optcontrol.integrate.method_choice import methods_used, sliding_if_needed, stages
 from optcontrol.integrate.native.checkpoints import Checkpoints
 from optcontrol.integrate.native.kernel import (
@@ -36,6 +37,7 @@ from optcontrol.integrate.state import (
     Ports,
     Settings,
 )
+from optcontrol.linalg.solvers import prepared, with_tolerance
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -150,7 +152,9 @@ class _Job:
             kernel = kernel_for(self.compiled.equations, stage, self.lanes)
             state = self._start(kernel, first, last) if state is None else _hand_over(state, kernel)
             self.names.append(stage.name)
-            advance = partial(self._advance, kernel, first)
+            advance = partial(
+                self._calling_back if kernel.calls_back else self._advance, kernel, first
+            )
             if self.checkpoints:
                 self.checkpoints.record(advance, state, stage, supervise)
             else:
@@ -193,6 +197,27 @@ class _Job:
             state[:, count:] = state[:, count - 1 : count]
             state[PROGRESS.status, count:] = FINISHED
         return state
+
+    def _calling_back(
+        self,
+        kernel: Kernel,
+        first: int,
+        state: np.ndarray,
+        supervise: Supervise,
+        *tape: Any,
+        **named: Any,
+    ) -> tuple[np.ndarray | None, bool]:
+        """`_advance`, after which an exception in the linear solver is raised."""
+        solver = with_tolerance(self.problem.options.linear_solver, self.problem.settings.rtol)
+
+        def checked(*progress: Any) -> None:
+            if factors.error:
+                raise factors.error
+            if supervise:
+                supervise(*progress)
+
+        with solving_with(partial(prepared, solver)) as factors:
+            return self._advance(kernel, first, state, checked, *tape, **named)
 
     def _advance(
         self,

@@ -9,8 +9,9 @@ from optcontrol.backends.transcript import Transcript
 from optcontrol.integrate.method_choice import Stage
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.explicit import ExplicitRungeKutta
-from optcontrol.steppers.field import Context, Field, Linearization
+from optcontrol.steppers.field import Context, Field
 from optcontrol.steppers.implicit import ImplicitRungeKutta
+from optcontrol.steppers.newton import Factorizable
 from optcontrol.steppers.registry import STEPPERS
 from optcontrol.steppers.tableau import Coupling
 from optcontrol.systems.dynamics import GraphDynamics
@@ -57,7 +58,7 @@ def _of_stepper(stage: Stage, equations: Equations) -> Hashable:
     trial = step.trial_interpolant and step.trial_interpolant()
     error = None if step.error is None else step.local_error()
     ops.note("step", (step.y, error, interpolant, trial, step.memory, step.success, step.factor))
-    return traits, tuple(ops.lines)
+    return traits, step.steady, tuple(ops.lines)
 
 
 class _Outline(Field):
@@ -68,13 +69,18 @@ class _Outline(Field):
     def confine(self, t: Scalar) -> Scalar:
         return t
 
+    def for_newton(
+        self, t: Scalar, y: Vector, h: Scalar, coupling: Coupling, slope: Vector | None = None
+    ) -> Factorizable:
+        return self.linearize(t, y)
+
     def implicit_stages(
         self,
         times: Sequence[Scalar],
         b: Vector,
         h: Scalar,
         coupling: Coupling,
-        linearization: Linearization,
+        linearization: Factorizable,
         guess: Sequence[Vector] | None = None,
     ) -> Sequence[Vector]:
         """One use each of the field and of the linearization shows which they are."""

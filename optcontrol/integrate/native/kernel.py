@@ -79,6 +79,7 @@ class Kernel:
         self.first_memory, self.slots, self.workspace_size = facts["sizes"]
         self.logs = {name: facts[name] for name in (*LOGS, TAPE) if name in facts}
         """For each log in use: the scalars and the vectors of a record, and the room it needs."""
+        self.calls_back = self._code.calls_back
         self.run = _SIGNATURE(self._code.address("kernel"))
         self.budget = max(1, min(1000, _FIRST_WORK // (self.workspace_size + 1)))
         """The steps in a first call, which should be over in about a millisecond."""
@@ -108,7 +109,7 @@ class _Writer:
         if 8 * emitter.workspace_size > _WORKSPACE_LIMIT:
             raise TooLargeError(
                 f"This method would store {8 * emitter.workspace_size / 2**30:.0f} GiB of "
-                "matrices. Give the system as a callable, which is solved matrix-free."
+                "matrices. Use linear_solver='krylov', or fewer lanes."
             )
         return emitter, {
             "sizes": [self.first_memory, self.slots, emitter.workspace_size],
@@ -163,7 +164,8 @@ class _Writer:
             parameters[0].in_memory()  # here, once, and not at each call of the field
             emitter.has_long_loops = has_long_loops
         kind = QuadratureDynamics if equations.quadratures else GraphDynamics
-        dynamics = kind(LLVMOperations(emitter, self._data), equations, parameters)
+        ops = LLVMOperations(emitter, self._data, self._plan.linear_solver)
+        dynamics = kind(ops, equations, parameters)
         events = [GraphScalar(dynamics, (node,)) for node in equations.events]
         resets = [GraphFunction(dynamics, nodes) if nodes else None for nodes in equations.resets]
         tape = self._tape and Tape(dynamics, self._tape)

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from optcontrol._core.arrays import as_array, is_tensor, to_host
 from optcontrol._core.errors import TracingError
-from optcontrol._core.types import Array, Key, State
+from optcontrol._core.types import Array, ArrayLike, Key, State
 from optcontrol.backends.eager import EagerOperations
 from optcontrol.backends.operations import Scalar, Vector
 from optcontrol.integrate.events.event import Event, EventFunction, ResetFunction
 from optcontrol.integrate.posing.options import GivenJacobian, InitialState, Parameters
 from optcontrol.linalg.krylov import DENSE_LIMIT
+from optcontrol.linalg.sparse import is_sparse
 from optcontrol.steppers.base import Stepper
 from optcontrol.systems.callable_dynamics import (
     CallableDynamics,
@@ -31,6 +33,9 @@ from optcontrol.systems.equations import Equations
 from optcontrol.systems.layout import FLOAT64, Layout, operations_for
 from optcontrol.systems.linear import DeclaredPart
 from optcontrol.systems.signals import Feedback, Signal
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
 
 Function = Callable[..., object]
 _Result = TypeVar("_Result")
@@ -171,6 +176,22 @@ class Model(ABC):
             raise ValueError(f"{name} must broadcast against one row's state, {shapes}.") from None
         return np.concatenate(pieces)
 
+    def flat_sparsity(self, given: ArrayLike | sparray) -> sparray:
+        """The pattern on the flat state, in which a complex number is two real ones."""
+        from scipy.sparse import csr_array
+
+        layout, first, parts = self.layout, 0, []
+        for shape, paired in zip(layout.shapes, layout.complex, strict=True):
+            parts += [np.arange(first, first := first + math.prod(shape))] * (1 + paired)
+        matrix: Any = given if is_sparse(given) else to_host(given, "jac_sparsity")
+        if matrix.shape != (first, first):
+            raise ValueError(
+                f"jac_sparsity has shape {matrix.shape}, but the flattened state needs "
+                f"{(first, first)}."
+            )
+        places = np.concatenate(parts)
+        return csr_array(matrix != 0)[places][:, places]
+
     def suspicion(self) -> str:
         """What in the system could make a step fail, if anything is known to."""
         return ""
@@ -230,8 +251,8 @@ class CallableModel(Model):
         if self.y0.shape[-1] <= DENSE_LIMIT or callable(self.jacobian):
             return ""
         return (
-            " An implicit step of this size relies on GMRES, which can stall if it is very stiff: "
-            "a sparse jacobian= avoids that."
+            " An implicit step of this size may rely on GMRES, which can stall if it is stiff: "
+            "jac_sparsity= or a sparse jacobian= avoids that."
         )
 
     def for_reading(self) -> CallableModel:

@@ -11,6 +11,7 @@ import numpy as np
 
 from optcontrol._core.arrays import as_float
 from optcontrol._core.naming import unknown
+from optcontrol.linalg.solvers import LinearSolver, check_choice
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.controllers import Controller
 
@@ -69,6 +70,8 @@ class Options(NamedTuple):
     min_step: float | None = None
     sensitivities: object = None
     controller: Controller | None = None
+    linear_solver: LinearSolver | str = "auto"
+    jac_sparsity: ArrayLike | sparray | None = None
 
     def check(self) -> None:
         for name, choices in _CHOICES.items():
@@ -81,6 +84,7 @@ class Options(NamedTuple):
             if not as_float(value, name) > 0:
                 hint = " The span sets the direction." if name == "dt" else ""
                 raise ValueError(f"{name} must be positive, not {value}.{hint}")
+        check_choice(self.linear_solver)
         if self.lanes not in (None, 1, 2, 4, 8, 16, 32):
             raise ValueError(f"lanes must be a power of two up to 32, not {self.lanes}.")
         if self.chunks is not None:

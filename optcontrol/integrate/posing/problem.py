@@ -27,6 +27,7 @@ from optcontrol.integrate.posing.variables import Variables
 from optcontrol.integrate.state import HostSettings, Plan, Progress, Settings
 from optcontrol.integrate.stepsize.controller import TIME_ROUNDING
 from optcontrol.integrate.stepsize.tolerance import SMALL
+from optcontrol.linalg.solvers import DIRECT
 
 if TYPE_CHECKING:
     from optcontrol.integrate.posing.symbolic import SymbolicModel
@@ -114,7 +115,10 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
         locates=check and not on_scipy,
         has_min_step=options.min_step is not None,
         has_rtols=settings.rtols is not None,
+        linear_solver=str(options.linear_solver) if options.linear_solver in DIRECT else "python",
     )
+    if options.jac_sparsity is not None:
+        options = options._replace(jac_sparsity=model.flat_sparsity(options.jac_sparsity))
     wanted = options.sensitivities
     variables = None if wanted is None else Variables.of(model, wanted, y0)
     return Problem(model, plan, settings, segments, times, options, variables)

@@ -23,6 +23,7 @@ from optcontrol.steppers.field import Field
 TIME_ROUNDING = 4 * 2.0**-52
 
 _SAFETY, _MOST_SHRINKING, _MOST_GROWTH = 0.9, 0.2, 10.0
+_STEADY = 0.95, 1.2
 _EXPONENT_BITS = 5
 # Steps too short to move the time follow a transient smoothly, and each adds 1 to the strain, or
 # less while they grow. At a singularity they are rejected, or go on shrinking far below the time's
@@ -159,6 +160,9 @@ class AdaptiveSteps:
             accepted & (ideal < progress.ideal), ideal / (progress.ideal + 1e-300), 1.0
         )
         factor = ops.clip(_SAFETY * growth * trend, _MOST_SHRINKING, _MOST_GROWTH)
+        if step.steady:
+            near = accepted & (factor > _STEADY[0]) & (factor < _STEADY[1])
+            factor = ops.where(near, 1.0, factor)
         if step.factor is not None:
             own = ops.where(accepted, step.factor, ops.minimum(step.factor, _SAFETY))
             factor = ops.where(sound & (own > 0), own, _MOST_SHRINKING)

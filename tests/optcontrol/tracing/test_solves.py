@@ -257,10 +257,10 @@ def test_a_long_function_is_compiled_only_for_a_long_solve(monkeypatch):
     compiled(field, (0, 1), [1.0, 1.0], method="tsit5", backend="llvm")
 
 
-def test_large_dense_algebra_is_left_to_numpy():
+def test_products_of_large_matrices_are_left_to_numpy():
     matrix = RNG.normal(size=(250, 250)) / 50
     stiff = oc.solve(lambda t, y: matrix @ y, (0, 1), matrix[0], method="rodas4", dt=1)
-    assert "diagonals" in stiff.stats.eager_reason
+    assert stiff.stats.backend == "llvm"
     product = oc.solve(lambda t, y: matrix @ y, (0, 1), matrix[:, :20], method="euler", dt=1)
     assert "multiplies matrices" in product.stats.eager_reason
 

@@ -8,11 +8,10 @@ import numpy as np
 from llvmlite import ir
 
 from optcontrol.backends.llvm.emitter import DOUBLE, INTEGER, Array, Counter, Emitter
-from optcontrol.backends.llvm.host import register_width
 from optcontrol.backends.llvm.values import Index, Integer, Mask, Scalar
 
 PADDING = 8
-"""A column is read a register at a time, so this many numbers must follow the last."""
+"""A column is read so many numbers at a time, and so these must follow the last."""
 
 _INT, _CHAR = ir.IntType(32), ir.IntType(8)
 
@@ -40,7 +39,7 @@ class Columns:
     """Operations on a few columns at once, in the function that the emitter is now writing."""
 
     def __init__(self, emitter: Emitter) -> None:
-        self._emitter, self._wide = emitter, emitter.with_lanes(max(4, register_width()))
+        self._emitter, self._wide = emitter, emitter.with_lanes(PADDING)
 
     def _registers(self, length: Integer) -> Iterator[tuple[Index, Mask]]:
         """Where each register's worth starts, and which of its lanes lie within the length."""

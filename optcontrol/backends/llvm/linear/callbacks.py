@@ -29,22 +29,27 @@ _REALS, _INTEGERS = ctypes.POINTER(ctypes.c_double), ctypes.POINTER(ctypes.c_int
 _INTEGER, _REAL = ctypes.c_int64, ctypes.c_double
 
 
+def _superlu(matrix: csc_array, gamma: complex) -> Solve:
+    return factored(matrix)
+
+
 class Factors:
     """Those of a running kernel. An exception cannot pass through it, so it waits in `error`."""
 
     def __init__(self, factor: Factor | None = None) -> None:
-        self._factor = factor or (lambda matrix, _: factored(matrix))
+        self._factor = factor or _superlu
         self._solvers: dict[int, tuple[Solve, type]] = {}
         self.error: BaseException | None = None
 
-    def setup(self, key: int, matrix: csc_array, gamma: complex) -> None:
+    def setup(self, key: int, by_superlu: bool, matrix: csc_array, gamma: complex) -> None:
         """A complex γ comes with the real form of its matrix, in blocks of two by two."""
+        factor = _superlu if by_superlu else self._factor
         self._solvers.pop(key, None)
         if gamma.imag:
             own = (matrix[::2, ::2] + 1j * matrix[1::2, ::2]).tocsc()
-            self._solvers[key] = self._factor(own, gamma), complex
+            self._solvers[key] = factor(own, gamma), complex
         else:
-            self._solvers[key] = self._factor(matrix, gamma.real), float
+            self._solvers[key] = factor(matrix, gamma.real), float
 
     def solve(self, key: int, x: np.ndarray) -> None:
         solve, kind = self._solvers[key]
@@ -80,9 +85,12 @@ def _attempt(call: Callable[[Factors], None]) -> bool:
     return factors.error is None
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p, _INTEGER, _INTEGERS, _INTEGERS, _REALS, _REAL, _REAL)
+@ctypes.CFUNCTYPE(
+    None, ctypes.c_void_p, _INTEGER, _INTEGER, _INTEGERS, _INTEGERS, _REALS, _REAL, _REAL
+)
 def _setup(
     key: int,
+    by_superlu: int,
     size: int,
     starts: ctypes.Array[ctypes.c_int32],
     rows: ctypes.Array[ctypes.c_int32],
@@ -94,7 +102,7 @@ def _setup(
 
         parts = (values, starts[size]), (rows, starts[size]), (starts, size + 1)
         arrays = tuple(np.ctypeslib.as_array(x, (length,)).copy() for x, length in parts)
-        factors.setup(key, csc_array(arrays, shape=(size, size)), complex(*gamma))
+        factors.setup(key, bool(by_superlu), csc_array(arrays, shape=(size, size)), complex(*gamma))
 
     _attempt(call)
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.linear.dense import UNROLL_LIMIT, DenseMatrix
 from optcontrol.backends.llvm.linear.solvers import solver_for
-from optcontrol.backends.llvm.values import Integer, Number, Scalar
+from optcontrol.backends.llvm.values import Integer, Number
 from optcontrol.backends.llvm.vectors import Vector
 from optcontrol.backends.operations import Block, BlockSolver, Mass, Pattern, ShiftedSolver
 from optcontrol.backends.sparse.systems import ShiftedPattern
@@ -31,8 +31,7 @@ class SparseMatrix:
     ) -> None:
         self._emitter, self._size, self._pattern = emitter, size, pattern
         self._compute, self._kind, self._lasting = compute, kind, lasting
-        self._count, self._small = len(pattern[0]), size <= UNROLL_LIMIT
-        self._entries = Array.allocate(emitter, self._count or 1, self._small, lasting)
+        self._entries = Array.allocate(emitter, len(pattern[0]) or 1, size <= UNROLL_LIMIT, lasting)
 
     def form(self, y: Any, inputs: Sequence[Any]) -> None:
         self._compute(y, inputs, self._entries)
@@ -46,19 +45,36 @@ class SparseMatrix:
         solver.setup(h)
         return solver.solve
 
-    def _each(self) -> Iterable[tuple[Integer, Integer, Scalar]]:
-        row, column = map(self._emitter.lookup, self._pattern)
-        for k in range(self._count) if self._small else self._emitter.loop(0, self._count):
-            yield row(k), column(k), self._entries[k]
-
     def __call__(self, y: Vector) -> Vector:
-        x, product = y.in_memory(), y.map(lambda: 0.0).in_memory()
-        for i, j, entry in self._each():
-            product[i] += entry * x[j]
-        return Vector.read(product, self._size)
+        return _product(self._pattern, self._entries.__getitem__, y)
 
     def full(self) -> DenseMatrix:
         matrix = DenseMatrix(self._emitter, self._size).clear()
-        for i, j, entry in self._each():
-            matrix[i, j] = entry
+        for i, j, k in _places(self._emitter, self._size, self._pattern):
+            matrix[i, j] = self._entries[k]
         return matrix
+
+
+def constant_product(matrix: Mass, y: Vector) -> Vector:
+    emitter, values = y.emitter, matrix[2].astype(float)
+
+    def entry(k: Integer) -> Number:
+        return float(values[k]) if isinstance(k, int) else emitter.shared(emitter.table(values), k)
+
+    return _product(matrix[:2], entry, y)
+
+
+def _places(
+    emitter: Emitter, size: int, pattern: Pattern
+) -> Iterator[tuple[Integer, Integer, Integer]]:
+    """The row, the column and the number of each entry."""
+    (row, column), count = map(emitter.lookup, pattern), len(pattern[0])
+    for k in range(count) if size <= UNROLL_LIMIT else emitter.loop(0, count):
+        yield row(k), column(k), k
+
+
+def _product(pattern: Pattern, entry: Callable[[Integer], Number], y: Vector) -> Vector:
+    x, product = y.in_memory(), y.map(lambda: 0.0).in_memory()
+    for i, j, k in _places(y.emitter, y.size, pattern):
+        product[i] += entry(k) * x[j]
+    return Vector.read(product, y.size)

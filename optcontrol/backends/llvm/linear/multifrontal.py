@@ -188,14 +188,14 @@ class _Writer:
                 own.after(end), [a.column(p + j, end) for j in group], values, a.k - end
             )
             columns.subtract(change, [a.column(p + j, a.k) for j in group], values, a.r)
-        for i in emitter.loop(0, a.r):
-            x[rows[i]] += change[i]
+        for row in emitter.loop(0, a.r):
+            x[rows[row]] += change[row]
 
     def _backward(self, front: Front[Index], x: Array) -> None:
         columns, known = self._columns, self._scratch
         a, own, rows = self._panels(front), x.after(front.first), self._rows.after(front.rows)
-        for i in self._emitter.loop(0, a.r):
-            known[i] = x[rows[i]]
+        for row in self._emitter.loop(0, a.r):
+            known[row] = x[rows[row]]
         for from_end, width in self._groups(a.k):
             group, p = range(width), a.k - from_end - width
             sums = columns.dots(known, [a.row(p + i) for i in group], a.r)

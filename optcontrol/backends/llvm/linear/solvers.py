@@ -20,6 +20,7 @@ from optcontrol.backends.operations import ShiftedSolver
 from optcontrol.backends.sparse.bands import band_of
 from optcontrol.backends.sparse.fronts import Fronts, pivot_columns
 from optcontrol.backends.sparse.systems import ShiftedPattern
+from optcontrol.graph.nodes import TooLargeError
 
 _FEW_STATES, _FEW_DIAGONALS = 32, 10  # up to either, the band in SIMD lanes is the quickest
 _MOST_STORED = 2**27  # numbers in the factors of one matrix
@@ -40,6 +41,8 @@ def solver_for(system: ShiftedPattern, entries: Array, kind: str, lasting: bool)
             return _Banded(system, entries, lower, upper, ranks, lasting)
     preferred = np.isin(np.arange(len(pattern[0])), system.mass_entries)
     fronts = Fronts.of(size, pattern, pivot_columns(size, pattern, preferred), _MOST_STORED)
+    if fronts is None and kind == "sparse":
+        raise TooLargeError("Its sparse factors would need over 1 GiB. Use linear_solver='krylov'.")
     return _Sparse(system, entries, fronts) if fronts else _CalledBack(system, entries)
 
 
@@ -132,6 +135,8 @@ class _Banded(_Solver):
 class _CalledBack(_Solver):
     """Takes the lanes one at a time, and hands each one's matrix to Python."""
 
+    _by_superlu = False
+
     def __init__(self, system: ShiftedPattern, entries: Array, length: int = 1) -> None:
         """Each lane has `length` numbers of storage."""
         super().__init__(system, entries)
@@ -183,9 +188,8 @@ class _CalledBack(_Solver):
 
     def _factor(self, storage: Array, values: Array, h: Scalar) -> None:
         one, system = storage.emitter, self._system
-        rows, columns = system.pattern
-        tables = columns.searchsorted(np.arange(system.size + 1)), rows
-        arguments = [storage.pointer, one.integer(system.size)]
+        tables = system.column_starts(), system.pattern[0]
+        arguments = [storage.pointer, one.integer(int(self._by_superlu)), one.integer(system.size)]
         arguments += [*(Integers.constant(one, x).pointer for x in tables), values.pointer]
         arguments += [one.scalar(h * part).ir for part in (system.weight.real, system.weight.imag)]
         one.call_external(callbacks.PREFIX + "setup", arguments, ir.VoidType())
@@ -202,6 +206,8 @@ class _Sparse(_CalledBack):
     Each factorisation is therefore tried on one system. If its backward error is large, SuperLU
     takes over until the next.
     """
+
+    _by_superlu = True
 
     def __init__(self, system: ShiftedPattern, entries: Array, fronts: Fronts) -> None:
         emitter = entries.emitter
