@@ -19,6 +19,8 @@ from learning_laws.laws.functional import Functional
 from learning_laws.laws.terms import equation_text
 from optcontrol.calculus import Jet, boundary_terms, derivative, growth_rate
 
+_ERROR = sp.Dummy("error")  # the relative one of a float in the symmetry
+
 
 def noether_charge(action: Functional, symmetry: Mapping[Any, Any]) -> sp.Expr:
     """See `Action.conserved`."""
@@ -39,6 +41,7 @@ def noether_charge(action: Functional, symmetry: Mapping[Any, Any]) -> sp.Expr:
             motion = jet.total_derivative(motion)
             change += derivative(lagrangian, jet.symbol(q, k)) * motion
 
+    charge, change = charge.subs(_ERROR, 0), _without_rounding(change)
     gauge, residual = _integrate_by_parts(change, jet, growth)
     if jet.variables(residual):
         text = equation_text(jet.to_functions(residual), jet)
@@ -57,16 +60,29 @@ def noether_charge(action: Functional, symmetry: Mapping[Any, Any]) -> sp.Expr:
 
 
 def _generator(symmetry: Mapping[Any, Any], jet: Jet) -> list[sp.Expr]:
-    """τ and each ξ, in the jet's symbols."""
+    """τ and each ξ, in symbols. One that holds a float is off by a multiple of `_ERROR`."""
     if not isinstance(symmetry, Mapping):
         raise TypeError(f"A symmetry is a dict, such as {{x: -y, y: x}}, not {symmetry!r}.")
     variables = (jet.time, *jet.coordinates)
     for key in symmetry.keys() - set(variables):
         raise ValueError(f"A symmetry moves some of {variables}, and {key!r} is none of them.")
-    rates = [jet.to_symbols(real_number(f"The rate of {x}", symmetry.get(x, 0))) for x in variables]
+    rates = []
+    for k, variable in enumerate(variables, 1):
+        rate = real_number(f"The rate of {variable}", given := symmetry.get(variable, 0))
+        rates.append(jet.to_symbols(rate) * (1 + k * _ERROR * int(sp.sympify(given).has(sp.Float))))
     if all(rate == 0 for rate in rates):
         raise ValueError("The symmetry moves nothing.")
     return rates
+
+
+def _without_rounding(change: sp.Expr) -> sp.Expr:
+    """Less the terms that an error in a float's last digits explains, as if 1/6 were 0.1666…."""
+    if not change.has(_ERROR):
+        return change
+    terms, slopes = (
+        sp.expand(x.subs(_ERROR, 0)).as_coefficients_dict() for x in (change, change.diff(_ERROR))
+    )
+    return sp.Add(*(c * x for x, c in terms.items() if abs(c) > 1e-14 * abs(slopes.get(x, 0))))
 
 
 def _integrate_by_parts(change: sp.Expr, jet: Jet, growth: sp.Expr) -> tuple[sp.Expr, sp.Expr]:

@@ -48,7 +48,7 @@ def forward_instability(law: Law) -> str | None:
             "it has a Floquet multiplier above 1 at every curvature of the loss, as when its "
             "friction or its gain is negative on average"
         )
-    elif stability.period is not None and is_periodic(law):
+    elif stability.period is not None and stability.verdict_at(1) != "undetermined":
         return None
     elif not friction.has(stability.curvature) and _feeds_motion(friction, law.time):
         cause = "its friction ends negative on average, so motions grow without bound"
@@ -61,14 +61,8 @@ def forward_instability(law: Law) -> str | None:
     )
 
 
-def is_periodic(law: Law) -> bool:
-    """Whether Floquet's multipliers judge the law."""
-    stability = law.stability(1)
-    return stability.period is not None and stability.verdict != "undetermined"
-
-
-def periodic_steps(law: Law, stepper: oc.Stepper, t0: float, dt: float) -> str | None:
-    """Why the steps of a periodic law run away where the law itself need not; else None."""
+def periodic_steps(law: Law, stepper: oc.Stepper, t0: float, dt: float) -> tuple[bool, str | None]:
+    """Whether Floquet's multipliers judge these steps; and why they run away, or None."""
     return _periodic_steps(tuple(law.equations), tuple(law.coordinates), stepper, t0, dt)
 
 
@@ -79,20 +73,20 @@ def _periodic_steps(
     stepper: oc.Stepper,
     t0: float,
     dt: float,
-) -> str | None:
-    if _stability(stepper).multistep:
-        return None
+) -> tuple[bool, str | None]:
     law = Law(list(equations), coordinates)
+    if (exact := law.stability(0)).period is None or _stability(stepper).multistep:
+        return False, None
     steps = law.stability(0, stepper, dt, t0=t0)
     if _never_stable(steps):
         where = "on every loss"
-    elif steps.verdict == "unstable" and law.stability(0).verdict != "unstable":
+    elif steps.verdict == "unstable" and exact.verdict != "unstable":
         where = "along the flat directions of a loss"
     else:
-        return None
-    return (
+        return steps.verdict != "undetermined", None
+    return True, (
         f"steps of {label(stepper)} with dt = {dt:g} amplify motions {where}. Use a smaller dt, a "
-        "kernel that grows faster, or another method, such as 'exponential_euler'"
+        "kernel that grows faster, or another method"
     )
 
 

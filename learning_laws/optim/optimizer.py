@@ -20,7 +20,6 @@ from learning_laws.optim.closure import step_with_closure
 from learning_laws.optim.divergence import (
     forward_instability,
     imex_instability,
-    is_periodic,
     periodic_steps,
     step_too_long,
 )
@@ -80,7 +79,7 @@ class LawOptimizer(BaseOptimizer):
         self._weight_law = lowered(law)
         self._names = [f"derivative_{k}" for k in range(1, self._weight_law.order)]
         self.allow_unstable = allow_unstable
-        self._periodic = not allow_unstable and self._weight_law.varies and is_periodic(law)
+        self._judged: set[float] = set()  # the steps that Floquet's multipliers have cleared
         if not allow_unstable:
             _refuse(law, forward_instability(law))
         self._rules: dict[float, Recurrence | NonlinearStep] = {}
@@ -106,16 +105,18 @@ class LawOptimizer(BaseOptimizer):
         t0, dt = float(group["t0"]), float(group["dt"])
         if dt <= 0:
             raise ValueError(f"dt must be positive, not {group['dt']}.")
-        if not self.allow_unstable:
+        if not self.allow_unstable and self._weight_law.varies:
             _refuse(self.law, aliasing(self._weight_law, t0, dt), "cannot be stepped")
-            if self._periodic:
-                _refuse(self.law, periodic_steps(self.law, self.stepper, t0, dt))
+            judged, reason = periodic_steps(self.law, self.stepper, t0, dt)
+            _refuse(self.law, reason)
+            if judged:
+                self._judged.add(dt)
             elif self.stepper == oc.get_stepper("imex_euler"):
                 _refuse(self.law, imex_instability(self._weight_law, dt))
         self._check_step(t0 + dt, dt)
 
     def _check_step(self, t: float, dt: float) -> None:
-        if not (self.allow_unstable or self._periodic):
+        if not (self.allow_unstable or dt in self._judged):
             reason = step_too_long(self._weight_law, self.stepper, t, dt)
             _refuse(self.law, reason, "cannot be stepped")
 
@@ -269,7 +270,7 @@ class LawOptimizer(BaseOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own: tuple[str, ...] = ("law", "stepper", "allow_unstable", "_weight_law", "_names")
-        own += ("_one_gradient", "_periodic")
+        own += ("_one_gradient", "_judged")
         return super().__getstate__() | {name: getattr(self, name) for name in own} | {"_rules": {}}
 
 

@@ -7,22 +7,25 @@ motions decay just if all of them lie inside the unit circle.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
 import sympy as sp
+from scipy.linalg import block_diag
 from sympy.functions.elementary.trigonometric import TrigonometricFunction
 
 import optcontrol as oc
 from learning_laws.stability.hurwitz import Verdict
 from learning_laws.stability.motions import Motions, eigenvalues, verdict_on_powers
+from optcontrol.calculus import may_jump
 
 _ACCURACY = 1e-8  # of a multiplier
 _CYCLE = 1024  # steps, unless one period takes more
 _MOST_PIECES = 100_000  # in a period: steps, or stretches of the exact motion
 _AT_ONCE = 2**16  # pieces, over all curvatures
+_BLOCKS = 24  # semilinear steps that are taken as one system
 _STRETCH = 8  # in units of the fastest motion's time
 _SAMPLES = 48  # curvatures in a decade
 _REFINEMENTS, _RESONANCES = 8, 12
@@ -166,7 +169,8 @@ class SteppedFloquet(Floquet):
     """The steps that `LawOptimizer` takes from t0.
 
     They repeat only after a whole number of periods. If dt/T is no simple fraction, the times at
-    which they read A advance by the nearest one, while their length stays dt.
+    which they read A advance by the nearest one, while their length stays dt. Steps that keep
+    reading A just where it jumps get no verdict, as the rounding of their clock picks the side.
     """
 
     stepper: oc.Stepper
@@ -174,7 +178,8 @@ class SteppedFloquet(Floquet):
     t0: float
 
     def _count(self, curvatures: np.ndarray) -> float:
-        return self._advance.denominator
+        count = self._advance.denominator
+        return math.nan if count <= _MOST_PIECES and self._on_jumps else count
 
     def _pieces(self, curvatures: np.ndarray, count: int) -> np.ndarray:
         at, size = self.motions.at, self.motions.matrix.rows
@@ -202,6 +207,15 @@ class SteppedFloquet(Floquet):
         return Fraction(share).limit_denominator(max(_CYCLE, math.ceil(1 / share)))
 
     @cached_property
+    def _on_jumps(self) -> bool:
+        repeats = math.isclose(self._advance, self.dt / self.period, rel_tol=1e-12)
+        if not (repeats and may_jump(self.motions.matrix, [self.motions.time])):
+            return False
+        shifted = (replace(self, t0=self.t0 + side * self.dt) for side in (-1e-9, 1e-9))
+        before, after = (x._pieces(np.ones(1), len(self._starts)) for x in shifted)
+        return bool(abs(after - before).max() > 1e-6 * abs(before - np.eye(before.shape[-1])).max())
+
+    @cached_property
     def _starts(self) -> np.ndarray:
         periods, steps = self._advance.as_integer_ratio()
         return self.t0 + self.period * (np.arange(steps) * (periods % steps) % steps / steps)
@@ -210,13 +224,19 @@ class SteppedFloquet(Floquet):
     def _semilinear(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """L at the end of each step, and the transposed Φ and Γ of its map y ← Φy + ΓN."""
         linear, size = self.motions.linear_at(self._starts + self.dt), self.motions.matrix.rows
-        units, inputs = np.eye(2 * size, size), np.eye(2 * size, size, -size)
-        distinct, which = np.unique(linear, axis=0, return_inverse=True)
-        maps = np.full((len(distinct), *units.shape), math.nan)
-        for k in np.flatnonzero(np.isfinite(distinct).all((1, 2))):
-            system = oc.Semilinear(distinct[k], lambda t, y: inputs)
-            maps[k] = oc.step(system, 0.0, units, self.dt, method=self.stepper, check=False)
-        return linear, maps[which, :size], maps[which, size:]
+        parts = np.array_split(linear, -(-len(linear) // _BLOCKS))
+        maps = np.concatenate(list(map(self._maps, parts)))
+        return linear, maps[:, :size], maps[:, size:]
+
+    def _maps(self, linear: np.ndarray) -> np.ndarray:
+        """For each L, a step from each unit state with N = 0, and from rest with each unit N."""
+        count, size, _ = linear.shape
+        if not np.isfinite(linear).all():
+            return np.full((count, 2 * size, size), math.nan)
+        units, inputs = (np.tile(np.eye(2 * size, size, k), count) for k in (0, -size))
+        system = oc.Semilinear(block_diag(*linear), lambda t, y: inputs)
+        steps = np.asarray(oc.step(system, 0.0, units, self.dt, method=self.stepper, check=False))
+        return steps.reshape(2 * size, count, size).swapaxes(0, 1)
 
 
 def _product(pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

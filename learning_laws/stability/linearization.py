@@ -10,7 +10,9 @@ import sympy as sp
 from learning_laws.arguments import exact
 from learning_laws.potential import V, loss_derivatives
 from learning_laws.stability.hurwitz import s
-from optcontrol.calculus import Jet, derivative, gradient
+from optcontrol.calculus import Jet, derivative, gradient, may_jump
+
+_STEEPNESS = sp.Symbol("steepness", positive=True)
 
 
 class Equations(Protocol):
@@ -35,7 +37,8 @@ def characteristic_matrix(
     """A(s), such that δq = exp(st) c is a small motion if A(s) c = 0.
 
     The abstract loss is taken as curvature · ‖δq‖²/2. A coordinate on which the entries depend
-    stays in them, unless `point` gives its value.
+    stays in them, unless `point` gives its value. A friction that jumps at rest, as Coulomb's does,
+    has its jump times an unknown `steepness` for a slope.
     """
     jet = Jet(law.coordinates)
     equations = sp.Tuple(*map(jet.to_symbols, law.equations))
@@ -49,6 +52,10 @@ def characteristic_matrix(
     for i, equation in enumerate(equations):
         slopes = zip(variables.values(), gradient(equation, list(variables)), strict=True)
         for (q, order), slope in slopes:
+            if order and may_jump(equation, [rate := jet.symbol(q, order)]):
+                small = sp.Dummy(positive=True)
+                jump = equation.subs(rate, small) - equation.subs(rate, -small)
+                slope += _STEEPNESS * jump.subs(small, 0)
             quadratic = {
                 x: _of_a_quadratic(x, positions, curvature) for x in loss_derivatives(slope)
             }

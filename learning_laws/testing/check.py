@@ -62,7 +62,8 @@ def check_law(
         raise ValueError(
             "The certificate is undetermined at every curvature, so there is nothing to test. If "
             "the coefficients settle, test the late steps: pass t0=1e9 and "
-            "certificate=law.stability(method=method, dt=dt, at=sp.oo, t0=1e9)."
+            "certificate=law.stability(method=method, dt=dt, at=sp.oo, t0=1e9). If the steps land "
+            "on their jumps, move t0 by a fraction of a step."
         )
 
     @cache

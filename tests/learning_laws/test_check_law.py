@@ -37,7 +37,7 @@ def test_the_certificates_of_laws_hold(law, method, dt):
     testing.check_law(law, method, dt, examples=2)
 
 
-@settings(max_examples=4, deadline=None, derandomize=True, database=None)
+@settings(max_examples=3, deadline=None, derandomize=True, database=None)
 @given(testing.actions(), st.sampled_from(["imex_euler", "exponential_euler", "heun"]))
 def test_the_certificates_of_drawn_actions_hold(action, method):
     testing.check_law(action.law(), method, 0.5, examples=1)

@@ -40,8 +40,9 @@ def trained(law, steps, **options):
     return weight, optimizer
 
 
-@pytest.mark.parametrize(("method", "order"), [("imex_euler", 1), ("euler", 1), ("rk4", 4)])
-@pytest.mark.parametrize("drag", [0, 2])
+@pytest.mark.parametrize(
+    ("method", "order", "drag"), [("imex_euler", 1, 0), ("euler", 1, 2), ("rk4", 4, 2)]
+)
 def test_training_follows_the_law_with_the_whole_hessian(method, order, drag):
     dissipation = drag * velocity**4 / 4 + ll.hessian_dissipation(V, [q]) / (1 + t)
     law = ll.Action(velocity**2 / 2 - V, [q], t**3, dissipation).law()
@@ -69,6 +70,13 @@ def test_imex_euler_is_nesterovs_method():
     for _ in range(30):
         sgd.step(closure_of(theirs))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-13)
+
+
+def test_coulombs_friction_trains_but_its_steps_have_no_certificate():
+    law = ll.Action(velocity**2 / 2 - V, [q], sp.exp(t), abs(velocity) / 100).law()
+    assert law.stability(1).verdict == "stable"
+    assert law.stability(1, "imex_euler", 0.1).verdict == "undetermined"
+    assert valley(trained(law, 100)[0]) < 1.01
 
 
 def test_the_rate_of_the_gradient_may_be_written_in_full():

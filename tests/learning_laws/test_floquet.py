@@ -131,6 +131,13 @@ def test_training_resonates_where_the_steps_multipliers_say(method, dt, t0):
     assert late[1] > early[1]
 
 
+def test_steps_that_land_on_jumps_get_no_verdict():
+    law = periodic(sp.Piecewise((1, sp.Mod(t, 2) < 1), (3, True)), sp.exp(t))
+    steps = [(0.1, 0), (0.1, 0.03), (math.sqrt(0.011), 0)]
+    verdicts = [law.stability(1, "imex_euler", dt, t0=t0).verdict for dt, t0 in steps]
+    assert verdicts == ["undetermined", "stable", "stable"]
+
+
 def test_steps_at_which_motion_grows_in_proportion_to_time():
     law = ll.damped_action(friction=0).law()
     verdicts = [law.stability(k, "imex_euler", 1).verdict for k in (0, 1e-8, 3.99, 4)]

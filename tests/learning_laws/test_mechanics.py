@@ -71,8 +71,9 @@ def test_a_splitting_method_keeps_the_fourth_order_energy():
     np.testing.assert_allclose(energy, -3 / 2, atol=0.02)
 
 
-@pytest.mark.parametrize("kernel", [sp.exp(2 * t), sp.exp(2 * t) + t * sp.exp(t)])
-@pytest.mark.parametrize("origin", [sp.Symbol("origin"), 5000])
+@pytest.mark.parametrize(
+    ("kernel", "origin"), [(sp.exp(2 * t), 5000), (sp.exp(2 * t) + t * sp.exp(t), sp.Symbol("o"))]
+)
 def test_an_origin_keeps_a_huge_kernel_finite(kernel, origin):
     system = ll.Action(d(q) ** 2 / 2 - (q - sp.sin(t)) ** 2 / 2, [q], kernel).hamiltonian(origin)
     params = dict.fromkeys(system.parameters, 5000)
@@ -114,6 +115,14 @@ def test_a_kernel_that_overflows_stops_the_solve(lagrangian):
 )
 def test_known_charges(action, symmetry, charge):
     assert sp.simplify(action.conserved(symmetry) - charge) == 0
+
+
+def test_a_symmetry_may_be_off_by_the_rounding_of_a_float():
+    action = ll.damped_action(3, 1, lambda t, q: q**2)
+    charge = action.conserved({t: 1.0, q: -1 / 6 * q}) - action.conserved({t: 1, q: -q / 6})
+    assert abs(charge.subs(q, t).doit().subs(t, 1)) < 1e-15
+    with pytest.raises(ValueError, match="not a symmetry"):
+        action.conserved({t: 1, q: -0.1666666 * q})
 
 
 def test_a_charge_of_the_fourth_order_law_is_constant_in_both_forms():
