@@ -362,6 +362,10 @@ class Operations(ABC):
     def vector(self, program: Program, y: Vector, inputs: Sequence[Scalar]) -> Vector:
         """The outputs of `scalars` as one vector."""
 
+    def head(self, y: Vector, size: int) -> Vector:
+        """The first components. Compiled code does not compute the others for it."""
+        raise NotImplementedError
+
     @abstractmethod
     def matrix(
         self,

@@ -50,6 +50,7 @@ class Plan(NamedTuple):
     """The field is Filippov's. That is dearer, so a solve takes it only once a row has stuck."""
     has_min_step: bool = False
     has_rtols: bool = False
+    logs_events: bool = True
     taped: bool = False
     """The steps and the jumps are written to a `Tape`, for an adjoint."""
     linear_solver: str = "auto"

@@ -99,7 +99,7 @@ class ExplicitRungeKutta(StepperWithMemory):
             """The last two stages are at one time, so their difference probes the Jacobian."""
             scale = f.scale(y, y_new)
             apart, pull = (stages[-1] - stages[-2]) / scale, (slopes[-2] - slopes[-1]) / scale
-            ops = f.ops
+            ops, apart, pull = f.ops, f.dynamics.head(apart), f.dynamics.head(pull)
             gap, force, along = ops.dot_each((apart, apart), (pull, pull), (apart, pull))
             square = gap + 1e-300
             return ops.maximum(dt * along / square, abs(dt) * ops.sqrt(force / square) / 2)

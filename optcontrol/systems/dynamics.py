@@ -96,6 +96,10 @@ class Dynamics(ABC):
         """∂f/∂t, if it is known exactly."""
         return None
 
+    def head(self, y: Vector) -> Vector:
+        """Without any integrals at its end, which no rate reads."""
+        return y
+
     def primal(self, y: Vector) -> Mask:
         """Which components of y are the system's own, and not derivatives of those."""
         return True

@@ -1,4 +1,4 @@
-"""Implicit steps for a system whose last states are integrals, which no rate reads.
+"""A system whose last states are integrals, which no rate reads.
 
 Its Jacobian is [[A, 0], [B, 0]]. Only A is factored, and the integrals follow by a product with B.
 """
@@ -35,8 +35,6 @@ from optcontrol.systems.equations import Equations
 class _Blocks(NamedTuple):
     leading: Equations
     """Without the integrals."""
-    head: Program
-    """The leading states, from all."""
     border: Program
     """The entries of B."""
     joined: Program
@@ -54,7 +52,7 @@ class _Blocks(NamedTuple):
         if entries:
             terms = stretch("input", 0, border.size) * take(z, Table(columns))
             integrals += segment_sums(terms, Table(rows.searchsorted(np.arange(count + 1))))
-        return cls(leading, Program([stretch("input", 0, size)]), border, Program([x, integrals]))
+        return cls(leading, border, Program([x, integrals]))
 
 
 class QuadratureDynamics(GraphDynamics):
@@ -70,10 +68,14 @@ class QuadratureDynamics(GraphDynamics):
         return GraphDynamics(self.ops, self._blocks.leading, self.parameters, self.modes)
 
     def head(self, y: Vector) -> Vector:
-        return self.ops.vector(self._blocks.head, y, ())
+        return self.ops.head(y, self._blocks.leading.size)
+
+    def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
+        """So a stage's integrals, which nothing reads, are never formed."""
+        return super().rate(t, self.head(y), terms)
 
     def border(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
-        return self.ops.vector(*self.call(self._blocks.border, t, y, terms))
+        return self.ops.vector(*self.call(self._blocks.border, t, self.head(y), terms))
 
     def empty_border(self, y: Vector) -> Vector:
         return self.ops.vector(

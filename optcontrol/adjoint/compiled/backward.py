@@ -22,7 +22,8 @@ from optcontrol.steppers.explicit import ExplicitRungeKutta
 from optcontrol.steppers.registry import STEPPERS
 from optcontrol.systems.layout import FLOAT64, flat_layout
 
-_PLAN = Plan(True, has_segments=True, events=(EventKind(0, 0, False, True, True),), locates=False)
+_RESET = EventKind(0, 0, at_start=False, resets=True, timed=True)
+_PLAN = Plan(True, has_segments=True, events=(_RESET,), locates=False, logs_events=False)
 _ABSOLUTE = 0.01  # atol over rtol, as in a solve's defaults, for a state whose size is 1
 _MOST_STEPS = 1e7
 
@@ -154,7 +155,7 @@ class _Backward:
         An error δμ matters as δμ · p does, and no parameter is taken to be smaller than 1.
         """
         first, (size, count, *_) = self.adjoint.first_state, self.adjoint.sizes
-        firsts = span.firsts[span.lasts]
+        firsts, settings = span.firsts[span.lasts], self.problem.settings
         peaks = np.maximum.reduceat(abs(span.records[:, first : first + size]), firsts)
         peaks = peaks[span.rows[firsts].searchsorted(rows)]
         steepest, loss = self._steepest[rows, None], self._loss[rows, None]
@@ -167,4 +168,7 @@ class _Backward:
         if len(rows) > 1:
             values = [*np.broadcast_arrays(rows, *values)[1:]]
         atol[:, size : size + count] /= np.maximum(abs(np.array(values)), 1.0).T
-        return np.maximum(_ABSOLUTE * self.problem.settings.rtol * atol, FLOAT64.tiny)
+        rtol, share = settings.rtol, _ABSOLUTE * settings.rtol
+        if self.problem.options.atol is not None:  # as loose as that is for the state
+            share = (settings.atol / peaks).min(1, keepdims=True).clip(share, rtol)
+        return np.maximum(share * atol, FLOAT64.tiny)

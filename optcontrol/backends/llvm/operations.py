@@ -141,6 +141,9 @@ class LLVMOperations(Operations):
     def sparse_product(self, matrix: Mass, y: Vector) -> Vector:
         return constant_product(matrix, y)
 
+    def head(self, y: Vector, size: int) -> Vector:
+        return Vector.of(self.emitter, size, lambda i: y.component(i, {}))
+
     def largest(self, y: Vector) -> Scalar:
         """Magnitudes order as their bit patterns do, with NaN above infinity."""
         emitter = self.emitter

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from itertools import compress
 from typing import Any, cast
 
 from llvmlite import ir
@@ -85,6 +86,11 @@ class Kernel:
         """The steps in a first call, which should be over in about a millisecond."""
 
 
+class _Nowhere:
+    def write(self, mask: object, scalars: object, vectors: object) -> None:
+        """Keep nothing."""
+
+
 class _Writer:
     """Runs the loop once on the LLVM back end."""
 
@@ -139,7 +145,8 @@ class _Writer:
         ports[0].columns = (
             2 + self._equations.signal_terms + sum(x.timed for x in self._plan.events)
         )
-        return Ports(*ports)
+        every = Ports(*ports)
+        return every if self._plan.logs_events else every._replace(events=_Nowhere())
 
     def _trace_rows(self, emitter: Emitter, slots: Array, ports: Ports, budget: Counter) -> Any:
         """Start or resume the rows in the lanes, and return their status."""
@@ -208,8 +215,5 @@ class _Writer:
 
     def _logs_in_use(self) -> list[str]:
         plan = self._plan
-        return [
-            n
-            for n, used in zip(LOGS, (plan.keep_steps, plan.events, plan.dense), strict=True)
-            if used
-        ]
+        used = plan.keep_steps, plan.events and plan.logs_events, plan.dense
+        return list(compress(LOGS, used))
