@@ -344,9 +344,19 @@ class Loop:
             self.timeline.enter(self.context, segment := self.timeline[index], h)
             progress = self._at_given_times(landed, segment, progress._replace(segment=index))
             reset = reset | (landed & bool(segment.terms or segment.due))
+            if self.plan.adjoint and self.context.implicit:
+                pushed = partial(self._first_step, progress)
+                dt = ops.when(landed & (segment.due[0] == t), pushed, progress.dt)
+                progress = progress._replace(dt=dt)
         if crossings:
             modes = crossings.use(ops.when(reset, partial(crossings.restart, t, progress.y), modes))
         return Carry(progress, self._start_stepper(afresh, t, progress.y), modes)
+
+    def _first_step(self, progress: Progress) -> Scalar:
+        """As at a start, which is cheaper than shrinking to a stiff transient by rejections."""
+        slope = partial(self.f, progress.t, progress.y)
+        estimate = self.controller.start(progress._replace(dt=0.0), self.settings.t1, slope).dt
+        return self.ops.where(estimate < progress.dt, estimate, progress.dt)
 
     def _at_given_times(self, entering: Mask, segment: Segment, progress: Progress) -> Progress:
         """After the events that are due as these rows enter a segment."""

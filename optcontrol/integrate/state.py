@@ -50,7 +50,8 @@ class Plan(NamedTuple):
     """The field is Filippov's. That is dearer, so a solve takes it only once a row has stuck."""
     has_min_step: bool = False
     has_rtols: bool = False
-    logs_events: bool = True
+    adjoint: bool = False
+    """It is an adjoint's way back. Its resets are not logged, and each may start a transient."""
     taped: bool = False
     """The steps and the jumps are written to a `Tape`, for an adjoint."""
     linear_solver: str = "auto"

@@ -23,7 +23,7 @@ from optcontrol.steppers.registry import STEPPERS
 from optcontrol.systems.layout import FLOAT64, flat_layout
 
 _RESET = EventKind(0, 0, at_start=False, resets=True, timed=True)
-_PLAN = Plan(True, has_segments=True, events=(_RESET,), locates=False, logs_events=False)
+_PLAN = Plan(True, has_segments=True, events=(_RESET,), locates=False, adjoint=True)
 _ABSOLUTE = 0.01  # atol over rtol, as in a solve's defaults, for a state whose size is 1
 _MOST_STEPS = 1e7
 
@@ -110,11 +110,20 @@ class _Backward:
         layout = flat_layout(FLOAT64, () if single else (len(rows),), atol.shape[1])
         model = replace(problem.model, layout=layout, y0=np.zeros((*layout.batch, atol.shape[1])))  # type: ignore[type-var]
         start, rtol = starts.item() if single else starts, problem.settings.rtol
+        if (method := self._method(stretch)) == "radau5":
+            # Nearly all its steps follow transients, where its estimate is two orders too wary.
+            # This is RADAU5's own rule (Hairer and Wanner, Solving ODEs II, section IV.8).
+            looser = max(0.1 * rtol ** (-1 / 3), 1.0)
+            rtol, atol = looser * rtol, looser * atol
         settings = Settings(start, END, np.inf, 0.0, _MOST_STEPS, rtol, atol[0] if single else atol)
         given = problem.options
-        options = Options(self._method(stretch), threads=given.threads, lanes=given.lanes)
+        options = Options(method, threads=given.threads, lanes=given.lanes)
+        plan = _PLAN
+        if isinstance(given.linear_solver, str):  # the user's own is not for the transpose
+            plan = plan._replace(linear_solver=problem.plan.linear_solver)
+            options = options._replace(linear_solver=given.linear_solver)
         run = run_compiled(
-            Problem(model, _PLAN, settings, segments, None, options),
+            Problem(model, plan, settings, segments, None, options),
             Compiled(adjoint.equations(span.records.shape[1]), parameters, data),
             None,
         )
@@ -141,10 +150,10 @@ class _Backward:
             )
 
     def _method(self, stretch: Stretch) -> str:
-        """The forward method if that is an explicit pair. Any other may not suit the adjoint."""
+        """The forward method if that is an explicit pair or BDF. Others may not suit an adjoint."""
         stepper = STEPPERS.get(stretch.method)
         pair = isinstance(stepper, ExplicitRungeKutta) and stepper.tableau.b_error
-        if pair and self.problem.options.method == stretch.method:
+        if stretch.method == "bdf" or (pair and self.problem.options.method == stretch.method):
             return stretch.method
         return "radau5" if stretch.implicit else "auto"
 

@@ -146,7 +146,7 @@ class _Writer:
             2 + self._equations.signal_terms + sum(x.timed for x in self._plan.events)
         )
         every = Ports(*ports)
-        return every if self._plan.logs_events else every._replace(events=_Nowhere())
+        return every._replace(events=_Nowhere()) if self._plan.adjoint else every
 
     def _trace_rows(self, emitter: Emitter, slots: Array, ports: Ports, budget: Counter) -> Any:
         """Start or resume the rows in the lanes, and return their status."""
@@ -215,5 +215,5 @@ class _Writer:
 
     def _logs_in_use(self) -> list[str]:
         plan = self._plan
-        used = plan.keep_steps, plan.events and plan.logs_events, plan.dense
+        used = plan.keep_steps, plan.events and not plan.adjoint, plan.dense
         return list(compress(LOGS, used))
