@@ -39,8 +39,8 @@ if TYPE_CHECKING:
     from optcontrol.control.trajectory.optimum import Optimum
     from optcontrol.control.trajectory.path import Outcome
     from optcontrol.equilibria.steady_state import SteadyState, steady_state
-    from optcontrol.fitting.experiment import Experiment
     from optcontrol.fitting.fit import fit
+    from optcontrol.fitting.posing.experiment import Experiment
     from optcontrol.fitting.result import Fit, FittedExperiment
     from optcontrol.function import Function
     from optcontrol.systems.hamiltonian import Hamiltonian
@@ -71,7 +71,7 @@ _LAZY: dict[str, tuple[str, ...]] = {
     "optcontrol.control.problem": ("ControlProblem",),
     "optcontrol._core.free": ("Free",),
     "optcontrol.equilibria.steady_state": ("SteadyState", "steady_state"),
-    "optcontrol.fitting.experiment": ("Experiment",),
+    "optcontrol.fitting.posing.experiment": ("Experiment",),
     "optcontrol.fitting.fit": ("fit",),
     "optcontrol.fitting.result": ("Fit", "FittedExperiment"),
 }

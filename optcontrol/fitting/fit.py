@@ -9,24 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optcontrol._core.arrays import as_dict, as_float, by_label, is_sympy
 from optcontrol._core.errors import SolverError, TracingError
-from optcontrol._core.free import Free
 from optcontrol._core.naming import unknown
-from optcontrol.fitting.callables import CallableSetup
 from optcontrol.fitting.descent import Minimum, descend
-from optcontrol.fitting.experiment import ByColumn, Experiment, Table
-from optcontrol.fitting.measurements import Measurements, column_names
 from optcontrol.fitting.multistart import best_of_starts
 from optcontrol.fitting.objective import Objective
+from optcontrol.fitting.posing.arguments import pose_experiments
+from optcontrol.fitting.posing.experiment import ByColumn, Experiment, Table
+from optcontrol.fitting.posing.setup import Setup
+from optcontrol.fitting.posing.unknowns import Box, Unknowns
 from optcontrol.fitting.result import Fit, FittedExperiment
-from optcontrol.fitting.setup import Conditions, Setup
 from optcontrol.fitting.uncertainty import Uncertainty, described
-from optcontrol.fitting.unknowns import Box, Unknowns
 from optcontrol.graph.nodes import TooLargeError
-from optcontrol.integrate.events.event import Event
 from optcontrol.integrate.posing.options import Options
-from optcontrol.integrate.posing.problem import is_symbolic
 
 if TYPE_CHECKING:
     from optcontrol._core.types import Key
@@ -35,9 +30,8 @@ if TYPE_CHECKING:
 
 _STARTS = {"llvm": 16, "numpy": 6}
 _UNEXPLAINED = 0.05  # of the data's variation; a minimum that leaves more may be a local one
-_OWN_TO_A_SOLVE = {"t_eval", "dense", "batch_dims", "gradient", "on_failure", "progress"} | {
-    "executor", "chunks", "lanes", "sensitivities",
-}  # fmt: skip
+_OWN_TO_A_SOLVE = {"t_eval", "dense", "gradient", "sensitivities", "on_failure", "progress"}
+_OWN_TO_A_SOLVE |= {"batch_dims", "lanes", "executor", "chunks"}
 _PASSED_ON = [name for name in Options._fields if name not in _OWN_TO_A_SOLVE]
 
 
@@ -106,22 +100,7 @@ def fit(
     if not experiments:
         raise ValueError("The list of experiments is empty.")
     shared = Experiment(None, y0, params=params, events=events, t0=t0, weights=weights, sigma=sigma)
-    if observe is not None and not isinstance(observe, Mapping):
-        observe = {key: key for key in ([observe] if isinstance(observe, str) else observe)}
-    meanings = {str(key): x for key, x in (observe or {}).items()}
-
-    unknowns = Unknowns()
-    common = _marked(system, shared, unknowns, "")
-    conditions = _conditions(system, shared, common, experiments, unknowns, observe, time)
-    if not unknowns:
-        raise ValueError("There is nothing to fit. Mark the unknowns with oc.Free.")
-    setups: Sequence[Setup]
-    if is_symbolic(system):
-        from optcontrol.fitting.symbolic import symbolic_setups
-
-        setups = symbolic_setups(system, conditions, options, meanings)
-    else:
-        setups = [CallableSetup(system, x, options, meanings) for x in conditions]
+    setups, unknowns, common = pose_experiments(system, shared, experiments, observe, time, options)
 
     reason, box = None, Box.of(unknowns)
     with np.errstate(all="ignore"):
@@ -200,98 +179,3 @@ def _failure(setups: Sequence[Setup], guess: np.ndarray) -> SolverError:
         f"{opening}, an observed quantity or its derivative is not finite at a measured time, or "
         "a terminal event comes before one."
     )
-
-
-def _marked(
-    system: System, experiment: Experiment, unknowns: Unknowns, suffix: str
-) -> tuple[list[object], list[Mapping[Key, object]]]:
-    """Its y0, if it has one, and its parameters, with an unknown for each `Free`."""
-    given = as_dict(experiment.params, "params").items()
-    params = {
-        key: unknowns.marked(_for_each_entry(system, key, x), str(key), suffix) for key, x in given
-    }
-    y0: Any = by_label(experiment.y0)
-    if y0 is None:
-        return [], [params]
-    if is_symbolic(system) and not isinstance(y0, Mapping):
-        entries = np.array(y0, object).ravel()
-        if len(entries) != len(system.states):
-            raise ValueError(f"y0 has {len(entries)} values, for the {len(system.states)} states.")
-        y0 = dict(zip(system.states, entries, strict=True))
-    if not isinstance(y0, Mapping):
-        return [unknowns.marked(y0, "y0", suffix)], [params]
-    return [
-        {
-            key: unknowns.marked(_for_each_entry(system, key, x), str(key), f" at t0{suffix}")
-            for key, x in y0.items()
-        }
-    ], [params]
-
-
-def _for_each_entry(system: System, key: object, value: object) -> object:
-    """One `Free` for an array of symbols makes each of its entries an unknown."""
-    if not (isinstance(value, Free) and is_symbolic(system)):
-        return value
-    from optcontrol.fitting.symbolic import shape_of_key
-
-    return np.full(shape, value) if (shape := shape_of_key(system, key)) else value
-
-
-def _conditions(
-    system: System,
-    shared: Experiment,
-    common: tuple[list[object], list[Mapping[Key, object]]],
-    experiments: Sequence[Experiment],
-    unknowns: Unknowns,
-    observe: Mapping[Key, object] | None,
-    time: Hashable,
-) -> list[Conditions]:
-    spreads = [shared if x.weights is None and x.sigma is None else x for x in experiments]
-    if len({x.sigma is None for x in spreads}) > 1:
-        raise ValueError("Give sigma= for every experiment, or for none.")
-    named = [
-        *(observe or ()),
-        *(
-            key
-            for x in spreads
-            for y in (x.weights, x.sigma)
-            if isinstance(y, Mapping)
-            for key in y
-        ),
-    ]
-    if named:
-        columns = dict.fromkeys(name for x in experiments for name in column_names(x.data))
-        for key in (key for key in named if str(key) not in columns):
-            raise ValueError(unknown("column", key, columns))
-    label = getattr(system, "time", None) if time is None and is_symbolic(system) else time
-    tables = [
-        Measurements.of(x.data, label, observe, own.weights, own.sigma, time is not None)
-        for x, own in zip(experiments, spreads, strict=True)
-    ]
-    found = []
-    for k, (x, table) in enumerate(zip(experiments, tables, strict=True)):
-        y0, params = _marked(system, x, unknowns, f" in experiment {k}" * (len(tables) > 1))
-        if not (y0 or common[0]):
-            raise ValueError("y0 is missing. Give it to fit, or to each oc.Experiment.")
-        t0 = shared.t0 if x.t0 is None else x.t0
-        start = _default_start(tables) if t0 is None else as_float(t0, "t0")
-        events = [*_events(shared.events), *_events(x.events)]
-        found.append(Conditions(table, common[0] + y0, common[1] + params, events, start))
-    return found
-
-
-def _events(given: Any) -> list[Event]:
-    single = callable(given) or isinstance(given, Event) or is_sympy(given)
-    return list(map(Event.of, [given] if single else given or ()))
-
-
-def _default_start(tables: Sequence[Measurements]) -> float:
-    """Times that are far from 0, such as years, leave it open where the system starts."""
-    times = np.concatenate([x.t for x in tables])
-    first, last = float(np.fmin.reduce(times)), float(np.fmax.reduce(times))
-    if first > 5 * (last - first) > 0:
-        raise ValueError(
-            f"The data run from t = {first:g} to {last:g}. Say when y0 holds: t0={first:g} for the "
-            "first measurement, or t0=0."
-        )
-    return min(first, 0.0)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from optcontrol.fitting.objective import Objective
-from optcontrol.fitting.unknowns import Unknown
+from optcontrol.fitting.posing.unknowns import Unknown
 
 _CANDIDATES = 4  # that are drawn for each start
 _DECADES = 8.0  # on either side of the guess

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg.lapack import dgesvd
 
+from optcontrol.fitting.posing.setup import Setup
+from optcontrol.fitting.posing.unknowns import Box
 from optcontrol.fitting.predictions import (
     CompiledPredictions,
     EagerPredictions,
     Predictions,
     Samples,
 )
-from optcontrol.fitting.setup import Setup
-from optcontrol.fitting.unknowns import Box
 from optcontrol.integrate.posing.options import Options
 from optcontrol.integrate.posing.problem import pose
 from optcontrol.sensitivities.dispatch import may_compile

@@ -13,9 +13,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from optcontrol._core.errors import SolverError
+from optcontrol._core.types import Floats
 from optcontrol.backends.llvm.function import NativeFunction
-from optcontrol.fitting.setup import Setup
-from optcontrol.fitting.unknowns import Box
+from optcontrol.fitting.posing.setup import Setup
+from optcontrol.fitting.posing.unknowns import Box
 from optcontrol.graph.from_callable.recording import FAULT
 from optcontrol.graph.memory import remembered
 from optcontrol.graph.nodes import ZERO, Node, broadcast
@@ -175,7 +176,11 @@ class EagerPredictions:
     def __init__(self, setup: Setup, problem: Problem, samples: Samples, box: Box) -> None:
         assert problem.times is not None
         self._setup, self._times, self._samples, self._box = setup, problem.times, samples, box
-        self._limit, self._adaptive = _StepLimit(problem), problem.plan.adaptive
+        self._posed, self._limit, self._adaptive = (
+            problem,
+            _StepLimit(problem),
+            problem.plan.adaptive,
+        )
         self._rtol = tightened(problem.settings.rtol if self._adaptive else 1e-13)
         self.accuracy = 10 * self._rtol ** (2 / 3)
         self._last: tuple[tuple[bytes, bool], np.ndarray] | None = None
@@ -205,9 +210,12 @@ class EagerPredictions:
 
     def _predict(self, values: np.ndarray, rough: bool) -> np.ndarray:
         setup, times = self._setup, self._times
-        options = {"max_steps": self._limit(rough)}
+        options: dict[str, Floats] = {"max_steps": self._limit(rough)}
         if self._adaptive:
-            options["rtol"] = _ROUGH if rough else self._rtol
+            options["rtol"] = rtol = _ROUGH if rough else self._rtol
+            if self._posed.options.atol is not None:
+                atol = self._posed.settings.atol * min(1.0, rtol / self._posed.settings.rtol)
+                options["atol"] = np.reshape(atol, setup.y0.shape) if np.ndim(atol) else atol
         try:
             solution = setup.solve(values, times[-1], t_eval=times, **options)
             self._limit.note(solution.stats.steps + solution.stats.rejected)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optcontrol._core.arrays import to_host
-from optcontrol.fitting.setup import Setup
-from optcontrol.fitting.unknowns import all_filled, filled, places
+from optcontrol.fitting.posing.setup import Setup
+from optcontrol.fitting.posing.unknowns import all_filled, filled, places
 from optcontrol.integrate.output.solution import Solution, Values
 from optcontrol.integrate.posing.variables import WHOLE_STATE
 

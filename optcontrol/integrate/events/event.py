@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -94,6 +94,14 @@ class Event:
             self.reset is not None,
             self.times is not None,
         )
+
+    @classmethod
+    def listed(cls, given: Any) -> list[Event]:
+        """From one event or condition, several, or None."""
+        if given is None:
+            return []
+        single = callable(given) or isinstance(given, Event) or is_sympy(given)
+        return list(map(cls.of, [given] if single else given))
 
     @classmethod
     def of(cls, given: Event | sp.Basic | Callable[..., ArrayLike]) -> Event:

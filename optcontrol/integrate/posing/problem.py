@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from optcontrol._core.arrays import as_dict, is_sympy, to_host
+from optcontrol._core.arrays import as_dict, to_host
 from optcontrol._core.types import ArrayLike, Floats
 from optcontrol.integrate.events.event import Event
 from optcontrol.integrate.posing.models import CallableModel, Model
@@ -141,12 +141,10 @@ def _only_the_end(times: np.ndarray, t1: Any) -> bool:
 
 
 def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[Any]) -> Model:
-    given, params = options.events, {} if options.params is None else options.params
+    params = {} if options.params is None else options.params
     if type(params) is not dict:
         params = as_dict(params, "params")
-    if given is not None and (callable(given) or isinstance(given, Event) or is_sympy(given)):
-        given = [given]
-    events = list(map(Event.of, given or ()))
+    events = Event.listed(options.events)
     if not is_symbolic(system):
         return CallableModel.of(
             system, y0, params, events, options.batch_dims or 0, options.jacobian

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from optcontrol._solve import solve
-from optcontrol.fitting.measurements import Measurements
-from optcontrol.fitting.unknowns import Unknown, all_filled, filled, places
+from optcontrol.fitting.posing.measurements import Measurements
+from optcontrol.fitting.posing.unknowns import Unknown, all_filled, filled, places
 from optcontrol.graph.nodes import Node
 from optcontrol.integrate.events.event import Event
 from optcontrol.integrate.output.solution import Solution

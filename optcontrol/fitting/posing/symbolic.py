@@ -13,8 +13,8 @@ import sympy as sp
 
 from optcontrol._core.arrays import as_float
 from optcontrol._core.errors import TracingError
-from optcontrol.fitting.setup import Conditions, Observation, Setup
-from optcontrol.fitting.unknowns import Unknown, places
+from optcontrol.fitting.posing.setup import Conditions, Observation, Setup
+from optcontrol.fitting.posing.unknowns import Unknown, places
 from optcontrol.graph.derivatives import gradients
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.program import Program

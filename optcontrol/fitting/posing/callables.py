@@ -12,8 +12,8 @@ import numpy as np
 from optcontrol._core.arrays import to_host
 from optcontrol._core.errors import TracingError
 from optcontrol._core.naming import unknown
-from optcontrol.fitting.setup import Conditions, Observation, Setup
-from optcontrol.fitting.unknowns import Unknown, all_filled, filled, places
+from optcontrol.fitting.posing.setup import Conditions, Observation, Setup
+from optcontrol.fitting.posing.unknowns import Unknown, all_filled, filled, places
 from optcontrol.graph.from_callable.trace import tracing
 from optcontrol.graph.nodes import Node, stretch
 from optcontrol.graph.traversal import renumbered

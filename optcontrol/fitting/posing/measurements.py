@@ -11,7 +11,7 @@ import numpy as np
 
 from optcontrol._core.arrays import to_host
 from optcontrol._core.naming import unknown
-from optcontrol.fitting.experiment import ByColumn, Table
+from optcontrol.fitting.posing.experiment import ByColumn, Table
 
 _TIME_NAMES = ("t", "time")
 
