@@ -347,6 +347,15 @@ class Operations(ABC):
         """Room for values like these. At first its scalars are 0, and its vectors anything."""
         return Lasting(example)
 
+    def by_parts(
+        self, solve: BlockSolver, vectors: Sequence[Vector], firsts: Sequence[Vector]
+    ) -> Sequence[Vector]:
+        """Solve for each consecutive part of the vectors. `firsts` is the result for the first.
+
+        Only compiled code has sensitivities, whose implicit steps need this.
+        """
+        raise NotImplementedError
+
     def stored_matrix(self, program: Program, pattern: Pattern, y: Vector) -> StoredMatrix | None:
         """Lasting room for a `matrix`, if this back end cannot simply hold on to one."""
         return None

@@ -184,3 +184,16 @@ def test_mistakes_are_named():
         oc.solve(decay, (0, 1), [1.0], params={"k": 1, "a": 1}).sensitivity(0, k)
     with pytest.raises(ValueError, match="initial value x was not among"):
         oc.solve(DECAY, (0, 1), [1], params=params, sensitivities=[k]).sensitivity(x, x)
+
+
+@pytest.mark.parametrize("method", ["bdf", "rodas4"])
+def test_implicit_steps_through_a_switch_and_a_signal_in_a_batch(method):
+    system = oc.ODE({x: a - sp.Piecewise((2 * k, x > 1), (k, True)) * x**2, v: 1e4 * (x - v)})
+    rates, options = np.array([0.5, 1.0, 2.0]), {"t_eval": [2], "method": method, "rtol": 1e-10}
+
+    def solve(rates, **more):
+        params = {k: rates, a: oc.Signal([0, 1, 2], [0, 0.2, 0])}
+        return oc.solve(system, (0, 2), [2, 0], params=params, **options | more)
+
+    expected = differences(lambda x: solve(x, method="dop853").y, rates, 1e-4)
+    assert_allclose(solve(rates, sensitivities=[k]).sensitivity(..., k), expected, 1e-5)

@@ -27,6 +27,7 @@ from optcontrol.backends.llvm.vectors import (
     components,
 )
 from optcontrol.backends.operations import (
+    BlockSolver,
     Lasting,
     Mass,
     Numbers,
@@ -225,6 +226,23 @@ class LLVMOperations(Operations):
     def lasting(self, example: Tree) -> Lasting[Tree]:
         emitter = self.emitter
         return Variable(emitter, example, lambda size: (Array(emitter, emitter.reserve(size)), 0))
+
+    def by_parts(
+        self, solve: BlockSolver, vectors: Sequence[Vector], firsts: Sequence[Vector]
+    ) -> list[Vector]:
+        size, whole = firsts[0].size, vectors[0].size
+        given, results = [x.in_memory() for x in vectors], [x.allocate() for x in vectors]
+
+        def put(parts: Sequence[Any], start: Any) -> None:
+            for i, values in components(parts):
+                for result, value in zip(results, values, strict=True):
+                    result[start + i] = value
+
+        put(firsts, 0)
+        count = whole // size
+        for k in range(1, count) if whole <= UNROLL_LIMIT else self.emitter.loop(1, count):
+            put(solve([Vector.read(x, size, k * size) for x in given]), k * size)  # type: ignore[arg-type]
+        return [Vector.read(result, whole) for result in results]
 
     def tally(self) -> _Tally:
         return _Tally(self.emitter)

@@ -33,6 +33,7 @@ from optcontrol.nonsmooth.functions import GraphFunction, GraphScalar
 from optcontrol.systems.dynamics import GraphDynamics
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.quadratures import QuadratureDynamics
+from optcontrol.systems.tangents import TangentDynamics
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 4)
 _LOG_CHUNK = 4096  # numbers in a log before the kernel pauses to have it grown
@@ -172,7 +173,7 @@ class _Writer:
             emitter.has_long_loops = has_long_loops
         kind = QuadratureDynamics if equations.quadratures else GraphDynamics
         ops = LLVMOperations(emitter, self._data, self._plan.linear_solver)
-        dynamics = kind(ops, equations, parameters)
+        dynamics = (TangentDynamics if equations.columns else kind)(ops, equations, parameters)
         events = [GraphScalar(dynamics, (node,)) for node in equations.events]
         resets = [GraphFunction(dynamics, nodes) if nodes else None for nodes in equations.resets]
         tape = self._tape and Tape(dynamics, self._tape)
