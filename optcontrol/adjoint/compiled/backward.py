@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from optcontrol._core.errors import SolverError, Status
-from optcontrol._core.types import Floats
 from optcontrol.adjoint.compiled.equations import Adjoint
-from optcontrol.adjoint.compiled.stops import END, Impulses, Span, anchors, schedule
+from optcontrol.adjoint.compiled.stops import END, Impulses, Span, schedule
+from optcontrol.adjoint.compiled.tolerance import Tolerance
 from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.posing.models import Compiled
 from optcontrol.integrate.posing.options import Options
 from optcontrol.integrate.posing.problem import Problem
+from optcontrol.integrate.posing.schedule import Segments
 from optcontrol.integrate.run import Run, Show, Stretch
 from optcontrol.integrate.state import EventKind, Plan, Settings
 from optcontrol.integrate.tape import COLUMN
@@ -24,7 +24,6 @@ from optcontrol.systems.layout import FLOAT64, flat_layout
 
 _RESET = EventKind(0, 0, at_start=False, resets=True, timed=True)
 _PLAN = Plan(True, has_segments=True, events=(_RESET,), locates=False, adjoint=True)
-_ABSOLUTE = 0.01  # atol over rtol, as in a solve's defaults, for a state whose size is 1
 _MOST_STEPS = 1e7
 
 
@@ -48,7 +47,7 @@ def integrate_back(
     """
     back = _Backward(problem, compiled, columns, run, impulses)
     for stretch in reversed(run.tape):
-        impulses = back.through(stretch, impulses)
+        back.through(stretch)
     return back.gradient
 
 
@@ -61,93 +60,80 @@ class _Backward:
         run: Run,
         impulses: Impulses,
     ) -> None:
-        self.problem, self.compiled, self.columns, self.run = problem, compiled, columns, run
+        self.problem, self.compiled, self.run = problem, compiled, run
         self.adjoint = Adjoint.of(compiled.equations, columns, problem.plan.locates, run.slid)
         (rows, size), settings = run.y.shape, problem.settings
         self.gradient = np.zeros((rows, size + len(columns)))
         self.costate = self.gradient[:, :size]
-        self._directions = np.where(settings.t1 < settings.t0, -1.0, np.ones(rows))
-        self._steepest, self._loss = np.zeros((2, rows))
-        weights = abs(impulses.vectors)
-        np.maximum.at(self._steepest, impulses.rows, weights.max(1))
-        np.maximum.at(self._loss, impulses.rows, (weights * abs(impulses.states)).max(1))
+        self._impulses = impulses.chosen(impulses.rows.argsort()) if rows > 1 else impulses
+        self._pending = np.ones(len(impulses.rows), bool)
+        self._directions = np.ones(rows) - 2 * (settings.t1 < settings.t0)
+        self._tolerance = Tolerance(problem, compiled, columns, impulses)
 
-    def through(self, stretch: Stretch, impulses: Impulses) -> Impulses:
-        """Go back to the start of a stretch, and return the impulses that lie before it."""
+    def through(self, stretch: Stretch) -> None:
+        """Go back to the start of a stretch."""
         records, adjoint = stretch.records(), self.adjoint
         if len(self.gradient) > 1:
             records = records[records[:, COLUMN.row].argsort(kind="stable")]
-        directions = self._directions[records[:, COLUMN.row].astype(int)]
-        at, whole = anchors(records, directions, impulses), Span(records, directions, 0)
+        whole = Span(records, self._directions, 0)
+        first, last = self._impulses.rows.searchsorted([whole.rows[0], whole.rows[-1] + 1])
+        index = first + self._pending[first:last].nonzero()[0]
+        impulses = self._impulses.chosen(index)
+        at = whole.anchors(impulses)
+        self._pending[index] = at < 0
         spans = [*whole.resolved(adjoint.first_state, adjoint.sizes[0], self.problem.settings.rtol)]
         for span in reversed(spans):
             here = (at >= span.offset) & (at < span.offset + len(span.rows))
             self._pass(
                 stretch, span, at[here] - span.offset, impulses.t[here], impulses.vectors[here]
             )
-        return impulses.chosen(at < 0)
 
     def _pass(
         self, stretch: Stretch, span: Span, at: np.ndarray, t: np.ndarray, vectors: np.ndarray
     ) -> None:
         """The λ that a row brings along is one more impulse, after its last record."""
-        adjoint, size = self.adjoint, self.adjoint.sizes[0]
+        adjoint, (size, count, *_) = self.adjoint, self.adjoint.sizes
         tau = span.distances(at, t)
         if len(lasts := span.lasts[self.costate[span.rows[span.lasts]].any(1)]):
-            at, tau = np.append(at, lasts), np.append(tau, span.ends[lasts])
+            at, tau = np.concatenate([at, lasts]), np.concatenate([tau, span.ends[lasts]])
             vectors = np.concatenate([vectors, self.costate[span.rows[lasts]]])
         if not len(at):
             return
         data = np.zeros(1) if self.compiled.data is None else self.compiled.data
         modes = slice(adjoint.first_mode, adjoint.first_state)
         rows, starts, segments, data = schedule(span, modes, at, tau, vectors, data)
-
-        problem, single = self.problem, len(rows) == 1
         parameters = self.compiled.parameters
-        if problem.model.layout.batch:
-            parameters = [x[rows[0] if single else rows] if np.ndim(x) else x for x in parameters]  # type: ignore[index]
-        atol = self._atol(span, rows, parameters)
-        layout = flat_layout(FLOAT64, () if single else (len(rows),), atol.shape[1])
-        model = replace(problem.model, layout=layout, y0=np.zeros((*layout.batch, atol.shape[1])))  # type: ignore[type-var]
-        start, rtol = starts.item() if single else starts, problem.settings.rtol
-        if (method := self._method(stretch)) == "radau5":
+        if self.problem.model.layout.batch:
+            own = rows if len(rows) > 1 else rows[0]
+            parameters = [x[own] if isinstance(x, np.ndarray) else x for x in parameters]
+        peaks = span.peaks(rows, slice(adjoint.first_state, adjoint.first_state + size))
+        atol = self._tolerance.absolute(rows, peaks, sum(adjoint.sizes))
+        compiled = Compiled(adjoint.equations(span.records.shape[1]), parameters, data)
+        run = run_compiled(self._posed(stretch, starts, segments, atol), compiled, None)
+        self.costate[rows] = run.y[:, :size]
+        self.gradient[rows, size:] += run.y[:, size : size + count]
+        for k in run.status.nonzero()[0].tolist():
+            self._fail(int(rows[k]), Status(int(run.status[k])), span, run.t[k])
+
+    def _posed(
+        self, stretch: Stretch, starts: np.ndarray, segments: Segments, atol: np.ndarray
+    ) -> Problem:
+        problem, given, (rows, size) = self.problem, self.problem.options, atol.shape
+        layout = flat_layout(FLOAT64, (rows,) if rows > 1 else (), size)
+        model = replace(problem.model, layout=layout, y0=np.zeros((*layout.batch, size)))  # type: ignore[type-var]
+        method, rtol, plan = self._method(stretch), problem.settings.rtol, _PLAN
+        if method == "radau5":
             # Nearly all its steps follow transients, where its estimate is two orders too wary.
             # This is RADAU5's own rule (Hairer and Wanner, Solving ODEs II, section IV.8).
             looser = max(0.1 * rtol ** (-1 / 3), 1.0)
             rtol, atol = looser * rtol, looser * atol
-        settings = Settings(start, END, np.inf, 0.0, _MOST_STEPS, rtol, atol[0] if single else atol)
-        given = problem.options
+        start, atol = (starts, atol) if rows > 1 else (starts.item(), atol[0])
         options = Options(method, threads=given.threads, lanes=given.lanes)
-        plan = _PLAN
         if isinstance(given.linear_solver, str):  # the user's own is not for the transpose
             plan = plan._replace(linear_solver=problem.plan.linear_solver)
             options = options._replace(linear_solver=given.linear_solver)
-        run = run_compiled(
-            Problem(model, plan, settings, segments, None, options),
-            Compiled(adjoint.equations(span.records.shape[1]), parameters, data),
-            None,
-        )
-        self.costate[rows] = run.y[:, :size]
-        self.gradient[rows, size:] += run.y[:, size : size + len(self.columns)]
-        for k in np.flatnonzero(run.status).tolist():
-            self._fail(int(rows[k]), Status(int(run.status[k])), span, run.t[k])
-
-    def _fail(self, row: int, status: Status, span: Span, tau: float) -> None:
-        """A row that had failed already gives nothing, and a loss that is not finite gives NaN."""
-        had_failed = self.run.status[row] < 0
-        self.gradient[row] = 0.0 if had_failed else np.nan
-        if had_failed or self.problem.options.on_failure != "raise":
-            return
-        if np.isfinite(self._steepest[row]):
-            first = span.rows.searchsorted(row)
-            t = span.records[first, COLUMN.t] + span.directions[first] * tau
-            raise SolverError(
-                f"The adjoint failed on its way back, at t = {t:g} in row {row} ({status.name}). "
-                "The derivative is infinite there, or too large for float64.",
-                t,
-                row,
-                status,
-            )
+        settings = Settings(start, END, np.inf, 0.0, _MOST_STEPS, rtol, atol)
+        return Problem(model, plan, settings, segments, None, options)
 
     def _method(self, stretch: Stretch) -> str:
         """The forward method if that is an explicit pair or BDF. Others may not suit an adjoint."""
@@ -157,27 +143,19 @@ class _Backward:
             return stretch.method
         return "radau5" if stretch.implicit else "auto"
 
-    def _atol(self, span: Span, rows: np.ndarray, parameters: Sequence[Floats]) -> np.ndarray:
-        """(rows, states), in proportion to the loss.
-
-        An error δλ matters as much as δλ · y does beside the loss's size, the largest |y ∂L/∂y|.
-        An error δμ matters as δμ · p does, and no parameter is taken to be smaller than 1.
-        """
-        first, (size, count, *_) = self.adjoint.first_state, self.adjoint.sizes
-        firsts, settings = span.firsts[span.lasts], self.problem.settings
-        peaks = np.maximum.reduceat(abs(span.records[:, first : first + size]), firsts)
-        peaks = peaks[span.rows[firsts].searchsorted(rows)]
-        steepest, loss = self._steepest[rows, None], self._loss[rows, None]
-        loss = np.maximum(loss, FLOAT64.epsilon * steepest * peaks.max(1, keepdims=True))
-        loss = np.where(loss > 0, loss, steepest)
-        atol = np.empty((len(rows), sum(self.adjoint.sizes)))
-        atol[:] = loss
-        atol[:, :size] = loss / np.maximum(peaks, loss / steepest)
-        values = [parameters[k] for k in self.columns]
-        if len(rows) > 1:
-            values = [*np.broadcast_arrays(rows, *values)[1:]]
-        atol[:, size : size + count] /= np.maximum(abs(np.array(values)), 1.0).T
-        rtol, share = settings.rtol, _ABSOLUTE * settings.rtol
-        if self.problem.options.atol is not None:  # as loose as that is for the state
-            share = (settings.atol / peaks).min(1, keepdims=True).clip(share, rtol)
-        return np.maximum(share * atol, FLOAT64.tiny)
+    def _fail(self, row: int, status: Status, span: Span, tau: float) -> None:
+        """A row that had failed already gives nothing, and a loss that is not finite gives NaN."""
+        had_failed = self.run.status[row] < 0
+        self.gradient[row] = 0.0 if had_failed else np.nan
+        if had_failed or self.problem.options.on_failure != "raise":
+            return
+        if np.isfinite(self._tolerance.steepest[row]):
+            first = span.rows.searchsorted(row)
+            t = span.records[first, COLUMN.t] + span.directions[first] * tau
+            raise SolverError(
+                f"The adjoint failed on its way back, at t = {t:g} in row {row} ({status.name}). "
+                "The derivative is infinite there, or too large for float64.",
+                t,
+                row,
+                status,
+            )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,11 +13,10 @@ from optcontrol._core.arrays import is_tensor, to_host
 from optcontrol.integrate.posing.models import CallableModel, Compiled
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.posing.symbolic import SymbolicModel
-from optcontrol.integrate.posing.tensor_values import Columns, TensorValues
+from optcontrol.integrate.posing.tensor_values import Columns, TensorValues, places
 from optcontrol.integrate.posing.variables import Variables
 from optcontrol.integrate.run import Run
 from optcontrol.systems.layout import FLOAT64
-from optcontrol.systems.symbolic import SymbolicEquations
 
 if TYPE_CHECKING:
     from optcontrol.integrate.tracing.run import Trace
@@ -78,11 +77,11 @@ class Inputs(NamedTuple):
         batch = model.layout.batch
         if isinstance(model, SymbolicModel):
             for symbols, values in moving_arrays(model.values):
-                places, used = _places(model.equations, symbols)
-                values = values if used is None else values[..., used]
-                columns += places
-                parts.append(values.expand(*batch, -1) if values.ndim > 1 else values)
-                parts[-1] = parts[-1].reshape(-1 if places else 1, len(places))
+                own, used = places(model.equations, symbols)
+                values, columns = values if used is None else values[..., used], columns + own
+                parts.append(
+                    values.expand(*batch, -1).flatten(0, -2) if values.ndim > 1 else values[None]
+                )
         elif variables and trace:
             assert isinstance(model, CallableModel)
             columns = tuple(trace.places.values())
@@ -94,19 +93,6 @@ class Inputs(NamedTuple):
         """Raise `TracingError` unless Python functions would have done as in this compiled run."""
         if self.trace:
             self.trace.verify(on_host(problem), run)
-
-
-def _places(
-    equations: SymbolicEquations, symbols: Sequence[Any]
-) -> tuple[tuple[int, ...], list[int] | None]:
-    """Among the equations' parameters, of the symbols that they use; and which, unless all."""
-    cache = equations.cache.setdefault(_places, {})
-    if (known := cache.get(symbols[0])) is None or known[0] != symbols:
-        place = {x: k for k, x in enumerate(equations.parameters)}
-        used = [k for k, x in enumerate(symbols) if x in place]
-        places = tuple(place[symbols[k]] for k in used)
-        known = cache[symbols[0]] = symbols, places, None if len(used) == len(symbols) else used
-    return known[1], known[2]
 
 
 def _side_by_side(parts: list[Tensor], like: Tensor) -> Tensor:

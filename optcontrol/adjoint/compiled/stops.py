@@ -42,49 +42,52 @@ def _by_row(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
     return keys
 
 
-def anchors(records: np.ndarray, directions: np.ndarray, impulses: Impulses) -> np.ndarray:
-    """For each impulse, the record that it lies in or just after, or −1 if it is earlier."""
-    rows, kinds = records[:, COLUMN.row], records[:, COLUMN.kind]
-    times = np.where(kinds == START, -np.inf, directions * records[:, COLUMN.t])
-    steps = np.flatnonzero(kinds <= STEP)
-    keys = _by_row(rows, times)[steps]
-    sign = directions[rows.searchsorted(impulses.rows).clip(max=len(rows) - 1)]
-    found = steps[keys.searchsorted(_by_row(impulses.rows, sign * impulses.t)) - 1]
-    inside = times[found] < sign * impulses.t
-    if (placed := impulses.places == impulses.places).any():
-        places = records[:, COLUMN.place]
-        exact = _by_row(rows, places).searchsorted(_by_row(impulses.rows, impulses.places), "right")
-        found = np.where(placed, exact - 1, found)
-        inside = np.where(placed, places[found] <= impulses.places, inside)
-    return np.where(inside & (found >= 0) & (rows[found] == impulses.rows), found, -1)
-
-
 class Span:
     """Consecutive records, with a time τ that is 0 at the first of each row."""
 
     def __init__(self, records: np.ndarray, directions: np.ndarray, offset: int) -> None:
-        self.records, self.directions, self.offset = records, directions, offset
-        rows, t, end = (records[:, k] for k in (COLUMN.row, COLUMN.t, COLUMN.end))
-        self.rows, self.firsts = rows.astype(int), rows.searchsorted(rows)
+        """`directions` are those of time in all the problem's rows."""
+        self.records, self._signs, self.offset = records, directions, offset
+        self.rows = rows = records[:, COLUMN.row].astype(int)
+        self.firsts, self.directions = rows.searchsorted(rows), directions[rows]
+        self.lasts = np.concatenate([rows[1:] != rows[:-1], [True]]).nonzero()[0]
         self.is_step = records[:, COLUMN.kind] == STEP
-        self.h = abs(records[:, COLUMN.h])
-        self.lasts = np.flatnonzero(np.append(rows[1:] != rows[:-1], True))
-        self._origins, self._before = t[self.firsts], np.zeros(len(t))
-        unseen = self._before
-        if (instant := self.is_step & (end == t) & (self.h <= 8 * _ROUNDING * abs(t))).any():
-            unseen = np.where(instant, self.h, 0.0)  # steps that were too short to move the time
+        t, end, self.h = records[:, COLUMN.t], records[:, COLUMN.end], abs(records[:, COLUMN.h])
+        self._origins, self._before, lengths = t[self.firsts], np.zeros(len(t)), abs(end - t)
+        if (still := self.is_step & (end == t)).any():  # they may be too short to move the time
+            unseen = np.where(still & (self.h <= 8 * _ROUNDING * abs(t)), self.h, 0.0)
             before = unseen.cumsum() - unseen
-            self._before = before - before[self.firsts]
-        knots = directions * (t - self._origins) + self._before
+            self._before, lengths = before - before[self.firsts], lengths + unseen
+        knots = self.directions * (t - self._origins) + self._before
         # A reset may put the time back by a rounding error.
         self.knots = np.maximum.accumulate(_by_row(rows, knots)).imag
-        self.ends = np.append(self.knots[1:], 0.0)
-        self.ends[self.lasts] = np.maximum(knots + (abs(end - t) + unseen), self.knots)[self.lasts]
+        self.ends = np.concatenate([self.knots[1:], [0.0]])
+        self.ends[self.lasts] = np.maximum(knots + lengths, self.knots)[self.lasts]
+
+    def anchors(self, impulses: Impulses) -> np.ndarray:
+        """For each impulse, the record that it lies in or just after, or −1 if it is earlier."""
+        records, rows, (own_rows, t, places, *_) = self.records, self.rows, impulses
+        kinds = records[:, COLUMN.kind]
+        times = np.where(kinds == START, -np.inf, self.directions * records[:, COLUMN.t])
+        steps = (kinds <= STEP).nonzero()[0]
+        wanted = _by_row(own_rows, self._signs[own_rows] * t)
+        found = np.concatenate([[-1], steps])[_by_row(rows, times)[steps].searchsorted(wanted)]
+        if (placed := places == places).any():
+            keys = _by_row(rows, records[:, COLUMN.place])
+            found = np.where(
+                placed, keys.searchsorted(_by_row(own_rows, places), "right") - 1, found
+            )
+        return np.where(rows[found] == own_rows, found, -1)
+
+    def peaks(self, rows: np.ndarray, columns: slice) -> np.ndarray:
+        """The largest magnitudes in these columns, for these of its rows."""
+        peaks = np.maximum.reduceat(abs(self.records[:, columns]), self.firsts[self.lasts])
+        return peaks[self.rows[self.lasts].searchsorted(rows)]
 
     def resolved(self, first_state: int, size: int, rtol: float) -> Iterator[Span]:
         """In parts, so that the rounding of τ never blurs a fast transient that comes late."""
         span = self
-        while len(blurred := np.flatnonzero(_ROUNDING * span.knots > _FINEST * span.h)):
+        while len(blurred := (span.knots > _FINEST / _ROUNDING * span.h).nonzero()[0]):
             blurred = blurred[span.is_step[blurred]]
             y, change = (
                 abs(span.records[blurred, k : k + size]) for k in (first_state, first_state + size)
@@ -97,7 +100,7 @@ class Span:
         yield span
 
     def _part(self, first: int, last: int) -> Span:
-        return Span(self.records[first:last], self.directions[first:last], self.offset + first)
+        return Span(self.records[first:last], self._signs, self.offset + first)
 
     def distances(self, anchors: np.ndarray, t: np.ndarray) -> np.ndarray:
         """The τ of these times. One past its record stands for that record's end."""
@@ -114,7 +117,7 @@ class Span:
         changes = (pace[1:] != pace[:-1]) | (segments[1:] != segments[:-1])
         if modes.stop > modes.start:
             changes |= (records[1:, modes] != records[:-1, modes]).any(1)
-        return np.flatnonzero(changes & self.is_step[1:] & self.is_step[:-1] & (self.knots[1:] > 0))
+        return (changes & self.is_step[1:] & self.is_step[:-1] & (self.knots[1:] > 0)).nonzero()[0]
 
 
 class _Backward(Segments):
@@ -122,7 +125,7 @@ class _Backward(Segments):
 
     def entered(self, t: Floats, backward: bool | np.ndarray) -> Floats:
         index = (self.table[..., 0] > -np.inf).sum(1) - 1.0
-        return index if np.ndim(t) else index.item()
+        return index.item() if isinstance(t, float) else index
 
 
 class Schedule(NamedTuple):
@@ -147,7 +150,7 @@ def schedule(
     no_impulse = first_record + records.size
     parts = data, span.knots, records.ravel(), np.zeros(size), vectors.ravel()
 
-    jumps, breaks = np.flatnonzero(records[:, COLUMN.kind] > STEP), span.breaks(modes)
+    jumps, breaks = (records[:, COLUMN.kind] > STEP).nonzero()[0], span.breaks(modes)
     anchor = np.concatenate([jumps, at, breaks])
     high = np.concatenate([span.knots[jumps], tau, span.knots[breaks + 1]])
     order = np.lexsort((anchor, high, span.rows[anchor]))  # ties keep jumps before impulses
@@ -160,22 +163,22 @@ def schedule(
     order, impulse, pushes, rows = order[kept], impulse[kept], pushes[kept], rows[kept]
     anchor, high = anchor[order], high[order]
 
-    position = np.arange(len(rows)) - rows.searchsorted(rows)
+    below = np.arange(-1, len(rows) - 1)
+    position, start = below + 1 - rows.searchsorted(rows), span.firsts[anchor]
     lowest = position == 0
-    low, first = np.roll(high, 1), np.roll(anchor, 1)
-    low[lowest], first[lowest] = END, span.firsts[anchor[lowest]]
-    first = np.minimum(first, anchor)
+    low = np.where(lowest, END, high[below])
+    first = np.where(lowest, start, np.minimum(anchor[below], anchor))
     terms = Terms(
         span.directions[anchor],
-        np.where((high > low) & (high > 0), anchor - first + 1, 0),
+        (high > np.maximum(low, 0)) * (anchor - first + 1),
         knots + first,
         first_record + width * first,
-        first_record + width * np.where(impulse < 0, anchor, span.firsts[anchor]),
-        no_impulse + size * np.where(pushes, impulse + 1, 0),
+        first_record + width * np.where(impulse < 0, anchor, start),
+        no_impulse + size * pushes * (impulse + 1),
     )
     index = lowest.cumsum() - 1
-    table = np.full((index[-1] + 1, position.max() + 1, 3 + len(terms)), -np.inf)
-    table[..., 1:] = 0.0
+    table = np.zeros((index[-1] + 1, position.max() + 1, 3 + len(terms)))
+    table[..., 0] = -np.inf
     table[index, position] = np.array(
         [low, high, *terms, np.where(impulse < len(at), high, np.nan)]
     ).T

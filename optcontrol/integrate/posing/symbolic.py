@@ -118,13 +118,11 @@ class SymbolicModel(Model):
         """A parameter that a Python function sets is 0."""
         equations, given = self.equations, self.values
         if isinstance(given, TensorValues):
-            return replace(self, values=given.on_host()).compiled()
-        values = list(map(given.__getitem__, equations.parameters))
+            values = given.in_order(equations)
+        else:
+            values = list(map(given.__getitem__, equations.parameters))
         if not {float}.issuperset(map(type, values)):
-            values = [
-                0.0 if isinstance(given[x], Feedback) else self.by_row(x)
-                for x in equations.parameters
-            ]
+            values = [0.0 if isinstance(x, Feedback) else self._by_row(x) for x in values]
             if not self.layout.batch:
                 values = [np.asarray(x).item() for x in values]
         return Compiled(equations.graph, values)
@@ -150,7 +148,9 @@ class SymbolicModel(Model):
 
     def by_row(self, symbol: sp.Symbol) -> Floats:
         """A constant parameter on the host: a float, or one value for each row."""
-        value = self.values[symbol]
+        return self._by_row(self.values[symbol])
+
+    def _by_row(self, value: float | Array) -> Floats:
         return (
             value
             if isinstance(value, float)

@@ -11,6 +11,7 @@ import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import to_host
+from optcontrol.systems.symbolic import SymbolicEquations
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,19 +75,39 @@ class TensorValues(Mapping[sp.Symbol, Any]):
 
     @cached_property
     def samples(self) -> list[Any]:
-        return [*(x.values.detach()[..., 0] for x in self.arrays), *self.others.values()]
+        return [
+            *(x.values.new_empty(x.values.shape[:-1]) for x in self.arrays),
+            *self.others.values(),
+        ]
 
-    def on_host(self) -> Values:
-        """With floats and numpy arrays in place of the tensors."""
-        values = self.others.copy()
+    def in_order(self, equations: SymbolicEquations) -> list[Any]:
+        """The values of its parameters, with floats and numpy arrays in place of the tensors."""
+        found: list[Any] = [None] * len(equations.parameters)
         for symbols, tensor in self.arrays:
-            x = to_host(tensor)
-            values.update(
-                zip(symbols, np.moveaxis(x, -1, 0) if x.ndim > 1 else x.tolist(), strict=True)
-            )
-        return values
+            (own, used), x = places(equations, symbols), to_host(tensor)
+            x = x if used is None else x[..., used]
+            for k, value in zip(
+                own, np.moveaxis(x, -1, 0) if x.ndim > 1 else x.tolist(), strict=True
+            ):
+                found[k] = value
+        if self.others:
+            found = [*map(self.others.get, equations.parameters, found)]
+        return found
+
+
+def places(
+    equations: SymbolicEquations, symbols: Sequence[sp.Symbol]
+) -> tuple[tuple[int, ...], list[int] | None]:
+    """Among the equations' parameters, of the symbols that they use; and which, unless all."""
+    cache = equations.cache.setdefault(places, {})
+    if (known := cache.get(symbols[0])) is None or known[0] != symbols:
+        place = {x: k for k, x in enumerate(equations.parameters)}
+        used = [k for k, x in enumerate(symbols) if x in place]
+        own = tuple(place[symbols[k]] for k in used)
+        known = cache[symbols[0]] = symbols, own, None if len(used) == len(symbols) else used
+    return known[1], known[2]
 
 
 def samples(values: Mapping[sp.Symbol, Any]) -> Collection[Any]:
-    """At least one value of each kind, shape and precision."""
+    """At least one value of each kind, shape and precision. A tensor is only a blank."""
     return values.samples if isinstance(values, TensorValues) else values.values()

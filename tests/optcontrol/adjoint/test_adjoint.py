@@ -47,6 +47,14 @@ def test_a_parameter_at_zero_that_would_force_the_system():
     assert found[1] == pytest.approx(exact, rel=1e-7)
 
 
+def test_a_loss_on_the_difference_of_equal_states():
+    """The gradient by k is rounding, to which no tolerance can be relative."""
+    a, b = sp.symbols("a b")
+    system = oc.ODE({a: sp.sin(k * a), b: sp.sin(k * b / 3 * 3.0), x: 0.3 * a - 0.3 * b - x})
+    found = gradient("adjoint", system, (0, 3), [0.7, 0.7, 0], {k: 1.1}, lambda s: s.y_final[2])
+    np.testing.assert_allclose(found[1:], [-found[0], math.exp(-3), 0], atol=1e-9)
+
+
 def test_the_way_back_does_not_pass_over_a_pulse():
     pulsed = oc.ODE({x: k * sp.exp(-(((t - 6.1) / 1e-3) ** 2))}, time=t)
     found = gradient("adjoint", pulsed, (0, 10), [1.0], {k: 500.0}, lambda sol: sol.y_final[0])
