@@ -16,10 +16,12 @@ from optcontrol.integrate.posing.models import CallableModel, Compiled
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.integrate.tracing.run import Trace
+from optcontrol.linalg.coloring import Coloring, found_pattern
 from optcontrol.linalg.differences import dense_differences
+from optcontrol.linalg.jacobians import SEARCHED
 from optcontrol.systems.layout import FLOAT64
 
-_MOST_DIFFERENCES = 3000  # states of a function that has no Jacobian
+_MOST_DIFFERENCES = 3000  # states of a function whose Jacobian is dense
 _TIMES = 0.0, 0.618, 27.1, 3141.0  # at which such a function must give the same rates
 _DEPENDS_ON_TIME = (
     "The field depends on the time, so it has no steady state. Give a constant in place of what "
@@ -104,16 +106,35 @@ class _EagerField(AutonomousField):
         self._model, (self._dynamics, _) = model, model.eager()
         given = model.jacobian if isinstance(model, CallableModel) else None
         self._given: Callable[..., Matrix] | None = given if callable(given) else None
+        self._coloring: Coloring | None = None
         if not self._given:
-            self.accuracy = 1e-9
-            if model.y0.size > _MOST_DIFFERENCES:
-                raise ValueError(
-                    f"A function of more than {_MOST_DIFFERENCES} states that stays eager needs a "
-                    "sparse jacobian=."
-                )
+            self.accuracy, self._coloring = 1e-9, self._sparsity(problem)
         first, *later = (np.asarray(self._dynamics.rate(t, model.y0, ())) for t in _TIMES)
         if not all(np.array_equal(first, x, equal_nan=True) for x in later):
             raise ValueError(_DEPENDS_ON_TIME)
+
+    def _sparsity(self, problem: Problem) -> Coloring | None:
+        """As given, or as found for a large system."""
+        y, given = problem.model.y0, problem.options.jac_sparsity
+        if len(y) <= LARGEST_DENSE:
+            return None
+        if given is not None:
+            return Coloring(len(y), sparse.coo_array(given).nonzero())
+        places = found_pattern(FLOAT64, self.rate, y, len(y) / 10) if len(y) in SEARCHED else None
+        if places is not None:
+            return Coloring(len(y), (places % len(y), places // len(y)))
+        if len(y) > _MOST_DIFFERENCES:
+            raise ValueError(
+                f"A function of {len(y)} states that stays eager needs jac_sparsity=, or a sparse "
+                "jacobian=."
+            )
+        return None
+
+    def _differences(self, function: Callable[[np.ndarray], np.ndarray], y: np.ndarray) -> Matrix:
+        if not (coloring := self._coloring):
+            return dense_differences(FLOAT64, function, y).entries
+        (entries,) = coloring.entries(FLOAT64, function, y)
+        return sparse.csr_array((entries, coloring.pattern), (len(y), len(y)))
 
     def rate(self, y: np.ndarray) -> np.ndarray:
         try:
@@ -123,7 +144,7 @@ class _EagerField(AutonomousField):
 
     def jacobian(self, y: np.ndarray) -> Matrix:
         if not self._given:
-            return dense_differences(FLOAT64, self.rate, y).entries
+            return self._differences(self.rate, y)
         assert isinstance(self._model, CallableModel)
         try:
             matrix = self._given(0.0, self._model.layout.lend(y), **self._model.params)
@@ -135,7 +156,10 @@ class _EagerField(AutonomousField):
         return matrix if len(y) > LARGEST_DENSE else dense(matrix)
 
     def directions(self, y: np.ndarray) -> Matrix:
-        """Differences have too few digits, so these are values of the field."""
+        """Short differences have too few digits, so these are the field's values, or long ones."""
         if self._given:
             return super().directions(y)
-        return np.array([self.rate(x) for x in (y, *(y + np.diag(y)))])
+        if not self._coloring:
+            return np.array([self.rate(x) for x in (y, *(y + np.diag(y)))])
+        secants = self._differences(lambda x: self.rate(y + abs(y).max() * np.sign(x - y)), y)
+        return stacked([secants.T, self.rate(y)[None]])

@@ -15,7 +15,7 @@ _CONVERGED = 1e-11  # a step, relative to the state
 _STALLED = 1e-6  # one that rounding keeps from shrinking
 _BALANCED = 1e-8  # a rate, relative to its terms
 _FLOOR = 1e-6  # of its typical size, below which a state's error is taken absolutely
-_SINGULAR = 1e12  # a condition number
+_SINGULAR = 1e12  # a condition number, unless the Jacobian has too few digits to show it
 _FARTHEST = 100.0
 _LEAST_DAMPING = 1e-6
 
@@ -96,7 +96,8 @@ class Balance:
         jacobian, sizes, others = self.field.jacobian(y), abs(y) + self.sizes, self.laws.others
         probe = np.zeros(len(y))
         probe[: len(others)] = np.cos(others) / row_factors(jacobian, sizes)[others]
-        isolated = regular and bool((abs(solve(probe)) < _SINGULAR * sizes).all())
+        most = min(_SINGULAR, 1 / self.field.accuracy)
+        isolated = regular and bool((abs(solve(probe)) < most * sizes).all())
         if not self._balances(y, jacobian, isolated):
             return None
         return Root(y, jacobian, -solve(self.residual(y)), isolated)

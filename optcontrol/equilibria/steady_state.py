@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,7 +26,9 @@ from optcontrol.systems.layout import FLOAT64
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from optcontrol._core.types import Key
+    from scipy.sparse import sparray
+
+    from optcontrol._core.types import ArrayLike, Key
     from optcontrol.integrate.posing.options import GivenJacobian, InitialState, Parameters
     from optcontrol.systems.callables import System
 
@@ -90,6 +92,7 @@ def steady_state(
     params: Parameters | None = None,
     stable: bool = False,
     jacobian: GivenJacobian | None = None,
+    jac_sparsity: ArrayLike | sparray | None = None,
     backend: str = "auto",
 ) -> SteadyState:
     """Find a y with f(y) = 0 that has the guess's value of every linear conservation law.
@@ -99,7 +102,7 @@ def steady_state(
     Args:
         system: An `ODE`, or a function `f(t, y)` of numpy arrays, that does not depend on the time.
         guess: One state, as `solve` takes y0.
-        params, jacobian, backend: As for `solve`.
+        params, jacobian, jac_sparsity, backend: As for `solve`.
         stable: Find the state in which the motion from the guess comes to rest. Otherwise the
             result may be an unstable state near the guess.
 
@@ -110,7 +113,9 @@ def steady_state(
     >>> found.y.round(9), found.eigenvalues.real.round(9), found.stable
     (array([1., 3.]), array([-4.]), True)
     """
-    options = Options(params=params, jacobian=jacobian, backend=backend)
+    shared: dict[str, Any] = {"params": params, "backend": backend}
+    shared |= {"jacobian": jacobian, "jac_sparsity": jac_sparsity}
+    options = Options(**shared)
     options.check()
     problem = pose(system, (0.0, 0.0), guess, options)
     model, layout = problem.model, problem.model.layout
@@ -125,14 +130,12 @@ def steady_state(
             system,
             (0.0, duration),
             layout.unpack(y),
-            params=params,
-            jacobian=jacobian,
-            backend=backend,
             rtol=1e-9,
             atol=float(atol.min()) if layout.plain_shape is None else layout.unpack(atol),
             t_eval=(times := np.linspace(0, duration, 65)),
             max_steps=_MOST_STEPS,
             on_failure="status",
+            **shared,
         )
         reached = range(int((times < solution.t_final).sum()))
         parts = layout.parts(solution.y)

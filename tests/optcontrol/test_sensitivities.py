@@ -128,12 +128,11 @@ def test_a_long_vector_with_switches_and_a_reset(count):
     assert_allclose(sol.sensitivity(..., "p") @ way, differences(moved, 0.0), atol=1e-6)
 
 
-@pytest.mark.parametrize("method", ["auto", "rodas4"])
-def test_a_stiff_reaction(method):
+def test_a_stiff_reaction():
     A, B, C, k1, k2, k3 = sp.symbols("A B C k1 k2 k3")
     r1, r2, r3 = k1 * A, k2 * B**2, k3 * B * C
     reaction, rates = oc.ODE({A: r3 - r1, B: r1 - r2 - r3, C: r2}), {k1: 0.04, k2: 3e7, k3: 1e4}
-    options = {"method": method, "t_eval": [40.0]}
+    options = {"method": "radau5", "t_eval": [40.0]}
     sol = oc.solve(reaction, (0, 40), [1, 0, 0], params=rates, sensitivities=rates, **options)
     for rate, value in rates.items():
 

@@ -102,13 +102,14 @@ def test_mistakes_are_named(backend):
         oc.steady_state(BRUSSELATOR, [1, 1], params={a: [1, 2], b: 1})
 
 
-@pytest.mark.parametrize("eager", [False, True])
-def test_diffusion_on_a_large_ring(eager):
+@pytest.mark.parametrize("given", [None, "jacobian", "jac_sparsity"])
+def test_diffusion_on_a_large_ring(given):
     size = 5000
     ring = sparse.diags_array(
         [1.0, 1, -2, 1, 1], offsets=[1 - size, -1, 0, 1, size - 1], shape=(size, size)
     )
-    options = {"backend": "numpy", "jacobian": lambda t, u: ring} if eager else {}
+    known = {"jacobian": lambda t, u: ring, "jac_sparsity": ring}
+    options = {"backend": "numpy", given: known[given]} if given else {}
     guess = np.linspace(0, 1, size) ** 2
     found = oc.steady_state(lambda t, u: np.roll(u, 1) - 2 * u + np.roll(u, -1), guess, **options)
     assert_allclose(found.y, guess.mean())

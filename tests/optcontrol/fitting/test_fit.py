@@ -148,11 +148,13 @@ def test_a_stiff_reaction_with_rates_nine_decades_apart():
     options = {"t_eval": times, "method": "scipy:LSODA", "rtol": 1e-10, "atol": 1e-16}
     y = oc.solve(robertson, (0, 1e4), [1.0, 0, 0], params={"k": true}, **options).y
     params = {"k": [Free(0, guess=x) for x in (1, 1e5, 1e6)]}
-    fit = oc.fit(robertson, {"t": times, "y": y}, [1, 0, 0], params=params, sigma=0.01 * y)
+    fit = oc.fit(
+        robertson, {"t": times, "y": y}, [1, 0, 0], params=params, sigma=0.01 * y, method="bdf"
+    )
     assert_allclose(fit.params["k"], true, 1e-5)
 
 
-@pytest.mark.parametrize("guess", [0.01, 5])
+@pytest.mark.parametrize(("guess", "backend"), [(0.01, "auto"), (0.01, "numpy"), (5, "auto")])
 def test_points_at_which_the_solution_blows_up(guess, backend):
     def field(t, y, k):
         return [k * math.exp(2 * math.log(y[0]))]

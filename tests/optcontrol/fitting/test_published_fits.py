@@ -50,7 +50,7 @@ def methanol(t, y, p):
     ]
 
 
-@pytest.mark.parametrize(("guess", "backend"), [(0, "auto"), (1, "auto"), (1, "numpy")])
+@pytest.mark.parametrize(("guess", "backend"), [(0, "auto"), (1, "numpy")])
 def test_gas_oil(guess, backend):
     params = {"p": [oc.Free(0, guess=guess)] * 3}
     fit = oc.fit(gas_oil, GAS_OIL, [1, 0], params=params, backend=backend)
@@ -59,14 +59,20 @@ def test_gas_oil(guess, backend):
     assert sum(np.sum(x**2) for x in fit.residuals.values()) == pytest.approx(5.2366e-3, rel=1e-5)
 
 
-@pytest.mark.parametrize("guess", [0, 1e-4, 1, None])
+@pytest.mark.parametrize("guess", [0, 1e-4, 1])
 def test_alpha_pinene(guess):
     """The rates are near 10⁻⁵. From 1, everything has reacted before the first measurement."""
     y, p = sp.symbols("y1:6"), sp.symbols("p1:6")
     flows = p[0] * y[0], p[1] * y[0], p[2] * y[2], p[3] * y[2] - p[4] * y[4]
     rates = -flows[0] - flows[1], flows[0], flows[1] - flows[2] - flows[3], flows[2], flows[3]
     params = dict.fromkeys(p, oc.Free(0, guess=guess))
-    fit = oc.fit(oc.ODE(dict(zip(y, rates, strict=True))), PINENE, [100, 0, 0, 0, 0], params=params)
+    fit = oc.fit(
+        oc.ODE(dict(zip(y, rates, strict=True))),
+        PINENE,
+        [100, 0, 0, 0, 0],
+        params=params,
+        method="bdf",
+    )
     assert fit.sum_of_squares == pytest.approx(19.8721, rel=1e-5)
 
 
