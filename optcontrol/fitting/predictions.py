@@ -85,7 +85,9 @@ class CompiledPredictions:
         self._indices = [x.index for x in setup.unknowns]
         pairs = zip(columns, self._indices, strict=True)
         self._places = [(place, index) for place, index in pairs if place is not None]
-        self._wide = widened(problem, np.zeros(1), box.scale[self._indices])
+        scales = zip(columns, box.scale[self._indices].tolist(), strict=True)
+        magnitudes = [max(x, 1.0) if column is None else x for column, x in scales]
+        self._wide = widened(problem, np.zeros(1), magnitudes)
         self._rerun, self._verified = Rerun(self._wide, self._compiled), False
         places = samples.places
         if setup.observed_states is None:

@@ -104,6 +104,10 @@ class Dynamics(ABC):
         """Which components of y are the system's own, and not derivatives of those."""
         return True
 
+    def inherited(self, factors: Vector) -> Vector:
+        """The states' factors, and for each derivative by a parameter that of its state, else 1."""
+        return factors
+
     def halves(self) -> tuple[Dynamics, Dynamics]:
         """The field with only the positions moving, and with only the momenta."""
         raise ValueError(

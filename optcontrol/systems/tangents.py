@@ -24,7 +24,7 @@ from optcontrol.backends.operations import (
     Vector,
 )
 from optcontrol.graph.derivatives import along
-from optcontrol.graph.nodes import stretch
+from optcontrol.graph.nodes import ONE, broadcast, stretch
 from optcontrol.graph.program import Program
 from optcontrol.graph.traversal import ordered
 from optcontrol.systems.dynamics import GraphDynamics, SignalTerms, StoredJacobian
@@ -33,8 +33,6 @@ from optcontrol.systems.equations import Equations
 
 class _Blocks(NamedTuple):
     own: Equations
-    head: Program
-    """The system's own states, from all."""
     coupling: Program
     """0 for those, and then C z. The input z follows the states."""
 
@@ -46,7 +44,7 @@ class _Blocks(NamedTuple):
         direction = {x: stretch("input", x.start + len(states), x.size) for x in read}
         zeros = [0 * x for x in own.rates]
         coupling = along(equations.rates[len(zeros) :], direction)
-        return cls(own, Program([stretch("input", 0, size)]), Program([*zeros, *coupling]))
+        return cls(own, Program([*zeros, *coupling]))
 
 
 class _Point(NamedTuple):
@@ -74,8 +72,17 @@ class TangentDynamics(GraphDynamics):
     def has_cheap_jacobian(self) -> bool:
         return self.own.has_cheap_jacobian
 
-    def head(self, y: Vector) -> Vector:
-        return self.ops.vector(self._blocks.head, y, ())
+    def inherited(self, factors: Vector) -> Vector:
+        (own,), columns = self._own_states.outputs, self.equations.columns
+        parts = (broadcast(ONE, own.size) if column is None else own for column in columns)
+        return self.ops.vector(Program([own, *parts]), factors, ())
+
+    @cached_property
+    def _own_states(self) -> Program:
+        return Program([stretch("input", 0, self.equations.own_size)])
+
+    def own_states(self, y: Vector) -> Vector:
+        return self.ops.vector(self._own_states, y, ())
 
     def point(self, t: Scalar, y: Vector, terms: SignalTerms) -> _Point:
         return _Point(t, y, tuple(terms[: self.equations.signal_terms]), tuple(self.modes))
@@ -84,14 +91,14 @@ class TangentDynamics(GraphDynamics):
         self, own: BlockSolver, at: _Point, h: Scalar, block: Block, given: Sequence[Vector]
     ) -> Sequence[Vector]:
         ops, there = self.ops, replace(self, modes=list(at.modes))
-        solved = own([*map(self.head, given)])
+        solved = own([*map(self.own_states, given)])
         moves = (ops.combine(row, solved, h) for row in block)
         changes = (ops.vector(*there.call(self._blocks.coupling, *at[:3], z)) for z in moves)
         forced = [b + change for b, change in zip(given, changes, strict=True)]
         return ops.by_parts(own, forced, solved)
 
     def jacobian(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> Jacobian:
-        own = self.own.jacobian(t, self.head(y), terms, rtol)
+        own = self.own.jacobian(t, self.own_states(y), terms, rtol)
         return _Jacobian(self, own, self.point(t, y, terms))
 
     def stored_jacobian(self, y: Vector) -> StoredJacobian:
@@ -111,12 +118,12 @@ class _Jacobian:
 
 class _StoredJacobian:
     def __init__(self, dynamics: TangentDynamics, y: Vector) -> None:
-        self.dynamics, self.own = dynamics, dynamics.own.stored_jacobian(dynamics.head(y))
+        self.dynamics, self.own = dynamics, dynamics.own.stored_jacobian(dynamics.own_states(y))
         terms = [ZERO] * dynamics.equations.signal_terms
         self.point = dynamics.ops.lasting(dynamics.point(ZERO, y, terms))
 
     def form(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> None:
-        self.own.form(t, self.dynamics.head(y), terms, rtol)
+        self.own.form(t, self.dynamics.own_states(y), terms, rtol)
         self.point.store(self.dynamics.point(t, y, terms))
 
     def solver(self, block: Block) -> ShiftedSolver:

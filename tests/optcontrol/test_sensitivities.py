@@ -84,6 +84,19 @@ def test_an_array_of_symbols():
     assert_allclose(sol.sensitivity(x, p)[:, :2].T, [by_rate(2, 1.5, 0.5), 0 * TIMES], atol=1e-7)
 
 
+def test_the_error_control_covers_a_small_state_at_rest():
+    sol = oc.solve(
+        oc.ODE({x: v, v: 1e-12 * k - x}), (0, 50), [1e-12, 0], params={k: 1}, sensitivities=[k]
+    )
+    assert_allclose(1e12 * sol.sensitivity(x, k), 1 - np.cos(sol.t), atol=1e-6)
+
+
+def test_stiffness_is_found_from_the_sensitivities_of_a_state_at_rest():
+    sol = oc.solve(DECAY, (0, 50), [1], params={k: 1e4, a: 1e4}, sensitivities=[a])
+    assert sol.sensitivity(x, a)[-1] == pytest.approx(1e-4)
+    assert sol.stats.steps < 500
+
+
 def test_a_jump_at_a_level(backend):
     def fall(t, y, speed, level):
         return [-2 * speed if y[0] > level else -speed]

@@ -116,7 +116,10 @@ class ScaledTolerance:
     def _of_components(self, unit: Scalar, least: Vector, size: Vector) -> Vector:
         ops = self._f.ops
         own = ops.maximum(_OWN * self._settings.atol * size, least) + ops.tiny
-        return ops.minimum(ops.where(self._primal, own, math.inf), self._of_row(unit))
+        atol, given = ops.minimum(own, self._of_row(unit)), self._settings.atol
+        if self._primal is True:
+            return atol
+        return given * self._f.dynamics.inherited(atol / given) + ops.tiny
 
     def _size(self, y: Vector) -> Vector:
         ops = self._f.ops
