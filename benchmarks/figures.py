@@ -28,6 +28,7 @@ PICTURES = {
 PLAIN = (
     "integrators",
     "gradients",
+    "neural_odes",
     "fitting",
     "nonsmooth",
     "scipy_suite",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from optcontrol.backends.eager import EagerOperations
-from optcontrol.backends.operations import Scalar, Vector, leaves
+from optcontrol.backends.operations import Mask, Scalar, Vector, leaves
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.steppers.base import Memory, Step, Stepper, Wrapper
 from optcontrol.steppers.field import Field
@@ -71,6 +71,9 @@ class _ControlsPerturbation(Wrapper):
     they are, so without this they would grow far beyond what its derivatives allow. One more call
     of the field shows if the perturbation changes little in a step. If it does not, and now and
     then anyway, the step is repeated from the perturbed state and the difference is controlled.
+
+    Its mean error over the components is held to the tolerance. At a loose one the worst component
+    may have more, or the most sensitive of many samples would set the steps of a whole minibatch.
     """
 
     scale_atol: bool
@@ -92,8 +95,7 @@ class _ControlsPerturbation(Wrapper):
         if step.error is None:
             return step
         tolerance = max(rtol, min(1000 * rtol, 1e-3), 30 * ops.epsilon ** (2 / 3))
-        power = self.traits.order + 1
-        little = min((tolerance * math.factorial(power)) ** (1 / power), 1.5)
+        worst = max(tolerance, min(100 * rtol, 0.3))
         with torch.no_grad():
             size = ops.largest(abs(y) + f.context.atol / rtol)
             if self.scale_atol:  # at rest it is so small that rounding would hide the perturbation
@@ -105,11 +107,14 @@ class _ControlsPerturbation(Wrapper):
                 return (f(t, y + size * direction) - slope) * (dt / size)
 
             error, change = step.local_error(), change_of(before.direction)
-            if ops.any((before.rest <= 0) | (ops.largest(change) > little)):
+            if ops.any((before.rest <= 0) | self._is_large(f, change, before, tolerance, worst)):
                 start, scale = y + size * before.direction, f.scale(y, step.y)
                 twin = self.inner.resume(f, t, start, dt, self.inner.start(f, t, start))
-                allowed = tolerance * size * ops.maximum(1.0, _NEGLIGIBLE / before.amplitude)
-                excess = ops.largest(twin.local_error() - error) / allowed
+                unit = size * ops.maximum(1.0, _NEGLIGIBLE / before.amplitude)
+                missed = (twin.local_error() - error) / unit
+                mean = _norm_ratio(f, missed, before.direction, 2)
+                mean = mean if worst > tolerance else 0.0
+                excess = ops.maximum(mean / tolerance, ops.largest(missed) / worst)
                 limiting = (excess > ops.largest(error / scale)) & (excess < math.inf)
                 error = ops.where(limiting, scale * excess, error)
                 direction, length = _normalized(f, twin.y - step.y)
@@ -131,6 +136,24 @@ class _ControlsPerturbation(Wrapper):
 
         watched = step.stiffness and stiffness
         return step._replace(error=error, memory=(step.memory, after), stiffness=watched)
+
+    def _is_large(
+        self, f: Field, change: Vector, before: _Perturbation, tolerance: float, worst: float
+    ) -> Mask:
+        """Whether a step that changes it by z, and so errs by about zᵖ/p!, could err too much."""
+        power = self.traits.order + 1
+        little, most = ((x * math.factorial(power)) ** (1 / power) for x in (tolerance, worst))
+        largest = f.ops.largest(change)
+        if worst == tolerance:
+            return largest > min(little, 1.5)
+        mean = _norm_ratio(f, change, before.direction, power)
+        return (mean > min(little, 1.5)) | (largest > min(most, power / 2))
+
+
+def _norm_ratio(f: Field, a: Any, b: Any, order: int) -> Scalar:
+    """‖a‖/‖b‖ in each row."""
+    ratio = torch.linalg.vector_norm(a, order, -1) / torch.linalg.vector_norm(b, order, -1)
+    return cast(EagerOperations, f.ops).measure(ratio[..., None])
 
 
 def _normalized(f: Field, vector: Vector) -> tuple[Vector, Scalar]:

@@ -53,6 +53,8 @@ def run_on_torch(drive: Drive, problem: Problem) -> Run:
     if flows and plan.adaptive and problem.options.method in ("bdf", BDF):
         # Only a one-step method's steps can be kept short enough for the derivatives.
         problem = problem._replace(options=problem.options._replace(method="radau5"))
+    if flows:
+        problem = problem._replace(plan=plan._replace(backpropagates=True))
     if given.calls_python and (untouched.outdated() or (flows and plan.adaptive)):
         settled, survey.calls = RandomState(y.device), 2
         noisy = bool((rate(t, y) - value).abs().max() > ops.epsilon**0.5 * value.abs().max())

@@ -114,7 +114,7 @@ class Loop:
         self.chatter = ChatterWatch(self.f, settings, plan, events) if eager else None
         self.watch = QuietWatch(self.f, settings, trusted_growth(order)) if eager else None
         self.controller = (
-            AdaptiveSteps(self.f, settings, direction, order, self.watch)
+            AdaptiveSteps(self.f, settings, direction, order, self.watch, plan.backpropagates)
             if plan.adaptive
             else FixedSteps(self.f, settings, direction)
         )

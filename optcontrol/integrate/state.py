@@ -54,6 +54,8 @@ class Plan(NamedTuple):
     """It is an adjoint's way back. Its resets are not logged, and each may start a transient."""
     taped: bool = False
     """The steps and the jumps are written to a `Tape`, for an adjoint."""
+    backpropagates: bool = False
+    """Autograd records the steps, so a kept one costs far more than a rejected one."""
     linear_solver: str = "auto"
     """The name of one that compiled code has built in, or "python" for one that it calls."""
 

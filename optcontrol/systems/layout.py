@@ -106,6 +106,10 @@ class Layout:
             raise ValueError(f"{what} must be a tuple of {len(self.shapes)} parts, as y0 is.")
         pieces = []
         for part, inner, paired in zip(self.parts(y), self.shapes, self.complex, strict=True):
+            recorded = getattr(part, "grad_fn", None) is not None and part.dtype is ops.dtype
+            if recorded and not paired and part.shape == self.batch + inner:
+                pieces.append(ops.array(part.reshape(*leading, math.prod(inner))))
+                continue
             if part is None:
                 raise TypeError(f"{what} is None. Is a return statement missing?")
             part, shape = as_array(part, what), self.batch + inner

@@ -377,7 +377,8 @@ class Flow(nn.Module):
     def exact_loss(self, data):
         """In one dimension the flow stretches lengths by the ratio of the velocities."""
         with torch.no_grad():
-            z = oc.solve(lambda t, x: self.net(x), (0, 1), data, rtol=1e-10).y_final
+            # Only the error control sees to the kinks, so it gets digits to spare.
+            z = oc.solve(lambda t, x: self.net(x), (0, 1), data, rtol=1e-13).y_final
             return (z**2 / 2 - (self.net(z) / self.net(data)).log()).mean().item()
 
 

@@ -100,6 +100,34 @@ def test_a_fast_mode_at_rest_does_not_spoil_the_gradient(method):
     torch.testing.assert_close(y0.grad, torch.exp(-3 * rates), rtol=0.02, atol=1e-3)
 
 
+@pytest.mark.parametrize("method", ["tsit5", "dop853"])
+@pytest.mark.parametrize("rtol", [1e-3, 1e-5])
+@pytest.mark.parametrize("rate", [2.0, 8.0, 40.0])
+def test_one_mode_at_rest_among_many_lively_ones_keeps_its_gradient(method, rtol, rate):
+    y0, rates = torch.ones(500), torch.linspace(0.1, 1, 500)
+    y0[0], rates[0] = 0, rate
+    end = oc.solve(lambda t, y: -rates * y, (0, 2), y0.requires_grad_(), method=method, rtol=rtol)
+    end.y_final.sum().backward()
+    torch.testing.assert_close(y0.grad, torch.exp(-2 * rates), rtol=0, atol=30 * rtol)
+
+
+@pytest.mark.parametrize("size", [1, 500])
+def test_a_loose_tolerance_still_holds_the_gradient_at_an_equilibrium(size):
+    y0 = torch.zeros(size, requires_grad=True)
+    oc.solve(lambda t, y: -y, (0, 10), y0, rtol=1e-3, atol=1e-3).y_final.sum().backward()
+    assert y0.grad.numpy() == pytest.approx(np.exp(-10), rel=0.02)
+
+
+def test_a_network_is_called_about_once_more_a_step_for_its_gradient():
+    torch.manual_seed(1)
+    network = torch.nn.Sequential(torch.nn.Linear(3, 32), torch.nn.Tanh(), torch.nn.Linear(32, 3))
+    y0 = torch.randn(128, 3)
+    solution = oc.solve(lambda t, y: 4 * network(y), (0, 3), y0, rtol=1e-3, atol=1e-3)
+    stats, lengths = solution.stats, np.diff(solution.t)
+    assert stats.evaluations <= 4 + 7 * (stats.steps + stats.rejected)
+    assert lengths[-1] > lengths[-2] / 2
+
+
 def test_the_gradient_at_an_equilibrium_in_float32():
     y0 = torch.zeros(3, requires_grad=True)
     oc.solve(lambda t, y: -y, (0, 10), y0).y_final.sum().backward()

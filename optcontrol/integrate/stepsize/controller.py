@@ -25,6 +25,8 @@ TIME_ROUNDING = 4 * 2.0**-52
 _SAFETY, _MOST_SHRINKING, _MOST_GROWTH = 0.9, 0.2, 10.0
 _STEADY = 0.95, 1.2
 _EXPONENT_BITS = 5
+_REACH = 1.01  # a step is stretched by this much to land
+_MANY = 100.0  # steps, of which a short last one is no waste
 # Steps too short to move the time follow a transient smoothly, and each adds 1 to the strain, or
 # less while they grow. At a singularity they are rejected, or go on shrinking far below the time's
 # rounding, or longer ones relapse to them, and that adds much more.
@@ -105,12 +107,20 @@ class AdaptiveSteps:
     direction: Scalar
     error_order: int
     watch: QuietWatch | None
+    thrifty: bool = False
+    """Keep few steps: begin with a full one, and share the span evenly so that none is a scrap."""
 
     def slack(self) -> Scalar:
         return 0.0
 
     def _growth(self, error: Scalar) -> Scalar:
         return 1 / _root(self.f.ops, error, self.error_order + 1)
+
+    def _even(self, dt: Scalar, t: Scalar) -> Scalar:
+        """The length of as many equal steps from t to the end as steps of dt would be."""
+        ops, left = self.f.ops, abs(self.settings.t1 - t)
+        count = -ops.floor(-ops.clip(left / (_REACH * dt + 1e-300), 1.0, _MANY))
+        return ops.where((count > 1) & (count < _MANY), ops.minimum(left / count, dt), dt)
 
     def start(
         self, progress: Progress, end: Scalar, slope_at_start: Callable[[], Vector]
@@ -126,6 +136,8 @@ class AdaptiveSteps:
         bend = ops.largest((f(t + h, y + ops.like_state(h) * slope) - slope) / scale) / probe
         pace = ops.clip(ops.maximum(speed, bend), 1e-15, 1e290)
         dt = ops.maximum(ops.minimum(100 * probe, self._growth(100 * pace)), shortest)
+        if self.thrifty:  # aim at the tolerance, and not at a hundredth of it
+            dt = self._even(trusted_growth(self.error_order) * dt, t)
         dt = self.watch.at_start(speed, dt) if self.watch else dt
         given = (progress.dt > 0) & (progress.evaluations == 0)
         dt = ops.maximum(ops.where(given, progress.dt, dt), self.settings.min_step)
@@ -134,7 +146,7 @@ class AdaptiveSteps:
 
     def propose(self, progress: Progress, end: Scalar) -> Attempt:
         ops, t, longest = self.f.ops, progress.t, self.settings.dt
-        reach = ops.minimum(1.01 * progress.dt, longest + 1e-9 * longest)
+        reach = ops.minimum(_REACH * progress.dt, longest + 1e-9 * longest)
         lands = abs(end - t) <= reach
         t_new = ops.where(lands, end, t + self.direction * ops.minimum(progress.dt, longest))
 
@@ -167,6 +179,8 @@ class AdaptiveSteps:
             own = ops.where(accepted, step.factor, ops.minimum(step.factor, _SAFETY))
             factor = ops.where(sound & (own > 0), own, _MOST_SHRINKING)
         dt = length * factor
+        if self.thrifty:
+            dt = self._even(dt, ops.where(accepted, attempt.t_new, progress.t))
         # A step cut short by a breakpoint, or with next to no error, says little about the next.
         dt = ops.where(accepted & attempt.lands, ops.maximum(dt, progress.dt), dt)
         trusted = ops.minimum(ideal, length * trusted_growth(self.error_order))
