@@ -1,11 +1,14 @@
-"""The costate policies beside what they approximate.
+"""The costate policies and the full filter, beside what they approximate.
 
-    python benchmarks/costates.py [PART ...]
+    python benchmarks/costates.py [PART ...] [--seeds N]
 
 Delayed recall. The network h ← h + (tanh(W[h, u, 1]) − h)/2, with a linear readout, predicts white
-noise from 3 and then 2 steps earlier, over 4,000 samples. The peer is real-time recurrent learning
-(RTRL), the exact gradient. All take Adam's steps from the same weights, at the best of the same
-rates, and the error is the mean square over the whole stream and over the seeds.
+noise from 3 and then 2 steps earlier, over 4,000 samples. The online error is the mean square over
+the whole stream, and the frozen one is that of the final weights on new noise. The peers are tuned
+as in streams.py, and the filter has its defaults.
+
+Policies. On the same task, the peer is real-time recurrent learning (RTRL), the exact gradient. All
+take the steps of the default weight control, from the same weights.
 
 Tracking. ẏ = u at the cost ∫ (y − z)² + u², as a multiple of the exact offline optimum. The
 forecast starts from nothing, and what it costs to learn it counts.
@@ -14,17 +17,20 @@ forecast starts from nothing, and what it costs to learn it counts.
 import harness  # isort: skip
 
 import math
+import sys
 import time
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
+import stream_training as training
 import torch
 from scipy.linalg import solveh_banded
+from stream_training import Data, network
 from torch import nn
 
 import learning_laws as ll
 
-SAMPLES, SEEDS, RATES = 4000, (0, 1, 2), (0.005, 0.01, 0.02, 0.04)
+SAMPLES, UNSEEN = 4000, 500
 POLICIES = {
     "RecedingHorizon(8)": ll.RecedingHorizon(8),
     "RecedingHorizon(8, every=3)": ll.RecedingHorizon(8, every=3),
@@ -34,21 +40,37 @@ STEP, STEPS = 0.1, 10_000
 FLIPPED = [ll.Flipped(damping, share * damping) for damping in (1, 10) for share in (0.3, 1, 3)]
 
 
-def network(units, seed):
-    torch.manual_seed(seed)
-    return ll.from_cell(nn.RNNCell(1, units), nn.Linear(units, 1))
+def recalled(delays, key):
+    noise = torch.tensor(np.random.default_rng(key).normal(size=len(delays) + 3)).float()
+    return Data(noise[3:, None], noise[3 + np.arange(len(delays)) - delays])
 
 
-def hamiltonian(policy, model, rate):
-    state, weights = torch.zeros(model.cell.hidden_size), ll.WeightVelocity(1 / rate, adaptive=True)
-    learner = ll.HamiltonianLearner(model, nn.MSELoss(), state, costate=policy, weights=weights)
+RECALL = training.Stream(
+    "Delayed recall, mean square",
+    cache(partial(recalled, np.repeat([3, 2], SAMPLES // 2))),
+    cache(lambda seed: [recalled(np.full(UNSEEN, 2), (seed, 1))]),
+    nn.functional.mse_loss,
+    lambda predictions, targets: np.mean((predictions - targets) ** 2, 0),
+    units=8,
+    warm_up=0,
+)
+
+
+def delayed_recall(seeds):
+    methods = training.ADAMS | training.CONTINUAL | training.FILTER
+    return all(training.verdicts(training.compare(RECALL, methods, seeds), {"online error": 0.6}))
+
+
+def hamiltonian(policy, model):
+    state = torch.zeros(model.cell.hidden_size)
+    learner = ll.HamiltonianLearner(model, nn.MSELoss(), state, costate=policy)
     return lambda u, target: learner.step(u, target).loss
 
 
 class RTRL:
     """Williams and Zipser (1989), by hand: one matrix product a step, in place, and fused Adam."""
 
-    def __init__(self, model, rate):
+    def __init__(self, model):
         cell, n = model.cell, model.cell.hidden_size
         blocks = cell.weight_hh, cell.weight_ih, (cell.bias_ih + cell.bias_hh)[:, None]
         parts = torch.cat(blocks, 1).flatten(), model.head.weight[0], model.head.bias
@@ -56,7 +78,7 @@ class RTRL:
         weights.grad = torch.zeros_like(weights)
         inner, self.head, self.bias = weights.split([n * (n + 2), n, 1])
         self.inner, self.slopes = inner.view(n, n + 2), weights.grad.split([n * (n + 2), n, 1])
-        self.optimizer = torch.optim.Adam([weights], rate, (math.exp(-0.1), 0.999), fused=True)
+        self.optimizer = torch.optim.Adam([weights], 0.01, (math.exp(-0.1), 0.999), fused=True)
         self.h, self.one, self.half = torch.zeros(n), torch.ones(1), torch.eye(n) / 2
         self.influence, self.spare = torch.zeros(2, n, n * (n + 2))
 
@@ -77,16 +99,14 @@ class RTRL:
         return error * error
 
 
-def recall(make, rate, seed):
-    step = make(network(8, seed), rate)
-    noise = torch.randn(SAMPLES + 3, 1)
-    delays = (3 if k < 3 + SAMPLES // 2 else 2 for k in range(3, len(noise)))
-    return np.mean([float(step(noise[k], noise[k - d])) for k, d in enumerate(delays, start=3)])
+def recall(make, seed):
+    step, (inputs, targets) = make(network(1, RECALL.units, seed)), RECALL.data(seed)
+    return np.mean([float(loss) for loss in map(step, inputs, targets[:, None])])
 
 
-def step_times(methods, units, rounds=30):
+def step_times(methods, units, rounds=10):
     """The least CPU time of a step, taken in turns so that a busy machine slows all alike."""
-    steps = {name: make(network(units, 0), 1e-3) for name, make in methods.items()}
+    steps = {name: make(network(1, units, 0)) for name, make in methods.items()}
     best = dict.fromkeys(steps, math.inf)
     for noise in torch.randn(rounds, 16, 2, 1):
         for name, step in steps.items():
@@ -97,15 +117,14 @@ def step_times(methods, units, rounds=30):
     return best
 
 
-def delayed_recall():
+def policies(seeds):
     methods = {"RTRL": RTRL} | {name: partial(hamiltonian, p) for name, p in POLICIES.items()}
     times = [step_times(methods, units) for units in (64, 128)]
     errors = {
-        name: min(np.mean([recall(make, rate, seed) for seed in SEEDS]) for rate in RATES)
-        for name, make in methods.items()
+        k: np.mean([recall(make, seed) for seed in range(seeds)]) for k, make in methods.items()
     }
     harness.print_table(
-        ["Delayed recall", "Error", "÷ RTRL", "ms, 64 units", "÷ RTRL", "ms, 128 units", "÷ RTRL"],
+        ["Policy", "Online error", "÷ RTRL", "ms, 64 units", "÷ RTRL", "ms, 128 units", "÷ RTRL"],
         (
             [name, error, error / errors["RTRL"]]
             + [x for took in times for x in (1e3 * took[name], took[name] / took["RTRL"])]
@@ -157,7 +176,8 @@ def ornstein_uhlenbeck(rate):
     return np.array(path[1:])
 
 
-def tracking():
+def tracking(seeds):
+    """Its streams are fixed, and nothing else is random."""
     streams = {f"{count} sines": sines(count, count) for count in (2, 3, 5)}
     streams["Ornstein–Uhlenbeck, rate 0.5"] = ornstein_uhlenbeck(0.5)
     rows = []
@@ -172,8 +192,9 @@ def tracking():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (delayed_recall, tracking)}
-    chosen = harness.command_line(__doc__, parts).parts
+    parts = {part.__name__: part for part in (delayed_recall, policies, tracking)}
+    arguments = harness.command_line(__doc__, parts, seeds=training.SEEDS)
     print(harness.machine(), end="\n\n")
-    for name in chosen:
-        parts[name]()
+    outcomes = [parts[name](arguments.seeds) for name in arguments.parts]
+    print(f"CPU time: {time.process_time():.0f} s")
+    sys.exit(1 if False in outcomes else 0)

@@ -35,6 +35,7 @@ PLAIN = (
     "optimal_control",
     "hjb",
     "optimizer_step",
+    "learner_step",
     "costates",
     "paper",
     "gpu",

@@ -9,8 +9,8 @@ script with the release that introduces it first on the path:
     PYTHONPATH=<that release's checkout> python tests/stored/write.py NAME
 
 An archive is never written again, since it stands for the files that users have. Commit 7171853
-wrote all but `law-optimizer-2`, `law-optimizer-2-hessian-damping`, `case-study-2`, `case-study-3`
-and `run-2-checkpoint-2`.
+wrote all but `hamiltonian-learner-2`, `law-optimizer-2`, `law-optimizer-2-hessian-damping`,
+`case-study-2`, `case-study-3` and `run-2-checkpoint-2`.
 """
 
 import contextlib
@@ -106,6 +106,33 @@ def continue_hamiltonian_learner():
     learner.load_state_dict(torch.load("learner.pt"))
     predictions = follow(learner, range(12, 24))
     return {"predictions": predictions, "risk": learner.risk, "weights": weights(learner.model)}
+
+
+def module_learners():
+    def recurrent():
+        return nn.Sequential(nn.LSTM(1, 3), nn.Linear(3, 1)).double()
+
+    make = partial(ll.HamiltonianLearner.from_module, loss=nn.MSELoss())
+    halving = partial(torch.optim.lr_scheduler.StepLR, step_size=5, gamma=0.5)
+    return {
+        "default": make(network()),
+        "filter": make(recurrent(), weights=ll.CostToCome()),
+        "adam": make(recurrent(), weights=torch.optim.Adam, scheduler=halving),
+    }
+
+
+def write_module_learners():
+    for name, learner in module_learners().items():
+        follow(learner, range(12))
+        torch.save(learner.state_dict(), f"{name}.pt")
+
+
+def continue_module_learners():
+    found = {}
+    for name, learner in module_learners().items():
+        learner.load_state_dict(torch.load(f"{name}.pt"))
+        found[name] = follow(learner, range(12, 24))
+    return found
 
 
 def law_optimizer(model, **damping):
@@ -233,6 +260,7 @@ def continue_run():
 # The writer and the continuation, both run in the archive's folder, and the relative tolerance.
 FORMATS = {
     "hamiltonian-learner-1": (write_hamiltonian_learner, continue_hamiltonian_learner, 1e-9),
+    "hamiltonian-learner-2": (write_module_learners, continue_module_learners, 1e-7),
     "law-optimizer-1": (write_law_optimizer, continue_law_optimizer, 1e-9),
     "law-optimizer-2": (write_law_optimizer, continue_law_optimizer, 1e-9),
     "law-optimizer-2-hessian-damping": (
