@@ -27,7 +27,7 @@ from learning_laws.hamiltonian.model.loss import Score
 from learning_laws.hamiltonian.model.modules import ModuleDynamics
 from learning_laws.hamiltonian.model.stepping import Parts
 from learning_laws.hamiltonian.model.transition import Memory, Transition, copied, numbered
-from learning_laws.hamiltonian.model.trees import snapshot
+from learning_laws.hamiltonian.model.trees import flat, snapshot
 from learning_laws.hamiltonian.model.window import Window
 from learning_laws.hamiltonian.modes import autocast_only_in, eagerly, is_autocasting
 from learning_laws.hamiltonian.modification import InputModification
@@ -136,7 +136,6 @@ class HamiltonianLearner:
         self.dynamics, self.model = dynamics, dynamics.model
         self.costate = costate or RecedingHorizon()
         require_rule("costate", self.costate, "RecedingHorizon()")
-        self._needs_graph = getattr(self.costate, "needs_graph", True)
         self._modules = {"model": self.model}
         if dynamics.loss.module not in (None, self.model):
             self._modules["loss"] = dynamics.loss.module
@@ -221,6 +220,10 @@ class HamiltonianLearner:
         """Raise `DivergenceError` if a step has been discarded since the last check."""
         self._guard.check()
 
+    @property
+    def _needs_graph(self) -> bool:
+        return getattr(self.costate, "needs_graph", True)
+
     def _precision(self) -> AbstractContextManager:
         if not is_autocasting(self._device):
             return nullcontext()
@@ -256,6 +259,9 @@ class HamiltonianLearner:
             cost = torch.add(self._cost, score.loss, alpha=dt)
             proposal.require("loss", (cost,))
             proposal.write((self._cost, self._duration), (cost, self._duration + dt), fresh=True)
+        elif not transition.end:  # nothing else would keep a NaN out of the buffers
+            outputs = (x for x in flat(score.prediction) if isinstance(x, Tensor))
+            proposal.require("state", (x.nan_to_num(math.nan, 0, 0) for x in outputs))
         return transition, score
 
     def _learn(

@@ -210,6 +210,14 @@ def test_a_module_without_a_state_learns_as_in_a_plain_loop(make, shape, options
     assert learner.state is None
 
 
+@pytest.mark.parametrize("target", [None, torch.ones(2, 2)])
+def test_an_input_that_is_not_finite_leaves_the_buffers_alone(target):
+    learner = from_module(normalised(), mse_loss)
+    with pytest.raises(ll.DivergenceError, match="Check the input"):
+        learner.step(torch.full((2, 3), math.nan), target)
+    assert not learner.model[1].running_mean.any()
+
+
 def test_several_inputs_are_spread_over_the_arguments():
     learner, x = from_module(nn.Bilinear(2, 2, 1), mse_loss), torch.ones(2)
     expected = learner.model(x, -x)

@@ -96,17 +96,12 @@ class WeightVelocity:
                 part.sub_(costate.view_as(part).lerp_(force, friction), alpha=rate)
             return
         # Both averages start from zero, and are divided by how far they have filled.
-        age, forgetting = memory["age"].add_(dt), _share(self.forgetting, dt)
+        age, share = memory["age"].add_(dt), _share(self.forgetting, dt)
         filled = (-self.friction * age).expm1_().neg_()
-        slope, least = (
-            filled * (-self.forgetting * age).expm1_().neg_().rsqrt_(),
-            filled * self.epsilon,
-        )
-        powers = memory["power"].split_with_sizes(sizes)
+        slope = filled * (-self.forgetting * age).expm1_().neg_().rsqrt_()
+        least, powers = filled * self.epsilon, memory["power"].split_with_sizes(sizes)
         for part, force, costate, power in zip(weights, forces, costates, powers, strict=True):
-            power = (
-                power.view_as(part).mul_(1 - forgetting).addcmul_(force, force, value=forgetting)
-            )
+            power = power.view_as(part).mul_(1 - share).addcmul_(force, force, value=share)
             inertia = power.sqrt().mul_(slope).add_(least)
             part.addcdiv_(costate.view_as(part).lerp_(force, friction), inertia, value=-rate)
 
