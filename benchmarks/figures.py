@@ -31,6 +31,7 @@ PLAIN = (
     "neural_odes",
     "fitting",
     "nonsmooth",
+    "daes",
     "scipy_suite",
     "optimal_control",
     "hjb",

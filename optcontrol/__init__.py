@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from optcontrol.fitting.posing.experiment import Experiment
     from optcontrol.fitting.result import Fit, FittedExperiment
     from optcontrol.function import Function
+    from optcontrol.systems.dae import DAE
     from optcontrol.systems.hamiltonian import Hamiltonian
     from optcontrol.systems.ode import ODE
 
@@ -61,6 +62,7 @@ _LAZY: dict[str, tuple[str, ...]] = {
     "optcontrol.analysis.spectra": ("stability_limit",),
     "optcontrol.function": ("Function",),
     "optcontrol.systems.hamiltonian": ("Hamiltonian",),
+    "optcontrol.systems.dae": ("DAE",),
     "optcontrol.systems.ode": ("ODE",),
     "optcontrol.bvp.problem": ("Conditions",),
     "optcontrol.bvp.solve": ("solve_bvp",),
@@ -77,6 +79,7 @@ _LAZY: dict[str, tuple[str, ...]] = {
 }
 
 __all__ = [
+    "DAE",
     "ODE",
     "PID",
     "BoundaryValueSolution",

@@ -56,6 +56,7 @@ def solve(
     events: EventLike | Sequence[EventLike] | None = None,
     breakpoints: ArrayLike | None = None,
     params: Parameters | None = None,
+    mass: ArrayLike | sparray | None = None,
     jacobian: GivenJacobian | None = None,
     jac_sparsity: ArrayLike | sparray | None = None,
     linear_solver: LinearSolver | str = "auto",
@@ -100,6 +101,8 @@ def solve(
         breakpoints: Times to step onto, such as the jumps of a function that stays eager.
         params: Numbers, arrays that broadcast against the batch, `Signal`s or `Feedback`, by
             symbol or name. A callable receives them as keyword arguments.
+        mass: The constant M of M y′ = f(t, y): dense, sparse, or its diagonal. If it is singular,
+            y0 is first made consistent with the algebraic equations, keeping M y0.
         jacobian: For a callable, `J(t, y)` (dense or scipy sparse), or "differences". By default
             it is exact if compiled, from autograd on torch, and otherwise from differences.
         jac_sparsity: For a callable that stays eager, a matrix (dense or scipy sparse) that is
@@ -137,7 +140,7 @@ def solve(
         method, dt, rtol, atol, max_step, max_steps, t_eval, dense, events, breakpoints, params,
         jacobian, batch_dims, backend, gradient, on_failure, progress, threads, lanes,
         executor, chunks, first_step, min_step, sensitivities=sensitivities, controller=controller,
-        linear_solver=linear_solver, jac_sparsity=jac_sparsity,
+        linear_solver=linear_solver, jac_sparsity=jac_sparsity, mass=mass,
     )
     # fmt: on
     if repeated := is_symbolic(system) and repeat(system, t_span, y0, options):
@@ -203,6 +206,8 @@ def dispatch(problem: Problem, t_span: Span, show: Show) -> Run:
     """Run a problem in this process. The run's states are arrays of the kind that the user gave."""
     method = problem.options.method
     if isinstance(method, str) and ":" in method:
+        if problem.model.mass_matrix:
+            raise ValueError(f"{method} takes no mass matrix or algebraic equations.")
         from optcontrol.adapters import run_external
 
         return run_external(problem, show, t_span)

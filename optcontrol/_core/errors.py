@@ -18,6 +18,8 @@ class Status(IntEnum):
     """A compiled field has a pole in time here."""
     ZENO = -6
     """Resets or switches pile up here: endlessly many happen in a finite time."""
+    INCONSISTENT = -7
+    """No state was found that satisfies the algebraic equations here."""
 
 
 class SolverError(RuntimeError):

@@ -50,6 +50,11 @@ def run_on_torch(drive: Drive, problem: Problem) -> Run:
     value, switches = (first.value, jumps(first)) if first else (rate(t, y), {})
     sources = y, value, *(switch.x for switch in switches.values())
     flows, noisy = ops.recording and any(map(differentiated, sources)), False
+    if flows and model.mass_matrix:
+        raise ValueError(
+            "Autograd cannot go back through the steps of a system with a mass matrix. Write it in "
+            "sympy and leave backend= out, or use sensitivities=."
+        )
     if flows and plan.adaptive and problem.options.method in ("bdf", BDF):
         # Only a one-step method's steps can be kept short enough for the derivatives.
         problem = problem._replace(options=problem.options._replace(method="radau5"))

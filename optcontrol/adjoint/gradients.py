@@ -70,7 +70,8 @@ class _Times:
             problem = problem._replace(model=replace(problem.model, y0=times.start(self.t0)))  # type: ignore[type-var]
         with np.errstate(all="ignore"):
             run, dense = solve(problem), problem.plan.dense
-            if run.slid and not dense and (t1 is not None or t_eval is not None or run.events):
+            unlike_field = run.slid or problem.model.mass_matrix
+            if unlike_field and not dense and (t1 is not None or t_eval is not None or run.events):
                 run = solve(problem._replace(plan=problem.plan._replace(dense=True)))
             run = times.finish(run, t1, t_eval)
             return run if dense else run._replace(pieces=None)
@@ -97,13 +98,17 @@ def _run_untraced(problem: Problem, times: _Times, by_state: bool, show: Show) -
         few = size * (count + size * by_state) <= MOST_EQUATIONS
         tensors = model.y0, *(x.values for x in arrays)
         adjoint = _may_choose_adjoint(problem) and all(map(in_reverse_mode, tensors))
-        if asked or few or adjoint or options.backend == "llvm":
+        if asked or few or adjoint or model.mass_matrix or options.backend == "llvm":
             return _run_compiled(problem, Inputs.of(problem), times, by_state, show)
     return _run_on_torch(problem, times, show)._replace(eager_reason=reason)
 
 
 def _may_choose_adjoint(problem: Problem) -> bool:
     """Fixed steps are a map, whose exact derivative the adjoint of the equations is not."""
+    if problem.model.mass_matrix:
+        if problem.options.gradient == "adjoint":
+            raise ValueError("The adjoint takes no mass matrix or DAE. Use gradient='forward'.")
+        return False
     return problem.options.gradient == "auto" and problem.plan.adaptive
 
 

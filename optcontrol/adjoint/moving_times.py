@@ -70,8 +70,12 @@ class MovingTimes:
         rate = ops.array(rate).reshape(y.shape)
         if self._path is None:
             return rate
-        under_way = ops.array((host != self._path.t0)[:, None], torch.bool)
-        return torch.where(under_way, ops.array(self._path.slopes(host)).detach(), rate)
+        under_way = (host != self._path.t0) | bool(self._problem.model.mass_matrix)
+        return torch.where(
+            ops.array(under_way[:, None], torch.bool),
+            ops.array(self._path.slopes(host)).detach(),
+            rate,
+        )
 
     def slope_at_start(self) -> Tensor:
         return self._slope(self._problem.settings.t0, self._problem.model.y0, arriving=False)
@@ -91,6 +95,10 @@ class MovingTimes:
 
     def start(self, t0: Tensor) -> Tensor:
         """The state at the fixed start time, had the row set off from y0 at t0."""
+        if self._problem.model.mass_matrix:
+            raise ValueError(
+                "With a mass matrix there is no gradient by the start time. Shift t by a parameter."
+            )
         y0 = self._problem.model.y0
         return y0 - (self.slope_at_start() * self._layout.ops.array(self._shift(t0))).reshape(
             y0.shape
@@ -99,10 +107,10 @@ class MovingTimes:
     def finish(self, run: Run, t1: Tensor | None, t_eval: Tensor | None) -> Run:
         """Give the results their derivatives by whichever of these times is not None.
 
-        A row that slides does not move with the field, so its slopes come from the run's pieces.
+        Under sliding or a mass matrix the field is not the slope, so the run's pieces give that.
         """
         ops, problem, times = self._layout.ops, self._problem, self._problem.times
-        if run.slid and run.pieces:
+        if (run.slid or problem.model.mass_matrix) and run.pieces:
             start = problem.model.y0, problem.settings.t0
             self._path = DenseOutput.of(self._layout, run.pieces, *start, run.t, jumps=True)
         t, y, finished = ops.precise(run.t), run.y, run.status == FINISHED

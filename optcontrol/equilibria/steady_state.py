@@ -119,6 +119,8 @@ def steady_state(
     options.check()
     problem = pose(system, (0.0, 0.0), guess, options)
     model, layout = problem.model, problem.model.layout
+    if model.mass_matrix:
+        raise TypeError("steady_state takes no DAE. Solve the algebraic equations in sympy first.")
     if layout.batch or layout.ops is not FLOAT64:
         raise ValueError(
             "steady_state takes one guess and one value of each parameter, as numbers or numpy "

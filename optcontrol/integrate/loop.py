@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 from optcontrol.backends.operations import ZERO, Mask, Operations, Scalar, Vector
+from optcontrol.integrate.consistency import Consistency
 from optcontrol.integrate.events.event import EventFunction, ResetFunction
 from optcontrol.integrate.events.resets import Outcome, Resets
 from optcontrol.integrate.events.search import EventSearch
 from optcontrol.integrate.recorder import Recorder
 from optcontrol.integrate.state import (
     FINISHED,
+    INCONSISTENT,
     NOT_FINITE_AT_START,
     POLE,
     RUNNING,
@@ -51,6 +54,7 @@ from optcontrol.steppers.path import Path
 from optcontrol.systems.dynamics import Dynamics, GraphDynamics
 
 _MOST_PILED = 40.0  # switches in a row with no time between them.
+_JUMP = 100.0  # tolerances, beyond the error with which a step leaves an algebraic state
 _RETREAT, _REGROWTH = 0.25, 3.0  # of the limit that the guard sets on the steps
 
 
@@ -100,9 +104,13 @@ class Loop:
         if tape:
             tape.f = self.f
         self.crossings = Crossings(self.f, switches, traits.order, tape) if switches else None
+        mass = dynamics.mass_matrix
+        self.consistent = Consistency(dynamics, self.context) if mass and mass.singular else None
+        if rates and mass:
+            rates = replace(rates, nodes=tuple(mass.scaled(rates.nodes)))
         self.guard = rates and Guard(self.f, rates, t0, t1)
         self.timeline.open |= bool(self.guard and self.guard.has_poles)
-        self.resets = Resets(self.f, events, resets, self.crossings, tape)
+        self.resets = Resets(self.f, events, resets, self.crossings, tape, self.consistent)
         self.events = EventSearch(self.f, events, plan.events, self.resets, ports.events, t0)
         watches_graph = self.events and any(isinstance(g, GraphFunction) for g in events)
         self._needs_hull = bool(watches_graph or switches or (self.guard and plan.adaptive))
@@ -126,12 +134,16 @@ class Loop:
         segment, t, y = self.timeline[progress.segment], progress.t, progress.y
         self.timeline.enter(self.context, segment, 0.0)
         untouched, over = running & (progress.evaluations == 0), t == self.settings.t1
+        if self.consistent:
+            progress = self._made_consistent(running, progress)
+            y, vague = progress.y, running & ops.invert(self.consistent.is_isolated(t, progress.y))
+            progress = progress._replace(status=ops.where(vague, INCONSISTENT, progress.status))
         if self.tape:
             self.tape.start(untouched, t, y)
-        self.recorder.record_point(untouched, t, y)
+        self.recorder.record_point(untouched, t, y, first=True)
         output = self.recorder.record_state(running, progress.output, t, y)
         started = self._at_given_times(untouched & ops.invert(over), segment, progress)
-        y, ended = started.y, ops.where(over, FINISHED, started.status)
+        y, ended = started.y, ops.where(over & (started.status >= 0), FINISHED, started.status)
         modes = self.crossings.restart(t, y) if self.crossings else ()
         memory = self._start_stepper(True, t, y)
         started = self.tolerance.start(started) if self.tolerance else started
@@ -143,6 +155,12 @@ class Loop:
         evaluations = progress.evaluations + self.context.calls.take()
         started = started._replace(status=status, output=output, evaluations=evaluations)
         return Carry(ops.select(running, started, progress), memory, modes)
+
+    def _made_consistent(self, rows: Mask, progress: Progress) -> Progress:
+        assert self.consistent
+        y, found = self.consistent(rows, progress.t, progress.y)
+        lost = rows & self.ops.invert(found)
+        return progress._replace(y=y, status=self.ops.where(lost, INCONSISTENT, progress.status))
 
     def _start_stepper(self, rows: Mask, t: Scalar, y: Vector) -> Memory:
         if self.context.implicit:
@@ -348,6 +366,9 @@ class Loop:
                 pushed = partial(self._first_step, progress)
                 dt = ops.when(landed & (segment.due[0] == t), pushed, progress.dt)
                 progress = progress._replace(dt=dt)
+        if self.consistent:  # algebraic states that jump may pass switches of their own
+            before, progress = progress.y, self._made_consistent(afresh, progress)
+            reset = reset | (ops.largest((progress.y - before) / self.f.scale(y, y)) > _JUMP)
         if crossings:
             modes = crossings.use(ops.when(reset, partial(crossings.restart, t, progress.y), modes))
         return Carry(progress, self._start_stepper(afresh, t, progress.y), modes)

@@ -14,7 +14,9 @@ from optcontrol.integrate.stepsize.stiffness import TIGHT
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.controllers import Controlled, Controller
 from optcontrol.steppers.registry import STEPPERS, get_stepper
+from optcontrol.steppers.traits import Traits
 from optcontrol.steppers.wrappers import Interpolating, StepDoubling
+from optcontrol.systems.mass import MassMatrix
 
 
 class Stage(NamedTuple):
@@ -38,6 +40,10 @@ class Stage(NamedTuple):
 def stages(problem: Problem) -> Iterator[Stage]:
     """Those of `auto` alternate without end if the steps are adaptive."""
     method, plan, controller = problem.options.method, problem.plan, problem.options.controller
+    if mass := problem.model.mass_matrix:
+        method = "radau5" if method == "auto" and mass.singular else method
+        if method != "auto":
+            _require_mass(get_stepper(method).traits, mass)
     if not isinstance(method, str):
         yield Stage(type(get_stepper(method)).__name__, method, plan, controller)
     elif method in STEPPERS:
@@ -51,6 +57,14 @@ def stages(problem: Problem) -> Iterator[Stage]:
         raise ValueError(unknown("method", method, ["auto", *STEPPERS]))
 
 
+def _require_mass(traits: Traits, mass: MassMatrix) -> None:
+    if traits.semilinear or traits.splitting:
+        raise ValueError("A semilinear or splitting method takes no mass matrix. Use 'radau5'.")
+    if mass.singular and not traits.dae:
+        able = ", ".join(name for name, stepper in STEPPERS.items() if stepper.traits.dae)
+        raise ValueError(f"This method cannot solve algebraic equations. Use one of {able}.")
+
+
 def methods_used(problem: Problem, names: Sequence[str]) -> tuple[str, ...]:
     """One trajectory lists its steppers in order. The rows of a batch differ, so it names each."""
     return tuple(dict.fromkeys(names) if problem.model.layout.batch else names)
@@ -61,4 +75,9 @@ def sliding_if_needed(drive: Callable[[Problem], Run], problem: Problem) -> Run:
     run = drive(problem)
     if (run.status.item() if len(run.status) == 1 else run.status.max(initial=0)) != SLIDES:
         return run
+    if problem.model.mass_matrix:
+        raise ValueError(
+            "Both sides of a switch push toward it, and a system with a mass matrix or algebraic "
+            "equations cannot slide. Smooth the switch, as with tanh."
+        )
     return drive(problem._replace(plan=problem.plan._replace(slides=True)))._replace(slid=True)

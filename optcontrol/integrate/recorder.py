@@ -21,14 +21,14 @@ class Recorder:
     slack: Scalar
     """An output time this close to the end of a step is that end."""
 
-    def record_point(self, rows: Mask, t: Scalar, y: Vector) -> None:
+    def record_point(self, rows: Mask, t: Scalar, y: Vector, first: bool = False) -> None:
         """Add to the steps that are kept."""
 
         def write() -> tuple[()]:
             self.ports.steps.write(rows, [t], [y])
             return ()
 
-        if self.plan.keep_steps:
+        if self.plan.keep_steps or (first and self.plan.keep_start):
             self.ops.when(rows, write, ())
 
     def record_step(self, step: Path, output: Scalar, t: Scalar, y: Vector) -> Scalar:

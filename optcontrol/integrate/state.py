@@ -11,8 +11,9 @@ from optcontrol.backends.operations import Scalar, Sink, Table, Vector
 
 # Inside the loop every number is a float. A row can also be under way, be waiting for `auto`'s
 # other stepper, or have stuck to a surface under a plan that does not slide.
-FINISHED, EVENT, NOT_FINITE_AT_START, STEP_FAILED, STEP_TOO_SMALL, TOO_MANY_STEPS, POLE, ZENO = map(
-    float, Status
+FINISHED, EVENT, *_FAILURES = map(float, Status)
+NOT_FINITE_AT_START, STEP_FAILED, STEP_TOO_SMALL, TOO_MANY_STEPS, POLE, ZENO, INCONSISTENT = (
+    _FAILURES
 )
 RUNNING, HAND_OVER, SLIDES = 2.0, 3.0, 4.0
 
@@ -56,6 +57,8 @@ class Plan(NamedTuple):
     """The steps and the jumps are written to a `Tape`, for an adjoint."""
     backpropagates: bool = False
     """Autograd records the steps, so a kept one costs far more than a rejected one."""
+    keep_start: bool = False
+    """Of the steps, only the start is kept, since a DAE's may differ from y0."""
     linear_solver: str = "auto"
     """The name of one that compiled code has built in, or "python" for one that it calls."""
 

@@ -54,7 +54,9 @@ def _modal(given: Equations, slides: bool, unknown: frozenset[int]) -> _Modal | 
     natural = _natural(found)
 
     plain = tuple(renumbered(rates, lambda k: k + (1 + slides) * count * (k >= first)))
-    base = replace(given, rates=plain, modes=(1 + slides) * count, columns=(), given_jacobian=None)
+    base = replace(
+        given.without_tangents, rates=plain, modes=(1 + slides) * count, given_jacobian=None
+    )
     rates, switches = freeze(plain, base.states, first, unknown)
     others, shares = slices([x.mode for x in switches], first + count), [Share()] * len(switches)
     field = rates

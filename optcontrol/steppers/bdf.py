@@ -60,7 +60,7 @@ class History(NamedTuple):
 class BackwardDifferentiation(StepperWithMemory):
     """Adaptive steps have orders 1 to 5. Fixed steps are BDF2's, which the traits describe."""
 
-    traits = Traits(order=_FIXED_ORDER, l_stable=True, implicit=True, error_order=1)
+    traits = Traits(order=_FIXED_ORDER, l_stable=True, implicit=True, error_order=1, dae=True)
 
     def start(self, f: Field, t: Scalar, y: Vector) -> History:
         count = _HIGHEST_ORDER if f.context.adaptive else _FIXED_ORDER
@@ -88,7 +88,7 @@ class BackwardDifferentiation(StepperWithMemory):
 
         def stiffness() -> Scalar:
             factors = f.jacobian.factors()
-            radius = scaled_spectral_radius(ops, lambda b: factors.solve([b])[0], error, scale)
+            radius = scaled_spectral_radius(f, lambda b: factors.solve([b])[0], error, scale)
             return radius * ops.measure(dt) / factors.h
 
         return formula.step(y, differences)._replace(

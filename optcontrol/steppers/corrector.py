@@ -24,6 +24,9 @@ _MISMATCH = 0.25  # between γ and the γ′ of the factors, as |γ − γ′| /
 # kept only for so many steps, and while they grow by no more than this.
 _OLDEST, _MOST_GROWTH = 50.0, 10.0
 _SLOW = 0.3  # the rate at which new factors get a new Jacobian too
+# What is left in an algebraic state counts as error in the next step, however short that is. So no
+# rate below this is believed there until it has been measured again.
+_ALGEBRAIC = 0.3
 _FORGETTING = 0.3  # the most by which one iteration lowers the rate
 
 
@@ -63,7 +66,7 @@ class _Attempt(NamedTuple):
 
 @dataclass(frozen=True)
 class Corrector:
-    """z = γ f(t, base + z), in the rows in which γ is not 0."""
+    """M z = γ f(t, base + z), in the rows in which γ is not 0."""
 
     f: Field
     t: Scalar
@@ -86,7 +89,10 @@ class Corrector:
         return offset, found[0].converged, after
 
     def _residual(self, offset: Vector) -> Vector:
-        return self.f.ops.like_state(self.gamma) * self.f(self.t, self.base + offset) - offset
+        f = self.f
+        return f.ops.like_state(self.gamma) * f.rhs(self.t, self.base + offset) - f.times_mass(
+            offset
+        )
 
     def _mismatch(self) -> Scalar:
         """The rate of contraction that the factors' γ alone would give. NaN if there are none."""
@@ -96,7 +102,7 @@ class Corrector:
     def _search(self, guess: Vector, memory: Convergence) -> _Attempt:
         """If the iteration fails with an old Jacobian, try once more with a new one."""
         ops, jacobian, gamma = self.f.ops, self.f.jacobian, self.gamma
-        factors, moving = jacobian.factors(), gamma != 0
+        factors, moving, mass = jacobian.factors(), gamma != 0, self.f.dynamics.mass_matrix
         grown = abs(gamma) > _MOST_GROWTH * abs(memory.formed)
         slow = (self._mismatch() > _MISMATCH) & (memory.rate > _SLOW)
         stale = (jacobian.serial == memory.serial) & ((memory.age >= _OLDEST) | grown | slow)
@@ -106,7 +112,8 @@ class Corrector:
             jacobian.update(active & last.renew, self.t, self.base + guess)
             factors.setup(active & (self._mismatch() > _MISMATCH), gamma)
             same = (jacobian.serial == memory.serial) & (factors.h == memory.factored)
-            rate = ops.where(same, ops.maximum(memory.rate, self._mismatch()), 1.0)
+            rate = ops.where(same, ops.clip(self._mismatch(), memory.rate, 1.0), 1.0)
+            rate = ops.maximum(rate, _ALGEBRAIC) if mass and mass.singular else rate
             end = self._iterate(_Iterate(guess, rate, going=active))
             again = ops.invert(end.converged) & (jacobian.serial == serial)
             return ops.select(

@@ -59,12 +59,17 @@ class Context:
 class Field:
     """`f(t, y)`, with the solves and the parts of f that implicit and splitting methods need.
 
+    Under a mass matrix, M y′ = `rhs(t, y)`, and `f(t, y)` is still the slope y′.
     Times are held on the current side of any jump, and rounding never takes them out of the span.
     """
 
     def __init__(self, dynamics: Dynamics, context: Context, semilinear: bool = False) -> None:
         self.dynamics, self.context = dynamics, context
         self.ops: Operations = dynamics.ops
+        self._mass = dynamics.mass_matrix
+        if self._mass:
+            self._constraints = dynamics.constraints()
+            self._mass_factors = self.ops.cached(self._factor_mass)
         self._semilinear = dynamics.semilinear(context.y0) if semilinear else None
 
     def confine(self, t: Scalar) -> Scalar:
@@ -73,9 +78,35 @@ class Field:
         return t if inside is t else ops.where(abs(inside - t) > context.reach, t, inside)
 
     def __call__(self, t: Scalar, y: Vector) -> Vector:
+        value = self.rhs(t, y)
+        if not (self._mass and self._mass.singular):
+            return self.over_mass(value)
+        # The algebraic equations Q rhs = 0 hold along the way, so QJ y′ + Q ∂rhs/∂t = 0.
+        ops, context = self.ops, self.context
+        constraints = Field(self._constraints, context).linearize(t, y)
+        ahead, behind = context.latest - t, context.earliest - t
+        drift = constraints.rhs_by_time(ops.clip(ops.where(ahead > -behind, ahead, behind), -1, 1))
+        differential = value - ops.sparse_product(self._mass.projector, value)
+        return constraints.coupled(1.0, UNIT_BLOCK)([differential + drift])[0]
+
+    def rhs(self, t: Scalar, y: Vector) -> Vector:
+        """The right-hand side, which is the slope unless there is a mass matrix."""
         context = self.context
         context.calls.add()
         return self.dynamics.rate(self.confine(t), y, context.terms)
+
+    def times_mass(self, y: Vector) -> Vector:
+        return self.ops.sparse_product(self._mass.entries, y) if self._mass else y
+
+    def over_mass(self, y: Vector) -> Vector:
+        """M⁻¹y, for a regular M."""
+        return self._mass_factors(1.0)([y])[0] if self._mass else y
+
+    def _factor_mass(self, h: Scalar) -> BlockSolver:
+        """Without algebraic equations, their Jacobian is 0."""
+        context = self.context
+        jacobian = self._constraints.jacobian(context.earliest, context.y0, context.terms, 1e-10)
+        return jacobian.shifted(h, UNIT_BLOCK, self.dynamics.mass)
 
     def scale(self, y: Vector, y_new: Vector) -> Vector:
         """The error that the tolerances allow in each component on a step from y to y_new."""
@@ -95,7 +126,7 @@ class Field:
     def for_newton(
         self, t: Scalar, y: Vector, h: Scalar, coupling: Coupling, slope: Vector | None = None
     ) -> Factorizable:
-        """A Jacobian for a step h from (t, y): the kept one if it serves. `slope` is f(t, y)."""
+        """A Jacobian for a step h from (t, y): the kept one if it serves. `slope` is its `rhs`."""
         context = self.context
         if not context.implicit or (self.dynamics.has_cheap_jacobian and not context.adaptive):
             return self.linearize(t, y)
@@ -185,7 +216,7 @@ class Linearization:
         return dynamics.jacobian(self._t, self._y, context.terms, rtol)
 
     def coupled(self, h: Scalar, block: Block) -> BlockSolver:
-        """Prepare to solve xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ. Asking twice factors once."""
+        """Prepare to solve M xᵢ − h Σⱼ blockᵢⱼ J xⱼ = bᵢ. Asking twice factors once."""
         if (id(h), block) not in self._solvers:
             self._field.context.factorizations.add()
             solve = self._jacobian.shifted(h, block, self._field.dynamics.mass)
@@ -198,16 +229,19 @@ class Linearization:
     def shifted(self, h: Scalar, gamma: float = 1.0) -> Callable[[Vector], Vector]:
         """The function b ↦ (I − γhJ)⁻¹ b."""
         solve = self.coupled(h, ((float(gamma),),))
-        return lambda b: solve([b])[0]
+        return lambda b: solve([self._field.times_mass(b)])[0]
 
     def time_derivative(self, dt: Scalar) -> Vector:
         """∂f/∂t: exact for a symbolic system, and otherwise by differences within the step dt."""
+        return self._field.over_mass(self.rhs_by_time(dt))
+
+    def rhs_by_time(self, dt: Scalar) -> Vector:
         f, t, y = self._field, self._t, self._y
         exact = f.dynamics.time_derivative(t, y, f.context.terms)
         if exact is not None:
             return exact
         ops = f.ops
         step = (t + ops.epsilon ** (1 / 3) * dt) - t
-        value = f(t, y)
-        change = 4 * (f(t + step, y) - value) - (f(t + 2 * step, y) - value)
+        value = f.rhs(t, y)
+        change = 4 * (f.rhs(t + step, y) - value) - (f.rhs(t + 2 * step, y) - value)
         return change / ops.like_state(ops.where(step == 0, 1.0, 2 * step))

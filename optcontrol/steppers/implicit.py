@@ -117,7 +117,7 @@ class Radau5(StepperWithMemory):
         ahead = [1 + c * ops.like_state(dt / last_dt) for c in _RADAU.c]
         guess = [ops.combine([x - 1, x * x - 1, x * x * x - 1], last_powers) for x in ahead]
         ((gamma,),) = min(self._coupling.blocks, key=len)
-        slope = f(t, y) if f.context.adaptive else None
+        slope = f.rhs(t, y) if f.context.adaptive else None
         jacobian = f.for_newton(t, y, dt, self._coupling, slope)
         times = [t + c * dt for c in _RADAU.c]
         offsets = f.implicit_stages(times, y, dt, self._coupling, jacobian, guess)
@@ -128,7 +128,8 @@ class Radau5(StepperWithMemory):
 
         def error() -> Vector:
             """γ times the polynomial's defect at the start of the step, filtered."""
-            return filtered(gamma * (dt * (f(t, y) if slope is None else slope) - powers[0]))
+            given = f.rhs(t, y) if slope is None else slope
+            return filtered(gamma * (dt * given - f.times_mass(powers[0])))
 
         def quartic() -> tuple[list[Vector], Vector]:
             """The polynomial without its defect at the start, and its filtered defect elsewhere."""
@@ -136,12 +137,12 @@ class Radau5(StepperWithMemory):
             better = [ops.combine(row, terms) for row in self._to_quartic]
             state = ops.combine([_CHECK**k for k in range(1, 5)], better, base=y)
             change = ops.combine([k * _CHECK ** (k - 1) for k in range(1, 5)], better)
-            defect = dt * f(t + _CHECK * dt, state) - change
+            defect = dt * f.rhs(t + _CHECK * dt, state) - f.times_mass(change)
             return better, filtered(gamma * defect)
 
         def stiffness() -> Scalar:
             rough = offsets[-1] - guess[-1]
-            return scaled_spectral_radius(ops, filtered, rough, f.scale(y, y)) / gamma
+            return scaled_spectral_radius(f, filtered, rough, f.scale(y, y)) / gamma
 
         return Step(
             y + offsets[-1],

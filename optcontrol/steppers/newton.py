@@ -49,7 +49,9 @@ class ImplicitField(Protocol):
     @property
     def context(self) -> Accuracy: ...
 
-    def __call__(self, t: Scalar, y: Vector) -> Vector: ...
+    def rhs(self, t: Scalar, y: Vector) -> Vector: ...
+
+    def times_mass(self, y: Vector) -> Vector: ...
 
     def scale(self, y: Vector, y_new: Vector) -> Vector: ...
 
@@ -76,7 +78,7 @@ class _Search(NamedTuple):
 
 @dataclass(frozen=True)
 class StageEquations:
-    """Zᵢ = h Σⱼ aᵢⱼ f(timesⱼ, base + Zⱼ).
+    """M Zᵢ = h Σⱼ aᵢⱼ f(timesⱼ, base + Zⱼ).
 
     An adaptive step solves them well within its tolerance. A fixed step solves them to rounding,
     so that the method keeps its invariants.
@@ -89,9 +91,9 @@ class StageEquations:
     coupling: Coupling
 
     def residual(self, offsets: Sequence[Vector]) -> list[Vector]:
-        slopes = [self.f(t, self.base + z) for t, z in zip(self.times, offsets, strict=True)]
+        slopes = [self.f.rhs(t, self.base + z) for t, z in zip(self.times, offsets, strict=True)]
         rows = zip(self.coupling.a, offsets, strict=True)
-        return [self.f.ops.combine(row, slopes, self.h, -z) for row, z in rows]
+        return [self.f.ops.combine(row, slopes, self.h, -self.f.times_mass(z)) for row, z in rows]
 
     def solve(self, linearization: Factorizable, guess: Sequence[Vector]) -> Sequence[Vector]:
         ops = self.f.ops

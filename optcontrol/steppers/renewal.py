@@ -75,13 +75,13 @@ def _contraction(
     slope: Vector | None,
 ) -> Scalar:
     """The displacement leads away from zero, and has a shape that changes with the time."""
-    ops, mass = f.ops, f.dynamics.mass
+    ops = f.ops
     turn = _GOLDEN * (1 + ops.measure(t) / (ops.measure(abs(h)) + 1e-300))
     turns = ops.ramp(y) * ops.like_state(turn - ops.floor(turn))
     share = ops.minimum(ops.epsilon ** (1 / 3) / f.context.rtol, _LARGEST)
     size = (0.5 + (turns - ops.floor(turns))) * (ops.like_state(share) * f.scale(y, y))
     move = ops.where(y < 0, -size, size)
-    change = ops.like_state(h) * (f(t, y + move) - (f(t, y) if slope is None else slope))
-    weighted = ops.sparse_product(mass, move) if mass else move
+    change = ops.like_state(h) * (f.rhs(t, y + move) - (f.rhs(t, y) if slope is None else slope))
+    weighted = f.times_mass(move)
     found, *_ = solve([weighted - sum(row) * change for row in block])
     return ops.largest((found - move) / size)

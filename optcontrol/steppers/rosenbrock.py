@@ -47,21 +47,23 @@ _BENDS = (
 class Rodas4(Stepper):
     """RODAS (Hairer and Wanner, Solving ODEs II, section VI.4). Each stage solves
 
-        (I − γ dt J) uᵢ = γ [dt f(t + cᵢ dt, y + Σ aᵢⱼ uⱼ) + Σ Cᵢⱼ uⱼ + dᵢ dt² ∂f/∂t].
+        (M − γ dt J) uᵢ = γ [dt f(t + cᵢ dt, y + Σ aᵢⱼ uⱼ) + M Σ Cᵢⱼ uⱼ + dᵢ dt² ∂f/∂t].
 
     The last stage is a method of order 3, and its u is both the final correction and the error.
     """
 
-    traits = Traits(order=4, l_stable=True, implicit=True, error_order=3)
+    traits = Traits(order=4, l_stable=True, implicit=True, error_order=3, dae=True)
 
     def step(self, f: Field, t: Scalar, y: Vector, dt: Scalar) -> Step:
         combine, linearization = f.ops.combine, f.linearize(t, y)
-        solve, drift = linearization.shifted(dt, _GAMMA), linearization.time_derivative(dt)
+        solve, drift = linearization.coupled(dt, ((_GAMMA,),)), linearization.rhs_by_time(dt)
         u: list[Vector] = []
+        weighted: list[Vector] = []
         for time, d, a, c in zip(_TIMES, _D, _A, _C, strict=True):
             stage = combine(a, u, base=y)
-            slope = combine((d,), (drift,), dt, f(t + time * dt, stage))
-            u.append(solve(combine(c, u, _GAMMA, (_GAMMA * dt) * slope)))
+            slope = combine((d,), (drift,), dt, f.rhs(t + time * dt, stage))
+            u += solve([combine(c, weighted, _GAMMA, (_GAMMA * dt) * slope)])
+            weighted.append(f.times_mass(u[-1]))
         y_new = stage + u[-1]
 
         def end_slopes() -> tuple[Vector, Vector]:

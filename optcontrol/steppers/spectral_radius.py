@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from optcontrol.backends.operations import Mask, Operations, Scalar, Vector
+from optcontrol.backends.operations import Mask, Scalar, Vector
+from optcontrol.steppers.newton import ImplicitField
 
 _ITERATIONS = 6.0
 _Power = tuple[Scalar, Vector, Scalar, Scalar]
@@ -12,17 +13,18 @@ _Power = tuple[Scalar, Vector, Scalar, Scalar]
 
 
 def scaled_spectral_radius(
-    ops: Operations, solve: Callable[[Vector], Vector], rough: Vector, scale: Vector
+    f: ImplicitField, solve: Callable[[Vector], Vector], rough: Vector, scale: Vector
 ) -> Scalar:
     """h |λ| for the fastest mode where that is small, and near 1 where it is not.
 
-    It is a power iteration on I − (I − hJ)⁻¹, given as `solve`, which needs no call of the field.
+    It is a power iteration on I − (M − hJ)⁻¹M, given that `solve`, and needs no call of the field.
     `rough` should have some of every mode, as a predictor's error does.
     """
+    ops = f.ops
 
     def iterate(carry: _Power, _: Mask) -> _Power:
         count, vector, _last, growth = carry
-        vector = vector - solve(vector)
+        vector = vector - solve(f.times_mass(vector))
         length = ops.largest(vector / scale)
         return count + 1, vector / ops.like_state(length + ops.tiny), growth, length
 

@@ -86,6 +86,7 @@ class Tableau:
             symplectic=bool(abs(b[:, None] * a + a.T * b - np.outer(b, b)).max() < _ROUNDING),
             implicit=not self.explicit,
             error_order=min(order, order_of(a, b - self.b_error)) if self.b_error else None,
+            dae=bool(np.allclose(a[-1], b, 0, _ROUNDING) and np.linalg.cond(a) < 1e6),
         )
 
 

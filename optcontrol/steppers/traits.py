@@ -19,6 +19,8 @@ class Traits:
     """It needs positions and momenta."""
     error_order: int | None = None
     """The order of its error estimate, if it has one and that is below `order`."""
+    dae: bool = False
+    """It solves M y′ = f with a singular M too, and every step ends on the algebraic equations."""
 
     def __post_init__(self) -> None:
         if self.order < 1:

@@ -18,6 +18,7 @@ from optcontrol.systems.callables import CallableHamiltonian
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
 from optcontrol.systems.layout import Layout
 from optcontrol.systems.linear import LinearPart
+from optcontrol.systems.mass import MassMatrix
 
 if TYPE_CHECKING:
     from scipy.sparse import sparray
@@ -50,6 +51,7 @@ class CallableDynamics(Dynamics):
     layout: Layout
     function: Callable[[Any, Any], Any]
     given_jacobian: Callable[..., ArrayLike | sparray] | str | None = None
+    mass_matrix: MassMatrix | None = field(default=None, kw_only=True)
     ops: EagerOperations = field(init=False)
 
     def __post_init__(self) -> None:

@@ -26,6 +26,7 @@ from optcontrol.graph.program import Program
 from optcontrol.linalg.jacobians import Jacobians
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.linear import LinearPart, MatrixPart
+from optcontrol.systems.mass import MassMatrix
 
 SignalTerms = Sequence[Scalar]
 
@@ -58,9 +59,18 @@ class Dynamics(ABC):
         return True
 
     @property
-    def mass(self) -> Mass | None:
+    def mass_matrix(self) -> MassMatrix | None:
         """The M of M y′ = f(t, y), or None for the identity."""
         return None
+
+    @property
+    def mass(self) -> Mass | None:
+        """Its entries."""
+        return self.mass_matrix.entries if self.mass_matrix else None
+
+    def constraints(self) -> Dynamics:
+        """M y′ = Q f(t, y), which keeps only the algebraic equations."""
+        return _Constraints(self)
 
     @property
     def has_cheap_jacobian(self) -> bool:
@@ -169,6 +179,13 @@ class GraphDynamics(Dynamics):
     def has_cheap_jacobian(self) -> bool:
         return self.equations.size <= _FEW_STATES and not self.calls_python
 
+    @property
+    def mass_matrix(self) -> MassMatrix | None:
+        return self.equations.mass
+
+    def constraints(self) -> Dynamics:
+        return replace(self, equations=self.equations.constraints, jacobians=Jacobians())
+
     def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
         return self.ops.vector(*self.call(self.equations.rate, t, y, terms))
 
@@ -213,6 +230,23 @@ class GraphDynamics(Dynamics):
         inputs = [0.0, *constants, *[0.0] * (self.equations.signal_terms + self.equations.modes)]
         matrix = self.ops.matrix(program, pattern, y, inputs)
         return MatrixPart(self.ops, matrix), replace(self, equations=remainder)
+
+
+class _Constraints(Dynamics):
+    def __init__(self, whole: Dynamics) -> None:
+        self.ops, self._whole = whole.ops, whole
+        self.jacobian_calls = whole.jacobian_calls
+        self.jacobians.configure("auto", None)
+
+    @property
+    def mass_matrix(self) -> MassMatrix | None:
+        return self._whole.mass_matrix
+
+    def rate(self, t: Scalar, y: Vector, terms: SignalTerms) -> Vector:
+        assert self.mass_matrix
+        if not self.mass_matrix.singular:
+            return 0 * y
+        return self.ops.sparse_product(self.mass_matrix.projector, self._whole.rate(t, y, terms))
 
 
 class _HeldJacobian:

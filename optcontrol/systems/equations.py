@@ -18,6 +18,7 @@ from optcontrol.graph.nodes import ZERO, Node, concat, constants, stretch
 from optcontrol.graph.program import Program
 from optcontrol.graph.rolling import unrolled
 from optcontrol.graph.traversal import inputs_read, ordered
+from optcontrol.systems.mass import MassMatrix
 
 TIME = 0
 """The first input. Then come the parameters, the terms of the signals, the modes and the states."""
@@ -64,6 +65,8 @@ class Equations:
     parameter that it is the derivative by, or None for a change in the initial state."""
     quadratures: int = 0
     """How many of the last states are integrals, which no rate reads."""
+    mass: MassMatrix | None = None
+    """It multiplies y′."""
     cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
     """What others derive from these equations, such as kernels."""
 
@@ -98,7 +101,7 @@ class Equations:
         formula = self.formula and (self.formula.declared,)
         counts = self.parameters, self.signal_terms, self.columns, self.traced, self.quadratures
         events = self.events and (Program(self.events), [*map(Program, self.resets)])
-        return repr((self.rate, events, counts, given, formula))
+        return repr((self.rate, events, counts, given, formula, self.mass))
 
     @cached_property
     def rate(self) -> Program:
@@ -116,6 +119,14 @@ class Equations:
     @cached_property
     def time_derivative(self) -> Program:
         return Program(derivative(self.rates, TIME))
+
+    @cached_property
+    def constraints(self) -> Equations:
+        """Only the algebraic equations that the mass matrix leaves."""
+        assert self.mass
+        if self.columns:
+            return self.without_tangents.constraints.with_tangents(self.columns)
+        return replace(self, rates=tuple(self.mass.constraints(self.rates)), given_jacobian=None)
 
     @cached_property
     def semilinear(self) -> tuple[Program, Pattern, Equations]:
@@ -143,12 +154,20 @@ class Equations:
     def with_tangent(self) -> Equations:
         return self.with_tangents((None,))
 
+    @cached_property
+    def without_tangents(self) -> Equations:
+        mass = self.mass and self.mass.first(self.own_size)
+        return replace(self, rates=self.own_rates, columns=(), mass=mass)
+
     def with_tangents(self, columns: tuple[int | None, ...]) -> Equations:
         """Append s′ = (∂f/∂y) s + ∂f/∂p for each of the `columns`."""
         if columns and (key := ("tangents", columns)) not in self.cache:
             changes = self._variations(self.rates, columns)
             rates = (*self.rates, *(x for change in changes for x in change))
-            self.cache[key] = replace(self, rates=rates, columns=columns, given_jacobian=None)
+            mass = self.mass and self.mass.repeated(1 + len(columns))
+            self.cache[key] = replace(
+                self, rates=rates, columns=columns, given_jacobian=None, mass=mass
+            )
         widened: Equations = self.cache[key] if columns else self
         return widened
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import sympy as sp
@@ -54,19 +54,17 @@ class ODE:
 
     shape: Shape | None = None
     """That of the states, if they were given as one matrix or base."""
+    algebraic: tuple[sp.Expr, ...] = ()
+    """The last states, whose `rates` must vanish instead."""
     impulses: Sequence[Impulse] = ()
     """The jumps of the state that belong to the equations, in plain symbols."""
 
     @collector_paused()
     def __init__(self, rates: Rates, time: sp.Symbol | None = None) -> None:
-        items = rates.items() if isinstance(rates, Mapping) else rates
-        pairs = list(items) if isinstance(items, Iterable) else []
-        if not pairs or not all(isinstance(x, tuple) and len(x) == 2 for x in pairs):
-            raise TypeError(
-                f"An ODE takes a dict {{state: rate}} or a list of such pairs, not {rates!r}."
-            )
-        states, values = zip(*(x for pair in pairs for x in by_state(*pair)), strict=True)
-        if len(pairs) == 1 and isinstance(key := pairs[0][0], (*MATRICES, sp.IndexedBase)):
+        rates = list(rates) if isinstance(rates, Iterator) else rates
+        states, values = spread_rates(rates)
+        keys = list(rates) if isinstance(rates, Mapping) else [key for key, _ in rates]
+        if len(keys) == 1 and isinstance(key := keys[0], (*MATRICES, sp.IndexedBase)):
             self.shape = key.shape and tuple(map(int, key.shape))
         self._define(states, values, time)
 
@@ -151,6 +149,18 @@ class ODE:
             for state, rate in zip(self.states, self.rates, strict=True)
         ]
         return r"$\begin{aligned}" + r" \\ ".join(rows) + r"\end{aligned}$"
+
+
+def spread_rates(rates: Rates) -> tuple[tuple[sp.Expr, ...], tuple[object, ...]]:
+    """The scalar states, and the value that goes with each."""
+    items = rates.items() if isinstance(rates, Mapping) else rates
+    pairs = list(items) if isinstance(items, Iterable) else []
+    if not pairs or not all(isinstance(x, tuple) and len(x) == 2 for x in pairs):
+        raise TypeError(
+            f"An ODE takes a dict {{state: rate}} or a list of such pairs, not {rates!r}."
+        )
+    states, values = zip(*(x for pair in pairs for x in by_state(*pair)), strict=True)
+    return states, values
 
 
 def _order(variable: sp.Expr) -> tuple[object, ...]:

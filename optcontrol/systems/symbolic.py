@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -12,6 +12,7 @@ import sympy as sp
 from optcontrol.graph.from_sympy import from_sympy
 from optcontrol.graph.traversal import inputs_read
 from optcontrol.systems.equations import Equations
+from optcontrol.systems.mass import MassMatrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +30,18 @@ class SymbolicEquations:
     """Inputs that are constant between breakpoints: the polynomial pieces of signals."""
     resets: tuple[tuple[sp.Expr, ...], ...] = ()
     """For each event the new state, or nothing."""
+    mass: MassMatrix | None = None
     cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
     """What others derive from these equations."""
 
     def shared(self) -> SymbolicEquations:
         """Systems that are written alike share their equations, and so their compiled kernels."""
         return _shared(*self._definition())
+
+    def with_mass(self, mass: MassMatrix) -> SymbolicEquations:
+        if self.mass:
+            raise ValueError("A DAE has its own mass matrix; leave mass= out.")
+        return _with_mass(self, mass)
 
     def __reduce__(self) -> tuple[Callable[..., SymbolicEquations], tuple[Hashable, ...]]:
         """A process that is sent the same equations again finds its kernels for them."""
@@ -58,7 +65,7 @@ class SymbolicEquations:
             tuple(from_sympy(x, self.inputs)) for x in (self.rates, self.events, *self.resets)
         )
         counts = len(self.parameters), len(self.signal_terms)
-        return Equations(rates, events, *counts, self, resets=tuple(resets))
+        return Equations(rates, events, *counts, self, resets=tuple(resets), mass=self.mass)
 
     @cached_property
     def autonomous(self) -> bool:
@@ -100,6 +107,11 @@ class SymbolicEquations:
             if own and sp.expand(rate).free_symbols & own:
                 return False
         return True
+
+
+@lru_cache(maxsize=32)
+def _with_mass(equations: SymbolicEquations, mass: MassMatrix) -> SymbolicEquations:
+    return replace(equations, mass=mass)
 
 
 @lru_cache(maxsize=128)

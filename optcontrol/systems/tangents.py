@@ -39,7 +39,7 @@ class _Blocks(NamedTuple):
     @classmethod
     def of(cls, equations: Equations) -> _Blocks:
         size, states = equations.own_size, equations.states
-        own = replace(equations, rates=equations.own_rates, columns=())
+        own = equations.without_tangents
         read = (x for x in ordered(equations.rates) if x.op == "input" and x.start in states[:size])
         direction = {x: stretch("input", x.start + len(states), x.size) for x in read}
         zeros = [0 * x for x in own.rates]

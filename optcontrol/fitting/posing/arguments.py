@@ -96,9 +96,9 @@ def _marked(system: System, experiment: Experiment, unknowns: Unknowns, suffix: 
         return Marked([], [params])
     if is_symbolic(system) and not isinstance(y0, Mapping):
         entries = np.array(y0, object).ravel()
-        if len(entries) != len(system.states):
+        if len(system.states) - len(entries) not in (0, len(system.algebraic)):
             raise ValueError(f"y0 has {len(entries)} values, for the {len(system.states)} states.")
-        y0 = dict(zip(system.states, entries, strict=True))
+        y0 = dict(zip(system.states, entries, strict=False))
     if isinstance(y0, Mapping):
         return Marked([by_key(y0, f" at t0{suffix}")], [params])
     return Marked([unknowns.marked(y0, "y0", suffix)], [params])

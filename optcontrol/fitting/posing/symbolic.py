@@ -81,7 +81,7 @@ def shape_of_key(system: ODE, key: object) -> tuple[int, ...]:
 
 def _initial_values(system: ODE, layers: Iterable[Any]) -> dict[sp.Symbol, object]:
     """By state or velocity: a float, an unknown, or an expression in the parameters."""
-    given: dict[sp.Symbol, Any] = {}
+    given: dict[sp.Symbol, Any] = dict.fromkeys(map(plain_symbol, system.algebraic), 0.0)
     for layer in layers:
         given |= state_keys(system).spread(layer)
     for state, x in given.items():

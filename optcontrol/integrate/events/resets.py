@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
+from optcontrol.integrate.consistency import Consistency
 from optcontrol.integrate.events.event import EventFunction, ResetFunction
 from optcontrol.linalg.zeros import NO_ROOT, PROBE
 from optcontrol.nonsmooth.crossings import Crossings
@@ -48,7 +49,9 @@ class Resets:
         functions: Sequence[ResetFunction | None],
         crossings: Crossings | None,
         tape: Tangents | None,
+        consistent: Consistency | None,
     ) -> None:
+        self._consistent = consistent or (lambda rows, t, y: (y, True))
         self._f, self._conditions, self._crossings = f, conditions, crossings
         self._functions = {k: function for k, function in enumerate(functions) if function}
         self._tangents = (tape or tangents_of(f.dynamics)) if self._functions else None
@@ -67,9 +70,13 @@ class Resets:
         f, tangents, t, y, delay = self._f, self._tangents, end.t, end.y, end.delay
         function, reset = self._functions.get(k), 1.0 if k in self._functions else end.reset
         if not tangents:
-            return end._replace(y=function(t, y, f.context.terms) if function else y, reset=reset)
+            y = self._consistent(True, t, function(t, y, f.context.terms))[0] if function else y
+            return end._replace(y=y, reset=reset)
         y = tangents.moved(y, self._slope(t, y, afresh), delay)
-        y = tangents.reset(function, (t, y, f.context.terms), delay) if function else y
+        if function:
+            y, _ = self._consistent(
+                True, t, tangents.reset(function, (t, y, f.context.terms), delay)
+            )
         y = tangents.moved(y, -self._slope(t, y, True), f.ops.where(end.ended != 0, 0.0, delay))
         return end._replace(y=y, reset=reset)
 

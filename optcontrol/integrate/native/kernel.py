@@ -216,5 +216,5 @@ class _Writer:
 
     def _logs_in_use(self) -> list[str]:
         plan = self._plan
-        used = plan.keep_steps, plan.events and not plan.adjoint, plan.dense
+        used = plan.keep_steps or plan.keep_start, plan.events and not plan.adjoint, plan.dense
         return list(compress(LOGS, used))

@@ -91,7 +91,7 @@ def repeat(system: ODE, t_span: object, y0: object, options: Options) -> tuple[P
         and _REAL.issuperset(map(type, values.values()))
     ):
         return None
-    model = type(like)(system, equations, like.layout, y0, values.copy(), (), ())
+    model = type(like)(system, equations, like.layout, y0, values.copy(), (), (), like.mass_matrix)
     if options.atol is None and plan.adaptive and has_small_component(model) != plan.scale_atol:
         return None
     times = None if times is None else times.copy()

@@ -6,6 +6,7 @@ import numpy as np
 
 from optcontrol._core.arrays import to_host
 from optcontrol._core.errors import SolverError, Status
+from optcontrol.integrate.output.index import diagnosis
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.steppers.registry import STEPPERS
@@ -28,6 +29,14 @@ def first_failure(problem: Problem, run: Run) -> SolverError:
         cause = _CHATTER.format(problem.settings.max_steps)
     if status == Status.NOT_FINITE_AT_START and run.steps[first] and not np.isfinite(state).all():
         cause = f"a reset gave a state that is not finite.{problem.model.suspicion()}"
+    if (
+        problem.model.mass_matrix
+        and problem.model.mass_matrix.singular
+        and np.isfinite(state).all()
+    ):
+        if status in (Status.STEP_FAILED, Status.STEP_TOO_SMALL):
+            cause += " Or the algebraic equations lose their solution here, as at a fold."
+        cause = diagnosis(problem, first, t, state) or cause
     if status == Status.POLE:
         divisor = problem.model.divisor(first, t, state)
         cause = cause.format(f", where it divides by {divisor}" if divisor else "")
@@ -51,6 +60,12 @@ def _cause(problem: Problem, name: str, status: Status, state: np.ndarray) -> st
         stiff = ""
     if status == Status.POLE:
         return "the field has a pole there{}. End the span, or stop at a terminal event, before it."
+    if status == Status.INCONSISTENT:
+        return (
+            "no values satisfy the algebraic equations with a regular Jacobian, as far as Newton's "
+            "iteration can find. Check them and the differential states, or give a better guess in "
+            "y0."
+        )
     if status == Status.ZENO:
         return (
             "resets or switches pile up there, endlessly many in a finite time (Zeno). End the "

@@ -181,10 +181,13 @@ def outputs(problem: Problem, run: Run) -> tuple[Array, Array]:
     """The output times, and the states (times, rows, n)."""
     layout, y0, (t0, t1) = problem.model.layout, problem.model.y0, problem.settings[:2]
     ops, join = layout.ops, layout.ops.xp.concatenate
-    if run.path is not None:
+    if problem.plan.keep_start and run.path is not None:
+        y0 = run.path.vectors[np.argsort(run.path.rows), 0]
+    elif run.path is not None:
         t, y = ops.precise(run.path.scalars[:, 0]), run.path.vectors
         if not ops.recording:
             return t, y
+        y0 = y[0] if problem.model.mass_matrix else y0
         # The two ends carry the derivatives by the span.
         before_the_end = join([y0.reshape(1, *run.y.shape), y[1:]])[:-1]
         return join([t[:-1], ops.precise(run.t)]), join([before_the_end, run.y[None]])

@@ -271,6 +271,10 @@ def initial_state(system: ODE, y0: Any, values: Mapping[sp.Symbol, Bound], t0: A
         y0 = y0.reshape(*y0.shape[: -len(shape)], size)
     if y0.ndim == 0 and size == 1:
         y0 = y0.reshape(1)
+    if system.algebraic and (y0.shape[-1:] or (1,)) == (size - len(system.algebraic),):
+        ops, y0 = operations_for([y0]), y0.reshape(y0.shape or (1,))
+        guess = ops.array(np.zeros((*y0.shape[:-1], len(system.algebraic))))
+        y0 = ops.xp.concatenate([ops.array(y0), guess], axis=-1)
     if y0.shape[-1:] != (size,):
         raise ValueError(
             f"y0 has shape {tuple(y0.shape)}, but its last axis must hold the {size} states "
@@ -303,7 +307,7 @@ def _from_dict(
             wholes.update(zip(found.symbols, _unstacked(array), strict=True))
         else:
             given[found] = value if type(value) in _NUMBERS else _as_numbers(value)
-    given = wholes | given
+    given = dict.fromkeys(states[len(states) - len(system.algebraic) :], 0.0) | wholes | given
     if not tensors and _NUMBERS.issuperset(map(type, given.values())):
         with suppress(KeyError):
             if len(given) == len(states):

@@ -27,6 +27,10 @@ class Inputs:
         """Check `params` as `solve` does. `others` are expressions with more parameters."""
         events = [Event(x) for x in others if x.free_symbols - {*system.equations.states}]
         start = np.zeros(len(system.states))
+        if system.algebraic:
+            raise TypeError(
+                "This solver takes no DAE. Solve the algebraic equations in sympy first."
+            )
         model = SymbolicModel.of(system, start, params or {}, events, (0.0, 0.0))
         if model.layout.batch or any(isinstance(x, Feedback) for x in model.values.values()):
             raise ValueError("Each parameter must be one number, or a Signal of single numbers.")

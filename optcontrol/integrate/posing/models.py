@@ -32,6 +32,7 @@ from optcontrol.systems.dynamics import Dynamics
 from optcontrol.systems.equations import Equations
 from optcontrol.systems.layout import FLOAT64, Layout, operations_for
 from optcontrol.systems.linear import DeclaredPart
+from optcontrol.systems.mass import MassMatrix
 from optcontrol.systems.signals import Feedback, Signal
 
 if TYPE_CHECKING:
@@ -85,6 +86,16 @@ class Model(ABC):
     """All of them. The span must lie in their records, and their knots are breakpoints."""
     on_numpy = False
     """Its functions take numpy arrays, though its results are tensors."""
+    mass_matrix: MassMatrix | None = None
+
+    def with_mass(self, mass: MassMatrix) -> Model:
+        return replace(self, mass_matrix=mass)  # type: ignore[type-var]
+
+    def state_name(self, index: int) -> str:
+        return f"y[{index}]"
+
+    def equation_name(self, index: int) -> str:
+        return f"equation {index}"
 
     @property
     def tabulated_signals(self) -> Sequence[Signal]:
@@ -208,6 +219,7 @@ class CallableModel(Model):
     events: Sequence[Event]
     signals: Sequence[Signal]
     jacobian: GivenJacobian | None
+    mass_matrix: MassMatrix | None = None
 
     @classmethod
     def of(
@@ -277,12 +289,16 @@ class CallableModel(Model):
         jacobian = self._bind(self.jacobian) if callable(self.jacobian) else self.jacobian
         if isinstance(system, Semilinear):
             linear = DeclaredPart(layout, system.linear)
-            return SemilinearDynamics(layout, self._bind(system.nonlinear), jacobian, linear)
+            return SemilinearDynamics(
+                layout, self._bind(system.nonlinear), jacobian, linear, mass_matrix=self.mass_matrix
+            )
         if isinstance(system, CallableHamiltonian):
             driven = any(isinstance(x, Signal | Feedback) for x in self.params.values())
             autonomous = not (system.time or driven)
-            return HamiltonianDynamics(layout, self._bind(system), jacobian, autonomous)
-        return CallableDynamics(layout, self._bind(system), jacobian)
+            return HamiltonianDynamics(
+                layout, self._bind(system), jacobian, autonomous, mass_matrix=self.mass_matrix
+            )
+        return CallableDynamics(layout, self._bind(system), jacobian, mass_matrix=self.mass_matrix)
 
     def eager(self) -> tuple[Dynamics, list[EventFunction]]:
         events = [per_row(self.layout, event.condition, "An event") for event in self.events]

@@ -72,6 +72,7 @@ class Options(NamedTuple):
     controller: Controller | None = None
     linear_solver: LinearSolver | str = "auto"
     jac_sparsity: ArrayLike | sparray | None = None
+    mass: object = None
 
     def check(self) -> None:
         for name, choices in _CHOICES.items():

@@ -28,6 +28,7 @@ from optcontrol.integrate.state import HostSettings, Plan, Progress, Settings
 from optcontrol.integrate.stepsize.controller import TIME_ROUNDING
 from optcontrol.integrate.stepsize.tolerance import SMALL
 from optcontrol.linalg.solvers import DIRECT
+from optcontrol.systems.mass import MassMatrix
 
 if TYPE_CHECKING:
     from optcontrol.integrate.posing.symbolic import SymbolicModel
@@ -76,6 +77,8 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
     """Check the arguments against each other."""
     t0, t1 = span_ends(t_span)
     model = _model(system, y0, options, t_span, (t0, t1))
+    if options.mass is not None:
+        model = model.with_mass(MassMatrix.of(options.mass, model.y0.shape[-1]))
     batch = model.layout.batch
     t0, t1 = by_row(t0, batch, "The start of t_span"), by_row(t1, batch, "The end of t_span")
     on_scipy = isinstance(options.method, str) and options.method.startswith("scipy:")
@@ -114,6 +117,9 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
         check=check,
         locates=check and not on_scipy,
         has_min_step=options.min_step is not None,
+        keep_start=bool(
+            times is None and batch and model.mass_matrix and model.mass_matrix.singular
+        ),
         has_rtols=settings.rtols is not None,
         linear_solver=str(options.linear_solver) if options.linear_solver in DIRECT else "python",
     )

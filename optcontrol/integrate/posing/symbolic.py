@@ -46,6 +46,7 @@ from optcontrol.systems.dynamics import Dynamics, GraphDynamics
 from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols, read_shape
 from optcontrol.systems.impulses import DIRECTION
 from optcontrol.systems.layout import FLOAT64, Layout, flat_layout, operations_for
+from optcontrol.systems.mass import MassMatrix
 from optcontrol.systems.ode import ODE, as_written
 from optcontrol.systems.signals import Feedback, Signal
 from optcontrol.systems.symbolic import SymbolicEquations
@@ -62,6 +63,7 @@ class SymbolicModel(Model):
     """Each a float, an array that broadcasts against the batch, a Signal or a Feedback."""
     events: Sequence[Event]
     signals: Sequence[Signal]
+    mass_matrix: MassMatrix | None = None
 
     @classmethod
     def of(
@@ -94,7 +96,17 @@ class SymbolicModel(Model):
         layout, y0 = flat_layout(ops, batch, y0.shape[-1]), ops.array(y0)
         if batch:
             y0 = ops.xp.broadcast_to(y0, batch + y0.shape[-1:]).reshape(-1, y0.shape[-1])
-        return cls(system, equations, layout, y0, values, events, signals)
+        return cls(system, equations, layout, y0, values, events, signals, equations.mass)
+
+    def with_mass(self, mass: MassMatrix) -> SymbolicModel:
+        return replace(self, equations=self.equations.with_mass(mass), mass_matrix=mass)
+
+    def state_name(self, index: int) -> str:
+        return str(self.system.states[index])
+
+    def equation_name(self, index: int) -> str:
+        system = self.system
+        return f"{system.rates[index]} = 0" if system.algebraic else super().equation_name(index)
 
     @property
     def tabulated_signals(self) -> Sequence[Signal]:

@@ -45,12 +45,20 @@ class ScaledTolerance:
 
     A small component may be in small units, or be a deviation from something large inside the
     field. Then the field's rounding hides fine changes in it, and atol must stay above those.
+    An algebraic state takes that rounding whole, however short the step, and keeps the row's atol.
     """
 
     def __init__(self, f: Field, settings: LoopSettings) -> None:
         self._f, self._settings = f, settings
         self._primal = f.dynamics.primal(f.context.y0)
         self._atol = 0.01 * settings.rtol
+        self._own = self._primal
+        """The components that may have an atol of their own."""
+        if (mass := f.dynamics.mass_matrix) and mass.singular:
+            free, ones = np.flatnonzero(mass.free), f.ops.zeros_like(f.context.y0) + 1
+            self._own = (
+                f.ops.sparse_product((free, free, np.ones(len(free))), ones) < 1
+            ) & self._own
 
     def start(self, progress: Progress) -> Progress:
         """Take the sizes from the state, unless it has them. The row's atol sets the first step.
@@ -106,7 +114,7 @@ class ScaledTolerance:
         growing = size > ops.like_state(1 + _INTERVAL * root) * peak  # by more than its errors
         looser = ops.like_state(ops.maximum(100 / (_OWN * root), 1.0))
         atol = self._of_components(grown, least, ops.where(growing, looser * size, largest))
-        own = (_OWN * largest < 1) & self._primal
+        own = (_OWN * largest < 1) & self._own
         small = (grown < 1) | (ops.flag(own, size) > 0)
         rising = (grown < 1) | (before.steps == 0) | (ops.flag(own & (size > peak), size) > 0)
         interval = ops.where(rising, ops.where(attempts < _PATIENCE, 1.0, _INTERVAL), _PATIENCE / 2)
@@ -116,7 +124,8 @@ class ScaledTolerance:
     def _of_components(self, unit: Scalar, least: Vector, size: Vector) -> Vector:
         ops = self._f.ops
         own = ops.maximum(_OWN * self._settings.atol * size, least) + ops.tiny
-        atol, given = ops.minimum(own, self._of_row(unit)), self._settings.atol
+        atol = ops.minimum(ops.where(self._own, own, math.inf), self._of_row(unit))
+        given = self._settings.atol
         if self._primal is True:
             return atol
         return given * self._f.dynamics.inherited(atol / given) + ops.tiny

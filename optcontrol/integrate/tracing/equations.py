@@ -18,6 +18,7 @@ from optcontrol.graph.program import Program
 from optcontrol.graph.traversal import renumbered, substituted
 from optcontrol.integrate.tracing.costs import Costs
 from optcontrol.systems.equations import Equations
+from optcontrol.systems.mass import MassMatrix
 
 
 class Traces(NamedTuple):
@@ -37,6 +38,7 @@ class Traces(NamedTuple):
     symbolic: Equations | None
     variables: int = 0
     """How many numbers among the parameters are inputs, to be differentiated by."""
+    mass: MassMatrix | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +64,7 @@ class Traced:
 @remembered(64)
 def traced(traces: Traces) -> Traced:
     """It keeps the graphs alive, so that tracing again finds the same nodes."""
-    rows, size, rates, feedback, events, resets, jacobian, symbolic, variables = traces
+    rows, size, rates, feedback, events, resets, jacobian, symbolic, variables, mass = traces
     values = [*rates, *(law for _, law in feedback), *filter(None, events), *chain(*resets)]
     nodes, places = [*values, *(jacobian[2:] if jacobian else ())], np.empty((0, rows), int)
     if rows > 1:
@@ -91,6 +93,7 @@ def traced(traces: Traces) -> Traced:
             for python, formulas in zip_longest(resets, base.resets, fillvalue=())
         ),
         parameters=given + added,
+        mass=mass,
         traced=bool(rates or feedback),
         given_jacobian=jacobian and Jacobian(jacobian[0].values, jacobian[1].values, [next(own)]),
     )

@@ -142,4 +142,5 @@ def _traces(
         jacobian,
         symbolic,
         variables,
+        model.mass_matrix,
     )

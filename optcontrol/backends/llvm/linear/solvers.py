@@ -107,9 +107,10 @@ class _Banded(_Solver):
         self._ranks = (stages * ranks[:, None] + np.arange(stages)).ravel()
 
     def _run(self, name: str, work: Callable[..., None], *arrays: Array) -> None:
-        """The loops of a large matrix are written once, however often they are called."""
-        emitter = self._emitter
-        if self._system.size <= UNROLL_LIMIT:
+        """Large matrices are solved by a subroutine, and so are the many that a DAE has."""
+        emitter, system = self._emitter, self._system
+        plain = len(system.mass_values) == system.size and (system.mass_values == 1).all()
+        if system.size <= UNROLL_LIMIT and plain:
             work(self._factors, *arrays)
             return
 
