@@ -163,13 +163,14 @@ def _run_compiled(
 
 
 def _backpropagated(
-    problem: Problem, columns: tuple[int, ...], y0: Tensor, values: Tensor
+    problem: Problem, columns: tuple[int, ...], y0: Tensor, parts: list[Tensor]
 ) -> tuple[Run, DenseOutput]:
     """A symbolic problem on torch, with this start and these values of some of its parameters."""
     model = problem.model
     assert isinstance(model, SymbolicModel)
-    symbols, batch = model.equations.parameters, model.layout.batch if len(values) > 1 else ()
-    new = {symbols[k]: x.reshape(batch) for k, x in zip(columns, values.unbind(1), strict=True)}
+    symbols, batch = model.equations.parameters, model.layout.batch
+    values = (x.reshape(batch) if x.ndim else x for part in parts for x in part.unbind(-1))
+    new = {symbols[k]: x for k, x in zip(columns, values, strict=True)}
     problem = problem._replace(
         model=replace(model, y0=y0, values={**model.values, **new}),
         plan=problem.plan._replace(dense=True),

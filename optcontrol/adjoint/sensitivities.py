@@ -21,7 +21,7 @@ def run_with_sensitivities(problem: Problem, given: Inputs, show: Show) -> Run:
     model, compiled = problem.model, given.compiled
     layout, size, by_state = model.layout, model.y0.shape[-1], needs_gradient(model.y0)
     y0 = model.y0.reshape(-1, size)
-    values = layout.ops.array(given.values).expand(len(y0), -1)
+    values = given.values(len(y0), layout.ops.array)
     inputs = torch.cat([y0, values], -1) if by_state else values
     count = inputs.shape[-1]
 

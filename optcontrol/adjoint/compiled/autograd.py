@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from optcontrol._core.autograd import is_batched
+from optcontrol._core.types import Array
 from optcontrol.adjoint.compiled.backward import integrate_back
 from optcontrol.adjoint.compiled.inputs import Inputs
 from optcontrol.adjoint.compiled.stops import Impulses
@@ -21,8 +22,8 @@ from optcontrol.integrate.posing.models import Compiled
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Records, Run
 
-Backpropagate = Callable[[Tensor, Tensor], tuple[Run, DenseOutput]]
-"""Solves again on torch, from the initial state and the values of the `Inputs`."""
+Backpropagate = Callable[[Tensor, list[Tensor]], tuple[Run, DenseOutput]]
+"""Solves again on torch, from the initial state and the parts of the `Inputs`."""
 
 
 class _Output(NamedTuple):
@@ -81,16 +82,16 @@ class _Solve:
         )
         return integrate_back(self.problem, self.compiled, self.columns, self.run, impulses)
 
-    def pull_back(self, outputs: list[_Output], cotangents: list[Tensor]) -> Tensor:
-        if any(map(is_batched, cotangents)):  # torch loops over those for an operator
+    def pull_back(self, outputs: list[_Output], cotangents: list[Tensor]) -> Array:
+        """`gradient` for tensors. Batched ones go through an operator, over which torch loops."""
+        if any(map(is_batched, cotangents)):
             self._outputs, _SOLVES[id(self)] = outputs, self
             return _operator()(torch.cat([x.reshape(-1) for x in cotangents]), id(self))
-        arrays = [x.to(torch.float64).numpy(force=True) for x in cotangents]
-        return torch.from_numpy(self.gradient(outputs, arrays))
+        return self.gradient(outputs, [x.double().numpy(force=True) for x in cotangents])
 
     def from_flat(self, cotangents: Tensor) -> Tensor:
         parts = cotangents.split([output.states.size for output in self._outputs])
-        return self.pull_back(self._outputs, list(parts))
+        return torch.as_tensor(self.pull_back(self._outputs, list(parts)))
 
     def differentiably(
         self, outputs: list[_Output], cotangents: list[Tensor], given: tuple[Tensor, ...]
@@ -101,18 +102,21 @@ class _Solve:
                 "create_graph=True needs backpropagation, which takes neither a numpy function nor "
                 "a reset. The adjoint gives their first derivatives only."
             )
-        y0, values = given  # the first may have been changed in place since
-        y0, values = y0 - y0.detach() + y0.new_tensor(self.problem.model.y0), values.clone()
-        run, dense = self.backpropagate(y0, values)
+        y0 = given[0]  # it may have been changed in place since
+        inputs = [
+            y0 - y0.detach() + y0.new_tensor(self.problem.model.y0),
+            *map(torch.clone, given[1:]),
+        ]
+        run, dense = self.backpropagate(inputs[0], inputs[1:])
         states: list[Any] = [
             getattr(run, x.name) if x.name in ("y", "grid") else dense.of_rows(x.rows, x.t)
             for x in outputs
         ]
-        wanted = [x for x in (y0, values) if x.requires_grad]
+        wanted = [x for x in inputs if x.requires_grad]
         found = iter(
             torch.autograd.grad(states, wanted, cotangents, create_graph=True, allow_unused=True)
         )
-        return [next(found) if x.requires_grad else None for x in (y0, values)]
+        return [next(found) if x.requires_grad else None for x in inputs]
 
 
 _SOLVES: WeakValueDictionary[int, _Solve] = WeakValueDictionary()
@@ -131,31 +135,29 @@ class _Taped(torch.autograd.Function):
     """Gives a scalar that stands for the dense output, and then each of the solve's outputs."""
 
     @staticmethod
-    def forward(ctx: Any, solve: _Solve, y0: Tensor, values: Tensor) -> tuple[Tensor, ...]:
-        ctx.solve, ctx.given = solve, (y0, values)
+    def forward(ctx: Any, solve: _Solve, y0: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
+        ctx.solve, ctx.given = solve, (y0, *parts)
         ctx.set_materialize_grads(False)
         arrays = [np.zeros(()), *(output.states.copy() for output in solve.outputs)]
-        return tuple(torch.from_numpy(x).to(y0) for x in arrays)
+        return tuple(torch.as_tensor(x, dtype=y0.dtype, device=y0.device) for x in arrays)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         solve: _Solve = ctx.solve
-        y0, values = ctx.given
         pairs = [*zip(solve.outputs, given, strict=True), *solve.read]
         solve.read.clear()
         outputs = [output for output, x in pairs if x is not None]
         cotangents = [x for _, x in pairs if x is not None]
         if not outputs:
-            return None, None, None
+            return (None,) * len(ctx.needs_input_grad)
         if torch.is_grad_enabled():
-            return None, *solve.differentiably(outputs, cotangents, (y0, values))
-        gradient, size = solve.pull_back(outputs, cotangents), y0.shape[-1]
-        by_state, by_values = ctx.needs_input_grad[1:]
-        return (
-            None,
-            gradient[:, :size].reshape(y0.shape).to(y0) if by_state else None,
-            gradient[:, size:].sum_to_size(values.shape).to(values) if by_values else None,
-        )
+            return None, *solve.differentiably(outputs, cotangents, ctx.given)
+        gradient, first, found = solve.pull_back(outputs, cotangents), 0, []
+        for x, wanted in zip(ctx.given, ctx.needs_input_grad[1:], strict=True):
+            own, first = gradient[:, first : first + x.shape[-1]], first + x.shape[-1]
+            own = own if x.ndim > 1 else own.sum(0)
+            found.append(torch.as_tensor(own, dtype=x.dtype, device=x.device) if wanted else None)
+        return None, *found
 
 
 class _Read(torch.autograd.Function):
@@ -179,7 +181,7 @@ def with_adjoint(
     placed = any(inputs.compiled.equations.resets)
     outputs = _outputs(run, problem.times, placed)
     solve = _Solve(host, *inputs[:2], run, outputs, None if placed else backpropagate)
-    token, *tensors = _Taped.apply(solve, problem.model.y0, inputs.values)
+    token, *tensors = _Taped.apply(solve, problem.model.y0, *inputs.parts)
     changes: dict[str, Any] = {"tape": ()}
     for (name, *_), states in zip(outputs, tensors, strict=True):
         if isinstance(log := getattr(run, name), Records):

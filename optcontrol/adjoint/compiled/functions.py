@@ -35,7 +35,7 @@ def native_functions(layout: Layout, inputs: Inputs) -> Functions:
             parameters[:, k] = value
     else:
         parameters[0] = given
-    values = ops.precise(inputs.values).expand(layout.rows, -1)
+    values = inputs.values(layout.rows, ops.precise)
     columns = torch.from_numpy(np.array(inputs.columns, int))
     native = cast(Operations, _NativeOperations(ops, data))
     dynamics = GraphDynamics(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.integrate.posing.tensor_values import Columns, TensorValues, places
 from optcontrol.integrate.posing.variables import Variables
 from optcontrol.integrate.run import Run
-from optcontrol.systems.layout import FLOAT64
+from optcontrol.systems.layout import FLOAT64, flat_layout
 
 if TYPE_CHECKING:
     from optcontrol.integrate.tracing.run import Trace
@@ -29,10 +29,13 @@ def needs_gradient(x: object) -> bool:
 def on_host(problem: Problem) -> Problem:
     """The same problem in float64 numpy arrays. A symbolic one's parameters stay as they are."""
     model = problem.model
-    layout = replace(model.layout, ops=FLOAT64, dtypes=())
-    changes: dict[str, Any] = {"layout": layout, "y0": to_host(model.y0).copy()}
+    y0 = to_host(model.y0).copy()
+    changes: dict[str, Any] = {"y0": y0}
     if isinstance(model, CallableModel):
+        changes["layout"] = replace(model.layout, ops=FLOAT64, dtypes=())
         changes["params"] = {k: _as_numbers(x) for k, x in model.params.items()}
+    else:
+        changes["layout"] = flat_layout(FLOAT64, model.layout.batch, y0.shape[-1])
     return problem._replace(model=replace(model, **changes))  # type: ignore[type-var]
 
 
@@ -47,15 +50,15 @@ def moving_arrays(values: Mapping[Any, object]) -> list[Columns]:
     """Those of a symbolic system's parameters that need a gradient."""
     if isinstance(values, TensorValues):
         return [x for x in values.arrays if needs_gradient(x.values)]
-    return [Columns([k], x[..., None]) for k, x in values.items() if needs_gradient(x)]  # type: ignore[index]
+    return [Columns.of([k], x[..., None]) for k, x in values.items() if needs_gradient(x)]  # type: ignore[index]
 
 
 class Inputs(NamedTuple):
     compiled: Compiled
     columns: tuple[int, ...]
     """The indices of the parameters that need a gradient."""
-    values: Tensor
-    """Theirs, as (rows, columns), or (1, columns) if the rows share them all."""
+    parts: list[Tensor]
+    """Their values side by side. A part is (rows, k), or (k,) if the rows share it."""
     trace: Trace | None
 
     @classmethod
@@ -76,29 +79,26 @@ class Inputs(NamedTuple):
         columns: tuple[int, ...] = ()
         batch = model.layout.batch
         if isinstance(model, SymbolicModel):
-            for symbols, values in moving_arrays(model.values):
+            for symbols, values, _ in moving_arrays(model.values):
                 own, used = places(model.equations, symbols)
                 values, columns = values if used is None else values[..., used], columns + own
                 parts.append(
-                    values.expand(*batch, -1).flatten(0, -2) if values.ndim > 1 else values[None]
+                    values.expand(*batch, -1).flatten(0, -2) if values.ndim > 1 else values
                 )
         elif variables and trace:
             assert isinstance(model, CallableModel)
             columns = tuple(trace.places.values())
             for name, (_, by_row) in variables.keywords.items():
-                parts.append(model.params[name].reshape(model.layout.rows if by_row else 1, -1))  # type: ignore[attr-defined]
-        return cls(compiled, columns, _side_by_side(parts, model.y0), trace)
+                shape = (model.layout.rows, -1) if by_row else (-1,)
+                parts.append(cast(Tensor, model.params[name]).reshape(shape))
+        return cls(compiled, columns, parts, trace)
+
+    def values(self, rows: int, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        """The parts in one format, as (rows, columns)."""
+        parts = [convert(x).expand(rows, -1) for x in self.parts or [torch.empty(0)]]
+        return torch.cat(parts, 1) if parts[1:] else parts[0]
 
     def verify(self, problem: Problem, run: Run) -> None:
         """Raise `TracingError` unless Python functions would have done as in this compiled run."""
         if self.trace:
             self.trace.verify(on_host(problem), run)
-
-
-def _side_by_side(parts: list[Tensor], like: Tensor) -> Tensor:
-    if len(parts) < 2:
-        return parts[0] if parts else like.new_empty(1, 0)
-    rows = max(map(len, parts))
-    if len({(len(x), x.device) for x in parts}) > 1:
-        parts = [x.to(like.device).expand(rows, -1) for x in parts]
-    return torch.cat(parts, 1)

@@ -18,7 +18,7 @@ from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.events.event import Event, Reset
 from optcontrol.integrate.posing.keys import Block, Keys
 from optcontrol.integrate.posing.options import Parameters
-from optcontrol.integrate.posing.tensor_values import Columns, TensorValues, samples
+from optcontrol.integrate.posing.tensor_values import Columns, TensorValues, given_symbols, samples
 from optcontrol.systems.expressions import MATRICES, as_entries, free_symbols
 from optcontrol.systems.layout import FLOAT64, operations_for
 from optcontrol.systems.ode import ODE, as_written, plain_symbol
@@ -60,7 +60,7 @@ def _more_parameter_keys(system: ODE, others: tuple[sp.Expr, ...]) -> Keys:
 
 
 def require_values(equations: SymbolicEquations, values: Mapping[sp.Symbol, Bound]) -> None:
-    if not equations.parameter_set <= set(values):
+    if not equations.parameter_set <= given_symbols(values):
         symbol = next(x for x in equations.parameters if x not in values)
         raise ValueError(
             f"The parameter {symbol} has no value. Give params={{{symbol}: …}}, or if it is the "
@@ -169,7 +169,8 @@ def _values(system: ODE, params: Parameters, keys: Keys) -> Mapping[sp.Symbol, B
                 entries = _unstacked(columns.astype(float, copy=False))
                 wholes.update(zip(found.symbols, entries, strict=True))
             else:
-                arrays.append(Columns(found.symbols, columns))
+                arrays.append(Columns(found.symbols, columns, found.members))
+                wholes = {x: v for x, v in wholes.items() if x not in found.members}
     if arrays or tensors:
         return TensorValues.of(arrays, tensors, wholes, values)
     return wholes | values if wholes else values

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 import sympy as sp
@@ -28,7 +29,8 @@ from optcontrol.systems.ode import as_written, name_of
 Value = TypeVar("Value")
 
 
-class Block(NamedTuple):
+@dataclass(frozen=True)
+class Block:
     """The variables in an array, which may have other entries too."""
 
     key: object
@@ -37,6 +39,10 @@ class Block(NamedTuple):
     places: list[int]
     """Where each symbol is in the flattened array."""
 
+    @cached_property
+    def members(self) -> frozenset[sp.Symbol]:
+        return frozenset(self.symbols)
+
     def select(self, values: Array) -> Array:
         """(*batch, symbols), from a number for all, or from (*batch, *shape)."""
         shape, size = tuple(values.shape), math.prod(self.shape)
@@ -44,7 +50,7 @@ class Block(NamedTuple):
             return values.reshape(1)[[0] * len(self.places)]
         for own in (self.shape, vector_shape(self.shape)):
             if shape[-len(own) :] == own:
-                flat = values.reshape(*shape[: -len(own)], size)
+                flat = values.reshape(*shape[: -len(own)], size) if own[1:] else values
                 return flat if self.places == [*range(size)] else flat[..., self.places]
         inferred = isinstance(self.key, sp.IndexedBase) and self.key.shape is None
         raise ValueError(

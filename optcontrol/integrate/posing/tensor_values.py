@@ -23,12 +23,18 @@ class Columns(NamedTuple):
     symbols: Sequence[sp.Symbol]
     values: Tensor
     """(*batch, symbols)"""
+    members: frozenset[sp.Symbol]
+    """The symbols again. Sets hand on their hashes, which sympy would compute in Python."""
+
+    @classmethod
+    def of(cls, symbols: Sequence[sp.Symbol], values: Tensor) -> Columns:
+        return cls(symbols, values, frozenset(symbols))
 
     def without(self, symbols: Set[sp.Symbol]) -> Columns:
-        if symbols.isdisjoint(self.symbols):
+        if self.members.isdisjoint(symbols):
             return self
         kept = [k for k, x in enumerate(self.symbols) if x not in symbols]
-        return Columns([self.symbols[k] for k in kept], self.values[..., kept])
+        return Columns.of([self.symbols[k] for k in kept], self.values[..., kept])
 
 
 class TensorValues(Mapping[sp.Symbol, Any]):
@@ -43,25 +49,28 @@ class TensorValues(Mapping[sp.Symbol, Any]):
     ) -> TensorValues:
         """The `tensors` and the `others` were given alone, and override those of any array.
 
-        Single tensors of one kind are stacked. `entries` are from arrays that are not tensors.
+        Single tensors of one kind are stacked. `entries` are from arrays that are not tensors, and
+        came later than any of the `arrays` that has them too.
         """
         import torch
 
-        if alone := tensors.keys() | others.keys():
-            arrays = [x for array in arrays if (x := array.without(alone)).symbols]
-            entries = {x: value for x, value in entries.items() if x not in alone}
+        entries = {x: value for x, value in entries.items() if x not in tensors} | others
+        taken, kept = {*tensors, *entries}, []
+        for array in reversed(arrays):
+            kept.append(array.without(taken))
+            taken |= array.members
         alike: dict[object, list[sp.Symbol]] = {}
         for symbol, x in tensors.items():
             alike.setdefault((x.shape, x.dtype, x.device, x.requires_grad), []).append(symbol)
-        stacked = (Columns(x, torch.stack([tensors[k] for k in x], -1)) for x in alike.values())
-        return cls([*arrays, *stacked], entries | others)
+        stacked = (Columns.of(x, torch.stack([tensors[k] for k in x], -1)) for x in alike.values())
+        return cls([*(x for x in kept[::-1] if x.symbols), *stacked], entries)
 
     @cached_property
     def _entries(self) -> Values:
         import torch
 
         with torch.enable_grad():  # the first to ask may be under no_grad
-            pairs = [zip(symbols, x.unbind(-1), strict=True) for symbols, x in self.arrays]
+            pairs = [zip(symbols, x.unbind(-1), strict=True) for symbols, x, _ in self.arrays]
         return dict(chain(*pairs)) | self.others
 
     def __getitem__(self, symbol: sp.Symbol) -> Any:
@@ -83,7 +92,7 @@ class TensorValues(Mapping[sp.Symbol, Any]):
     def in_order(self, equations: SymbolicEquations) -> list[Any]:
         """The values of its parameters, with floats and numpy arrays in place of the tensors."""
         found: list[Any] = [None] * len(equations.parameters)
-        for symbols, tensor in self.arrays:
+        for symbols, tensor, _ in self.arrays:
             (own, used), x = places(equations, symbols), to_host(tensor)
             x = x if used is None else x[..., used]
             for k, value in zip(
@@ -106,6 +115,12 @@ def places(
         own = tuple(place[symbols[k]] for k in used)
         known = cache[symbols[0]] = symbols, own, None if len(used) == len(symbols) else used
     return known[1], known[2]
+
+
+def given_symbols(values: Mapping[sp.Symbol, Any]) -> set[sp.Symbol]:
+    if isinstance(values, TensorValues):
+        return set(values.others).union(*(x.members for x in values.arrays))
+    return set(values)
 
 
 def samples(values: Mapping[sp.Symbol, Any]) -> Collection[Any]:
