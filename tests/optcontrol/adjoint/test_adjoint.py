@@ -207,6 +207,13 @@ def test_an_entry_overrides_its_array_and_expressions_keep_their_gradient():
     assert alone.grad == rates[0]
 
 
+def test_the_later_of_two_arrays_gets_the_gradient_of_an_entry_that_they_share():
+    first, second = leaf([1.0, 2.0]), leaf([3.0])
+    params = {(k, c): first, (c,): second}
+    oc.solve(SPRING, (0, 1), [1, 0], params=params, gradient="adjoint").y_final[0].backward()
+    assert first.grad[1] == 0 != second.grad[0]
+
+
 def test_second_derivatives_and_vectorised_jacobians():
     def outputs(point):
         options = {"params": {k: point[1]}, "gradient": "adjoint", "dense": True}

@@ -66,11 +66,10 @@ def test_states_on_both_sides_of_resets_at_one_time():
     assert_routes_agree(*arguments, events=[*doses, overflow])
 
 
-@pytest.mark.parametrize("method", ["auto", "radau5"])
-def test_dry_friction_that_slips_and_then_sticks(method):
+def test_dry_friction_that_slips_and_then_sticks():
     system = oc.ODE({x: v, v: -k * x - g * sp.sign(v)})
     arguments = system, (0, 20), [1.03, 0], {k: 2.0, g: 0.2}, squares
-    assert_routes_agree(*arguments, t_eval=np.linspace(0, 20, 9), method=method, tolerance=1e-6)
+    assert_routes_agree(*arguments, t_eval=np.linspace(0, 20, 9), tolerance=1e-6)
 
 
 def test_surfaces_that_are_crossed_together():

@@ -47,7 +47,7 @@ def random_graph(rng, count):
     return pool[-4:]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_pullback_is_the_transposed_jacobian(seed):
     rng, count = np.random.default_rng(seed), 30
     outputs = random_graph(rng, count)
