@@ -1,4 +1,4 @@
-"""Linear conservation laws: the rows c with c·f(y) = 0 for every y.
+"""Linear conservation laws: the rows c with c·f(y) = 0 for every y, so that c·My cannot change.
 
 Such a c annuls the field and its Jacobian everywhere. So the laws are the common left null space of
 those at a few scattered points, however the terms of the field are written. The parameters keep
@@ -21,9 +21,9 @@ from optcontrol.equilibria.matrices import (
     Matrix,
     Solve,
     factored,
+    identity_like,
     row_factors,
     scaled,
-    shifted,
     stacked,
 )
 
@@ -35,11 +35,10 @@ _LAST = 1e-9  # the scale of a law's row, so that LU takes it last and its lengt
 
 @dataclass(frozen=True)
 class Laws:
-    """Each law has the weight 1 on its own pivot, and 0 on the pivots of the others."""
-
-    weights: Matrix
-    """(laws, n)"""
+    combinations: Matrix
+    """(laws, n). Each takes the rate of its own pivot once, and those of the others not at all."""
     pivots: np.ndarray
+    mass: Matrix
 
     @classmethod
     def of(cls, field: AutonomousField, points: Sequence[np.ndarray], sizes: np.ndarray) -> Laws:
@@ -52,8 +51,9 @@ class Laws:
         factors = row_factors(directions.T)
         directions = scaled(directions.T, factors).T
         basis = _null_space(scaled(directions, row_factors(directions)), rng)
+        mass = field.mass_like(parts[0][:size])
         if not basis.shape[1]:
-            return cls(np.zeros((0, size)), np.zeros(0, int))
+            return cls(np.zeros((0, size)), np.zeros(0, int), mass)
         # A pivot's own equation is dropped. That of a fast state loses the least to cancellation.
         speeds = 1 / row_factors(_finite_rows(field.jacobian(scattered[0])), sizes)
         preference = (speeds / speeds.max()).clip(1e-12) ** 0.125
@@ -64,18 +64,23 @@ class Laws:
         weights *= factors / factors[pivots, None]
         whole = weights.round()
         weights = np.where(abs(weights - whole) < 1e-11 * abs(whole), whole, weights)
-        return cls(
-            weights if isinstance(directions, np.ndarray) else sparse.csr_array(weights), pivots
-        )
+        is_dense = isinstance(directions, np.ndarray)
+        return cls(weights if is_dense else sparse.csr_array(weights), pivots, mass)
+
+    @cached_property
+    def weights(self) -> Matrix:
+        """Those of the states in each total."""
+        return self.combinations @ self.mass
 
     @cached_property
     def others(self) -> np.ndarray:
-        """The states that are not pivots. They are coordinates where the totals are fixed."""
+        """The equations that are not pivots, and are independent."""
         return np.delete(np.arange(self.weights.shape[1]), self.pivots)
 
     def solver(self, jacobian: Matrix, sizes: np.ndarray, shift: float = 0.0) -> Solve | None:
-        """Solves (J − σI) x = b in the rows of the others, followed by a row for each law."""
-        matrix = stacked([shifted(jacobian, shift)[self.others], self.weights])
+        """Solves (J − σM) x = b in the rows of the others, followed by a row for each law."""
+        shifted = jacobian - shift * self.mass if shift else jacobian
+        matrix = stacked([shifted[self.others], self.weights])
         factors = row_factors(matrix, sizes)
         if not isinstance(matrix, np.ndarray):
             factors[len(self.others) :] *= _LAST
@@ -111,7 +116,7 @@ def _candidates(rows: Matrix, rng: np.random.Generator) -> np.ndarray:
     size = int(rows.shape[1])
     blocks = range(0, rows.shape[0], size + 1)
     square = reduce(add, (scaled(rows[k : k + size], 1 + rng.random(size)) for k in blocks))
-    solve, width = factored(shifted(square, 1e-14)), 2
+    solve, width = factored(square - 1e-14 * identity_like(square)), 2
     assert solve is not None
     while True:
         basis = rng.standard_normal((size, width))

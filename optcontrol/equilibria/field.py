@@ -10,7 +10,7 @@ from scipy import sparse
 
 from optcontrol._core.errors import TracingError
 from optcontrol.backends.llvm.function import NativeFunction
-from optcontrol.equilibria.matrices import LARGEST_DENSE, Matrix, dense, stacked
+from optcontrol.equilibria.matrices import LARGEST_DENSE, Matrix, dense, identity_like, stacked
 from optcontrol.graph.nodes import TooLargeError
 from optcontrol.integrate.posing.models import CallableModel, Compiled
 from optcontrol.integrate.posing.problem import Problem
@@ -20,6 +20,7 @@ from optcontrol.linalg.coloring import Coloring, found_pattern
 from optcontrol.linalg.differences import dense_differences
 from optcontrol.linalg.jacobians import SEARCHED
 from optcontrol.systems.layout import FLOAT64
+from optcontrol.systems.mass import MassMatrix
 
 _MOST_DIFFERENCES = 3000  # states of a function whose Jacobian is dense
 _TIMES = 0.0, 0.618, 27.1, 3141.0  # at which such a function must give the same rates
@@ -32,6 +33,16 @@ _DEPENDS_ON_TIME = (
 class AutonomousField(ABC):
     accuracy = 100 * FLOAT64.epsilon
     """That of the Jacobian, relative to its size."""
+    mass: MassMatrix | None
+    """The M of M y′ = f(y), or None for the identity."""
+
+    def mass_like(self, jacobian: Matrix) -> Matrix:
+        """M, dense or sparse as the Jacobian is."""
+        if self.mass is None:
+            return identity_like(jacobian)
+        rows, columns, values = self.mass.entries
+        matrix = sparse.csr_array((values, (rows, columns)), jacobian.shape)
+        return dense(matrix) if isinstance(jacobian, np.ndarray) else matrix
 
     @abstractmethod
     def rate(self, y: np.ndarray) -> np.ndarray:
@@ -75,7 +86,7 @@ class _CompiledField(AutonomousField):
         equations, self._data = compiled.equations, compiled.data
         if not equations.autonomous:
             raise ValueError(_DEPENDS_ON_TIME)
-        entries, self._pattern = equations.jacobian
+        self.mass, (entries, self._pattern) = equations.mass, equations.jacobian
         if _CompiledField not in equations.cache:
             programs = equations.rate, entries
             count = equations.states.stop
@@ -103,7 +114,7 @@ class _EagerField(AutonomousField):
 
     def __init__(self, problem: Problem) -> None:
         model = problem.model
-        self._model, (self._dynamics, _) = model, model.eager()
+        self._model, (self._dynamics, _), self.mass = model, model.eager(), model.mass_matrix
         given = model.jacobian if isinstance(model, CallableModel) else None
         self._given: Callable[..., Matrix] | None = given if callable(given) else None
         self._coloring: Coloring | None = None

@@ -39,12 +39,9 @@ def row_factors(matrix: Matrix, columns: np.ndarray | None = None) -> np.ndarray
     return 1 / np.where(norms > 1e-300, norms, 1.0)
 
 
-def shifted(matrix: Matrix, shift: float) -> Matrix:
-    """A − σI"""
-    if not shift:
-        return matrix
-    eye = np.eye if isinstance(matrix, np.ndarray) else sparse.eye_array
-    return matrix - shift * eye(matrix.shape[0])
+def identity_like(matrix: Matrix) -> Matrix:
+    size = matrix.shape[0]
+    return np.eye(size) if isinstance(matrix, np.ndarray) else sparse.eye_array(size, format="csr")
 
 
 def factored(matrix: Matrix) -> Solve | None:

@@ -54,7 +54,7 @@ class Balance:
         """
         sizes = abs(y) if isolated else np.minimum(abs(y), _FARTHEST * self.sizes)
         terms = abs(jacobian) @ (sizes + _FLOOR * self.sizes)
-        terms[self.laws.pivots] = abs(self.laws.weights) @ terms
+        terms[self.laws.pivots] = abs(self.laws.combinations) @ terms
         return bool((abs(self.field.rate(y)) <= _BALANCED * terms).all())
 
     def newton(self, y: np.ndarray, iterations: int) -> Root | None:

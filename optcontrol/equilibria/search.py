@@ -89,6 +89,9 @@ class Search:
         """False if the field cannot take some state below 0, as with concentrations, yet it is."""
         guess, rng = self._guess, np.random.default_rng(0)
         negative = (y < -_THERE * np.minimum(self._sizes, abs(y).max())) & (guess >= 0)
+        if self._field.mass:  # only a state whose row of M is its own has a rate of its own
+            mass = self.balance.laws.mass
+            negative &= (mass.diagonal() > 0) & (abs(mass) @ np.ones(len(y)) == mass.diagonal())
         for state in np.flatnonzero(negative)[:8]:
             points = (
                 np.where(guess < 0, -1, 1) * self._sizes * 10 ** rng.uniform(-2, 2, (8, len(y)))

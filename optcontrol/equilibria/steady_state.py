@@ -20,7 +20,7 @@ from optcontrol.equilibria.spectrum import Spectrum
 from optcontrol.integrate.output.solution import States, Values
 from optcontrol.integrate.posing.models import Model
 from optcontrol.integrate.posing.options import Options
-from optcontrol.integrate.posing.problem import is_symbolic, pose
+from optcontrol.integrate.posing.problem import pose
 from optcontrol.systems.layout import FLOAT64
 
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ class SteadyState:
     def eigenvalues(self) -> np.ndarray:
         """The Jacobian's, by falling real part, without the zero of each conservation law.
 
+        With a mass matrix they are the finite λ of J x = λ M x.
         For a sparse system of over 600 states: the six nearest to 0, and any found further right.
         """
         return self._spectrum.values
@@ -91,6 +92,7 @@ def steady_state(
     *,
     params: Parameters | None = None,
     stable: bool = False,
+    mass: ArrayLike | sparray | None = None,
     jacobian: GivenJacobian | None = None,
     jac_sparsity: ArrayLike | sparray | None = None,
     backend: str = "auto",
@@ -100,9 +102,9 @@ def steady_state(
     Newton's method goes first. If that fails, it is tried along the motion from the guess.
 
     Args:
-        system: An `ODE`, or a function `f(t, y)` of numpy arrays, that does not depend on the time.
+        system: An `ODE`, a `DAE` or a function `f(t, y)` of numpy arrays, that ignores the time.
         guess: One state, as `solve` takes y0.
-        params, jacobian, jac_sparsity, backend: As for `solve`.
+        params, mass, jacobian, jac_sparsity, backend: As for `solve`.
         stable: Find the state in which the motion from the guess comes to rest. Otherwise the
             result may be an unstable state near the guess.
 
@@ -113,14 +115,12 @@ def steady_state(
     >>> found.y.round(9), found.eigenvalues.real.round(9), found.stable
     (array([1., 3.]), array([-4.]), True)
     """
-    shared: dict[str, Any] = {"params": params, "backend": backend}
+    shared: dict[str, Any] = {"params": params, "mass": mass, "backend": backend}
     shared |= {"jacobian": jacobian, "jac_sparsity": jac_sparsity}
     options = Options(**shared)
     options.check()
     problem = pose(system, (0.0, 0.0), guess, options)
     model, layout = problem.model, problem.model.layout
-    if model.mass_matrix:
-        raise TypeError("steady_state takes no DAE. Solve the algebraic equations in sympy first.")
     if layout.batch or layout.ops is not FLOAT64:
         raise ValueError(
             "steady_state takes one guess and one value of each parameter, as numbers or numpy "
@@ -149,12 +149,7 @@ def steady_state(
         rates, reason = field_of(problem)
         if not np.isfinite(start + rates.rate(start)).all():
             raise ValueError("The field is not finite at the guess. Check it and the parameters.")
-        search = Search(
-            rates,
-            start,
-            motion,
-            lambda k: str(system.states[k]) if is_symbolic(system) else f"y[{k}]",
-        )
+        search = Search(rates, start, motion, model.state_name)
         root = search.attractor() if stable else search.any_state()
     laws = dense(search.balance.laws.weights)
     return SteadyState(

@@ -52,6 +52,14 @@ def test_a_law_with_volumes_and_a_slow_leak_that_breaks_it():
     assert leaking.stable
 
 
+def test_a_dae_and_a_mass_matrix(backend):
+    tanks = oc.DAE({x: -z, y: z}, algebraic={z: z + z**3 - (x - 2 * y)})
+    found = oc.steady_state(tanks, [3, 0], stable=True)
+    assert_allclose([*found.y, *found.eigenvalues], [2, 1, 0, -3], atol=1e-12)
+    found = oc.steady_state(lambda t, y: y[::-1] - y, [4.0, 0], mass=[3, 1], backend=backend)
+    assert_allclose([*found.y, *found.eigenvalues], [3, 3, -4 / 3], 1e-7)
+
+
 def test_a_degenerate_root():
     found = oc.steady_state(oc.ODE({x: -(x**2)}), [1])
     assert abs(found.y) < 1e-14

@@ -108,6 +108,14 @@ def test_experiments_with_their_own_doses_parameters_and_initial_values():
     plt.close(ax.figure)
 
 
+def test_a_dae_whose_algebraic_state_is_observed(backend):
+    system, data = oc.DAE({x: -k * x}, algebraic={v: v**3 + v - a * x}), {t: TIMES}
+    data[v] = np.sinh(np.arcsinh(3 * FALLING * 27**0.5 / 2) / 3) * 2 / 3**0.5  # Cardano's root
+    params = {k: Free(0, guess=1), a: Free(0, guess=2)}
+    fit = oc.fit(system, data, [2], params=params, backend=backend, rtol=1e-6, method="bdf")
+    assert fit.params == pytest.approx({k: 0.7, a: 3}, 1e-4)
+
+
 def test_one_free_for_an_array_frees_each_entry():
     p = sp.IndexedBase("p", shape=2)
     fit = oc.fit(
