@@ -103,9 +103,11 @@ class Loop:
         self.f = Field(switches.dynamics if switches else dynamics, self.context, traits.semilinear)
         if tape:
             tape.f = self.f
-        self.crossings = Crossings(self.f, switches, traits.order, tape) if switches else None
         mass = dynamics.mass_matrix
         self.consistent = Consistency(dynamics, self.context) if mass and mass.singular else None
+        self.crossings = (
+            Crossings(self.f, switches, traits.order, tape, self.consistent) if switches else None
+        )
         if rates and mass:
             rates = replace(rates, nodes=tuple(mass.scaled(rates.nodes)))
         self.guard = rates and Guard(self.f, rates, t0, t1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from optcontrol.backends.operations import ZERO, Mask, Scalar, Vector
@@ -84,8 +85,16 @@ class Crossing(NamedTuple):
 
 
 class Crossings:
-    def __init__(self, f: Field, switches: Switches, order: int, tape: Tangents | None) -> None:
-        self._f, self.switches, self._order = f, switches, order
+    def __init__(
+        self,
+        f: Field,
+        switches: Switches,
+        order: int,
+        tape: Tangents | None,
+        consistent: Callable[[Mask, Scalar, Vector], tuple[Vector, Mask]] | None,
+    ) -> None:
+        """`consistent` solves a DAE's algebraic equations, in the current modes."""
+        self._f, self.switches, self._order, self._consistent = f, switches, order, consistent
         self._tangents, switches.f = tape or tangents_of(switches.dynamics), f
 
     def use(self, modes: Modes) -> Modes:
@@ -195,7 +204,8 @@ class Crossings:
                 so_far = marks - pending + marked
                 after, sticks = self._change(t, y, so_far, speeds * so_far * on_surface)
                 self.use(after)
-                new_slope, speed = switches.slope(t, y), ops.dot(speeds, marked)
+                beyond = self._consistent(rows, t, y)[0] if self._consistent else y
+                new_slope, speed = switches.slope(t, beyond), ops.dot(speeds, marked)
             moves = rows & (abs(speed) > 0) & (ops.invert(setting_off) | (sticks > 0))
 
             def delayed() -> Vector:

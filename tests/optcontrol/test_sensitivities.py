@@ -107,6 +107,13 @@ def test_a_jump_at_a_level(backend):
     assert_allclose(found, [-1, 0.5, 0.5], atol=1e-5)  # y(1) = (y0 + level)/2 − speed
 
 
+def test_an_algebraic_state_that_jumps():
+    system = oc.DAE({x: -v}, algebraic={v: v - sp.Piecewise((2 * k, x > 0), (k, True))})
+    sol = oc.solve(system, (0, 1), [1], params={k: 1}, sensitivities=[k, x], t_eval=[1])
+    assert_allclose(sol.sensitivity(..., k), [[-1, 1]], atol=1e-7)  # x(1) = x0/2 − k
+    assert_allclose(sol.sensitivity(..., x), [[0.5, 0]], atol=1e-7)
+
+
 def test_resets(backend):
     ball, bounce = oc.ODE({x: v, v: -a}), oc.Event(x, direction=-1, reset={v: -k * v})
     options = {"params": {a: 2.0, k: 0.5}, "events": bounce, "backend": backend}
