@@ -39,27 +39,33 @@ def difference_quotient(
     step is adapted until truncation and noise balance, and each vector along the last axis keeps
     its best estimate. Where `moved` gives NaN, the other side is tried.
     """
-    slope, least = np.full(base.shape, np.nan), np.full(base.shape[:-1], np.inf)
-    step, alive = accuracy ** (1 / 3), np.isfinite(base).all(-1)
-    for _ in range(_ROUNDS if alive.any() else 0):
+    slope, errors = np.full(base.shape, np.nan), np.full(base.shape[:-1], np.inf)
+    step, alive, turned = accuracy ** (1 / 3), np.isfinite(base).all(-1), False
+
+    def norm(x: np.ndarray) -> np.ndarray:
+        return np.asarray((abs(x) / sizes).max(-1))
+
+    for count in range(_ROUNDS if alive.any() else 0):
         near, far = moved(step) - base, moved(2 * step) - base
-        first, second = ((abs(x) / sizes).max(-1) for x in (near, far - 2 * near))
-        typical = np.nanmax(first, initial=accuracy)
-        truncation = (np.maximum(second - 4 * accuracy, 0) / typical) ** 2
-        noise = 4 * accuracy / typical
-        better = truncation + noise <= least
-        slope[better], least[better] = (
-            ((2 * near - far / 2) / step)[better],
-            truncation[better] + noise,
-        )
-        if not better.any() and np.isinf(least).all():
-            step = -step
+        estimate, noise = (2 * near - far / 2) / step, 4 * accuracy
+        change = np.nanmax(norm(near), initial=0.0)
+        truncation = np.maximum(norm(far - 2 * near) - noise, 0) ** 2 / max(change, noise)
+        error = (truncation + noise) / abs(step)
+        # A long step may reach where the variable acts, although it does not here.
+        strays = (abs(step) > accuracy ** (1 / 3)) & (norm(estimate - slope) > 10 * errors)
+        better = (error < errors) & ~strays
+        slope[better], errors[better] = estimate[better], error[better]
+        if not turned and np.isinf(errors[alive]).any():
+            step, turned = -step, True
             continue
-        worst = np.nanquantile(truncation, 0.9) if np.isfinite(truncation).any() else np.inf
-        if worst + noise <= 1000 * accuracy ** (2 / 3):
+        usual = np.nanquantile(truncation, 0.9) if np.isfinite(truncation).any() else np.inf
+        settled = usual + noise <= 1000 * accuracy ** (2 / 3) * change
+        if settled or strays.any() or (count and not change):
             break
         step *= np.clip(
-            (noise / (worst + _TINY)) ** (1 / 3), 1e-3, max(1.0, noise / accuracy ** (2 / 3))
+            (noise / (usual + _TINY)) ** (1 / 3),
+            1e-3,
+            max(1.0, accuracy ** (1 / 3) / max(change, accuracy)),
         )
     return slope
 
@@ -82,7 +88,10 @@ def run_with_differences(
 
     def moved(variable: Variable, seed: np.ndarray, unit: Floats, share: float) -> np.ndarray:
         posed = precise._replace(model=_moved(model, variables, variable, seed, share * unit))
-        states, resets = _sampled(posed, drive(posed))
+        try:
+            states, resets = _sampled(posed, drive(posed))
+        except (ArithmeticError, ValueError):  # the move has left the function's domain
+            return np.full(base.shape, np.nan)
         return np.where((resets == passed)[..., None], states, np.nan)
 
     columns = []

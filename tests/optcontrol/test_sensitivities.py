@@ -189,6 +189,18 @@ def test_differences_find_their_own_step(frequency, shift):
     assert_allclose(sol.sensitivity(1, "shift"), np.sin(phase) / frequency, atol=1e-5)
 
 
+def test_differences_at_the_edge_of_a_domain_and_by_a_level_that_is_not_reached():
+    def field(t, y, share, level):
+        if share > 1:
+            raise ValueError("a share is at most 1")
+        return -share * y + (y < 1 / level)
+
+    params = {"share": 1.0, "level": 1e3}
+    sol = oc.solve(field, (0, 2), [1.0], params=params, sensitivities=params, backend="numpy")
+    assert_allclose(sol.sensitivity(0, "share"), -sol.t * np.exp(-sol.t), atol=1e-6)
+    assert not sol.sensitivity(0, "level").any()
+
+
 def test_mistakes_are_named():
     params = {k: 1.0, a: oc.Signal([0, 2], [0, 1])}
     with pytest.raises(ValueError, match="Did you mean 'k'"):
