@@ -103,13 +103,13 @@ def _run_untraced(problem: Problem, times: _Times, by_state: bool, show: Show) -
     return _run_on_torch(problem, times, show)._replace(eager_reason=reason)
 
 
-def _may_choose_adjoint(problem: Problem) -> bool:
-    """Fixed steps are a map, whose exact derivative the adjoint of the equations is not."""
+def _may_choose_adjoint(problem: Problem, exact: bool = True) -> bool:
+    """Fixed steps are a map, whose `exact` derivative the adjoint of the equations is not."""
     if problem.model.mass_matrix:
         if problem.options.gradient == "adjoint":
             raise ValueError("The adjoint takes no mass matrix or DAE. Use gradient='forward'.")
         return False
-    return problem.options.gradient == "auto" and problem.plan.adaptive
+    return problem.options.gradient == "auto" and (problem.plan.adaptive or not exact)
 
 
 def _run_on_torch(problem: Problem, times: _Times, show: Show) -> Run:
@@ -135,9 +135,10 @@ def _run_compiled(
     def takes_adjoint(steps: float, stiff: bool = False) -> bool:
         if not (count or by_state):
             return False
-        if not _may_choose_adjoint(problem):
+        many = equations.size * (count + equations.size * by_state) > MOST_EQUATIONS
+        if not _may_choose_adjoint(problem, exact=not (many and inputs.trace)):
             return problem.options.gradient == "adjoint"
-        if equations.size * (count + equations.size * by_state) > MOST_EQUATIONS:
+        if many:
             return True
         reported = (
             steps if problem.plan.keep_steps else rows * len([0] if outputs is None else outputs)

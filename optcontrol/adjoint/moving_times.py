@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, cast
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -20,24 +21,36 @@ from optcontrol._core.types import Array, Floats
 from optcontrol.integrate.events.event import EventFunction
 from optcontrol.integrate.output.dense import DenseOutput
 from optcontrol.integrate.posing.problem import Problem
+from optcontrol.integrate.posing.schedule import Segments
 from optcontrol.integrate.run import Run
 from optcontrol.integrate.state import EVENT, FINISHED
 from optcontrol.nonsmooth.functions import GraphFunction
 from optcontrol.nonsmooth.modes import jumps_of
-from optcontrol.systems.dynamics import Dynamics
+from optcontrol.systems.dynamics import Dynamics, GraphDynamics
+from optcontrol.systems.layout import flat_layout
+
+_MOST_TOGETHER = 4096  # occurrences, each of which has a copy of its row's parameters
 
 Functions = tuple[Dynamics, list[EventFunction]]
 """The field and the events, on tensors."""
 
 
 class _Occurrences(NamedTuple):
+    """Some of one event's, each in a row of `times`. Any other row stands at its start."""
+
     event: int
-    number: int
     records: np.ndarray
+    ends: np.ndarray
+    """Which of them make up the event's terminal count."""
+    times: MovingTimes
+    slots: np.ndarray
+    """The row of each."""
     t: np.ndarray
     y: Tensor
-    rows: np.ndarray
-    """Which rows have it."""
+
+    @property
+    def chosen(self) -> np.ndarray:
+        return np.isin(np.arange(len(self.t)), self.slots)
 
 
 class MovingTimes:
@@ -47,6 +60,8 @@ class MovingTimes:
         self._problem, self._layout = problem, problem.model.layout
         self._dynamics, self._events = functions or problem.model.eager()
         self._path: DenseOutput | None = None
+        self._rows = np.arange(self._layout.rows)
+        """Those of the path."""
 
     def _arguments(
         self, t: float | Array, y: Tensor, arriving: bool
@@ -70,10 +85,10 @@ class MovingTimes:
         rate = ops.array(rate).reshape(y.shape)
         if self._path is None:
             return rate
-        under_way = (host != self._path.t0) | bool(self._problem.model.mass_matrix)
+        under_way = (host != self._path.t0[self._rows]) | bool(self._problem.model.mass_matrix)
         return torch.where(
             ops.array(under_way[:, None], torch.bool),
-            ops.array(self._path.slopes(host)).detach(),
+            ops.array(self._path.slopes(host, self._rows)).detach(),
             rate,
         )
 
@@ -134,10 +149,11 @@ class MovingTimes:
         ops, kinds = self._layout.ops, self._problem.plan.events
         rows, scalars, vectors = run.events
         shifts, set_off = ops.precise(np.zeros((len(rows), 1))), np.zeros(len(rows), bool)
-        groups = list(self._one_of_each_row(run))
-        for k, _, index, t, y, chosen in groups:
-            shift, own = self._event_shift(k, t, y, chosen)
-            shifts[index], set_off[index] = shift[rows[index]], ~ops.to_numpy(own)[rows[index]]
+        groups = list(self._groups(run))
+        for group in groups:
+            k, index, _, owner, slots, t, y = group
+            shift, own = owner._event_shift(k, t, y, group.chosen)
+            shifts[index], set_off[index] = shift[slots], ~ops.to_numpy(own)[slots]
         if not shifts.requires_grad:
             return run
         for before, i in itertools.pairwise(np.argsort(rows, kind="stable")):
@@ -146,33 +162,62 @@ class MovingTimes:
 
         times, states = ops.precise(scalars[:, 1]) + shifts[:, 0], vectors[:, 0].clone()
         t_final, y_final = run.t.clone(), run.y.clone()
-        for k, occurrence, index, t, y, chosen in groups:
+        for group in groups:
+            k, index, ends, owner, slots, t, y = group
             shift = shifts.new_zeros(len(t), 1)
-            shift[rows[index]] = shifts[index]
-            states[index] = self._moved(t, y, shift, chosen)[rows[index]]
-            if occurrence == kinds[k].terminal:
-                ended = index[run.status[rows[index]] == EVENT]
+            shift[slots] = shifts[index]
+            states[index] = owner._moved(t, y, shift, group.chosen)[slots]
+            if ends.any():
+                ended = index[ends & (run.status[rows[index]] == EVENT)]
                 t_final[rows[ended]] = times[ended]
                 if not kinds[k].resets:  # or the loop has moved it already
                     y_final[rows[ended]] = states[ended]
         events = run.events._replace(vectors=states[:, None])
         return run._replace(t=t_final, y=y_final, events=events, event_times=times)
 
-    def _one_of_each_row(self, run: Run) -> Iterator[_Occurrences]:
-        """A row that has none stands at its start."""
+    def _groups(self, run: Run) -> Iterator[_Occurrences]:
+        """Graphs take many occurrences at once, as rows. A callable takes one of each row."""
         assert run.events is not None
-        problem, (rows, scalars, vectors) = self._problem, run.events
-        for k, kind in enumerate(problem.plan.events):
-            pending = np.flatnonzero((scalars[:, 0] == k) & (not kind.timed))
-            for occurrence in itertools.count(1):
-                if not len(pending):
-                    break
-                present, first = np.unique(rows[pending], return_index=True)
-                index, pending = pending[first], np.delete(pending, first)
-                t = np.broadcast_to(problem.settings.t0, len(run.y)).copy()
-                y = problem.model.y0.detach().reshape(run.y.shape).clone()
-                t[present], y[present] = scalars[index, 1], vectors[index, 0]
-                yield _Occurrences(k, occurrence, index, t, y, np.isin(np.arange(len(t)), present))
+        rows, scalars, vectors = run.events
+        functions = self._dynamics, *self._events
+        together = all(isinstance(x, GraphDynamics | GraphFunction) for x in functions)
+        together &= not self._dynamics.calls_python
+        for k, kind in enumerate(self._problem.plan.events):
+            records = np.flatnonzero((scalars[:, 0] == k) & (not kind.timed))
+            records = records[rows[records].argsort(kind="stable")]
+            numbers = 1 + np.arange(len(records)) - rows[records].searchsorted(rows[records])
+            labels = np.arange(len(records)) // _MOST_TOGETHER if together else numbers
+            for label in np.unique(labels):
+                index, ends = records[labels == label], numbers[labels == label] == kind.terminal
+                times = self._on_rows(rows[index]) if together else self
+                slots = np.arange(len(index)) if together else rows[index]
+                start, count = times._problem, times._layout.rows
+                t = np.broadcast_to(start.settings.t0, count).copy()
+                y = start.model.y0.detach().reshape(count, -1).clone()
+                t[slots], y[slots] = scalars[index, 1], vectors[index, 0]
+                yield _Occurrences(k, index, ends, times, slots, t, y)
+
+    def _on_rows(self, rows: np.ndarray) -> MovingTimes:
+        """That of the batch which has these of the rows, any of them many times."""
+        problem, dynamics = self._problem, cast(GraphDynamics, self._dynamics)
+        y0, segments = problem.model.y0.reshape(self._layout.rows, -1)[rows], problem.segments
+        layout = flat_layout(self._layout.ops, (len(rows),), y0.shape[1])
+        t0, t1 = (np.broadcast_to(t, self._layout.rows)[rows] for t in problem.settings[:2])
+        problem = problem._replace(
+            model=replace(problem.model, layout=layout, y0=y0),  # type: ignore[type-var]
+            settings=problem.settings._replace(t0=t0, t1=t1),
+            segments=Segments(segments.table[rows])
+            if segments and len(segments.table) > 1
+            else segments,
+        )
+        values = [x[rows] if x.ndim else x for x in dynamics.parameters]
+        dynamics = replace(dynamics, parameters=values)
+        events: list[Any] = [
+            replace(cast(GraphFunction, g), dynamics=dynamics) for g in self._events
+        ]
+        times = MovingTimes(problem, (dynamics, events))
+        times._path, times._rows = self._path, rows
+        return times
 
     def _event_shift(
         self, k: int, t: np.ndarray, y: Tensor, rows: np.ndarray

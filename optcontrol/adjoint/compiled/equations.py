@@ -56,6 +56,7 @@ class Terms(NamedTuple):
     """What is constant in a segment. All but the first two are positions in the data."""
 
     direction: Any
+    """That of time, or 0 in a segment of no length."""
     count: Any
     """Of the records that it covers."""
     knots: Any

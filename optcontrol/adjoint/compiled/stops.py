@@ -168,9 +168,10 @@ def schedule(
     lowest = position == 0
     low = np.where(lowest, END, high[below])
     first = np.where(lowest, start, np.minimum(anchor[below], anchor))
+    moves = high > np.maximum(low, 0)
     terms = Terms(
-        span.directions[anchor],
-        (high > np.maximum(low, 0)) * (anchor - first + 1),
+        moves * span.directions[anchor],
+        moves * (anchor - first + 1),
         knots + first,
         first_record + width * first,
         first_record + width * np.where(impulse < 0, anchor, start),

@@ -75,9 +75,9 @@ class DenseOutput:
         start, length = np.moveaxis(self.pieces.scalars[index], -1, 0)
         return self._polynomial(index, self.layout.ops.array(((t - start) / length)[..., None]))
 
-    def slopes(self, t: np.ndarray) -> Array:
-        """The rate of change of each flat row, at that row's own time."""
-        ops, index = self.layout.ops, self._piece(t[None])[0]
+    def slopes(self, t: np.ndarray, rows: np.ndarray) -> Array:
+        """The rate of change of each of these flat rows, at its own time."""
+        ops, index = self.layout.ops, self._piece(t, rows)
         (start, length), powers = self.pieces.scalars[index].T, self.pieces.vectors[index, 1:]
         k = np.arange(powers.shape[1])
         weights = (k + 1) * ((t - start) / length)[:, None] ** k / length[:, None]

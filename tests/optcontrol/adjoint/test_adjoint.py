@@ -195,6 +195,17 @@ def test_auto_takes_the_cheaper_route_and_keeps_fixed_steps_exact():
     )
 
 
+def test_auto_takes_forward_sensitivities_for_a_dae():
+    symbols = sp.IndexedBase("w", 150)
+    system = oc.DAE({x: -v}, algebraic={v: v - x * sum(symbols[j] for j in range(150))})
+    weights = leaf([0.01] * 150)
+    sol = oc.solve(system, (0, 1), [1.0, 1.5], params={symbols: weights}, t_eval=[1])
+    sol.y_final[0].backward()
+    np.testing.assert_allclose(weights.grad, -math.exp(-1.5), rtol=1e-6)
+    with pytest.raises(ValueError, match="no mass matrix"):
+        oc.solve(system, (0, 1), [1.0, 1.5], params={symbols: weights}, gradient="adjoint")
+
+
 def test_an_entry_overrides_its_array_and_expressions_keep_their_gradient():
     system, params = lotka_volterra(2)
     (r, rates), alone = next(iter(params.items())), leaf(0.3)
