@@ -18,6 +18,7 @@ import numpy as np
 from scipy.optimize import least_squares, leastsq
 
 from optcontrol.fitting.objective import Decomposition, Objective, Point
+from optcontrol.fitting.predictions import Effort
 
 _ROUNDS = 4
 _MOST_OUTSIDE = 3  # trial points beyond the bounds, after which MINPACK is not the method for it
@@ -37,13 +38,21 @@ class _StopError(Exception):
     """Ends scipy's iteration from inside."""
 
 
-def descend(objective: Objective, start: Point) -> Minimum:
-    """`start` must have a finite cost."""
-    point, before = start, math.inf
-    for method in [_levenberg_marquardt, _trust_region_reflective] * _ROUNDS:
+def descend(objective: Objective, start: np.ndarray) -> Minimum | None:
+    """None if the residuals or their derivatives cannot be had."""
+    point, before = objective.at(start, False, Effort.QUICK), math.inf
+    if point.cost == math.inf:
+        return None
+    methods: list[Callable[[Objective, Point], Point]]
+    methods = [_levenberg_marquardt, _trust_region_reflective] * _ROUNDS
+    if objective.backend == "numpy":
+        methods.insert(0, _with_quick_differences)
+    for method in methods:
         point = method(objective, point)
         if point.jacobian is None:
             point = objective.at(point.values)
+        if point.cost == math.inf:
+            return None
         negligible = _LEEWAY * objective.negligible(point)
         point, held = _onto_bounds(objective, point, negligible)
         stalled = method is _trust_region_reflective and before - point.cost <= negligible
@@ -60,13 +69,17 @@ class _Trials:
     """
 
     def __init__(
-        self, objective: Objective, start: Point, values: Callable[[np.ndarray], np.ndarray | None]
+        self,
+        objective: Objective,
+        start: Point,
+        values: Callable[[np.ndarray], np.ndarray | None],
+        effort: Effort = Effort.FULL,
     ) -> None:
         self.best, self.origin = start, np.ones(len(start.values))
-        self._objective, self._values = objective, values
+        self._objective, self._values, self._effort = objective, values, effort
         self._key, self._last = self.origin.tobytes(), start
         self._left, self._outside = 100 + 20 * len(start.values), 0
-        tolerance = objective.tolerance
+        tolerance = objective.tolerance if effort is Effort.FULL else 100 * objective.tolerance
         self.tolerances = {"ftol": tolerance, "xtol": tolerance, "gtol": 1e-14}
 
     def residuals(self, x: np.ndarray) -> np.ndarray:
@@ -78,7 +91,7 @@ class _Trials:
     def linearized(self, x: np.ndarray) -> Point:
         self._move(x)
         if self._last.jacobian is None:
-            self._last = self._objective.at(self._last.values)
+            self._last = self._objective.at(self._last.values, effort=self._effort)
             self.best = min(self._last, self.best, key=attrgetter("cost"))
         if self._last.cost == math.inf:
             raise _StopError
@@ -94,7 +107,7 @@ class _Trials:
         if values is None:
             self._last = replace(self.best, cost=math.inf)
             return
-        self._last = point = objective.at(values, derivatives=False)
+        self._last = point = objective.at(values, False, self._effort)
         if point.cost < before:
             self.best = point
             # The optimiser would take one more step, only to see that it gains nothing.
@@ -103,7 +116,12 @@ class _Trials:
                 raise _StopError
 
 
-def _levenberg_marquardt(objective: Objective, start: Point) -> Point:
+def _with_quick_differences(objective: Objective, start: Point) -> Point:
+    """One solve for each derivative finds the minimum. Only judging it takes careful ones."""
+    return replace(_levenberg_marquardt(objective, start, Effort.QUICK), jacobian=None)
+
+
+def _levenberg_marquardt(objective: Objective, start: Point, effort: Effort = Effort.FULL) -> Point:
     box, first = objective.box, start.values
     if objective.count < len(first):
         return start
@@ -119,7 +137,7 @@ def _levenberg_marquardt(objective: Objective, start: Point) -> Point:
         point = trials.linearized(x)
         return point.jacobian * np.where(logarithmic, point.values, units)
 
-    trials = _Trials(objective, start, values)
+    trials = _Trials(objective, start, values, effort)
     options = {"factor": 1.0, "diag": trials.origin, "maxfev": 10**6, **trials.tolerances}
     with suppress(_StopError):
         leastsq(trials.residuals, trials.origin, Dfun=jacobian, **options)

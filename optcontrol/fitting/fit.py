@@ -144,9 +144,8 @@ def _search(
 ) -> tuple[Minimum, Uncertainty]:
     """The guess keeps its minimum unless other starts find a lower one."""
     has_sigma = setups[0].conditions.measurements.has_sigma
-    found, start = None, objective.at(objective.box.start)
-    if start.cost < np.inf:
-        minimum = descend(objective, start)
+    found = None
+    if minimum := descend(objective, objective.box.start):
         found = minimum, Uncertainty.of(objective, minimum, has_sigma)
         poor = minimum.point.cost > _UNEXPLAINED * objective.variation
         settled = minimum.converged and not (poor or found[1].groups)
@@ -154,8 +153,7 @@ def _search(
             return found
     starts = starts or _STARTS[objective.backend]
     values = None if starts == 1 else best_of_starts(objective, unknowns, starts, seed)
-    if values is not None and (start := objective.at(values)).cost < np.inf:
-        minimum = descend(objective, start)
+    if values is not None and (minimum := descend(objective, values)):
         margin = (100 * objective.rtol * objective.size) ** 2
         if found is None or minimum.point.cost + margin < (1 - 1e-5) * found[0].point.cost:
             found = minimum, Uncertainty.of(objective, minimum, has_sigma)

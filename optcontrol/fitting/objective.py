@@ -15,6 +15,7 @@ from optcontrol.fitting.posing.unknowns import Box
 from optcontrol.fitting.predictions import (
     CompiledPredictions,
     EagerPredictions,
+    Effort,
     Predictions,
     Samples,
 )
@@ -100,9 +101,9 @@ class _Term:
         weights = np.bincount(self._places, self._factors**2)
         return float(self.measured @ self.measured - sums**2 @ (1 / (weights + (weights == 0))))
 
-    def __call__(self, values: np.ndarray, derivatives: bool, rough: bool) -> np.ndarray:
+    def __call__(self, values: np.ndarray, derivatives: bool, effort: Effort) -> np.ndarray:
         """(rows, 1 + unknowns, measurements): the residuals, and then any derivatives."""
-        weighted = self.predictions(values, derivatives, rough) * self._factors
+        weighted = self.predictions(values, derivatives, effort) * self._factors
         weighted[:, 0] -= self.measured
         return weighted
 
@@ -121,8 +122,10 @@ class Objective:
         self.evaluations = 0
         self._is_whole = [x.indices for x in self._terms] == [[*range(len(box.start))]]
 
-    def at(self, values: np.ndarray, derivatives: bool = True) -> Point:
-        found = self._stacked(values[None], derivatives, rough=False)[0]
+    def at(
+        self, values: np.ndarray, derivatives: bool = True, effort: Effort = Effort.FULL
+    ) -> Point:
+        found = self._stacked(values[None], derivatives, effort)[0]
         residuals, flat = found[0], found.ravel()
         cost = float(residuals.dot(residuals)) if flat.dot(flat) < np.inf else np.inf
         return Point(values, residuals, found[1:].T if len(found) > 1 else None, cost)
@@ -133,7 +136,7 @@ class Objective:
         """For each row the cost of the `used` measurements, and those as a term gives them."""
         numbers = len(values) * max(term.numbers for term in self._terms)
         parts = np.array_split(values, min(len(values), 1 + numbers // _MOST_NUMBERS))
-        found = np.concatenate([self._stacked(part, derivatives, rough=True) for part in parts])
+        found = np.concatenate([self._stacked(part, derivatives, Effort.ROUGH) for part in parts])
         solved, found = np.isfinite(found).all((1, 2)), found[..., used]
         return np.where(solved, (found[:, 0] ** 2).sum(1), np.inf), found
 
@@ -151,14 +154,14 @@ class Objective:
         """The cost of a model that is constant in each column."""
         return sum(term.variation for term in self._terms)
 
-    def _stacked(self, values: np.ndarray, derivatives: bool, rough: bool) -> np.ndarray:
+    def _stacked(self, values: np.ndarray, derivatives: bool, effort: Effort) -> np.ndarray:
         self.evaluations += len(values)
         if self._is_whole:
-            return self._terms[0](values, derivatives, rough)
+            return self._terms[0](values, derivatives, effort)
         width = 1 + values.shape[1] * (derivatives or self.backend == "llvm")
         found, first = np.zeros((len(values), width, self.count)), 0
         for term in self._terms:
-            part = term(values, derivatives, rough)
+            part = term(values, derivatives, effort)
             own = [0, *(1 + k for k in term.indices)][:width]
             found[:, own, first : first + part.shape[2]] = part[:, :width]
             first += part.shape[2]

@@ -7,6 +7,7 @@ derivatives by each of the experiment's unknowns. A row whose solve fails is NaN
 from __future__ import annotations
 
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -33,7 +34,16 @@ from optcontrol.systems.equations import Equations
 from optcontrol.systems.layout import FLOAT64, flat_layout
 
 _FEWEST_STEPS, _MORE_STEPS = 2e4, 30.0
-_ROUGH = 1e-6  # the rtol of an ensemble that stays eager
+
+
+class Effort(Enum):
+    """How accurate a prediction must be. Compiled ones have exact derivatives at any effort."""
+
+    ROUGH = auto()
+    """To compare starts, as an ensemble."""
+    QUICK = auto()
+    """To get near a minimum."""
+    FULL = auto()
 
 
 class Samples(NamedTuple):
@@ -48,8 +58,8 @@ class Predictions(Protocol):
     accuracy: float
     """That of the derivatives, relative to their size."""
 
-    def __call__(self, values: np.ndarray, derivatives: bool, rough: bool) -> np.ndarray:
-        """The derivatives may come unasked. A `rough` result serves to compare starts."""
+    def __call__(self, values: np.ndarray, derivatives: bool, effort: Effort) -> np.ndarray:
+        """The derivatives may come unasked."""
 
 
 class _StepLimit:
@@ -101,7 +111,8 @@ class CompiledPredictions:
         count = 1 + len(columns)
         self._gather = places + width * (np.arange(count)[:, None] + count * samples.instants)
 
-    def __call__(self, values: np.ndarray, derivatives: bool, rough: bool) -> np.ndarray:
+    def __call__(self, values: np.ndarray, derivatives: bool, effort: Effort) -> np.ndarray:
+        rough = effort is Effort.ROUGH
         parameters, numbers = (
             [*self._compiled.parameters],
             values.T if rough else values[0].tolist(),
@@ -183,38 +194,42 @@ class EagerPredictions:
             _StepLimit(problem),
             problem.plan.adaptive,
         )
-        self._rtol = tightened(problem.settings.rtol if self._adaptive else 1e-13)
-        self.accuracy = 10 * self._rtol ** (2 / 3)
-        self._last: tuple[tuple[bytes, bool], np.ndarray] | None = None
+        rtol = problem.settings.rtol if self._adaptive else 1e-13
+        self._rtols = {Effort.ROUGH: 1e-6, Effort.QUICK: rtol, Effort.FULL: tightened(rtol)}
+        self.accuracy = 10 * tightened(rtol) ** (2 / 3)
+        self._last: tuple[tuple[bytes, Effort], np.ndarray] | None = None
 
-    def __call__(self, values: np.ndarray, derivatives: bool, rough: bool) -> np.ndarray:
-        return np.stack([self._row(x, derivatives, rough) for x in values])
+    def __call__(self, values: np.ndarray, derivatives: bool, effort: Effort) -> np.ndarray:
+        return np.stack([self._row(x, derivatives, effort) for x in values])
 
-    def _row(self, values: np.ndarray, derivatives: bool, rough: bool) -> np.ndarray:
-        if self._last is None or self._last[0] != (values.tobytes(), rough):
-            self._last = (values.tobytes(), rough), self._predict(values, rough)
+    def _row(self, values: np.ndarray, derivatives: bool, effort: Effort) -> np.ndarray:
+        if self._last is None or self._last[0] != (values.tobytes(), effort):
+            self._last = (values.tobytes(), effort), self._predict(values, effort)
         columns = [base := self._last[1]]
         sizes, units = np.nanmax(abs(base), 0, initial=FLOAT64.tiny), self._box.units(values)
         for x in self._setup.unknowns if derivatives else ():
             move, value = np.zeros(len(values)), values[x.index]
             unit = np.copysign(units[x.index], (x.upper - value >= value - x.lower) - 0.5)
             move[x.index] = unit  # away from the nearer bound
-            moved = partial(self._moved, values, move, rough)
-            if rough:
-                slope = (moved(_ROUGH**0.5) - base) / _ROUGH**0.5
+            moved = partial(self._moved, values, move, effort)
+            if effort is Effort.FULL:
+                slope = difference_quotient(moved, base, sizes, self._rtols[effort])
             else:
-                slope = difference_quotient(moved, base, sizes, self._rtol)
+                share = 0.1 * self._rtols[effort] ** 0.5
+                slope = (moved(share) - base) / share
             columns.append(slope / unit)
         return np.stack(columns)[:, *self._samples]
 
-    def _moved(self, values: np.ndarray, move: np.ndarray, rough: bool, share: float) -> np.ndarray:
-        return self._predict(values + share * move, rough)
+    def _moved(
+        self, values: np.ndarray, move: np.ndarray, effort: Effort, share: float
+    ) -> np.ndarray:
+        return self._predict(values + share * move, effort)
 
-    def _predict(self, values: np.ndarray, rough: bool) -> np.ndarray:
+    def _predict(self, values: np.ndarray, effort: Effort) -> np.ndarray:
         setup, times = self._setup, self._times
-        options: dict[str, Floats] = {"max_steps": self._limit(rough)}
+        options: dict[str, Floats] = {"max_steps": self._limit(effort is Effort.ROUGH)}
         if self._adaptive:
-            options["rtol"] = rtol = _ROUGH if rough else self._rtol
+            options["rtol"] = rtol = self._rtols[effort]
             if self._posed.options.atol is not None:
                 atol = self._posed.settings.atol * min(1.0, rtol / self._posed.settings.rtol)
                 options["atol"] = np.reshape(atol, setup.y0.shape) if np.ndim(atol) else atol
