@@ -55,6 +55,7 @@ def commands(data: Path | None, out: Path) -> dict[str, list[Command]]:
         ],
         **{name: [[HERE / f"{name}.py"]] for name in PLAIN},
         "callables": [[HERE / "callables.py"], [HERE / "callables.py", "held_out"]],
+        "continual": [[HERE / "continual.py", *with_data]],
         "streams": [[HERE / "streams.py", *with_data]],
         "flow": [[HERE / "flow.py", *with_data]],
         "case_study": [[HERE / "case_study.py", "--out", out / "case-study"]],
@@ -66,7 +67,7 @@ def lacking(part: str, data: Path | None) -> str | None:
         import torch
 
         return None if torch.cuda.is_available() else "a GPU"
-    return "the data" if part == "streams" and data is None else None
+    return "the data" if part in ("continual", "streams") and data is None else None
 
 
 def succeeds(command: Command, log: Path) -> bool:

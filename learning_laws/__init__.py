@@ -1,6 +1,7 @@
 """Laws of learning: from an action to its equations, and from those to a torch learner."""
 
 from learning_laws.action import Action
+from learning_laws.cost_to_come.optimizer import CostToComeOptimizer
 from learning_laws.hamiltonian import (
     CostatePolicy,
     CostToCome,
@@ -33,6 +34,7 @@ from learning_laws.stability.analysis import LawStability
 __all__ = [
     "Action",
     "CostToCome",
+    "CostToComeOptimizer",
     "CostatePolicy",
     "DiscreteAction",
     "DivergenceError",

@@ -148,6 +148,23 @@ def train(model, optimizer):
         optimizer.step()
 
 
+def write_cost_to_come():
+    model = network().insert(1, nn.LayerNorm(4).double())
+    optimizer = ll.CostToComeOptimizer(model)
+    for _ in range(4):
+        train(model, optimizer)
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "training.pt")
+
+
+def continue_cost_to_come():
+    model, saved = network().insert(1, nn.LayerNorm(4).double()), torch.load("training.pt")
+    optimizer = ll.CostToComeOptimizer(model)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    train(model, optimizer)
+    return {"weights": weights(model)}
+
+
 def write_law_optimizer(**damping):
     model = network()
     optimizer = law_optimizer(model, **damping)
@@ -259,6 +276,7 @@ def continue_run():
 
 # The writer and the continuation, both run in the archive's folder, and the relative tolerance.
 FORMATS = {
+    "cost-to-come-optimizer-1": (write_cost_to_come, continue_cost_to_come, 1e-7),
     "hamiltonian-learner-1": (write_hamiltonian_learner, continue_hamiltonian_learner, 1e-9),
     "hamiltonian-learner-2": (write_module_learners, continue_module_learners, 1e-7),
     "law-optimizer-1": (write_law_optimizer, continue_law_optimizer, 1e-9),
