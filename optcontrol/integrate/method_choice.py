@@ -18,6 +18,8 @@ from optcontrol.steppers.traits import Traits
 from optcontrol.steppers.wrappers import Interpolating, StepDoubling
 from optcontrol.systems.mass import MassMatrix
 
+_TIGHTEST_MULTISTEP = 1e-10
+
 
 class Stage(NamedTuple):
     """Every stage after the first takes the rows that the one before has handed over."""
@@ -40,21 +42,34 @@ class Stage(NamedTuple):
 def stages(problem: Problem) -> Iterator[Stage]:
     """Those of `auto` alternate without end if the steps are adaptive."""
     method, plan, controller = problem.options.method, problem.plan, problem.options.controller
-    if mass := problem.model.mass_matrix:
-        method = "radau5" if method == "auto" and mass.singular else method
-        if method != "auto":
-            _require_mass(get_stepper(method).traits, mass)
-    if not isinstance(method, str):
-        yield Stage(type(get_stepper(method)).__name__, method, plan, controller)
-    elif method in STEPPERS:
-        yield Stage(method, STEPPERS[method], plan, controller)
-    elif method == "auto":
-        explicit = "dop853" if plan.adaptive and problem.settings.rtol < TIGHT else "tsit5"
-        plan = plan._replace(watch_stiffness=plan.adaptive)
-        for name in cycle((explicit, "radau5")) if plan.adaptive else (explicit,):
+    mass = problem.model.mass_matrix
+    if method == "auto":
+        names = _automatic(problem)
+        plan = plan._replace(watch_stiffness=len(names) > 1, large="bdf" in names)
+        for name in cycle(names) if plan.watch_stiffness else names:
             yield Stage(name, STEPPERS[name], plan, controller)
-    else:
+        return
+    if isinstance(method, str) and method not in STEPPERS:
         raise ValueError(unknown("method", method, ["auto", *STEPPERS]))
+    stepper = get_stepper(method)
+    if mass:
+        _require_mass(stepper.traits, mass)
+    yield Stage(
+        method if isinstance(method, str) else type(stepper).__name__, stepper, plan, controller
+    )
+
+
+def _automatic(problem: Problem) -> tuple[str, ...]:
+    """`bdf` is left out where it would keep starting afresh, or its order would be too low."""
+    plan, rtol, mass = problem.plan, problem.settings.rtol, problem.model.mass_matrix
+    algebraic = mass is not None and mass.singular
+    if not plan.adaptive:
+        return ("radau5" if algebraic else "tsit5",)
+    restarts = plan.has_segments or any(kind.resets for kind in plan.events)
+    tied = plan.backpropagates or plan.taped or problem.options.controller
+    multistep = plan.large and rtol >= _TIGHTEST_MULTISTEP and not (restarts or tied)
+    stiff = ("bdf", "radau5") if multistep else ("radau5",)
+    return stiff if algebraic else ("dop853" if rtol < TIGHT else "tsit5", *stiff)
 
 
 def _require_mass(traits: Traits, mass: MassMatrix) -> None:

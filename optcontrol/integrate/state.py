@@ -57,6 +57,8 @@ class Plan(NamedTuple):
     """The steps and the jumps are written to a `Tape`, for an adjoint."""
     backpropagates: bool = False
     """Autograd records the steps, so a kept one costs far more than a rejected one."""
+    large: bool = False
+    """The linear algebra outweighs the rest of a stiff step, so `auto` tries `bdf` first."""
     keep_start: bool = False
     """Of the steps, only the start is kept, since a DAE's may differ from y0."""
     linear_solver: str = "auto"
@@ -114,6 +116,8 @@ class Progress(NamedTuple):
     """A running count of the recent steps that `auto`'s other stepper would have suited better."""
     backoff: Scalar = 0.0
     """How many more such steps an implicit stepper waits for, after returns that did not pay."""
+    rival: Scalar = 0.0
+    """The step of `bdf` that `radau5` must outrun to keep the row, or 0 if it is not on trial."""
     unit: Scalar = 0.0
     """What atol is scaled by: the size of a small state, or else 1. It is 0 before the start."""
     rescale: Scalar = 0.0

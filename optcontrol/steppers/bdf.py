@@ -23,7 +23,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from optcontrol.backends.operations import Operations, Scalar, Vector
 from optcontrol.steppers.base import Step, StepperWithMemory
 from optcontrol.steppers.corrector import Convergence, Corrector
-from optcontrol.steppers.spectral_radius import scaled_spectral_radius
 from optcontrol.steppers.traits import Traits
 
 if TYPE_CHECKING:
@@ -85,14 +84,8 @@ class BackwardDifferentiation(StepperWithMemory):
         error = ops.like_state(formula.error_constant(kappa)) * (offset - lag)
         after = formula.history(differences)._replace(convergence=convergence)
         after, factor = _adapted(ops, after, differences, ops.largest(error / scale), scale)
-
-        def stiffness() -> Scalar:
-            factors = f.jacobian.factors()
-            radius = scaled_spectral_radius(f, lambda b: factors.solve([b])[0], error, scale)
-            return radius * ops.measure(dt) / factors.h
-
         return formula.step(y, differences)._replace(
-            error=error, memory=after, success=success, factor=factor, stiffness=stiffness
+            error=error, memory=after, success=success, factor=factor
         )
 
 

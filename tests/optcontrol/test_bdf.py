@@ -99,3 +99,37 @@ def test_its_fixed_steps_are_bdf2():
     roots = np.roots([1.5 + 0.7, -2, 0.5])
     assert abs(found(-0.7)) == pytest.approx(abs(roots).max())
     assert found.a_stable
+
+
+def oscillators(damping, frequency):
+    """Twelve fast modes about a slow path, which is the solution."""
+    speeds = frequency * np.linspace(0.5, 1, 12)
+
+    def field(t, y):
+        a, b = y[:12] - np.sin(t), y[12:] - np.cos(t)
+        return np.concatenate(
+            [np.cos(t) - damping * a + speeds * b, -np.sin(t) - speeds * a - damping * b]
+        )
+
+    return field, np.repeat([0.0, 1.0], 12)
+
+
+@pytest.mark.parametrize(
+    ("damping", "frequency", "methods"),
+    [(1e5, 1.0, ("dop853", "bdf")), (300.0, 1e4, ("dop853", "bdf", "radau5"))],
+)
+def test_auto_takes_it_for_a_large_system_unless_oscillations_hold_it(damping, frequency, methods):
+    field, y0 = oscillators(damping, frequency)
+    solution = oc.solve(field, (0, 20), y0, t_eval=[20])
+    assert solution.y_final == pytest.approx(np.repeat([np.sin(20), np.cos(20)], 12), abs=1e-6)
+    assert solution.stats.methods == methods
+    assert solution.stats.steps < 5000
+
+
+def test_auto_leaves_it_when_the_stiffness_ends():
+    def field(t, y):
+        return np.cos(t) - (1 + 1e6 * np.exp(-t)) * (y - np.sin(t))
+
+    solution = oc.solve(field, (0, 3000), np.ones(30), t_eval=[3000])
+    assert solution.stats.methods == ("dop853", "bdf", "radau5", "dop853")
+    assert solution.y_final == pytest.approx(np.sin(3000), abs=1e-6)

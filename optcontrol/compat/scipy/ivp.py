@@ -36,7 +36,7 @@ _METHODS = {
     "RK45": ("dopri5", _EXPLICIT),
     "DOP853": ("dop853", _EXPLICIT),
     "Radau": ("radau5", _IMPLICIT),
-    "BDF": ("radau5", _IMPLICIT),
+    "BDF": ("bdf", _IMPLICIT),
     "LSODA": ("auto", _LSODA),
 }
 _MULTISTEP = ("BDF", "LSODA")  # they call an eager function far less often than ours would

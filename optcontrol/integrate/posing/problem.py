@@ -26,6 +26,7 @@ from optcontrol.integrate.posing.schedule import (
 from optcontrol.integrate.posing.variables import Variables
 from optcontrol.integrate.state import HostSettings, Plan, Progress, Settings
 from optcontrol.integrate.stepsize.controller import TIME_ROUNDING
+from optcontrol.integrate.stepsize.stiffness import LARGE
 from optcontrol.integrate.stepsize.tolerance import SMALL
 from optcontrol.linalg.solvers import DIRECT
 from optcontrol.systems.mass import MassMatrix
@@ -117,6 +118,7 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
         check=check,
         locates=check and not on_scipy,
         has_min_step=options.min_step is not None,
+        large=options.method == "auto" and model.y0.shape[-1] >= LARGE,
         keep_start=bool(
             times is None and batch and model.mass_matrix and model.mass_matrix.singular
         ),

@@ -1,4 +1,4 @@
-"""When `auto` hands a row from its explicit stepper to its implicit one, and back."""
+"""When `auto` hands a row from one of its steppers to the next."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from optcontrol.backends.operations import ZERO, Mask, Operations, Scalar
 from optcontrol.integrate.state import HAND_OVER, RUNNING, LoopSettings, Plan, Progress
 from optcontrol.integrate.stepsize.controller import Verdict
 from optcontrol.steppers.base import Step
+from optcontrol.steppers.bdf import BDF
 from optcontrol.steppers.traits import Traits
 
 TIGHT = 1e-6
 """Below this tolerance the explicit stepper is the one of higher order."""
+LARGE = 20
+"""From so many states on, `bdf` is usually quicker than `radau5`."""
 
 # A step that lasts more than one e-folding of a decaying mode, or two radians of any, is not
 # following it. A run of such steps, with many more to go, makes a problem stiff.
@@ -22,11 +25,18 @@ _STIFF_STEP, _STIFF_COUNT, _STEPS_TO_GO = 1.0, 20.0, 200.0
 _INTERVAL, _WAIT = 50.0, 300.0
 _SAVED = 4.0  # implicit steps that one explicit step is worth
 
+# Fast oscillations can hold the higher orders of BDF to tiny steps, and the stiffness may end. So
+# after a long run the others get a trial, in which Radau's steps must be much longer to pay.
+_RUN, _TRIAL, _LONGER = 2000.0, 25.0, 15.0
+
 
 @dataclass(frozen=True)
 class _Watch:
     ops: Operations
     settings: LoopSettings
+
+    def after_attempt(self, before: Progress, verdict: Verdict, status: Scalar) -> Scalar:
+        return status
 
     def _status(self, progress: Progress, t: Scalar, due: Mask) -> Scalar:
         """Hand over those of the rows that are due which have many steps to go from the time t."""
@@ -66,8 +76,7 @@ class ImplicitWatch(_Watch):
     that keeps turning stiff at once is handed back ever more rarely.
     """
 
-    def after_attempt(self, before: Progress, verdict: Verdict, status: Scalar) -> Scalar:
-        return status
+    has_rival: bool
 
     def after_step(self, progress: Progress, t: Scalar, step: Step) -> Progress:
         """Count an accepted step, which ends at t."""
@@ -87,15 +96,43 @@ class ImplicitWatch(_Watch):
 
         due = count == _INTERVAL * ops.floor(count / _INTERVAL)
         status, run, backoff = ops.when(due, measured, (progress.status, count, progress.backoff))
-        return progress._replace(status=status, stiffness=run, backoff=backoff)
+        progress = progress._replace(status=status, stiffness=run, backoff=backoff)
+        return self._tried(progress, t, count) if self.has_rival else progress
+
+    def _tried(self, progress: Progress, t: Scalar, count: Scalar) -> Progress:
+        ops, over = self.ops, (progress.rival > 0) & (count >= _TRIAL)
+        lost = over & (progress.dt < _LONGER * progress.rival)
+        return progress._replace(
+            status=self._status(progress, t, lost),
+            stiffness=ops.where(over, 0.0, progress.stiffness),
+            rival=ops.where(over, 0.0, progress.rival),
+        )
+
+
+@dataclass(frozen=True)
+class MultistepWatch(_Watch):
+    """Lets go of the rows that have had a long run and have as far to go, ever more rarely."""
+
+    def after_step(self, progress: Progress, t: Scalar, step: Step) -> Progress:
+        """Count an accepted step, which ends at t."""
+        ops, count = self.ops, progress.stiffness + 1
+        wait = _RUN + ops.maximum(progress.backoff, 0.0)
+        due = (count >= wait) & (abs(self.settings.t1 - t) > _RUN * progress.dt)
+        status = self._status(progress, t, due & (progress.strain == 0))
+        leaving = progress._replace(
+            status=status, stiffness=0.0, backoff=4 * wait, rival=progress.dt
+        )
+        return ops.select(status == HAND_OVER, leaving, progress._replace(stiffness=count))
 
 
 def stiffness_watch(
     ops: Operations, settings: LoopSettings, plan: Plan, traits: Traits
-) -> ExplicitWatch | ImplicitWatch | None:
+) -> ExplicitWatch | ImplicitWatch | MultistepWatch | None:
     """The watch that a stepper with these traits needs under this plan, if any."""
     if not plan.watch_stiffness:
         return None
+    if traits == BDF.traits:
+        return MultistepWatch(ops, settings)
     if traits.implicit:
-        return ImplicitWatch(ops, settings)
+        return ImplicitWatch(ops, settings, plan.large)
     return ExplicitWatch(ops, settings, plan.has_min_step)
