@@ -192,7 +192,8 @@ class AdaptiveSteps:
             rejection = ops.where(progress.dt > rounding, _RELAPSE, _REJECTION)
             rejection = ops.where(progress.ideal > 0, rejection, 1.0)  # still seeking a first step
             shrinking = ops.where(dt <= TIME_ROUNDING * rounding, _REJECTION, 1.0)
-            acceptance = ops.where(dt > length, _GROWING, shrinking)
+            held = (dt == length) & (_SAFETY * growth > 1)  # to keep a stepper's factors
+            acceptance = ops.where((dt > length) | held, _GROWING, shrinking)
             added = progress.strain + ops.where(accepted, acceptance, rejection)
             kept = ops.where(dt > 1000 * rounding, 0.0, progress.strain)
             strain = ops.where(dt <= rounding, added, kept)
