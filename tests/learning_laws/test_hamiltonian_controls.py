@@ -28,6 +28,7 @@ CONTROLS = {
     "default": None,
     "inner": ll.InnerMinimization(0.01, min_steps=2, max_steps=2),
     "cost-to-come": ll.CostToCome(),
+    "layer filter": ll.CostToComeOptimizer,
     "law": LAW,
     **OPTIMIZERS,
 }
@@ -77,6 +78,17 @@ def test_an_optimiser_steps_as_in_its_own_loop(name):
     feed(from_module(module, mse_loss, weights), 4)
     torch.testing.assert_close(vector(module), vector(twin))
     assert all(p.grad is None for p in module.parameters())
+
+
+def test_the_layer_filter_is_given_the_module_and_sees_its_inputs():
+    twin, module = network(), network()
+    optimizer = ll.CostToComeOptimizer(twin)
+    for x, target in samples(20):
+        optimizer.zero_grad()
+        mse_loss(twin(x), target).backward()
+        optimizer.step()
+    feed(from_module(module, mse_loss, ll.CostToComeOptimizer), 20)
+    torch.testing.assert_close(vector(module), vector(twin))
 
 
 def test_an_optimiser_answers_a_costate():
