@@ -36,6 +36,7 @@ PLAIN = (
     "optimal_control",
     "hjb",
     "optimizer_step",
+    "learner_paths",
     "learner_step",
     "costates",
     "paper",

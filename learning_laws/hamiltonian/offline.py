@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from learning_laws.hamiltonian.hindsight.sequential import SequentialRisk
+from learning_laws.hamiltonian.hindsight.time_parallel import fastest_risk
 from learning_laws.hamiltonian.learner import HamiltonianLearner
 from learning_laws.hamiltonian.model.dynamics import Sample
 from learning_laws.hamiltonian.model.trees import snapshot
@@ -54,7 +56,8 @@ def regret(
             zero if it has none, and the loss itself must then put a cost on the weights.
         rtol, max_iterations: As in `optcontrol.SampledProblem.optimize`.
     """
-    from learning_laws.hamiltonian.recorded import RecordedProblem  # it imports scipy.optimize
+    # It imports scipy.optimize.
+    from learning_laws.hamiltonian.hindsight.recorded import RecordedProblem
 
     mass = getattr(learner.weights, "mass", 0.0) if mass is None else mass
     if not 0 <= mass < math.inf:
@@ -62,7 +65,7 @@ def regret(
     learner.check()
     state = learner.dynamics.as_parts(learner.state)
     # A copy would not do: a loss that refers to the model would go on reading the original.
-    with _restored(learner):
+    with torch.inference_mode(False), _restored(learner), torch.no_grad():
         seen, path = _run(learner, samples)
         times = [0.0, *accumulate(sample.dt for sample in seen)]
         # Step k is taken at the weights that the control of step k − 1 led to.
@@ -70,16 +73,9 @@ def regret(
         if mass:
             lengths = controls.new_tensor([sample.dt for sample in seen])
             controls = (controls - torch.stack(path)) / lengths[:, None]
-        problem = RecordedProblem(
-            learner.dynamics,
-            None,
-            path[0],
-            times,
-            mass,
-            learner.controlled.parameters,
-            state,
-            inputs=seen,
-        )
+        sequential = SequentialRisk(learner.dynamics, learner.controlled.parameters, state, seen)
+        risk = fastest_risk(sequential, torch.stack(path))
+        problem = RecordedProblem(risk, None, path[0], times, mass, inputs=seen)
         best = problem.optimize(
             controls, rtol=rtol, max_iterations=max_iterations, on_failure="status"
         )
