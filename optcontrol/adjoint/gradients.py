@@ -94,8 +94,8 @@ def _run_untraced(problem: Problem, times: _Times, by_state: bool, show: Show) -
     asked = options.gradient in ("adjoint", "forward") and options.backend == "auto"
     reason = None
     if (backend == "llvm" or asked) and not (reason := why_eager("llvm", problem)):
-        size, count = model.y0.shape[-1], sum(len(x.symbols) for x in arrays)
-        few = size * (count + size * by_state) <= MOST_EQUATIONS
+        count = sum(len(x.symbols) for x in arrays)
+        few = not _too_many_for_forward(model.y0.shape[-1], count, by_state)
         tensors = model.y0, *(x.values for x in arrays)
         adjoint = _may_choose_adjoint(problem) and all(map(in_reverse_mode, tensors))
         if asked or few or adjoint or model.mass_matrix or options.backend == "llvm":
@@ -112,11 +112,33 @@ def _may_choose_adjoint(problem: Problem, exact: bool = True) -> bool:
     return problem.options.gradient == "auto" and (problem.plan.adaptive or not exact)
 
 
+def _takes_adjoint(
+    problem: Problem, inputs: Inputs, by_state: bool, steps: float, stiff: bool
+) -> bool:
+    """For a solve of so many steps in all its rows."""
+    equations, count = inputs.compiled.equations, len(inputs.columns)
+    if not (count or by_state):
+        return False
+    many = _too_many_for_forward(equations.size, count, by_state)
+    if not _may_choose_adjoint(problem, exact=not (many and inputs.trace)):
+        return problem.options.gradient == "adjoint"
+    by_row = 1 if problem.times is None else len(problem.times)
+    outputs = steps if problem.plan.keep_steps else problem.model.layout.rows * by_row
+    return many or adjoint_is_cheaper(equations, count, by_state, Work(steps, outputs, stiff))
+
+
+def _too_many_for_forward(size: int, parameters: int, by_state: bool) -> bool:
+    return size * (parameters + size * by_state) > MOST_EQUATIONS
+
+
 def _run_on_torch(problem: Problem, times: _Times, show: Show) -> Run:
     def drive(driver: EagerDriver) -> Run:
         bounded = problem.options.gradient in ("checkpoint", "adjoint")
         recording = problem.model.layout.ops.recording
-        return run_checkpointed(driver, show) if bounded and recording else driver.run(show)
+        if bounded and recording:
+            return run_checkpointed(driver, show)._replace(gradient="checkpoint")
+        run = driver.run(show)
+        return run._replace(gradient="backpropagation") if run.y.requires_grad else run
 
     return times.run_on_tensors(partial(run_on_torch, drive), problem)
 
@@ -124,26 +146,16 @@ def _run_on_torch(problem: Problem, times: _Times, show: Show) -> Run:
 def _run_compiled(
     problem: Problem, inputs: Inputs, times: _Times, by_state: bool, show: Show
 ) -> Run:
-    """By the adjoint or by forward sensitivities, as asked or as is cheaper."""
+    """By the adjoint or by forward sensitivities, as asked or as is cheaper.
+
+    Where the adjoint is likely to be, its forward solve is run, and shows the work to decide on.
+    """
     from optcontrol.adjoint.compiled.autograd import with_adjoint
     from optcontrol.adjoint.compiled.backward import run_taped
     from optcontrol.adjoint.compiled.functions import native_functions
 
-    equations, count = inputs.compiled.equations, len(inputs.columns)
-    rows, outputs = problem.model.layout.rows, problem.times
-
-    def takes_adjoint(steps: float, stiff: bool = False) -> bool:
-        if not (count or by_state):
-            return False
-        many = equations.size * (count + equations.size * by_state) > MOST_EQUATIONS
-        if not _may_choose_adjoint(problem, exact=not (many and inputs.trace)):
-            return problem.options.gradient == "adjoint"
-        if many:
-            return True
-        reported = (
-            steps if problem.plan.keep_steps else rows * len([0] if outputs is None else outputs)
-        )
-        return adjoint_is_cheaper(equations, count, by_state, Work(steps, reported, stiff))
+    takes_adjoint = partial(_takes_adjoint, problem, inputs, by_state)
+    likely = takes_adjoint(problem.model.layout.rows * _TYPICAL_STEPS, False)
 
     def solve(problem: Problem) -> Run:
         if likely:
@@ -155,7 +167,6 @@ def _run_compiled(
                 return with_adjoint(problem, host, inputs, run, again)
         return run_with_sensitivities(problem, inputs, show)
 
-    likely = takes_adjoint(rows * _TYPICAL_STEPS)
     if likely or inputs.trace:
         return times.run(solve, partial(native_functions, problem.model.layout, inputs), problem)
     if not times.move(problem):

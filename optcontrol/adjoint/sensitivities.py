@@ -34,7 +34,7 @@ def run_with_sensitivities(problem: Problem, given: Inputs, show: Show) -> Run:
         parts = layout.ops.array(states).reshape(*states.shape[:-1], 1 + count, size)
         return _Sensitive.apply(inputs[rows], parts[..., 0, :], parts[..., 1:, :].nan_to_num(0))
 
-    return run.map_states(attach, with_rows=True)
+    return run.map_states(attach, with_rows=True)._replace(gradient="forward" if count else None)
 
 
 class _Sensitive(torch.autograd.Function):

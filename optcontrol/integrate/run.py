@@ -86,6 +86,8 @@ class Run(NamedTuple):
     """If the plan is `taped`. Each row's records are in the order of integration."""
     derivatives: Derivatives | None = None
     """Those of the dense output, if the `pieces` do not carry them."""
+    gradient: str | None = None
+    """The route that autograd's derivatives take."""
 
     @classmethod
     def join(cls, runs: Sequence[Run], xp: ModuleType) -> Run:

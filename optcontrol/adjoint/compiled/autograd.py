@@ -132,7 +132,7 @@ def _operator() -> Callable[[Tensor, int], Tensor]:
 
 
 class _Taped(torch.autograd.Function):
-    """Gives a scalar that stands for the dense output, and then each of the solve's outputs."""
+    """Gives a scalar whose gradient counts the calls of the dense output, and then the outputs."""
 
     @staticmethod
     def forward(ctx: Any, solve: _Solve, y0: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
@@ -142,9 +142,12 @@ class _Taped(torch.autograd.Function):
         return tuple(torch.as_tensor(x, dtype=y0.dtype, device=y0.device) for x in arrays)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor | None, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, reads: Tensor | None, *given: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         solve: _Solve = ctx.solve
-        pairs = [*zip(solve.outputs, given, strict=True), *solve.read]
+        pairs = [*zip(solve.outputs, given, strict=True)]
+        pairs += [] if reads is None else solve.read[-int(reads) :]  # not an interrupted pass's
         solve.read.clear()
         outputs = [output for output, x in pairs if x is not None]
         cotangents = [x for _, x in pairs if x is not None]
@@ -165,13 +168,13 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, token: Tensor, solve: _Solve, output: _Output) -> Tensor:
-        ctx.solve, ctx.output, ctx.zero = solve, output, torch.zeros_like(token)
+        ctx.solve, ctx.output, ctx.one = solve, output, torch.ones_like(token)
         return token.new_zeros(output.states.shape)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
         ctx.solve.read.append((ctx.output, cotangent))
-        return ctx.zero, None, None
+        return ctx.one, None, None
 
 
 def with_adjoint(
@@ -182,7 +185,7 @@ def with_adjoint(
     outputs = _outputs(run, problem.times, placed)
     solve = _Solve(host, *inputs[:2], run, outputs, None if placed else backpropagate)
     token, *tensors = _Taped.apply(solve, problem.model.y0, *inputs.parts)
-    changes: dict[str, Any] = {"tape": ()}
+    changes: dict[str, Any] = {"tape": (), "gradient": "adjoint"}
     for (name, *_), states in zip(outputs, tensors, strict=True):
         if isinstance(log := getattr(run, name), Records):
             states = Records(log.rows, log.scalars[:, : -1 if placed else None], states[:, None])

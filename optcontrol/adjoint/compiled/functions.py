@@ -36,7 +36,7 @@ def native_functions(layout: Layout, inputs: Inputs) -> Functions:
     else:
         parameters[0] = given
     values = inputs.values(layout.rows, ops.precise)
-    columns = torch.from_numpy(np.array(inputs.columns, int))
+    columns = torch.tensor(inputs.columns, dtype=torch.long, device=values.device)
     native = cast(Operations, _NativeOperations(ops, data))
     dynamics = GraphDynamics(
         native, equations, [ops.precise(parameters).index_copy(1, columns, values)]

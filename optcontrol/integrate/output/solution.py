@@ -58,6 +58,8 @@ class Stats:
     """Why a function of numpy arrays was not compiled, with its line."""
     jacobian_evaluations: PerRow = 0
     """Those of `evaluations` that made Jacobians. Compiled code has exact ones, and needs none."""
+    gradient: str | None = None
+    """How autograd's derivatives come: "forward", "adjoint", "backpropagation" or "checkpoint"."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,6 +171,7 @@ def assemble(problem: Problem, run: Run, t_span: Span) -> Solution:
             factorizations,
             run.eager_reason,
             0 if calls is None else calls.astype(int).reshape(batch) if batch else int(calls[0]),
+            run.gradient,
         ),
         *_events(model, run),
         model,

@@ -31,7 +31,4 @@ def squares(sol):
 
 
 def took_adjoint(sol):
-    nodes = [sol.y_final.grad_fn]
-    while nodes and "Taped" not in type(nodes[0]).__name__:
-        nodes += [node for node, _ in nodes.pop(0).next_functions if node]
-    return bool(nodes)
+    return sol.stats.gradient == "adjoint"

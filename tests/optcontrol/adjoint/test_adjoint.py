@@ -76,7 +76,7 @@ def test_a_batch_backward_in_time_with_repeated_times_and_spans_by_row():
     def loss(sol):
         return sol.y.nan_to_num().square().sum() + sol.y_final[:4].sum()
 
-    assert_routes_agree(PENDULUM, span, y0, params, loss, t_eval=times)
+    assert_routes_agree(PENDULUM, span, y0, params, loss, t_eval=times, lanes=2)
 
 
 def test_dense_output_at_an_equilibrium_and_by_its_own_time():
@@ -106,7 +106,7 @@ def test_robertson(method):
     arguments = oc.ODE(rates), (0, 1e6), [1.0, 0, 0], params, lambda s: s.y[..., :2].log().sum()
     options = {"t_eval": np.logspace(-2, 6, 5), "atol": 1e-16}
     found = gradient("adjoint", *arguments, method=method, **options)
-    expected = gradient("forward", *arguments, rtol=1e-10, **options)
+    expected = gradient("forward", *arguments, rtol=1e-10, method="radau5", **options)
     np.testing.assert_allclose(found[3:], expected[3:], rtol=3e-6)
 
 
@@ -146,7 +146,7 @@ def test_an_infinite_derivative_is_an_error_and_a_nan_loss_gives_nan():
 
 
 @pytest.mark.parametrize(
-    ("y0", "method"), [([1.0, 0], "radau5"), ([[1.0, 0], [2, 1], [0, 3]], "tsit5")]
+    ("y0", "method"), [([1.0, 0], "bdf"), ([[1.0, 0], [2, 1], [0, 3]], "tsit5")]
 )
 def test_checkpoints_bound_the_memory_and_change_nothing(monkeypatch, y0, method):
     arguments = "adjoint", PENDULUM, (0, 1500), y0, {k: 1.0, c: 0.9}, squares
@@ -196,11 +196,11 @@ def test_auto_takes_the_cheaper_route_and_keeps_fixed_steps_exact():
 
 
 def test_auto_takes_forward_sensitivities_for_a_dae():
-    symbols = sp.IndexedBase("w", 150)
-    system = oc.DAE({x: -v}, algebraic={v: v - x * sum(symbols[j] for j in range(150))})
-    weights = leaf([0.01] * 150)
-    sol = oc.solve(system, (0, 1), [1.0, 1.5], params={symbols: weights}, t_eval=[1])
-    sol.y_final[0].backward()
+    symbols = sp.IndexedBase("w", 30)
+    system = oc.DAE({x: -v}, algebraic={v: v - x * sum(symbols[j] for j in range(30))})
+    weights = leaf([0.05] * 30)
+    sol = oc.solve(system, (0, 1), [[1.0, 1.5]] * 200, params={symbols: weights}, lanes=1)
+    sol.y_final[0, 0].backward()
     np.testing.assert_allclose(weights.grad, -math.exp(-1.5), rtol=1e-6)
     with pytest.raises(ValueError, match="no mass matrix"):
         oc.solve(system, (0, 1), [1.0, 1.5], params={symbols: weights}, gradient="adjoint")
