@@ -63,9 +63,9 @@ def regret(
     if not 0 <= mass < math.inf:
         raise ValueError(f"mass must be zero or positive, and finite, not {mass}.")
     learner.check()
-    state = learner.dynamics.as_parts(learner.state)
     # A copy would not do: a loss that refers to the model would go on reading the original.
     with torch.inference_mode(False), _restored(learner), torch.no_grad():
+        state = learner.dynamics.as_parts(learner.state)
         seen, path = _run(learner, samples)
         times = [0.0, *accumulate(sample.dt for sample in seen)]
         # Step k is taken at the weights that the control of step k − 1 led to.
@@ -103,7 +103,7 @@ def _run(learner: HamiltonianLearner, samples: Iterable[Any]) -> tuple[list[Samp
     for given in samples:
         if not (isinstance(given, tuple | list) and 1 <= len(given) <= 3):
             raise TypeError("Each sample must be a tuple (z, target) or (z, target, dt).")
-        z, target, dt = list(given) + _DEFAULTS[len(given) :]
+        z, target, dt = snapshot(list(given)) + _DEFAULTS[len(given) :]
         path.append(learner.controlled.vector())
         if len(path) * len(path[0]) > _MOST_CONTROLS:
             raise ValueError(

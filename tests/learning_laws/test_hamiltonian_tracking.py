@@ -240,6 +240,17 @@ def test_regret_reaches_a_loss_that_holds_the_parameter_itself():
     assert (weight.item(), weight.data_ptr()) == (1, memory)
 
 
+@pytest.mark.parametrize("length", [1, 12])
+def test_regret_is_the_same_in_inference_mode(length):
+    def offline():
+        torch.manual_seed(0)
+        return ll.regret(learner, list(map(tuple, torch.randn(length, 2, 1)))).offline
+
+    model = ll.from_cell(nn.GRUCell(1, 3), nn.Linear(3, 1))
+    learner = ll.HamiltonianLearner(model, nn.MSELoss(), torch.zeros(3))
+    assert torch.inference_mode()(offline)() == offline()
+
+
 def test_regret_on_a_recurrent_network_says_when_it_has_not_converged():
     torch.manual_seed(0)
     model = ll.from_cell(nn.LSTMCell(1, 3), nn.Linear(3, 1))
