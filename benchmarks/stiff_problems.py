@@ -1,9 +1,10 @@
-"""Large stiff systems, each written once for numpy, sympy and CasADi."""
+"""Large stiff systems, for numpy and sympy, and again in the vector form that suits CasADi."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,8 @@ class Stiff:
     """f(t, y) in numpy. It also takes an array of symbols."""
     y0: np.ndarray
     end: float
+    on_casadi: Callable | None = None
+    """f(casadi, y), for a column y."""
 
 
 def brusselator(side: int, diffusion: float = 0.1) -> Stiff:
@@ -28,8 +31,17 @@ def brusselator(side: int, diffusion: float = 0.1) -> Stiff:
         du = 1 + u * u * v - 4.4 * u + laplacian(u) + source
         return np.concatenate([du.ravel(), (3.4 * u - u * u * v + laplacian(v)).ravel()])
 
+    def on_casadi(ca, state):
+        offsets, weights = [1 - side, -1, 0, 1, side - 1], [1.0, 1, -2, 1, 1]
+        ring = sparse.diags(weights, offsets, (side, side))
+        spread = ca.DM(sparse.csc_matrix(diffusion * side**2 * sparse.kronsum(ring, ring)))
+        u, v = ca.vertsplit(state, side**2)
+        made = u * u * v
+        du = 1 + made - 4.4 * u + spread @ u + source.ravel()
+        return ca.vertcat(du, 3.4 * u - made + spread @ v)
+
     start = 22 * (y * (1 - y)) ** 1.5, 27 * (x * (1 - x)) ** 1.5
-    return Stiff(field, np.ravel(start), 11.5)
+    return Stiff(field, np.ravel(start), 11.5, on_casadi)
 
 
 def mass_action(species: int, seed: int = 0) -> Stiff:
@@ -44,7 +56,13 @@ def mass_action(species: int, seed: int = 0) -> Stiff:
             np.add.at(change, takes_part, sign * flux)
         return change
 
-    return Stiff(field, random.uniform(0.1, 1, species), 100.0)
+    def on_casadi(ca, y):
+        places = np.concatenate([a, b, c, d]), np.tile(np.arange(len(rates)), 4)
+        changes = sparse.csc_matrix((np.repeat([-1.0, -1, 1, 1], len(rates)), places))
+        changes.resize(species, len(rates))
+        return ca.DM(changes) @ (ca.DM(rates) * y[a.tolist()] * y[b.tolist()])
+
+    return Stiff(field, random.uniform(0.1, 1, species), 100.0, on_casadi)
 
 
 def line(unknowns: int) -> Stiff:
