@@ -111,7 +111,14 @@ def cvodes(native, solver):
 
 def scipy_bdf(native):
     def run(rtol):
-        options = {"rtol": rtol, "atol": ATOL * rtol, "jac": native.jacobian, "t_eval": [native.end]}
-        return solve_ivp(native.rate, (0, native.end), native.y0, "BDF", **options).y[native.ranks, -1]
+        options = {
+            "rtol": rtol,
+            "atol": ATOL * rtol,
+            "jac": native.jacobian,
+            "t_eval": [native.end],
+        }
+        return solve_ivp(native.rate, (0, native.end), native.y0, "BDF", **options).y[
+            native.ranks, -1
+        ]
 
     return run

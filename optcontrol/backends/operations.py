@@ -272,6 +272,10 @@ class Operations(ABC):
     @abstractmethod
     def zeros_like(self, y: Vector) -> Vector: ...
 
+    def evaluated(self, *vectors: Vector) -> list[Vector]:
+        """The same. Compiled code would else compute a long vector again wherever it is used."""
+        return list(vectors)
+
     def ramp(self, like: Vector) -> Vector:
         """The vector 1, 2, …, n."""
         raise NotImplementedError

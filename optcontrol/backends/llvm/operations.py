@@ -13,10 +13,10 @@ from llvmlite import ir
 
 from optcontrol.backends.llvm.elementary import elementary
 from optcontrol.backends.llvm.emitter import Array, Emitter
-from optcontrol.backends.llvm.linear.dense import DenseMatrix
 from optcontrol.backends.llvm.linear.matrices import SparseMatrix, constant_product
 from optcontrol.backends.llvm.programs import Subroutines
 from optcontrol.backends.llvm.values import Mask, Number, Scalar
+from optcontrol.backends.llvm.variables import Variable, branched
 from optcontrol.backends.llvm.vectors import (
     UNROLL_LIMIT,
     Elementwise,
@@ -24,7 +24,6 @@ from optcontrol.backends.llvm.vectors import (
     Operand,
     Unrolled,
     Vector,
-    components,
 )
 from optcontrol.backends.operations import (
     BlockSolver,
@@ -34,69 +33,8 @@ from optcontrol.backends.operations import (
     Operations,
     Pattern,
     Tree,
-    leaves,
-    map_tree,
 )
 from optcontrol.graph.program import Program
-
-
-class Variable(Lasting[Tree]):
-    """Memory for nested tuples of values shaped like an example.
-
-    `place(size)` returns the array and the offset in it for each leaf in turn; by default they
-    are new.
-    """
-
-    def __init__(
-        self,
-        emitter: Emitter,
-        example: Tree,
-        place: Callable[[int], tuple[Array, int]] | None = None,
-    ) -> None:
-        self._emitter, self._example, self._own = emitter, example, place is None
-        self._places: list[Any] = []
-        for leaf in leaves(example):
-            size = leaf.size if isinstance(leaf, Vector) else 1
-            if isinstance(leaf, DenseMatrix):
-                self._places.append(leaf.blank())
-            elif place:
-                self._places.append(place(size))
-            else:
-                self._places.append((Array.allocate(emitter, size, size <= UNROLL_LIMIT), 0))
-
-    def load(self) -> Tree:
-        places = iter(self._places)
-
-        def read(example: Operand | DenseMatrix) -> Operand | DenseMatrix:
-            if isinstance(example, DenseMatrix):
-                return next(places)
-            array, start = next(places)
-            if isinstance(example, Looped) and self._own:
-                return Looped.owning(array, example.size)
-            if isinstance(example, Vector):
-                return Vector.read(array, example.size, start)
-            return array[start] != 0 if isinstance(example, Mask | bool) else array[start]
-
-        return map_tree(read, self._example)
-
-    def store(self, tree: Tree) -> Variable[Tree]:
-        """Vectors may be expressions in the old contents: one loop reads and writes them all."""
-        by_size: dict[int, list[tuple[Vector, tuple[Array, int]]]] = {}
-        for leaf, place in zip(leaves(tree), self._places, strict=True):
-            if isinstance(leaf, Vector):
-                by_size.setdefault(leaf.size, []).append((leaf, place))
-            elif isinstance(leaf, DenseMatrix):
-                if leaf is not place:
-                    place.clear().add(leaf)
-            elif isinstance(leaf, Mask | bool):
-                place[0][place[1]] = self._emitter.where(leaf, 1.0, 0.0)
-            else:
-                place[0][place[1]] = leaf
-        for group in by_size.values():
-            for i, values in components([vector for vector, _ in group]):
-                for (_, (array, start)), value in zip(group, values, strict=True):
-                    array[start + i] = value
-        return self
 
 
 class _Tally:
@@ -205,10 +143,15 @@ class LLVMOperations(Operations):
     def when(self, mask: Mask | bool, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
         if isinstance(mask, bool):
             return compute() if mask else otherwise
-        variable = Variable(self.emitter, otherwise).store(otherwise)
-        with self.emitter.branch(mask):
-            variable.store(self.select(self.emitter.lanes == 1 or mask, compute(), otherwise))
-        return variable.load()
+        rows = self.emitter.lanes == 1 or mask
+        return branched(
+            self.emitter, mask, lambda: self.select(rows, compute(), otherwise), otherwise
+        )
+
+    def evaluated(self, *vectors: Vector) -> list[Vector]:
+        if not isinstance(vectors[0], Looped):
+            return list(vectors)
+        return list(Variable(self.emitter, vectors).store(vectors).load())
 
     def cached(self, compute: Callable[[Number], Tree]) -> Callable[[Number], Tree]:
         """The result must live in memory, as matrices and their factors do."""

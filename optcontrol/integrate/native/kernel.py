@@ -11,8 +11,9 @@ from llvmlite import ir
 from optcontrol.backends.llvm import buffers
 from optcontrol.backends.llvm.emitter import INTEGER, POINTER, Array, Counter, Emitter
 from optcontrol.backends.llvm.host import COMPILING, Facts, NativeCode
-from optcontrol.backends.llvm.operations import LLVMOperations, Variable
+from optcontrol.backends.llvm.operations import LLVMOperations
 from optcontrol.backends.llvm.values import Index, Mask
+from optcontrol.backends.llvm.variables import Variable
 from optcontrol.backends.llvm.vectors import UNROLL_LIMIT, Vector
 from optcontrol.graph.nodes import TooLargeError
 from optcontrol.integrate.loop import Loop
