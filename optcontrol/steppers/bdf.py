@@ -77,11 +77,12 @@ class BackwardDifferentiation(StepperWithMemory):
             error = ops.like_state(formula.error_constant(kappa)) * (differences[0] - predicted)
             return formula.step(y, differences)._replace(error=error, memory=after)
 
-        scale = f.scale(y, y + predicted)
+        base, lag, scale = ops.evaluated(base, lag, f.scale(y, y + predicted))
         corrector = Corrector(f, t + dt, base, gamma, scale)
         offset, success, convergence = corrector.solve(lag, memory.convergence)
-        differences = formula.differences(predicted + (offset - lag))
-        error = ops.like_state(formula.error_constant(kappa)) * (offset - lag)
+        change, correction = ops.evaluated(predicted + (offset - lag), offset - lag)
+        differences = formula.differences(change)
+        error = ops.like_state(formula.error_constant(kappa)) * correction
         after = formula.history(differences)._replace(convergence=convergence)
         after, factor = _adapted(ops, after, differences, ops.largest(error / scale), scale)
         return formula.step(y, differences)._replace(

@@ -10,8 +10,9 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from optcontrol.backends.operations import Mask, Scalar, Vector
+from optcontrol.backends.operations import UNIT_BLOCK, Mask, Scalar, Vector
 from optcontrol.linalg.roots import differentiable_root
+from optcontrol.steppers.staleness import JacobianTest
 
 if TYPE_CHECKING:
     from optcontrol.steppers.field import Field
@@ -19,10 +20,8 @@ if TYPE_CHECKING:
 _TARGET = 0.3  # what is left of Newton's error, in tolerances
 _ITERATIONS = 4.0
 _DIVERGING = 0.9  # the rate at which an iteration is given up
-_MISMATCH = 0.25  # between γ and the γ′ of the factors, as |γ − γ′| / |γ + γ′|
-# Corrections cannot show that a Jacobian is far too stiff, since that makes them small. So it is
-# kept only for so many steps, and while they grow by no more than this.
-_OLDEST, _MOST_GROWTH = 50.0, 10.0
+_MISMATCH = 0.33  # between γ and the γ′ of the factors, as |γ − γ′| / |γ + γ′|
+_OLDEST = 50.0  # steps, after which the remembered rate says little about a Jacobian
 _SLOW = 0.3  # the rate at which new factors get a new Jacobian too
 # What is left in an algebraic state counts as error in the next step, however short that is. So no
 # rate below this is believed there until it has been measured again.
@@ -41,8 +40,6 @@ class Convergence(NamedTuple):
     """That of their Jacobian."""
     age: Scalar = 0.0
     """The steps since that was formed."""
-    formed: Scalar = 0.0
-    """The γ of that step."""
 
 
 class _Iterate(NamedTuple):
@@ -82,17 +79,19 @@ class Corrector:
             found.append(self._search(guess, memory))
             return [found[0].offset]
 
-        (offset,) = differentiable_root(ops, find, lambda z: [self._residual(z[0])])
+        (offset,) = differentiable_root(
+            ops, find, lambda z: [self._residual(z[0], self._value(z[0]))]
+        )
         kept = jacobian.serial == memory.serial
-        age, formed = ops.select(kept, (memory.age + 1, memory.formed), (0.0, self.gamma))
-        after = Convergence(found[0].rate, jacobian.factors().h, jacobian.serial, age, formed)
+        age = ops.where(kept, memory.age + 1, 0.0)
+        after = Convergence(found[0].rate, jacobian.factors().h, jacobian.serial, age)
         return offset, found[0].converged, after
 
-    def _residual(self, offset: Vector) -> Vector:
-        f = self.f
-        return f.ops.like_state(self.gamma) * f.rhs(self.t, self.base + offset) - f.times_mass(
-            offset
-        )
+    def _value(self, offset: Vector) -> Vector:
+        return self.f.rhs(self.t, self.base + offset)
+
+    def _residual(self, offset: Vector, value: Vector) -> Vector:
+        return self.f.ops.like_state(self.gamma) * value - self.f.times_mass(offset)
 
     def _mismatch(self) -> Scalar:
         """The rate of contraction that the factors' γ alone would give. NaN if there are none."""
@@ -103,9 +102,8 @@ class Corrector:
         """If the iteration fails with an old Jacobian, try once more with a new one."""
         ops, jacobian, gamma = self.f.ops, self.f.jacobian, self.gamma
         factors, moving, mass = jacobian.factors(), gamma != 0, self.f.dynamics.mass_matrix
-        grown = abs(gamma) > _MOST_GROWTH * abs(memory.formed)
         slow = (self._mismatch() > _MISMATCH) & (memory.rate > _SLOW)
-        stale = (jacobian.serial == memory.serial) & ((memory.age >= _OLDEST) | grown | slow)
+        stale = (jacobian.serial == memory.serial) & ((memory.age >= _OLDEST) | slow)
 
         def attempt(last: _Attempt, active: Mask) -> _Attempt:
             serial = jacobian.serial
@@ -114,7 +112,7 @@ class Corrector:
             same = (jacobian.serial == memory.serial) & (factors.h == memory.factored)
             rate = ops.where(same, ops.clip(self._mismatch(), memory.rate, 1.0), 1.0)
             rate = ops.maximum(rate, _ALGEBRAIC) if mass and mass.singular else rate
-            end = self._iterate(_Iterate(guess, rate, going=active))
+            end = self._iterate(_Iterate(guess, rate, going=active), jacobian.serial != serial)
             again = ops.invert(end.converged) & (jacobian.serial == serial)
             return ops.select(
                 active, _Attempt(end.offset, end.rate, end.converged, again, True), last
@@ -123,21 +121,30 @@ class Corrector:
         start = _Attempt(guess, memory.rate, ops.invert(moving), moving, stale)
         return ops.while_loop(lambda x: x.going, attempt, start)
 
-    def _iterate(self, start: _Iterate) -> _Iterate:
+    def _iterate(self, start: _Iterate, fresh: Mask) -> _Iterate:
         ops, factors = self.f.ops, self.f.jacobian.factors()
         # Halfway between what suits the stiff components and what suits the others.
         share = ops.like_state(2 * factors.h / (factors.h + self.gamma))
 
         def correct(last: _Iterate, active: Mask) -> _Iterate:
-            (change,) = factors.solve([self._residual(last.offset)])
+            value = self._value(last.offset)
+            residual = self._residual(last.offset, value)
+            test = JacobianTest(
+                self.f, self.t, self.base + last.offset, value, self.scale, UNIT_BLOCK
+            )
+            serves = ops.invert(test.fails(active & (last.iterations == 0), fresh, residual))
+            (change,) = factors.solve([residual])
             size = ops.largest(change / self.scale)
             seen = size / (last.size + 1e-300)
             rate = ops.where(
                 last.iterations > 0, ops.maximum(seen, _FORGETTING * last.rate), last.rate
             )
-            converged = size * ops.minimum(rate, 1.0) <= _TARGET
+            converged = serves & (size * ops.minimum(rate, 1.0) <= _TARGET)
             going = (
-                ops.invert(converged) & (seen < _DIVERGING) & (last.iterations + 1 < _ITERATIONS)
+                serves
+                & ops.invert(converged)
+                & (seen < _DIVERGING)
+                & (last.iterations + 1 < _ITERATIONS)
             )
             result = _Iterate(
                 last.offset + share * change, rate, size, last.iterations + 1, converged, going

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 from optcontrol.backends.operations import (
     UNIT_BLOCK,
@@ -38,6 +38,15 @@ def _either(ops: Operations, rows: Mask, last: Scalar) -> Mask:
     return ops.invert(abs(last) < math.inf) | rows
 
 
+class Witness(NamedTuple):
+    """A displacement, and the change that it made in the field where the Jacobian was formed."""
+
+    holds: Lasting[Scalar]
+    """1 while it has made nearly the same change at every step since."""
+    move: Lasting[Vector]
+    change: Lasting[Vector]
+
+
 class KeptJacobian:
     """Each row's J = ∂f/∂y at a point of its own, until the stepper asks for another.
 
@@ -61,6 +70,11 @@ class KeptJacobian:
     @cached_property
     def _point(self) -> Lasting[tuple[Scalar, Vector]]:
         return self.ops.lasting((ZERO, self._context.y0))
+
+    @cached_property
+    def witness(self) -> Witness:
+        lasting, like = self.ops.lasting, self._context.y0
+        return Witness(lasting(ZERO), lasting(like), lasting(like))
 
     @property
     def time(self) -> Scalar:

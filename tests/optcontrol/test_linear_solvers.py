@@ -222,16 +222,20 @@ def test_gradients_pass_a_chosen_solver(method):
 
 
 @pytest.mark.parametrize("backend", ["llvm", "numpy"])
-@pytest.mark.parametrize("method", ["radau5"])
-@pytest.mark.parametrize("rtol", [1e-3, 1e-6])
-def test_a_stiffness_that_fades_does_not_hold_its_component(backend, method, rtol):
-    def fading(t, y):
-        return [1 - 1e12 * np.exp(-20 * t) * (y[0] - 1), y[2], -y[1]]
+@pytest.mark.parametrize("method", ["radau5", "bdf"])
+@pytest.mark.parametrize("others", [1, 20])
+def test_a_stiffness_that_fades_does_not_hold_its_mode(backend, method, others):
+    """Two equal species in fast exchange are pulled apart once that has died down."""
 
-    options = {"method": method, "backend": backend, "rtol": rtol}
-    final = oc.solve(fading, (0, 3), [1, 1, 0], **options).y_final
-    released = (np.log(1e12 / 20) + np.euler_gamma) / 20
-    assert final[0] == pytest.approx(4 - released, abs=30 * rtol)
+    def fading(t, y):
+        flux = 1e12 * np.exp(-20 * t) * (y[0] - y[1])
+        return np.concatenate([[1 - flux, flux - 1], np.cos(t) - 1e6 * (y[2:] - np.sin(t))])
+
+    released = (np.log(2e12 / 20) + np.euler_gamma) / 20
+    for rtol in (1e-3, 1e-6):
+        options = {"method": method, "backend": backend, "rtol": rtol}
+        final = oc.solve(fading, (0, 3), [1, 1] + [0] * others, **options).y_final
+        assert final[0] == pytest.approx(4 - released, abs=30 * rtol)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from optcontrol.backends.llvm.vectors import (
     Operand,
     Unrolled,
     Vector,
+    components,
 )
 from optcontrol.backends.operations import (
     BlockSolver,

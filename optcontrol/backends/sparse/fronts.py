@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # Nanoseconds for one factorisation and the dozen solves that it serves: for each front, each
 # product, each number of the factors and each number of an update.
-_PER_FRONT, _PER_PRODUCT, _PER_FACTOR, _PER_UPDATE = 600.0, 0.06, 2.0, 0.7
+_PER_FRONT, _PER_PRODUCT, _PER_FACTOR, _PER_UPDATE = 300.0, 0.06, 2.5, 0.7
 
 Integer = TypeVar("Integer")
 

@@ -34,6 +34,10 @@ class Integers:
         entry = builder.load(self.after(index).pointer, typ=_INT)
         return Index(self._emitter, builder.sext(entry, INTEGER))
 
+    def __setitem__(self, index: Integer, value: Index) -> None:
+        builder = self._emitter.builder
+        builder.store(builder.trunc(value.ir, _INT), self.after(index).pointer)
+
 
 class Columns:
     """Operations on a few columns at once, in the function that the emitter is now writing."""

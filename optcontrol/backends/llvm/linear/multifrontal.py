@@ -1,7 +1,7 @@
 """The multifrontal LU factorisation and its solves, for one trajectory.
 
 The two functions read the plan from tables, so their length is the same for any matrix. Rows are
-exchanged only among the pivots of a large front.
+exchanged only among the pivots of one front.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from optcontrol.backends.llvm.linear.blocks import PADDING, Columns, Integers, f
 from optcontrol.backends.llvm.values import Index, Integer
 from optcontrol.backends.sparse.fronts import Front, Fronts
 
-_FEW = 8  # pivots, which do not repay the calls of LAPACK
+_PIVOT_THRESHOLD = 10.0  # a small front exchanges rows only for a pivot this much larger
+_FEW = 32  # pivots, which do not repay the calls of LAPACK
 _WIDTHS = 4, 2, 1  # columns that a solve takes at once
 
 
@@ -35,6 +36,12 @@ class _Panels(NamedTuple):
     def row(self, i: Integer) -> Array:
         """Of U₁₂."""
         return self.upper.after(self.r * i)
+
+    def exchange_rows(self, i: Index, other: Index) -> None:
+        """Of U₁₂."""
+        first, second = self.row(i), self.row(other)
+        for j in self.upper.emitter.loop(0, self.r):
+            first[j], second[j] = second[j], first[j]
 
 
 class Multifrontal:
@@ -86,7 +93,7 @@ class _Writer:
         return _Panels(lower, lower.after(k * (k + r)), k, r)
 
     def _exchanged(self, front: Front[Index]) -> Iterator[tuple[Index, Index]]:
-        """The pairs of a large front's rows that LAPACK has exchanged, in order."""
+        """The pairs of rows that were exchanged, in order. The table counts from 1."""
         for p in self._emitter.loop(0, front.pivots):
             other = self._exchanges[front.first + p] - 1
             with self._emitter.branch(p < other):
@@ -104,7 +111,7 @@ class _Writer:
                 self._add_update(child, a, update)
                 next_child.set(child.sibling)
             with emitter.branch(a.k < _FEW + 1):
-                self._eliminate(a)
+                self._eliminate(front, a)
             with emitter.branch(_FEW - a.k < 0):
                 self._eliminate_by_lapack(front, a)
             with emitter.branch(0 - a.r < 0):
@@ -129,10 +136,26 @@ class _Writer:
             for i in loop(child.shared, r):
                 target[places[i] - a.k] += source[i]
 
-    def _eliminate(self, a: _Panels) -> None:
+    def _pivot(self, a: _Panels, p: Index) -> Index:
+        """Bring a good pivot to row p, and return the row that it came from."""
+        emitter, column = self._emitter, a.column(p)
+        best, size = Counter(emitter, p), Array.allocate(emitter, 1)
+        size[0] = _PIVOT_THRESHOLD * abs(column[p])
+        for i in emitter.loop(p + 1, a.k):
+            with emitter.branch(abs(column[i]) > size[0]):
+                size[0] = abs(column[i])
+                best.set(i)
+        with emitter.branch(p < (other := best.get())):
+            for j in emitter.loop(0, a.k):
+                a.column(j)[p], a.column(j)[other] = a.column(j)[other], a.column(j)[p]
+            a.exchange_rows(p, other)
+        return other
+
+    def _eliminate(self, front: Front[Index], a: _Panels) -> None:
         """The diagonal keeps the reciprocals of the pivots."""
         loop, subtract = self._emitter.loop, self._columns.subtract
         for p in loop(0, a.k):
+            self._exchanges[front.first + p] = self._pivot(a, p) + 1
             column, below = a.column(p), a.k + a.r - p - 1
             column[p] = reciprocal = 1 / column[p]
             for i in loop(p + 1, a.k + a.r):
@@ -147,8 +170,7 @@ class _Writer:
         fortran(emitter, "lapack.dgetrf", a.k, a.k, *square, exchanges, 0)
         with emitter.branch(0 - a.r < 0):
             for p, other in self._exchanged(front):
-                for j in emitter.loop(0, a.r):
-                    a.row(p)[j], a.row(other)[j] = a.row(other)[j], a.row(p)[j]
+                a.exchange_rows(p, other)
             below = a.column(0, a.k).pointer, a.k + a.r
             fortran(emitter, "blas.dtrsm", *"RUNN", a.r, a.k, 1.0, *square, *below)
             fortran(emitter, "blas.dtrsm", *"RLTU", a.r, a.k, 1.0, *square, a.upper.pointer, a.r)
@@ -173,9 +195,8 @@ class _Writer:
     def _forward(self, front: Front[Index], x: Array) -> None:
         emitter, columns, change = self._emitter, self._columns, self._scratch
         a, own, rows = self._panels(front), x.after(front.first), self._rows.after(front.rows)
-        with emitter.branch(_FEW - a.k < 0):
-            for p, other in self._exchanged(front):
-                own[p], own[other] = own[other], own[p]
+        for p, other in self._exchanged(front):
+            own[p], own[other] = own[other], own[p]
         columns.clear(change, a.r)
         for p, width in self._groups(a.k):
             group, end = range(width), p + width
