@@ -32,6 +32,7 @@ PLAIN = (
     "fitting",
     "nonsmooth",
     "daes",
+    "stiff",
     "scipy_suite",
     "optimal_control",
     "hjb",

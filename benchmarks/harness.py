@@ -103,10 +103,14 @@ def _time_limit(seconds: int) -> Iterator[None]:
 
 
 def matched(
-    name: str, run: Callable[[float], object], error: Callable[[object], float], target: float
+    name: str,
+    run: Callable[[float], object],
+    error: Callable[[object], float],
+    target: float,
+    loosest: float = 1.0,
 ) -> Matched | None:
     """Time `run(tolerance)` at the loosest half-decade tolerance whose error meets the target."""
-    for tolerance in TOLERANCES:
+    for tolerance in (x for x in TOLERANCES if x <= loosest):
         try:
             with _time_limit(30):  # at a loose tolerance, an orbit can fall into a collision
                 reached = error(run(tolerance))

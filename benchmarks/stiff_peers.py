@@ -31,23 +31,30 @@ class Native:
     def __init__(self, problem):
         y = ca.MX.sym("y", len(problem.y0))
         pattern = ca.jacobian_sparsity(problem.on_casadi(ca, y), y)
-        self.order = reverse_cuthill_mckee(ca.DM(pattern, 1).sparse().tocsr())
+        self.order = reverse_cuthill_mckee(_as_scipy(pattern).tocsr())
         self.ranks = np.argsort(self.order)
         self.y0, self.end = problem.y0[self.order], problem.end
         rate = problem.on_casadi(ca, y[self.ranks.tolist()])[self.order.tolist()]
-        slopes = ca.Function("slopes", [y], [ca.jacobian(rate, y)]).expand()
-        self.pattern = ca.DM(slopes.sparsity_out(0), 1).sparse()
+        slopes = ca.jacobian(rate, y)
+        slopes = ca.project(slopes, slopes.sparsity() + ca.Sparsity.diag(len(self.y0)))
+        self.pattern = _as_scipy(slopes.sparsity())
         with _compiling() as jit:
             self.function = ca.Function("f", [y], [rate], jit)
-            self.slopes = ca.Function("J", [y], [ca.jacobian(rate, y)], jit)
-        self._rate, self._entries = _in_place(self.function), _in_place(self.slopes)
+            self.slopes = ca.Function("J", [y], [slopes], jit)
+        self.values, self.entries = _in_place(self.function), _in_place(self.slopes)
 
     def rate(self, t, y):
-        return self._rate(y).copy()
+        return self.values(y).copy()
 
     def jacobian(self, t, y):
         pattern = self.pattern
-        return sparse.csc_matrix((self._entries(y).copy(), pattern.indices, pattern.indptr))
+        return sparse.csc_matrix((self.entries(y).copy(), pattern.indices, pattern.indptr))
+
+
+def _as_scipy(pattern):
+    return sparse.csc_matrix(
+        (np.ones(pattern.nnz()), pattern.row(), pattern.colind()), pattern.shape
+    )
 
 
 def _in_place(function):
@@ -69,10 +76,10 @@ def sundae(native, solver):
     rows, columns = native.pattern.tocoo().coords
 
     def rate(t, y, out):
-        out[:] = native._rate(y)
+        out[:] = native.values(y)
 
     def jacobian(t, y, _, out):
-        out[(slice(None),) if solver == "sparse" else (rows, columns)] = native._entries(y)
+        out[(slice(None),) if solver == "sparse" else (rows, columns)] = native.entries(y)
 
     width = int(abs(rows - columns).max())
     options = {

@@ -126,7 +126,9 @@ class _CalledStore:
     def __init__(self, ops: PythonSource, stored: Local) -> None:
         self._ops, self._stored = ops, stored
 
-    def form(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> None:
+    def form(
+        self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float, scale: Vector | None = None
+    ) -> None:
         self._ops.line("{}.form({}, {}, (), {})", self._stored, t, y, rtol)
 
     def solver(self, block: Block) -> ShiftedSolver:

@@ -118,7 +118,7 @@ class Field:
         """The one that is kept from step to step."""
         if not self.context.implicit:
             raise ValueError("A method that uses f.jacobian must declare Traits(implicit=True).")
-        return KeptJacobian(self.dynamics, self.context, self.confine)
+        return KeptJacobian(self.dynamics, self.context, self.confine, self.scale)
 
     def linearize(self, t: Scalar, y: Vector) -> Linearization:
         return Linearization(self, t, y)

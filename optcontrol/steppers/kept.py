@@ -27,6 +27,7 @@ class Shared(Protocol):
     """What a kept Jacobian needs of a field's `Context`."""
 
     rtol: Scalar
+    adaptive: bool
     y0: Vector
     terms: SignalTerms
     jacobians: Tally
@@ -55,11 +56,16 @@ class KeptJacobian:
     """
 
     def __init__(
-        self, dynamics: Dynamics, context: Shared, confine: Callable[[Scalar], Scalar]
+        self,
+        dynamics: Dynamics,
+        context: Shared,
+        confine: Callable[[Scalar], Scalar],
+        scale: Callable[[Vector, Vector], Vector],
     ) -> None:
         self.ops: Operations = dynamics.ops
         self._dynamics, self._context, self._confine = dynamics, context, confine
         self._held, self._time, self._serial, self._due = (self.ops.lasting(ZERO) for _ in range(4))
+        self._scale, self._is_rough = scale, context.adaptive and not dynamics.has_cheap_jacobian
         self.is_frozen = False
         self._factors: dict[Block, KeptFactors] = {}
 
@@ -68,8 +74,10 @@ class KeptJacobian:
         return self._dynamics.stored_jacobian(self._context.y0)
 
     @cached_property
-    def _point(self) -> Lasting[tuple[Scalar, Vector]]:
-        return self.ops.lasting((ZERO, self._context.y0))
+    def _point(self) -> Lasting[tuple[Scalar, Vector, tuple[Vector, ...]]]:
+        """The time and the state of each row's Jacobian, and the tolerances there if they count."""
+        like = self._context.y0
+        return self.ops.lasting((ZERO, like, (like,) * self._is_rough))
 
     @cached_property
     def witness(self) -> Witness:
@@ -109,9 +117,11 @@ class KeptJacobian:
         rows = _either(ops, not self.is_frozen and (self._due.load() > 0) | rows, self.time)
 
         def form() -> tuple[()]:
-            point.store(ops.select(rows, (self._confine(t), y), point.load()))
             with ops.unrecorded():
-                stored.form(*point.load(), context.terms, cast(float, context.rtol))
+                scales = (self._scale(y, y),) if self._is_rough else ()
+                point.store(ops.select(rows, (self._confine(t), y, scales), point.load()))
+                time, state, own = point.load()
+                stored.form(time, state, context.terms, cast(float, context.rtol), *own)
             formed = ops.where(rows, 1.0, 0.0)
             self._time.store(ops.where(rows, t, self._time.load()))
             self._held.store(1.0)

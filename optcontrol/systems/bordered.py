@@ -80,8 +80,11 @@ class _StoredJacobian(Generic[Border]):
         self.leading = dynamics.leading.stored_jacobian(dynamics.leading_states(y))
         self.border = dynamics.ops.lasting(dynamics.empty_border(y))
 
-    def form(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> None:
-        self.leading.form(t, self.dynamics.leading_states(y), terms, rtol)
+    def form(
+        self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float, scale: Vector | None = None
+    ) -> None:
+        own = None if scale is None else self.dynamics.leading_states(scale)
+        self.leading.form(t, self.dynamics.leading_states(y), terms, rtol, own)
         self.border.store(self.dynamics.border(t, y, terms))
 
     def solver(self, block: Block) -> ShiftedSolver:

@@ -36,8 +36,13 @@ _FEW_STATES = 8
 class StoredJacobian(Protocol):
     """Room for ∂f/∂y in every row."""
 
-    def form(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> None:
-        """Replace what it holds. The solvers must then be set up again."""
+    def form(
+        self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float, scale: Vector | None = None
+    ) -> None:
+        """Replace what it holds. The solvers must then be set up again.
+
+        With the tolerance of each state as the `scale`, they may err by a twentieth of a solution.
+        """
 
     def solver(self, block: Block) -> ShiftedSolver:
         """New room for factors."""
@@ -257,7 +262,9 @@ class _HeldJacobian:
     def __init__(self, dynamics: Dynamics) -> None:
         self._dynamics, self.mass = dynamics, dynamics.mass
 
-    def form(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> None:
+    def form(
+        self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float, scale: Vector | None = None
+    ) -> None:
         self.jacobian = self._dynamics.jacobian(t, y, terms, rtol)
 
     def solver(self, block: Block) -> ShiftedSolver:
@@ -282,9 +289,11 @@ class _CompiledJacobian:
     dynamics: GraphDynamics
     matrix: StoredMatrix
 
-    def form(self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float) -> None:
+    def form(
+        self, t: Scalar, y: Vector, terms: SignalTerms, rtol: float, scale: Vector | None = None
+    ) -> None:
         program, _ = self.dynamics.equations.jacobian
-        self.matrix.form(*self.dynamics.call(program, t, y, terms)[1:])
+        self.matrix.form(*self.dynamics.call(program, t, y, terms)[1:], scale)
 
     def solver(self, block: Block) -> ShiftedSolver:
         return self.matrix.solver(block, self.dynamics.mass)

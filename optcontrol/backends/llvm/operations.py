@@ -15,7 +15,7 @@ from optcontrol.backends.llvm.elementary import elementary
 from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.linear.matrices import SparseMatrix, constant_product
 from optcontrol.backends.llvm.programs import Subroutines
-from optcontrol.backends.llvm.values import Mask, Number, Scalar
+from optcontrol.backends.llvm.values import Mask, Number, Scalar, larger_magnitude
 from optcontrol.backends.llvm.variables import Variable, branched
 from optcontrol.backends.llvm.vectors import (
     UNROLL_LIMIT,
@@ -85,15 +85,7 @@ class LLVMOperations(Operations):
         return Vector.of(self.emitter, size, lambda i: y.component(i, {}))
 
     def largest(self, y: Vector) -> Scalar:
-        """Magnitudes order as their bit patterns do, with NaN above infinity."""
-        emitter = self.emitter
-
-        def larger(a: Scalar, b: Scalar) -> Scalar:
-            patterns = [emitter.builder.bitcast(x.ir, emitter.bits) for x in (a, b)]
-            pattern = emitter.intrinsic("smax", *patterns)
-            return Scalar(emitter, emitter.builder.bitcast(pattern, emitter.real))
-
-        return abs(y).reduce(larger)
+        return abs(y).reduce(larger_magnitude)
 
     def least(self, y: Vector) -> Scalar:
         emitter = self.emitter

@@ -148,6 +148,14 @@ class Scalar(Traced):
         return self.emitter.libm("pow", base, self)
 
 
+def larger_magnitude(a: Scalar, b: Scalar) -> Scalar:
+    """Magnitudes order as their bit patterns do, with NaN above infinity."""
+    emitter = a.emitter
+    patterns = [emitter.builder.bitcast(x.ir, emitter.bits) for x in (a, b)]
+    pattern = emitter.intrinsic("smax", *patterns)
+    return Scalar(emitter, emitter.builder.bitcast(pattern, emitter.real))
+
+
 def _logic(instruction: str, neutral: bool) -> Callable[[Mask, Mask | bool], Mask]:
     def method(self: Mask, other: Mask | bool) -> Mask:
         if other is neutral:

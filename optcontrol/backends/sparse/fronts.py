@@ -19,7 +19,8 @@ from optcontrol.backends.sparse.superlu import minimum_degree
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
 
-# Nanoseconds for one factorisation and the dozen solves that it serves: for each front, each
+_SOLVES = 12  # that one factorisation serves
+# Nanoseconds for a factorisation and its solves: for each front, each
 # product, each number of the factors and each number of an update.
 _PER_FRONT, _PER_PRODUCT, _PER_FACTOR, _PER_UPDATE = 300.0, 0.06, 2.5, 0.7
 
@@ -58,6 +59,12 @@ class Fronts:
     """Where each entry of the matrix lies among the factors."""
     factor_size: int
     update_size: int
+
+    @property
+    def cost_per_solve(self) -> float:
+        """In nanoseconds, with its share of the factorisation."""
+        front = Front(*self.table.T.astype(float))
+        return float(np.sum(_cost(front.pivots, front.others))) / _SOLVES
 
     @classmethod
     def of(cls, size: int, pattern: Pattern, pivots: np.ndarray, most: float) -> Fronts | None:
@@ -98,7 +105,7 @@ class _Node:
     others: set[int] = field(default_factory=set)
 
 
-def _cost(k: int, r: int) -> float:
+def _cost(k: float, r: float) -> float:
     products = k * (k * k / 3 + k * r + r * r)
     return (
         _PER_FRONT + _PER_PRODUCT * products + _PER_FACTOR * k * (k + 2 * r) + _PER_UPDATE * r * r

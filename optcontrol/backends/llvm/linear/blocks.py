@@ -16,6 +16,11 @@ PADDING = 8
 _INT, _CHAR = ir.IntType(32), ir.IntType(8)
 
 
+def scratch(emitter: Emitter, count: int) -> ir.Value:
+    """Memory for numbers that the lanes use in turn, and so need only once."""
+    return emitter.allocate(emitter.real, -(-count // emitter.lanes), on_stack=False)
+
+
 class Integers:
     """32-bit integers in memory."""
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.linear.dense import UNROLL_LIMIT, DenseMatrix
 from optcontrol.backends.llvm.linear.solvers import solver_for
 from optcontrol.backends.llvm.values import Integer, Number
-from optcontrol.backends.llvm.vectors import Vector
+from optcontrol.backends.llvm.vectors import Vector, components
 from optcontrol.backends.operations import Block, BlockSolver, Mass, Pattern, ShiftedSolver
 from optcontrol.backends.sparse.systems import ShiftedPattern
 
@@ -33,12 +34,21 @@ class SparseMatrix:
         self._compute, self._kind, self._lasting = compute, kind, lasting
         self._entries = Array.allocate(emitter, len(pattern[0]) or 1, size <= UNROLL_LIMIT, lasting)
 
-    def form(self, y: Any, inputs: Sequence[Any]) -> None:
+    @cached_property
+    def _tolerances(self) -> Array:
+        return Array.allocate(self._emitter, self._size, on_stack=False)
+
+    def form(self, y: Any, inputs: Sequence[Any], scale: Any = None) -> None:
         self._compute(y, inputs, self._entries)
+        if scale is not None and self._size > UNROLL_LIMIT:
+            for i, (value,) in components([scale]):
+                self._tolerances[i] = value
 
     def solver(self, block: Block, mass: Mass | None = None) -> ShiftedSolver:
         system = ShiftedPattern.of(self._size, self._pattern, block, mass)
-        return solver_for(system, self._entries, self._kind, self._lasting)
+        rough = self._lasting and self._size > UNROLL_LIMIT and not mass
+        tolerances = self._tolerances if rough else None
+        return solver_for(system, self._entries, self._kind, self._lasting, tolerances)
 
     def shifted(self, h: Number, block: Block, mass: Mass | None = None) -> BlockSolver:
         solver = self.solver(block, mass)

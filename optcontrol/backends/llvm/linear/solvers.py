@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,11 +10,11 @@ import numpy as np
 from llvmlite import ir
 
 from optcontrol.backends.llvm.emitter import Array
-from optcontrol.backends.llvm.linear import callbacks
 from optcontrol.backends.llvm.linear.banded import BandFactors
-from optcontrol.backends.llvm.linear.blocks import PADDING, Integers
+from optcontrol.backends.llvm.linear.blocks import PADDING, scratch
 from optcontrol.backends.llvm.linear.dense import UNROLL_LIMIT
-from optcontrol.backends.llvm.linear.multifrontal import Multifrontal
+from optcontrol.backends.llvm.linear.direct import CalledBack, LaneSolver, SparseLU
+from optcontrol.backends.llvm.linear.iterative import IterativeFirst
 from optcontrol.backends.llvm.values import Integer, Number, Scalar
 from optcontrol.backends.llvm.vectors import Vector, components
 from optcontrol.backends.operations import ShiftedSolver
@@ -24,17 +25,24 @@ from optcontrol.graph.nodes import TooLargeError
 
 _FEW_STATES, _FEW_DIAGONALS = 32, 10  # up to either, the band in SIMD lanes is the quickest
 _MOST_STORED = 2**27  # numbers in the factors of one matrix
-_BACKWARD_ERROR = 1e-9
-_GOLDEN = (5**0.5 - 1) / 2
 
 
-def solver_for(system: ShiftedPattern, entries: Array, kind: str, lasting: bool) -> ShiftedSolver:
-    """`kind` is the name of a `LinearSolver`, "auto", or "python" for any that is called back."""
-    size, pattern = system.size, system.pattern
+def solver_for(
+    system: ShiftedPattern,
+    entries: Array,
+    kind: str,
+    lasting: bool,
+    tolerances: Array | None = None,
+) -> ShiftedSolver:
+    """`kind` is the name of a `LinearSolver`, "auto", or "python" for any that is called back.
+
+    With the states' `tolerances`, its solves need only be good enough for Newton's iteration.
+    """
+    emitter, size, pattern = entries.emitter, system.size, system.pattern
     if kind == "python":
-        return _CalledBack(system, entries)
+        return _ByLane(system, entries, CalledBack(system))
     if kind == "dense" and system.states > _FEW_STATES:
-        return _Sparse(system, entries, Fronts.dense(size, pattern))
+        return _ByLane(system, entries, SparseLU(emitter, system, Fronts.dense(size, pattern)))
     if kind != "sparse":
         lower, upper, ranks = band_of(system.states, system.state_pattern)
         if kind != "auto" or system.states <= _FEW_STATES or lower + upper <= _FEW_DIAGONALS:
@@ -43,7 +51,11 @@ def solver_for(system: ShiftedPattern, entries: Array, kind: str, lasting: bool)
     fronts = Fronts.of(size, pattern, pivot_columns(size, pattern, preferred), _MOST_STORED)
     if fronts is None and kind == "sparse":
         raise TooLargeError("Its sparse factors would need over 1 GiB. Use linear_solver='krylov'.")
-    return _Sparse(system, entries, fronts) if fronts else _CalledBack(system, entries)
+    solver: LaneSolver = SparseLU(emitter, system, fronts) if fronts else CalledBack(system)
+    if kind == "auto" and tolerances:
+        cost = fronts.cost_per_solve if fronts else math.inf
+        solver = IterativeFirst.if_cheaper(system, solver, tolerances, cost)
+    return _ByLane(system, entries, solver)
 
 
 class _Solver:
@@ -133,18 +145,14 @@ class _Banded(_Solver):
         return self._solved(vectors, x, ranks, lambda: self._run("solve", BandFactors.solve, x))
 
 
-class _CalledBack(_Solver):
-    """Takes the lanes one at a time, and hands each one's matrix to Python."""
+class _ByLane(_Solver):
+    """Takes the lanes one at a time."""
 
-    _by_superlu = False
-
-    def __init__(self, system: ShiftedPattern, entries: Array, length: int = 1) -> None:
-        """Each lane has `length` numbers of storage."""
+    def __init__(self, system: ShiftedPattern, entries: Array, solver: LaneSolver) -> None:
         super().__init__(system, entries)
-        emitter, self._count = self._emitter, len(system.pattern[0])
-        self._values = Array.allocate(emitter, self._count, on_stack=False)
-        self._length, self._storage = length, Array.allocate(emitter, length, on_stack=False)
-        self._ranks = np.arange(system.size), np.arange(system.size)
+        self._solver, self._count = solver, len(system.pattern[0])
+        self._values = Array.allocate(self._emitter, self._count, on_stack=False)
+        self._storage = Array.allocate(self._emitter, solver.length, on_stack=False)
 
     def _lanes(
         self, array: Array, count: int, rows: Any = True
@@ -154,17 +162,15 @@ class _CalledBack(_Solver):
         if emitter.lanes == 1:
             yield self._storage, array, 0
             return
-        own = emitter.allocate(emitter.real, count // emitter.lanes + PADDING + 1, on_stack=False)
+        own = scratch(emitter, count + PADDING)
         for lane in emitter.loop(0, emitter.lanes):
             with emitter.branch(emitter.lane(emitter.mask(rows).ir, lane)):
                 one = emitter.with_lanes(1)
-                spread, packed = (
-                    Array(one, emitter.offset(array.pointer, lane), emitter.lanes),
-                    Array(one, own),
-                )
+                packed, storage = Array(one, own), Array(one, self._storage.pointer)
+                spread = Array(one, emitter.offset(array.pointer, lane), emitter.lanes)
                 for i in one.loop(0, count):
                     packed[i] = spread[i]
-                yield Array(one, self._storage.pointer).after(lane * self._length), packed, lane
+                yield storage.after(lane * self._solver.length), packed, lane
                 for i in one.loop(0, count):
                     spread[i] = packed[i]
 
@@ -173,100 +179,15 @@ class _CalledBack(_Solver):
         self._values.clear(self._count)
         self._assemble(self._values, np.arange(self._count), h)
         for storage, values, lane in self._lanes(self._values, self._count, rows):
-            self._factor(
-                storage, values, Scalar(values.emitter, emitter.lane(emitter.scalar(h).ir, lane))
-            )
+            own = Scalar(values.emitter, emitter.lane(emitter.scalar(h).ir, lane))
+            self._solver.factor(storage, values, own, lane)
 
     def solve(self, vectors: Sequence[Any]) -> list[Any]:
         size = self._system.size
         x = Array.allocate(self._emitter, size + PADDING, on_stack=False)
 
         def solve() -> None:
-            for storage, own, _ in self._lanes(x, size):
-                self._solve(storage, own)
+            for storage, own, lane in self._lanes(x, size):
+                self._solver.solve(storage, own, lane)
 
-        return self._solved(vectors, x, self._ranks, solve)
-
-    def _factor(self, storage: Array, values: Array, h: Scalar) -> None:
-        one, system = storage.emitter, self._system
-        tables = system.column_starts(), system.pattern[0]
-        arguments = [storage.pointer, one.integer(int(self._by_superlu)), one.integer(system.size)]
-        arguments += [*(Integers.constant(one, x).pointer for x in tables), values.pointer]
-        arguments += [one.scalar(h * part).ir for part in (system.weight.real, system.weight.imag)]
-        one.call_external(callbacks.PREFIX + "setup", arguments, ir.VoidType())
-
-    def _solve(self, storage: Array, x: Array) -> None:
-        one = storage.emitter
-        arguments = [storage.pointer, one.integer(self._system.size), x.pointer]
-        one.call_external(callbacks.PREFIX + "solve", arguments, ir.VoidType())
-
-
-class _Sparse(_CalledBack):
-    """The order of the pivots is planned from the pattern alone, so the numbers may not suit it.
-
-    Each factorisation is therefore tried on one system. If its backward error is large, SuperLU
-    takes over until the next.
-    """
-
-    _by_superlu = True
-
-    def __init__(self, system: ShiftedPattern, entries: Array, fronts: Fronts) -> None:
-        emitter = entries.emitter
-        self._fronts, self._lu = fronts, Multifrontal(emitter, fronts)
-        super().__init__(system, entries, self._lu.length + 1)
-        self._ranks = fronts.row_ranks, fronts.column_ranks
-        # The lanes take turns with these, so one lane's worth serves them all.
-        self._scratch, self._trial, self._bounds = (
-            emitter.allocate(emitter.real, -(-count // emitter.lanes), on_stack=False)
-            for count in (self._lu.scratch_length, system.size + PADDING, 2 * system.size)
-        )
-
-    def _factor(self, storage: Array, values: Array, h: Scalar) -> None:
-        one, place = storage.emitter, storage.emitter.lookup(self._fronts.positions)
-        storage.clear(self._fronts.factor_size)
-        for k in one.loop(0, self._count):
-            storage[place(k)] = values[k]
-        self._lu.factor(storage, Array(one, self._scratch))
-        storage[self._lu.length] = faults = self._inaccurate_rows(storage, values)
-        with one.branch(faults != 0):
-            super()._factor(storage, values, h)
-
-    def _inaccurate_rows(self, storage: Array, values: Array) -> Scalar:
-        """Solve Ax = Au for an uneven u, and count the rows with |A(x − u)| > ε |A| |u|."""
-        one, size = storage.emitter, self._system.size
-        x, bounds = Array(one, self._trial), Array(one, self._bounds)
-        residuals, faults = bounds.after(size), Array.allocate(one, 1)
-        row, column = (
-            one.lookup(r[x]) for r, x in zip(self._ranks, self._system.pattern, strict=True)
-        )
-
-        def uneven(j: Integer) -> Scalar:
-            turns = one.scalar(j) * _GOLDEN
-            return 1 + turns - Scalar(one, one.intrinsic("floor", turns.ir))
-
-        x.clear(size + PADDING)
-        bounds.clear(2 * size)
-        for k in one.loop(0, self._count):
-            term = values[k] * uneven(column(k))
-            x[row(k)] += term
-            bounds[row(k)] += abs(term)
-        self._lu.solve(storage, Array(one, self._scratch), x)
-        for k in one.loop(0, self._count):
-            residuals[row(k)] += values[k] * (x[column(k)] - uneven(column(k)))
-        faults[0] = 0.0
-        for i in one.loop(0, size):
-            faults[0] += one.where(abs(residuals[i]) <= _BACKWARD_ERROR * bounds[i], 0.0, 1.0)
-        return faults[0]
-
-    def _solve(self, storage: Array, x: Array) -> None:
-        one, size = storage.emitter, self._system.size
-        faults, natural = storage[self._lu.length], Array(one, self._trial)
-        with one.branch(faults == 0):
-            self._lu.solve(storage, Array(one, self._scratch), x)
-        with one.branch(faults != 0):
-            row, column = map(one.lookup, self._ranks)
-            for i in one.loop(0, size):
-                natural[i] = x[row(i)]
-            super()._solve(storage, natural)
-            for i in one.loop(0, size):
-                x[column(i)] = natural[i]
+        return self._solved(vectors, x, self._solver.ranks, solve)
