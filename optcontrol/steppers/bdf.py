@@ -77,11 +77,12 @@ class BackwardDifferentiation(StepperWithMemory):
             error = ops.like_state(formula.error_constant(kappa)) * (differences[0] - predicted)
             return formula.step(y, differences)._replace(error=error, memory=after)
 
-        base, lag, scale = ops.evaluated(base, lag, f.scale(y, y + predicted))
+        scale = f.scale(y, y + predicted)
+        base, lag, predicted, scale = ops.evaluated(base, lag, predicted, scale)
         corrector = Corrector(f, t + dt, base, gamma, scale)
         offset, success, convergence = corrector.solve(lag, memory.convergence)
-        change, correction = ops.evaluated(predicted + (offset - lag), offset - lag)
-        differences = formula.differences(change)
+        (correction,) = ops.evaluated(offset - lag)
+        differences = formula.differences(predicted + correction)
         error = ops.like_state(formula.error_constant(kappa)) * correction
         after = formula.history(differences)._replace(convergence=convergence)
         after, factor = _adapted(ops, after, differences, ops.largest(error / scale), scale)

@@ -22,7 +22,7 @@ _ITERATIONS = 4.0
 _DIVERGING = 0.9  # the rate at which an iteration is given up
 _MISMATCH = 0.33  # between γ and the γ′ of the factors, as |γ − γ′| / |γ + γ′|
 _OLDEST = 50.0  # steps, after which the remembered rate says little about a Jacobian
-_SLOW = 0.3  # the rate at which new factors get a new Jacobian too
+_SLOW = 0.4  # the rate at which new factors get a new Jacobian too
 # What is left in an algebraic state counts as error in the next step, however short that is. So no
 # rate below this is believed there until it has been measured again.
 _ALGEBRAIC = 0.3

@@ -10,7 +10,7 @@ look converged. So the iteration is tried on a problem whose answer is known, a 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from optcontrol.backends.operations import Block, Lasting, Mask, Scalar, Vector
 from optcontrol.steppers.newton import ImplicitField
@@ -56,7 +56,8 @@ class JacobianTest:
             start = _Trial((0.5 + self._uneven(1)) * along + 0.5 * self._uneven(2), going=doubted)
             return ops.while_loop(lambda x: x.going, self._iterate, start).failed
 
-        return ops.when(doubted, tried, False)
+        nowhere = cast(Mask, False)
+        return ops.when(doubted, tried, nowhere)
 
     @property
     def _h(self) -> Scalar:

@@ -21,8 +21,8 @@ def test_robertson_reaches_its_published_end_with_few_factors():
     assert solution.y_final == pytest.approx(published, rel=2e-6, abs=0)
     assert solution.y.sum(-1) == pytest.approx(1, abs=1e-12)
     stats = solution.stats
-    assert stats.evaluations < 2 * stats.steps
-    assert 3 * stats.jacobians < 2 * stats.factorizations < stats.steps / 3
+    assert stats.evaluations < 3 * stats.steps  # one in each step tests the Jacobian
+    assert stats.jacobians < stats.factorizations < stats.steps / 20
 
 
 @pytest.mark.parametrize("rtol", [1e-4, 1e-6, 1e-9])
@@ -65,9 +65,9 @@ def test_a_row_does_not_feel_its_neighbours():
     options = {"method": "bdf", "rtol": 1e-5}
     batch = oc.solve(PROTHERO, (0, 5), [1, 1], params={k: rates}, **options)
     for row, rate in enumerate(rates):
-        alone = oc.solve(PROTHERO, (0, 5), [1, 1], params={k: rate}, **options)
-        assert batch.y_final[row] == pytest.approx(alone.y_final, abs=1e-10)
-        assert batch.stats.factorizations[row] == alone.stats.factorizations
+        alone = oc.solve(PROTHERO, (0, 5), [1, 1], params={k: np.full(11, rate)}, **options)
+        assert list(batch.y_final[row]) == list(alone.y_final[row])
+        assert batch.stats.factorizations[row] == alone.stats.factorizations[row]
 
 
 def test_it_starts_afresh_after_switches_and_resets():

@@ -98,7 +98,11 @@ class _Solver:
         def vector(rank: Callable[[Integer], Integer]) -> Vector:
             return Vector.of(emitter, self._system.states, lambda i: x[rank(i)])
 
-        return [vector(rank) for rank in columns]
+        found = [vector(rank) for rank in columns]
+        in_order = (np.diff(ranks[1]) == 1).all()  # else reading them again and again is slow
+        return (
+            found if in_order or self._system.states <= _FEW_STATES else [y.copy() for y in found]
+        )
 
 
 class _Banded(_Solver):
