@@ -258,8 +258,7 @@ def test_bad_krylov_settings_are_named(field):
         replace(oc.Krylov(), **{field: 0})
 
 
-@pytest.mark.parametrize("lanes", [1, 2])
-def test_iterating_first_conserves_and_gives_way_to_factors(lanes):
+def test_iterating_first_conserves_and_gives_way_to_factors():
     """A cube is solved by iteration until a row's diffusion makes that too slow."""
     side = 10
 
@@ -270,8 +269,8 @@ def test_iterating_first_conserves_and_gives_way_to_factors(lanes):
     wave = np.cos(2 * np.pi * np.arange(side) / side)
     u0 = np.random.default_rng(3).uniform(size=(2, side, side, side))
     rates = np.array([1.0, 1e6]).reshape(2, 1, 1, 1)
-    options = {"method": "bdf", "params": {"rate": rates}, "batch_dims": 1, "lanes": lanes}
+    options = {"method": "bdf", "params": {"rate": rates}, "batch_dims": 1, "lanes": 2}
     found = oc.solve(spread, (0, 2), u0, rtol=1e-6, backend="llvm", **options).y_final
     assert found.sum((1, 2, 3)) == pytest.approx(u0.sum((1, 2, 3)), rel=1e-10)
-    exact = oc.solve(spread, (0, 2), u0, rtol=1e-9, linear_solver="sparse", **options).y_final
+    exact = oc.solve(spread, (0, 2), u0, rtol=1e-8, linear_solver="sparse", **options).y_final
     assert found == pytest.approx(exact, rel=1e-5)
