@@ -45,7 +45,8 @@ def solver_for(
         return _ByLane(system, entries, SparseLU(emitter, system, Fronts.dense(size, pattern)))
     if kind != "sparse":
         lower, upper, ranks = band_of(system.states, system.state_pattern)
-        if kind != "auto" or system.states <= _FEW_STATES or lower + upper <= _FEW_DIAGONALS:
+        few = _FEW_STATES if emitter.lanes == 1 else 2 * _FEW_STATES
+        if kind != "auto" or system.states <= few or lower + upper <= _FEW_DIAGONALS:
             return _Banded(system, entries, lower, upper, ranks, lasting)
     preferred = np.isin(np.arange(len(pattern[0])), system.mass_entries)
     fronts = Fronts.of(size, pattern, pivot_columns(size, pattern, preferred), _MOST_STORED)
