@@ -39,6 +39,7 @@ from optcontrol.graph.table import OPERATIONS
 from optcontrol.graph.traversal import inputs_read, ordered, substituted, use_counts
 
 MOST_ENTRIES = 2**22
+_MOST_SCALARS = 256  # slopes of a sum over a vector; more stay a vector, and compile to a loop
 
 
 class Jacobian(NamedTuple):
@@ -59,10 +60,13 @@ class _Sparse(NamedTuple):
 _Slopes: TypeAlias = dict[int, Node] | _Sparse
 
 
-def jacobian(outputs: Sequence[Node], variables: Iterable[int], limits: bool = True) -> Jacobian:
+def jacobian(
+    outputs: Sequence[Node], variables: Iterable[int], limits: bool = True, whole: bool = False
+) -> Jacobian:
     """The derivatives of the outputs, end to end, by the inputs with these indices.
 
-    Without `limits`, a slope at a singular point is left infinite or NaN.
+    Without `limits`, a slope at a singular point is left infinite or NaN. A scalar output's entries
+    are scalars, unless a long row of them may stay `whole`.
     """
     columns_of = {index: column for column, index in enumerate(variables)}
     slopes = _forward(outputs, columns_of, columns_of if limits else ())
@@ -78,7 +82,7 @@ def jacobian(outputs: Sequence[Node], variables: Iterable[int], limits: bool = T
         else:
             rows += (first + own.rows).tolist()
             columns += own.columns.tolist()
-            entries.append(own.values)
+            entries += [own.values] if whole or node.size > 1 else elements(own.values)
     return Jacobian(np.array(rows, int), np.array(columns, int), entries)
 
 
@@ -152,13 +156,17 @@ def _forward(
             own = _seed(node, columns)
         elif slopes.keys().isdisjoint(node.args):
             continue
-        elif node.op in OPERATIONS and node.size == 1:
+        elif node.op in OPERATIONS and node.size == 1 and _all_by_column(node.args, slopes):
             own = _of_scalar(node, slopes, _is_singular(node, moving), uses)
         else:
             own = _of_vector(node, slopes, _is_singular(node, moving))
         if own:
             slopes[node] = own
     return slopes
+
+
+def _all_by_column(nodes: Iterable[Node], slopes: dict[Node, _Slopes]) -> bool:
+    return not any(isinstance(slopes.get(node), _Sparse) for node in nodes)
 
 
 def _seed(node: Node, columns: dict[int, int]) -> _Slopes | None:
@@ -243,7 +251,7 @@ def _of_vector(node: Node, slopes: dict[Node, _Slopes], singular: bool) -> _Slop
             part = of(argument, node.size)
             parts.append(part._replace(values=_chained(at(partial, part), part.values, singular)))
     total = _summed([part for part in parts if len(part.rows)])
-    if total is None or node.size > 1:
+    if total is None or node.size > 1 or len(total.rows) > _MOST_SCALARS:
         return total
     return dict(zip(total.columns.tolist(), elements(total.values), strict=True))
 

@@ -113,7 +113,9 @@ class Equations:
 
     @cached_property
     def jacobian(self) -> tuple[Program, Pattern]:
-        rows, columns, entries = self.given_jacobian or jacobian(self.rates, self.states)
+        rows, columns, entries = self.given_jacobian or jacobian(
+            self.rates, self.states, whole=True
+        )
         return Program(entries), (rows, columns)
 
     @cached_property
@@ -132,7 +134,7 @@ class Equations:
     def semilinear(self) -> tuple[Program, Pattern, Equations]:
         """L and N, where L takes every term that is a state times a constant."""
         linear, rest = split_linear(unrolled(self.rates, math.inf), self.states, self._constants)
-        rows, columns, entries = jacobian(linear, self.states)
+        rows, columns, entries = jacobian(linear, self.states, whole=True)
         return Program(entries), (rows, columns), replace(self, rates=tuple(rest))
 
     @cached_property

@@ -274,3 +274,18 @@ def test_iterating_first_conserves_and_gives_way_to_factors():
     assert found.sum((1, 2, 3)) == pytest.approx(u0.sum((1, 2, 3)), rel=1e-10)
     exact = oc.solve(spread, (0, 2), u0, rtol=1e-8, linear_solver="sparse", **options).y_final
     assert found == pytest.approx(exact, rel=1e-5)
+
+
+def test_a_sum_over_all_states_compiles_to_a_loop():
+    rates = np.geomspace(1, 1e4, 600)
+
+    def hub(t, y):
+        flux = rates * (y[0] - y[1:] ** 2)
+        total = flux.sum() + np.tanh(y[1]) * y[1:].mean()
+        return np.concatenate([[np.where(t >= 0, -total / 600, y[0])], flux])
+
+    options = {"method": "rodas4", "dt": 0.01}
+    y0 = np.linspace(0.9, 1, 601)
+    compiled = oc.solve(hub, (0, 0.01), y0, backend="llvm", **options)
+    eager = oc.solve(hub, (0, 0.01), y0, backend="numpy", **options)
+    assert compiled.y_final == pytest.approx(eager.y_final, rel=1e-7)
