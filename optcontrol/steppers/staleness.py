@@ -85,7 +85,10 @@ class JacobianTest:
         return self.f.rhs(self.t, self.y + move) - self.value
 
     def _iterate(self, last: _Trial, active: Mask) -> _Trial:
-        """Much of δ may be left once, though the next iteration removes it. So there are two."""
+        """Much of δ may be left once, though the next iteration removes it. So there are two.
+
+        Algebraic equations get only one: what a step leaves in them, no shorter step can mend.
+        """
         f, ops, unit = self.f, self.f.ops, self._unit
         (move,) = ops.evaluated(self._within_sign(last.direction * unit))
         weighted, change = f.times_mass(move), ops.like_state(self._h) * self._change(move)
@@ -94,7 +97,9 @@ class JacobianTest:
         left = (move - found) / unit
         size = ops.largest(left)
         failed = ops.invert(size <= last.allowed)
-        again = failed & (last.allowed < _SLOWEST) & (size < 1e300)
+        mass = f.dynamics.mass_matrix
+        forgives = not (mass and mass.singular)
+        again = failed & (last.allowed < _SLOWEST) & (size < 1e300) & forgives
         result = _Trial(left / ops.like_state(size + ops.tiny), _SLOWEST, again, failed)
         return ops.select(active, result, last)
 

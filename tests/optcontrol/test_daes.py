@@ -60,7 +60,9 @@ def test_akzo_nobel_from_its_differential_states_alone(method):
 def test_the_transistor_amplifier(method):
     bridge = np.array([[1, -1], [-1, 1]])
     mass = 1e-6 * scipy.sparse.block_diag([bridge, [[2]], 3 * bridge, [[4]], 5 * bridge])
-    solution = oc.solve(amplifier, (0, 0.2), [0.0, 3, 3, 6, 3, 3, 6, 0], mass=mass, method=method)
+    start, options = [0.0, 3, 3, 6, 3, 3, 6, 0], {"mass": mass, "method": method}
+    for rtol in np.geomspace(1e-3, 1e-8, 11):  # an old Jacobian can spoil any one of them
+        solution = oc.solve(amplifier, (0, 0.2), start, rtol=rtol, **options)
     published = [-0.5562145012262709e-2, 3.006522471903042, 2.849958788608128, 2.926422536206241]
     published += [2.704617865010554, 2.761837778393145, 4.770927631616772, 1.236995868091548]
     assert solution.y_final == pytest.approx(published, rel=1e-6)
