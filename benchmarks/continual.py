@@ -19,7 +19,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, mse_loss
 
 import learning_laws as ll
 
@@ -195,6 +195,31 @@ def compare(name, digits):
     return means
 
 
+def regression():
+    """Twenty shuffled epochs of a smooth function of eight inputs, where nothing is forgotten."""
+
+    def error(make, seed):
+        torch.manual_seed(seed)
+        x = torch.randn(3000, 8)
+        y = (2 * x[:, :1]).sin() + x[:, 1:2] * x[:, 2:3] + x[:, 3:] @ torch.randn(5, 1) / 2
+        model = nn.Sequential(nn.Linear(8, 100), *perceptron()[1:-1], nn.Linear(100, 1))
+        optimizer = make(model)
+        for _ in range(20):
+            for rows in torch.randperm(2000).split(100):
+                descend(optimizer, mse_loss(model(x[rows]), y[rows]))
+        with torch.no_grad():
+            return 100 * (mse_loss(model(x[2000:]), y[2000:]) / y.var()).item()
+
+    lr = min((*RATES, 3e-2), key=lambda lr: error(adam(lr), TUNING_SEED))
+    makers = {
+        "CostToComeOptimizer": ll.CostToComeOptimizer,
+        "The same, horizon 1,000": partial(ll.CostToComeOptimizer, horizon=1000),
+        f"Adam, lr {lr}": adam(lr),
+    }
+    rows = [[k, statistics.mean(error(m, seed) for seed in SEEDS)] for k, m in makers.items()]
+    harness.print_table(["regression", "Squared error, % of the variance"], rows)
+
+
 def step_ratios(digits):
     """A whole turn of the training loop, over Adam's. The two take turns, to share any noise."""
     rows = []
@@ -222,7 +247,7 @@ def step_ratios(digits):
 
 
 def main():
-    arguments = harness.command_line(__doc__, [*STREAMS, "step"], data=harness.DATA)
+    arguments = harness.command_line(__doc__, [*STREAMS, "regression", "step"], data=harness.DATA)
     if arguments.data is None:
         sys.exit("This needs --data, a folder with streams/mnist_5k.csv.gz.")
     table = np.loadtxt(arguments.data / "streams" / "mnist_5k.csv.gz", np.uint8, delimiter=",")
@@ -231,6 +256,9 @@ def main():
     for part in arguments.parts:
         if part == "step":
             met.append(harness.verdict(max(step_ratios(digits)) < 2.5, "under 2.5 times Adam's"))
+            continue
+        if part == "regression":
+            regression()
             continue
         means = compare(part, digits)
         ours = means["CostToComeOptimizer"]
