@@ -108,15 +108,22 @@ def matched(
     error: Callable[[object], float],
     target: float,
     loosest: float = 1.0,
+    limit: int = 30,
 ) -> Matched | None:
-    """Time `run(tolerance)` at the loosest half-decade tolerance whose error meets the target."""
+    """Time `run(tolerance)` at the loosest half-decade tolerance whose error meets the target.
+
+    A trial may last `limit` seconds. If that is raised, one of over five seconds is its own timing.
+    """
     for tolerance in (x for x in TOLERANCES if x <= loosest):
+        started = time.process_time()
         try:
-            with _time_limit(30):  # at a loose tolerance, an orbit can fall into a collision
+            with _time_limit(limit):  # at a loose tolerance, an orbit can fall into a collision
                 reached = error(run(tolerance))
         except (RuntimeError, AssertionError):  # how the libraries report a failed solve
             continue
         if reached <= target:
+            if limit > 30 and (seconds := time.process_time() - started) > 5:
+                return Matched(name, seconds, tolerance, reached)
             return Matched(name, best_time(lambda: run(tolerance)), tolerance, reached)  # noqa: B023
     return None
 

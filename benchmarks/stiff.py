@@ -32,7 +32,7 @@ PROBLEMS = {
     "species500": (
         partial(stiff_problems.mass_action, 500),
         ["lapackdense"],
-        ["lapacklu", "gmres"],
+        ["lapacklu", "gmres", "bcgstab"],
     ),
 }
 
@@ -64,11 +64,13 @@ def compare(name, method):
     symbolic, symbolic_cold = first_call(lambda: ours(problem, in_sympy(problem), method))
     exact = stiff_peers.cvodes(native, of_casadi[0])(1e-9)
 
-    def timed(label, run):
+    def timed(label, run, loosest=1e-3):
         error = lambda y: (abs(y - exact) / np.maximum(abs(exact), 0.01)).max()  # noqa: E731
-        return harness.matched(label, run, error, ERROR, loosest=1e-3)
+        return harness.matched(label, run, error, ERROR, loosest, limit=300)
 
     own = [timed("Ours, numpy function", traced), timed("Ours, sympy", symbolic)]
+    # Where tried, no peer has met the error at a looser tolerance than ours.
+    timed = partial(timed, loosest=4 * max(x.tolerance for x in own))
     peers = [timed(f"CVODE, scikit-sundae, {x}", stiff_peers.sundae(native, x)) for x in of_sundae]
     peers += [timed(f"CVODE, CasADi, {x}", stiff_peers.cvodes(native, x)) for x in of_casadi]
     scipy = timed("scipy BDF, sparse", stiff_peers.scipy_bdf(native))

@@ -34,7 +34,7 @@ class Native:
         self.order = reverse_cuthill_mckee(_as_scipy(pattern).tocsr())
         self.ranks = np.argsort(self.order)
         self.y0, self.end = problem.y0[self.order], problem.end
-        rate = problem.on_casadi(ca, y[self.ranks.tolist()])[self.order.tolist()]
+        rate = ca.densify(problem.on_casadi(ca, y[self.ranks.tolist()])[self.order.tolist()])
         slopes = ca.jacobian(rate, y)
         slopes = ca.project(slopes, slopes.sparsity() + ca.Sparsity.diag(len(self.y0)))
         self.pattern = _as_scipy(slopes.sparsity())
