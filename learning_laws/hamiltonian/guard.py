@@ -153,6 +153,8 @@ class Guard:
 
 
 def _sum(x: Tensor) -> Tensor:
+    if x.is_complex():
+        return _sum(torch.view_as_real(x.resolve_conj()))
     if x.itemsize < 4:
         return x.sum(dtype=torch.float32)
     return x.sum() if x.ndim else x

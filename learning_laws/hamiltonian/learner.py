@@ -104,7 +104,7 @@ class HamiltonianLearner:
         *,
         costate: CostatePolicy | None = None,
         scheduler: Scheduler | None = None,
-        state: State | None = None,
+        state: State | Callable[[Any], State] | None = None,
         stateful: bool | None = None,
     ) -> "HamiltonianLearner":
         """A learner whose prediction is `module(x)`, and whose state is that of the module.
@@ -114,7 +114,7 @@ class HamiltonianLearner:
         - Torch's recurrent layers and cells, alone or in an `nn.Sequential`. x is one time step,
           or, for a layer and with three axes, several.
         - A module whose `forward(x, state)` returns `(output, state)`. At rest it gets `state`,
-          which is None unless it is given here.
+          which is None unless it is given here, as tensors or as a function of x.
         - A module that calls recurrent layers on single time steps, without a state.
 
         Any other has no state, and each sample stands alone. `stateful` overrules that choice. Row

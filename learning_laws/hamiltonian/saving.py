@@ -12,6 +12,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from learning_laws.hamiltonian.controls.controlled import ControlledWeights
 from learning_laws.hamiltonian.controls.optimizers import OptimizedWeights
@@ -107,6 +108,8 @@ class Contents:
             for name, x in module.state_dict(prefix=f"{group}.").items()
             if isinstance(x, Tensor)
         }
+        for name in (name for name, x in tensors.items() if is_lazy(x)):
+            raise ValueError(f"{name} is lazy, and has no shape yet. Call predict(x) once first.")
         for group, memory in self._memories().items():
             tensors |= {f"{group}.{k}": x for k, x in memory.items() if not self._varies(group, k)}
         return tensors

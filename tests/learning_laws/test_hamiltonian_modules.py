@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from collections import UserDict
 from functools import partial
 
 import pytest
@@ -332,3 +333,100 @@ def test_bad_modules_are_named(module, options, error, message):
 
     with pytest.raises(error, match=message):
         train()
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+def test_a_sequential_that_unpacks_its_lstm_runs_as_written():
+    module = nn.Sequential(
+        nn.LSTM(3, 4, batch_first=True), Apply(lambda pair: pair[0][:, -1]), nn.Linear(4, 2)
+    )
+    x, target = torch.randn(4, 4, 3), torch.zeros(4, 2)
+    whole, stepwise = from_module(module, mse_loss), from_module(module, mse_loss)
+    for k in range(4):
+        torch.testing.assert_close(whole.step(x, target, learn=False).prediction, module(x))
+        last = stepwise.step(x[:, k : k + 1], target, learn=False).prediction
+    torch.testing.assert_close(last, module(x))
+
+
+def test_sequences_after_a_first_of_one_step_are_not_silently_joined():
+    learner = from_module(Implicit(), mse_loss)
+    learner.step(torch.randn(2, 1, 3), torch.zeros(2, 2))
+    with pytest.raises(ValueError, match="stateful=False"):
+        learner.step(torch.randn(2, 5, 3), torch.zeros(2, 2))
+
+
+def test_packed_sequences_stand_alone():
+    layer, x = nn.GRU(2, 3), nn.utils.rnn.pack_sequence([torch.ones(3, 2), torch.ones(1, 2)])
+    learner = from_module(layer, lambda packed: packed.data.square().sum(), SGD)
+    for _ in range(2):
+        expected = layer(x)[0].data
+        torch.testing.assert_close(learner.step(x).prediction.data, expected)
+
+
+class NeedsState(OwnCell):
+    def forward(self, x, state):
+        output, state = super().forward(x, {"h": state})
+        return output, state["h"]
+
+
+def test_a_first_state_may_follow_the_size_of_the_batch():
+    module = NeedsState()
+    twin = OwnCell()
+    twin.load_state_dict(module.state_dict())
+    twin.first.requires_grad_(False)
+    given = from_module(module, mse_loss, SGD, state=lambda x: torch.ones(len(x), 2))
+    own = from_module(twin, mse_loss, SGD)
+    for size in (3, 3, 1, 5):
+        sample = torch.randn(size, 3), torch.zeros(size, 2)
+        torch.testing.assert_close(given.step(*sample).loss, own.step(*sample).loss)
+    fixed = from_module(module, mse_loss, state=torch.ones(5, 2))
+    fixed.step(*sample)
+    with pytest.raises(RuntimeError, match="function of x"):
+        fixed.step(torch.randn(2, 3), torch.zeros(2, 2))
+
+
+class Fields(UserDict):
+    @property
+    def logits(self):
+        return self["logits"]
+
+
+class Keywords(nn.Linear):
+    def forward(self, inputs, mask=None):
+        return Fields(logits=super().forward(inputs))
+
+
+@pytest.mark.parametrize("weights", [None, ll.CostToCome()])
+def test_mappings_keep_their_class(weights):
+    module = Keywords(2, 1)
+    learner = from_module(module, lambda out, target: mse_loss(out.logits, target), weights)
+    x, target = UserDict(inputs=torch.ones(1, 2)), torch.full((1, 1), 3.0)
+    before, after = learner.step(x, target).prediction, learner.predict(x)
+    assert abs(after.logits - 3) < abs(before.logits - 3)
+
+
+def test_complex_weights_learn_by_a_torch_optimiser():
+    module, x = nn.Linear(1, 1, bias=False, dtype=torch.cfloat), torch.ones(1) + 0j
+    with pytest.raises(TypeError, match="real weights only"):
+        from_module(module, mse_loss)
+    learner = from_module(module, lambda y: (y - 1j).abs().square().sum(), SGD)
+    for _ in range(50):
+        learner.step(x)
+    assert module.weight.item() == pytest.approx(1j, abs=1e-3)
+
+
+def test_lazy_layers_resume_after_one_prediction():
+    first, second = (from_module(nn.LazyLinear(1), mse_loss) for _ in range(2))
+    sample = torch.ones(2, 3), torch.ones(2, 1)
+    first.step(*sample)
+    with pytest.raises(ValueError, match="predict"):
+        second.load_state_dict(first.state_dict())
+    second.predict(sample[0])
+    second.load_state_dict(first.state_dict())
+    for _ in range(2):
+        assert first.step(*sample).loss == second.step(*sample).loss

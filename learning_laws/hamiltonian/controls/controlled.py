@@ -102,6 +102,11 @@ class VectorWeights(ControlledWeights):
 
     def _adopt(self, trainable: Parts, named: dict[str, Tensor]) -> None:
         """The control begins afresh, unless it can `carry` its memory of the weights that stay."""
+        if any(p.is_complex() for p in trainable):
+            raise TypeError(
+                f"{type(self.control).__name__} takes real weights only. For complex ones, give a "
+                "torch optimiser as the weight control, such as torch.optim.Adam."
+            )
         sizes = [shape.numel() for shape, *_ in self._layout or ()]
         places = dict(zip(self.parameters, torch.arange(sum(sizes)).split(sizes), strict=False))
         weights = _wide([p.detach() for p in trainable])

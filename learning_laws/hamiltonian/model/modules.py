@@ -16,13 +16,18 @@ from learning_laws.hamiltonian.model.stepping import Linear, Parts
 from learning_laws.hamiltonian.model.trees import flat, map_leaves, snapshot
 
 _REMEMBERED_SHAPES = 256
+_ONE_SIZE = (
+    "If the state= that was given fits only one size of batch, give a function of x in its place, "
+    "such as lambda x: torch.zeros(len(x), width)."
+)
 
 
 class ModuleDynamics(Dynamics):
     """(prediction, y′) = module(z, y), which is an Euler step of ẏ = y′ − y over a unit of time.
 
     The prediction comes from the state at the start of the step. A state at rest has no parts: the
-    module gets `rest` in its place. The state of a module that has none stays so.
+    module gets `rest` in its place, or `rest(z)` if that is a function. The state of a module
+    that has none stays so.
     """
 
     fixed_shapes = False
@@ -43,9 +48,9 @@ class ModuleDynamics(Dynamics):
         self._states: dict[tuple, Parts] = {}
         self._structure: Any = None
 
-    def as_state(self, parts: Parts) -> State:
+    def as_state(self, parts: Parts) -> Any:
         if not parts:
-            return self._rest
+            return None if callable(self._rest) else self._rest
         if self._structure in (None, 0, (0, 0)):  # it is None after loading, until the next sample
             return parts if len(parts) > 1 else parts[0]
         waiting = iter(parts)
@@ -93,7 +98,7 @@ class ModuleDynamics(Dynamics):
         for _, group in groupby(steps, lambda step: _shapes(step[0].z)):
             alike, wanted = zip(*group, strict=True)
             inputs, first = [sample.z for sample in alike], (*wanted, True).index(True)
-            state = self.as_state(self.transport(y, inputs[0]))
+            state = self._state_for(self.transport(y, inputs[0]), inputs[0])
             with self.autocast():
                 outputs, state = self._found(inputs[0]).run(inputs, state, first)
             y = self.as_parts(state)
@@ -119,13 +124,17 @@ class ModuleDynamics(Dynamics):
     def _call(self, y: Parts, z: Any) -> tuple[Any, Parts]:
         recurrence = self._found(z)
         with self.autocast():
-            output, state = recurrence(z, self.as_state(y))
+            output, state = recurrence(z, self._state_for(y, z))
         return output, self.as_parts(state)
+
+    def _state_for(self, y: Parts, z: Any) -> Any:
+        return self._rest(z) if callable(self._rest) and not y else self.as_state(y)
 
     def _found(self, z: Any) -> Recurrence:
         if self._recurrence is None:
             with evaluating(self.model), self.autocast():
-                self._recurrence = recurrence_of(self.model, z, self._rest, self._stateful)
+                rest = self._state_for((), z)
+                self._recurrence = recurrence_of(self.model, z, rest, self._stateful)
         return self._recurrence
 
     def _zero_state(self, z: Any) -> Parts:
@@ -136,7 +145,13 @@ class ModuleDynamics(Dynamics):
         key = _shapes(z), self.autocast is nullcontext
         if key not in self._states:
             with evaluating(self.model), self.autocast():
-                _, state = recurrence.run([z], self._rest, 0)
+                recurrence.require_step(z)
+                try:
+                    _, state = recurrence.run([z], self._state_for((), z), 0)
+                except RuntimeError as error:
+                    if self.as_state(()) is not None:
+                        error.add_note(_ONE_SIZE)
+                    raise
             if len(self._states) == _REMEMBERED_SHAPES:
                 self._states.clear()
             self._states[key] = tuple(x.new_zeros(()).expand_as(x) for x in self.as_parts(state))

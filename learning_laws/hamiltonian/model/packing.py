@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -31,7 +32,7 @@ def pack(value: Any, name: str) -> Memory:
             return [kind, key]
         if x is None or isinstance(x, int | float | str):
             return ["value", x]
-        if isinstance(x, dict):
+        if isinstance(x, Mapping):
             return ["dict", [[outline(key), outline(item)] for key, item in x.items()]]
         if type(x) in _SEQUENCES.values():
             return [type(x).__name__, [outline(item) for item in x]]

@@ -3,12 +3,13 @@
 import inspect
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from learning_laws.hamiltonian.model.inspection import uncompiled
 from learning_laws.hamiltonian.model.trees import flat, map_leaves
@@ -31,12 +32,16 @@ class Recurrence:
     def spreads(self, x: Any) -> bool:
         if type(x) is tuple:
             return 1 < len(x) <= len(self.arguments)
-        return isinstance(x, dict) and len(self.arguments) > 1 and x.keys() <= self.arguments.keys()
+        named = isinstance(x, Mapping) and x.keys() <= self.arguments.keys()
+        return named and len(self.arguments) > 1
+
+    def require_step(self, x: Any) -> None:
+        """Raise if x contradicts what the first sample suggested about the state."""
 
     def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
         if not self.spreads(x):
             return self.module(x), None
-        return (self.module(**x) if isinstance(x, dict) else self.module(*x)), None
+        return (self.module(**x) if isinstance(x, Mapping) else self.module(*x)), None
 
     def run(self, xs: Sequence[Any], state: Any, first: int) -> tuple[list[Any], Any]:
         """The outputs for `xs[first:]`, and the last state. The inputs have the same shapes."""
@@ -63,7 +68,7 @@ class Layers(Recurrence):
             return output, state
         for layer in _sequence(self.module):
             x = layer(x)
-            x = x[0] if _is_recurrent(layer) and isinstance(x, tuple) else x
+            x = x[0] if _returns_pair(layer) else x
         return x, None
 
     def run(self, xs: Sequence[Any], state: Any, first: int) -> tuple[list[Any], Any]:
@@ -94,9 +99,18 @@ class ImplicitState(Recurrence):
 
     carries_state = True
 
-    def __init__(self, module: nn.Module, count: int) -> None:
+    def __init__(self, module: nn.Module, count: int, stateful: bool) -> None:
         super().__init__(module)
-        self._count = count
+        self._count, self._stateful = count, stateful
+
+    def require_step(self, x: Any) -> None:
+        if _calls_from_rest(Recurrence(self.module), x, self._stateful) != self._count:
+            raise ValueError(
+                "The module called its recurrent layers on single steps in the first sample, so "
+                "their state was carried on, but calls them otherwise in this one. Pass "
+                "stateful=False if each sample is a whole sequence. With stateful=True, a call "
+                "may take several steps, but each sample must make the same number of calls."
+            )
 
     def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
         with _watching(self.module, _each(state, self._count)) as calls:
@@ -117,6 +131,9 @@ class AroundLayer(Recurrence):
         super().__init__(inner.module)
         self._inner = inner
         self._layer: nn.Module | None = None
+
+    def require_step(self, x: Any) -> None:
+        self._inner.require_step(x)
 
     def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
         with _watching(self.module) as calls:
@@ -155,8 +172,10 @@ class AroundLayer(Recurrence):
 def recurrence_of(module: nn.Module, x: Any, rest: Any, stateful: bool | None) -> Recurrence:
     """The way in which the module keeps a state. If it may have one, it is called on x to see."""
     plain = uncompiled(module)
-    if any(map(_is_recurrent, _sequence(plain))):
-        return Layers(plain, stateful)
+    if any(map(_is_recurrent, _sequence(plain))) and not _unpacks_pairs(plain, x):
+        if isinstance(x, PackedSequence) and stateful:
+            raise ValueError("A PackedSequence holds whole sequences, so it cannot be stateful.")
+        return Layers(plain, False if isinstance(x, PackedSequence) else stateful)
     if stateful is False:
         return Recurrence(module)
     layers = list(filter(_is_recurrent, plain.modules()))
@@ -165,7 +184,7 @@ def recurrence_of(module: nn.Module, x: Any, rest: Any, stateful: bool | None) -
     if _passes_state(Recurrence(plain), x, rest, bool(stateful), bool(layers)):
         found = ExplicitState(plain if around else module)
     elif layers and (count := _calls_from_rest(Recurrence(plain), x, bool(stateful))):
-        found = ImplicitState(plain, count)
+        found = ImplicitState(plain, count, bool(stateful))
     elif stateful:
         raise ValueError(
             "No state was found in the module. Give it a forward(x, state) that returns "
@@ -174,6 +193,17 @@ def recurrence_of(module: nn.Module, x: Any, rest: Any, stateful: bool | None) -
     else:
         return Recurrence(module)
     return AroundLayer(found) if around else found
+
+
+def _unpacks_pairs(sequential: nn.Module, x: Any) -> bool:
+    """Whether its own layers take the pairs that recurrent ones return, so it runs as written."""
+    if not any(map(_returns_pair, _sequence(sequential)[:-1])):
+        return False
+    try:
+        sequential(x)
+    except Exception:
+        return False
+    return True
 
 
 def _passes_state(plain: Recurrence, x: Any, rest: Any, stateful: bool, has_layers: bool) -> bool:
@@ -280,6 +310,10 @@ def _forward(module: nn.Module) -> Any:
 
 def _is_recurrent(layer: nn.Module) -> bool:
     return _forward(layer) in _RECURRENT
+
+
+def _returns_pair(layer: nn.Module) -> bool:
+    return _is_recurrent(layer) and isinstance(layer, nn.RNNBase | nn.LSTMCell)
 
 
 def _sequence(module: nn.Module) -> list[nn.Module]:

@@ -1,7 +1,7 @@
 """Samples and predictions, which may nest tensors in tuples, lists, dicts and dataclasses."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from copy import copy
 from typing import Any
 
@@ -12,8 +12,11 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: str = "") -
     """The same structure, with `function(path, leaf)` for each leaf."""
     if tree is None or isinstance(tree, Tensor):
         return function(path, tree)
-    if isinstance(tree, dict):
-        return {key: map_leaves(function, item, f"{path}/{key}") for key, item in tree.items()}
+    if isinstance(tree, MutableMapping):
+        mapping = copy(tree)  # of its own class, whose entries may also be attributes
+        for key, item in tree.items():
+            mapping[key] = map_leaves(function, item, f"{path}/{key}")
+        return mapping
     if isinstance(tree, tuple | list):
         items = [map_leaves(function, item, f"{path}/{k}") for k, item in enumerate(tree)]
         return getattr(tree, "_make", type(tree))(items)
