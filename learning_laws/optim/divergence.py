@@ -61,13 +61,16 @@ def forward_instability(law: Law) -> str | None:
     )
 
 
-def periodic_steps(law: Law, stepper: oc.Stepper, t0: float, dt: float) -> tuple[bool, str | None]:
-    """Whether Floquet's multipliers judge these steps; and why they run away, or None."""
-    return _periodic_steps(tuple(law.equations), tuple(law.coordinates), stepper, t0, dt)
+def unstable_steps(law: Law, stepper: oc.Stepper, t0: float, dt: float) -> tuple[bool, str | None]:
+    """Whether Floquet's multipliers judge these steps; and why they run away, or None.
+
+    Steps of a law with constant coefficients are judged too, but for flat directions.
+    """
+    return _unstable_steps(tuple(law.equations), tuple(law.coordinates), stepper, t0, dt)
 
 
 @lru_cache(maxsize=64)
-def _periodic_steps(
+def _unstable_steps(
     equations: tuple[sp.Expr, ...],
     coordinates: tuple[sp.Expr, ...],
     stepper: oc.Stepper,
@@ -75,16 +78,17 @@ def _periodic_steps(
     dt: float,
 ) -> tuple[bool, str | None]:
     law = Law(list(equations), coordinates)
-    if (exact := law.stability(0)).period is None or _stability(stepper).multistep:
+    periodic = (exact := law.stability(0)).period is not None
+    if (not periodic and WeightLaw.from_law(law).varies) or _stability(stepper).multistep:
         return False, None
     steps = law.stability(0, stepper, dt, t0=t0)
     if _never_stable(steps):
         where = "on every loss"
-    elif steps.verdict == "unstable" and exact.verdict != "unstable":
+    elif periodic and steps.verdict == "unstable" and exact.verdict != "unstable":
         where = "along the flat directions of a loss"
     else:
-        return steps.verdict != "undetermined", None
-    return True, (
+        return periodic and steps.verdict != "undetermined", None
+    return periodic, (
         f"steps of {label(stepper)} with dt = {dt:g} amplify motions {where}. Use a smaller dt, a "
         "kernel that grows faster, or another method"
     )

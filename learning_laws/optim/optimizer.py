@@ -20,8 +20,8 @@ from learning_laws.optim.closure import step_with_closure
 from learning_laws.optim.divergence import (
     forward_instability,
     imex_instability,
-    periodic_steps,
     step_too_long,
+    unstable_steps,
 )
 from learning_laws.optim.fused import Pull
 from learning_laws.optim.nonlinear import NonlinearStep, Write
@@ -107,13 +107,17 @@ class LawOptimizer(BaseOptimizer):
             raise ValueError(f"dt must be positive, not {group['dt']}.")
         if not self.allow_unstable and self._weight_law.varies:
             _refuse(self.law, aliasing(self._weight_law, t0, dt), "cannot be stepped")
-            judged, reason = periodic_steps(self.law, self.stepper, t0, dt)
+            judged, reason = unstable_steps(self.law, self.stepper, t0, dt)
             _refuse(self.law, reason)
             if judged:
                 self._judged.add(dt)
             elif self.stepper == oc.get_stepper("imex_euler"):
                 _refuse(self.law, imex_instability(self._weight_law, dt))
         self._check_step(t0 + dt, dt)
+        if not (self.allow_unstable or self._weight_law.varies):
+            _refuse(
+                self.law, unstable_steps(self.law, self.stepper, t0, dt)[1], "cannot be stepped"
+            )
 
     def _check_step(self, t: float, dt: float) -> None:
         if not (self.allow_unstable or dt in self._judged):

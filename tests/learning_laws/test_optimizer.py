@@ -390,6 +390,23 @@ def test_a_nonlinear_step_is_its_formula_whatever_the_tensors(native, monkeypatc
     torch.testing.assert_close(weights, positions)
 
 
+@pytest.mark.parametrize("method", ["euler", "exponential_euler", "heun"])
+def test_steps_that_amplify_at_every_curvature_are_refused(method):
+    weights, frictionless = [torch.ones(1, requires_grad=True)], ll.damped_action(friction=0).law()
+    with pytest.raises(ValueError, match="amplify motions on every loss"):
+        ll.LawOptimizer(weights, frictionless, method=method)
+    ll.LawOptimizer(weights, frictionless, method=method, allow_unstable=True)
+    ll.LawOptimizer(weights, ll.damped_action(friction=1e-6).law(), method=method)
+
+
+def test_an_undamped_law_of_fourth_order_needs_a_method_that_suits_it():
+    """It is bounded for curvatures below 1/4. Steps of imex_euler amplify its slow mode."""
+    law = action(q.diff(t, 2) ** 2 / 2 - q.diff(t) ** 2 / 2 + ll.V(t, q), 1).law()
+    assert abs(descend(law, lambda w: bowl(w) / 5, 1.0, 100, method="rk4")) < 3
+    with pytest.raises(ValueError, match="on every loss"):
+        descend(law, bowl, 1.0, 0)
+
+
 def test_an_unstable_law_runs_when_asked_to():
     law = ll.decaying_action(epsilon=0.1).law()
     assert abs(descend(law, bowl, 1.0, 300, dt=0.01, allow_unstable=True)) > 1e6
@@ -400,8 +417,6 @@ def test_an_unstable_law_runs_when_asked_to():
     [
         ll.damped_action(friction=0),
         ll.growing_action(theta=1e5),
-        # Undamped, and bounded for curvatures below 1/4 only.
-        action(q.diff(t, 2) ** 2 / 2 - q.diff(t) ** 2 / 2 + ll.V(t, q), 1),
         # The pull of the loss fades away.
         action(q.diff(t) ** 2 / 2 - ll.V(t, q) / (1 + t), (1 + t) ** 3),
         ll.decaying_action(epsilon=0),
