@@ -12,6 +12,7 @@ from optcontrol.integrate.posing.inputs import Inputs
 from optcontrol.nonsmooth import times
 from optcontrol.systems.calculus import derivative, gradient
 from optcontrol.systems.euler_lagrange import Jet, boundary_terms, euler_lagrange, growth_rate
+from optcontrol.systems.impulses import jump_surfaces
 from optcontrol.systems.ode import ODE, name_of
 from optcontrol.systems.signals import Params
 
@@ -22,6 +23,7 @@ __all__ = [
     "euler_lagrange",
     "gradient",
     "growth_rate",
+    "jump_surfaces",
     "may_jump",
     "name_of",
     "switching_times",

@@ -9,7 +9,7 @@ If δL, with the work of any friction along Q, is Db for some b, then h (Σₖ p
 constant along the law's motions. The pₖ are Ostrogradsky's momenta.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy as sp
@@ -17,7 +17,14 @@ import sympy as sp
 from learning_laws.arguments import exact, real_number
 from learning_laws.laws.functional import Functional
 from learning_laws.laws.terms import equation_text
-from optcontrol.calculus import Jet, boundary_terms, derivative, growth_rate
+from optcontrol.calculus import (
+    Jet,
+    boundary_terms,
+    derivative,
+    growth_rate,
+    jump_surfaces,
+    may_jump,
+)
 
 _ERROR = sp.Dummy("error")  # the relative one of a float in the symmetry
 
@@ -45,7 +52,10 @@ def noether_charge(action: Functional, symmetry: Mapping[Any, Any]) -> sp.Expr:
     gauge, residual = _integrate_by_parts(change, jet, growth)
     if jet.variables(residual):
         text = equation_text(jet.to_functions(residual), jet)
-        if _is_total_derivative(residual, jet, kernel):
+        # Derivatives do not see a step, so they would take one for a constant.
+        if not may_jump(residual, jet.variables(residual)) and _is_total_derivative(
+            residual, jet, kernel
+        ):
             raise ValueError(
                 f"{dict(symmetry)} is a symmetry of the action, but sympy cannot integrate the "
                 f"total derivative that it adds to the integrand: the kernel times {text}."
@@ -54,8 +64,13 @@ def noether_charge(action: Functional, symmetry: Mapping[Any, Any]) -> sp.Expr:
             f"{dict(symmetry)} is not a symmetry of the action. Beside a total derivative, it "
             f"changes the integrand by the kernel times the residual {text}."
         )
+    for surface in _impulsive(kernel * lagrangian, gauge, delay, shifts, jet):
+        raise ValueError(
+            f"{dict(symmetry)} is not a symmetry of the action: its charge would jump where "
+            f"{equation_text(jet.to_functions(surface), jet)} = 0."
+        )
     sign = 1 if delay == 0 else -1
-    drift = sp.integrate(kernel * residual, jet.time)
+    drift = _integral(kernel * residual, jet.time)
     return jet.to_functions(kernel * _simplified(sign * (charge - gauge)) - sign * drift)
 
 
@@ -73,6 +88,30 @@ def _generator(symmetry: Mapping[Any, Any], jet: Jet) -> list[sp.Expr]:
     if all(rate == 0 for rate in rates):
         raise ValueError("The symmetry moves nothing.")
     return rates
+
+
+def _impulsive(
+    integrand: sp.Expr, gauge: sp.Expr, delay: sp.Expr, shifts: list[sp.Expr], jet: Jet
+) -> Iterator[sp.Expr]:
+    """The surfaces at which the change holds an impulse, which the derivative of a step leaves out.
+
+    The symmetry and b must not jump, and where the integrand does, the symmetry must be tangent.
+    """
+
+    def surfaces(x: sp.Expr) -> list[sp.Expr]:
+        return jump_surfaces(x, [jet.time, *jet.variables(x)])
+
+    for x in (gauge, delay, *shifts):
+        yield from surfaces(x)
+    for surface in surfaces(integrand):
+        across = delay * jet.total_derivative(surface)
+        for q, shift in zip(jet.coordinates, shifts, strict=True):
+            motion = shift - delay * jet.symbol(q, 1)
+            for order in range(jet.order(surface, q) + 1):
+                across += derivative(surface, jet.symbol(q, order)) * motion
+                motion = jet.total_derivative(motion)
+        if surfaces(_simplified(_without_rounding(across)) * sp.Heaviside(surface)):
+            yield surface
 
 
 def _without_rounding(change: sp.Expr) -> sp.Expr:
@@ -112,6 +151,14 @@ def _antiderivative(expression: sp.Expr, variable: sp.Symbol) -> sp.Expr:
     found = found.xreplace({dummy: x for x, dummy in positive.items()})
     if _simplified(derivative(found, variable) - expression) == 0:
         return found
+    return _integral(expression, variable)
+
+
+def _integral(expression: sp.Expr, variable: sp.Symbol) -> sp.Expr:
+    """Left unevaluated under a condition such as sin t > 0, which sympy solves for one period."""
+    expression = expression.rewrite(sp.Heaviside, sp.Piecewise)
+    if any(x.has(variable) for x in _transcendental_conditions(expression)):
+        return sp.Integral(expression, variable)
     return sp.integrate(expression, variable)
 
 
@@ -131,4 +178,13 @@ def _is_total_derivative(change: sp.Expr, jet: Jet, kernel: sp.Expr) -> bool:
 def _simplified(expression: sp.Expr) -> sp.Expr:
     """Multiplied out, and if it is no polynomial, in the shortest form that sympy finds."""
     expanded = sp.expand(expression)
-    return expanded if expanded.is_polynomial() else sp.simplify(expanded)
+    if expanded.is_polynomial():
+        return expanded
+    # Sympy would solve a condition such as sin t > 0 for one period, so it sees only a symbol.
+    hidden = {x: x.func(sp.Dummy(real=True), 0) for x in _transcendental_conditions(expanded)}
+    shown = {symbol.lhs: x.lhs - x.rhs for x, symbol in hidden.items()}
+    return sp.simplify(expanded.xreplace(hidden)).xreplace(shown)
+
+
+def _transcendental_conditions(expression: sp.Expr) -> list[sp.Rel]:
+    return [x for x in expression.atoms(sp.Rel) if not (x.lhs - x.rhs).is_polynomial()]

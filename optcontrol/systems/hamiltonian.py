@@ -36,6 +36,8 @@ class Hamiltonian(ODE):
     """For a system from a Lagrangian, each derivative of q that is no position, in the state."""
     momenta: Mapping[sp.Expr, sp.Expr] = {}
     """For a system from a Lagrangian, each p in terms of q and its derivatives."""
+    kernel: sp.Expr = sp.S.One
+    """For a system from a Lagrangian, the function of time that multiplies it."""
 
     def __new__(cls, H: Any = None, q: Any = (), p: Any = (), time: Any = None) -> Any:
         if callable(H) and not isinstance(H, sp.Basic | sp.MatrixBase):
@@ -93,6 +95,7 @@ class Hamiltonian(ODE):
         transform = ostrogradsky(as_expression(L), jet, as_expression(kernel))
         system = cls(transform.H, transform.positions, list(transform.momenta), jet.time)
         system.momenta, system.velocities = transform.momenta, transform.velocities
+        system.kernel = as_expression(kernel)
         return system
 
     def in_symbols(self, expression: object) -> sp.Expr:

@@ -11,7 +11,7 @@ A path for which that is negative is reflected.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import sympy as sp
@@ -40,12 +40,26 @@ class _Surface(NamedTuple):
     staircase: bool
     """It lies at every whole value of the argument, and not just at zero."""
 
+    @property
+    def condition(self) -> sp.Expr:
+        return sp.sin(sp.pi * self.argument) if self.staircase else self.argument
+
 
 def impulses(
     H: sp.Expr, q: Sequence[sp.Symbol], p: Sequence[sp.Symbol], time: sp.Symbol
 ) -> Iterator[Impulse]:
     """One for each surface across which H cannot be shown to be continuous."""
-    states, H = {*q, *p}, with_plain_steps(H)
+    H = with_plain_steps(H)
+    return (_impulse(H, q, p, time, *jump) for jump in _jumps(H, {*q, *p}))
+
+
+def jump_surfaces(expression: sp.Expr, variables: Iterable[sp.Symbol]) -> list[sp.Expr]:
+    """What vanishes on each surface across which it cannot be shown to be continuous in them."""
+    return [x.condition for x, *_ in _jumps(with_plain_steps(expression), set(variables))]
+
+
+def _jumps(H: sp.Expr, states: set[sp.Symbol]) -> Iterator[tuple[_Surface, sp.Expr, sp.Expr]]:
+    """Each surface, with the terms that jump across it as they are below and above."""
     sides: dict[_Surface, dict[sp.Basic, tuple[sp.Basic, sp.Basic]]] = defaultdict(dict)
     terms: dict[_Surface, set[sp.Expr]] = defaultdict(set)
     for term in sp.Add.make_args(H):
@@ -59,7 +73,7 @@ def impulses(
             for k in (0, 1)
         )
         if not _agree(below, above, surface, states):
-            yield _impulse(H, q, p, time, surface, below, above)
+            yield surface, below, above
 
 
 def _sides(switch: sp.Basic) -> tuple[_Surface, tuple[sp.Basic, sp.Basic]]:
@@ -103,8 +117,7 @@ def _impulse(
     below: sp.Expr,
     above: sp.Expr,
 ) -> Impulse:
-    g, rise = surface.argument, above - below
-    condition = sp.sin(sp.pi * g) if surface.staircase else g
+    g, condition, rise = surface.argument, surface.condition, above - below
     by_time, *slopes = gradient(g, [time, *q])
     normal = {x: slope for x, slope in zip(p, slopes, strict=True) if slope != 0}
 

@@ -84,8 +84,11 @@ def test_an_origin_keeps_a_huge_kernel_finite(kernel, origin):
 @pytest.mark.parametrize("lagrangian", [d(q) ** 2 / 2, -sp.sqrt(1 - d(q) ** 2)])
 def test_a_kernel_that_overflows_stops_the_solve(lagrangian):
     system = ll.Action(lagrangian - (q - sp.sin(t)) ** 2 / 2, [q], sp.exp(2 * t)).hamiltonian()
-    with pytest.raises(oc.SolverError, match="not finite"):
+    with pytest.raises(oc.SolverError, match=r"not finite.*kernel exp\(2\*t\).*origin"):
         oc.solve(system, (0, 400), {q: 0, d(q): 0}, method="verlet", dt=0.05)
+    with pytest.raises(oc.SolverError) as failure:
+        oc.solve(system, (0, 10), {q: np.nan, d(q): 0}, method="verlet", dt=0.05)
+    assert "kernel" not in str(failure.value)
 
 
 @pytest.mark.parametrize(
@@ -183,3 +186,39 @@ DISSIPATIVE = ll.damped_action(potential=well, hessian_damping=1)
 def test_bad_questions_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+STEP = sp.Piecewise((1, q > 0), (0, True))
+
+
+@pytest.mark.parametrize(
+    ("potential", "friction", "symmetry"),
+    [
+        (sp.Heaviside(t - 2) * q**2, 0, {t: 1}),
+        (sp.Piecewise((q**2, t > 2), (0, True)), 0, {t: 1}),
+        (sp.floor(t) * q**2, 0, {t: 1}),
+        (STEP, 0, {q: 1}),
+        (STEP, 0, {q: t}),
+        (STEP * q, 0, {q: 1}),
+        (sp.floor(q), 0, {q: 1}),
+        (0, sp.Heaviside(t - 2) * d(q) ** 2, {q: 1}),
+        (0, 0, {q: sp.sign(t - 1)}),
+    ],
+)
+def test_a_jump_can_break_a_symmetry(potential, friction, symmetry):
+    with pytest.raises(ValueError, match="not a symmetry"):
+        ll.Action(d(q) ** 2 / 2 - potential, [q], dissipation=friction).conserved(symmetry)
+
+
+def test_a_symmetry_along_a_jump_has_its_charge():
+    disc = ll.Action(KINETIC - sp.Heaviside(x**2 + y**2 - 1) * sp.floor(t), [x, y])
+    assert disc.conserved({x: -y, y: x}) == x * d(y) - y * d(x)
+    energy = ll.Action(d(q) ** 2 / 2 - STEP, [q]).conserved({t: 1})
+    assert sp.simplify(energy - d(q) ** 2 / 2 - STEP) == 0
+    pushed = ll.Action(d(q) ** 2 / 2 + q * sp.Heaviside(t - 2), [q])
+    motion = oc.solve(pushed.law().to_ode(), (0, 5), [0, 1])
+    assert motion[pushed.conserved({q: 1})] == pytest.approx(1, abs=1e-6)
+    pulsed = ll.Action(d(q) ** 2 / 2 + q * sp.Piecewise((1, sp.sin(t) > 0), (0, True)), [q])
+    assert pulsed.conserved({q: 1}).has(sp.Integral)
+    ridges = sp.Piecewise((1, sp.sin(q) > 0), (0, True))
+    assert ll.Action(d(q) ** 2 - ridges, [q]).conserved({t: 1}).subs(q, 7).doit() == 1

@@ -207,6 +207,10 @@ class Model(ABC):
         """What in the system could make a step fail, if anything is known to."""
         return ""
 
+    def overflow(self, t: float) -> str:
+        """What in the system is beyond the range of a float at that time, if anything is."""
+        return ""
+
 
 @dataclass
 class CallableModel(Model):

@@ -375,3 +375,15 @@ class SymbolicModel(Model):
         causes = [f"{x} is NaN where no branch applies." for x in gaps]
         causes += [x.refusal for x in self.system.impulses if x.refusal]
         return f" {causes[0]}" if causes else ""
+
+    def overflow(self, t: float) -> str:
+        kernel, time = getattr(self.system, "kernel", sp.S.One), self.system.time
+        digits = sp.log(abs(kernel.subs(time, t)), 10).evalf()
+        if not kernel.has(time) or (
+            digits.is_number and not (digits.is_Float and abs(digits) > 50)
+        ):
+            return ""
+        return (
+            f" The momenta carry the kernel {kernel} as a factor, so their powers overflow where "
+            "it is huge or tiny. Scale it to 1 near this time, as action.hamiltonian(origin=) does."
+        )
