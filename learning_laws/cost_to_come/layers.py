@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
+Transposed = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 
 MOST_ROWS = 256
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
@@ -53,6 +54,13 @@ def affine_maps(module: nn.Module) -> Iterator[Affine]:
     for weight, bias, source in _places(module):
         if weight in own and own[weight].is_floating_point():
             yield Affine(own[weight], own.get(bias), source)
+
+
+def ends_in_convolution(model: nn.Module) -> bool:
+    """Whether the last of its affine layers is one, so that no dense layer reads their features."""
+    kinds = Convolution | Transposed
+    layers = [x for x in model.modules() if isinstance(x, kinds) or any(_places(x))]
+    return bool(layers) and isinstance(layers[-1], kinds)
 
 
 def _places(module: nn.Module) -> Iterator[tuple[str, str, tuple[int, str] | None]]:

@@ -14,8 +14,10 @@ from learning_laws.cost_to_come.calibration import output_moments
 from learning_laws.cost_to_come.layer_filter import Counts
 from learning_laws.cost_to_come.layers import (
     Affine,
+    Convolution,
     Inputs,
     affine_maps,
+    ends_in_convolution,
     merge,
     sample,
 )
@@ -30,6 +32,8 @@ class Recorder:
         biases: Each watched weight's bias, or None if it has none that is its alone.
         counts: Those of each weight's filter, which say what its next step needs.
         parts: The inputs of each call since the gradients were cleared.
+        convolutional: The convolutions make the model's outputs, and not a dense layer's inputs. So
+            each learns as a linear layer would that is applied to every patch.
     """
 
     def __init__(self) -> None:
@@ -37,11 +41,12 @@ class Recorder:
         self.counts: dict[Tensor, Counts] = defaultdict(Counts)
         self.parts: dict[Tensor, list[Inputs]] = defaultdict(list)
         self._handles: list[RemovableHandle] = []
-        self._recompiled = False
+        self.convolutional = self._recompiled = False
 
     def watch(self, model: nn.Module, parameters: set[Tensor]) -> None:
         """Hook the modules that own these parameters, in place of any hooked before."""
         self.release()
+        self.convolutional = ends_in_convolution(model)
         partners: dict[Tensor | None, set[Tensor | None]] = defaultdict(set)
         weights = []
         for module in model.modules():
@@ -147,11 +152,15 @@ class Hook:
 
     def _calibrating(self) -> bool:
         calibrated = self.recorder.counts[self.maps[0].weight].calibrated
-        return not calibrated and isinstance(self.module, nn.Linear)
+        return not calibrated and (isinstance(self.module, nn.Linear) or self._by_patch())
+
+    def _by_patch(self) -> bool:
+        return self.recorder.convolutional and isinstance(self.module, Convolution)
 
     def _sample(self, each: Affine, given: Tensor, learned: bool) -> Inputs | None:
         seed = self.recorder.counts[each.weight].examples
-        return sample(self.module, each.weight, given, learned, seed)
+        inputs = sample(self.module, each.weight, given, learned, seed)
+        return replace(inputs, positions=1) if inputs and self._by_patch() else inputs
 
     def _record(
         self, each: Affine, inputs: Inputs | None, output: Tensor | None, slope: Tensor | None

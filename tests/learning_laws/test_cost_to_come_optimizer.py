@@ -328,3 +328,17 @@ def test_bad_arguments():
     for name, value in {"rank": 0, "horizon": math.nan, "lr": -1}.items():
         with pytest.raises(ValueError, match=name):
             ll.CostToComeOptimizer(perceptron(), **{name: value})
+
+
+@pytest.mark.parametrize("scale", [1, 200])
+def test_a_network_of_convolutions_alone_learns(scale):
+    torch.manual_seed(3)
+    model = nn.Sequential(nn.Conv1d(2, 8, 3, padding=1), nn.ReLU(), nn.Conv1d(8, 1, 1))
+    optimizer = ll.CostToComeOptimizer(model)
+    for _ in range(80):
+        x = torch.randn(8, 2, 20)
+        optimizer.zero_grad()
+        loss = (model(scale * x) - (x[:, :1] - x[:, 1:]).abs()).square().mean()
+        loss.backward()
+        optimizer.step()
+    assert loss < 0.1  # of a batch that it had not seen; the targets' variance is 0.73
