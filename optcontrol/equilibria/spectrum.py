@@ -37,7 +37,7 @@ class Spectrum:
         values = _all(jacobian, laws, field.mass)
         margin = field.accuracy * abs(values).max(initial=0)
         if len(values) and (abs(root.error) > 1e-12 * abs(root.y)).any():
-            nearby = np.nan_to_num(dense(field.jacobian(root.y + 4 * root.error)))
+            nearby = np.nan_to_num(dense(field.jacobian(root.y - 4 * root.error)))
             margin += abs(_all(nearby, laws, field.mass)[0].real - values[0].real)
         return cls(values, margin)
 

@@ -60,8 +60,9 @@ def test_a_dae_and_a_mass_matrix(backend):
     assert_allclose([*found.y, *found.eigenvalues], [3, 3, -4 / 3], 1e-7)
 
 
-def test_a_degenerate_root():
-    found = oc.steady_state(oc.ODE({x: -(x**2)}), [1])
+@pytest.mark.parametrize("power", [2, 3, 4])
+def test_a_degenerate_root(power):
+    found = oc.steady_state(oc.ODE({x: -(x**power)}), [1])
     assert abs(found.y) < 1e-14
     assert found.marginal
 
