@@ -49,6 +49,16 @@ def van_der_pol():
     return system, 2000, [2, 0], [1.706167732170469, -0.0008928097010248125]
 
 
+def oregonator():
+    a, b, c = sp.symbols("a b c")
+    rates = {
+        a: 77.27 * (b + a * (1 - 8.375e-6 * a - b)),
+        b: (c - (1 + a) * b) / 77.27,
+        c: 0.161 * (a - c),
+    }
+    return oc.ODE(rates), 360, [1, 2, 3], [1.000814870318523, 1228.178521549917, 132.0554942846706]
+
+
 def pleiades():
     x, y, u, v = (sp.symbols(f"{name}:7") for name in "xyuv")
 
@@ -98,8 +108,8 @@ def digits(problem, **options):
     return -np.log10((abs(solution.y_final - published) / scale).max()), solution
 
 
-@pytest.mark.parametrize("method", ["rodas4", "radau5"])
-@pytest.mark.parametrize("problem", [hires, robertson, van_der_pol])
+@pytest.mark.parametrize("method", ["rodas4", "radau5", "bdf"])
+@pytest.mark.parametrize("problem", [hires, robertson, van_der_pol, oregonator])
 def test_stiff_problems_match_to_six_digits(problem, method):
     assert digits(problem, method=method, rtol=1e-9, atol=1e-20)[0] > 6
 
