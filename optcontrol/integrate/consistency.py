@@ -12,7 +12,7 @@ from optcontrol.steppers.tableau import Coupling
 from optcontrol.systems.dynamics import Dynamics
 
 _ONE_STAGE = Coupling.of(UNIT_BLOCK)
-_SEARCHES = 8.0
+_SEARCHES = 14.0
 _Search = tuple[Scalar, Scalar, Vector, Mask]
 """The searches so far, how far from y the next one begins, the state, and whether it is found."""
 

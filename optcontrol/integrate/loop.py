@@ -41,7 +41,7 @@ from optcontrol.integrate.stepsize.controller import (
 )
 from optcontrol.integrate.stepsize.quiet import QuietWatch
 from optcontrol.integrate.stepsize.stiffness import stiffness_watch
-from optcontrol.integrate.stepsize.tolerance import ScaledTolerance
+from optcontrol.integrate.stepsize.tolerance import default_tolerance
 from optcontrol.integrate.tape import Tape
 from optcontrol.integrate.timeline import Segment, Timeline
 from optcontrol.nonsmooth.crossings import Crossing, Crossings, Switches
@@ -55,6 +55,7 @@ from optcontrol.systems.dynamics import Dynamics, GraphDynamics
 
 _MOST_PILED = 40.0  # switches in a row with no time between them.
 _JUMP = 100.0  # tolerances, beyond the error with which a step leaves an algebraic state
+_STALLED = 1e-3  # the share of the last good step to which rejections have brought the next
 _RETREAT, _REGROWTH = 0.25, 3.0  # of the limit that the guard sets on the steps
 
 
@@ -105,8 +106,10 @@ class Loop:
             tape.f = self.f
         mass = dynamics.mass_matrix
         self.consistent = Consistency(dynamics, self.context) if mass and mass.singular else None
+        frozen = self.consistent and Consistency(self.f.dynamics, self.context)
+        self.consistent_in_modes = frozen
         self.crossings = (
-            Crossings(self.f, switches, traits.order, tape, self.consistent) if switches else None
+            Crossings(self.f, switches, traits.order, tape, frozen) if switches else None
         )
         if rates and mass:
             rates = replace(rates, nodes=tuple(mass.scaled(rates.nodes)))
@@ -118,7 +121,7 @@ class Loop:
         self._needs_hull = bool(watches_graph or switches or (self.guard and plan.adaptive))
 
         order = traits.error_order or traits.order
-        self.tolerance = ScaledTolerance(self.f, settings) if plan.scale_atol else None
+        self.tolerance = default_tolerance(self.f, settings) if plan.scale_atol else None
         self.stiffness = stiffness_watch(ops, settings, plan, traits)
         eager = plan.adaptive and dynamics.calls_python
         self.chatter = ChatterWatch(self.f, settings, plan, events) if eager else None
@@ -225,7 +228,20 @@ class Loop:
         after = ops.when(
             path.rows, lambda: self._accept(carry, path, attempt.lands, crossing), carry
         )
+        if self.consistent and self.plan.adaptive:
+            stalled = active & ops.invert(verdict.accepted) & (verdict.dt < _STALLED * before.ideal)
+            after = ops.when(stalled, partial(self._afresh, after, attempt.h, stalled), after)
         return after._replace(progress=self._count_work(after.progress, active))
+
+    def _afresh(self, carry: Carry, h: Scalar, rows: Mask) -> Carry:
+        """What a step has left in an algebraic state is an error of the next, however short."""
+        assert self.consistent_in_modes
+        self.timeline.enter(self.context, self.timeline[carry.progress.segment], h)
+        if self.crossings:
+            self.crossings.use(carry.modes)
+        t, progress = carry.progress.t, carry.progress._replace(ideal=0.0)
+        y, _ = self.consistent_in_modes(rows, t, progress.y)
+        return Carry(progress._replace(y=y), self._start_stepper(rows, t, y), carry.modes)
 
     def _step_aside(self, before: Progress, memory: Memory, dt: Scalar) -> Step:
         """A shorter step, to a time within the last. The steps that follow do not feel it."""
@@ -368,9 +384,15 @@ class Loop:
                 pushed = partial(self._first_step, progress)
                 dt = ops.when(landed & (segment.due[0] == t), pushed, progress.dt)
                 progress = progress._replace(dt=dt)
-        if self.consistent:  # algebraic states that jump may pass switches of their own
-            before, progress = progress.y, self._made_consistent(afresh, progress)
-            reset = reset | (ops.largest((progress.y - before) / self.f.scale(y, y)) > _JUMP)
+        unsettled = afresh
+        if crossings and self.consistent_in_modes:  # algebraic states may jump past other switches
+            crossings.use(modes)
+            y, found = self.consistent_in_modes(afresh & ops.invert(reset), t, progress.y)
+            fits = found & ops.invert(crossings.is_past(t, y, _JUMP * self.f.scale(y, y)))
+            progress = progress._replace(y=ops.where(fits, y, progress.y))
+            reset = unsettled = afresh & ops.invert(fits)
+        if self.consistent:
+            progress = self._made_consistent(unsettled, progress)
         if crossings:
             modes = crossings.use(ops.when(reset, partial(crossings.restart, t, progress.y), modes))
         return Carry(progress, self._start_stepper(afresh, t, progress.y), modes)

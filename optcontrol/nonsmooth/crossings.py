@@ -105,6 +105,12 @@ class Crossings:
         with self._f.ops.unrecorded():
             return self.use(self.switches.natural(t, y, self._f.context.terms))
 
+    def is_past(self, t: Scalar, y: Vector, error: Vector) -> Mask:
+        """Whether y is on the wrong side of a switch, by more than such an error explains."""
+        ops, at = self._f.ops, (t, y, self._f.context.terms)
+        with ops.unrecorded():
+            return ops.least(self.switches.margins(*at) + self.switches.noise(*at, error)) < 0
+
     def first(self, path: Path, soonest: Scalar) -> Crossing:
         """It is placed no earlier than the share `soonest`."""
         ops, switches, terms = self._f.ops, self.switches, self._f.context.terms

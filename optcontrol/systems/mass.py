@@ -35,7 +35,7 @@ class MassMatrix:
 
     @staticmethod
     def of(given: object, size: int) -> MassMatrix:
-        """From a matrix, dense or sparse, or from its diagonal."""
+        """From a matrix, dense or sparse, from its diagonal, or from one number for all of that."""
         if getattr(given, "requires_grad", False) or getattr(given, "free_symbols", None):
             raise ValueError("mass= takes fixed numbers. Divide the equations by any parameters.")
         if callable(given):
@@ -49,6 +49,7 @@ class MassMatrix:
             shape, places, values = matrix.shape, matrix.coords, to_host(matrix.data, "mass")
         else:
             array = to_host(cast(ArrayLike, given), "mass")
+            array = array if array.ndim else np.full(size, array)
             places = array.nonzero()
             shape, values = array.shape, array[places]
             if array.ndim == 1:

@@ -141,6 +141,32 @@ def test_an_algebraic_state_that_cancels_to_zero_does_not_stall_the_steps():
     assert solution.stats.steps < 3000
 
 
+@pytest.mark.parametrize("method", ["auto", "bdf"])
+def test_a_titration_keeps_its_root_over_eight_decades(method):
+    def base_added(h):
+        return 1e-14 / h - h + 1e-2 * 1.8e-5 / (1.8e-5 + h)
+
+    system, h = oc.DAE({x: 1}, algebraic={z: x - base_added(z)}), np.geomspace(1e-4, 1e-12, 9)
+    solution = oc.solve(system, (0, 0.021), {x: 0, z: 1e-7}, t_eval=base_added(h), method=method)
+    assert solution[z] == pytest.approx(h, rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("current", "peak"), [(100 * sp.Max(w, 0), 5), (1e-14 * (sp.exp(w / 0.02585) - 1), 325)]
+)
+def test_bdf_gets_past_a_diode_that_turns_off(current, peak):
+    source = peak * sp.cos(100 * sp.pi * t)
+    algebraic = {z: z - current, w: source - 10 * z - w - v}
+    system = oc.DAE({v: 1e4 * z - 10 * v}, algebraic=algebraic, time=t)
+    found, other = (oc.solve(system, (0, 0.1), {v: 0}, method=m)[v][-1] for m in ("bdf", "rodas4"))
+    assert found == pytest.approx(other, rel=1e-6)
+
+
+def test_a_temperature_is_found_without_a_guess():
+    system = oc.DAE({x: -x}, algebraic={z: sp.exp(20 - 7000 / z) - x})
+    assert oc.solve(system, (0, 1), {x: 1}).y[[0, -1], 1] == pytest.approx([350, 7000 / 21])
+
+
 def test_the_guess_picks_the_root_and_a_singular_guess_is_left():
     system = oc.DAE({x: z}, algebraic={z: z**2 - x})
     starts = [[4, -3], [4, 0.5], [4, 0]]

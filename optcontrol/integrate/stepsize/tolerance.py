@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from optcontrol.backends.operations import Mask, Scalar, Vector
+from optcontrol.backends.operations import UNIT_BLOCK, Mask, Operations, Scalar, Vector
 from optcontrol.integrate.state import LoopSettings, Progress
 from optcontrol.steppers.base import Step
 from optcontrol.steppers.field import Field
@@ -45,20 +45,12 @@ class ScaledTolerance:
 
     A small component may be in small units, or be a deviation from something large inside the
     field. Then the field's rounding hides fine changes in it, and atol must stay above those.
-    An algebraic state takes that rounding whole, however short the step, and keeps the row's atol.
     """
 
     def __init__(self, f: Field, settings: LoopSettings) -> None:
         self._f, self._settings = f, settings
         self._primal = f.dynamics.primal(f.context.y0)
         self._atol = 0.01 * settings.rtol
-        self._own = self._primal
-        """The components that may have an atol of their own."""
-        if (mass := f.dynamics.mass_matrix) and mass.singular:
-            free, ones = np.flatnonzero(mass.free), f.ops.zeros_like(f.context.y0) + 1
-            self._own = (
-                f.ops.sparse_product((free, free, np.ones(len(free))), ones) < 1
-            ) & self._own
 
     def start(self, progress: Progress) -> Progress:
         """Take the sizes from the state, unless it has them. The row's atol sets the first step.
@@ -114,7 +106,7 @@ class ScaledTolerance:
         growing = size > ops.like_state(1 + _INTERVAL * root) * peak  # by more than its errors
         looser = ops.like_state(ops.maximum(100 / (_OWN * root), 1.0))
         atol = self._of_components(grown, least, ops.where(growing, looser * size, largest))
-        own = (_OWN * largest < 1) & self._own
+        own = (_OWN * largest < 1) & self._primal
         small = (grown < 1) | (ops.flag(own, size) > 0)
         rising = (grown < 1) | (before.steps == 0) | (ops.flag(own & (size > peak), size) > 0)
         interval = ops.where(rising, ops.where(attempts < _PATIENCE, 1.0, _INTERVAL), _PATIENCE / 2)
@@ -124,7 +116,7 @@ class ScaledTolerance:
     def _of_components(self, unit: Scalar, least: Vector, size: Vector) -> Vector:
         ops = self._f.ops
         own = ops.maximum(_OWN * self._settings.atol * size, least) + ops.tiny
-        atol = ops.minimum(ops.where(self._own, own, math.inf), self._of_row(unit))
+        atol = ops.minimum(ops.where(self._primal, own, math.inf), self._of_row(unit))
         given = self._settings.atol
         if self._primal is True:
             return atol
@@ -212,13 +204,82 @@ class ScaledTolerance:
         f, ops, t, y = self._f, self._f.ops, at.t, at.y
         away = ops.like_state(spacing) * ops.where(y < 0, y - 1, y + 1)
         later = ops.where(at.unit < 1, 0.0, spacing * (self._settings.t1 - t))
-
-        def add(carry: _Sums, _: Mask) -> _Sums:
-            ((node, *weights), *rest), sums = carry
-            rate = ops.gate(False, f(t + node * later, y + node * away))
-            sums = tuple(total + w * rate for total, w in zip(sums, weights, strict=True))
-            return (*rest, (0.0,) * 5), sums
-
-        start: _Sums = _STENCIL, (ops.zeros_like(y),) * 4
-        _, (slope, *residuals) = ops.while_loop(lambda carry: carry[0][0][0] > 0, add, start)
+        slope, *residuals = _stencil_sums(ops, lambda x: f(t + x * later, y + x * away), y)
         return abs(slope), sum(map(abs, residuals[1:]), abs(residuals[0]))
+
+
+class AlgebraicTolerance(ScaledTolerance):
+    """An algebraic state also keeps half its digits as it falls, since its equation may have
+    another root just past 0. It takes the rounding of that equation whole, however short the step,
+    so that is measured whenever a step fails."""
+
+    def __init__(self, f: Field, settings: LoopSettings) -> None:
+        super().__init__(f, settings)
+        assert f.dynamics.mass_matrix
+        free, ones = np.flatnonzero(f.dynamics.mass_matrix.free), f.ops.zeros_like(f.context.y0) + 1
+        is_free = f.ops.sparse_product((free, free, np.ones(len(free))), ones) > 0
+        self._algebraic = is_free & self._primal
+        self._constraints = Field(f.dynamics.constraints(), f.context)
+
+    def use(self, progress: Progress) -> None:
+        ops, (atol, least, _) = self._f.ops, progress.sizes
+        half = ops.like_state(ops.sqrt(self._settings.rtol)) * self._size(progress.y)
+        finest = ops.like_state(ops.epsilon / self._atol) * atol
+        own = ops.maximum(ops.minimum(ops.maximum(half, finest), atol), least)
+        own = ops.minimum(own, self._of_row(progress.unit))
+        self._f.context.atol = ops.where(self._algebraic, own, atol)
+
+    def after(
+        self,
+        before: Progress,
+        judged: Progress,
+        accepted: Mask,
+        step: Step,
+        slope: Callable[[], Vector],
+    ) -> Progress:
+        ops, row = self._f.ops, self._of_row(before.unit)
+        looks = (before.steps + before.rejected + 1) / _PATIENCE
+        progress = super().after(before, judged, accepted, step, slope)
+        atol, least, peak = progress.sizes
+
+        def measured() -> Vector:
+            noise = _MARGIN * self._rounding(before)
+            noise = ops.where((noise < row) & (judged.strain == 0), noise, row)
+            return ops.where(self._algebraic, ops.maximum(least, noise), least)
+
+        def raised() -> Vector:
+            finer = ops.flag(self._algebraic & (self._f.context.atol < row), least) > 0
+            return ops.when(finer, measured, least)
+
+        least = ops.when(ops.invert(accepted) | (looks == ops.floor(looks)), raised, least)
+        return progress._replace(sizes=(atol, least, peak))
+
+    def _rounding(self, at: Progress) -> Vector:
+        """How far the rounding of the algebraic equations moves their root."""
+        g, ops, t, y = self._constraints, self._f.ops, at.t, at.y
+        away = ops.epsilon**0.5 * y + 10 * ops.where(y < 0, -g.context.atol, g.context.atol)
+        later = ops.epsilon**0.75 * (self._settings.t1 - t)
+        _, *residuals = _stencil_sums(ops, lambda x: g.rhs(t + x * later, y + x * away), y)
+        solve = g.linearize(t, y).coupled(1.0, UNIT_BLOCK)
+        first, second = (self._size(solve([x])[0]) for x in residuals[:2])
+        return first + second
+
+
+def default_tolerance(f: Field, settings: LoopSettings) -> ScaledTolerance:
+    mass = f.dynamics.mass_matrix
+    return (AlgebraicTolerance if mass and mass.singular else ScaledTolerance)(f, settings)
+
+
+def _stencil_sums(
+    ops: Operations, function: Callable[[Scalar], Vector], like: Vector
+) -> tuple[Vector, ...]:
+    """The slope of a function over the nodes, and three sums that are 0 if it is a cubic."""
+
+    def add(carry: _Sums, _: Mask) -> _Sums:
+        ((node, *weights), *rest), sums = carry
+        value = ops.gate(False, function(node))
+        sums = tuple(total + w * value for total, w in zip(sums, weights, strict=True))
+        return (*rest, (0.0,) * 5), sums
+
+    start: _Sums = _STENCIL, (ops.zeros_like(like),) * 4
+    return ops.while_loop(lambda carry: carry[0][0][0] > 0, add, start)[1]
