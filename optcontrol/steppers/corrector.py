@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 _TARGET = 0.3  # what is left of Newton's error, in tolerances
 _ITERATIONS = 4.0
 _DIVERGING = 0.9  # the rate at which an iteration is given up
-_MISMATCH = 0.33  # between γ and the γ′ of the factors, as |γ − γ′| / |γ + γ′|
+# Between γ and the γ′ of the factors, as |γ − γ′| / |γ + γ′|; and where new factors cost little.
+_MISMATCH, _CHEAP_MISMATCH = 0.33, 0.25
 _OLDEST = 50.0  # steps, after which the remembered rate says little about a Jacobian
 _SLOW = 0.4  # the rate at which new factors get a new Jacobian too
 # What is left in an algebraic state counts as error in the next step, however short that is. So no
@@ -102,13 +103,14 @@ class Corrector:
         """If the iteration fails with an old Jacobian, try once more with a new one."""
         ops, jacobian, gamma = self.f.ops, self.f.jacobian, self.gamma
         factors, moving, mass = jacobian.factors(), gamma != 0, self.f.dynamics.mass_matrix
-        slow = (self._mismatch() > _MISMATCH) & (memory.rate > _SLOW)
+        most = _CHEAP_MISMATCH if self.f.dynamics.has_cheap_jacobian else _MISMATCH
+        slow = (self._mismatch() > most) & (memory.rate > _SLOW)
         stale = (jacobian.serial == memory.serial) & ((memory.age >= _OLDEST) | slow)
 
         def attempt(last: _Attempt, active: Mask) -> _Attempt:
             serial = jacobian.serial
             jacobian.update(active & last.renew, self.t, self.base + guess)
-            factors.setup(active & (self._mismatch() > _MISMATCH), gamma)
+            factors.setup(active & (self._mismatch() > most), gamma)
             same = (jacobian.serial == memory.serial) & (factors.h == memory.factored)
             rate = ops.where(same, ops.clip(self._mismatch(), memory.rate, 1.0), 1.0)
             rate = ops.maximum(rate, _ALGEBRAIC) if mass and mass.singular else rate

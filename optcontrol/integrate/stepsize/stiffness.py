@@ -27,7 +27,7 @@ _SAVED = 4.0  # implicit steps that one explicit step is worth
 
 # Fast oscillations can hold the higher orders of BDF to tiny steps, and the stiffness may end. So
 # after a long run the others get a trial, in which Radau's steps must be much longer to pay.
-_RUN, _TRIAL, _LONGER = 2000.0, 25.0, 15.0
+_RUN, _TRIAL, _LONGER = 2000.0, 100.0, 15.0
 
 
 @dataclass(frozen=True)
