@@ -27,6 +27,9 @@ def best_of_starts(
     together = np.linspace(-_DECADES, _DECADES, total) * (np.arange(total) % 2)
     candidates = np.column_stack([_draw(x, together, rng) for x in unknowns])
     candidates[0] = objective.box.start
+    if any(x.guess is None for x in unknowns):
+        columns = [_draw_in_units(x, objective.units, _CANDIDATES * total, rng) for x in unknowns]
+        candidates = np.vstack([candidates, np.column_stack(columns)])
     costs = objective.ensemble(candidates, derivatives=False)[0]
     if not (usable := int(np.isfinite(costs).sum())):
         return None
@@ -57,6 +60,19 @@ def _draw(unknown: Unknown, together: np.ndarray, rng: np.random.Generator) -> n
         return np.where(inside, values, lower + rng.random(count) * (upper - lower))
     inward = lower + abs(values) if np.isfinite(lower) else upper - abs(values)
     return np.where((lower < values) & (values < upper), values, inward)
+
+
+def _draw_in_units(
+    unknown: Unknown, units: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Without a guess, near the data's size to the power −1, 0 or 1, or that per duration."""
+    values = _draw(unknown, np.zeros(count), rng)
+    if unknown.guess is not None:
+        return values
+    size, duration = units
+    scales = size ** rng.choice([-1, 0, 0, 1, 1], count) / duration ** rng.choice(2, count)
+    scaled = np.sign(values) * scales * 10 ** rng.normal(0, 0.4, count)
+    return np.where((unknown.lower < scaled) & (scaled < unknown.upper), scaled, values)
 
 
 def _descend_together(

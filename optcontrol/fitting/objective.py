@@ -77,7 +77,9 @@ class _Term:
             raise ValueError(f"The data has the time {times[0]:g}, before the start t0 = {t0:g}.")
         self.instants = times.searchsorted(measurements.t[rows])
         self._factors = measurements.factors[rows, self._places]
-        self.measured = self._factors * measurements.values[rows, self._places]
+        values = measurements.values[rows, self._places]
+        self.measured = self._factors * values
+        self.units = abs(values).max() or 1.0, times[-1] - t0 or 1.0
         self.indices = [x.index for x in setup.unknowns]
         y0, arguments = setup.arguments(box.start)
         options = Options(**arguments, t_eval=times)
@@ -144,6 +146,11 @@ class Objective:
     def elapsed(self) -> np.ndarray:
         """For each measurement, the share of its experiment's times that lie before it."""
         return np.concatenate([x.instants / (x.instants.max() + 1) for x in self._terms])
+
+    @property
+    def units(self) -> np.ndarray:
+        """The largest measurement, and the longest duration."""
+        return np.max([term.units for term in self._terms], 0)
 
     def negligible(self, point: Point) -> float:
         """A change in the cost that is not worth a step, or that the solves cannot resolve."""

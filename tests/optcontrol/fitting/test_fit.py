@@ -147,6 +147,14 @@ def test_many_starts_find_the_frequency_that_one_misses():
     assert oc.fit(spring, data, [1, 0], params=params).params[k] == pytest.approx(4.5)
 
 
+def test_nanomolar_kinetics_over_hours_need_no_guess():
+    amounts = np.linspace(100, 10, 19) * 1e-9
+    times = (amounts[0] - amounts + 4e-8**2 * (1 / amounts - 1 / amounts[0])) / 1e-11
+    hill = oc.ODE({x: -a * x**c / (k**c + x**c)})
+    found = oc.fit(hill, {t: times, x: amounts}, [1e-7], params=dict.fromkeys([a, k, c], Free(0)))
+    assert_allclose(found.values, [1e-11, 4e-8, 2], 1e-4)
+
+
 def test_a_stiff_reaction_with_rates_nine_decades_apart():
     def robertson(t, y, k):
         r1, r2, r3 = k[0] * y[0], k[1] * y[1] ** 2, k[2] * y[1] * y[2]
