@@ -133,3 +133,13 @@ def test_auto_leaves_it_when_the_stiffness_ends():
     solution = oc.solve(field, (0, 3000), np.ones(30), t_eval=[3000])
     assert solution.stats.methods == ("dop853", "bdf", "radau5", "dop853")
     assert solution.y_final == pytest.approx(np.sin(3000), abs=1e-6)
+
+
+def test_auto_leaves_a_damped_wave_with_radau():
+    def string(t, y):
+        return np.array([y[1], 101**2 * np.diff(y[0], 2, prepend=0, append=0) - 2 * y[1]])
+
+    shape = np.sin(np.pi * np.arange(1, 101) / 101)
+    solution = oc.solve(string, (0, 200), np.array([shape, 0 * shape]), t_eval=[200])
+    assert solution.stats.steps < 5000
+    assert abs(solution.y_final).max() < 1e-9
