@@ -54,6 +54,7 @@ SWAPS = (
     *({"costate": name} for name in ("forward", "zero", "flipped", "receding_horizon")),
     {"method": "exponential_euler"},
 )
+PAPER_RUNS = ("averaged", 0), ("attached", 0), ("attached", 1), ("attached", 2)
 QUANTITIES = ("modulus", "loss", "intensity", "costate", "steps")
 HEADER = ["While learning", *report.HEADER]
 
@@ -162,19 +163,28 @@ def swaps(out: Path) -> None:
 
 
 def paper(out: Path) -> None:
-    command("paper", "--out", out / "paper", "--set", "units=mixed")
-    results = recorded(out / "paper", PAPER)
+    """The paper's settings at its size, in two readings. Only the first seed has a third lap."""
+    runs = {}
+    for reading, seed in PAPER_RUNS:
+        folder = out / f"{reading}-{seed}"
+        length = ["--frames", 2 * PAPER.lap + 1] if seed else []
+        command("paper", "--out", folder, "--reading", reading, "--set", f"seed={seed}", *length)
+        runs[folder.name] = recorded(folder, PAPER)
     print_table(
-        ["Quantity", "Second lap's mean", "Last frame", "Largest"],
+        ["Second lap", *DIRECTIONS, *QUANTITIES, "most steps", "last costate"],
         (
-            [x, np.mean(results.by_leg(x)), results.table[x][-1], results.table[x].max()]
-            for x in QUANTITIES
+            [
+                name,
+                *run.by_leg("angle"),
+                *(np.mean(run.by_leg(x)) for x in QUANTITIES),
+                run.table["steps"].max(),
+                run.table["costate"][-1],
+            ]
+            for name, run in runs.items()
         ),
     )
-    laps = ([lap, *results.by_leg("angle", lap)] for lap in (1, 2))
-    print_table(["Angle while learning, on lap", *DIRECTIONS], laps)
-    publish(out / "paper" / "figure1.png", "case-study-frames.png")
-    publish(out / "paper" / "figure2.png", "case-study-quantities.png")
+    publish(out / "attached-0" / "figure1.png", "case-study-frames.png")
+    publish(out / "attached-0" / "figure2.png", "case-study-quantities.png")
 
 
 def sweep(out: Path) -> None:
