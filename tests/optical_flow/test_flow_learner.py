@@ -421,6 +421,6 @@ def test_the_frame_step_never_waits_for_cuda():
 def test_a_state_of_another_version_is_refused():
     learner = of.FlowLearner(device="cpu")
     learner.step(np.zeros((16, 16), np.uint8))
-    saved = learner.hamiltonian.state_dict() | {"version": torch.tensor(2)}
-    with pytest.raises(ValueError, match="version 2"):
+    saved = learner.hamiltonian.state_dict() | {"version": torch.tensor(99)}
+    with pytest.raises(ValueError, match="version 99"):
         learner.hamiltonian.load_state_dict(saved)
