@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -133,11 +132,15 @@ class _Bytes(Tensor):
 
 
 def _serialized(tensors: Memory) -> Tensor:
+    import safetensors.torch  # not on import, so that learning needs only torch
+
     data = safetensors.torch.save(copied({k: x.to_dense().cpu() for k, x in tensors.items()}))
     return torch.frombuffer(bytearray(data), dtype=torch.uint8).as_subclass(_Bytes)
 
 
 def _deserialized(data: Tensor | None) -> Memory:
+    import safetensors.torch
+
     try:
         return safetensors.torch.load(b"" if data is None else data.cpu().numpy().tobytes())
     except safetensors.SafetensorError as error:

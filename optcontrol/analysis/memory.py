@@ -24,9 +24,9 @@ from optcontrol.analysis.tracing import (
     steps,
 )
 from optcontrol.backends.operations import leaves, map_tree
-from optcontrol.integrate.native.identity import is_built_in
 from optcontrol.steppers.base import Memory, Stepper
 from optcontrol.steppers.bdf import BDF
+from optcontrol.steppers.registry import is_built_in
 
 _START_UP = 64  # steps, after which a method is taken to have reached its regular formula
 _LONGEST_CYCLE = 8  # of steps that differ, as when a history is kept in a ring

@@ -49,6 +49,12 @@ def get_stepper(method: str | Stepper) -> Stepper:
     return method
 
 
+def is_built_in(stepper: Stepper) -> bool:
+    """Whether it runs no code of the user's. A tableau is nothing but frozen numbers."""
+    of_tableau = type(stepper) in (explicit.ExplicitRungeKutta, implicit.ImplicitRungeKutta)
+    return of_tableau or any(stepper is known for known in STEPPERS.values())
+
+
 def RungeKutta(a: WeightRows, b: Weights, b_error: Weights | None = None) -> Stepper:
     """The method with this Butcher tableau, explicit or implicit. Its traits are derived.
 

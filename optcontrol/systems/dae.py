@@ -25,6 +25,8 @@ class DAE(ODE):
     """
 
     def __init__(self, rates: Rates, algebraic: Rates, time: sp.Symbol | None = None) -> None:
+        if not algebraic:
+            raise ValueError("A DAE needs an algebraic equation. Without one, use oc.ODE.")
         states, values = spread_rates(rates) if rates else ((), ())
         items = algebraic.items() if isinstance(algebraic, Mapping) else algebraic
         self.algebraic, constraints = spread_rates([(z, _residual(g)) for z, g in items])

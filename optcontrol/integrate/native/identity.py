@@ -7,22 +7,14 @@ from collections.abc import Hashable, Sequence
 from optcontrol.backends.operations import UNIT_BLOCK, Scalar, Vector
 from optcontrol.backends.transcript import Transcript
 from optcontrol.integrate.method_choice import Stage
-from optcontrol.steppers.base import Stepper
-from optcontrol.steppers.explicit import ExplicitRungeKutta
 from optcontrol.steppers.field import Context, Field
-from optcontrol.steppers.implicit import ImplicitRungeKutta
 from optcontrol.steppers.newton import Factorizable
-from optcontrol.steppers.registry import STEPPERS
+from optcontrol.steppers.registry import STEPPERS, is_built_in
 from optcontrol.steppers.tableau import Coupling
 from optcontrol.systems.dynamics import GraphDynamics
 from optcontrol.systems.equations import Equations
 
 _BUILT_IN = {id(stepper): name for name, stepper in STEPPERS.items()}
-
-
-def is_built_in(stepper: Stepper) -> bool:
-    """Whether it runs no code of the user's. A tableau is nothing but frozen numbers."""
-    return id(stepper) in _BUILT_IN or type(stepper) in (ExplicitRungeKutta, ImplicitRungeKutta)
 
 
 def identity(stage: Stage, equations: Equations) -> Hashable:

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from optcontrol.integrate.method_choice import stages
-from optcontrol.integrate.native.identity import identity, is_built_in
+from optcontrol.integrate.native.identity import identity
 from optcontrol.integrate.posing.problem import Problem
+from optcontrol.steppers.registry import is_built_in
 from optcontrol.systems.equations import Equations
 
 _REPEATS = 32  # of a new transcript, so that a coin from an unseen generator cannot pass as steady

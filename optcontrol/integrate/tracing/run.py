@@ -14,7 +14,6 @@ from optcontrol.graph.from_callable.trace import tracing
 from optcontrol.graph.nodes import Table
 from optcontrol.integrate.method_choice import stages
 from optcontrol.integrate.native.compiled import run_compiled
-from optcontrol.integrate.native.identity import is_built_in
 from optcontrol.integrate.native.randomness import why_not_repeatable
 from optcontrol.integrate.posing.models import Compiled, Model, PythonFunctions, Variable
 from optcontrol.integrate.posing.problem import Problem
@@ -26,6 +25,7 @@ from optcontrol.integrate.tracing.calls import Calls, Varied
 from optcontrol.integrate.tracing.comparison import compare_ends
 from optcontrol.integrate.tracing.costs import EAGER_STEPS
 from optcontrol.integrate.tracing.equations import Traces, traced
+from optcontrol.steppers.registry import is_built_in
 
 
 class Trace:
