@@ -12,7 +12,6 @@ from optcontrol.graph.from_callable.lifting import explained
 from optcontrol.graph.from_callable.recording import FAULT
 from optcontrol.graph.from_callable.trace import tracing
 from optcontrol.graph.nodes import Table
-from optcontrol.integrate.method_choice import stages
 from optcontrol.integrate.native.compiled import run_compiled
 from optcontrol.integrate.native.randomness import why_not_repeatable
 from optcontrol.integrate.posing.models import Compiled, Model, PythonFunctions, Variable
@@ -25,7 +24,7 @@ from optcontrol.integrate.tracing.calls import Calls, Varied
 from optcontrol.integrate.tracing.comparison import compare_ends
 from optcontrol.integrate.tracing.costs import EAGER_STEPS
 from optcontrol.integrate.tracing.equations import Traces, traced
-from optcontrol.steppers.registry import is_built_in
+from optcontrol.steppers.registry import get_stepper, is_built_in
 
 
 class Trace:
@@ -54,7 +53,7 @@ class Trace:
                 self.places[variable] = len(values)
                 values.append(variables.values(model, variable))
         traces, self._recording = tracing(lambda: _traces(model, python, written, len(values)))
-        semilinear = next(stages(problem)).stepper.traits.semilinear  # it cannot run eagerly
+        semilinear = method != "auto" and get_stepper(method).traits.semilinear  # never eager
         if traces.feedback and semilinear:
             raise TracingError("a semilinear method keeps a Python Feedback out of its linear part")
         self._found, self._data = found, data = traced(traces), self._recording.data()
