@@ -8,10 +8,9 @@ import numpy as np
 
 from optcontrol.backends.operations import UNIT_BLOCK, Mask, Scalar, Vector
 from optcontrol.steppers.field import Context, Field
-from optcontrol.steppers.tableau import Coupling
+from optcontrol.steppers.tableau import ONE_STAGE
 from optcontrol.systems.dynamics import Dynamics
 
-_ONE_STAGE = Coupling.of(UNIT_BLOCK)
 _SEARCHES = 14.0
 _Search = tuple[Scalar, Scalar, Vector, Mask]
 """The searches so far, how far from y the next one begins, the state, and whether it is found."""
@@ -40,7 +39,7 @@ class Consistency:
             count, distance, _, _ = last
             guess = ops.like_state(distance) * ops.sparse_product(self._uneven, 1 + abs(y))
             jacobian = f.linearize(t, y + guess)
-            (change,) = f.implicit_stages([t], y, 1.0, _ONE_STAGE, jacobian, [guess])
+            (change,) = f.implicit_stages([t], y, 1.0, ONE_STAGE, jacobian, [guess])
             found = ops.finite(change)
             farther = ops.where(count > 0, -3 * distance, 0.1)
             return ops.select(

@@ -23,11 +23,10 @@ from optcontrol.backends.operations import (
 from optcontrol.steppers.kept import KeptJacobian
 from optcontrol.steppers.newton import Factorizable, StageEquations
 from optcontrol.steppers.renewal import Renewed
-from optcontrol.steppers.tableau import Coupling
+from optcontrol.steppers.tableau import ONE_STAGE, Coupling
 from optcontrol.systems.dynamics import Dynamics, SignalTerms
 from optcontrol.systems.linear import LinearPart
 
-_ONE_STAGE = Coupling.of(UNIT_BLOCK)
 _NOT_SEPARABLE = (
     "A splitting method needs a separable H = T(p) + V(q), and this one is not. Use "
     "method='gauss4' or 'implicit_midpoint', which are symplectic for any H."
@@ -134,8 +133,8 @@ class Field:
 
     def implicit(self, t: Scalar, b: Vector, h: Scalar) -> Vector:
         """The Y with Y = b + h f(t, Y), or NaN in a row where Newton's iteration fails."""
-        jacobian = self.for_newton(t, b, h, _ONE_STAGE)
-        return b + self.implicit_stages([t], b, h, _ONE_STAGE, jacobian)[0]
+        jacobian = self.for_newton(t, b, h, ONE_STAGE)
+        return b + self.implicit_stages([t], b, h, ONE_STAGE, jacobian)[0]
 
     def implicit_stages(
         self,

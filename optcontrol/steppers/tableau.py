@@ -11,7 +11,7 @@ import numpy as np
 from numpy.polynomial import Polynomial
 
 from optcontrol._core.types import ArrayLike
-from optcontrol.backends.operations import Block
+from optcontrol.backends.operations import UNIT_BLOCK, Block
 from optcontrol.steppers.order_conditions import order_of, restore_digits
 from optcontrol.steppers.traits import Traits
 
@@ -149,3 +149,6 @@ class Coupling:
         if np.linalg.cond(basis) > 1e6:  # too few eigenvectors: solve for all stages at once
             basis, blocks = np.eye(len(a)), [a]
         return cls(a, as_block(basis), blocks, as_block(np.linalg.inv(basis)))
+
+
+ONE_STAGE = Coupling.of(UNIT_BLOCK)
