@@ -31,7 +31,8 @@ class Action(Functional):
     their derivatives of any order, and `V` for a loss that is given later. See equations 6 and 10
     of Betti and Gori, "On the Role of Time in Learning".
 
-    `dissipation` is Rayleigh's function R(t, q, q̇), which adds the force −∂R/∂q̇ to the law.
+    `dissipation` is Rayleigh's function R(t, q, q̇), which adds the force −∂R/∂q̇ to the law. R takes
+    the sign of the Lagrangian: where that holds +V, as the fourth-order actions do, friction is −R.
 
     >>> t = sp.Symbol("t")
     >>> q = sp.Function("q")(t)
@@ -46,9 +47,20 @@ class Action(Functional):
         momenta are `p_q`, `p1_q`, …. A dict `y0` may give q⁽ⁿ⁾, …, q⁽²ⁿ⁻¹⁾ in place of the momenta,
         and a solution gives them back. `V` must have been replaced by an expression.
 
+        `implicit_midpoint`, `gauss4` and `variational` run any such system. Splitting methods such
+        as `verlet` need L to be a function of q̇ plus one of q and q̈.
+
+        The momenta carry the kernel as a factor, so it must stay within about 10^±150, and within
+        less if L is not quadratic in its highest derivatives. For a longer run, make `origin` a
+        symbol, and solve in stretches with it set to the start of each.
+
         Args:
-            origin: A time, or a symbol for one, at which the kernel is scaled to 1. The momenta
-                carry the kernel as a factor, so this keeps them finite on a span near that time.
+            origin: A time, or a symbol for one, at which the kernel is scaled to 1. That changes no
+                motion.
+
+        Raises:
+            ValueError: If the momenta cannot be solved for the highest derivatives. Integrate a
+                term such as q q̈ by parts, and eliminate a coordinate that has no kinetic energy.
         """
         self._require_variational("Hamiltonian")
         if self.lagrangian.has(V):
@@ -67,7 +79,11 @@ class Action(Functional):
         """Noether's charge of a symmetry: an expression that is constant along the law's motions.
 
         The integrand may change by a total time derivative. The sign is such that `{q: 1}` gives
-        the momentum, and `{t: 1}` the energy.
+        the momentum, and `{t: 1}` the energy. The work of any friction along the symmetry counts.
+
+        `V` stands for any loss, so it has no symmetry. Write what is known of the loss with a
+        function of your own, such as `sp.Function("U")(x * y)`. Where the action jumps, a symmetry
+        must leave the jump in its place.
 
         Args:
             symmetry: The rate at which it moves each coordinate and the time, by default 0. A
@@ -93,7 +109,12 @@ class Action(Functional):
         """The path that minimises the action over `t_span`, from a given start to a free end.
 
         It solves the law with its natural boundary conditions by `optcontrol.solve_bvp`, and checks
-        the second variation. If the loss is not convex, the minimum is a local one.
+        the second variation. If the loss is not convex, the minimum is a local one. A start on a
+        saddle or a concave kink of the loss needs a `guess` to one side.
+
+        `damped_action` has a minimum only over a span too short to oscillate in. Under a growing
+        kernel early times count for almost nothing, so the path can swing far out there, and the
+        loss of a network takes many steps of descent.
 
         Args:
             q0: A number for each coordinate. An action in one coordinate takes an array or tensor
@@ -101,10 +122,15 @@ class Action(Functional):
             v0: The starting velocity, if the Lagrangian holds an acceleration. Any higher
                 derivatives that can be fixed start at zero.
             loss: A torch function `loss(t, weights)` that stands for `V`. It is given tensors in
-                float64, the weights in the shape of `q0`.
-            params: Numbers for the action's symbols, and an `oc.Signal` for any input z(t).
+                float64, the weights in the shape of `q0`, and must have second derivatives. It is
+                far faster if `torch.func.vmap` can run it, so prefer `torch.where` to `if`. For a
+                module, split the weights and use `torch.func.functional_call`.
+            params: Numbers for the action's symbols, and an `oc.Signal` for any input z(t) of the
+                potential.
             guess: Weights, or a function from the time to weights, such as an earlier path.
-            breakpoints: Times at which `loss` jumps. By default it is scanned for them.
+            breakpoints: Times at which `loss` jumps. By default it is sampled at about 2,000
+                times, together with the comparisons that it makes of single numbers. That finds
+                jumps and pulses such as `(t > a) & (t < b)`, but no other feature between samples.
             rtol: The error allowed, relative to the largest weight.
 
         Raises:
@@ -118,7 +144,11 @@ class Action(Functional):
     def discretize(
         self, t_span: tuple[float, float], steps: int, params: Mapping[Any, Any] | None = None
     ) -> DiscreteAction:
-        """The action as a sum over equal intervals, with numbers for its symbols in `params`."""
+        """The action as a sum over equal intervals, with numbers for its symbols in `params`.
+
+        The Lagrangian may hold q and q̇, and a written potential. The kernel must fit in a float
+        throughout the span.
+        """
         self._require_variational("discrete form")
         return DiscreteAction(with_numbers(self, params or {}), forward_span(t_span), steps)
 

@@ -1,6 +1,6 @@
 """The Riccati equation of one affine map, with a mass of low rank plus a diagonal.
 
-`docs/cost-to-come.md` derives it, in the symbols used here.
+`CostToComeOptimizer` states it, in the symbols used here.
 """
 
 import math

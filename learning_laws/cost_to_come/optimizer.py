@@ -18,23 +18,37 @@ from learning_laws.cost_to_come.recorder import Recorder
 class CostToComeOptimizer(BaseOptimizer):
     """Move least in the directions that past inputs used, and so forget less of a stream.
 
-    Each linear, convolutional, recurrent or attention layer keeps a mass Λ, a prior plus a sketch
-    of Σaaᵀ over its past inputs a, and steps by
+    A linear, convolutional, recurrent or attention layer z = Wa + b keeps the mean μ of its N past
+    inputs, and masses Λ and M, and steps by
 
-        W ← W − lr · (ηu/φ) · ∂loss/∂W · Λ⁻¹,
+        Λ = c diag(s²) + γ Σ(a − μ)(a − μ)ᵀ,    M = 2 (γN + 1),    γ = 1/(1 + N/horizon),
+        ΔW = −lr (ηu/φ) (∂ℓ/∂W − ∂ℓ/∂b μᵀ) Λ⁻¹,    Δ(Wμ + b) = −lr (ηu/φ) ∂ℓ/∂b / M.
 
-    where φ is the usual size of the loss's slope in each output and u that of the outputs. Any
-    other parameter has a diagonal mass. `docs/cost-to-come.md` derives this from Mortensen's
-    minimum-energy estimator. It needs no task boundaries and replays nothing.
+    Here s is each feature's range, c is twice the mean of Σ(a − μ)²/s², φ is the usual size of the
+    loss's slope in each output, and u that of the outputs. So the scales of the inputs and the loss
+    cancel. η is 0.1, more in a narrow layer, and less in a convolution under a dense head. Over the
+    first examples, a layer whose outputs dwarf a regression's targets is scaled down once.
+
+    Parameters whose inputs cannot be seen have AdaGrad's diagonal mass. Those are embeddings,
+    normalisations, transposed convolutions, the inner weights of stacked recurrent layers, and
+    parametrised, bare or complex ones.
+
+    Schedulers, autocast, `GradScaler`, gradient accumulation and checkpoints work as usual.
+    `torch.compile` keeps one graph, except at recurrent modules; if a step finds that no hook ran,
+    it calls `torch.compiler.reset()` once. `torch.jit.script` refuses a model with hooks, and a
+    pickle of the whole model needs this package to load.
 
     Args:
         model: The module to train. Forward hooks read its layers' inputs, until the optimiser is
-            deleted. Under `DistributedDataParallel`, give the wrapper.
+            deleted. Under `DistributedDataParallel`, give the wrapper, and let all processes take
+            the same number of steps. Sharded parameters are refused.
         params: Tensors or parameter groups, by default all the model's. A group may set its own
             `lr`, `weight_decay`, `rank`, `horizon` and `maximize`.
         lr: A factor on the steps, which already shrink as examples add up.
-        weight_decay: As in SGD, this times a weight is added to its gradient.
-        rank: The number of directions that each layer keeps beside a diagonal.
+        weight_decay: As in SGD, this times a weight is added to its gradient. So its effect does
+            depend on the scales of the loss and the inputs.
+        rank: The number of directions that each layer keeps beside a diagonal. A layer of n inputs
+            keeps (2 rank + 7) n numbers, and a step costs about 4 rank operations a weight.
         horizon: The most examples that the past may weigh as, so that learning never stops.
             With `math.inf`, the least is forgotten.
         maximize: Climb the loss.

@@ -65,14 +65,18 @@ class HamiltonianLearner:
     `from_module` makes a learner of an ordinary torch module.
 
     `weights` may also be a `Law`, a torch optimiser, or what makes one of the parameters, such as
-    its class. `scheduler` is then a scheduler of that optimiser, or what makes one of it, and takes
-    a step whenever the weights do.
+    its class. What makes one gets the module instead, if its first argument is named `model`.
+    `learner.weights` is then the optimiser, which takes one step for each sample, whatever `dt`.
+    `scheduler` is a scheduler of it, or what makes one, and takes a step whenever the weights do.
+    Complex weights need a torch optimiser.
 
     `model(y, z)` is ẏ, and w is the parameters of the model and the loss that are trainable at
-    each step. The state is a tensor or a tuple of tensors. The model may also have:
+    each step. So a layer may be frozen, unfrozen or replaced at any time, except under `LBFGS`.
+    The state is a tensor or a tuple of tensors. The model may also have:
 
     - `linear`: the stiff linear part of ẏ, in any form that `optcontrol.Semilinear` takes.
-      `model(y, z)` is still the whole of ẏ.
+      `model(y, z)` is still the whole of ẏ. A `method` that would amplify a decaying mode of
+      this part is refused. Stiffness that is not declared is not checked.
     - `readout(y)`: the prediction, which is otherwise y.
     - `transport(y, z)`: a fixed map applied to the state before each step.
 
@@ -80,6 +84,11 @@ class HamiltonianLearner:
     of those names, and an unsupervised loss leaves `target` out.
 
     An `InputModification`, as `modification`, replaces the input with a network's output.
+
+    Under `torch.autocast` the model and the loss run in mixed precision, with no scaling of the
+    loss, unless `Riccati` or Newton's method is used. A compiled module runs uncompiled under
+    `CostToCome`, a modification, or a policy other than `RecedingHorizon` and
+    `QuasiSteady(linear_only=True)`.
 
     >>> module = nn.Sequential(nn.GRU(1, 4), nn.Linear(4, 1))
     >>> learner = ll.HamiltonianLearner.from_module(module, nn.MSELoss())
@@ -133,6 +142,11 @@ class HamiltonianLearner:
 
         Any other has no state, and each sample stands alone. `stateful` overrules that choice. Row
         i of each batch continues row i of the last, and a row that is new starts from zero.
+
+        The first sample decides. A second argument is taken for a state if it is required, is named
+        like one (`h`, `hidden`, `state`, `carry`), or comes back from the recurrent layers. A state
+        kept in an attribute of the module is not seen or saved. Without a state, a tuple or dict x
+        that fits the module's arguments is spread over them. One call is one step, whatever `dt`.
         """
         learner = cls.__new__(cls)
         dynamics = ModuleDynamics(module, loss, state, stateful)
@@ -209,8 +223,12 @@ class HamiltonianLearner:
     ) -> LearnerOutput:
         """Hold the input `z` for a time `dt`, predict, and then learn from the loss.
 
+        `learn=False` moves the state and no weights, as does a sample that lacks the `target` that
+        the loss needs. Dropout and batch statistics follow the module's own mode.
+
         A step that is not finite changes nothing, and raises `DivergenceError`. With
-        `check=False` the error waits for `check()`, so that the step need not read the device.
+        `check=False` the error waits for `check()`. The step then never reads the device under
+        `Forward`, `Flipped` or `QuasiSteady(linear_only=True)`, with `WeightVelocity`.
         """
         if torch.is_inference_mode_enabled():  # which enable_grad does not undo
             with torch.inference_mode(False):
@@ -374,7 +392,11 @@ class HamiltonianLearner:
         return Contents(modules, memories, self._controls(), resizable, self._device)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A flat copy, tensors only, of everything that the next step depends on."""
+        """A flat copy, tensors only, of everything that the next step depends on.
+
+        It suits `torch.save`, safetensors and `torch.distributed.checkpoint`. Lazy layers need one
+        `predict` before it.
+        """
         return self._contents().saved()
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:

@@ -59,6 +59,9 @@ def regret(
     weights' velocity. The offline solve descends from the online path, to a local optimum. The
     learner is left as it was.
 
+    Weights times samples may reach 5 million. A small model is about three times as fast if
+    `torch.vmap` can run it and its loss, and most samples agree in `dt` and shape.
+
     Args:
         samples: Tuples (z, target) or (z, target, dt). A target may be None.
         mass: The m of the velocity's cost. By default it is the weight control's own `mass`, or

@@ -63,7 +63,8 @@ class Functional:
         """Derive the Euler–Lagrange equations and the natural boundary conditions.
 
         Each equation is signed so that its highest derivative has no leading minus. An action whose
-        kernel or kinetic energy jumps in time, after t = 0 or within `t_span`, is refused.
+        kernel or kinetic energy jumps in time, after t = 0 or within `t_span`, is refused. To
+        change the friction at some time, give the kernel a kink, as exp(max(t, 3t − 10)) has.
 
         With a dissipation function R they are Lagrange's equations, d/dt ∂L/∂q̇ − ∂L/∂q + ∂R/∂q̇ = 0
         for a kernel of 1. Those make no action stationary, so they have no boundary conditions.

@@ -27,6 +27,9 @@ class Law:
     hold at an end of the interval that is left free. For each coordinate they are the factors of
     δq, δq̇, … in the variation of the action, in that order.
 
+    The kernel is divided out, so a law works at times where the kernel is far beyond a float.
+    `str(law)` and `sp.latex(law)` print it.
+
     >>> law = ll.damped_action(mass=1, friction=2).law()
     >>> print(law)
     q'' + 2*q' + V_q = 0
@@ -87,7 +90,8 @@ class Law:
         """The law as a first-order system for `optcontrol.solve`.
 
         The state is the coordinates, then their first derivatives, and so on, each up to the one
-        below its highest. `V` must have been replaced by an expression.
+        below its highest. `V` must have been replaced by an expression. A coordinate with no
+        kinetic term, such as a Lagrange multiplier, must be eliminated first.
         """
         if any(equation.has(V) for equation in self.equations):
             raise ValueError(
@@ -116,10 +120,15 @@ class Law:
     ) -> LawStability:
         """Whether small motions about rest at a minimum of the loss die out, forward in time.
 
+        Constant coefficients are judged in exact arithmetic, with 0.1 read as 1/10. In several
+        coordinates, `V` has the same curvature in every direction. A friction that jumps at rest,
+        as Coulomb's does, enters the linearisation with the unknown symbol `steepness`.
+
         Args:
             curvature: V_qq there, as a number or a symbol; by default any positive k. For
                 `LawOptimizer` it is `lr` times an eigenvalue of the loss's Hessian.
-            method, dt: Judge the steps of this integrator instead of the exact motion.
+            method, dt: Judge the steps of this integrator instead of the exact motion. It may be
+                any one-step method but a splitting one.
             at: The time at which to freeze coefficients that vary, which may be `sp.oo`. For a
                 potential that is written out, a dict gives the point as well: {t: 0, q: 1}.
                 Periodic coefficients need no freezing, and `sp.oo` leaves their oscillation.

@@ -41,21 +41,33 @@ class LawOptimizer(BaseOptimizer):
     β V_qq q̇ acts through the whole Hessian of the loss, which is never computed.
 
     For q̈ + a q̇ + G V_q = 0, `imex_euler` is `SGD(momentum=μ, lr=lr·G·dt²·μ)` with μ = 1/(1 + a·dt).
+    The law of `growing_action` is SGD on three cascaded moving averages of the gradient. A law of
+    order n keeps n − 1 tensors for each parameter.
+
+    A nonlinear law must be regular at rest. A step that would leave its domain, as past a
+    relativistic law's speed limit, raises `optcontrol.SolverError` and changes nothing. So does an
+    implicit step whose Newton iteration fails. Lower `lr` or `dt`, or clip the gradient, and go on.
+
+    The law's friction is its momentum, so the `momentum` that `OneCycleLR` writes has no effect.
+    Gradients may be sparse, but parameters may not. `torch.compile` runs `step` as it is, so
+    compile the model instead. A saved state resumes exactly, under the same law only.
 
     Args:
         params: Tensors or parameter groups. A group may set its own `lr`, `dt`, `t0`,
-            `weight_decay` and `maximize`.
+            `weight_decay` and `maximize`. Under a closure, all must share `dt` and `t0`.
         law: A law in one coordinate, with numbers for its parameters and `V` for the loss.
         lr: A gain on the gradient. Schedulers change this, and never `dt`.
         dt: The time that one step advances. A group's clock is `group["time"]`.
         t0: The time at which the first step starts.
         method: An `optcontrol` stepper or its name. `imex_euler`, `exponential_euler` and `euler`
             take one gradient a step, and the first two read coefficients that vary in time at the
-            step's end. Any other method needs a closure, which it calls at each of its stages.
+            step's end. Any other method needs a closure, which it calls at each of its stages,
+            and so cannot work with `GradScaler`. A law that is singular at 0, as that of the kernel
+            t³ is, needs `t0 > 0` under all but the first two. Splitting methods are refused.
         weight_decay: As in SGD, this times a weight is added to its gradient, before `lr` acts.
         maximize: Climb the loss.
-        allow_unstable: Run a law even though it diverges on every loss, or its steps are too long
-            for it.
+        allow_unstable: Run a law even though it diverges on every loss, its steps are too long
+            for it, or its friction oscillates faster than they can follow within 10⁸ steps.
         check_finite: Raise, and change nothing, if a gradient is not finite or a nonlinear law
             would leave its domain. On an accelerator, that waits for the device.
 

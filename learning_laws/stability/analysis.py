@@ -57,6 +57,11 @@ class LawStability:
     With a method, `verdict` and `max_curvature` describe its steps. `polynomial`, `conditions`,
     `roots` and `multipliers` always describe the exact motion.
 
+    Under periodic coefficients, a largest multiplier within 10⁻⁸ of the unit circle counts as on
+    it. The verdict is "undetermined" if a period holds over 100,000 steps, or 800,000 of the
+    fastest motion's time scales, and for a semilinear stepper of your own. So it is if the steps
+    keep landing on a jump of a coefficient: move `t0` by a fraction of a step.
+
     >>> ll.damped_action().law().stability(curvature=1)
     <LawStability: stable>
     """
@@ -110,7 +115,11 @@ class LawStability:
 
     @cached_property
     def period(self) -> float | None:
-        """That of the coefficients, if they are periodic in time."""
+        """That of the coefficients, if they are periodic in time.
+
+        It is found from trigonometric functions, `Mod`, `frac`, `floor` and `ceiling` of multiples
+        of the time, whose periods must have rational ratios.
+        """
         if self._matrix is None or self.curvature.has(self.time):
             return None
         period = common_period(sp.ImmutableMatrix(self._matrix), self.time)
@@ -157,6 +166,10 @@ class LawStability:
 
         With symbolic parameters it is an expression, which holds where the other `conditions` do.
         It is None if the law holds no abstract loss, or its coefficients vary without a period.
+
+        With a period, stable ranges alternate with resonances. This ends the lowest range, which
+        need not start at 0. It is found from 48 samples a decade, with more about each resonance,
+        so a stable range between two samples is missed.
         """
         if not self._general.has(_k):
             return None

@@ -38,6 +38,10 @@ def check_law(
     It trains on quadratic losses with curvatures over seven decades, and on both sides of the
     certified limit. The outcome depends only on the arguments, and nothing is written to disk.
 
+    The limit is tested to 0.1%, and a nonlinear law is kept near rest at 0. A growth below 10⁻⁶ a
+    step agrees with any verdict; that margin is wider if the steps fit no whole number of periods.
+    For coefficients that settle, pass `t0=1e9` and a certificate made with `at=sp.oo`.
+
     Args:
         method, dt, t0: As for `LawOptimizer`.
         certificate: By default `law.stability` for that method and step. It may be another result

@@ -33,6 +33,9 @@ class CostToCome:
     move that would raise the cost is shortened. Time is counted in samples, whatever their dt.
     It takes up to 5,000 weights: time and memory grow as the square of their number.
 
+    Where h is too small for the loss to stay above zero, as with an absolute error, it is raised.
+    So such a loss should have its minimum near zero. Negative curvature counts by its size.
+
     Args:
         variance: How far, squared, each weight may be from its first value.
         drift: How far, squared, each weight may move from one sample to the next.

@@ -29,6 +29,10 @@ class RecedingHorizon:
     A sweep costs `steps` calls of the model. With `every`, losses wait up to that many steps to
     share one, and the weights rest meanwhile.
 
+    The samples are copied. They may be tensors, arrays, numbers, text or None, in tuples, lists,
+    dicts and dataclasses. Whatever the model remembers must be in its state, since a replay does
+    not rewind its buffers.
+
     >>> model, costate = ll.from_cell(nn.RNNCell(1, 1)), ll.RecedingHorizon(4)
     >>> learner = ll.HamiltonianLearner(model, nn.MSELoss(), torch.zeros(1), costate=costate)
     >>> learner.step(torch.ones(1), torch.ones(1), dt=0.1).prediction.shape

@@ -43,7 +43,8 @@ class Riccati:
     The weights are held for a whole step, so y is taken where the learner's next step will leave
     it. That keeps long steps, stiff models and growing modes stable; where it would not, the
     feedback is that of the discrete regulator for such steps. The weights must minimise H exactly,
-    as they do by default.
+    as they do by default, so the loss must put a cost on each. It takes up to 32 states and 256
+    weights.
 
     >>> class Cart(nn.Module):
     ...     def __init__(self):
