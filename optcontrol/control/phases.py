@@ -27,7 +27,11 @@ class Phases(Memoizing):
 
     A later phase begins when the one before ends. Its `t_span` is `(0, duration)`, or gives the
     time of its end: `(start, end)` after a fixed end, and `(oc.Free(), end)` after any. In its
-    formulas the time is that since the whole problem's origin.
+    formulas the time is that since the whole problem's origin. A phase whose start is free cannot
+    read a `Signal`: write that input as `oc.Table(times, values)(t)`.
+
+    An integral in a constraint is taken over its phase. In a list of guesses, the time's entry is
+    a duration or an end, as the phase's span is.
 
     Args:
         phases: The `ControlProblem`s, in order.

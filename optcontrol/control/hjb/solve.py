@@ -73,18 +73,41 @@ def solve_hjb(
     span and keep out of the other. A problem with no cost gives W. One with a cost gives its least
     value, which is ∞ outside that set; a running cost of 1 gives the least time.
 
-    The solve adds the margins that optimal paths need, and the nodes that narrow features do. If a
-    problem without sets has an initial state on the grid, its path is checked.
+    Controls and disturbances that enter the dynamics affinely have closed forms if they are in a
+    box or a ball (`constraints=[u**2 + w**2 <= 1]`) with no cost or a linear one, or if their cost
+    is a convex quadratic: unbounded, uncoupled in a box, or of equal weights in a ball. So has a
+    heading that enters by its cosine and sine. Up to three others, with finite bounds, are searched
+    for on 17, 9² or 5³ points and then by bisection, which is slower and misses a narrower minimum.
+    With sets, every control needs bounds or a ball.
+
+    A set's boundary is good to about a cell, and a narrow gap between two of its parts may be
+    closed. Away from its zero, only the sign of W has a meaning. The least time of a problem that
+    does not depend on the time is nearly as accurate as the set. Other costs with sets are of first
+    order, and rough within three cells of the boundary.
+
+    The solve refines the grid for a feature that spans under three nodes (seven in the terminal
+    cost), up to about 23,000, 800², 150³ or 55⁴ nodes. A term that varies in time is examined at
+    nine times and between its jumps. It adds margins, of up to 16, 8, 2 and 2 widths for one to
+    four axes, where they move the set, or the value by over 1% of its range. If a problem without
+    sets has an initial state on the grid, its path must stay within them.
+
+    On an infinite horizon nothing may depend on the time, and a terminal cost needs a target. The
+    solve goes on until the value changes by under 10⁻⁴ of its range over the last fifth of the
+    horizon, and W by under 2 · 10⁻⁵ of a cell in a step. So motion that is tens of thousands of
+    times slower than the fastest on the grid counts as none.
 
     Args:
         problem: With one to four states, a final time that is fixed or ∞, and a free final state.
+            It may have no controls, and must have no bounds or constraints on the state.
         grid: {state: (lower, upper, nodes)}.
         target: Inequalities joined by &, | and ~, or a numpy function of (t, y) that returns such.
-            The path ends when it gets there, and pays the terminal cost.
+            The path ends when it gets there, and pays the terminal cost. To be there at the final
+            time only, write `target=(abs(x) <= 0.5) & (t >= T)`.
         avoid: Likewise, the states to keep out of until the path ends.
         disturbances: {parameter: (lower, upper)}. These see the control, and then do their worst.
+            A bound may be None if the cost is concave and quadratic in it, as in H∞ control.
         discount: The rate ρ at which a later cost counts for less, by e^(−ρt).
-        periodic: The states whose axes wrap round, from `upper` to `lower`.
+        periodic: The states whose axes wrap round. `upper` is then `lower`, and is not a node.
         params: A number or a `Signal` for each parameter.
         t_span: In place of the problem's.
         method: "weno5", of fifth order in space and third in time, or "monotone", of first order.
@@ -94,6 +117,7 @@ def solve_hjb(
         threads: By default, all cores that the grid is large enough to occupy.
         max_steps: Fail if the CFL condition asks for more.
         widen: False looks at nothing past the grid, and so trusts it to hold the optimal paths.
+            Use it where a cost such as 1/x has a pole past the edge that no path crosses.
 
     Raises:
         ValueError: If the problem cannot be represented or resolved, or the grid will not fit in

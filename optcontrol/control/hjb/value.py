@@ -40,7 +40,8 @@ class ValueFunction:
 
     `meaning` says which. Each method takes states (…, n) or a dict by state, and times that
     broadcast against (…). Between nodes it is cubic, and outside the grid or the span it raises
-    `ValueError`.
+    `ValueError`. Only a dozen checkpoints are stored, and a time between them is computed again
+    when it is first asked for.
 
     >>> x, u = sp.symbols("x u")
     >>> walk = oc.ControlProblem({x: u}, [u], 1, bounds={u: (-1, 1)}, t_span=(0, np.inf))

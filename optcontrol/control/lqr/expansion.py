@@ -55,8 +55,16 @@ def linearize(
 
     The result is in the problem's own variables, not their deviations, and is exact for a problem
     that is already linear and quadratic. Bounds and inequalities must be slack, and are dropped.
-    A kink that the path crosses adds an impulse to the curvature, which `lqr` includes. Where the
-    expansion differs from side to side, as on a kink, it is refused when it is read or solved.
+
+    The path may cross kinks of the running cost and the rates. Where the gradient of ℋ jumps by κ∇s
+    on the surface s = 0, the value's Hessian is greater by κ∇s∇sᵀ/|ṡ| before the crossing than
+    after. The result's `impulses` lists these, and `lqr` includes them.
+
+    Where the expansion differs from side to side, it is refused with a `ValueError` when it is read
+    or solved. That is where the path rests on a kink, grazes it, changes speed abruptly on it or
+    ends on it; meets a jump with the state, a corner such as that of `sp.Max(x, v, 0)`, or a kink
+    that involves a control; or has a control that jumps between two minima of ℋ. A path counts as
+    on a surface within a millionth of its variables' ranges.
 
     Args:
         state, control: Each a dict, a vector or a function of the time. The default is zero.

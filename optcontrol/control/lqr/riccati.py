@@ -38,8 +38,9 @@ class Regulator:
     Its methods take what those of a `ValueFunction` do. On an infinite horizon they do not depend
     on s, and if the cost accrues for ever, V is the cost relative to that at the loop's rest point.
 
-    With a `dt`, the control is that for the step which begins at s. On a finite horizon s must be
-    the time of a sample.
+    With a `dt`, the control is that for the step which begins at s. A finite horizon is then a
+    whole number of steps, and s must be the time of a sample; the last has a value but no control.
+    There may be 10⁶ steps, or 10⁸/(n + m + 1)² if that is fewer, for n states and m controls.
 
     >>> oc.lqr([[0, 1], [0, 0]], [0, 1], [[1, 0], [0, 2]], 1)
     Regulator on an infinite horizon
@@ -137,7 +138,8 @@ def lqr(
 
     Args:
         A: A matrix; or alone, a linear-quadratic `ControlProblem` or the result of `linearize`;
-            or a `StateSpace`, followed by Q and R. A discrete one is solved as by `dlqr`.
+            or a `StateSpace`, followed by Q, R and perhaps N. A discrete one is solved as by
+            `dlqr`, and one with `dt=None` is continuous. Its labels may then name the states.
         B, Q, R, N, drift, reference, terminal: Arrays; a number as a weight multiplies I. On a
             finite horizon these and A may be `Signal`s or functions of the time.
         t_span: (start, end). By default a problem's own, and for matrices (0, math.inf).
@@ -178,7 +180,8 @@ def dlqr(
 
         K = (R + BᵀP⁺B)⁻¹(BᵀP⁺A + Nᵀ),    P = AᵀP⁺A − (AᵀP⁺B + N)K + Q,    P(T) = terminal.
 
-    R may be singular. The arguments are those of `lqr`, except for these:
+    R may be singular, as long as R + BᵀP⁺B is positive definite. The arguments are those of `lqr`,
+    except for these:
 
     Args:
         A: A matrix; or a discrete `StateSpace`, followed by Q and R.

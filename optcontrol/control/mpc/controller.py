@@ -38,15 +38,25 @@ class MPC:
     """Model-predictive control: `mpc(now, y)` plans from the state y and gives the first control.
 
     Everything is derived and compiled here, once. The horizon is as long as the problem's span and
-    moves with `now`, and the control is held over each `dt`. Constraints hold at those samples.
+    moves with `now`, and the control is held over each `dt`. Constraints hold at those samples,
+    and final conditions at the last. The measured state may break one that involves no control. The
+    integrator is RK4, or Radau IIA for a stiff model.
+
+    A `Signal` is read ahead over the horizon, and keeps its last value past its record. The
+    integrator stops at its knots, but may miss a pulse that is a formula of the time and is briefer
+    than a quarter of `dt`. `abs` and `sp.Max` in a cost are solved exactly; if they involve no
+    control, they are summed by the trapezoidal rule. A plan that rests on a kink of the dynamics,
+    as of a linear `Table`, takes 10 to 50 iterations.
 
     Args:
         problem: The `ControlProblem` that is solved at each sample.
         params: The parameters' first values. A step may replace any of them.
         soft: Weights that turn constraints into costs, of weight × ∫ violation dt. Keys are states,
             for their bounds, or constraints as the problem has them. One number softens all that
-            involve a state.
+            involve a state. Once its weight exceeds its multiplier, a soft constraint is kept
+            exactly wherever it can be.
         rate_cost: w, or {control: w}, adds w ∫ (du/dt)² dt, from the control last applied on.
+            The first is free, unless that step is given `applied`.
         rate_bounds: {control: (lower, upper)} limits du/dt, the change at a sample over `dt`.
         tolerance: A step iterates until the plan's error is estimated to be this small, relative to
             how far each variable moves. By default that is one iteration while little changes.
@@ -54,8 +64,9 @@ class MPC:
         max_iterations, deadline: A step returns what it has after so many iterations, or before so
             many seconds, and `stats.status` says so. It always makes one iteration. Without
             `max_iterations`, a step fails if 300 do not converge.
-        on_failure: A step that finds no feasible plan will "raise" a `SolverError`, or "fallback"
-            on the last plan, with a warning.
+        on_failure: A step that finds no feasible plan, or whose plan reads a `Table` outside its
+            axes, will "raise" a `SolverError`, or "fallback" on the last plan, with a warning,
+            until that plan runs out.
 
     >>> x, u = sp.symbols("x u")
     >>> problem = oc.ControlProblem({x: u}, [u], x**2 + u**2, t_span=(0, 2), bounds={u: (-1, 1)})
@@ -199,7 +210,8 @@ class MPC:
         The plant is an `ODE` with the controls among its parameters, a function `f(t, y, u, …)`
         or a `StateSpace` as the problem would take it, or by default the problem's dynamics. An
         `ODE` may have further states, and it or a function further parameters. `t_span` and `y0`
-        default to the problem's span and `initial`.
+        default to the problem's span and `initial`. The plant may jump. A function that cannot be
+        traced gets u as an array, and no parameters.
         """
         self.reset()
         return closed_loop(self, self._updated, self._terms, plant, t_span, y0, params)

@@ -58,6 +58,22 @@ def optimize(
 ) -> Optimum:
     """Find a local minimum of a control problem, and check it to second order.
 
+    Collocation takes any problem. It uses four Radau points an interval and an interior-point
+    method, compiles nothing, and scales the problem and refines the mesh by itself. The times at
+    which a control switches, or the path crosses a jump, are among its unknowns. Convex kinks of a
+    cost, such as `abs(u)` or a norm, are solved exactly. If ℋ is not convex in the control, its
+    other local minima are searched too, and the control jumps where two are equally low.
+
+    Shooting applies Newton's method to Hamilton's equations, for quadratic and angle controls. It
+    takes about a second to compile, and pays in a long series of solves at a tight tolerance.
+
+    Without a guess, the states run straight from their initial to their final values, and the
+    controls are zero or in the middle of their bounds. If that start fails, others are tried.
+
+    Long contact with a non-convex path constraint is slow. So is a thrust vector whose norm is the
+    cost: state it as a throttle and an angle. But an angle is ill-determined while the path rests
+    at its target, so there give the vector's components and a constraint on its norm.
+
     Args:
         params: A number or a `Signal` for each parameter, or `Free` for one to optimise.
         initial, t_span: In place of the problem's own. `initial` is a dict or an array.
@@ -65,12 +81,17 @@ def optimize(
             spaced samples, an expression in the time or a function of it. The time's entry is the
             final time. `Phases` take a list of such dicts or results too.
         transcription: "collocation" is for any problem, and "shooting" for smooth and saturated
-            controls while no state constraint is active. "auto" collocates, but tries shooting
-            first if a `method` is named or the guess was found by shooting.
+            controls while no state constraint is active and no jump with the state is crossed.
+            "auto" collocates, but tries shooting first if a `method` is named or the guess was
+            found by shooting.
         method: The integrator for shooting: a name from `methods()`, or a `Stepper`.
-        rtol: The error aimed at in the cost and the states, relative to their size.
+        rtol: The error aimed at in the cost and the states, relative to their size. A state's size
+            is its greatest, or that of its moves if it stays far from zero. Up to ten times `rtol`
+            is accepted where a finer mesh no longer helps.
         max_iterations: Over all meshes and starts.
-        time_limit: In seconds. When it runs out, the best iterate comes back as "not_converged".
+        time_limit: In seconds. When it runs out, the best iterate comes back as "not_converged",
+            without an error. It keeps the controls' bounds, and serves as a guess. The clock is
+            read between iterations; for a controller with a deadline, use `MPC`.
         progress: Show the iterations, with the cost and the violation of the constraints.
         on_failure: "status" returns the last iterate, with its `status`, instead of raising.
 

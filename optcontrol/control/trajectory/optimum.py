@@ -53,7 +53,13 @@ class Optimum:
     cost: float
     """The running cost's integral and the terminal cost, together."""
     residuals: Residuals
-    """The errors in the path's constraints and conditions of optimality."""
+    """The errors in the path's constraints and conditions of optimality, in the problem's units.
+
+    `defect` is how far the state misses when an integrator of higher order runs the control over
+    each interval, summed. `boundary` is the largest miss of an initial value or a final constraint.
+    `constraints` is the largest violation of a bound or a path constraint, between the nodes too.
+    `gap` is ∫ ℋ(u) − min ℋ dt: to first order, what a better control could still save.
+    """
     status: Outcome
     """How the search ended."""
     message: str
@@ -162,7 +168,8 @@ class Optimum:
     def sensitivity(self, of: Key, by: Key, times: ArrayLike | None = None) -> np.ndarray:
         """The derivative of the optimum by a parameter, or by a state's initial value.
 
-        It is a central difference of two more solves on the same mesh, which are kept.
+        It is a central difference of two more solves on the same mesh, which are kept. Constraints
+        stay active as they were, and switching times move.
 
         Args:
             of: "cost", "t_final", or an expression as in `evaluate`, such as a free parameter.

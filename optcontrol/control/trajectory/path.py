@@ -32,16 +32,31 @@ class Path(Protocol):
 class Outcome(StrEnum):
     """How a search by `optimize` ended. Each member equals its name in lower case.
 
+    Some problems end as "not_converged" from any start:
+
+    - The best control is an impulse, or chatters between two minima of ℋ.
+    - It pays to slide along a jump with the state, as when dry friction sticks. Round the jump
+      off, as with `tanh`.
+    - A barrier or a constraint's spike in the state is both tall and narrow. Widen it.
+    - ℋ has no minimum, as with u³. Bound the control.
+    - A free final time rests on a jump in time of a rate or the running cost. Bound it there.
+
     >>> oc.Outcome.NOT_CONVERGED == "not_converged"
     True
     """
 
     OPTIMAL = "optimal"
+    """A local minimum, checked to second order."""
     ITERATION_LIMIT = "iteration_limit"
+    """`max_iterations` ran out."""
     INFEASIBLE = "infeasible"
+    """No start led to an admissible path. The message names the constraint violated most."""
     UNBOUNDED = "unbounded"
+    """The cost falls without end."""
     NOT_A_MINIMUM = "not_a_minimum"
+    """A saddle point that the search could not leave."""
     NOT_CONVERGED = "not_converged"
+    """The solver or the mesh did not settle, or the time ran out."""
 
 
 @dataclass(frozen=True)

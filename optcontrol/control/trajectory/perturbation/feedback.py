@@ -37,7 +37,10 @@ class NeighbouringFeedback:
     It is `u = u*(s) − K(s) (y − y*(s))`, which to first order is optimal near the path.
 
     Get one from `Optimum.feedback()`. Constraints that are active on the path stay active, so a
-    saturated control has no gain.
+    saturated control has no gain. K is interpolated to 0.1%. It has a pole at a final condition, so
+    it is held for the last thousandth of the span. With a free final time, the law keeps the path's
+    own clock. There is none for a control that enters linearly, for a periodic problem, or for a
+    path that meets a convex kink of the cost in the state.
 
     >>> x, u = sp.symbols("x u")
     >>> problem = oc.ControlProblem({x: u}, [u], x**2 + u**2, initial=[1], t_span=(0, 1))
