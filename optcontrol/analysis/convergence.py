@@ -83,12 +83,16 @@ def observed_order(
 ) -> float:
     """The p with which the error at the end falls as dtᵖ, as fixed steps are halved.
 
-    Halving stops when p has settled, or before the error reaches rounding.
+    Halving stops when p has settled, or before the error reaches rounding. Methods of order 5 and
+    above can reach rounding first, and then read a few tenths off, or more on your own problem.
 
     Args:
         method: A name from `methods()`, or a `Stepper`.
         system, t_span, y0, options: As for `solve`. By default, H = p²/2 + exp(q) − q cos t.
         exact: The true final state. By default it comes from a solve at a tight tolerance.
+
+    Raises:
+        ValueError: If neither happens within 65,536 steps.
 
     >>> round(oc.observed_order("rk4"))
     4
@@ -198,6 +202,9 @@ def work_precision(
     **options: Any,
 ) -> WorkPrecision:
     """Solve one problem with several methods and settings, measuring each solve's error and cost.
+
+    The error is the largest absolute one in the final state, and times leave out compilation. A
+    solve that fails is a row of the table, with the reason in its `failure`.
 
     Args:
         system, t_span, y0, options: As for `solve`.

@@ -39,15 +39,36 @@ def stability(method: str | Stepper) -> Stability:
     """Find the stability function R(z) of any method, by which a step multiplies y′ = λy, z = λ·dt.
 
     A multistep method multiplies y and its memory by a matrix, which is traced after its start-up.
+    Its memory may hold states, slopes or differences, with counters and step lengths among them.
     A splitting method cannot run on that equation, and is traced on the harmonic oscillator.
+    A semilinear method has the function of its linear part; `max_step` takes the rest too.
+
+    The step itself is run, so the result describes the code, whatever its traits claim.
 
     Raises:
-        ValueError: If the step is not linear in y, or depends on t or dt other than through z.
+        ValueError: If the step is not linear in y, or depends on t or dt other than through z, or
+            if a multistep method is also a splitting or an exponential one.
 
     >>> oc.stability("heun").function
     z**2/2 + z + 1
     >>> oc.stability("euler").max_step([-1, -100])
     0.02
+
+    Adams–Bashforth 2, written so that dt may change, and with Euler's step to start it:
+
+    >>> class AdamsBashforth2(oc.StepperWithMemory):
+    ...     traits = oc.Traits(order=2)
+    ...
+    ...     def start(self, f, t, y):
+    ...         return f(t, y), 1.0
+    ...
+    ...     def resume(self, f, t, y, dt, memory):
+    ...         (last_slope, last_dt), slope = memory, f(t, y)
+    ...         y = y + dt * (slope + dt / (2 * last_dt) * (slope - last_slope))
+    ...         return oc.Step(y, memory=(slope, f.ops.where(dt == 0, 1.0, dt)))
+    >>> adams = oc.stability(AdamsBashforth2())
+    >>> adams.polynomial, round(adams.real_limit, 9)
+    (-3*z*zeta/2 + z/2 + zeta**2 - zeta, 1.0)
     """
     stepper = get_stepper(method)
     recurrence = Recurrence(stepper, ModelEquation.at_probe(stepper))
@@ -62,6 +83,13 @@ def stability(method: str | Stepper) -> Stability:
 @dataclass(frozen=True, eq=False, repr=False)
 class Stability(ABC):
     """A method's linear stability. Call it to evaluate the stability function at numbers.
+
+    A multistep method has no `function`. The largest root of its `polynomial` takes that place, and
+    its limits are 0 unless it is `zero_stable`. If its formula goes in a cycle, `matrix` and
+    `polynomial` span `period` steps.
+
+    For a splitting method, `matrix` is the step on q′ = ωp, p′ = −ωq in terms of h = ω·dt, and
+    `function` is its eigenvalue, for imaginary z.
 
     >>> euler = oc.stability("euler")
     >>> euler.function, euler.a_stable
@@ -148,12 +176,14 @@ class Stability(ABC):
         """The largest dt such that no step up to it amplifies any mode of y′ = Ay.
 
         It is infinite if every step is stable, and 0 if the shortest are not, as when a mode of
-        the system itself grows.
+        the system itself grows. It is exact where R is rational, and otherwise comes from a search
+        with 100 steps a decade.
 
         Args:
             spectrum: An eigenvalue, a list of them, or the square matrix A.
             explicit: A second matrix N, for y′ = Ay + Ny. A semilinear method takes A as its
-                linear part and N as the rest; to any other method the system is A + N.
+                linear part and N as the rest; to any other method the system is A + N. A
+                semilinear multistep method is refused.
         """
         if explicit is None:
             values = eigenvalues(spectrum)

@@ -67,6 +67,10 @@ def solve_bvp(
 
     The method is collocation at six Gauss points an interval (de Boor and Swartz, 1973). The mesh
     is refined until collocation at five points agrees with it everywhere, within the tolerance.
+    Time and memory are proportional to the number of intervals, and for n states grow as n³ and n².
+
+    A condition cannot tie the two ends together. For a periodic one, add a constant state that
+    equals the value at each end.
 
     Args:
         system: An `ODE`, or a callable `f(t, y)` on a numpy or torch vector in float64.
@@ -76,7 +80,8 @@ def solve_bvp(
         guess: One state, a state for each time of `mesh`, a function of the time, or an earlier
             solution. For an `ODE` it is optional, and may be a dict of expressions in the time.
         mesh: The times to start from, ends included. Boundary layers are graded unasked.
-        params, jacobian, breakpoints: As in `solve`, for one problem and not a batch.
+        params, jacobian, breakpoints: As in `solve`, for one problem and not a batch. By default
+            a callable's Jacobian is from autograd if the guess is a tensor, or else differences.
         vectorized: Call `system`, `jacobian` and `guess`, where they are functions, on k points at
             once, with times (k, 1) and states (k, n). Jacobians are then dense, (k, n, n).
         rtol, atol: Keep each component's error within atol + rtol max|y|. atol, which may be given

@@ -80,7 +80,10 @@ class SteadyState:
 
     @property
     def marginal(self) -> bool:
-        """Whether the largest real part is 0 within its error, so that it decides nothing."""
+        """Whether the largest real part is 0 within its error, so that it decides nothing.
+
+        That happens at a centre, at a bifurcation and on a continuum. `stable` is then false.
+        """
         return not (self._spectrum.stable or self._spectrum.unstable)
 
     def __getitem__(self, expression: Key | Sequence[Key]) -> Values:
@@ -118,7 +121,16 @@ def steady_state(
 ) -> SteadyState:
     """Find a y with f(y) = 0 that has the guess's value of every linear conservation law.
 
-    Newton's method goes first. If that fails, it is tried along the motion from the guess.
+    Newton's method goes first. If that fails, it is tried along the motion from the guess, and
+    last from twelve scattered points. The search also goes on past a root that is one of a
+    continuum, or that has a negative state which the field cannot make negative.
+
+    A law may have any weights, and may hold only for these parameters. With a mass matrix its total
+    is c·My. A leak below about 1e-13 of a state's other rates is taken for none, and the number of
+    laws times that of states may be about 10⁷.
+
+    A function that stays eager has its Jacobian from differences. Beyond 10,000 states, or 3,000 if
+    that is dense, it needs `jac_sparsity` or a sparse `jacobian`.
 
     Args:
         system: An `ODE`, a `DAE` or a function `f(t, y)` of numpy arrays, that ignores the time.

@@ -54,26 +54,37 @@ def fit(
     """Estimate each `Free` among the parameters and initial values from measurements.
 
     It minimises Σ w (model − data)² within the bounds, with the Jacobian from the sensitivities.
+    The descent is scipy's Levenberg–Marquardt method, and its trust-region reflective one at a
+    bound. It steps back from a point where the solve fails or needs 30 times the steps.
+
+    A function that stays eager, the field or an observed one, is fitted with differences of whole
+    solves. That takes some hundred times as long, and `eager_reason` says why. States must be real.
 
     Args:
-        system: An `ODE`, or a function `f(t, y, **params)` of numpy arrays.
-        data: A dict or a DataFrame with a column of times and one for each observed quantity, or a
-            list of those or of `Experiment`s. Times may repeat and come in any order, and NaN is a
-            gap. A column's key is an expression or a state's name. For a function it is an index
-            into the state, "y" for all of it, or a function `g(t, y, **params)`.
+        system: An `ODE`, a `DAE`, or a function `f(t, y, **params)` of numpy arrays.
+        data: A dict, a DataFrame or a structured array with a column of times and one for each
+            observed quantity, or a list of those or of `Experiment`s. Times may repeat and come in
+            any order, and NaN, None and NA are gaps. A column's key is an expression or a state's
+            name. For a function it is an index into the state, "y" for all of it, or a function
+            `g(t, y, **params)`. An observed quantity may have parameters of its own.
         y0: As for `solve`, with `Free` for what is unknown. An `ODE`'s may hold expressions in the
             parameters. For a function, a dict names the states, in its order.
         params: As for `solve`, with `Free` for what is unknown, and a list for an array.
         observe: {column: what it measures}, or a list of columns. All others are passed over.
         weights: The w of all columns or by column: a number, one for each row, or a column's name.
         sigma: In place of those, the known standard deviations. Then w = 1/sigma², and the
-            covariance is not scaled by the scatter of the residuals.
-        events: As for `solve`, such as doses. Their expressions may hold unknown parameters.
-        t0: The time of y0. By default 0, or the first time if that is negative.
+            covariance is not scaled by the scatter of the residuals. For relative errors, give
+            them in proportion or observe a logarithm.
+        events: As for `solve`, such as doses. Their expressions may hold unknown parameters. A
+            measurement at the very time of a dose is one from before it.
+        t0: The time of y0. By default 0, or the first time if that is negative. Data whose
+            times are far from 0, such as years, need it.
         time: The column of times. By default the system's time, "t", "time" or the index.
         starts: Descend from this many points, as one ensemble. By default the guess alone, and 16
-            points (6 if eager) if a `Free` has no guess, or the guess's minimum is in doubt.
-        seed: For drawing those points.
+            points (6 if eager) if a `Free` has no guess, or the guess's minimum is in doubt: it
+            leaves an unknown undetermined, or 5% of the data's variation unexplained. They are
+            drawn across the bounds or the decades about the guess. 1 turns that off.
+        seed: For drawing those points. No number of them proves a minimum global.
         **options: Those of `solve`, such as `method` and `rtol`.
 
     Warns:

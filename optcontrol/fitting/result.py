@@ -33,7 +33,8 @@ class _Estimates:
     values: np.ndarray = field(repr=False)
     """The estimates of all the unknowns, in the order of the fit's `names`."""
     covariance: np.ndarray = field(repr=False)
-    """Theirs, from the linearisation at the estimates."""
+    """s² (JᵀJ)⁻¹, where J is the weighted Jacobian, and s² is the sum of squares per degree of
+    freedom, or 1 with `sigma=`."""
 
     @cached_property
     def params(self) -> dict[Key, Values]:
@@ -149,7 +150,11 @@ class Fit(_Estimates):
     success: bool
     """Whether the search ended at a minimum."""
     undetermined: tuple[tuple[str, ...], ...]
-    """The unknowns that the data cannot determine, grouped with those that make up for them."""
+    """The unknowns that the data cannot determine, grouped with those that make up for them.
+
+    They do not move the residuals, or their error is over three times their estimate and their
+    guess. The other errors remain valid.
+    """
     at_bounds: tuple[str, ...]
     """The unknowns that a bound holds back."""
     message: str

@@ -85,7 +85,8 @@ def check_stepper(method: str | Stepper, *, examples: int = 15, seed: int = 0) -
     It tests the order, on nonlinear and time-dependent systems; the error estimate and interpolant;
     A- and L-stability; symplecticity; and that numpy, torch and compiled code agree. The outcome
     depends only on the arguments, and nothing is written to disk. A multistep method is
-    tested on equal steps, past its start-up, and must be zero-stable.
+    tested on equal steps, past its start-up, and must be zero-stable. Its start-up may be of one
+    order less. Claiming less than is true passes.
 
     Args:
         examples: How many systems are drawn for each trait.

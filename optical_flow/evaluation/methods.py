@@ -30,6 +30,19 @@ METHODS = (
 )
 """The names of the methods that an `Evaluation` can score.
 
+- "zero" is no motion.
+- "horn-schunck" is `horn_schunck`: coarse to fine, with five warps a level and a median filter.
+- "farneback" is OpenCV's, with a Gaussian window of 19 and a median filter, on a pyramid that goes
+  down to a dozen pixels. It and Horn–Schunck are tuned on the generated streams, with other seeds.
+- "dis-medium" is OpenCV's dense inverse search with its medium preset, and "dis-full" that preset
+  at the finest scale. A frame of under 48 pixels a side has its edges repeated.
+- "dis-tuned" also has patch 4, stride 3, 25 refinement iterations, alpha 60 and no mean
+  normalisation. It runs both cold and from the last flow, and the better on each scene counts.
+- "untrained" is the `FlowLearner` without the shipped weights, and "frozen" with them. Neither
+  learns. "learning" goes on from the shipped weights, as `optical-flow run` does.
+
+The learner gets the frames as they are, and the classical methods their brightness.
+
 >>> from optical_flow.evaluation import METHODS
 >>> METHODS[:2]
 ('zero', 'horn-schunck')

@@ -28,6 +28,15 @@ STREAMS: dict[str, partial[Iterator[Frame]]] = {
 }
 """The generated streams by name: each is `layered_stream` with settings that a call may replace.
 
+They have 40 frames of 128×128, but for the last two. Pixels that leave the frame are not scored.
+
+- "slow", "default" and "fast" are grey, and shapes move about 1.5, 4 and 7 pixels a frame.
+- "noisy" is grey with sensor noise of 0.03, and "shaky" with camera shake of a pixel.
+- "color" is "default" in RGB. "cells" has nearly flat patches, and "dots" stripes with dots.
+- "lighting" has moving shadows, and a gain and an offset that change at each frame.
+- "new-noise" has a woven texture, and sensor noise of 0.05.
+- "large" and "jolts" have 8 frames of 384×320. Shapes, or the whole frame, move up to 100 pixels.
+
 >>> from optical_flow.evaluation import STREAMS
 >>> len(list(STREAMS["slow"](frames=2)))
 2

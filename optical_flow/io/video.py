@@ -38,9 +38,23 @@ def read_video(
     or uint16 over its full range if the input has more than 8 bits. Times are 0 at the input's
     first frame and always increase.
 
+    - A video, a GIF or an animated PNG is read by FFmpeg, with each frame's own time, or in a raw
+      stream at the rate that it states. A URL, a pipe, a device and an animated WebP are refused.
+    - A TIFF is read page by page, without thumbnails. An ImageJ or OME hyperstack is refused.
+    - A folder gives its PNG, JPEG, JPEG 2000, WebP, BMP, TGA, PNM and TIFF files that are not
+      hidden, at 25 a second and in natural order: frame2.png before Frame10.PNG. A glob matches in
+      any letter case, and a name that exists is never taken for one.
+    - Grey, palette and CMYK images become RGB. Rotation, mirror and EXIF tags are applied.
+    - For 10, 12 or 14 bits stored in 16, signed integers and floats, white is the next power of
+      four above the values in 16 frames: the first of a video, or some from all over a sequence of
+      images. A brighter frame gets its own scale, and NaN is black.
+    - An interlaced frame keeps its even lines, and the others are interpolated.
+    - Pixels that are not square keep the stored grid. `video_info` gives their shape.
+
     `size` = (width, height) resizes the upright image, and `start` skips that many frames. A frame
-    that would have more than `max_pixels` is refused before it is decoded. A damaged or truncated
-    input, or a change of size, yields the frames before it and then raises `VideoError`.
+    that would have more than `max_pixels` is refused before it is decoded, and so is any that is
+    stored with over 80 million. A damaged or truncated input, or a change of size, yields the
+    frames before it and then raises `VideoError`.
 
     Args:
         path: The file, the folder or the glob.

@@ -26,6 +26,18 @@ _COUNTS = ("min_steps", "max_steps", "slow_after", "max_pixels")
 class PaperConfig:
     """The settings of a `PaperLearner`. The defaults are the paper's, most from its footnote 5.
 
+    Where the paper is silent, or cannot be followed as printed, these are our choices:
+
+    - p·f in equation 17 is averaged over the pixels. As printed, p grows 51 times a frame, and the
+      run soon stops with a `CostateOverflow`.
+    - P is 256² at every frame size, so that a pixel's costate does not depend on the size. The
+      reported loss is a mean over the actual pixels.
+    - The paper's Δt is in seconds, but its modulus in pixels a frame. Here time is in seconds, and
+      flow is reported in pixels a frame. A video's frames last `dt`, whatever its own rate.
+    - F's first weights, "near zero", are torch's default ones times `init_scale`.
+    - G's optimiser is plain gradient descent, and the stopping rule takes the mean of H_w².
+    - F's convolutions may be bfloat16. The weights, state, costate and loss are float32.
+
     >>> of.PaperConfig().replace(costate="flipped").costate
     'flipped'
     """
@@ -44,7 +56,8 @@ class PaperConfig:
     """Of Algorithm 1. The forward costate's p·f is "averaged" over pixels or, as "printed", summed.
     "attached" averages it, and differentiates through equation 20 in the first inner step."""
     method: str = "imex_euler"
-    """The state's integrator. The default is equation 20."""
+    """The state's integrator. The default is equation 20. One that is unstable at c·dt is
+    refused, with its largest stable step."""
     costate: str = "forward"
     """The costate policy: forward, flipped, quasi_steady, receding_horizon or zero."""
     weights: str = "inner"
@@ -82,7 +95,21 @@ class PaperConfig:
 
     @classmethod
     def recommended(cls) -> "PaperConfig":
-        """Settings that learn a flow which holds on other textures, directions and speeds."""
+        """Settings that learn a flow which holds on other textures, directions and speeds.
+
+        - F is "least_squares": with m the image halfway between two frames, it returns the v that
+          minimises Σₖ (v₁ Aₖ∗m + v₂ Aₖᵀ∗m + Bₖ∗β̇)² over 20×20 pixels. Its weights are the eight
+          pairs of 5×5 filters. So a still tile gives zero, and the two axes are treated alike,
+          which is much of why it forgets so little.
+        - The "quasi_steady" costate passes the loss's slope on to the weights, and stays bounded.
+          It is already at rest, so G is not needed to keep it there.
+        - `smoothness` is lower, since at 1 the loss scores zero flow better than the truth.
+        - The weights' "velocity" is the paper's closing proposal. With its adaptive mass it is
+          Adam, and takes one backward pass a frame.
+        - `mass_growth` stops the weights from following the latest side, which trades accuracy for
+          less forgetting. Set it to 0 for a stream that keeps changing.
+        - In float32, the result does not depend on the hardware having bfloat16.
+        """
         return cls(
             architecture="least_squares",
             smoothness=0.02,

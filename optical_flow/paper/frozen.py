@@ -52,6 +52,9 @@ def frozen_errors(
     """The errors on a lap, the four diagonals and a still tile, at `speed` pixels a frame.
 
     The tile has a texture that the scene's stream never shows. The learner is left as it is.
+    Each motion starts from rest, and is scored on two pairs once the state has caught up with F.
+    The `angle` and the `endpoint_error` are means over the tile's pixels, since the motion of a
+    black background cannot be seen.
 
     >>> learner = of.PaperLearner(config=of.PaperConfig.recommended(), device="cpu")
     >>> errors = of.frozen_errors(learner, of.TileScene(size=32, tile=16, leg=4))
