@@ -35,11 +35,16 @@ class Table:
 
     Past an edge it goes on along its tangent, so that a solver's trials may stray there. But a
     call with numbers, or a solver's answer, that is outside by more than 1% of an axis is an error.
+    Inside `Function`, `steady_state`, `fit` and `solve_bvp` the value there is NaN, so a guess must
+    be inside. `solve_hjb` needs its grid to be inside, with the margins that it adds.
+
+    A table cannot be changed, and equals any other with the same data and options. An applied one
+    has it as `.table`. On a GPU it is evaluated on the host.
 
     Args:
-        axes: The coordinates along each axis, in any order. One axis may be given bare. Or a pandas
-            Series or DataFrame without `values`, whose labels are the axes.
-        values: An array with a dimension for each axis.
+        axes: The distinct coordinates along each axis, in any order. One axis may be given bare. Or
+            a pandas Series or DataFrame without `values`, whose labels are the axes.
+        values: An array with a dimension for each axis. None may be missing.
         kind: "cubic" is the not-a-knot spline, with two continuous derivatives. "pchip" has one,
             and never overshoots the data. "linear" has a kink at each coordinate.
         extrapolate: Accept answers from outside the axes.
