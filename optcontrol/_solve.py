@@ -79,39 +79,50 @@ def solve(
             A pure function of numpy arrays is traced and compiled too. If it cannot be,
             `sol.stats.eager_reason` says why.
         t_span: (start, end), forward or backward. Either may have a value for each row.
-        y0: For an `ODE`, an array (*batch, n) or a dict by state. For a callable, an array of any
-            shape or a tuple of arrays, real or complex.
+        y0: For an `ODE`, an array (*batch, n), an `sp.Matrix`, or a dict by state or name. For a
+            callable, an array of any shape or a tuple of arrays, real or complex.
         method: A name from `methods()`, a `Stepper`, "scipy:NAME" or "torchdiffeq:NAME". "auto"
             is explicit until a row turns out stiff, and then implicit.
-        dt: Take fixed steps of this length.
+        dt: Take fixed steps of this length. The span sets the direction.
         rtol, atol: Keep each component's local error within atol + rtol |y|. rtol defaults to
-            1e-8 (1e-5 in float32), and atol to rtol/100, and less in proportion while the whole
-            state has been below 0.01. Either may be given by component.
+            1e-8 (1e-5 in float32), and is never below the state's rounding unit. atol defaults to
+            rtol/100, or less as described below. Either may be given by component.
         first_step: The length of the first adaptive attempt. By default it is estimated.
         min_step: Fail rather than take a shorter adaptive step, other than to land on a time.
         max_step: The longest adaptive step.
         max_steps: Fail after this many attempts; by default 10⁶ adaptive ones, 10⁷ if symbolic,
-            and 10¹¹ fixed steps. A `dt` that needs more than that default is refused at once.
+            and 10¹¹ fixed steps. A `dt` that needs more than that default is refused at once,
+            unless a terminal event may end the solve. The default is less if keeping every step
+            would pass 2 GiB, or with `dt` the machine's memory.
         controller: Chooses the adaptive steps in place of the predictive rule, as `PID()` does.
-        t_eval: The times to report. They do not change the steps. By default one trajectory
-            reports every step, and a batch both ends.
+        t_eval: The times to report. They do not change the steps, and are filled at the method's
+            own accuracy. By default one trajectory reports every step, and a batch both ends.
         dense: Make `sol(s)` work for any times s.
         events: Expressions, callables `g(t, y)` or `Event`s, whose zeros are found. An
             `Event` may reset the state.
         breakpoints: Times to step onto, such as the jumps of a function that stays eager.
         params: Numbers, arrays that broadcast against the batch, `Signal`s or `Feedback`, by
-            symbol or name. A callable receives them as keyword arguments.
-        mass: The constant M of M y′ = f(t, y): dense, sparse, or its diagonal. If it is singular,
-            y0 is first made consistent with the algebraic equations, keeping M y0.
+            symbol or name. A callable receives them as keyword arguments. A signal's knots are
+            breakpoints, and reading outside its record raises.
+        mass: The constant M of M y′ = f(t, y), on the flattened state: dense, sparse, its diagonal
+            or a number. If it is singular, y0 is first made consistent with the algebraic
+            equations, keeping M y0, and a row without such a state is `Status.INCONSISTENT`. A
+            regular M suits every method that is not semilinear, splitting or external.
         jacobian: For a callable, `J(t, y)` (dense or scipy sparse), or "differences". By default
             it is exact if compiled, from autograd on torch, and otherwise from differences.
         jac_sparsity: For a callable that stays eager, a matrix (dense or scipy sparse) that is
-            nonzero wherever the Jacobian of one row's flattened state may be.
+            nonzero wherever the Jacobian of one row's flattened state may be. Without it, one
+            numpy trajectory of 20 to 10,000 states has its pattern found. Other Jacobians are dense
+            up to 600 states, and beyond that GMRES solves from their products, or where that is
+            slow up to 6,000 states are factored after all.
         linear_solver: For implicit methods: "dense", "banded", "sparse", "krylov", a `Krylov` or
-            a `LinearSolver` of your own. "auto" goes by the Jacobian's pattern.
-        batch_dims: How many leading axes of a callable's state are independent rows.
+            a `LinearSolver` of your own. "auto" goes by the Jacobian's pattern. It has no effect
+            while autograd follows the Jacobian, as it does for `rodas4`.
+        batch_dims: How many leading axes of a callable's state are independent rows. `t` then has
+            an entry for each row, shaped to broadcast against `y`.
         backend: "llvm", "numpy" or "torch". "auto" compiles what it can, where that pays.
-            "llvm" raises for a function that cannot be traced.
+            "llvm" raises for a function that cannot be traced, and "numpy" does not try. Compiled
+            code computes in float64 and returns the dtype of y0. Time is always float64.
         sensitivities: The parameters, and the states for their initial values, that
             `sol.sensitivity` is to differentiate by. For a callable, the names of parameters,
             indices into the state, or "y0" for all of it.
@@ -128,7 +139,44 @@ def solve(
             otherwise one for each core of this machine.
 
     Raises:
-        SolverError: With the time, the row and the likely cause.
+        SolverError: With the time, the row and the likely cause. A NaN in a trial step only
+            shortens it. The outputs and events before a failure are kept under `on_failure`.
+
+    **The default atol** follows the largest that each component has been so far. While a whole row
+    has been below 0.01, it is rtol/100 of the row's largest. For a component far below that it is
+    at most 10 rtol of its own size, or √rtol of it while it grows. For one that starts at 0 it is
+    not below 2e-16 or rtol²/100, scaled as the row's is. A falling algebraic state keeps half of
+    rtol's digits, down to 1e-16. None is held below the rounding of the field.
+
+    **Arrays of symbols.** A whole matrix or `IndexedBase` in `params` or `y0` takes an array
+    (*batch, *shape) or one number for all, and an entry that is given alone overrides it. In
+    `params` it also takes `Feedback(-K * X)`, or a list with signals in it. The key for a mutable
+    matrix is `X.as_immutable()`. A base without `shape=` is as long as its highest index shows,
+    `Piecewise` on an index sets the ends, and `Sum` and `Product` need integer limits.
+
+    **Supported functions** are differentiated on every back end:
+
+    - Powers, `exp`, `log`, the trigonometric and hyperbolic functions and their inverses, `atan2`,
+      `sinc`, and the principal branch of `LambertW`.
+    - `Abs`, `sign`, `Min`, `Max`, `Heaviside`, `floor`, `ceiling`, `frac`, `Mod` and `Piecewise`.
+    - `gamma`, `loggamma` (log |Γ|), `factorial`, `binomial`, `beta`, `digamma`, `polygamma`, `zeta`
+      (Hurwitz's for s ≥ −4), and `lowergamma` and `uppergamma` of a positive order.
+    - `erf`, `erfc`, `erfi`, `erfinv`, `erfcinv`, `Ei`, `E1`, `Si`, `Ci`, `fresnels`, `fresnelc`,
+      and the complete `elliptic_k` and `elliptic_e`.
+    - `besselj`, `bessely`, `besseli`, `besselk`, `jn`, `yn`, `airyai`, `airybi`, `airyaiprime` and
+      `airybiprime`.
+
+    A slope by the order of a Bessel or incomplete gamma function has about eight digits. On a GPU,
+    the functions of `scipy.special` are computed on the host.
+
+    **Switches.** A state that stays within its tolerance of a switch does not cross it. More than
+    64 kinks in linear functions of the state, as in a ReLU network, are left to the error control.
+    Sliding compiles and runs the solve again, and takes up to 256 surfaces. Motion that spirals
+    into a point by ever faster switches goes on in many short steps. A step in a `Hamiltonian`
+    needs H to be quadratic in the momenta, and a path that starts on one has passed it.
+
+    **Eager functions.** While every component rests or moves uniformly, no step is longer than 1/50
+    of the span. That finds a pulse as narrow as 1/1000 of the span, or 1/200 at `rtol=1e-3`.
 
     >>> round(float(oc.solve(lambda t, y: -y, (0, 1), 1.0).y_final), 6)
     0.367879

@@ -35,6 +35,9 @@ class LinearSolver(Protocol):
     times in between. Several matrices may be in use at once, also by several threads, so keep what
     belongs to one of them in the result of `setup`.
 
+    The field stays compiled, and calls the solver in Python. That holds the GIL, so spread a batch
+    over processes. An exception that it raises ends the solve, and reaches the caller.
+
     >>> from scipy.sparse import csc_array, linalg
     >>> class SuperLU:
     ...     def setup(self, matrix, gamma):
@@ -50,7 +53,8 @@ class LinearSolver(Protocol):
         """Prepare to solve with M − γJ, and return whatever `solve` needs.
 
         M is the identity unless the system has a mass matrix. γ is a float, or for a pair of
-        stages a complex number, and then the matrix and b are complex too.
+        stages a complex number, and then the matrix and b are complex too. A large eager function
+        without a pattern gives a `LinearOperator`.
         """
 
     def solve(self, factors: Any, b: np.ndarray) -> np.ndarray:
@@ -119,7 +123,8 @@ class Krylov(_ByFunction):
     Args:
         preconditioner: "ilu" (an incomplete LU), "jacobi" (the diagonal), None, or a
             `LinearSolver` whose answers need only be rough, but must be linear in b.
-        rtol: The residual to reach, relative to b. By default it follows the solve's own.
+        rtol: The residual to reach, relative to b. By default a tenth of the solve's own, within
+            1e-10 to 1e-4.
         restart: The most vectors that are kept.
         iterations: After this many the system counts as unsolved, and the step shrinks.
 

@@ -37,7 +37,10 @@ class Step(NamedTuple):
     error: Vector | Callable[[], Vector] | None = None
     """An estimate of the local error."""
     interpolant: Callable[[], Sequence[Vector]] | None = None
-    """The coefficients c₁, c₂, … of y(t + θ dt) = y + c₁θ + c₂θ² + …"""
+    """The coefficients c₁, c₂, … of y(t + θ dt) = y + c₁θ + c₂θ² + …
+
+    Without them, an output time is reached by a shorter step.
+    """
     memory: Any = ()
     """Nested tuples of vectors and scalars, for `StepperWithMemory.resume`."""
     success: Mask = True
@@ -67,6 +70,9 @@ class Stepper(ABC):
 
     `step` may use arithmetic on its arguments, and whatever the `Field` offers. That is all it
     takes to run on every back end, in batches and under autograd.
+
+    Each solve traces one step, and compiles again if its operations or constants have changed. A
+    step that draws random numbers is not compiled, so that each step has fresh ones.
 
     >>> class Midpoint(oc.Stepper):
     ...     traits = oc.Traits(order=2)
@@ -103,6 +109,9 @@ class Stepper(ABC):
 
 class StepperWithMemory(Stepper):
     """A method that reuses work from its last step. It defines `start` and `resume`.
+
+    Its formula must allow for dt changing, as output times and the end of the span shorten a step.
+    `oc.step` keeps no memory between calls.
 
     >>> class Trapezoid(oc.StepperWithMemory):
     ...     traits = oc.Traits(order=2)

@@ -19,6 +19,8 @@ _LEAST_ERROR, _MOST_ERROR = 1e-10, 1e10
 class Controller(Protocol):
     """A rule for the length of the next step. It is compiled as a stepper is, so it uses `ops`.
 
+    A step whose error is above 1 is rejected and shortened, whatever the controller says.
+
     >>> class Elementary:
     ...     def start(self):
     ...         return ()

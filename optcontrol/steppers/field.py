@@ -60,6 +60,11 @@ class Field:
 
     Under a mass matrix, M y′ = `rhs(t, y)`, and `f(t, y)` is still the slope y′.
     Times are held on the current side of any jump, and rounding never takes them out of the span.
+    A stepper with `Traits(dae=True)` uses `rhs` and `times_mass`; `implicit` and `linearize` allow
+    for M by themselves.
+
+    `f.ops` has `where`, `sqrt`, `exp`, `maximum`, `largest`, `dot`, `combine`, `while_loop` and
+    more, which work on every back end.
 
     `solve` makes it, from the problem's `dynamics` and the `context` of the solve. With
     `semilinear` it is split into `linear` and `nonlinear`.
@@ -125,12 +130,19 @@ class Field:
 
     @cached_property
     def jacobian(self) -> KeptJacobian:
-        """The one that is kept from step to step."""
+        """Each row's Jacobian, kept from step to step. It needs `Traits(implicit=True)`.
+
+        `update(rows, t, y)` forms it where the mask holds, and in rows that have none.
+        `lu = factors()` are those of I − hJ: `lu.setup(rows, h)` factors, `lu.h` is each row's h,
+        and `lu.solve([b])` gives a list with the solution. On adaptive steps of a large compiled
+        system that may be 5% off. J is dropped at each switch, reset and breakpoint.
+        """
         if not self.context.implicit:
             raise ValueError("A method that uses f.jacobian must declare Traits(implicit=True).")
         return KeptJacobian(self.dynamics, self.context, self.confine, self.scale)
 
     def linearize(self, t: Scalar, y: Vector) -> Linearization:
+        """The derivatives here: `shifted(h)` is b ↦ (I − hJ)⁻¹b, `time_derivative(dt)` is ∂f/∂t."""
         return Linearization(self, t, y)
 
     def for_newton(

@@ -64,6 +64,18 @@ def solve_ivp(
     Otherwise they run eagerly: in `solve`'s loop, or in scipy's own for "BDF" and "LSODA"
     and for a `fun` that changes its `y`.
 
+    It differs from scipy's in these ways:
+
+    - Every component meets the tolerance, so the steps, `nfev`, `njev` and `nlu` differ.
+    - For a compiled function, `jac` is called once to check its shape, and `jac_sparsity`, `lband`
+      and `uband` are not needed.
+    - A `fun` that changes its `y` gets a copy if a method or an option of `solve` is used.
+    - Two zeros of an event within one step are both reported.
+    - Every method takes a complex `y0`. A `fun` that returns complex values for a real `y0`, or one
+      number for several states, is treated as in scipy, but stays eager.
+    - The result is a dict with attributes but no `OptimizeResult`, and its `sol` is not scipy's
+      class. An infinite end of the span is ±1e100.
+
     Args:
         t_span, y0, t_eval, dense_output, events, vectorized, args: As in scipy.
         method: One of scipy's names or `OdeSolver` classes, or any method of `solve`.

@@ -63,6 +63,14 @@ def odeint(
     A `func` that can be traced is compiled and solved by `solve`'s "auto" method, with a derived
     Jacobian. Any other goes to scipy's own `odeint`.
 
+    A compiled `func` is never called beyond the last time, and gets a copy of y. There is no limit
+    of 500 steps between outputs: `mxstep` times the number of intervals limits the whole solve.
+    `tcrit` gives breakpoints, and `ixpr`, `mxhnil`, `mxordn` and `mxords` have no effect.
+
+    `full_output` takes a second solve. Its `hu`, `tcur` and `nst` are exact, while `nfe` and `nje`
+    are the totals, shared out by the steps. `mused` and `nqu` describe the method that ended the
+    solve, and `tsw` is NaN if that was the stiff one.
+
     Args:
         Dfun, col_deriv, ml, mu: The Jacobian and its band, as in scipy.
         rtol, atol, tcrit, h0, hmax, hmin, mxstep: The tolerances and limits on the steps, as in

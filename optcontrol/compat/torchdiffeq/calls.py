@@ -50,6 +50,21 @@ def odeint(
 ) -> Any:
     """The solution of y′ = func(t, y), y(t[0]) = y0 at the times t, as torchdiffeq gives it.
 
+    Fixed steps of Runge–Kutta methods agree with torchdiffeq's to rounding, unless a jump splits
+    them, and other methods to the tolerance. "dopri8" runs as `dop853`. `func` is never called
+    outside the span, and gets a call or two beforehand to find its switches. Gradients by `t` are
+    those of the exact solution, and an event's time and state are differentiable. A failure raises
+    `SolverError`. In place of `odeint_dense`, use `solve` with `dense=True`.
+
+    These options differ:
+
+    - `norm` is by default the largest component, and `step_t` and `jump_t` are breakpoints.
+    - `max_num_steps` times the number of intervals in `t` limits the whole solve.
+    - `max_iters` defaults to 50, and reaching it is an error.
+    - The Adams methods take equal steps of `step_size`. A shorter last one is "rk4".
+    - `first_step`, `safety`, `ifactor`, `dfactor` and `dtype` have no effect.
+    - A positive `min_step`, `func.callback_*` and any unknown option are errors.
+
     Args:
         func: Takes a scalar tensor in the state's precision, and the state.
         y0: A tensor or a tuple of tensors.

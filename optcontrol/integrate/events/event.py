@@ -36,6 +36,12 @@ class Event:
     expressions, which all read the state before the event, or a callable `(t, y)` that returns the
     new state. With a reset and a direction, `at_start` goes without saying.
 
+    Resets at the same time go in their order. One that takes the state across the zero of an event
+    with a direction sets that event off at once. `sol.t` has the time of a reset twice, with the
+    state before and after; `y_events`, and an output at that time, have the state before. Resets
+    that pile up end the row with `Status.ZENO`, on the side of the surface from which it came. A
+    state with the rate 0 can remember a mode, such as whether a heater is on.
+
     `Event.at(times)` happens at given `times` instead.
 
     >>> x, v = sp.symbols("x v")
@@ -57,7 +63,8 @@ class Event:
         """An event at given times: a list for all rows, or an array `(*batch, count)`.
 
         A time at the start of the span counts, and one at its end does not, so that solves can
-        follow one another. An output at such a time has the state before the reset.
+        follow one another. An output at such a time has the state before the reset. Pad
+        the shorter rows of an array with `np.inf`.
         """
         entries = np.ravel(times) if isinstance(times, list | tuple) else [times]
         if any(getattr(x, "requires_grad", 0) or getattr(x, "free_symbols", 0) for x in entries):

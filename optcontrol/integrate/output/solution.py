@@ -77,7 +77,10 @@ class Solution:
 
     `sol[x]` is any sympy expression along the way, and `sol[x, v]` a tuple of them. With
     `dense=True`, `sol(s)` is the state at any times s. `t_final`, `y_final` and `status` are per
-    row.
+    row. To sympy, `x.diff(t)` is 0 unless x is a function of t. `sol[X]` has a matrix's axes last,
+    and a column comes as a vector.
+
+    `t` repeats a value at a reset, and during a transient shorter than the rounding of the time.
 
     >>> x = sp.Symbol("x")
     >>> sol = oc.solve(oc.ODE({x: -x}), (0, 1), [1], t_eval=[0, 1])
