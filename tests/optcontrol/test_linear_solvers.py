@@ -14,8 +14,9 @@ from scipy.sparse.linalg import splu
 
 import optcontrol as oc
 from optcontrol.backends.eager import DenseMatrix
-from optcontrol.backends.llvm.emitter import POINTER, Array, Emitter, ir
+from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.host import NativeCode, address_of
+from optcontrol.backends.llvm.ir import POINTER, VOID
 from optcontrol.backends.llvm.linear.callbacks import solving_with
 from optcontrol.backends.llvm.linear.solvers import solver_for
 from optcontrol.backends.llvm.vectors import Vector, components
@@ -59,7 +60,7 @@ def solved_in_a_kernel(kind, pattern, jacobians, block, mass, b):
 
     def write():
         emitter = Emitter(lanes)
-        with emitter.function("solve", ir.VoidType(), [POINTER] * 3) as function:
+        with emitter.function("solve", VOID, [POINTER] * 3) as function:
             entries, x = (Array(emitter, pointer) for pointer in function.args[:2])
             emitter.workspace = function.args[2]
             solver = solver_for(ShiftedPattern.of(size, places, block, mass), entries, kind, True)

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from llvmlite import ir
-
-from optcontrol.backends.llvm.emitter import DOUBLE, INTEGER, POINTER, Emitter
+from optcontrol.backends.llvm import ir
+from optcontrol.backends.llvm.emitter import Emitter
+from optcontrol.backends.llvm.ir import DOUBLE, INTEGER, POINTER
 from optcontrol.backends.llvm.values import Component, Index, Mask, Number, Scalar
 from optcontrol.backends.llvm.vectors import Vector, components
 
@@ -20,12 +20,12 @@ class Buffer:
 
     def __init__(self, emitter: Emitter, directory: ir.Value, entry: int, row: Index) -> None:
         self._emitter, self._row = emitter, row
-        self._data = emitter.builder.load(emitter.offset(directory, 2 * entry), typ=POINTER)
+        self._data = emitter.builder.load(emitter.offset(directory, 2 * entry), POINTER)
         self._count_at = emitter.offset(directory, 2 * entry + 1)
 
     @property
     def count(self) -> Index:
-        return Index(self._emitter, self._emitter.builder.load(self._count_at, typ=INTEGER))
+        return Index(self._emitter, self._emitter.builder.load(self._count_at, INTEGER))
 
     def _index(self, scalar: Number, lane: Index | int) -> Index:
         emitter = self._emitter
@@ -63,7 +63,7 @@ class Table(Buffer):
 
         def column(c: int) -> Scalar:
             addresses = [emitter.offset(self._data, start + c) for start in starts]
-            return emitter.gather(lambda lane: emitter.builder.load(addresses[lane], typ=DOUBLE))
+            return emitter.gather(lambda lane: emitter.builder.load(addresses[lane], DOUBLE))
 
         return [column(c) for c in range(self.columns)]
 
@@ -104,16 +104,16 @@ class PaddedLog(Log):
 
     def __init__(self, emitter: Emitter, directory: ir.Value, entry: int, row: Index) -> None:
         super().__init__(emitter, directory, entry, row)
-        self._width = ir.GlobalVariable(emitter.module, INTEGER, f"width{entry}")
-        self._width.global_constant, self._width.linkage = True, "internal"
+        self._width_name = f"width{entry}"
 
     def write(
         self, mask: Mask | bool, scalars: Sequence[Number], vectors: Sequence[Vector]
     ) -> None:
         emitter, used = self._emitter, 1 + len(scalars) + sum(vector.size for vector in vectors)
         self.shape = max(self.shape[0], used - 1), 0
-        self._width.initializer = INTEGER(1 + self.shape[0])
-        width = Index(emitter, emitter.builder.load(self._width, typ=INTEGER))
+        # The last write leaves the constant that all of them read.
+        longest = emitter.module.constant(self._width_name, INTEGER(1 + self.shape[0]))
+        width = Index(emitter, emitter.builder.load(longest, INTEGER))
         for lane in self._lanes(mask):
             start, offset = self.count * width, 1 + len(scalars)
             numbers: list[Number | Index] = [self._row + lane, *scalars]

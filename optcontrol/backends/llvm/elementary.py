@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from math import factorial
 
-from llvmlite import ir
-
-from optcontrol.backends.llvm.emitter import DOUBLE, Array, Emitter
+from optcontrol.backends.llvm import ir
+from optcontrol.backends.llvm.emitter import Array, Emitter
+from optcontrol.backends.llvm.ir import DOUBLE, INTEGER
 from optcontrol.backends.llvm.special import special
 from optcontrol.backends.llvm.values import Mask, Number, Scalar
 from optcontrol.graph.table import OPERATIONS
@@ -95,7 +95,7 @@ def _exponential_parts(x: Scalar) -> tuple[Scalar, Scalar]:
     emitter, builder = x.emitter, x.emitter.builder
     count, r = _reduce(x, _LOG_2)
     biased = builder.bitcast((count + (2.0**52 + 1023)).ir, emitter.bits)
-    power = builder.bitcast(builder.shl(biased, emitter.constant(emitter.bits, "52")), emitter.real)
+    power = builder.bitcast(builder.shl(biased, emitter.constant(INTEGER, "52")), emitter.real)
     tail = _polynomial([1 / factorial(k) for k in range(2, 14)], r)
     return Scalar(emitter, power), r + r * r * tail
 
@@ -115,10 +115,10 @@ def _hyperbolic_tangent(x: Scalar) -> tuple[Scalar, Mask]:
 
 def _logarithm(x: Scalar) -> tuple[Scalar, Mask]:
     emitter, builder = x.emitter, x.emitter.builder
-    shift = emitter.constant(emitter.bits, "52")
+    shift = emitter.constant(INTEGER, "52")
     exponent = builder.sub(
         builder.lshr(builder.bitcast((x * 2**0.5).ir, emitter.bits), shift),
-        emitter.constant(emitter.bits, "1023"),
+        emitter.constant(INTEGER, "1023"),
     )
     scaled = builder.sub(builder.bitcast(x.ir, emitter.bits), builder.shl(exponent, shift))
     excess = Scalar(emitter, builder.bitcast(scaled, emitter.real)) - 1  # in [√½ − 1, √2 − 1]

@@ -10,60 +10,46 @@ from copy import copy
 from typing import Any, overload
 
 import numpy as np
-from llvmlite import ir
 
+from optcontrol.backends.llvm import ir
+from optcontrol.backends.llvm.ir import BIT, BYTE, DOUBLE, FLOAT, INT32, INTEGER, POINTER, VOID
 from optcontrol.backends.llvm.values import Component, Index, Mask, Number, Scalar
 
-DOUBLE, INTEGER, BIT, POINTER = ir.DoubleType(), ir.IntType(64), ir.IntType(1), ir.PointerType()
-_TABLE_ENTRY = ir.IntType(32)
 _COSTS = {"fadd": 1, "fsub": 1, "fmul": 1, "fdiv": 8, "call": 2}
 _GATHER_COST = 5
-
-
-class _Literal(ir.FormattedConstant):
-    """A constant given as text. llvmlite's own would spell a vector out lane by lane."""
-
-    def __init__(self, kind: ir.Type, text: str) -> None:
-        self.type, self.constant = kind, text
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.constant}"
-
-
-class _LoopNote(ir.MDValue):
-    """Metadata that refers to itself, and so cannot be compared by its content."""
-
-    __hash__, __eq__ = object.__hash__, object.__eq__
+_SCALAR_LOOP = '!"llvm.loop.vectorize.width", i32 1'
 
 
 def _mostly_gathers(body: ir.Block) -> bool:
     """Whether loads through index tables, which are slow in SIMD, outweigh the arithmetic."""
-    gathers = sum(x.opname == "load" and x.type is _TABLE_ENTRY for x in body.instructions)
-    return sum(_COSTS.get(x.opname, 0) for x in body.instructions) < _GATHER_COST * gathers
+    text = "".join(body.instructions)
+    arithmetic = sum(cost * text.count(f"= {name} ") for name, cost in _COSTS.items())
+    return arithmetic < _GATHER_COST * text.count(f"= load {INT32},")
 
 
 class Emitter:
     """Writes a module in which every scalar has `lanes` SIMD lanes, one for each trajectory."""
 
+    workspace: ir.Value
+    """A pointer to `workspace_size` float64 numbers, which the caller must provide."""
+
     def __init__(self, lanes: int, single: bool = False) -> None:
         """Scalars are float64, or float32 if `single`. An `Array` holds only float64."""
         self.lanes = lanes
         self.module = ir.Module()
-        self.element = ir.FloatType() if single else DOUBLE
+        self.element = FLOAT if single else DOUBLE
         self.real, self.bits, self.truth = map(self._wide, (self.element, INTEGER, BIT))
-        self.builder = ir.IRBuilder()
+        self.builder = ir.Builder()
         self.regions: list[object] = []
         """The enclosing branches and loops. A value is usable while its region is among them."""
-        self.workspace: ir.Value = None
         self.workspace_size = 0
-        """How many float64 numbers the caller must provide at the `workspace` pointer."""
         self.has_long_loops = False
         """Whether it loops over states or vectors, which repays the full optimiser."""
-        self._subroutines: dict[Hashable, ir.Function] = {}
-        self._tables: dict[bytes, ir.GlobalVariable] = {}
+        self._subroutines: dict[Hashable, str] = {}
+        self._tables: dict[bytes, ir.Value] = {}
 
     def _wide(self, kind: ir.Type) -> ir.Type:
-        return kind if self.lanes == 1 else ir.VectorType(kind, self.lanes)
+        return kind if self.lanes == 1 else ir.Type(f"<{self.lanes} x {kind}>")
 
     def in_double_precision(self) -> Emitter:
         """An emitter of float64 scalars that writes to the same place."""
@@ -80,9 +66,9 @@ class Emitter:
 
     # Values
 
-    def constant(self, kind: ir.Type, text: str) -> ir.Value:
+    def constant(self, element: ir.Type, text: str) -> ir.Value:
         """The same literal in every lane."""
-        return _Literal(kind, text if self.lanes == 1 else f"splat ({kind.element} {text})")
+        return self._wide(element)(text if self.lanes == 1 else f"splat ({element} {text})")
 
     def scalar(self, x: Component | Index) -> Scalar:
         if isinstance(x, Scalar):
@@ -91,10 +77,10 @@ class Emitter:
             return Scalar(self, self.splat(self.builder.sitofp(x.ir, self.element)))
         if self.element is not DOUBLE:
             x = ctypes.c_float(float(x)).value
-        return Scalar(self, self.constant(self.real, "0x" + struct.pack(">d", x).hex()))
+        return Scalar(self, self.constant(self.element, "0x" + struct.pack(">d", x).hex()))
 
     def mask(self, x: Mask | bool) -> Mask:
-        return x if isinstance(x, Mask) else Mask(self, self.constant(self.truth, str(x).lower()))
+        return x if isinstance(x, Mask) else Mask(self, self.constant(BIT, str(x).lower()))
 
     def integer(self, x: Index | int) -> ir.Value:
         return x.ir if isinstance(x, Index) else INTEGER(x)
@@ -121,43 +107,55 @@ class Emitter:
     def splat(self, value: ir.Value) -> ir.Value:
         if self.lanes == 1:
             return value
-        empty = self._wide(value.type)(None)
-        first = self.builder.insert_element(empty, value, INTEGER(0))
-        return self.builder.shuffle_vector(first, empty, self._wide(ir.IntType(32))(None))
+        wide, zeros = self._wide(value.type), self._wide(INT32)("zeroinitializer")
+        first = self.builder.emit(wide, f"insertelement {wide} poison, {value}, i64 0")
+        return self.builder.emit(wide, f"shufflevector {first}, {wide} poison, {zeros}")
 
     def lane(self, value: ir.Value, lane: Index | int) -> ir.Value:
-        return value if self.lanes == 1 else self.builder.extract_element(value, self.integer(lane))
+        """Of a scalar or a mask."""
+        if self.lanes == 1:
+            return value
+        element = BIT if value.type == self.truth else self.element
+        return self.builder.emit(element, f"extractelement {value}, {self.integer(lane)}")
 
     def gather(self, compute: Callable[[int], ir.Value]) -> Scalar:
         """Build a scalar lane by lane."""
         if self.lanes == 1:
             return Scalar(self, compute(0))
-        result = self.real(None)
+        result = self.real("poison")
         for lane in range(self.lanes):
-            result = self.builder.insert_element(result, compute(lane), INTEGER(lane))
+            result = self.builder.emit(
+                self.real, f"insertelement {result}, {compute(lane)}, i64 {lane}"
+            )
         return Scalar(self, result)
 
     def any(self, mask: Mask) -> ir.Value:
         if self.lanes == 1:
             return mask.ir
-        packed = ir.IntType(self.lanes)
-        return self.builder.icmp_unsigned("!=", self.builder.bitcast(mask.ir, packed), packed(0))
+        packed = ir.Type(f"i{self.lanes}")
+        return self.builder.compare("icmp ne", self.builder.bitcast(mask.ir, packed), packed(0))
 
     # Calls
 
     def call_external(
-        self, name: str, arguments: Sequence[ir.Value], result: ir.Type | None = None
+        self,
+        name: str,
+        arguments: Sequence[ir.Value],
+        result: ir.Type | None = None,
+        flags: str = "",
     ) -> ir.Value:
         """Call a function of another library. By default its result is like its first argument."""
+        result = result or arguments[0].type
         if name not in self.module.globals:
-            kinds = [argument.type for argument in arguments]
-            ir.Function(self.module, ir.FunctionType(result or kinds[0], kinds), name)
-        return self.builder.call(self.module.globals[name], arguments)
+            kinds = ", ".join(argument.type for argument in arguments)
+            self.module.globals[name] = f'declare {result} @"{name}"({kinds})'
+        return self.builder.call(result, f'@"{name}"', arguments, flags)
 
-    def intrinsic(self, name: str, *arguments: ir.Value) -> ir.Value:
+    def intrinsic(self, name: str, *arguments: ir.Value, flags: str = "") -> ir.Value:
         width = "" if self.lanes == 1 else f"v{self.lanes}"
-        element = self.element.intrinsic_name if arguments[0].type == self.real else "i64"
-        return self.call_external(f"llvm.{name}.{width}{element}", arguments)
+        real = "f64" if self.element is DOUBLE else "f32"
+        element = real if arguments[0].type == self.real else "i64"
+        return self.call_external(f"llvm.{name}.{width}{element}", arguments, flags=flags)
 
     def libm(self, name: str, *arguments: Component) -> Scalar:
         """Call the C math library, once for each lane."""
@@ -166,14 +164,16 @@ class Emitter:
 
     @contextmanager
     def function(
-        self, name: str, result: ir.Type, parameters: Sequence[ir.Type]
+        self, name: str, result: ir.Type, parameters: Sequence[ir.Type], inlining: str = ""
     ) -> Iterator[ir.Function]:
-        """Write a new function, and then return to the one being written."""
-        function = ir.Function(self.module, ir.FunctionType(result, parameters), name)
-        entry, body = function.append_basic_block(), function.append_basic_block()
-        ir.IRBuilder(entry).branch(body)
+        """Write a new function, and then return to the one being written.
+
+        Only a subroutine has `inlining`, and it cannot be called from outside the module.
+        """
+        function = ir.Function(name, result, parameters, inlining, internal=bool(inlining))
+        self.module.globals[name] = function
         outer = self.builder, self.regions
-        self.builder, self.regions = ir.IRBuilder(body), [function]
+        self.builder, self.regions = function.builder, [function]
         yield function
         self.builder, self.regions = outer
 
@@ -182,58 +182,49 @@ class Emitter:
         key: Hashable,
         body: Callable[..., ir.Value | None],
         arguments: Sequence[ir.Value],
-        result: ir.Type | None = None,
+        result: ir.Type = VOID,
         inline: bool = True,
     ) -> ir.Value:
         """Call a function that is traced the first time its key is seen. Pointers never alias."""
         if key not in self._subroutines:
-            name = self.module.get_unique_name("subroutine")
+            name = f"subroutine{len(self.module.globals)}"
             kinds = [argument.type for argument in arguments]
-            with self.function(name, result or ir.VoidType(), kinds) as function:
-                function.linkage = "internal"
-                function.attributes.add("alwaysinline" if inline else "noinline")
+            inlining = "alwaysinline" if inline else "noinline"
+            with self.function(name, result, kinds, inlining) as function:
                 for parameter in function.args:
                     if parameter.type == POINTER and not inline:
                         parameter.add_attribute("noalias")
                 value = body(*function.args)
-                self.builder.ret(value) if result else self.builder.ret_void()
-            self._subroutines[key] = function
-        return self.builder.call(self._subroutines[key], arguments)
+                self.builder.ret(value) if value else self.builder.ret_void()
+            self._subroutines[key] = name
+        return self.builder.call(result, f"@{self._subroutines[key]}", arguments)
 
     # Control flow
 
     @contextmanager
     def branch(self, condition: Mask | ir.Value) -> Iterator[None]:
         """Run the block if the condition holds in any lane."""
-        inside, after = self.builder.append_basic_block(), self.builder.append_basic_block()
+        inside, after = self.builder.new_block(), self.builder.new_block()
         test = self.any(condition) if isinstance(condition, Mask) else condition
-        self.builder.cbranch(test, inside, after)
-        self.builder.position_at_end(inside)
+        self.builder.branch(test, inside, after)
+        self.builder.block = inside
         self.regions.append(inside)
         yield
         self.regions.pop()
-        if not self.builder.block.is_terminated:
-            self.builder.branch(after)
-        self.builder.position_at_end(after)
+        if not self.builder.block.terminator:
+            self.builder.jump(after)
+        self.builder.block = after
 
     @contextmanager
     def repeat(self, condition: Callable[[], Mask | ir.Value]) -> Iterator[None]:
         """Run the block while the condition holds in any lane."""
-        head = self.builder.append_basic_block()
-        self.builder.branch(head)
-        self.builder.position_at_end(head)
+        head = self.builder.new_block()
+        self.builder.jump(head)
+        self.builder.block = head
         with self.branch(condition()):
             yield
-            back = self.builder.branch(head)
-            if _mostly_gathers(back.parent):
-                back.set_metadata("llvm.loop", self._scalar_loop())
-
-    def _scalar_loop(self) -> ir.MDValue:
-        """Asks that a loop be kept out of SIMD lanes. LLVM wants the note to begin with itself."""
-        hint = self.module.add_metadata(["llvm.loop.vectorize.width", _TABLE_ENTRY(1)])
-        note = _LoopNote(self.module, [hint], name=str(len(self.module.metadata)))
-        note.operands = note, hint
-        return note
+            scalar = _mostly_gathers(self.builder.block)
+            self.builder.jump(head, self.module.loop_note(_SCALAR_LOOP) if scalar else "")
 
     def loop(self, start: Index | int, stop: Index | int, step: int = 1) -> Iterator[Index]:
         """`range` at run time: the body of a `for` over this is traced once."""
@@ -248,16 +239,14 @@ class Emitter:
     def allocate(self, kind: ir.Type, count: int = 1, on_stack: bool = True) -> ir.Value:
         """Reserve memory for one place in the code. Small stack variables become registers."""
         if on_stack:
-            with self.builder.goto_entry_block():
-                pointer = self.builder.alloca(ir.ArrayType(kind, count))
-            pointer.type = POINTER
-            return pointer
+            with self.builder.at(self.builder.entry):
+                return self.builder.emit(POINTER, f"alloca [{count} x {kind}]")
         self.has_long_loops = True
         return self.reserve(count)
 
     def reserve(self, count: int) -> ir.Value:
         """Scalars in the workspace. They start as 0, and last from one call to the next."""
-        with self.builder.goto_entry_block():
+        with self.builder.at(self.builder.entry):
             pointer = self.offset(self.workspace, self.workspace_size)
         self.workspace_size += -(-count * self.lanes // 8) * 8  # whole cache lines
         return pointer
@@ -266,12 +255,8 @@ class Emitter:
         """A pointer to a constant copy of an array."""
         content = values.tobytes()
         if content not in self._tables:
-            kind = ir.ArrayType(ir.IntType(8), len(content))
-            variable = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
-            variable.initializer = _Literal(kind, 'c"\\' + content.hex("\\") + '"')
-            variable.global_constant, variable.linkage = True, "internal"
-            variable.align, variable.type = 8, POINTER
-            self._tables[content] = variable
+            text = ir.Type(f"[{len(content)} x i8]")('c"\\' + content.hex("\\") + '"')
+            self._tables[content] = self.module.constant(f"table{len(self._tables)}", text)
         return self._tables[content]
 
     def lookup(self, values: np.ndarray) -> Callable[[Index | int], Index | int]:
@@ -281,24 +266,26 @@ class Emitter:
         first, step = int(values[0]), int(values[1] - values[0]) if len(values) > 1 else 0
         if (np.diff(values) == step).all():
             return lambda i: first + i * step if step else first
-        table, kind = self.table(values.astype(np.int32)), _TABLE_ENTRY
+        table = self.table(values.astype(np.int32))
 
         def read(i: Index | int) -> Index | int:
             if isinstance(i, int):
                 return int(values[i])
-            entry = self.builder.load(self.offset(table, i, kind), typ=kind)
+            entry = self.builder.load(self.offset(table, i, INT32), INT32)
             return Index(self, self.builder.sext(entry, INTEGER))
 
         return read
 
     def shared(self, pointer: ir.Value, index: Index | int) -> Scalar:
         """A number in memory, in every lane."""
-        return Scalar(self, self.splat(self.builder.load(self.offset(pointer, index), typ=DOUBLE)))
+        return Scalar(self, self.splat(self.builder.load(self.offset(pointer, index), DOUBLE)))
 
     def offset(self, pointer: ir.Value, index: Index | int, kind: ir.Type = DOUBLE) -> ir.Value:
         if isinstance(index, int) and index == 0:
             return pointer
-        return self.builder.gep(pointer, [self.integer(index)], inbounds=True, source_etype=kind)
+        return self.builder.emit(
+            POINTER, f"getelementptr inbounds {kind}, {pointer}, {self.integer(index)}"
+        )
 
 
 class Counter:
@@ -309,7 +296,7 @@ class Counter:
         self.set(value)
 
     def get(self) -> Index:
-        return Index(self._emitter, self._emitter.builder.load(self._pointer, typ=INTEGER))
+        return Index(self._emitter, self._emitter.builder.load(self._pointer, INTEGER))
 
     def set(self, value: Index | int) -> None:
         self._emitter.builder.store(self._emitter.integer(value), self._pointer)
@@ -328,9 +315,7 @@ class Integers:
         return Integers(self.emitter, self.emitter.offset(self.pointer, count, INTEGER))
 
     def __getitem__(self, index: Index | int) -> Index:
-        return Index(
-            self.emitter, self.emitter.builder.load(self.after(index).pointer, typ=INTEGER)
-        )
+        return Index(self.emitter, self.emitter.builder.load(self.after(index).pointer, INTEGER))
 
     def __setitem__(self, index: Index | int, value: Index | int) -> None:
         self.emitter.builder.store(self.emitter.integer(value), self.after(index).pointer)
@@ -360,25 +345,23 @@ class Array:
 
     def clear(self, count: Index | int) -> None:
         """Set the first scalars to 0. They must be adjacent."""
-        emitter, byte = self.emitter, ir.IntType(8)
-        arguments = [self.pointer, byte(0), emitter.integer(count * (8 * emitter.lanes)), BIT(0)]
-        emitter.call_external("llvm.memset.p0.i64", arguments, ir.VoidType())
+        emitter = self.emitter
+        arguments = [self.pointer, BYTE(0), emitter.integer(count * (8 * emitter.lanes)), BIT(0)]
+        emitter.call_external("llvm.memset.p0.i64", arguments, VOID)
 
     def copy(self, source: Array, count: Index | int) -> None:
         """Set the first scalars to another array's. In both they must be adjacent."""
         emitter = self.emitter
         size = emitter.integer(count * (8 * emitter.lanes))
         arguments = [self.pointer, source.pointer, size, BIT(0)]
-        emitter.call_external("llvm.memcpy.p0.p0.i64", arguments, ir.VoidType())
+        emitter.call_external("llvm.memcpy.p0.p0.i64", arguments, VOID)
 
     def _address(self, index: Index | int) -> ir.Value:
         return self.emitter.offset(self.pointer, index * self.stride)
 
     def __getitem__(self, index: Index | int) -> Scalar:
         emitter = self.emitter
-        return Scalar(
-            emitter, emitter.builder.load(self._address(index), align=8, typ=emitter.real)
-        )
+        return Scalar(emitter, emitter.builder.load(self._address(index), emitter.real, align=8))
 
     def __setitem__(self, index: Index | int, value: Component | Index) -> None:
         self.emitter.builder.store(self.emitter.scalar(value).ir, self._address(index), align=8)

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from llvmlite import ir
 
-from optcontrol.backends.llvm.emitter import INTEGER, POINTER, Array, Counter, Emitter
+from optcontrol.backends.llvm.emitter import Array, Counter, Emitter
 from optcontrol.backends.llvm.host import Facts, NativeCode, address_of, register_width
+from optcontrol.backends.llvm.ir import INTEGER, POINTER, VOID
 from optcontrol.backends.llvm.operations import LLVMOperations
 from optcontrol.backends.llvm.programs import Subroutines
 from optcontrol.backends.llvm.values import Index
@@ -35,7 +35,7 @@ class NativeFunction:
     def _write(self, program: Program) -> tuple[Emitter, Facts]:
         """The last group of lanes steps back to end with the row, and repeats a few points."""
         emitter = Emitter(self.lanes)
-        with emitter.function("columns", ir.VoidType(), [*[POINTER] * 4, INTEGER]) as function:
+        with emitter.function("columns", VOID, [*[POINTER] * 4, INTEGER]) as function:
             source, target, data, emitter.workspace, size = function.args
             count, next_point, builder = Index(emitter, size), Counter(emitter, 0), emitter.builder
             compute = Subroutines(LLVMOperations(emitter, data), emitter, program, [self.inputs])

@@ -9,8 +9,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from llvmlite import ir
-
+from optcontrol.backends.llvm import ir
 from optcontrol.backends.llvm.elementary import elementary
 from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.linear.matrices import SparseMatrix, constant_product
@@ -91,9 +90,8 @@ class LLVMOperations(Operations):
         emitter = self.emitter
 
         def lesser(a: Scalar, b: Scalar) -> Scalar:
-            result = emitter.intrinsic("minnum", a.ir, b.ir)
-            result.fastmath.update(("nnan", "nsz"))  # so that the loop runs in SIMD lanes
-            return Scalar(emitter, result)
+            # Without these flags the loop would not run in SIMD lanes.
+            return Scalar(emitter, emitter.intrinsic("minnum", a.ir, b.ir, flags="nnan nsz"))
 
         return self.where(y == y, y, math.inf).reduce(lesser, math.inf)  # type: ignore[union-attr]
 
@@ -151,7 +149,7 @@ class LLVMOperations(Operations):
 
         def call(argument: Number) -> Tree:
             last = Array.allocate(self.emitter, 1)
-            with self.emitter.builder.goto_block(self._prologue):
+            with self.emitter.builder.at(self._prologue):
                 last[0] = math.nan
             with self.emitter.branch(last[0] != argument):
                 last[0] = argument

@@ -9,10 +9,11 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
+from optcontrol.backends.llvm import ir
 from optcontrol.backends.llvm.elementary import SERIES
-from optcontrol.backends.llvm.emitter import BIT, Array, Emitter
+from optcontrol.backends.llvm.emitter import Array, Emitter
+from optcontrol.backends.llvm.ir import BIT
 from optcontrol.backends.llvm.schedule import Schedule, Statement, Write
 from optcontrol.backends.llvm.shared_data import DATA_OPERATIONS
 from optcontrol.backends.llvm.values import Component, Index, Mask, Scalar
@@ -142,7 +143,7 @@ class _Piece:
             return DATA_OPERATIONS[op](emitter, self._data, *map(emitter.scalar, arguments))
         if op in SERIES and self._beyond is not None:
             value, beyond = SERIES[op](emitter.scalar(arguments[0]))
-            earlier = emitter.builder.load(self._beyond, typ=BIT)
+            earlier = emitter.builder.load(self._beyond, BIT)
             emitter.builder.store(emitter.builder.or_(earlier, beyond.ir), self._beyond)
             return value
         if all(isinstance(x, float) for x in arguments):  # Python would raise where C gives ∞
@@ -206,7 +207,7 @@ class _Piece:
         emitter.builder.store(BIT(0), flag)
         write()
         self._beyond = None
-        with emitter.branch(emitter.builder.load(flag, typ=BIT)):
+        with emitter.branch(emitter.builder.load(flag, BIT)):
             write()
 
     def _element(self, vector: Node, at: _Position, compute: bool = False) -> Component:
@@ -248,7 +249,7 @@ class _Piece:
         width, total = int(offsets[1]), Array.allocate(emitter, 1)
         even = width > 0 and bool((np.diff(offsets) == width).all())
         # Long even sums may be reordered into SIMD lanes. The others keep their order.
-        flags = ("contract", "reassoc") if even and width > _SHORT_SUM else ("contract",)
+        flags = "contract reassoc" if even and width > _SHORT_SUM else "contract"
         for row in emitter.loop(0, node.size):
             positions: Iterable[_Position]
             if even:

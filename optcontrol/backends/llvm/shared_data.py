@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from llvmlite import ir
-
-from optcontrol.backends.llvm.emitter import DOUBLE, INTEGER, Counter, Emitter
+from optcontrol.backends.llvm import ir
+from optcontrol.backends.llvm.emitter import Counter, Emitter
+from optcontrol.backends.llvm.ir import DOUBLE, INTEGER
 from optcontrol.backends.llvm.values import Index, Scalar
 
 
@@ -21,7 +21,7 @@ def _read(emitter: Emitter, data: ir.Value, *positions: Scalar) -> Scalar:
         address = data
         for position in positions:
             address = emitter.offset(address, _index(emitter, emitter.lane(position.ir, lane)))
-        return emitter.builder.load(address, typ=DOUBLE)
+        return emitter.builder.load(address, DOUBLE)
 
     return emitter.gather(one)
 
@@ -38,8 +38,8 @@ def _search(emitter: Emitter, data: ir.Value, *arguments: Scalar) -> Scalar:
         with emitter.repeat(lambda: 1 - remaining.get() < 0):
             half = Index(emitter, builder.lshr(remaining.get().ir, INTEGER(1)))
             middle = low.get() + half
-            knot = builder.load(emitter.offset(knots, middle), typ=DOUBLE)
-            reached = builder.fcmp_ordered("<=", knot, x)
+            knot = builder.load(emitter.offset(knots, middle), DOUBLE)
+            reached = builder.compare("fcmp ole", knot, x)
             low.set(Index(emitter, builder.select(reached, middle.ir, low.get().ir)))
             remaining.set(remaining.get() - half)
         return builder.sitofp(low.get().ir, DOUBLE)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from llvmlite import ir
-
-from optcontrol.backends.llvm.emitter import DOUBLE, Emitter
+from optcontrol.backends.llvm import ir
+from optcontrol.backends.llvm.emitter import Emitter
+from optcontrol.backends.llvm.ir import DOUBLE, INT32, VOID
 from optcontrol.backends.llvm.splines import tabulated
 from optcontrol.backends.llvm.values import Number, Scalar
 from optcontrol.graph.table import Tabulated
@@ -23,9 +23,9 @@ def special(emitter: Emitter, name: str, *arguments: Number) -> Scalar:
     def call(lane: int) -> ir.Value:
         given = [emitter.lane(value, lane) for value in values]
         if not index:  # Cython adds a flag to each signature that has a result
-            return emitter.call_external(_PREFIX + function, [*given, ir.IntType(32)(0)])
+            return emitter.call_external(_PREFIX + function, [*given, INT32(0)])
         results = [emitter.allocate(DOUBLE) for _ in range(_RESULTS[function])]
-        emitter.call_external(_PREFIX + function, [*given, *results], ir.VoidType())
-        return emitter.builder.load(results[int(index)], typ=DOUBLE)
+        emitter.call_external(_PREFIX + function, [*given, *results], VOID)
+        return emitter.builder.load(results[int(index)], DOUBLE)
 
     return emitter.gather(call)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from functools import partial, reduce
 
-from llvmlite import ir
-
-from optcontrol.backends.llvm.emitter import DOUBLE, INTEGER, POINTER, Array, Emitter
+from optcontrol.backends.llvm import ir
+from optcontrol.backends.llvm.emitter import Array, Emitter
+from optcontrol.backends.llvm.ir import DOUBLE, INTEGER
 from optcontrol.backends.llvm.shared_data import DATA_OPERATIONS
 from optcontrol.backends.llvm.values import Index, Number, Scalar
 from optcontrol.graph.nodes import Table
@@ -33,10 +33,7 @@ def tabulated(emitter: Emitter, op: Tabulated, *arguments: Number) -> Scalar:
 
 
 def _linked(emitter: Emitter, table: Table) -> ir.Value:
-    if table.name not in emitter.module.globals:
-        variable = ir.GlobalVariable(emitter.module, DOUBLE, table.name)
-        variable.global_constant, variable.type = True, POINTER
-    return emitter.module.globals[table.name]
+    return emitter.module.constant(table.name)
 
 
 def _spline(wide: Emitter, spline: Spline, *arguments: ir.Value) -> ir.Value:

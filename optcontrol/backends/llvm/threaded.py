@@ -13,10 +13,10 @@ from functools import cache, partial
 from weakref import WeakValueDictionary
 
 import numpy as np
-from llvmlite import ir
 
-from optcontrol.backends.llvm.emitter import INTEGER, POINTER, Array, Counter, Emitter, Integers
+from optcontrol.backends.llvm.emitter import Array, Counter, Emitter, Integers
 from optcontrol.backends.llvm.host import Facts, NativeCode, address_of, register_width
+from optcontrol.backends.llvm.ir import INTEGER, POINTER, VOID
 from optcontrol.backends.llvm.operations import LLVMOperations
 from optcontrol.backends.llvm.programs import Subroutines
 from optcontrol.backends.llvm.values import Index
@@ -36,7 +36,6 @@ _COMMON = {
     (True, False, False): "where",
 }
 _BLOCK = 64  # points
-_LOOP = ir.FunctionType(INTEGER, [POINTER, POINTER, INTEGER])
 _RUN = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64)
 
 
@@ -128,14 +127,14 @@ def _common_loops() -> _Loops:
 def _write_loop(emitter: Emitter, name: str, op: str, boolean: tuple[bool, ...]) -> None:
     given = zip(inputs(len(boolean)), boolean, strict=True)
     program = Program([number(apply(op, *(truth(x) if b else x for x, b in given)))])
-    with emitter.function(name, INTEGER, _LOOP.args) as function:
+    with emitter.function(name, INTEGER, [POINTER, POINTER, INTEGER]) as function:
         places, (registers, groups) = Integers(emitter, function.args[0]), function.args[1:]
-        ops, sizes = LLVMOperations(emitter, POINTER(None)), [1] * len(boolean)
+        ops, sizes = LLVMOperations(emitter, POINTER("null")), [1] * len(boolean)
         compute = Subroutines(ops, emitter, program, sizes)
         rows = [Array(emitter, emitter.offset(registers, places[k])) for k in range(1 + len(sizes))]
         for group in emitter.loop(0, Index(emitter, groups)):
             result, *operands = (row.after(group) for row in rows)
-            compute(operands, POINTER(None), result, small=True)
+            compute(operands, POINTER("null"), result, small=True)
         emitter.builder.ret(INTEGER(len(rows)))
 
 
@@ -148,7 +147,7 @@ def _runner() -> tuple[Callable[..., None], NativeCode]:
 def _write_runner() -> tuple[Emitter, Facts]:
     """The code has three counts, and then the inputs, the calls and the outputs."""
     emitter, lanes = Emitter(1), register_width()
-    with emitter.function("run", ir.VoidType(), [*[POINTER] * 4, INTEGER]) as function:
+    with emitter.function("run", VOID, [*[POINTER] * 4, INTEGER]) as function:
         builder, code = emitter.builder, Integers(emitter, function.args[0])
         registers, columns, results = (Array(emitter, x) for x in function.args[1:4])
         count, loads = Index(emitter, function.args[4]), code.after(3)
@@ -161,8 +160,10 @@ def _write_runner() -> tuple[Emitter, Facts]:
             position = Counter(emitter, 2 * code[0])
             for _ in emitter.loop(0, code[1]):
                 call = loads.after(position.get())
-                loop = builder.inttoptr(call[0].ir, _LOOP.as_pointer())
-                used = builder.call(loop, [call.after(1).pointer, registers.pointer, groups])
+                loop = builder.inttoptr(call[0].ir, POINTER)
+                used = builder.call(
+                    INTEGER, loop.name, [call.after(1).pointer, registers.pointer, groups]
+                )
                 position.add(1 + Index(emitter, used))
             stores = loads.after(position.get())
             for k in emitter.loop(0, code[2]):

@@ -12,17 +12,17 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
-from llvmlite import ir
 
-from optcontrol.backends.llvm.emitter import DOUBLE, INTEGER, POINTER, Counter, Emitter
+from optcontrol.backends.llvm import ir
+from optcontrol.backends.llvm.emitter import Counter, Emitter
 from optcontrol.backends.llvm.host import Facts, NativeCode, address_of, register_width
+from optcontrol.backends.llvm.ir import BYTE, DOUBLE, INTEGER, POINTER
 from optcontrol.backends.llvm.operations import LLVMOperations
 from optcontrol.backends.llvm.values import Index, Scalar
 from optcontrol.graph.nodes import Node, number
 from optcontrol.graph.program import Program
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_void_p)
-_BYTE = ir.IntType(8)
 _AXES = 3
 
 
@@ -184,14 +184,14 @@ class _Writer:
 
     def _entry(self, line: Index | int, column: int) -> Index:
         place = self._emitter.offset(self._frame, line * (1 + _AXES) + column, INTEGER)
-        return Index(self._emitter, self._emitter.builder.load(place, typ=INTEGER))
+        return Index(self._emitter, self._emitter.builder.load(place, INTEGER))
 
     def _pointer(self, table: ir.Value, row: Index | int) -> ir.Value:
-        return self._emitter.builder.load(self._emitter.offset(table, row, POINTER), typ=POINTER)
+        return self._emitter.builder.load(self._emitter.offset(table, row, POINTER), POINTER)
 
     def _in_every_lane(self, pointer: ir.Value) -> Scalar:
         emitter = self._emitter
-        return Scalar(emitter, emitter.splat(emitter.builder.load(pointer, typ=emitter.element)))
+        return Scalar(emitter, emitter.splat(emitter.builder.load(pointer, emitter.element)))
 
     def _run_buffered(self, start: Index, stop: Index) -> None:
         """Idle lanes repeat the last point."""
@@ -202,15 +202,15 @@ class _Writer:
 
             def places(row: Index) -> list[ir.Value]:
                 line, step = self._pointer(self._starts, row), self._entry(row + 1, 3)
-                return [emitter.offset(line, point * step, _BYTE) for point in points]
+                return [emitter.offset(line, point * step, BYTE) for point in points]
 
             for row in emitter.loop(0, len(self._shared)):
-                values = [builder.load(x, typ=emitter.element) for x in places(row)]
+                values = [builder.load(x, emitter.element) for x in places(row)]
                 gathered = emitter.gather(values.__getitem__)
                 builder.store(gathered.ir, self._pointer(self._buffers, row))
             self._run(self._buffers, emitter.lanes)
             for row in emitter.loop(len(self._shared), self._rows):
-                results = builder.load(self._pointer(self._buffers, row), typ=emitter.real)
+                results = builder.load(self._pointer(self._buffers, row), emitter.real)
                 for lane, place in enumerate(places(row)):
                     builder.store(emitter.lane(results, lane), place)
             done.set(first + emitter.lanes)
@@ -233,17 +233,17 @@ class _Writer:
             def load(row: int) -> Scalar:
                 if self._shared[row]:
                     return self._in_every_lane(self._pointer(starts, row))
-                return Scalar(emitter, builder.load(place(row), align=4, typ=emitter.real))
+                return Scalar(emitter, builder.load(place(row), emitter.real, align=4))
 
             inputs = list(map(load, range(len(self._shared))))
             outputs = map(
-                emitter.scalar, self._program(LLVMOperations(emitter, POINTER(None)), inputs)
+                emitter.scalar, self._program(LLVMOperations(emitter, POINTER("null")), inputs)
             )
             for row, value in enumerate(outputs, len(self._shared)):
                 if row < self._rows:
                     builder.store(value.ir, place(row), align=4)
                 else:
-                    earlier = Scalar(emitter, builder.load(greatest, typ=emitter.real))
+                    earlier = Scalar(emitter, builder.load(greatest, emitter.real))
                     builder.store(_greater(emitter, earlier, value).ir, greatest)
             done.set(done.get() + emitter.lanes)
 

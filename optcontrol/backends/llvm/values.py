@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias
 
-from llvmlite import ir
+from optcontrol.backends.llvm import ir
 
 if TYPE_CHECKING:
     import numpy as np
@@ -32,11 +32,12 @@ _UFUNCS: dict[str, Callable[[float, Traced], Traced | float]] = {
 class Emits(Protocol):
     """What a traced value needs from the emitter of its trace."""
 
-    builder: ir.IRBuilder
+    builder: ir.Builder
     real: ir.Type
     bits: ir.Type
+    truth: ir.Type
 
-    def constant(self, kind: ir.Type, text: str) -> ir.Value: ...
+    def constant(self, element: ir.Type, text: str) -> ir.Value: ...
 
     def where(self, mask: Mask, a: Number, b: Number) -> Scalar: ...
 
@@ -104,18 +105,19 @@ def _arithmetic(
             return 0.0
         a, b = self.ir, self.emitter.scalar(other).ir
         emit = getattr(self.emitter.builder, instruction)
-        return Scalar(self.emitter, emit(*((b, a) if reflected else (a, b)), flags=("contract",)))
+        return Scalar(self.emitter, emit(*((b, a) if reflected else (a, b)), flags="contract"))
 
     return method
 
 
-def _comparison(sign: str) -> Callable[[Scalar, Number | Index], Mask]:
+def _comparison(predicate: str) -> Callable[[Scalar, Number | Index], Mask]:
     def method(self: Scalar, other: Number | Index) -> Mask:
         if not _operand(other):
             return NotImplemented
-        builder = self.emitter.builder
-        compare = builder.fcmp_unordered if sign == "!=" else builder.fcmp_ordered
-        return Mask(self.emitter, compare(sign, self.ir, self.emitter.scalar(other).ir))
+        emitter, right = self.emitter, self.emitter.scalar(other).ir
+        return Mask(
+            emitter, emitter.builder.compare(f"fcmp {predicate}", self.ir, right, emitter.truth)
+        )
 
     return method
 
@@ -130,11 +132,11 @@ class Scalar(Traced):
     __mul__ = __rmul__ = _arithmetic("fmul", 1)
     __sub__, __rsub__ = _arithmetic("fsub", 0), _arithmetic("fsub", 0, reflected=True)
     __truediv__, __rtruediv__ = _arithmetic("fdiv", 1), _arithmetic("fdiv", 1, reflected=True)
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("olt", "ole", "ogt", "oge"))
+    __eq__, __ne__ = _comparison("oeq"), _comparison("une")  # type: ignore[assignment]
 
     def __neg__(self) -> Scalar:
-        return Scalar(self.emitter, self.emitter.builder.fneg(self.ir))
+        return Scalar(self.emitter, self.emitter.builder.emit(self.ir.type, f"fneg {self.ir}"))
 
     def __abs__(self) -> Scalar:
         return Scalar(self.emitter, self.emitter.intrinsic("fabs", self.ir))
@@ -192,7 +194,7 @@ def _integer_arithmetic(
             return self
         a, b = self.ir, self.emitter.integer(other)
         emit = getattr(self.emitter.builder, instruction)
-        return Index(self.emitter, emit(*((b, a) if reflected else (a, b)), flags=("nsw",)))
+        return Index(self.emitter, emit(*((b, a) if reflected else (a, b)), flags="nsw"))
 
     return method
 
@@ -208,4 +210,4 @@ class Index:
     __sub__, __rsub__ = _integer_arithmetic("sub"), _integer_arithmetic("sub", reflected=True)
 
     def __lt__(self, other: Index | int) -> ir.Value:
-        return self.emitter.builder.icmp_signed("<", self.ir, self.emitter.integer(other))
+        return self.emitter.builder.compare("icmp slt", self.ir, self.emitter.integer(other))

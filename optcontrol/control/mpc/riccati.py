@@ -7,8 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from optcontrol.backends.llvm.emitter import INTEGER, POINTER, Array, Emitter
+from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.host import Facts, NativeCode, address_of
+from optcontrol.backends.llvm.ir import INTEGER, POINTER
 from optcontrol.backends.llvm.linear.blocks import fortran
 from optcontrol.backends.llvm.values import Index
 

@@ -6,11 +6,10 @@ import ctypes
 from itertools import compress
 from typing import Any, cast
 
-from llvmlite import ir
-
 from optcontrol.backends.llvm import buffers
-from optcontrol.backends.llvm.emitter import INTEGER, POINTER, Array, Counter, Emitter
+from optcontrol.backends.llvm.emitter import Array, Counter, Emitter
 from optcontrol.backends.llvm.host import COMPILING, Facts, NativeCode
+from optcontrol.backends.llvm.ir import INTEGER, POINTER, Value
 from optcontrol.backends.llvm.operations import LLVMOperations
 from optcontrol.backends.llvm.values import Index, Mask
 from optcontrol.backends.llvm.variables import Variable
@@ -124,9 +123,7 @@ class _Writer:
             **self.logs,
         }
 
-    def _trace(
-        self, emitter: Emitter, state: ir.Value, directory: ir.Value, *sizes: ir.Value
-    ) -> None:
+    def _trace(self, emitter: Emitter, state: Value, directory: Value, *sizes: Value) -> None:
         stride, first, last, steps = (Index(emitter, size) for size in sizes)
         row, budget = Counter(emitter, first), Counter(emitter, steps)
         with emitter.repeat(lambda: row.get() < last):
@@ -141,7 +138,7 @@ class _Writer:
             row.set(row.get() + self.lanes)
         emitter.builder.ret(last.ir)
 
-    def _ports(self, emitter: Emitter, directory: ir.Value, row: Index) -> Ports:
+    def _ports(self, emitter: Emitter, directory: Value, row: Index) -> Ports:
         kinds = (buffers.Table, buffers.Table, buffers.Grid, *(buffers.Log for _ in LOGS))
         ports: list[Any] = [kind(emitter, directory, k, row) for k, kind in enumerate(kinds)]
         ports[0].columns = (

@@ -8,8 +8,8 @@ from copy import copy
 from typing import Any, TypeVar
 
 import numpy as np
-from llvmlite import ir
 
+from optcontrol.backends.llvm import ir
 from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.linear.dense import UNROLL_LIMIT
 from optcontrol.backends.llvm.values import Integer, Mask, Number, Scalar

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from llvmlite import ir
 
-from optcontrol.backends.llvm.emitter import DOUBLE, INTEGER, Array, Counter, Emitter
+from optcontrol.backends.llvm import ir
+from optcontrol.backends.llvm.emitter import Array, Counter, Emitter
+from optcontrol.backends.llvm.ir import BYTE, DOUBLE, INT32, INTEGER, VOID
 from optcontrol.backends.llvm.values import Index, Integer, Mask, Scalar
 
 PADDING = 8
 """A column is read so many numbers at a time, and so these must follow the last."""
-
-_INT, _CHAR = ir.IntType(32), ir.IntType(8)
 
 
 def scratch(emitter: Emitter, count: int) -> ir.Value:
@@ -32,16 +31,16 @@ class Integers:
         return cls(emitter, emitter.table(np.append(values, 0).astype(np.int32)))
 
     def after(self, count: Integer) -> Integers:
-        return Integers(self._emitter, self._emitter.offset(self.pointer, count, _INT))
+        return Integers(self._emitter, self._emitter.offset(self.pointer, count, INT32))
 
     def __getitem__(self, index: Integer) -> Index:
         builder = self._emitter.builder
-        entry = builder.load(self.after(index).pointer, typ=_INT)
+        entry = builder.load(self.after(index).pointer, INT32)
         return Index(self._emitter, builder.sext(entry, INTEGER))
 
     def __setitem__(self, index: Integer, value: Index) -> None:
         builder = self._emitter.builder
-        builder.store(builder.trunc(value.ir, _INT), self.after(index).pointer)
+        builder.store(builder.trunc(value.ir, INT32), self.after(index).pointer)
 
 
 class Columns:
@@ -53,11 +52,12 @@ class Columns:
     def _registers(self, length: Integer) -> Iterator[tuple[Index, Mask]]:
         """Where each register's worth starts, and which of its lanes lie within the length."""
         emitter, wide = self._emitter, self._wide
-        start, lanes = Counter(emitter, 0), wide.bits(list(range(wide.lanes)))
+        start = Counter(emitter, 0)
+        lanes = wide.bits(f"<{', '.join(f'i64 {k}' for k in range(wide.lanes))}>")
         with emitter.repeat(lambda: start.get() < length):
             index = start.get()
             left = wide.splat((length - index).ir)
-            yield index, Mask(wide, emitter.builder.icmp_signed("<", lanes, left))
+            yield index, Mask(wide, emitter.builder.compare("icmp slt", lanes, left, wide.truth))
             start.set(index + wide.lanes)
 
     def _from(self, array: Array, start: Integer) -> Array:
@@ -92,8 +92,7 @@ class Columns:
 
         def total(lanes: Scalar) -> Scalar:
             name = f"llvm.vector.reduce.fadd.v{wide.lanes}f64"
-            result = emitter.call_external(name, [DOUBLE(-0.0), lanes.ir])
-            result.fastmath.add("reassoc")
+            result = emitter.call_external(name, [DOUBLE(-0.0), lanes.ir], flags="reassoc")
             return Scalar(emitter, result)
 
         return [total(sums[c]) for c in range(len(columns))]
@@ -106,11 +105,11 @@ def fortran(emitter: Emitter, name: str, *arguments: str | float | Integer | ir.
         if isinstance(x, ir.Value):
             return x
         if isinstance(x, str | float):
-            value = _CHAR(ord(x)) if isinstance(x, str) else DOUBLE(x)
+            value = BYTE(ord(x)) if isinstance(x, str) else emitter.scalar(x).ir
         else:
-            value = emitter.builder.trunc(emitter.integer(x), _INT)
+            value = emitter.builder.trunc(emitter.integer(x), INT32)
         emitter.builder.store(value, pointer := emitter.allocate(value.type))
         return pointer
 
     symbol = f"scipy.linalg.cython_{name}"
-    emitter.call_external(symbol, [*map(reference, arguments)], ir.VoidType())
+    emitter.call_external(symbol, [*map(reference, arguments)], VOID)

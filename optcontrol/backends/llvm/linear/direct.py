@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
-from llvmlite import ir
 
 from optcontrol.backends.llvm.emitter import Array, Emitter
+from optcontrol.backends.llvm.ir import VOID
 from optcontrol.backends.llvm.linear import callbacks
 from optcontrol.backends.llvm.linear.blocks import PADDING, Integers, scratch
 from optcontrol.backends.llvm.linear.multifrontal import Multifrontal
@@ -49,12 +49,12 @@ class CalledBack:
         arguments = [storage.pointer, one.integer(int(self._by_superlu)), one.integer(system.size)]
         arguments += [*(Integers.constant(one, x).pointer for x in tables), values.pointer]
         arguments += [one.scalar(h * part).ir for part in (system.weight.real, system.weight.imag)]
-        one.call_external(callbacks.PREFIX + "setup", arguments, ir.VoidType())
+        one.call_external(callbacks.PREFIX + "setup", arguments, VOID)
 
     def solve(self, storage: Array, x: Array, lane: Integer) -> None:
         one = storage.emitter
         arguments = [storage.pointer, one.integer(self._system.size), x.pointer]
-        one.call_external(callbacks.PREFIX + "solve", arguments, ir.VoidType())
+        one.call_external(callbacks.PREFIX + "solve", arguments, VOID)
 
 
 class SparseLU:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from llvmlite import ir
 
+from optcontrol.backends.llvm import ir
 from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.linear.blocks import PADDING, scratch
 from optcontrol.backends.llvm.linear.direct import LaneSolver
@@ -167,4 +167,4 @@ class IterativeFirst:
 
 def _sum(a: Scalar, b: Scalar) -> Scalar:
     """In any order, so that the loop runs in SIMD lanes."""
-    return Scalar(a.emitter, a.emitter.builder.fadd(a.ir, b.ir, flags=("contract", "reassoc")))
+    return Scalar(a.emitter, a.emitter.builder.fadd(a.ir, b.ir, flags="contract reassoc"))

@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from llvmlite import ir
-
+from optcontrol.backends.llvm import ir
 from optcontrol.backends.llvm.emitter import Array, Counter, Emitter
 from optcontrol.backends.llvm.linear.blocks import PADDING, Columns, Integers, fortran
 from optcontrol.backends.llvm.values import Index, Integer

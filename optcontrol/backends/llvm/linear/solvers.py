@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
+from optcontrol.backends.llvm import ir
 from optcontrol.backends.llvm.emitter import Array
 from optcontrol.backends.llvm.linear.banded import BandFactors
 from optcontrol.backends.llvm.linear.blocks import PADDING, scratch

@@ -8,10 +8,10 @@ from ctypes import c_int64, c_void_p
 from functools import partial
 
 import numpy as np
-from llvmlite import ir
 
-from optcontrol.backends.llvm.emitter import INTEGER, POINTER, Array, Counter, Emitter
+from optcontrol.backends.llvm.emitter import Array, Counter, Emitter
 from optcontrol.backends.llvm.host import Facts, NativeCode, address_of, register_width
+from optcontrol.backends.llvm.ir import INTEGER, POINTER, VOID
 from optcontrol.backends.llvm.operations import LLVMOperations
 from optcontrol.backends.llvm.programs import Subroutines
 from optcontrol.backends.llvm.values import Index, Integer, Number
@@ -79,7 +79,7 @@ class _Writer:
         emitter = self._emitter
         for name, count in _KERNELS.items():
             kinds = [POINTER, INTEGER, INTEGER, *[POINTER] * count]
-            with emitter.function(name, ir.VoidType(), kinds) as function:
+            with emitter.function(name, VOID, kinds) as function:
                 emitter.workspace, steps, intervals, *pointers = function.args
                 self._steps, self._intervals = Index(emitter, steps), Index(emitter, intervals)
                 done, last = Counter(emitter, 0), self._intervals - emitter.lanes
@@ -117,7 +117,7 @@ class _Writer:
 
     def integrate(self, points: Array, starts: Array, changes: Array) -> None:
         """`starts` has the controls, the states and then the states' sizes."""
-        emitter, integrand, data = self._emitter, self._integrand, POINTER(None)
+        emitter, integrand, data = self._emitter, self._integrand, POINTER("null")
         values, derivatives = (
             Subroutines(LLVMOperations(emitter, data), emitter, x, [self._count])
             for x in (integrand.program, integrand.jacobian.program)

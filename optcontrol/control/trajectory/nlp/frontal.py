@@ -14,10 +14,10 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
-from optcontrol.backends.llvm.emitter import INTEGER, POINTER, Array, Counter, Emitter, Integers
+from optcontrol.backends.llvm.emitter import Array, Counter, Emitter, Integers
 from optcontrol.backends.llvm.host import Facts, NativeCode, address_of, register_width
+from optcontrol.backends.llvm.ir import INTEGER, POINTER, Value
 from optcontrol.backends.llvm.values import Index, Scalar
 
 _THRESHOLD = 1e-3  # the least ratio of a pivot to the rest of its column
@@ -97,7 +97,7 @@ class _Front:
     the cosine, the sine and the pivot's reciprocal; and the column of L.
     """
 
-    def __init__(self, emitter: Emitter, frame: ir.Value) -> None:
+    def __init__(self, emitter: Emitter, frame: Value) -> None:
         self._emitter, self._wide = emitter, emitter.with_lanes(register_width())
         table = Integers(emitter, frame)
         self._count, self._stride, self._most_waiting = table[0], table[1], table[2]
@@ -146,7 +146,7 @@ class _Front:
             self._arrived.add(1)
         return self._slots[unknown]
 
-    def _eliminate(self, waiting: Counter, last: ir.Value) -> None:
+    def _eliminate(self, waiting: Counter, last: Value) -> None:
         """Try the newest complete unknown, and the others if that changed the front.
 
         A poor pivot is taken at the end, and by the oldest when too many wait.
