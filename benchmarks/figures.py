@@ -59,6 +59,9 @@ def commands(data: Path | None, out: Path) -> dict[str, list[Command]]:
             [EXAMPLES / "demo.py", out / "demo"],
         ],
         **{name: [[HERE / f"{name}.py"]] for name in PLAIN},
+        "work_precision": [
+            [HERE / "work_precision.py", "--picture", IMAGES / "work-precision.png"]
+        ],
         "callables": [[HERE / "callables.py"], [HERE / "callables.py", "held_out"]],
         "continual": [[HERE / "continual.py", *with_data]],
         "streams": [[HERE / "streams.py", *with_data]],

@@ -26,22 +26,15 @@ HEADER = ["Solver", "Best method", "Tolerance", "Error", "ms", "Over ours"]
 
 
 def best_of(problem, library, *methods, **options):
-    """A library's fastest method at the problem's target, judged by scipy at its tightest."""
-    if problem.name not in REFERENCES:
-        method = "Radau" if problem.jacobian else "DOP853"
-        REFERENCES[problem.name] = solvers.solve_ivp(problem, method)(
-            1e-12 if problem.jacobian else 3e-14
-        )
-    reference = REFERENCES[problem.name]
-
-    def error(end):
-        return float((abs(end - reference) / (abs(reference) if problem.relative else 1)).max())
-
+    """A library's fastest method at the problem's target."""
+    if problem.name not in JUDGES:
+        JUDGES[problem.name] = solvers.judge(problem)
+    error = JUDGES[problem.name]
     runs = {str(method): library(problem, method, **options) for method in methods}
     return fastest(matched(name, run, error, problem.target) for name, run in runs.items())
 
 
-REFERENCES = {}
+JUDGES = {}
 
 
 def report(problem, results):

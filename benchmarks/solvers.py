@@ -5,6 +5,7 @@ compiling happen before the first call, or in it.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 import sympy as sp
@@ -36,8 +37,8 @@ def python_field(problem, tuned=True):
 
 
 def ours_on_callable(problem, method):
-    field, span, y0 = python_field(problem), (0, problem.end), problem.y0
-    return lambda tol: oc.solve(field, span, y0, method=method, rtol=tol, atol=tol).y_final
+    solve = partial(oc.solve, python_field(problem), (0, problem.end), problem.y0, method=method)
+    return lambda tol: solve(rtol=tol, atol=tol * problem.atol_ratio).y_final
 
 
 def solve_ivp(problem, method, tuned=True):
@@ -50,6 +51,31 @@ def solve_ivp(problem, method, tuned=True):
         tolerances = {"rtol": tol, "atol": tol * problem.atol_ratio}
         result = solve_ivp(field, (0, problem.end), y0.ravel(), method, **tolerances, **options)
         return result.y[:, -1].reshape(y0.shape).T
+
+    return run
+
+
+def judge(problem):
+    """A function that gives an end state's error, against scipy at its tightest."""
+    method, tol = ("Radau", 1e-12) if problem.jacobian else ("DOP853", 3e-14)
+    reference = solve_ivp(problem, method)(tol)
+    scale = abs(reference) if problem.relative else 1
+    return lambda end: float((abs(end - reference) / scale).max())
+
+
+def casadi(problem, method):
+    """The field and its Jacobian run in CasADi's virtual machine, with no call of Python."""
+    import casadi as ca
+
+    y, built = ca.SX.sym("y", len(problem.y0)), {}
+    rates = problem.field(None, ca.vertsplit(y), problem.parameter, ca)
+    system = {"x": y, "ode": ca.vertcat(*rates)}
+
+    def run(tol):
+        if tol not in built:
+            options = {"reltol": tol, "abstol": tol * problem.atol_ratio, "max_num_steps": 10**6}
+            built[tol] = ca.integrator("F", method, system, 0, problem.end, options)
+        return built[tol](x0=problem.y0)["xf"].full().ravel()
 
     return run
 

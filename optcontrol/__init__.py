@@ -52,6 +52,8 @@ if TYPE_CHECKING:
     from optcontrol.systems.ode import ODE
     from optcontrol.systems.tables import Table
 
+__version__ = "0.2.0"
+
 # These modules are slow to import, so each waits until one of its names is used.
 _LAZY: dict[str, tuple[str, ...]] = {
     "optcontrol.control.lqr.linear_quadratic": ("LinearQuadratic",),

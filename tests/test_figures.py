@@ -27,7 +27,7 @@ def test_every_benchmark_and_picture_has_its_part(figures, tmp_path):
         x.name for kind in ("case-study", "tutorial") for x in figures["IMAGES"].glob(f"{kind}-*")
     }
     pictures = {x.name for x in figures["IMAGES"].iterdir()} - drawn
-    assert pictures == {*figures["PICTURES"].values(), "demo-flow.png"}
+    assert pictures == {*figures["PICTURES"].values(), "demo-flow.png", "work-precision.png"}
 
 
 def test_a_failing_script_keeps_its_output_and_the_next_one_runs(figures, tmp_path):
