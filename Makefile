@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/python docs/examples/demo.py out/demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q --numprocesses 2
+	$(BIN)/python -m pytest -q --numprocesses 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,12 +1,13 @@
 import atexit
+import gc
 import os
 import signal
+import sys
 import tempfile
 from contextlib import contextmanager
 from importlib import import_module
 
 import pytest
-import torch
 
 # One kernel cache for the run, which its workers and their children inherit.
 if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -15,7 +16,11 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     atexit.register(_KERNELS.cleanup)
 
 os.environ["MPLBACKEND"] = "agg"
-torch.set_num_threads(1)
+# The workers fill the cores, so a library's own threads would only wait for each other.
+os.environ.update({f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")})
+# Without bytecode, every worker and every child would compile the packages anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # A shell's background jobs ignore Ctrl-C, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -49,6 +54,18 @@ class Module(pytest.Module):
 
 def pytest_pycollect_makemodule(module_path, parent):
     return Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and tests last for the whole run, so the cycle collector need never scan them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000)
+        gc.enable()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,6 +1,5 @@
 """pyproject.toml declares the libraries that the packages import, and no others."""
 
-import ast
 import re
 import sys
 import tomllib
@@ -11,6 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"optcontrol", "learning_laws", "optical_flow"}
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+IMPORT = re.compile(r"^ *(?:from ([\w.]+) import |import ([\w.]+)(?: as \w+)?(?:  #.*)?$)", re.M)
 # The only places that may import an extra.
 EXTRAS = {
     "optcontrol/control/state_space.py": "control",
@@ -25,12 +25,7 @@ def names(requirements):
 
 
 def imported(path):
-    modules = set()
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Import):
-            modules |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            modules.add(node.module)
+    modules = {a or b for a, b in IMPORT.findall(path.read_text(encoding="utf-8"))}
     return {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - PACKAGES
 
 

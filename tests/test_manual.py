@@ -12,6 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
+ARGUMENTS = {"demo.py": ["pictures", "6"]}
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +35,6 @@ def test_page(page, monkeypatch):
 
 @pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.name)
 def test_example(script, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [str(script)])
+    monkeypatch.setattr(sys, "argv", [str(script), *ARGUMENTS.get(script.name, [])])
     runpy.run_path(str(script), run_name="__main__")
     assert capsys.readouterr().out or any(Path().iterdir())

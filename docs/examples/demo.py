@@ -1,4 +1,4 @@
-"""A tour of the three packages. Usage: python demo.py [FOLDER FOR THE PICTURES]"""
+"""A tour of the three packages. Usage: python demo.py [FOLDER FOR THE PICTURES] [FRAMES]"""
 
 import sys
 import time
@@ -78,7 +78,7 @@ def learn_by_hamiltons_equations():
             print(f"  {motion:26}{first:>16}{last:>20}")
 
 
-def learn_flow(path, frames=160):
+def learn_flow(path, frames):
     steps = {
         "untrained": partial(of.FlowLearner(pretrained=False).step, learn=False),
         "learning from scratch": of.FlowLearner(pretrained=False).step,
@@ -115,5 +115,5 @@ if __name__ == "__main__":
     derive_laws()
     swap_integrators(folder / "integrators.png")
     learn_by_hamiltons_equations()
-    learn_flow(folder / "flow.png")
+    learn_flow(folder / "flow.png", int(sys.argv[2]) if len(sys.argv) > 2 else 160)
     print(f"The pictures are {folder / 'integrators.png'} and {folder / 'flow.png'}")
