@@ -25,7 +25,7 @@ CASES = [
     (
         ARENSTORF,
         "Not stiff: Arenstorf's orbit",
-        10.0 ** -np.arange(6, 14),
+        10.0 ** -np.arange(5, 12),
         {
             "scipy DOP853": (solvers.solve_ivp, "DOP853", "C0s-"),
             "scipy LSODA": (solvers.solve_ivp, "LSODA", "C0s--"),
@@ -37,7 +37,7 @@ CASES = [
     (
         ROBERTSON,
         "Stiff: Robertson's reaction",
-        10.0 ** -np.arange(3, 11),
+        10.0 ** -np.arange(3, 10),
         {
             "scipy Radau": (solvers.solve_ivp, "Radau", "C0s-"),
             "scipy LSODA": (solvers.solve_ivp, "LSODA", "C0s--"),
