@@ -24,7 +24,7 @@ docs: .venv/.docs
 check-wheel: $(READY)
 	$(BIN)/python .ci/check_install.py
 
-# make gpu [DEVICE=cpu] [PARTS="paper flow"]; docs/gpu.md describes it. It installs nothing, and
+# make gpu [DEVICE=cpu] [PARTS="paper flow"]; docs/benchmarks.md describes it. It installs nothing, and
 # takes the PYTHON that is given, or else that of .venv if there is one.
 DEVICE ?= cuda
 GPU_PYTHON := $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))

@@ -29,7 +29,7 @@ CASES = [
         {
             "scipy DOP853": (solvers.solve_ivp, "DOP853", "C0s-"),
             "scipy LSODA": (solvers.solve_ivp, "LSODA", "C0s--"),
-            "diffrax Dopri8": (solvers.diffrax, "Dopri8", "C2^-"),
+            "diffrax Tsit5": (solvers.diffrax, "Tsit5", "C2^-"),
             "heyoka": (solvers.heyoka, 1, "C4D-"),
             "torchdiffeq dopri8": (solvers.torchdiffeq, "dopri8", "C7v-"),
         },

@@ -38,3 +38,9 @@ def test_example(script, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(script), *ARGUMENTS.get(script.name, [])])
     runpy.run_path(str(script), run_name="__main__")
     assert capsys.readouterr().out or any(Path().iterdir())
+
+
+def test_the_guides_can_be_read_in_about_an_hour():
+    for_reference = {"api", "architecture", "benchmarks", "papers"}
+    guides = [page for page in (ROOT / "docs").rglob("*.md") if page.stem not in for_reference]
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in guides) <= 16_000
