@@ -25,7 +25,7 @@ def run_stepper(problem: Problem, t_span: Span, show: Show) -> Run:
         return run_with_gradients(problem, t_span, show, traced)
     backend = choose_backend(problem)
     if backend == "torch" and problem.model.calls_python and problem.plan.locates:
-        from optcontrol.adjoint.following import run_on_torch
+        from optcontrol.adjoint.on_torch import run_on_torch
 
         return run_on_torch(lambda driver: driver.run(show), problem)
     return run_on(backend, problem, show)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -15,10 +16,11 @@ from optcontrol._core.types import Span
 from optcontrol.adjoint.checkpoints import run_checkpointed
 from optcontrol.adjoint.compiled.costs import Work, adjoint_is_cheaper
 from optcontrol.adjoint.compiled.inputs import Inputs, moving_arrays, needs_gradient, on_host
+from optcontrol.adjoint.event_times import with_moving_events
 from optcontrol.adjoint.failed_rows import without_failed_rows
-from optcontrol.adjoint.following import run_on_torch
+from optcontrol.adjoint.forward import MOST_EQUATIONS, run_forward
 from optcontrol.adjoint.moving_times import Functions, MovingTimes
-from optcontrol.adjoint.sensitivities import MOST_EQUATIONS, run_with_sensitivities
+from optcontrol.adjoint.on_torch import run_on_torch
 from optcontrol.integrate.dispatch import choose_backend, run_on, why_eager
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.output.dense import DenseOutput
@@ -47,15 +49,16 @@ def run_with_gradients(problem: Problem, t_span: Span, show: Show, traced: bool)
         return _run_on_torch(problem, times, show)._replace(eager_reason=str(error))
 
 
-class _Times:
+class _Times(NamedTuple):
     """The ends of the span and the output times, where they need a gradient."""
 
-    def __init__(self, t0: Tensor | None, t1: Tensor | None, t_eval: Tensor | None) -> None:
-        self.t0, self.t1, self.t_eval = t0, t1, t_eval
+    t0: Tensor | None
+    t1: Tensor | None
+    t_eval: Tensor | None
 
     def move(self, problem: Problem) -> bool:
         """Whether any time does. That of an event moves with whatever it depends on."""
-        return bool(problem.plan.events) or any(x is not None for x in vars(self).values())
+        return bool(problem.plan.events) or any(x is not None for x in self)
 
     def run(
         self,
@@ -74,6 +77,7 @@ class _Times:
             if unlike_field and not dense and (t1 is not None or t_eval is not None or run.events):
                 run = solve(problem._replace(plan=problem.plan._replace(dense=True)))
             run = times.finish(run, t1, t_eval)
+            run = with_moving_events(times, run) if run.events else run
             return run if dense else run._replace(pieces=None)
 
     def run_on_tensors(self, solve: Callable[[Problem], Run], problem: Problem) -> Run:
@@ -165,13 +169,13 @@ def _run_compiled(
                 inputs.verify(problem, run)
                 again = None if inputs.trace else partial(_backpropagated, problem, inputs.columns)
                 return with_adjoint(problem, host, inputs, run, again)
-        return run_with_sensitivities(problem, inputs, show)
+        return run_forward(problem, inputs, show)
 
     if likely or inputs.trace:
         return times.run(solve, partial(native_functions, problem.model.layout, inputs), problem)
     if not times.move(problem):
         return solve(problem)
-    return times.run_on_tensors(lambda x: run_with_sensitivities(x, Inputs.of(x), show), problem)
+    return times.run_on_tensors(lambda x: run_forward(x, Inputs.of(x), show), problem)
 
 
 def _backpropagated(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.explicit import ExplicitRungeKutta
@@ -29,11 +28,11 @@ def label(stepper: Stepper) -> str:
     return _built_in_name(stepper) or (code if len(code) <= _LONGEST_LABEL else code.split("(")[0])
 
 
-def source(value: Any) -> str:
+def source(value: object) -> str:
     """An expression that builds the value, where `oc` and the user's own classes are in scope."""
     if isinstance(value, Stepper) and (name := _built_in_name(value)):
         return f"oc.get_stepper({name!r})"
-    if type(value) in (ExplicitRungeKutta, ImplicitRungeKutta):
+    if type(value) is ExplicitRungeKutta or type(value) is ImplicitRungeKutta:
         return f"oc.RungeKutta{dataclasses.astuple(value.tableau)}"
     if dataclasses.is_dataclass(value):
         given = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}

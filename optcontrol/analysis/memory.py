@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import count
-from typing import Any
 
 import numpy as np
 import sympy as sp
@@ -41,7 +40,7 @@ def _vectors(memory: Memory) -> list[Linear]:
     return [leaf for leaf in leaves(memory) if isinstance(leaf, Linear)]
 
 
-def _numbers(memory: Memory) -> list[Any]:
+def _numbers(memory: Memory) -> list[object]:
     return [leaf if isinstance(leaf, int | float) else type(leaf) for leaf in leaves(memory)]
 
 

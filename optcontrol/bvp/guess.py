@@ -16,6 +16,7 @@ from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.output.solution import Solution
 from optcontrol.integrate.posing.binding import initial_state, state_keys
 from optcontrol.integrate.posing.inputs import evaluate
+from optcontrol.systems.callables import System
 from optcontrol.systems.ode import ODE
 
 Guess = Callable[[np.ndarray], np.ndarray]
@@ -39,7 +40,7 @@ def as_function(
     guess: GivenGuess,
     mesh: np.ndarray,
     size: int,
-    system: Any,
+    system: System,
     problem: TwoPointProblem,
     vectorized: bool,
 ) -> Guess:

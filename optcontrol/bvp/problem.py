@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import sympy as sp
@@ -21,6 +21,7 @@ from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.binding import initial_state, state_keys
 from optcontrol.integrate.posing.inputs import Inputs, evaluate
 from optcontrol.integrate.posing.models import CallableModel
+from optcontrol.integrate.posing.options import GivenJacobian, Parameters
 from optcontrol.linalg import jacobians
 from optcontrol.linalg.krylov import DENSE_LIMIT
 from optcontrol.linalg.sparse import SparseJacobian
@@ -32,7 +33,6 @@ from optcontrol.systems.symbolic import SymbolicEquations
 
 Rates = Callable[[np.ndarray, np.ndarray], np.ndarray]
 Jacobians = Callable[[np.ndarray, np.ndarray], sparse.coo_array]
-GivenJacobian: TypeAlias = "Callable[..., ArrayLike | sparse.sparray] | str | None"
 WrittenConditions: TypeAlias = "Mapping[Key, ExprLike] | sp.Basic | Sequence[sp.Basic] | None"
 CallableConditions: TypeAlias = "Mapping[int, float] | Callable[..., ArrayLike] | Conditions | None"
 GivenConditions: TypeAlias = "WrittenConditions | CallableConditions"
@@ -157,7 +157,7 @@ def callable_field(model: CallableModel) -> tuple[Rates, Jacobians]:
 
 
 def vectorized_field(
-    system: System, ops: EagerOperations, params: Mapping[Any, Any], jacobian: GivenJacobian
+    system: System, ops: EagerOperations, params: Parameters, jacobian: GivenJacobian | None
 ) -> tuple[Rates, Jacobians]:
     """The points are the rows of a batch, as with `batch_dims=1` in `solve`."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class BoundaryValueSolution:
     def __getitem__(self, expression: Key) -> Array:
         return self._model.evaluate(expression, self.t, self.y)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_model": self._model.for_reading()}
 
     def __repr__(self) -> str:

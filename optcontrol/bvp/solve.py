@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,6 @@ from optcontrol.bvp.polynomials import Spline
 from optcontrol.bvp.problem import (
     Conditions,
     GivenConditions,
-    GivenJacobian,
     Jacobians,
     Rates,
     TwoPointProblem,
@@ -31,6 +29,7 @@ from optcontrol.bvp.problem import (
 from optcontrol.bvp.solution import BoundaryValueSolution
 from optcontrol.integrate.posing.inputs import Inputs, breakpoints_within
 from optcontrol.integrate.posing.models import CallableModel, Model
+from optcontrol.integrate.posing.options import GivenJacobian, Parameters
 from optcontrol.integrate.posing.schedule import span_ends
 from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.systems.callables import System
@@ -55,8 +54,8 @@ def solve_bvp(
     *,
     guess: GivenGuess = None,
     mesh: ArrayLike | None = None,
-    params: Mapping[Any, Any] | None = None,
-    jacobian: GivenJacobian = None,
+    params: Parameters | None = None,
+    jacobian: GivenJacobian | None = None,
     vectorized: bool = False,
     breakpoints: ArrayLike | None = None,
     rtol: float = 1e-8,
@@ -144,8 +143,8 @@ def _symbolic(
     system: ODE,
     span: tuple[float, float],
     ends: Sequence[GivenConditions],
-    params: Mapping[Any, Any],
-    jacobian: GivenJacobian,
+    params: Parameters,
+    jacobian: GivenJacobian | None,
 ) -> tuple[Model, _Parts, RoughTerms]:
     if jacobian is not None:
         raise ValueError("A symbolic system's Jacobian is derived; leave jacobian= out.")
@@ -163,8 +162,8 @@ def _callable(
     system: System,
     span: tuple[float, float],
     ends: Sequence[GivenConditions],
-    params: Mapping[Any, Any],
-    jacobian: GivenJacobian,
+    params: Parameters,
+    jacobian: GivenJacobian | None,
     guess: GivenGuess,
     vectorized: bool,
 ) -> tuple[Model, _Parts, RoughTerms]:

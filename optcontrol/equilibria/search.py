@@ -19,7 +19,7 @@ Motion = Callable[[np.ndarray, float, np.ndarray], tuple[np.ndarray, Status]]
 _ITERATIONS, _FEW_ITERATIONS = 150, 20
 _DECADES = 32  # of time
 _RESTARTS = 12
-_NEAR, _THERE = 1e-3, 1e-8
+_NEAR, _ARRIVED = 1e-3, 1e-8
 
 
 class Search:
@@ -29,21 +29,21 @@ class Search:
         self._field, self._guess, self._motion, self._name = field, guess, motion, name
         self._sizes = sizes = np.where(guess != 0, abs(guess), abs(guess).max() or 1.0)
         self.balance = Balance(field, Laws.of(field, [guess], sizes), guess, sizes)
-        self._fate = ""
+        self._outcome = ""
 
     def any_state(self) -> Root:
         """A root that the motion could not reach, or one of a continuum, is the last resort."""
         balance, others = self.balance, []
         if root := balance.newton(self._guess, _ITERATIONS):
             if (root.isolated and self._keeps_signs(root.y)) or self._within(
-                root, self._guess, _THERE
+                root, self._guess, _ARRIVED
             ):
                 return root
             others.append(root)
         for y, at_rest in self._along_the_motion():
             root = self.balance.newton(y, _ITERATIONS if at_rest else _FEW_ITERATIONS)
             if root and (
-                self._within(root, y, _THERE) or (root.isolated and self._keeps_signs(root.y))
+                self._within(root, y, _ARRIVED) or (root.isolated and self._keeps_signs(root.y))
             ):
                 return root
             if at_rest and (root := self.balance.at_rest(y)):
@@ -61,22 +61,22 @@ class Search:
             return others[0]
         raise SolverError(
             "No steady state was found, by Newton's method or along the motion from the guess, "
-            f"{self._fate}. There may be none for these parameters."
+            f"{self._outcome}. There may be none for these parameters."
         )
 
     def attractor(self) -> Root:
         """Where the motion from the guess ends."""
         for y, at_rest in self._along_the_motion():
             root = self.balance.newton(y, _ITERATIONS if at_rest else _FEW_ITERATIONS)
-            if not (root and self._within(root, y, _NEAR if root.isolated else _THERE)):
+            if not (root and self._within(root, y, _NEAR if root.isolated else _ARRIVED)):
                 root = self.balance.at_rest(y) if at_rest else None
             if root and not (spectrum := Spectrum.of(self.balance, root)).unstable:
                 if spectrum.stable or at_rest:
                     return root
             elif root and at_rest:
-                self._fate = "which stays at an unstable one"
+                self._outcome = "which stays at an unstable one"
         raise SolverError(
-            f"No stable steady state was found along the motion from the guess, {self._fate}. "
+            f"No stable steady state was found along the motion from the guess, {self._outcome}. "
             "Without stable=True, an unstable one may be found."
         )
 
@@ -88,7 +88,7 @@ class Search:
     def _keeps_signs(self, y: np.ndarray) -> bool:
         """False if the field cannot take some state below 0, as with concentrations, yet it is."""
         guess, rng = self._guess, np.random.default_rng(0)
-        negative = (y < -_THERE * np.minimum(self._sizes, abs(y).max())) & (guess >= 0)
+        negative = (y < -_ARRIVED * np.minimum(self._sizes, abs(y).max())) & (guess >= 0)
         if self._field.mass:  # only a state whose row of M is its own has a rate of its own
             mass = self.balance.laws.mass
             negative &= (mass.diagonal() > 0) & (abs(mass) @ np.ones(len(y)) == mass.diagonal())
@@ -113,14 +113,16 @@ class Search:
             name, y, elapsed = self._name(int(moved.argmax())), path[-1], elapsed + duration
             self._review_laws(y)
             if status == Status.TOO_MANY_STEPS:
-                self._fate = f"in which {name} keeps moving, as on a cycle"
+                self._outcome = f"in which {name} keeps moving, as on a cycle"
                 yield from ((x, False) for x in (path.mean(0), *path[:: len(path) // 4 + 1]))
                 return
             if status < 0 or abs(y).max() > 1e100:
-                self._fate = f"which blows up or leaves the field's domain before t = {elapsed:.3g}"
+                self._outcome = (
+                    f"which blows up or leaves the field's domain before t = {elapsed:.3g}"
+                )
                 return
-            still = moved.max() <= _THERE
-            self._fate = (
+            still = moved.max() <= _ARRIVED
+            self._outcome = (
                 "which stops where the rates do not vanish, as on a switch"
                 if still
                 else f"in which {name} is still changing at t = {elapsed:.3g}"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from random import Random
 from typing import NamedTuple, TypeVar
 
 import sympy as sp
-from hypothesis import Phase, Verbosity, find, settings
+from hypothesis import Phase, Verbosity, currently_in_test_context, find, settings
 from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
@@ -157,14 +158,16 @@ def simplest(
         phases=(Phase.generate, Phase.shrink),
         verbosity=Verbosity.quiet,
     )
-    # Hypothesis refuses to search inside a @given test, such as one over `tableaus()`, unless the
-    # search has a thread of its own.
-    with ThreadPoolExecutor(1) as thread:
-        search = thread.submit(find, cases, fails, settings=options, random=Random(seed))
-        try:
-            return search.result()
-        except NoSuchExample:
-            return None
+    search = partial(find, cases, fails, settings=options, random=Random(seed))
+    try:
+        if not currently_in_test_context():
+            return search()
+        # Hypothesis refuses to search inside a @given test, unless the search has a thread of its
+        # own. Each new thread costs it a full garbage collection.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(search).result()
+    except NoSuchExample:
+        return None
 
 
 def _report(stepper: Stepper, claim: _Claim, cases: tuple[Case, ...], error: Exception) -> str:

@@ -39,7 +39,6 @@ Inputs = Annotated[
 Start = Annotated[
     int, typer.Option(metavar="N", min=0, help="Skip N frames. The files are numbered from N.")
 ]
-Frames = Annotated[int | None, typer.Option(metavar="N", min=2, help="Read only N frames.")]
 FlowFormat = Annotated[Format, typer.Option("--format", help="How each pair's flow is stored.")]
 Occlusion = Annotated[
     bool, typer.Option("--occlusion", help="Write a mask of each pair's occluded pixels.")
@@ -68,7 +67,7 @@ def run(
     out: terminal.Out,
     resize: terminal.Resize = None,
     start: Start = 0,
-    frames: Frames = None,
+    frames: terminal.Frames = None,
     flow_format: FlowFormat = Format.flo,
     occlusion: Occlusion = False,
     max_speed: MaxSpeed = None,

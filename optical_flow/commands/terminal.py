@@ -10,9 +10,7 @@ import typer
 
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results.")]
 Resize = Annotated[str | None, typer.Option(metavar="WxH", help="Resize the frames first.")]
-Frames = Annotated[
-    int | None, typer.Option(metavar="N", min=2, help="Read only the first N frames.")
-]
+Frames = Annotated[int | None, typer.Option(metavar="N", min=2, help="Read only N frames.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1, ...")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the results that DIR holds.")]
 

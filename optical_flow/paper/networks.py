@@ -1,7 +1,6 @@
 """The networks F and G, and the state equation that F drives."""
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -70,11 +69,13 @@ class Modifier(nn.Module):
 class FrameModification(InputModification):
     """Equation 19, in which only the frame itself is compared with what G makes of it."""
 
-    def index(self, z: Any, modified: Any, slope: tuple[Tensor, ...]) -> Tensor:
+    def index(
+        self, z: tuple[Tensor, Tensor], modified: Signal, slope: tuple[Tensor, ...]
+    ) -> Tensor:
         return super().index(z[0], modified.b, slope)
 
 
-def _require_shape(name: str, given: Tensor, result: Any) -> None:
+def _require_shape(name: str, given: Tensor, result: object) -> None:
     if not isinstance(result, Tensor) or result.shape != given.shape:
         found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
         raise ValueError(

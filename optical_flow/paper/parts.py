@@ -4,7 +4,7 @@ import math
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from optical_flow.paper.least_squares import LeastSquaresFlow
 _WINDOW = 2
 
 Memory = dict[str, Tensor]
+Part = TypeVar("Part")
 
 
 class Zero:
@@ -55,7 +56,7 @@ class GrowingMass:
         return torch.lerp(weights, moved, 1 / (1 + self.growth * memory["age"])), memory
 
 
-def _made_by(name: str, kind: type = object) -> Any:
+def _made_by(name: str, kind: type[Part]) -> Part:
     """The result of calling `module:factory`."""
     try:
         factory = pkgutil.resolve_name(name)
@@ -82,7 +83,7 @@ def architecture(config: PaperConfig) -> nn.Module:
 
 
 def costate_policy(config: PaperConfig) -> CostatePolicy:
-    policies: dict[str, Callable[[], Any]] = {
+    policies: dict[str, Callable[[], CostatePolicy]] = {
         "forward": lambda: ll.Forward(config.average),
         "flipped": ll.Flipped,
         "quasi_steady": lambda: ll.QuasiSteady(linear_only=True),
@@ -94,7 +95,7 @@ def costate_policy(config: PaperConfig) -> CostatePolicy:
 
 def weight_control(config: PaperConfig, pixels: int) -> WeightControl:
     """H_w is a sum over the frame's `pixels`, so the tolerance on its square follows them."""
-    controls: dict[str, Callable[[], Any]] = {
+    controls: dict[str, Callable[[], WeightControl]] = {
         "inner": lambda: ll.InnerMinimization(
             config.rate,
             min_steps=config.min_steps,
@@ -141,12 +142,12 @@ def _adam(rate: float, dt: float) -> WeightControl:
     )
 
 
-def _chosen(kind: str, name: str, known: Mapping[str, Callable[[], Any]]) -> Any:
+def _chosen(kind: str, name: str, known: Mapping[str, Callable[[], Part]]) -> Part:
     if name in known:
         return known[name]()
     if ":" not in name:
         raise ValueError(unknown(kind, name, known))
-    part = _made_by(name)
+    part = _made_by(name, object)
     if not (hasattr(part, "init") and hasattr(part, "update")):
         raise ValueError(f"'{name}' made no {kind}: that has the methods init and update.")
-    return part
+    return cast(Part, part)

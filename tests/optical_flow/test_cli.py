@@ -512,7 +512,7 @@ def test_reading_and_writing_overlap_with_the_step(video, out, monkeypatch):
                 full.set()
             yield made[-1]
 
-    reader = threads.ahead(items())
+    reader = threads.read_ahead(items())
     assert next(reader) == 0
     assert full.wait(30)
     reader.close()

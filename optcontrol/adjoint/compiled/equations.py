@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -51,20 +51,22 @@ from optcontrol.systems.dynamics import GraphDynamics
 from optcontrol.systems.equations import TIME, Equations
 from optcontrol.systems.layout import FLOAT64
 
+Term = TypeVar("Term", Node, np.ndarray)
 
-class Terms(NamedTuple):
+
+class Terms(NamedTuple, Generic[Term]):
     """What is constant in a segment. All but the first two are positions in the data."""
 
-    direction: Any
+    direction: Term
     """That of time, or 0 in a segment of no length."""
-    count: Any
+    count: Term
     """Of the records that it covers."""
-    knots: Any
+    knots: Term
     """The τ at which each of those begins."""
-    records: Any
-    jump: Any
+    records: Term
+    jump: Term
     """The record whose transpose is applied on entering. Any step stands for none."""
-    impulse: Any
+    impulse: Term
     """The vector that is added to λ on entering."""
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from optical_flow.commands.recording.journal import checksum
 from optical_flow.commands.recording.results import Pair, Results
-from optical_flow.commands.recording.threads import DEPTH, Behind, ahead
+from optical_flow.commands.recording.threads import DEPTH, WriteQueue, read_ahead
 from optical_flow.imaging.frames import Frame
 from optical_flow.interrupts import deferred_interrupt
 from optical_flow.io.atomic import partial_name
@@ -46,9 +46,9 @@ def record(
     with deferred_interrupt() as interrupts:
         try:
             with (
-                closing(ahead(checked)) as reader,
+                closing(read_ahead(checked)) as reader,
                 ThreadPoolExecutor(DEPTH, "painter") as painters,
-                Behind() as writer,
+                WriteQueue() as writer,
             ):
                 for (earlier, earlier_sum), (later, later_sum) in pairwise(reader):
                     if due := learner.pairs > 0 and time.monotonic() - saved >= CHECKPOINT_SECONDS:

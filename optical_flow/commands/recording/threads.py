@@ -11,7 +11,7 @@ DEPTH = 4
 Item = TypeVar("Item")
 
 
-def ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
+def read_ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
     """The same items, made on another thread. An error is raised in its turn."""
     thread = ThreadPoolExecutor(1, "reader")
     try:
@@ -23,7 +23,7 @@ def ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
         thread.shutdown(cancel_futures=True)
 
 
-class Behind:
+class WriteQueue:
     """Runs jobs in order on another thread. After a failure it runs no more, and raises it."""
 
     def __init__(self) -> None:

@@ -7,7 +7,6 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from optical_flow.imaging.frames import Frame
 from optical_flow.io import read_video
@@ -80,7 +79,7 @@ class Source:
         """The tile on which the learner is scored. A video has no truth, so it takes a preset."""
         return self.scene or PRESETS["small"]
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         """What tells this source from another, wherever its file lies."""
         if self.scene:
             return {"frames": self.frames, "scene": asdict(self.scene)}

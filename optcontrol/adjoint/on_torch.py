@@ -72,7 +72,7 @@ def run_on_torch(drive: Drive, problem: Problem) -> Run:
     def wrap(stepper: Stepper) -> Stepper:
         if flows:
             stepper = differentiable_stepper(problem, stepper, smooth=not (noisy or survey.kinks))
-        return _Crowds(stepper, survey, given) if switches else stepper
+        return _UnlocatedSwitches(stepper, survey, given) if switches else stepper
 
     def follow(dynamics: Dynamics, plan: Plan) -> TorchSwitches:
         return TorchSwitches(survey, dynamics, plan.slides)
@@ -85,7 +85,7 @@ def run_on_torch(drive: Drive, problem: Problem) -> Run:
             draws.restore()
     survey.continuous.clear()  # the steps that checkpoints recompute are not tested again
     if survey.hidden and ops.recording and differentiated(run.y):
-        run = run.map_states(partial(_Refused.apply, survey.hidden))
+        run = run.map_states(partial(_NotDifferentiable.apply, survey.hidden))
     return run._replace(evaluations=run.evaluations + survey.calls)
 
 
@@ -116,7 +116,7 @@ def _unseen_by_graph(dynamics: Dynamics, t: Any, y: Any, terms: SignalTerms) -> 
 
 
 @dataclass(frozen=True)
-class _Crowds(Wrapper):
+class _UnlocatedSwitches(Wrapper):
     """Sees to the switches that are too many to land on, once a step.
 
     If a kink's argument goes from g₀ to g₁ across zero, a share w = max(g₀, g₁) / |g₁ − g₀| of the
@@ -172,7 +172,7 @@ def _moved(step: Step, change: Tensor) -> Step:
     return step._replace(y=step.y + change, trial_interpolant=None)
 
 
-class _Refused(torch.autograd.Function):
+class _NotDifferentiable(torch.autograd.Function):
     """States that can be read, but not differentiated."""
 
     generate_vmap_rule = True

@@ -17,7 +17,7 @@ MOST_EQUATIONS = 2000
 """With more sensitivities than this, compiling them costs more than any other route."""
 
 
-def run_with_sensitivities(problem: Problem, given: Inputs, show: Show) -> Run:
+def run_forward(problem: Problem, given: Inputs, show: Show) -> Run:
     model, compiled = problem.model, given.compiled
     layout, size, by_state = model.layout, model.y0.shape[-1], needs_gradient(model.y0)
     y0 = model.y0.reshape(-1, size)
