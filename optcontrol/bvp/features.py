@@ -9,19 +9,15 @@ from functools import reduce
 import numpy as np
 import sympy as sp
 
-from optcontrol._core.errors import TracingError
 from optcontrol._core.meshes import times_within
 from optcontrol._core.types import Floats
 from optcontrol.bvp.polynomials import Spline
-from optcontrol.graph.from_callable.trace import tracing
 from optcontrol.graph.from_sympy import from_sympy
 from optcontrol.graph.nodes import Node, constant, inputs
 from optcontrol.graph.rolling import unrolled
 from optcontrol.graph.table import OPERATIONS
 from optcontrol.graph.traversal import dependents, inputs_read, ordered, substituted
 from optcontrol.integrate.posing.inputs import Inputs
-from optcontrol.integrate.posing.models import CallableModel
-from optcontrol.integrate.tracing.calls import Calls
 from optcontrol.nonsmooth.times import Known, pulse_times, switching_times
 from optcontrol.systems.equations import TIME
 from optcontrol.systems.ode import as_written
@@ -53,20 +49,12 @@ class RoughTerms:
         return cls(terms, lambda t: given.at(t, equations.parameters))
 
     @classmethod
-    def of_function(cls, model: CallableModel) -> RoughTerms:
-        """None, unless it can be traced. What depends on a table's entries is left out."""
-        size = model.y0.shape[-1]
-        try:
-            python = model.python_functions()
-            if model.layout.ops.xp is not np or python.field is None:
-                return cls()
-            field, calls = python.field, lambda: Calls(model.layout, size)
-            rates, recording = tracing(lambda: calls().rates(field, python.params))
-        except TracingError:
-            return cls()
+    def of_function(cls, rates: Sequence[Node], data: np.ndarray) -> RoughTerms:
+        """From its trace. What depends on a table's entries is left out."""
+        size = sum(x.size for x in rates)
         if not _rough(rates, range(1 + size)):
             return cls()
-        scalars, data = unrolled(rates, np.inf), recording.data()
+        scalars = unrolled(rates, np.inf)
         order, (unknown,) = ordered(scalars), inputs(1, 1 + size)
         known = {x: constant(data[x.start]) for x in order if x.op == "data"}
         known |= {x: unknown for x in order if x.op in ("read", "search")}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import TypeAlias
@@ -14,7 +14,7 @@ from scipy import sparse
 from optcontrol._core.arrays import as_array, as_float, by_label, to_host
 from optcontrol._core.types import Array, ArrayLike, ExprLike, Key
 from optcontrol.backends.eager import DenseMatrix, EagerOperations
-from optcontrol.backends.operations import Jacobian
+from optcontrol.backends.operations import Jacobian, Pattern
 from optcontrol.graph.derivatives import jacobian
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.program import Program
@@ -98,16 +98,21 @@ def _is_formula(key: object) -> bool:
     return isinstance(key, sp.Expr) and not isinstance(key, ARRAYS)
 
 
+def diagonal_blocks(entries: np.ndarray, pattern: Pattern, n: int) -> sparse.coo_array:
+    """From a row of entries for each block, without those that are zero."""
+    points, places = entries.nonzero()
+    rows, columns = (n * points + x[places] for x in pattern)
+    return sparse.coo_array((entries[points, places], (rows, columns)), (n * len(entries),) * 2)
+
+
 def symbolic_field(equations: SymbolicEquations, inputs: Inputs) -> tuple[Rates, Jacobians]:
-    program, (rows, columns) = equations.graph.jacobian
+    program, pattern = equations.graph.jacobian
 
     def run(program: Program, t: np.ndarray, y: np.ndarray) -> np.ndarray:
         return evaluate(program, [t, *inputs.at(t, equations.parameters), *y.T])
 
     def jacobians(t: np.ndarray, y: np.ndarray) -> sparse.coo_array:
-        corners = np.arange(0, y.size, y.shape[1])[:, None]
-        places = (corners + rows).ravel(), (corners + columns).ravel()
-        return sparse.coo_array((run(program, t, y).ravel(), places), (y.size, y.size))
+        return diagonal_blocks(run(program, t, y), pattern, y.shape[1])
 
     return partial(run, equations.graph.rate), jacobians
 
@@ -148,10 +153,8 @@ def callable_field(model: CallableModel) -> tuple[Rates, Jacobians]:
         return np.array([to_host(ops.array(dynamics.rate(s, x, ()))) for s, x in points(t, y)])
 
     def jacobians(t: np.ndarray, y: np.ndarray) -> sparse.coo_array:
-        blocks = [_stored(dynamics.jacobian(s, x, (), ops.epsilon)) for s, x in points(t, y)]
-        matrix = sparse.block_diag([sparse.coo_array(block) for block in blocks], "coo")
-        matrix.sum_duplicates()
-        return matrix
+        blocks = (_stored(dynamics.jacobian(s, x, (), ops.epsilon)) for s, x in points(t, y))
+        return _joined(blocks, y.shape[1])
 
     return rates, jacobians
 
@@ -170,20 +173,30 @@ def vectorized_field(
         dynamics, times, states = batch(t, y)
         return to_host(ops.array(dynamics.rate(times, states, ())))
 
-    def jacobians(t: np.ndarray, y: np.ndarray) -> sparse.coo_array:
-        n, parts = y.shape[1], []
+    def blocks(t: np.ndarray, y: np.ndarray) -> Iterator[np.ndarray]:
+        n = y.shape[1]
         size = max(1, _DENSE_ENTRIES // n**2)
         for first in range(0, len(t), size):
             dynamics, times, states = batch(t[first : first + size], y[first : first + size])
-            blocks = _stored(dynamics.jacobian(times, states, (), ops.epsilon))
-            blocks = np.broadcast_to(blocks, (len(times), n, n))
-            point, row, column = places = np.nonzero(blocks != 0)
-            corner = n * (first + point)
-            parts.append((blocks[places], corner + row, corner + column))
-        entries, rows, columns = map(np.concatenate, zip(*parts, strict=True))
-        return sparse.coo_array((entries, (rows, columns)), (y.size, y.size))
+            stored = _stored(dynamics.jacobian(times, states, (), ops.epsilon))
+            yield np.broadcast_to(stored, (len(times), n, n)).reshape(-1, n)
 
-    return rates, jacobians
+    return rates, lambda t, y: _joined(blocks(t, y), y.shape[1])
+
+
+def _joined(parts: Iterable[np.ndarray | sparse.sparray], n: int) -> sparse.coo_array:
+    """The block-diagonal matrix of parts that each hold one or more blocks, one under another."""
+    found, size = [], 0
+    for part in parts:
+        if sparse.issparse(part):
+            rows, columns, entries = sparse.find(part)
+        else:
+            rows, columns = (part != 0).nonzero()
+            entries = part[rows, columns]
+        found.append((entries, size + rows, size + rows // n * n + columns))
+        size += part.shape[0]
+    entries, rows, columns = map(np.concatenate, zip(*found, strict=True))
+    return sparse.coo_array((entries, (rows, columns)), (size, size))
 
 
 def callable_conditions(model: CallableModel, given: GivenConditions) -> Conditions:

@@ -27,6 +27,7 @@ from optcontrol.bvp.problem import (
     TwoPointProblem,
 )
 from optcontrol.bvp.solution import BoundaryValueSolution
+from optcontrol.bvp.traced import TracedField
 from optcontrol.integrate.posing.inputs import Inputs, breakpoints_within
 from optcontrol.integrate.posing.models import CallableModel, Model
 from optcontrol.integrate.posing.options import GivenJacobian, Parameters
@@ -72,7 +73,8 @@ def solve_bvp(
     equals the value at each end.
 
     Args:
-        system: An `ODE`, or a callable `f(t, y)` on a numpy or torch vector in float64.
+        system: An `ODE`, or a callable `f(t, y)` on a numpy or torch vector in float64. A pure
+            function of numpy arrays is traced and compiled, as in `solve`.
         initial, final: For an `ODE`, a dict {state: value}, or sympy equations or expressions
             that are zero. For a callable, a dict {index: value}, a function `g(y)` that is zero,
             or `Conditions`, which add its Jacobian.
@@ -80,7 +82,8 @@ def solve_bvp(
             solution. For an `ODE` it is optional, and may be a dict of expressions in the time.
         mesh: The times to start from, ends included. Boundary layers are graded unasked.
         params, jacobian, breakpoints: As in `solve`, for one problem and not a batch. By default
-            a callable's Jacobian is from autograd if the guess is a tensor, or else differences.
+            a callable's Jacobian is exact if it is compiled or the guess is a tensor, and otherwise
+            comes from differences.
         vectorized: Call `system`, `jacobian` and `guess`, where they are functions, on k points at
             once, with times (k, 1) and states (k, n). Jacobians are then dense, (k, n, n).
         rtol, atol: Keep each component's error within atol + rtol max|y|. atol, which may be given
@@ -178,7 +181,10 @@ def _callable(
         called = CallableModel.of(system, state[None], params, (), 1, jacobian)
     else:
         field, called = posing.callable_field(model), model
-    return model, (*field, initial, final), RoughTerms.of_function(called)
+    if not (traced := TracedField.of(called, *field)):
+        return model, (*field, initial, final), RoughTerms()
+    parts = traced.rates, field[1] if jacobian else traced.jacobians, initial, final
+    return model, parts, RoughTerms.of_function(traced.equations.rates, traced.data)
 
 
 def _first_mesh(given: ArrayLike | None, guess: GivenGuess, start: float, end: float) -> np.ndarray:

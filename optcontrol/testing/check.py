@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from random import Random
 from typing import NamedTuple, TypeVar
 
@@ -16,7 +16,6 @@ from hypothesis.errors import NoSuchExample
 from optcontrol.analysis.labels import label, source
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import get_stepper
-from optcontrol.steppers.traits import Traits
 from optcontrol.systems.hamiltonian import Hamiltonian
 from optcontrol.systems.ode import ODE
 from optcontrol.testing import properties
@@ -47,9 +46,10 @@ class _Claim(NamedTuple):
     """If given, the claim is judged on this system alone, and `systems` only simplify a failure."""
 
 
-def _generic_system(traits: Traits) -> ODE:
+@cache
+def _generic_system(splitting: bool) -> ODE:
     """One with no symmetry, on which no term of an error vanishes by accident."""
-    if traits.splitting:
+    if splitting:
         H = p**2 / 2 - sp.cos(p) / 3 + q**2 / 2 - sp.sin(q + t) + q * sp.cos(2 * t)
         return Hamiltonian(H, [q], [p], time=t)
     rates = {x: y - sp.sin(x) + sp.cos(x + 2 * y + t), y: y * sp.sin(t) - x + sp.cos(x - 2 * t)}
@@ -60,7 +60,7 @@ def _claims(stepper: Stepper) -> Iterator[_Claim]:
     traits, multistep = stepper.traits, needs_start_up(stepper)
     drawn = hamiltonians(separable=True) if traits.splitting else odes()
     smooth = None if multistep else drawn  # its tests take too many steps for a search
-    generic = _generic_system(traits)
+    generic = _generic_system(traits.splitting)
     yield _Claim(
         f"order {traits.order}", properties.assert_order, smooth, generic if multistep else None
     )

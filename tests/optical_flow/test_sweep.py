@@ -69,8 +69,8 @@ def local_cluster(**options):
 
 @pytest.fixture(scope="module")
 def scheduler():
-    """Its workers start in another folder than the client's, so they see none of its files."""
-    with local_cluster(n_workers=2) as cluster:
+    """Its worker starts in another folder than the client's, so it sees none of its files."""
+    with local_cluster(n_workers=1) as cluster:
         yield cluster.scheduler_address
 
 

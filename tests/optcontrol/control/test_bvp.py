@@ -1,10 +1,12 @@
 """Two-point boundary-value problems, against closed forms."""
 
+import math
+
 import numpy as np
 import pytest
 import sympy as sp
 import torch
-from scipy import optimize, special
+from scipy import optimize, sparse, special
 
 import optcontrol as oc
 
@@ -192,6 +194,40 @@ def test_callables(array, jacobian):
     )
     assert type(sol.y) is type(array([0.0]))
     np.testing.assert_allclose(sol.y[:, 0], 4 / (1 + sol.t) ** 2, rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "jacobian", [None, "differences", lambda t, y: sparse.csr_array([[0, 1], [3 * y[0], 0]])]
+)
+def test_a_function_that_stays_eager(jacobian):
+    calls = []
+
+    def field(t, y):
+        calls.append(t)
+        return [y[1], 1.5 * y[0] ** 2]
+
+    sol = oc.solve_bvp(field, (0, 1), {0: 4}, {0: 1}, guess=[2, -3], jacobian=jacobian)
+    np.testing.assert_allclose(sol.y[:, 0], 4 / (1 + sol.t) ** 2, rtol=1e-8)
+
+
+def test_a_guess_at_which_the_exact_jacobian_is_infinite():
+    """x′ = 2 √v with v′ = 2 (1 + t) has x = v = (1 + t)²."""
+    sol = oc.solve_bvp(
+        lambda t, y: [2 * np.sqrt(y[1]), 2 + 2 * t], (0, 1), {1: 1}, {0: 4}, guess=[0, 0]
+    )
+    np.testing.assert_allclose(sol.y.T, [(1 + sol.t) ** 2] * 2, rtol=1e-8)
+
+
+def test_a_compiled_function_raises_where_python_would():
+    def field(t, y):
+        if 0.12 < t < 0.18:
+            raise LookupError("no data")
+        return [y[0]]
+
+    with pytest.raises(LookupError, match="no data"):
+        oc.solve_bvp(field, (0, 1), {0: 1}, guess=[1])
+    with pytest.raises(ValueError, match="domain"):
+        oc.solve_bvp(lambda t, y: [math.log(y[0])], (0, 1), {0: 1}, guess=[-1])
 
 
 @pytest.mark.parametrize("coupling", ["none", "neighbours", "all"])
