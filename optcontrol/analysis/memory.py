@@ -103,7 +103,9 @@ class Recurrence:
 
     def is_one_step(self) -> bool:
         """Whether later steps do to y what the first does, whatever was in the memory."""
-        if (is_built_in(self.stepper) and self.stepper is not BDF) or not self._memories:
+        if is_built_in(self.stepper):
+            return self.stepper is not BDF
+        if not self._memories:
             return True
         first, size = at_probe(steps(self.stepper, self.equation, 1)), len(self.equation.pattern)
         states = np.eye(self._cycle[0].shape[1])
