@@ -64,7 +64,7 @@ def _constant(x: float) -> FracElement:
     return FUNCTIONS(sp.Rational(x))
 
 
-def _exact(x: Scalar) -> FracElement:
+def _exact(x: Any) -> FracElement:
     return _constant(float(x))
 
 
@@ -74,7 +74,7 @@ class Nonlinear:
     __array_ufunc__ = None
     __bool__ = __float__ = refuse_nonlinear
 
-    def _nonlinear(self, *_: object) -> Any:
+    def _nonlinear(self, *_: Any) -> Any:
         return Nonlinear()
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _nonlinear

@@ -52,6 +52,7 @@ def as_function(
     if isinstance(system, ODE) and getattr(guess, "ndim", None) == 1:
         guess = by_label(guess)  # one state, of which some may be left out
     if guess is None or isinstance(guess, Mapping):
+        assert isinstance(system, ODE)  # a callable's guess has given its first state
         return _by_state(guess or {}, mesh[[0, -1]], system, problem)
     if isinstance(guess, BoundaryValueSolution):
         earlier = to_host(guess.t)

@@ -36,6 +36,7 @@ from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.systems.callables import System
 from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import ODE
+from optcontrol.systems.signals import Params
 
 _STAGES = 6
 _FIRST_INTERVALS = 10
@@ -146,7 +147,7 @@ def _symbolic(
     system: ODE,
     span: tuple[float, float],
     ends: Sequence[GivenConditions],
-    params: Parameters,
+    params: Params,
     jacobian: GivenJacobian | None,
 ) -> tuple[Model, _Parts, RoughTerms]:
     if jacobian is not None:

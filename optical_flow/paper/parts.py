@@ -116,7 +116,9 @@ def input_control(config: PaperConfig) -> WeightControl:
 
 def integrator(config: PaperConfig) -> str | oc.Stepper:
     """The state's method, unless it would amplify the state, which decays at the rate c."""
-    method = _made_by(config.method, oc.Stepper) if ":" in config.method else config.method
+    method: str | oc.Stepper = config.method
+    if ":" in config.method:
+        method = _made_by(config.method, oc.Stepper)  # type: ignore[type-abstract]
     traits = oc.get_stepper(method).traits
     if traits.splitting:
         raise ValueError(f"{config.method} needs positions and momenta, and the flow has neither.")

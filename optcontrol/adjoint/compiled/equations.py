@@ -59,8 +59,8 @@ class Terms(NamedTuple, Generic[Term]):
 
     direction: Term
     """That of time, or 0 in a segment of no length."""
-    count: Term
-    """Of the records that it covers."""
+    length: Term
+    """How many records it covers."""
     knots: Term
     """The τ at which each of those begins."""
     records: Term
@@ -118,7 +118,7 @@ class Adjoint:
 
     def _rates(self, width: int) -> Nodes:
         terms, tau, size = self._terms, stretch("input", TIME), self._given.size
-        index = call("search", tau, terms.knots, terms.count)
+        index = call("search", tau, terms.knots, terms.length)
         record = terms.records + width * index
         header = _header(record)
         theta = (tau - call("read", terms.knots + index)) / abs(header.h)
@@ -132,7 +132,7 @@ class Adjoint:
         rates = self._pulled_back(self.frozen, self.frozen.rates, weights, record, t, y)[:2]
         flat = [x for group in rates for x in group]
         if self.jumps:  # a segment of no length may stand on a jump, where the field is not finite
-            flat = [where(terms.count > 0, x, 0) for x in flat]
+            flat = [where(terms.length > 0, x, 0) for x in flat]
         return *flat, *(broadcast(ZERO, size) for size in self.sizes[2:] if size)
 
     def _pulled_back(
