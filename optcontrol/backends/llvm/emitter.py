@@ -44,7 +44,7 @@ class Emitter:
         """The enclosing branches and loops. A value is usable while its region is among them."""
         self.workspace_size = 0
         self.has_long_loops = False
-        """Whether it loops over states or vectors, which repays the full optimiser."""
+        """Whether it has long loops in one lane, which repay the optimiser that vectorises them."""
         self._subroutines: dict[Hashable, str] = {}
         self._tables: dict[bytes, ir.Value] = {}
 
@@ -223,7 +223,7 @@ class Emitter:
         self.builder.block = head
         with self.branch(condition()):
             yield
-            scalar = _mostly_gathers(self.builder.block)
+            scalar = self.builder.block.is_strided or _mostly_gathers(self.builder.block)
             self.builder.jump(head, self.module.loop_note(_SCALAR_LOOP) if scalar else "")
 
     def loop(self, start: Index | int, stop: Index | int, step: int = 1) -> Iterator[Index]:
@@ -241,7 +241,7 @@ class Emitter:
         if on_stack:
             with self.builder.at(self.builder.entry):
                 return self.builder.emit(POINTER, f"alloca [{count} x {kind}]")
-        self.has_long_loops = True
+        self.has_long_loops |= self.lanes == 1
         return self.reserve(count)
 
     def reserve(self, count: int) -> ir.Value:
@@ -357,6 +357,7 @@ class Array:
         emitter.call_external("llvm.memcpy.p0.p0.i64", arguments, VOID)
 
     def _address(self, index: Index | int) -> ir.Value:
+        self.emitter.builder.block.is_strided |= isinstance(self.stride, Index)
         return self.emitter.offset(self.pointer, index * self.stride)
 
     def __getitem__(self, index: Index | int) -> Scalar:

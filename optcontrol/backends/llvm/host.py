@@ -70,11 +70,19 @@ def register_width() -> int:
     return 8 if features.get("avx512f") else 4 if features.get("avx") else 2
 
 
+@cache
 def _machine() -> llvm.TargetMachine:
+    """The one that generates all code, under `COMPILING`."""
     features = _features().flatten()
     return llvm.Target.from_default_triple().create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=features, opt=2, jit=True
     )
+
+
+def _linker() -> llvm.ExecutionEngine:
+    """An engine that only loads object files. It takes a machine over, and so needs its own."""
+    machine = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
 
 
 @cache
@@ -121,7 +129,7 @@ class NativeCode:
                 llvm.add_symbol(
                     symbol, address_of(table.values) if table else symbols.address(symbol)
                 )
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+            self._engine = _linker()
             weakref.finalize(self, _UNUSED.append, self._engine)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()

@@ -43,7 +43,7 @@ class Subroutines:
         self.schedule = schedule = Schedule(compacted(program.outputs, self.edges, emitter.lanes))
         on_stack = schedule.scratch_size * emitter.lanes <= _STACK_LIMIT
         self._scratch = Array.allocate(emitter, schedule.scratch_size or 1, on_stack)
-        emitter.has_long_loops |= schedule.has_loops
+        emitter.has_long_loops |= schedule.has_loops and emitter.lanes == 1
 
     def __call__(self, inputs: Sequence[Array], data: ir.Value, out: Array, small: bool) -> None:
         """The inputs have the stride of `out`. Only a `small` state is worth inlining for."""

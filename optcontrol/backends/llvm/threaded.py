@@ -100,7 +100,6 @@ class _Loops:
             emitter = Emitter(register_width())
             for k, signature in enumerate(signatures):
                 _write_loop(emitter, f"loop{k}", *signature)
-            emitter.has_long_loops = False
             return emitter, {}
 
         self._code = NativeCode(repr(("threaded", *signatures)), write)

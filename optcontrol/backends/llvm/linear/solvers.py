@@ -156,6 +156,7 @@ class _ByLane(_Solver):
     def __init__(self, system: ShiftedPattern, entries: Array, solver: LaneSolver) -> None:
         super().__init__(system, entries)
         self._solver, self._count = solver, len(system.pattern[0])
+        self._emitter.has_long_loops = True
         self._values = Array.allocate(self._emitter, self._count, on_stack=False)
         self._storage = Array.allocate(self._emitter, solver.length, on_stack=False)
 
