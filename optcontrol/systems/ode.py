@@ -152,10 +152,9 @@ class ODE:
         return f"ODE({rates}{time})"
 
     def _repr_latex_(self) -> str:
-        rows = [
-            rf"\frac{{d}}{{d{sp.latex(self.time)}}} {sp.latex(state)} &= {sp.latex(rate)}"
-            for state, rate in zip(self.states, self.rates, strict=True)
-        ]
+        by_time = rf"\frac{{d}}{{d{sp.latex(self.time)}}}"
+        sides = ["0" if x in self.algebraic else f"{by_time} {sp.latex(x)}" for x in self.states]
+        rows = [f"{x} &= {sp.latex(rate)}" for x, rate in zip(sides, self.rates, strict=True)]
         return r"$\begin{aligned}" + r" \\ ".join(rows) + r"\end{aligned}$"
 
 
