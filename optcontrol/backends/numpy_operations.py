@@ -89,9 +89,9 @@ class NumpyOperations(EagerOperations):
         return np.asarray(x)
 
     def apply(self, name: str, *arguments: Floats) -> Floats:
-        function = getattr(np, name, None)
+        function = vars(np).get(name)
         result = function(*arguments) if function else special(name, *arguments)
-        return float(result) if all(type(x) is float for x in arguments) else result
+        return float(result) if {*map(type, arguments)} == {float} else result
 
     def largest(self, y: np.ndarray) -> Scalar:
         if y.ndim == 1:

@@ -157,9 +157,9 @@ def _forward(
         elif slopes.keys().isdisjoint(node.args):
             continue
         elif node.op in OPERATIONS and node.size == 1 and _all_by_column(node.args, slopes):
-            own = _of_scalar(node, slopes, _is_singular(node, moving), uses)
+            own = _of_scalar(node, slopes, is_singular(node, moving), uses)
         else:
-            own = _of_vector(node, slopes, _is_singular(node, moving))
+            own = _of_vector(node, slopes, is_singular(node, moving))
         if own:
             slopes[node] = own
     return slopes
@@ -177,7 +177,7 @@ def _seed(node: Node, columns: dict[int, int]) -> _Slopes | None:
     return _Sparse(rows, own[rows], broadcast(ONE, len(rows))) if len(rows) else None
 
 
-def _is_singular(node: Node, moving: Container[Node]) -> bool:
+def is_singular(node: Node, moving: Container[Node]) -> bool:
     """Whether the chain rule may meet an infinite factor somewhere along a path."""
     places = OPERATIONS[node.op].singular if node.op in OPERATIONS else ()
     return any(node.args[k] in moving for k in places)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
 
 from optcontrol.graph.nodes import TRUE, Node, apply
@@ -12,6 +12,7 @@ from optcontrol.graph.rolling import unrolled
 from optcontrol.graph.table import OPERATIONS
 from optcontrol.graph.traversal import (
     Listing,
+    allocate_registers,
     digest,
     from_listing,
     inputs_read,
@@ -33,12 +34,12 @@ class Arithmetic(Protocol):
     def apply(self, name: str, *arguments: Any) -> Any: ...
 
 
-def evaluate(ops: Arithmetic, op: str, arguments: Sequence[Value]) -> Any:
-    """Apply the elementwise operation that the table calls `op`, on a back end."""
+def function_of(ops: Arithmetic, op: str) -> Callable[..., Any]:
+    """The elementwise operation that the table calls `op`, on a back end."""
     value = OPERATIONS[op].value
     if value is None:
-        return ops.apply(op, *arguments)
-    return getattr(ops, value)(*arguments) if isinstance(value, str) else value(*arguments)
+        return partial(ops.apply, op)
+    return getattr(ops, value) if isinstance(value, str) else value
 
 
 class Program:
@@ -90,20 +91,27 @@ def _from_listing(listing: Listing) -> Program:
 
 
 class _Instructions:
+    """Registers are reused, so that only the arrays that are still needed are kept."""
+
     def __init__(self, outputs: Sequence[Node]) -> None:
-        slot = {node: k for k, node in enumerate(ordered(outputs))}
-        self._constants = [node.value for node in slot]
-        self._inputs = [(slot[node], node.start) for node in slot if node.op == "input"]
-        self._steps = [(slot[x], x.op, [slot[a] for a in x.args]) for x in slot if x.args]
-        self._outputs = [slot[node] for node in outputs]
+        place = allocate_registers(outputs)
+        self._constants: list[float | None] = [None] * (1 + max(place.values(), default=0))
+        for node, k in place.items():
+            self._constants[k] = node.value
+        self._inputs = [(k, node.start) for node, k in place.items() if node.op == "input"]
+        self._steps = [(k, x.op, [place[a] for a in x.args]) for x, k in place.items() if x.args]
+        self._operations = {op for _, op, _ in self._steps}
+        self._outputs = [place[node] for node in outputs]
 
     def run(self, ops: Arithmetic, inputs: Sequence[Value]) -> list[Value | float]:
+        functions = {op: function_of(ops, op) for op in self._operations}
         values: list[Any] = self._constants.copy()
-        for slot, index in self._inputs:
-            values[slot] = inputs[index]
-        for slot, op, arguments in self._steps:
-            values[slot] = evaluate(ops, op, [values[argument] for argument in arguments])
-        return [values[slot] for slot in self._outputs]
+        read = values.__getitem__
+        for k, index in self._inputs:
+            values[k] = inputs[index]
+        for k, op, arguments in self._steps:
+            values[k] = functions[op](*map(read, arguments))
+        return list(map(read, self._outputs))
 
 
 def _gated(outputs: Sequence[Node], taken: Node) -> list[Node]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optcontrol.graph.derivatives import is_singular
 from optcontrol.graph.nodes import (
     ZERO,
     Node,
@@ -25,7 +26,7 @@ from optcontrol.graph.nodes import (
     where,
 )
 from optcontrol.graph.table import OPERATIONS
-from optcontrol.graph.traversal import ordered
+from optcontrol.graph.traversal import dependents, ordered
 
 _LEAST_COVERED = 0.25  # of a vector, by terms that are worth a pass over all of it
 
@@ -48,9 +49,8 @@ def pullback(
     A gradient is given end to end, and in scalars if all of the graph is. Only the inputs that are
     `varying` make singular points.
     """
-    order = ordered(outputs)
-    needed = _reading(order, {index for group in variables for index in group})
-    moving = _reading(order, varying)
+    needed = dependents(outputs, {index for group in variables for index in group})
+    moving = dependents(outputs, varying)
     adjoints: dict[Node, Node] = {}
     scattered: dict[Node, list[_Terms]] = defaultdict(list)
     guarded: set[Node] = set()
@@ -63,13 +63,12 @@ def pullback(
 
     for output, weight in zip(outputs, weights, strict=True):
         add(output, weight)
-    for node in reversed(order):
+    for node in reversed(ordered(outputs)):
         if node in scattered:
             add(node, _scatter(scattered.pop(node), node.size))
         if not node.args or (adjoint := adjoints.pop(node, None)) is None:
             continue
-        singular = OPERATIONS[node.op].singular if node.op in OPERATIONS else ()
-        if node in guarded or node.op == "where" or any(node.args[k] in moving for k in singular):
+        if node in guarded or node.op == "where" or is_singular(node, moving):
             guarded.update([node, *node.args])
         if node.op == "take" and node.args[0].size > 1:
             scattered[node.args[0]].append(_Terms(node.table, adjoint))
@@ -77,17 +76,6 @@ def pullback(
         for argument, term in _passed_back(node, adjoint, needed.__contains__, node in guarded):
             add(argument, term)
     return [_gathered(adjoints, group) for group in variables]
-
-
-def _reading(order: Sequence[Node], indices: Container[int]) -> set[Node]:
-    found: set[Node] = set()
-    for node in order:
-        if node.op == "input":
-            if any(k in indices for k in range(node.start, node.start + node.size)):
-                found.add(node)
-        elif not found.isdisjoint(node.args):
-            found.add(node)
-    return found
 
 
 def _passed_back(

@@ -72,7 +72,9 @@ class Basis(NamedTuple):
         width, last = self.degree + 1, len(self.starts) - 1
         rows = self.rows.values.reshape(last + 1, -1)[np.fmin(np.fmax(piece, 0), last).astype(int)]
         powers, offset = rows[:, 2:].reshape(-1, width, width), (x - rows[:, 0])[:, None]
-        terms = [powers[..., j] * factor for j, factor in enumerate(self.factors, self.order)]
+        terms = (powers[..., self.order :] * self.factors if self.order else powers).transpose(
+            2, 0, 1
+        )
         return rows[:, 1].astype(int), reduce(lambda total, c: total * offset + c, terms[::-1])
 
     def samples(self, per_piece: int) -> np.ndarray:
@@ -167,7 +169,12 @@ class Spline(Tabulated):
         return np.lib.stride_tricks.sliding_window_view(self._array, widths)
 
     def __call__(self, *arguments: Floats) -> np.ndarray:
-        columns, count = np.array(np.broadcast_arrays(*arguments), float), len(self.bases)
+        columns, count = (
+            np.empty((len(arguments), *np.broadcast(*arguments).shape)),
+            len(self.bases),
+        )
+        for k, argument in enumerate(arguments):
+            columns[k] = argument
         flat, result = columns.reshape(len(columns), -1), np.empty(columns[0].size)
         step = 1 + _MOST_GATHERED // 4**count
         for start in range(0, len(result), step):

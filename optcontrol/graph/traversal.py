@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from itertools import count
 from typing import TypeAlias
 
 from optcontrol._core.garbage import collector_paused
@@ -40,6 +41,24 @@ def use_counts(order: Iterable[Node], outputs: Iterable[Node]) -> Counter[Node]:
     return Counter([*(x for node in order for x in node.args), *outputs])
 
 
+def allocate_registers(outputs: Sequence[Node]) -> dict[Node, int]:
+    """A register for each node, in order: first the constants, and then the other leaves.
+
+    A result takes over the register of one that is no longer needed, but not of its own arguments.
+    """
+    order = ordered(outputs)
+    leaves = sorted((x for x in order if not x.args), key=lambda x: x.op != "constant")
+    last_use = {x: node for node in order for x in node.args if x.args}
+    for node in outputs:
+        last_use.pop(node, None)
+    place, fresh, spare = {x: k for k, x in enumerate(leaves)}, count(len(leaves)), list[int]()
+    for node in order:
+        if node.args:
+            place[node] = spare.pop() if spare else next(fresh)
+            spare += {place[x] for x in node.args if last_use.get(x) is node}
+    return place
+
+
 def with_arguments(node: Node, args: Sequence[Node]) -> Node:
     """The same operation on other arguments of the same sizes."""
     return node if tuple(args) == node.args else rebuilt(node.op, args, node.size, node.detail)
@@ -69,7 +88,8 @@ def dependents(outputs: Iterable[Node], inputs: Container[int]) -> set[Node]:
     """The nodes that depend on any of the inputs with these indices."""
     found: set[Node] = set()
     for node in ordered(outputs):
-        if node.start in inputs if node.op == "input" else not found.isdisjoint(node.args):
+        own = range(node.start, node.start + node.size) if node.op == "input" else None
+        if any(k in inputs for k in own) if own else not found.isdisjoint(node.args):
             found.add(node)
     return found
 

@@ -11,6 +11,7 @@ For h(t) L the momenta are h times those of L, and the Hamiltonian is h H(p/h).
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import truediv
 from typing import NamedTuple
 
 import sympy as sp
@@ -110,8 +111,9 @@ def _legendre_transform(
     mass = mass.applyfunc(
         lambda entry: sp.trigsimp(sp.expand(entry)) if entry.has(sp.sin, sp.cos) else entry
     )
-    determinant = mass.det(method="berkowitz")
-    if sp.expand(determinant) == 0:
+    diagonal = mass.is_diagonal()
+    factors = list(mass.diagonal()) if diagonal else [mass.det(method="berkowitz")]
+    if any(sp.expand(factor) == 0 for factor in factors):
         idle = [q for k, q in enumerate(coordinates) if not any(mass.row(k))] or coordinates
         raise ValueError(
             f"The Lagrangian is degenerate in {', '.join(map(str, idle))}: the momenta do not "
@@ -122,9 +124,10 @@ def _legendre_transform(
     if not mass.has(*rates):  # L is quadratic in the velocities
         at_rest = dict.fromkeys(rates, sp.S.Zero)
         kinetic = sp.Matrix(p) - sp.Matrix(momenta).xreplace(at_rest)
-        scaled = mass.adjugate(method="berkowitz") * kinetic
-        if mass.is_diagonal():
-            scaled, determinant = mass.inv() * kinetic, 1
+        if diagonal:
+            scaled, determinant = sp.Matrix([*map(truediv, kinetic, factors)]), 1
+        else:
+            scaled, determinant = mass.adjugate(method="berkowitz") * kinetic, factors[0]
         H = kinetic.dot(scaled) / (2 * determinant) - lagrangian.xreplace(at_rest)
         return list(scaled / determinant), H
     return _nonlinear_transform(lagrangian, momenta, rates, p)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -58,33 +59,35 @@ class Signal:
         return np.stack([self.values[:-1], slopes])
 
     def check_covers(self, t: Floats) -> None:
-        first, last = self.times[0], self.times[-1]
-        slack = 4 * np.spacing(max(abs(first), abs(last)))
-        outside = np.asarray(t)[(t < first - slack) | (t > last + slack)]
-        if outside.size:
+        first, last = self.times.item(0), self.times.item(-1)
+        slack = 4 * math.ulp(max(abs(first), abs(last)))
+        if np.count_nonzero(outside := (t < first - slack) | (t > last + slack)):
             raise ValueError(
-                f"The Signal is read at t = {outside[0]}, outside its record [{first}, {last}]."
+                f"The Signal is read at t = {np.asarray(t)[outside][0]}, outside its record "
+                f"[{first}, {last}]."
             )
 
     def piece(self, t: Floats) -> np.ndarray:
         """The index of the knot at or before t, short of the last."""
-        return np.searchsorted(self.times[1:-1], t, side="right")
+        return self.times[1:-1].searchsorted(t, "right")
 
     def __call__(self, t: ArrayLike) -> np.ndarray:
         """The values at times t, with shape (*t.shape, *values.shape[1:])."""
         t = t.numpy(force=True) if is_tensor(t) else t
-        t = np.asarray(t) if type(t) is float else to_host(t, "The time")
+        if type(t) is float:
+            return self.elementwise(t)
+        t = to_host(t, "The time")
         return self.elementwise(t.reshape(t.shape + (1,) * (self.values.ndim - 1)))
 
-    def elementwise(self, t: np.ndarray) -> np.ndarray:
+    def elementwise(self, t: Floats) -> np.ndarray:
         """The values at times that broadcast against one sample, each entry at its own time."""
         self.check_covers(t)
-        piece = self.piece(t)
-        place, elapsed = (
-            (piece, *np.indices(self.values.shape[1:], sparse=True)),
-            t - self.times[piece],
-        )
-        return np.sum([c[place] * elapsed**j for j, c in enumerate(self.coefficients)], axis=0)
+        piece, entries = self.piece(t), self.values.shape[1:]
+        place = (piece, *np.indices(entries, sparse=True)) if entries else piece
+        value, elapsed = self.coefficients[-1][place], t - self.times[piece]
+        for coefficient in self.coefficients[-2::-1]:
+            value = value * elapsed + coefficient[place]
+        return value
 
 
 @dataclass(frozen=True)

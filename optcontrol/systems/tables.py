@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -96,10 +96,10 @@ class Table:
     def name(self) -> str:
         return self._name
 
-    @property
+    @cached_property
     def _ends(self) -> list[tuple[float, float]]:
         """Those of each axis, if answers must keep within them."""
-        return [] if self._extrapolate else [(x[0], x[-1]) for x in self._axes]
+        return [] if self._extrapolate else [(x.item(0), x.item(-1)) for x in self._axes]
 
     def _on_nodes(self, spline: Spline, *coordinates: nodes.Node) -> nodes.Node:
         marked = [
@@ -116,7 +116,7 @@ class Table:
         numbers = [to_host(x, "A coordinate") for x in arrays]
         for x, ends in zip(numbers, self._ends, strict=False):
             low, high = widened(*ends)
-            if ((x < low) | (x > high)).any():
+            if np.count_nonzero((x < low) | (x > high)):
                 raise ValueError(f"In {self}: {first_outside([1, x, *ends], 0)}")
         if not any(map(is_tensor, arrays)):
             return np.asarray(self._program(FLOAT64, numbers)[0])[()]

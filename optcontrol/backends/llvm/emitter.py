@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
 
@@ -234,6 +234,10 @@ class Emitter:
             yield index
             counter.set(index + step)
 
+    def each(self, start: Index | int, stop: Index | int, unrolled: bool) -> Iterable[Index | int]:
+        """`loop`, or else Python's own `range`, for which the ends must be known."""
+        return range(cast(int, start), cast(int, stop)) if unrolled else self.loop(start, stop)
+
     # Memory
 
     def allocate(self, kind: ir.Type, count: int = 1, on_stack: bool = True) -> ir.Value:
@@ -259,6 +263,10 @@ class Emitter:
             self._tables[content] = self.module.constant(f"table{len(self._tables)}", text)
         return self._tables[content]
 
+    def indices(self, values: np.ndarray) -> ir.Value:
+        """A `table` of 32-bit integers. It has one more, since a table cannot be empty."""
+        return self.table(np.append(values, 0).astype(np.int32))
+
     def lookup(self, values: np.ndarray) -> Callable[[Index | int], Index | int]:
         """The function i ↦ values[i], which needs no table if they are evenly spaced."""
         if not len(values):
@@ -266,15 +274,8 @@ class Emitter:
         first, step = int(values[0]), int(values[1] - values[0]) if len(values) > 1 else 0
         if (np.diff(values) == step).all():
             return lambda i: first + i * step if step else first
-        table = self.table(values.astype(np.int32))
-
-        def read(i: Index | int) -> Index | int:
-            if isinstance(i, int):
-                return int(values[i])
-            entry = self.builder.load(self.offset(table, i, INT32), INT32)
-            return Index(self, self.builder.sext(entry, INTEGER))
-
-        return read
+        table = Integers(self, self.indices(values), INT32)
+        return lambda i: int(values[i]) if isinstance(i, int) else table[i]
 
     def shared(self, pointer: ir.Value, index: Index | int) -> Scalar:
         """A number in memory, in every lane."""
@@ -306,19 +307,24 @@ class Counter:
 
 
 class Integers:
-    """An array of int64 in memory."""
+    """An array of integers in memory, of 64 bits unless they are of another `kind`."""
 
-    def __init__(self, emitter: Emitter, pointer: ir.Value) -> None:
-        self.emitter, self.pointer = emitter, pointer
+    def __init__(self, emitter: Emitter, pointer: ir.Value, kind: ir.Type = INTEGER) -> None:
+        self.emitter, self.pointer, self._kind = emitter, pointer, kind
 
     def after(self, count: Index | int) -> Integers:
-        return Integers(self.emitter, self.emitter.offset(self.pointer, count, INTEGER))
+        pointer = self.emitter.offset(self.pointer, count, self._kind)
+        return Integers(self.emitter, pointer, self._kind)
 
     def __getitem__(self, index: Index | int) -> Index:
-        return Index(self.emitter, self.emitter.builder.load(self.after(index).pointer, INTEGER))
+        builder = self.emitter.builder
+        entry = builder.load(self.after(index).pointer, self._kind)
+        return Index(self.emitter, builder.sext(entry, INTEGER))
 
     def __setitem__(self, index: Index | int, value: Index | int) -> None:
-        self.emitter.builder.store(self.emitter.integer(value), self.after(index).pointer)
+        builder = self.emitter.builder
+        entry = builder.trunc(self.emitter.integer(value), self._kind)
+        builder.store(entry, self.after(index).pointer)
 
 
 class Array:

@@ -101,7 +101,7 @@ def _binary(instruction: str) -> Callable[..., Value]:
 
 def _conversion(instruction: str) -> Callable[[Builder, Value, Type], Value]:
     def method(self: Builder, x: Value, kind: Type) -> Value:
-        return self.emit(kind, f"{instruction} {x} to {kind}")
+        return x if x.type == kind else self.emit(kind, f"{instruction} {x} to {kind}")
 
     return method
 

@@ -174,7 +174,7 @@ class LLVMOperations(Operations):
 
         put(firsts, 0)
         count = whole // size
-        for k in range(1, count) if whole <= UNROLL_LIMIT else self.emitter.loop(1, count):
+        for k in self.emitter.each(1, count, whole <= UNROLL_LIMIT):
             put(solve([Vector.read(x, size, k * size) for x in given]), k * size)  # type: ignore[arg-type]
         return [Vector.read(result, whole) for result in results]
 

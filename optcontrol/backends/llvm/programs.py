@@ -18,7 +18,7 @@ from optcontrol.backends.llvm.schedule import Schedule, Statement, Write
 from optcontrol.backends.llvm.shared_data import DATA_OPERATIONS
 from optcontrol.backends.llvm.values import Component, Index, Mask, Scalar
 from optcontrol.graph.nodes import Node
-from optcontrol.graph.program import Arithmetic, Program, evaluate
+from optcontrol.graph.program import Arithmetic, Program, function_of
 from optcontrol.graph.rolling import compacted
 
 _INLINE_LIMIT = 100  # operations in a program; a longer one stays a function
@@ -148,7 +148,7 @@ class _Piece:
             return value
         if all(isinstance(x, float) for x in arguments):  # Python would raise where C gives ∞
             arguments[0] = emitter.scalar(arguments[0])
-        result: Component = evaluate(self._owner.ops, op, arguments)
+        result: Component = function_of(self._owner.ops, op)(*arguments)
         return result
 
     def _write(self, statement: Write) -> None:
@@ -253,7 +253,7 @@ class _Piece:
         for row in emitter.loop(0, node.size):
             positions: Iterable[_Position]
             if even:
-                columns = range(width) if width <= _SHORT_SUM else emitter.loop(0, width)
+                columns = emitter.each(0, width, width <= _SHORT_SUM)
                 positions = (_Position(row, column, width) for column in columns)
             else:
                 first, last = (emitter.lookup(x)(row) for x in (offsets[:-1], offsets[1:]))

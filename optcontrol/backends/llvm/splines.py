@@ -48,7 +48,7 @@ def _spline(wide: Emitter, spline: Spline, *arguments: ir.Value) -> ir.Value:
         is_short = math.prod(x.degree + 1 for x in bases[axis:]) <= _MOST_UNROLLED
         start, result = first + place * bases[axis].size, Array.allocate(emitter, 1)
         result[0] = -0.0  # adding to this one costs nothing
-        for k in range(width) if is_short else emitter.loop(0, width):
+        for k in emitter.each(0, width, is_short):
             result[0] += weights[k] * total(axis + 1, start + k)
         return result[0]
 

@@ -20,10 +20,10 @@ from optcontrol.backends.llvm.ir import INTEGER, POINTER, VOID
 from optcontrol.backends.llvm.operations import LLVMOperations
 from optcontrol.backends.llvm.programs import Subroutines
 from optcontrol.backends.llvm.values import Index
-from optcontrol.graph.nodes import ZERO, Node, apply, inputs, number, truth
+from optcontrol.graph.nodes import Node, apply, inputs, number, truth
 from optcontrol.graph.program import Program
 from optcontrol.graph.rolling import unrolled
-from optcontrol.graph.traversal import ordered
+from optcontrol.graph.traversal import allocate_registers
 
 Signature = tuple[str, tuple[bool, ...]]
 """An operation, and which of its operands are truth values."""
@@ -47,27 +47,18 @@ class ThreadedFunction:
 
     def __init__(self, outputs: Sequence[Node], inputs: int) -> None:
         outputs = unrolled(outputs, math.inf)
-        order = ordered(outputs)
-        steps = [x for x in order if x.args]
-        fixed = [x for x in order if x.op == "constant"]
-        read = [x for x in order if x.op == "input"]
+        place = {x: _BLOCK * k for x, k in allocate_registers(outputs).items()}
+        steps, read = [x for x in place if x.args], [x for x in place if x.op == "input"]
         self.inputs, self.outputs = inputs, len(outputs)
-        self._constants = np.array([x.value for x in fixed], float)[:, None]
-        last_use = {x: node for node in steps for x in node.args if x.args}
-        last_use |= dict.fromkeys(outputs, ZERO)
-        place = {x: _BLOCK * k for k, x in enumerate(fixed + read)}
-        self._registers, spare = len(place), list[int]()
+        self._constants = np.array([x.value for x in place if x.op == "constant"], float)[:, None]
+        self._registers = 1 + max(place.values(), default=0) // _BLOCK
         signatures = [(x.op, tuple([y.boolean for y in x.args])) for x in steps]
         self._loops = _loops_for({*signatures})
         code = [len(read), len(steps), len(outputs)]
         code += [k for x in read for k in (x.start, place[x])]
         for node, signature in zip(steps, signatures, strict=True):
-            if not spare:
-                spare.append(_BLOCK * self._registers)
-                self._registers += 1
-            place[node], loop = spare.pop(), self._loops[signature].addresses[signature]
+            loop = self._loops[signature].addresses[signature]
             code += [loop, place[node], *[place[x] for x in node.args]]
-            spare += {place[x] for x in node.args if x.args and last_use[x] is node}
         self._code = np.array(code + [place[x] for x in outputs], np.int64)
 
     def __call__(self, columns: np.typing.ArrayLike) -> np.ndarray:

@@ -14,9 +14,9 @@ from functools import lru_cache, partial
 import numpy as np
 
 from optcontrol.backends.llvm import ir
-from optcontrol.backends.llvm.emitter import Counter, Emitter
+from optcontrol.backends.llvm.emitter import Counter, Emitter, Integers
 from optcontrol.backends.llvm.host import Facts, NativeCode, address_of, register_width
-from optcontrol.backends.llvm.ir import BYTE, DOUBLE, INTEGER, POINTER
+from optcontrol.backends.llvm.ir import BYTE, DOUBLE, POINTER
 from optcontrol.backends.llvm.operations import LLVMOperations
 from optcontrol.backends.llvm.values import Index, Scalar
 from optcontrol.graph.nodes import Node, number
@@ -183,8 +183,7 @@ class _Writer:
         builder.ret(value if emitter.element is DOUBLE else builder.fpext(value, DOUBLE))
 
     def _entry(self, line: Index | int, column: int) -> Index:
-        place = self._emitter.offset(self._frame, line * (1 + _AXES) + column, INTEGER)
-        return Index(self._emitter, self._emitter.builder.load(place, INTEGER))
+        return Integers(self._emitter, self._frame)[line * (1 + _AXES) + column]
 
     def _pointer(self, table: ir.Value, row: Index | int) -> ir.Value:
         return self._emitter.builder.load(self._emitter.offset(table, row, POINTER), POINTER)

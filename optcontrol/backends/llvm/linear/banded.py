@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from copy import copy
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -66,9 +66,8 @@ class BandFactors:
     def __setitem__(self, place: tuple[Integer, Integer], value: Number) -> None:
         self.entries[self.position(*place)] = value
 
-    def _each(self, start: Any, stop: Any) -> Iterable[Integer]:
-        """The indices from start to stop: Python's for a small matrix, and else a traced loop."""
-        return range(start, stop) if self._small else self._emitter.loop(start, stop)
+    def _each(self, start: Integer, stop: Integer) -> Iterable[Integer]:
+        return self._emitter.each(start, stop, self._small)
 
     def _after(self, k: Integer, count: int, often: bool = True) -> Iterable[Integer]:
         """The `count` indices after k, or as many as there are."""

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from optcontrol.backends.llvm import ir
 from optcontrol.backends.llvm.emitter import Array, Counter, Emitter
-from optcontrol.backends.llvm.ir import BYTE, DOUBLE, INT32, INTEGER, VOID
+from optcontrol.backends.llvm.ir import BYTE, DOUBLE, INT32, VOID
 from optcontrol.backends.llvm.values import Index, Integer, Mask, Scalar
 
 PADDING = 8
@@ -18,29 +16,6 @@ PADDING = 8
 def scratch(emitter: Emitter, count: int) -> ir.Value:
     """Memory for numbers that the lanes use in turn, and so need only once."""
     return emitter.allocate(emitter.real, -(-count // emitter.lanes), on_stack=False)
-
-
-class Integers:
-    """32-bit integers in memory."""
-
-    def __init__(self, emitter: Emitter, pointer: ir.Value) -> None:
-        self._emitter, self.pointer = emitter, pointer
-
-    @classmethod
-    def constant(cls, emitter: Emitter, values: np.ndarray) -> Integers:
-        return cls(emitter, emitter.table(np.append(values, 0).astype(np.int32)))
-
-    def after(self, count: Integer) -> Integers:
-        return Integers(self._emitter, self._emitter.offset(self.pointer, count, INT32))
-
-    def __getitem__(self, index: Integer) -> Index:
-        builder = self._emitter.builder
-        entry = builder.load(self.after(index).pointer, INT32)
-        return Index(self._emitter, builder.sext(entry, INTEGER))
-
-    def __setitem__(self, index: Integer, value: Index) -> None:
-        builder = self._emitter.builder
-        builder.store(builder.trunc(value.ir, INT32), self.after(index).pointer)
 
 
 class Columns:

@@ -27,7 +27,7 @@ class DenseMatrix:
         self.entries[place[1] * self.size + place[0]] = value
 
     def _each(self, stop: int) -> Iterable[Integer]:
-        return range(stop) if self._small else self.emitter.loop(0, stop)
+        return self.emitter.each(0, stop, self._small)
 
     def clear(self) -> DenseMatrix:
         for i in self._each(self.size**2):

@@ -10,7 +10,7 @@ import numpy as np
 from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.ir import VOID
 from optcontrol.backends.llvm.linear import callbacks
-from optcontrol.backends.llvm.linear.blocks import PADDING, Integers, scratch
+from optcontrol.backends.llvm.linear.blocks import PADDING, scratch
 from optcontrol.backends.llvm.linear.multifrontal import Multifrontal
 from optcontrol.backends.llvm.values import Integer, Scalar
 from optcontrol.backends.sparse.fronts import Fronts
@@ -47,7 +47,7 @@ class CalledBack:
         one, system = storage.emitter, self._system
         tables = system.column_starts(), system.pattern[0]
         arguments = [storage.pointer, one.integer(int(self._by_superlu)), one.integer(system.size)]
-        arguments += [*(Integers.constant(one, x).pointer for x in tables), values.pointer]
+        arguments += [*map(one.indices, tables), values.pointer]
         arguments += [one.scalar(h * part).ir for part in (system.weight.real, system.weight.imag)]
         one.call_external(callbacks.PREFIX + "setup", arguments, VOID)
 

@@ -79,7 +79,7 @@ def _places(
 ) -> Iterator[tuple[Integer, Integer, Integer]]:
     """The row, the column and the number of each entry."""
     (row, column), count = map(emitter.lookup, pattern), len(pattern[0])
-    for k in range(count) if size <= UNROLL_LIMIT else emitter.loop(0, count):
+    for k in emitter.each(0, count, size <= UNROLL_LIMIT):
         yield row(k), column(k), k
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from optcontrol.backends.llvm import ir
-from optcontrol.backends.llvm.emitter import Array, Counter, Emitter
-from optcontrol.backends.llvm.linear.blocks import PADDING, Columns, Integers, fortran
+from optcontrol.backends.llvm.emitter import Array, Counter, Emitter, Integers
+from optcontrol.backends.llvm.linear.blocks import PADDING, Columns, fortran
 from optcontrol.backends.llvm.values import Index, Integer
 from optcontrol.backends.sparse.fronts import Front, Fronts
 
@@ -52,7 +52,7 @@ class Multifrontal:
         self.length = self._exchanges + size
         self.scratch_length = max(fronts.update_size, size) + PADDING
         tables = fronts.table, fronts.rows, fronts.places
-        self._tables = [Integers.constant(emitter, table).pointer for table in tables]
+        self._tables = list(map(emitter.indices, tables))
 
     def factor(self, storage: Array, scratch: Array) -> None:
         """In place, once the entries are in their `positions` and all else is zero."""
@@ -79,7 +79,7 @@ class _Writer:
         self._emitter, self._count, self._columns = emitter, Index(emitter, count), Columns(emitter)
         table, rows, places, factors, exchanges, scratch = pointers
         self._table, self._rows, self._places, self._exchanges = (
-            Integers(emitter, x) for x in (table, rows, places, exchanges)
+            Integers(emitter, x, ir.INT32) for x in (table, rows, places, exchanges)
         )
         self._factors, self._scratch = Array(emitter, factors), Array(emitter, scratch)
 

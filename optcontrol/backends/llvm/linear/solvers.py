@@ -66,7 +66,7 @@ class _Solver:
         self._system, self._entries, self._emitter = system, entries, entries.emitter
 
     def _each(self, count: int) -> Iterable[Integer]:
-        return range(count) if self._system.size <= UNROLL_LIMIT else self._emitter.loop(0, count)
+        return self._emitter.each(0, count, self._system.size <= UNROLL_LIMIT)
 
     def _assemble(self, out: Array, positions: np.ndarray, h: Number) -> None:
         """Add each entry of the system at its position, to zeros."""
