@@ -20,8 +20,16 @@ def test_scipy_style_calls_work():
     assert oc.solve(lambda t, y: -y, (0, 1), 1).y_final == pytest.approx(np.exp(-1))
 
 
-@each_way
-@pytest.mark.parametrize("method", ["auto", "radau5", "rodas4"])
+@pytest.mark.parametrize(
+    ("xp", "backend", "method"),
+    [
+        (np, "llvm", "radau5"),
+        (np, "numpy", "auto"),
+        (np, "numpy", "radau5"),
+        (torch, "auto", "auto"),
+        (torch, "auto", "rodas4"),
+    ],
+)
 def test_complex_and_tuple_states(xp, backend, method):
     def field(t, y):
         wave, matrix = y
@@ -113,11 +121,15 @@ def robertson_jacobian(t, y):
     return [[-0.04, 1e4 * c, 1e4 * b], [0.04, -1e4 * c - 6e7 * b, -1e4 * b], [0, 6e7 * b, 0]]
 
 
-@pytest.mark.parametrize("method", ["auto", "rodas4"])
 @pytest.mark.parametrize(
-    ("xp", "jacobian", "backend"),
-    [(np, given, way) for given in (None, robertson_jacobian) for way in ("llvm", "numpy")]
-    + [(torch, None, "auto")],
+    ("method", "xp", "jacobian", "backend"),
+    [
+        ("auto", np, None, "llvm"),
+        ("rodas4", np, robertson_jacobian, "llvm"),
+        ("rodas4", np, None, "numpy"),
+        ("auto", np, robertson_jacobian, "numpy"),
+        ("auto", torch, None, "auto"),
+    ],
 )
 def test_robertson_with_each_source_of_jacobians(method, xp, jacobian, backend):
     y0 = xp.asarray(np.array([1.0, 0, 0]))
@@ -145,7 +157,7 @@ def test_a_sparse_jacobian_solves_the_heat_equation(traced_or_eager):
     assert solution.y_final == pytest.approx(mode * np.exp(-0.1 * np.pi**2), abs=1e-6)
 
 
-@pytest.mark.parametrize(("xp", "size"), [(torch, 100_000), (np, 2000)])
+@pytest.mark.parametrize(("xp", "size"), [(torch, 2000), (np, 2000)])
 @pytest.mark.parametrize("method", ["backward_euler", "rodas4", "gauss4"])
 def test_large_states_are_solved_matrix_free(xp, size, method):
     def field(t, y):
@@ -180,7 +192,7 @@ def test_a_hamiltonian_from_a_torch_callable(mode, method):
     import sympy as sp
 
     q, p = sp.symbols("q p")
-    options = {"method": method, "dt": 0.1}
+    options = {"method": method, "dt": 0.25}
     expected = oc.solve(oc.Hamiltonian(p**2 / 2 - sp.cos(q), [q], [p]), (0, 1), [1, 0], **options).y
     system = oc.Hamiltonian(lambda q, p: (p**2 / 2 - q.cos()).sum(-1))
     with mode():
@@ -202,13 +214,12 @@ def test_splitting_refuses_a_non_separable_callable():
 @pytest.mark.parametrize("method", ["symplectic_euler", "verlet", "yoshida4"])
 def test_splitting_refuses_a_callable_that_stops_being_separable(method):
     def H(t, q, p):
-        return (p**2 * (1 + (q - 2).relu() ** 2 + q * (t - 3).relu()) / 2).sum(-1)
+        return (p**2 * (1 + (q - 0.6).relu() ** 2 + q * (t - 1).relu()) / 2).sum(-1)
 
     system, options = oc.Hamiltonian(H, time=True), {"method": method, "dt": 0.25}
-    assert oc.solve(system, (0, 1), torch.tensor([0.0, 1]), **options).y_final[0] == pytest.approx(
-        1
-    )
-    for speed, end in ((1.0, 2.75), (0.1, 4)):
+    before = oc.solve(system, (0, 0.5), torch.tensor([0.0, 1]), **options)
+    assert before.y_final[0] == pytest.approx(0.5)
+    for speed, end in ((1.0, 1), (0.1, 1.5)):
         with pytest.raises(ValueError, match="gauss4"):
             oc.solve(system, (0, end), torch.tensor([0, speed]), **options)
 

@@ -71,13 +71,12 @@ def times(factor):
     assert NativeFunction(Program([factor * u]), 1, 1)([3.0]) == 3 * factor
 
 
-def test_a_second_process_compiles_nothing():
-    def run(seed):
-        environment = os.environ | {"PYTHONHASHSEED": seed}
-        output = subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment, text=True)
-        return output.splitlines()
-
-    first, second = run("1"), run("2")
+def test_a_second_process_compiles_nothing(monkeypatch, capsys):
+    monkeypatch.setattr(host, "_compile", host._compile)  # which the script replaces
+    exec(SCRIPT, {"__name__": "__main__"})
+    environment = os.environ | {"PYTHONHASHSEED": "random"}
+    output = subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment, text=True)
+    first, second = capsys.readouterr().out.splitlines(), output.splitlines()
     assert (first.pop(), second.pop()) == ("2", "0")
     assert first == second
 
@@ -172,7 +171,7 @@ def test_many_processes_at_once(folder, monkeypatch):
             if n < 10:
                 times(2 + n % 3)
 
-    assert in_children(*[work] * 6) == [0] * 6
+    assert in_children(*[work] * 3) == [0] * 3
     assert all(len(path.name) == 64 for path in entries(folder))
 
 

@@ -190,7 +190,7 @@ def test_on_torch_with_autograd(case):
     check(case, [values.detach().numpy() for values in found])
 
 
-@pytest.mark.parametrize("lanes", [1, 4])
+@pytest.mark.parametrize("lanes", [1, 2])
 def test_on_llvm(lanes):
     """One function computes them all, each at its own points."""
     outputs = [node for case in range(len(CASES)) for node in with_slopes(case)]

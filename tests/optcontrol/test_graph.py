@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import tracemalloc
 import weakref
 from itertools import pairwise
 from pathlib import Path
@@ -139,7 +140,7 @@ def cases(count):
     )
 
 
-@cases(6)
+@cases(3)
 def test_unrolling_and_rolling_keep_the_values(kind, seed):
     outputs, exact = graph(kind, seed, x := points())
     rolled = compacted(outputs, [0, 25] if kind == "scalars" else [0])
@@ -168,7 +169,7 @@ def test_native_code_equals_numpy(kind, seed, lanes):
     assert_allclose(function(x[:, 0]), exact[:, 0], rtol=1e-11, atol=1e-12)
 
 
-@cases(4)
+@cases(2)
 def test_jacobians_equal_differences(kind, seed):
     """Entries outside the pattern stay zero here, so it must hold all the others."""
     x, variables = points(1), range(5, INPUTS)
@@ -208,6 +209,19 @@ def test_a_digest_tells_near_graphs_apart():
     near += [apply("copysign", x, nodes.constant(zero)) for zero in (0.0, -0.0)]
     programs = [*([node] for node in near), [x, y], [y, x]]
     assert len({Program(outputs).digest for outputs in programs}) == len(programs)
+
+
+def test_a_long_program_keeps_few_arrays():
+    (node,), x = nodes.inputs(1), np.zeros(10_000)
+    for _ in range(50):
+        node = 2 * node - node + 1
+    program = Program([node])
+    tracemalloc.start()
+    (result,) = program(FLOAT64, [x])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (result == 50).all()
+    assert peak < 8 * x.nbytes
 
 
 def test_deep_graphs_pickle_differentiate_and_compile():

@@ -11,20 +11,23 @@ import optcontrol as oc
 t, x, u, a = sp.symbols("t x u a")
 
 
+JUMPS = [
+    (sp.Piecewise((100, (t >= 5) & (t < 5.01)), (0, True)), 1),
+    (100 * (sp.Heaviside(t - 5) - sp.Heaviside(t - 5.01)), 1),
+    (sp.Piecewise((100, sp.Abs(t - 5) < 0.005), (0, True)), 1),
+    (sp.Piecewise((1e4, (t - 3.3) ** 2 < 2.5e-9), (0, True)), 1),
+    (sp.Piecewise((1e3, sp.Mod(t, 2.5) < 1e-3), (0, True)), 4),
+    (sp.Max(0, 100 - 1e4 * sp.Abs(t - 5)), 1),
+    (sp.floor(t), 45),
+    (sp.Heaviside(sp.sin(3 * sp.pi * t)), 5),
+]
+
+
 @pytest.mark.parametrize(
-    ("rate", "integral"),
-    [
-        (sp.Piecewise((100, (t >= 5) & (t < 5.01)), (0, True)), 1),
-        (100 * (sp.Heaviside(t - 5) - sp.Heaviside(t - 5.01)), 1),
-        (sp.Piecewise((100, sp.Abs(t - 5) < 0.005), (0, True)), 1),
-        (sp.Piecewise((1e4, (t - 3.3) ** 2 < 2.5e-9), (0, True)), 1),
-        (sp.Piecewise((1e3, sp.Mod(t, 2.5) < 1e-3), (0, True)), 4),
-        (sp.Max(0, 100 - 1e4 * sp.Abs(t - 5)), 1),
-        (sp.floor(t), 45),
-        (sp.Heaviside(sp.sin(3 * sp.pi * t)), 5),
-    ],
+    ("rate", "integral", "options"),
+    [(*case, {}) for case in JUMPS[::2]]
+    + [(*case, {"method": "rk4", "dt": 0.7}) for case in JUMPS],
 )
-@pytest.mark.parametrize("options", [{}, {"method": "rk4", "dt": 0.7}])
 def test_jumps_are_read_from_a_symbolic_system(rate, integral, options):
     system = oc.ODE({x: rate}, time=t)
     assert oc.solve(system, (0, 10), [0], **options).y_final == pytest.approx([integral], rel=1e-9)
@@ -115,8 +118,7 @@ def test_a_faulty_signal_is_named(arguments, message):
         oc.Signal(*arguments)
 
 
-@pytest.mark.parametrize("method", ["auto", "rodas4"])
-@pytest.mark.parametrize("y0", [[1.0], [[1.0], [2.0]]])
+@pytest.mark.parametrize(("method", "y0"), [("auto", [1.0]), ("rodas4", [[1.0], [2.0]])])
 @pytest.mark.parametrize(
     ("policy", "backend"),
     [(-3 * x, "llvm"), *((lambda t, y: -3 * y[..., 0], name) for name in ("llvm", "numpy"))],

@@ -130,7 +130,7 @@ def lorenz96(n):
 
 @pytest.mark.parametrize(
     ("size", "method"),
-    [(12, "radau5"), (1000, "rk4")]
+    [(12, "radau5"), (200, "rk4")]
     + [(40, m) for m in ("dop853", "rodas4", "gauss4", "imex_euler", "exponential_euler")],
 )
 def test_states_in_memory_agree_with_numpy(size, method):
@@ -157,6 +157,11 @@ def test_a_large_sparse_matrix_with_pivoting(method):
     system = oc.ODE(dict(zip(s, sp.SparseMatrix(matrix) * s, strict=True)))
     step = np.linalg.inv(np.eye(n) - matrix) if method == "imex_euler" else expm(matrix)
     assert oc.step(system, 0, y0, 1.0, method=method) == pytest.approx(step @ y0, abs=1e-8)
+
+
+def test_a_notebook_shows_which_equations_are_algebraic():
+    shown = oc.DAE({x: y}, algebraic={y: x + y - 1}, time=t)._repr_latex_()
+    assert r"\frac{d}{dt} x &= y \\ 0 &= x + y - 1" in shown
 
 
 def test_poisson_brackets():

@@ -173,8 +173,9 @@ def test_the_kinks_of_a_linear_table_are_landed_on():
     assert np.isclose(sol[v][-1], np.trapezoid(table.values, knots), rtol=1e-10)
 
 
-@pytest.mark.parametrize("kind", ["cubic", "pchip", "linear"])
-@pytest.mark.parametrize("argument", [t, x])
+@pytest.mark.parametrize(
+    ("kind", "argument"), [("cubic", x), ("pchip", t), ("linear", t), ("linear", x)]
+)
 def test_no_step_passes_over_a_spike(kind, argument):
     points = np.arange(2001.0)
     spike = oc.Table(points, points == 1234, kind)

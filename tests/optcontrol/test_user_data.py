@@ -244,10 +244,11 @@ def test_a_step_far_too_short_is_refused_at_once(options):
 
 
 def test_memory_limits_only_the_steps_that_are_kept(monkeypatch):
-    monkeypatch.setattr(posing, "_memory", lambda: 2**31)
+    monkeypatch.setattr(posing, "_memory", lambda: 2**24)
+    monkeypatch.setattr(posing, "_MOST_KEPT_NUMBERS", 2**20)
     with pytest.raises(ValueError, match=r"memory.*t_eval"):
-        oc.solve(SPRING, (0, 1), [1, 0], method="euler", dt=1e-8)
-    long = oc.solve(SPRING, (0, 1), [1, 0], method="euler", dt=1e-8, t_eval=[1])
+        oc.solve(SPRING, (0, 1), [1, 0], method="euler", dt=1e-6)
+    long = oc.solve(SPRING, (0, 1), [1, 0], method="euler", dt=1e-6, t_eval=[1])
     assert long.y_final == pytest.approx(TURNED)
 
 
