@@ -56,7 +56,7 @@ def _eager_call() -> Callable[..., Tensor]:
     return torch.compiler.disable(call)
 
 
-def map_tensors(function: Callable[[Tensor], Any], x: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], object], x: Any) -> Any:
     """Apply a function to each tensor in nested tuples, lists and dicts."""
     if isinstance(x, Tensor):
         return function(x)
@@ -72,7 +72,7 @@ class Replacing(TorchFunctionMode):
         super().__init__()
         self.by_id = by_id
 
-    def replace(self, x: Any) -> Any:
+    def replace(self, x: Tensor) -> Tensor:
         return self.by_id.get(id(x), x)
 
     def __torch_function__(

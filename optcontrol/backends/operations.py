@@ -77,7 +77,7 @@ def map_tree(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: object) -> list[Any]:
     """List the leaves of nested tuples, in order."""
     return [leaf for item in tree for leaf in leaves(item)] if isinstance(tree, tuple) else [tree]
 

@@ -200,9 +200,7 @@ def apply(op: str, *args: Node) -> Node:
     """The operation with this name in the table, applied to each element."""
     size = max([x.size for x in args])
     simpler = _simplified(op, args)
-    if simpler is None:
-        return _node(op, args, size)
-    if simpler.size < size and simpler.boolean:
+    if simpler is None or (simpler.size < size and simpler.boolean):
         return _node(op, args, size)
     return broadcast(simpler, size)
 

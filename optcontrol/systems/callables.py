@@ -57,7 +57,7 @@ class CallableHamiltonian:
     time: bool = False
 
     def __call__(
-        self, t: Tensor, y: Tensor | tuple[Tensor, Tensor], **params: Any
+        self, t: Tensor, y: Tensor | tuple[Tensor, Tensor], **params: object
     ) -> Tensor | tuple[Tensor, Tensor]:
         import torch
 
@@ -74,7 +74,9 @@ class CallableHamiltonian:
             )
         return (by_p, -by_q) if isinstance(y, tuple) else torch.cat((by_p, -by_q), -1)
 
-    def _value(self, t: Any, y: Tensor | tuple[Tensor, Tensor], params: dict[str, Any]) -> Tensor:
+    def _value(
+        self, t: Tensor, y: Tensor | tuple[Tensor, Tensor], params: dict[str, object]
+    ) -> Tensor:
         return self.H(*([t] if self.time else []), *self.halves(y), **params)
 
     @staticmethod
@@ -88,7 +90,7 @@ class CallableHamiltonian:
             )
         return y[..., : y.shape[-1] // 2], y[..., y.shape[-1] // 2 :]
 
-    def energy(self, solution: Trajectory, **params: Any) -> Tensor:
+    def energy(self, solution: Trajectory, **params: object) -> Tensor:
         """H at each time of a solution."""
         import torch
 

@@ -39,7 +39,7 @@ class Hamiltonian(ODE):
     kernel: sp.Expr = sp.S.One
     """For a system from a Lagrangian, the function of time that multiplies it."""
 
-    def __new__(cls, H: Any = None, q: Any = (), p: Any = (), time: Any = None) -> Any:
+    def __new__(cls, H: object = None, q: object = (), p: object = (), time: object = None) -> Any:
         if callable(H) and not isinstance(H, sp.Basic | sp.MatrixBase):
             return CallableHamiltonian(H, time=bool(time))
         return super().__new__(cls)

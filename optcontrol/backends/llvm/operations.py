@@ -14,7 +14,7 @@ from optcontrol.backends.llvm.elementary import elementary
 from optcontrol.backends.llvm.emitter import Array, Emitter
 from optcontrol.backends.llvm.linear.matrices import SparseMatrix, constant_product
 from optcontrol.backends.llvm.programs import Subroutines
-from optcontrol.backends.llvm.values import Mask, Number, Scalar, larger_magnitude
+from optcontrol.backends.llvm.values import Integer, Mask, Number, Scalar, larger_magnitude
 from optcontrol.backends.llvm.variables import Variable, branched
 from optcontrol.backends.llvm.vectors import (
     UNROLL_LIMIT,
@@ -167,7 +167,7 @@ class LLVMOperations(Operations):
         size, whole = firsts[0].size, vectors[0].size
         given, results = [x.in_memory() for x in vectors], [x.allocate() for x in vectors]
 
-        def put(parts: Sequence[Any], start: Any) -> None:
+        def put(parts: Sequence[Any], start: Integer) -> None:
             for i, values in components(parts):
                 for result, value in zip(results, values, strict=True):
                     result[start + i] = value

@@ -11,7 +11,7 @@ import builtins
 import linecache
 import sys
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, EnumType, IntEnum
 from functools import partial
 from inspect import getattr_static
@@ -102,7 +102,7 @@ def _stand_in(x: Any) -> Held:
     return libraries.stand_in(x) or _Instance(x)
 
 
-def _are_floats(types: Any) -> bool:
+def _are_floats(types: Iterable[str] | None) -> bool:
     return [np.dtype(kind) for kind in types or ()] == [float]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from scipy import interpolate
@@ -22,11 +22,19 @@ from optcontrol.graph.from_callable.values import (
     plain,
 )
 
+_Piecewise: TypeAlias = (
+    interpolate.PPoly
+    | interpolate.BPoly
+    | interpolate.BSpline
+    | interpolate.UnivariateSpline
+    | interpolate.interp1d
+)
+
 
 class _Spline:
     """It can be called, and has the derivatives and antiderivatives of the spline."""
 
-    def __init__(self, spline: Any) -> None:
+    def __init__(self, spline: _Piecewise) -> None:
         self._spline = spline
         self._derivatives: dict[int, Callable[[Held], Held]] = {}
 
@@ -49,8 +57,7 @@ class _Spline:
 
 def stand_in(spline: object) -> _Spline | None:
     """None if it is not a piecewise polynomial."""
-    kinds = interpolate.PPoly, interpolate.BPoly, interpolate.BSpline, interpolate.UnivariateSpline
-    return _Spline(spline) if isinstance(spline, (*kinds, interpolate.interp1d)) else None
+    return _Spline(spline) if isinstance(spline, _Piecewise) else None
 
 
 def splev(x: Held, tck: Held, der: int, ext: int) -> Held:
@@ -61,7 +68,7 @@ def splev(x: Held, tck: Held, der: int, ext: int) -> Held:
     return _sampled(function, np.asarray(knots), degree, bounded=ext == 2)(x)
 
 
-def _derivative(spline: Any, nu: int) -> Callable[[Held], Held]:
+def _derivative(spline: _Piecewise, nu: int) -> Callable[[Held], Held]:
     """The stand-in for one, with the axes of its argument first."""
 
     def function(x: np.ndarray, **options: bool) -> np.ndarray:

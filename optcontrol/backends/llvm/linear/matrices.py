@@ -26,7 +26,7 @@ class SparseMatrix:
         emitter: Emitter,
         size: int,
         pattern: Pattern,
-        compute: Callable[[Any, Any, Array], None],
+        compute: Callable[[Vector, Sequence[Number], Array], None],
         kind: str,
         lasting: bool,
     ) -> None:

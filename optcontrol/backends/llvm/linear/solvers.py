@@ -15,7 +15,7 @@ from optcontrol.backends.llvm.linear.blocks import PADDING, scratch
 from optcontrol.backends.llvm.linear.dense import UNROLL_LIMIT
 from optcontrol.backends.llvm.linear.direct import CalledBack, LaneSolver, SparseLU
 from optcontrol.backends.llvm.linear.iterative import IterativeFirst
-from optcontrol.backends.llvm.values import Integer, Number, Scalar
+from optcontrol.backends.llvm.values import Integer, Mask, Number, Scalar
 from optcontrol.backends.llvm.vectors import Vector, components
 from optcontrol.backends.operations import ShiftedSolver
 from optcontrol.backends.sparse.bands import band_of
@@ -161,7 +161,7 @@ class _ByLane(_Solver):
         self._storage = Array.allocate(self._emitter, solver.length, on_stack=False)
 
     def _lanes(
-        self, array: Array, count: int, rows: Any = True
+        self, array: Array, count: int, rows: Mask | bool = True
     ) -> Iterator[tuple[Array, Array, Integer]]:
         """For each lane its storage, its part of an array (changed in place) and its number."""
         emitter = self._emitter
