@@ -47,3 +47,9 @@ def test_every_dependency_is_pinned_for_development():
     extras = [x for extra in EXTRAS.values() for x in PROJECT["optional-dependencies"][extra]]
     pinned = names((ROOT / "constraints.txt").read_text(encoding="utf-8").split())
     assert names([*PROJECT["dependencies"], *extras]) <= pinned
+
+
+def test_the_citation_and_the_changelog_name_this_version():
+    version = import_module("optcontrol").__version__
+    assert f"\nversion: {version}\n" in (ROOT / "CITATION.cff").read_text(encoding="utf-8")
+    assert f"\n## {version} (" in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")

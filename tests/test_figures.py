@@ -1,6 +1,7 @@
 """One command reruns every benchmark and redraws every picture."""
 
 import os
+import re
 import runpy
 from pathlib import Path
 
@@ -34,3 +35,11 @@ def test_a_failing_script_keeps_its_output_and_the_next_one_runs(figures, tmp_pa
     scripts = [["-c", "print('one'); raise SystemExit(1)"], ["-c", "print('two')"]]
     assert not figures["run"]("part", scripts, tmp_path)
     assert (tmp_path / "part.md").read_text().split() == ["one", "two"]
+
+
+def test_what_the_benchmarks_import_from_the_packages_exists():
+    """Most need their peers and many minutes, so no test runs them."""
+    ours = r"^ *(from (?:optcontrol|learning_laws|optical_flow)\S* import (?:\([^)]*\)|.*))"
+    for script in BENCHMARKS.rglob("*.py"):
+        for statement in re.findall(ours, script.read_text(encoding="utf-8"), re.MULTILINE):
+            exec(statement, {})
