@@ -50,6 +50,9 @@ class Law:
                 f"for {len(self.coordinates)} coordinates."
             )
 
+    def __hash__(self) -> int:
+        return hash((*self.equations, *self.coordinates))
+
     @property
     def time(self) -> sp.Symbol:
         """The symbol that the coordinates are functions of."""

@@ -1,6 +1,7 @@
 """Equations as sums of coefficient × term, in the order and notation of a textbook."""
 
 from collections import defaultdict
+from functools import lru_cache
 
 import sympy as sp
 
@@ -53,6 +54,7 @@ def equation_text(expression: sp.Expr, jet: Jet, *, latex: bool = False) -> str:
     return text or "0"
 
 
+@lru_cache(maxsize=1024)
 def tidy(coefficient: sp.Expr) -> sp.Expr:
     """Gather common factors, and cancel what is left of a kernel in ḣ/h, which would overflow."""
     products = (sp.powsimp(x, combine="exp") for x in sp.Add.make_args(sp.expand_mul(coefficient)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, cast
 
 import mpmath
@@ -45,8 +45,9 @@ class WeightLaw:
     hessian_damping: sp.Expr = sp.S.Zero
     """β."""
 
-    @classmethod
-    def from_law(cls, law: Equations) -> WeightLaw:
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def from_law(law: Equations) -> WeightLaw:
         """Read the factors off a law in one coordinate, or say why it has no such form."""
         if len(law.coordinates) != 1:
             raise ValueError(
@@ -89,8 +90,9 @@ class WeightLaw:
         if damping != 0:
             gain -= derivative(damping, law.time) + coefficients[-1] * damping
             remainder = remainder.xreplace({state[-1]: state[-1] - damping * slope})
-        variables = (*state, slope)
-        return cls(tuple(coefficients), gain, forcing, remainder, variables, law.time, damping)
+        return WeightLaw(
+            tuple(coefficients), gain, forcing, remainder, (*state, slope), law.time, damping
+        )
 
     @property
     def linear(self) -> bool:

@@ -30,7 +30,7 @@ def require_no_corner(problem: Problem, path: Guess) -> None:
     _check_formula(problem, path)
     if (loss := problem.loss) is not None:
         known = problem.own_motion.options["breakpoints"]
-        switches = loss.jumps(*problem.span, lambda t: path.derivatives(t)[0], known)
+        switches = loss.jumps(*problem.span, path.weights, known)
         _check(lambda t, q: loss.values(t, q)[..., None], switches, path, path.weights)
 
 
@@ -84,8 +84,8 @@ def _check(
         _refuse(times[-1], "rests on a concave kink of the Lagrangian")
 
 
-def _refuse(t: float, deed: str) -> NoReturn:
+def _refuse(t: float, event: str) -> NoReturn:
     raise oc.SolverError(
-        f"At t = {t:.4g} the path {deed} in the weights, which derivatives cannot judge. Round it "
+        f"At t = {t:.4g} the path {event} in the weights, which derivatives cannot judge. Round it "
         "off, for example with tanh, or give a guess= that keeps away from it."
     )

@@ -8,20 +8,20 @@ from numpy.typing import ArrayLike
 
 _CELLS = 409  # a prime, so that the samples do not keep step with a stream
 _MOST_SPLITS = 50_000
-_NOISE = 2e-5  # of the largest value, which allows for data in float32
+NOISE = 2e-5  # of the largest value, which allows for data in float32
 
 
 def jump_times(
-    function: Callable[[float], ArrayLike], start: float, end: float, known: ArrayLike = ()
+    function: Callable[[np.ndarray], np.ndarray], start: float, end: float, known: ArrayLike = ()
 ) -> np.ndarray:
     """Halve each cell of five samples until it looks smooth, or has closed in on a jump.
 
     A smooth function's third differences fall far below its second. At a jump they never do. The
-    cells keep clear of the `known` times.
+    cells keep clear of the `known` times. The function takes times (k,), and gives (k,) or (k, n).
     """
 
     def sampled(times: np.ndarray) -> np.ndarray:
-        values = np.array([*map(function, times.ravel().tolist())], float)
+        values = function(times.ravel())
         return np.concatenate([times[None], values.T.reshape(-1, *times.shape)])
 
     size = max(abs(start), abs(end))
@@ -36,7 +36,7 @@ def jump_times(
         largest = np.maximum(largest, sizes[:, None])
         with np.errstate(invalid="ignore"):
             second, third = (abs(np.diff(cells[1:], n)).max(-1) for n in (2, 3))
-        cells = cells[:, (third > second / 3 + _NOISE * largest).any(0)]
+        cells = cells[:, (third > second / 3 + NOISE * largest).any(0)]
         if width <= 8 * np.spacing(size) or not cells.size:
             return np.unique(cells[0, :, 2].round(13 - math.floor(math.log10(size))))
         splits, width = splits + cells.shape[1], width / 2

@@ -9,13 +9,18 @@ import numpy as np
 import sympy as sp
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from learning_laws.minimizer.jump_search import jump_times
+from learning_laws.minimizer.jump_search import NOISE, jump_times
 from optcontrol.arguments import to_host
 
 _MOST_NUMBERS = 2**21  # in the intermediate results of one batch
-_MAGNITUDES = torch.abs, torch.Tensor.abs, torch.Tensor.__abs__
+_REPEATS = 4
+_MAGNITUDES = torch.abs, Tensor.abs, Tensor.__abs__
+
+AtPoint = Callable[[Tensor, Tensor], Tensor]
+"""A function of one time and its flat weights."""
 
 
 class Loss:
@@ -26,7 +31,9 @@ class Loss:
     if the function does what that cannot, such as branching on the time.
     """
 
-    def __init__(self, function: Callable[..., torch.Tensor], like: Any, start: float) -> None:
+    def __init__(
+        self, function: Callable[..., Tensor], like: np.ndarray | Tensor, start: float
+    ) -> None:
         if not callable(function) or isinstance(function, sp.Basic):
             raise TypeError(f"loss must be a torch function of (t, weights), not {function!r}.")
         self._function, self._like = function, torch.as_tensor(like)
@@ -38,7 +45,16 @@ class Loss:
         except (RuntimeError, TypeError) as error:
             error.add_note("The loss is called as loss(t, weights), with tensors in float64.")
             raise
-        self._footprint = footprint.numbers
+        self._footprint, self._near = footprint.numbers, to_host(_nudged(self._like.flatten()))
+        self._require_repeatable(start)
+
+    def _require_repeatable(self, t: float) -> None:
+        values = [self.values(np.array([t]), self._near[None]).item() for _ in range(_REPEATS)]
+        if max(values) - min(values) > NOISE * max(map(abs, values)):
+            raise ValueError(
+                "The loss gives different values for the same time and weights, so it has no "
+                "minimiser. It must draw no random numbers, as dropout does."
+            )
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -63,43 +79,53 @@ class Loss:
             hessians.append((np.zeros(shape) if rows is None else to_host(rows)).swapaxes(0, 1))
         return np.concatenate(gradients), np.concatenate(hessians)
 
-    @torch.no_grad()
     def values(self, t: np.ndarray, q: np.ndarray) -> np.ndarray:
         """At times (k,) and weights (…, k, size)."""
-        times, tensor = np.broadcast_to(t, q.shape[:-1]), self._like.new_tensor
-        points = zip(tensor(times.ravel()), tensor(q.reshape(-1, self.size)), strict=True)
-        return np.reshape([self._value(*point).item() for point in points], times.shape)
+        times = np.broadcast_to(t, q.shape[:-1])
+        return self._sampled(self._value, times.ravel(), q.reshape(-1, self.size)).reshape(
+            times.shape
+        )
 
-    @torch.no_grad()
     def jumps(
         self,
         start: float,
         end: float,
-        path: Callable[[float], np.ndarray] | None = None,
+        path: Callable[[np.ndarray], np.ndarray] | None = None,
         known: ArrayLike = (),
     ) -> np.ndarray:
         """When the loss jumps, or one of its comparisons changes, by default near the start."""
-        near, tensor = _nudged(self._like.flatten()), self._like.new_tensor
 
-        def look(t: float) -> tuple[float, float]:
-            point = tensor(t), near if path is None else tensor(path(t))
-            with _Comparisons() as comparisons:
-                value = self._value(*point)
-            return value.item(), comparisons.total
+        def sampled(t: np.ndarray) -> np.ndarray:
+            q = np.tile(self._near, (len(t), 1)) if path is None else path(t)
+            return self._sampled(self._with_comparisons, t, q)
 
-        return jump_times(look, start, end, known)
+        return jump_times(sampled, start, end, known)
+
+    def _with_comparisons(self, t: Tensor, weights: Tensor) -> Tensor:
+        """The value, and a sum of the comparisons that changes whenever one of them does."""
+        with _Comparisons() as comparisons:
+            value = self._value(t, weights).to(weights)
+        sides = (x.to(value).sum() * (2 + math.sin(k)) for k, x in enumerate(comparisons.sides))
+        return torch.stack([value, sum(sides, torch.zeros_like(value))])
+
+    @torch.no_grad()
+    def _sampled(self, function: AtPoint, t: np.ndarray, q: np.ndarray) -> np.ndarray:
+        results = []
+        for times, weights in self._batches(t, q, 1):
+            if (values := self._mapped(function, times, weights)) is None:
+                values = torch.stack(list(map(function, times, weights)))
+            results.append(to_host(values))
+        return np.concatenate(results)
 
     def _batches(
         self, t: np.ndarray, q: np.ndarray, passes: int
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """As many points as fit in memory, when each takes this many backward passes at once."""
         size, tensor = max(1, _MOST_NUMBERS // (passes * self._footprint)), self._like.new_tensor
         for k in range(0, len(t), size):
             yield tensor(t[k : k + size]), tensor(q[k : k + size]).requires_grad_()
 
-    def _slopes(
-        self, times: torch.Tensor, weights: torch.Tensor, create_graph: bool = False
-    ) -> torch.Tensor:
+    def _slopes(self, times: Tensor, weights: Tensor, create_graph: bool = False) -> Tensor:
         total = self._total(times, weights)
         if not total.requires_grad:
             return torch.zeros_like(weights)  # a gap in the stream
@@ -107,20 +133,24 @@ class Loss:
             total, weights, create_graph=create_graph, materialize_grads=True
         )[0]
 
-    def _total(self, times: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def _total(self, times: Tensor, weights: Tensor) -> Tensor:
+        values = self._mapped(self._value, times, weights)
+        if values is None or not values.requires_grad:
+            values = torch.stack(list(map(self._differentiable, times, weights.unbind())))
+        return values.sum()
+
+    def _mapped(self, function: AtPoint, times: Tensor, weights: Tensor) -> Tensor | None:
+        """The function at all the points in one call, or None if `vmap` cannot run it."""
         if self._maps and len(times) > 1:
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")
-                    values = torch.func.vmap(self._value)(times.clone(), weights)
-                if values.requires_grad:
-                    return values.sum()
-            except Exception:  # a fault of the loss's own is raised again below
+                    return torch.func.vmap(function)(times.clone(), weights)
+            except Exception:  # a fault of the loss's own is raised again, point by point
                 self._maps = False
-        points = zip(times, weights.unbind(), strict=True)
-        return torch.stack([self._differentiable(t, w) for t, w in points]).sum()
+        return None
 
-    def _differentiable(self, t: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def _differentiable(self, t: Tensor, weights: Tensor) -> Tensor:
         value = self._value(t.clone(), weights)
         if not value.requires_grad and abs(self._value(t, _nudged(weights)) - value) > 0:
             raise ValueError(
@@ -129,9 +159,9 @@ class Loss:
             )
         return value.to(weights)
 
-    def _value(self, t: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def _value(self, t: Tensor, weights: Tensor) -> Tensor:
         value = self._function(t, weights.reshape(self._like.shape))
-        if not isinstance(value, torch.Tensor) or value.numel() != 1:
+        if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if torch.is_tensor(value) else repr(value)
             raise TypeError(f"The loss must return a tensor with one number, not {found}.")
         return value.reshape(())
@@ -149,20 +179,20 @@ class _Footprint(TorchFunctionMode):
 
 
 class _Comparisons(TorchFunctionMode):
-    """A weighted sum of the single truth values, and of the sides of single numbers' magnitudes."""
+    """Collects the single truth values, and the sides of single numbers' magnitudes."""
 
-    total, _count = 0.0, 0
+    def __init__(self) -> None:
+        self.sides: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         side = args[0].real < 0 if func in _MAGNITUDES else result
         if torch.is_tensor(side) and side.dtype is torch.bool and side.numel() == 1:
-            self._count += 1
-            self.total += bool(side) * (2 + math.sin(self._count))
+            self.sides.append(side)
         return result
 
 
-def _nudged(weights: torch.Tensor) -> torch.Tensor:
+def _nudged(weights: Tensor) -> Tensor:
     """Nearby weights that share no symmetry of the loss, as zeros would."""
     direction = weights.new_tensor(np.random.default_rng(0).uniform(0.5, 1, len(weights)))
     return weights + direction * (weights.abs().max() or 1.0) / 10

@@ -32,9 +32,7 @@ class LossMotion(Motion):
     """
 
     def __init__(self, law: Law, loss: Loss, inputs: Mapping[Any, Any], breakpoints: Any) -> None:
-        order, self._unknowns, self._highest, self._slopes = _lowered(
-            tuple(law.equations), law.coordinates
-        )
+        order, self._unknowns, self._highest, self._slopes = _lowered(law)
         named = {name_of(x): value for x, value in inputs.items()}
         if missing := [x for x in self._unknowns if name_of(x) not in named]:
             raise ValueError(f"The action has no value for {missing[0]}; give one in params.")
@@ -113,11 +111,9 @@ class LossMotion(Motion):
 
 
 @lru_cache(maxsize=16)
-def _lowered(
-    equations: tuple[sp.Expr, ...], coordinates: tuple[sp.Expr, ...]
-) -> tuple[int, list[sp.Expr], oc.Function, oc.Function]:
+def _lowered(given: Law) -> tuple[int, list[sp.Expr], oc.Function, oc.Function]:
     """The order, the unknowns, and functions for the highest derivative and for its slopes."""
-    law = WeightLaw.from_law(Law(list(equations), coordinates))
+    law = WeightLaw.from_law(given)
     highest, unknowns = without_overflow(law.highest, law.time, law.variables), law.unknowns()
     arguments = [law.time, *unknowns, *law.variables]
     slopes = gradient(highest, law.variables)

@@ -21,6 +21,7 @@ _ROUNDING = 1e-3
 _TRANSIENT_STEPS, _TRANSIENT_GROWTH = 64, 100
 
 
+@lru_cache(maxsize=64)
 def forward_instability(law: Law) -> str | None:
     """Why a law runs away from the minimum of every loss, and a remedy; None if it need not.
 
@@ -50,7 +51,7 @@ def forward_instability(law: Law) -> str | None:
         )
     elif stability.period is not None and stability.verdict_at(1) != "undetermined":
         return None
-    elif not friction.has(stability.curvature) and _feeds_motion(friction, law.time):
+    elif not friction.has(stability.curvature) and _ends_negative_on_average(friction, law.time):
         cause = "its friction ends negative on average, so motions grow without bound"
     else:
         return None
@@ -61,23 +62,12 @@ def forward_instability(law: Law) -> str | None:
     )
 
 
+@lru_cache(maxsize=64)
 def unstable_steps(law: Law, stepper: oc.Stepper, t0: float, dt: float) -> tuple[bool, str | None]:
     """Whether Floquet's multipliers judge these steps; and why they run away, or None.
 
     Steps of a law with constant coefficients are judged too, but for flat directions.
     """
-    return _unstable_steps(tuple(law.equations), tuple(law.coordinates), stepper, t0, dt)
-
-
-@lru_cache(maxsize=64)
-def _unstable_steps(
-    equations: tuple[sp.Expr, ...],
-    coordinates: tuple[sp.Expr, ...],
-    stepper: oc.Stepper,
-    t0: float,
-    dt: float,
-) -> tuple[bool, str | None]:
-    law = Law(list(equations), coordinates)
     periodic = (exact := law.stability(0)).period is not None
     if (not periodic and WeightLaw.from_law(law).varies) or _stability(stepper).multistep:
         return False, None
@@ -152,7 +142,7 @@ def _ends_negative(coefficient: sp.Expr, time: sp.Symbol) -> bool:
     return bool((value.max if isinstance(value, sp.AccumBounds) else value).is_extended_negative)
 
 
-def _feeds_motion(friction: sp.Expr, time: sp.Symbol) -> bool:
+def _ends_negative_on_average(friction: sp.Expr, time: sp.Symbol) -> bool:
     """Whether t · friction ends negative, or has a negative mean if it has no limit."""
     limit = limit_in_time(time * friction, time, sp.oo)
     return bool(limit < 0) if limit.is_comparable else _mean_is_negative(time * friction, time)

@@ -33,11 +33,11 @@ from learning_laws.stability.hurwitz import (
 )
 from learning_laws.stability.linearization import (
     Equations,
+    characteristic_coefficients,
     characteristic_matrix,
     companion,
     frozen,
     minimal_polynomial,
-    monic,
     state_matrix,
     stepped_matrix,
 )
@@ -353,8 +353,8 @@ def stability(
     def freeze(x: sp.Expr) -> sp.Expr:
         return x if instant is None else frozen(x, law.time, instant)
 
-    varying = characteristic_matrix(law, _k, point)
-    coefficients = list(map(freeze, monic(varying.det(method="berkowitz"), law)))
+    varying = characteristic_matrix(law, _k, frozenset(point.items()))
+    coefficients = list(map(freeze, characteristic_coefficients(varying, law)))
     modes = varying.applyfunc(freeze) if several else None
     if modes is not None and modes.has(law.time):
         modes, matrix = None, state_matrix(varying)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Protocol
 
 import sympy as sp
 
@@ -30,15 +31,18 @@ class Equations(Protocol):
     @property
     def parameters(self) -> list[sp.Symbol]: ...
 
+    def __hash__(self) -> int: ...
 
+
+@lru_cache(maxsize=64)
 def characteristic_matrix(
-    law: Equations, curvature: sp.Symbol, point: Mapping[Any, Any]
-) -> sp.Matrix:
+    law: Equations, curvature: sp.Symbol, point: frozenset[tuple[sp.Expr, sp.Expr]]
+) -> sp.ImmutableMatrix:
     """A(s), such that δq = exp(st) c is a small motion if A(s) c = 0.
 
     The abstract loss is taken as curvature · ‖δq‖²/2. A coordinate on which the entries depend
-    stays in them, unless `point` gives its value. A friction that jumps at rest, as Coulomb's does,
-    has its jump times an unknown `steepness` for a slope.
+    stays in them, unless `point` pairs it with a value. A friction that jumps at rest, as
+    Coulomb's does, has its jump times an unknown `steepness` for a slope.
     """
     jet = Jet(law.coordinates)
     equations = sp.Tuple(*map(jet.to_symbols, law.equations))
@@ -46,7 +50,7 @@ def characteristic_matrix(
     variables = {x: (q, 0) for x, q in zip(positions, law.coordinates, strict=True)}
     variables |= jet.variables(equations)
     rest = {x: sp.S.Zero for x, (_, order) in variables.items() if order}
-    where = {jet.symbol(q): value for q, value in point.items()}
+    where = {jet.symbol(q): value for q, value in point}
 
     matrix = sp.zeros(len(equations))
     for i, equation in enumerate(equations):
@@ -63,7 +67,7 @@ def characteristic_matrix(
             if entry.has(V, sp.Subs, sp.zoo, sp.nan):
                 raise ValueError(f"The law {law} has no linearisation about rest in {q}.")
             matrix[i, law.coordinates.index(q)] += jet.to_functions(exact(entry)) * s**order
-    return matrix
+    return matrix.as_immutable()
 
 
 def _of_a_quadratic(
@@ -73,12 +77,13 @@ def _of_a_quadratic(
     return curvature if first in positions and others == [first] else sp.S.Zero
 
 
-def monic(polynomial: sp.Expr, law: Equations) -> list[sp.Expr]:
-    """The coefficients (1, aₙ₋₁, …, a₀) of a polynomial in s."""
-    coefficients = sp.Poly(sp.expand(polynomial), s).all_coeffs()
+@lru_cache(maxsize=64)
+def characteristic_coefficients(matrix: sp.ImmutableMatrix, law: Equations) -> tuple[sp.Expr, ...]:
+    """The (1, aₙ₋₁, …, a₀) of det A(s)."""
+    coefficients = sp.Poly(sp.expand(matrix.det(method="berkowitz")), s).all_coeffs()
     if len(coefficients) < 2:
         raise ValueError(f"The law {law} has no small motions about rest, so it has no stability.")
-    return [sp.factor(c / coefficients[0]) for c in coefficients]
+    return tuple(sp.factor(c / coefficients[0]) for c in coefficients)
 
 
 def minimal_polynomial(matrix: sp.Matrix) -> sp.Expr:

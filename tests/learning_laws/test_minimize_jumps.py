@@ -120,9 +120,10 @@ def test_a_narrow_well_on_the_way_is_not_passed_unseen():
     assert np.ptp(path(times, 1) ** 2 / 2 - potential) < 1e-7
 
 
-def test_a_brief_pulse_of_a_torch_loss_is_found_from_its_comparisons():
+@pytest.mark.parametrize("kind", [lambda truth: truth, bool], ids=["batched", "by points"])
+def test_a_brief_pulse_of_a_torch_loss_is_found_from_its_comparisons(kind):
     def loss(t, weights):
-        return -1e4 * weights * ((t > 1.234) & (t < 1.2341))
+        return -1e4 * weights * kind((t > 1.234) & (t < 1.2341))
 
     path = ll.Action(speed**2 / 2 + ll.V(t, q), [q]).minimize((0, 2), 0, loss=loss)
     assert path(2) == pytest.approx(1.23405)
@@ -138,13 +139,13 @@ def test_a_piecewise_potential_that_is_continuous_in_the_weights_is_minimised():
 
 
 def test_jumps_are_told_from_kinks_and_fast_waves():
-    found = jump_times(
-        lambda s: math.sin(30 * s) + abs(s - 1) + (s > 2) / 100 - (s > math.pi), 0, 5
-    )
+    found = jump_times(lambda s: np.sin(30 * s) + abs(s - 1) + (s > 2) / 100 - (s > math.pi), 0, 5)
     assert found == pytest.approx([2, math.pi], abs=1e-12)
     samples = np.random.default_rng(0).normal(size=300)
-    found = jump_times(lambda s: samples[int(30 * s)], 0, 10)
+    found = jump_times(lambda s: samples[(30 * s).astype(int)], 0, 10)
     assert found == pytest.approx(np.arange(1, 300) / 30, abs=1e-12)
+    with pytest.raises(ValueError, match="jumps too often"):
+        jump_times(lambda s: np.random.default_rng(0).random(len(s)), 0, 1)
 
 
 def test_the_jumps_of_a_torch_loss_are_found_unasked():
