@@ -2,27 +2,22 @@
 
 from learning_laws.action import Action
 from learning_laws.cost_to_come.optimizer import CostToComeOptimizer
-from learning_laws.hamiltonian import (
-    CostatePolicy,
-    CostToCome,
-    DivergenceError,
-    Flipped,
-    Forward,
-    HamiltonianLearner,
+from learning_laws.hamiltonian.controls.cost_to_come import CostToCome
+from learning_laws.hamiltonian.controls.weights import (
     InnerMinimization,
-    InputModification,
-    LearnerOutput,
-    QuasiSteady,
-    RecedingHorizon,
-    Regret,
-    Riccati,
-    Transition,
     WeightControl,
     WeightVelocity,
-    Window,
-    from_cell,
-    regret,
 )
+from learning_laws.hamiltonian.guard import DivergenceError
+from learning_laws.hamiltonian.learner import HamiltonianLearner, LearnerOutput
+from learning_laws.hamiltonian.model.cells import from_cell
+from learning_laws.hamiltonian.model.transition import Transition, Window
+from learning_laws.hamiltonian.modification import InputModification
+from learning_laws.hamiltonian.offline.regret import Regret, regret
+from learning_laws.hamiltonian.policies.costates import CostatePolicy, Flipped, Forward
+from learning_laws.hamiltonian.policies.horizon import RecedingHorizon
+from learning_laws.hamiltonian.policies.quasi_steady import QuasiSteady
+from learning_laws.hamiltonian.policies.riccati import Riccati
 from learning_laws.laws.law import Law
 from learning_laws.minimizer.discrete import DiscreteAction
 from learning_laws.minimizer.path import Path

@@ -1,13 +1,14 @@
 """Actions: integrals over time whose stationary paths are laws of learning."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import sympy as sp
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 import optcontrol as oc
-from learning_laws.arguments import forward_span, real_number
+from learning_laws.arguments import GivenGuess, Inputs, Numbers, forward_span, real_number
 from learning_laws.laws.exponentials import relative
 from learning_laws.laws.functional import Functional, with_numbers
 from learning_laws.laws.law import Law
@@ -75,7 +76,7 @@ class Action(Functional):
             kernel = relative(kernel, self.time, origin)
         return oc.Hamiltonian.from_lagrangian(self.lagrangian, self.coordinates, kernel)
 
-    def conserved(self, symmetry: Mapping[Any, sp.Expr | float]) -> sp.Expr:
+    def conserved(self, symmetry: Numbers) -> sp.Expr:
         """Noether's charge of a symmetry: an expression that is constant along the law's motions.
 
         The integrand may change by a total time derivative. The sign is such that `{q: 1}` gives
@@ -97,13 +98,13 @@ class Action(Functional):
     def minimize(
         self,
         t_span: tuple[float, float],
-        q0: Any,
-        v0: Any = 0,
+        q0: ArrayLike,
+        v0: ArrayLike = 0,
         *,
-        loss: Callable[..., Any] | None = None,
-        params: Mapping[Any, Any] | None = None,
-        guess: Any = None,
-        breakpoints: Any = None,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        params: Inputs | None = None,
+        guess: GivenGuess | None = None,
+        breakpoints: ArrayLike | None = None,
         rtol: float = 1e-8,
     ) -> Path:
         """The path that minimises the action over `t_span`, from a given start to a free end.
@@ -142,7 +143,7 @@ class Action(Functional):
         return self._minimize(pose(self, t_span, q0, v0, loss, params, breakpoints), guess, rtol)
 
     def discretize(
-        self, t_span: tuple[float, float], steps: int, params: Mapping[Any, Any] | None = None
+        self, t_span: tuple[float, float], steps: int, params: Numbers | None = None
     ) -> DiscreteAction:
         """The action as a sum over equal intervals, with numbers for its symbols in `params`.
 
@@ -160,7 +161,7 @@ class Action(Functional):
                 "exp(c·t) adds c·q̇ to q̈."
             )
 
-    def _minimize(self, problem: Problem, guess: Any, rtol: float) -> Path:
+    def _minimize(self, problem: Problem, guess: GivenGuess | None, rtol: float) -> Path:
         from learning_laws.minimizer.solve import minimize
 
         return minimize(problem, guess, rtol)
@@ -184,11 +185,11 @@ class CausalLimit(Action):
         """Refused: the limit is not the variation of this action."""
         raise ValueError(_NO_MECHANICS)
 
-    def conserved(self, symmetry: Mapping[Any, sp.Expr | float]) -> sp.Expr:
+    def conserved(self, symmetry: Numbers) -> sp.Expr:
         """Refused, as `hamiltonian` is."""
         raise ValueError(_NO_MECHANICS)
 
-    def _minimize(self, problem: Problem, guess: Any, rtol: float) -> Path:
+    def _minimize(self, problem: Problem, guess: GivenGuess | None, rtol: float) -> Path:
         from learning_laws.minimizer.solve import integrate
 
         return integrate(problem, rtol)

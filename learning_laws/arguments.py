@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 import sympy as sp
 import torch
+from numpy.typing import ArrayLike
 
 import optcontrol as oc
 from optcontrol.arguments import as_array, span_ends, to_host, unknown
+
+Key: TypeAlias = sp.Basic | str
+"""A symbol or a function of the time, or its name."""
+Numbers: TypeAlias = Mapping[Key, sp.Expr | float]
+Inputs: TypeAlias = Mapping[Key, sp.Expr | float | oc.Signal]
+GivenGuess: TypeAlias = ArrayLike | Callable[[float], ArrayLike]
 
 
 def named(key: object, parameters: Iterable[sp.Symbol]) -> sp.Symbol:
@@ -42,14 +49,14 @@ def real_number(name: str, value: object, hint: str = "") -> sp.Expr:
     return exact(number)
 
 
-def forward_span(t_span: Any) -> tuple[float, float]:
+def forward_span(t_span: tuple[float, float]) -> tuple[float, float]:
     start, end = span_ends(t_span)
     if not (isinstance(start, float) and isinstance(end, float) and start < end):
         raise ValueError(f"t_span must be two numbers, the smaller first, not {t_span}.")
     return start, end
 
 
-def weights_of(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
+def weights_of(name: str, given: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     """Finite real numbers, broadcast to the shape and flattened."""
     array = as_array(given)
     is_complex = array.is_complex() if torch.is_tensor(array) else np.iscomplexobj(array)

@@ -131,10 +131,10 @@ class BaseOptimizer(torch.optim.Optimizer, ABC):
         if self.state or any(group["lr"] for group in self.param_groups):
             return False
         gradients = [p.grad for p in self._parameters() if p.grad is not None]
-        return all(x.is_meta or not _entries(x).any() for x in gradients)
+        return all(x.is_meta or not stored_entries(x).any() for x in gradients)
 
     def _check_gradients(self) -> None:
-        gradients = {p: _entries(p.grad) for p in self._parameters() if p.grad is not None}
+        gradients = {p: stored_entries(p.grad) for p in self._parameters() if p.grad is not None}
         if all_finite(list(gradients.values())):
             return
         culprit = next(p for p, gradient in gradients.items() if not all_finite([gradient]))
@@ -249,7 +249,8 @@ def _read(scalar: Tensor) -> float:
     return (scalar.full_tensor() if hasattr(scalar, "full_tensor") else scalar).item()
 
 
-def _entries(gradient: Tensor) -> Tensor:
+def stored_entries(gradient: Tensor) -> Tensor:
+    """A dense tensor itself, or the values of a sparse one."""
     if gradient.layout == torch.strided:
         return gradient
     return (gradient.coalesce() if gradient.is_sparse else gradient).values()

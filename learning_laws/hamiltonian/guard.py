@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import optcontrol as oc
-from learning_laws.hamiltonian.model.transition import Memory, copied
+from learning_laws.hamiltonian.model.parts import Memory, copied
 
 _REMEDIES = {
     "state": "Check the input, and declare any stiff part of the model as `linear`.",
@@ -59,8 +59,7 @@ class Proposal:
         self.sums: dict[str, list[Tensor]] = {name: [] for name in _REMEDIES}
         """The sum of each tensor, which is finite only if all its terms are."""
         self.writes: list[tuple[Tensor, Tensor]] = []
-        self.fresh_writes: list[tuple[Tensor, Tensor]] = []
-        """Those whose new values share no memory with any old one."""
+        """Old tensors and their new values, which share no memory with any old one."""
         self.fresh_entries: list[tuple[Memory, str, Tensor]] = []
         """Entries that can take the old ones' places, since nothing else refers to them."""
         self.replacements: list[tuple[Memory, Memory]] = []
@@ -74,8 +73,8 @@ class Proposal:
         """This waits for the device."""
         return math.isfinite(sum([x.item() for sums in self.sums.values() for x in sums]))
 
-    def write(self, old: Iterable[Tensor], new: Iterable[Tensor], *, fresh: bool = False) -> None:
-        (self.fresh_writes if fresh else self.writes).extend(zip(old, new, strict=True))
+    def write(self, old: Iterable[Tensor], new: Iterable[Tensor]) -> None:
+        self.writes += zip(old, new, strict=True)
 
     def remember(self, name: str, old: Memory, new: Memory, *, fresh: bool = False) -> None:
         fixed = [key for key in old if "/" not in key]
@@ -87,8 +86,8 @@ class Proposal:
             self.replace(old, new)
         elif fresh:
             self.fresh_entries += [(old, key, new[key]) for key in changed]
-        else:
-            self.writes += [(old[key], new[key]) for key in changed]
+        else:  # a rule may return one old entry as another's new value
+            self.writes += [(old[key], new[key].clone()) for key in changed]
 
     def replace(self, old: Memory, new: Memory) -> None:
         """Give a memory other entries, of any shapes. The commit must then wait."""
@@ -126,10 +125,7 @@ class Guard:
         self.steps += 1
 
     def _apply(self, proposal: Proposal) -> None:
-        # A new value may be an old tensor, so all of them are copied before any is written.
-        for old, new in [
-            (old, new.clone()) for old, new in proposal.writes
-        ] + proposal.fresh_writes:
+        for old, new in proposal.writes:
             old.copy_(new)
         for memory, key, new in proposal.fresh_entries:
             memory[key] = memory[key].copy_(new) if self._in_place else new
@@ -148,9 +144,8 @@ class Guard:
         record = torch.stack([self.steps, *totals]).to(self._fault.dtype)
         finite = record.sum().isfinite()
         entries = [(memory[key], new) for memory, key, new in proposal.fresh_entries]
-        writes = proposal.writes + proposal.fresh_writes + entries
-        for old, new in [(old, torch.where(finite, new, old)) for old, new in writes]:
-            old.copy_(new)
+        for old, new in proposal.writes + entries:
+            torch.where(finite, new.to(old), old, out=old)
         self._fault.copy_(torch.where(self._fault.sum().isfinite(), record, self._fault))
 
     def check(self) -> None:

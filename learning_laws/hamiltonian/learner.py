@@ -21,14 +21,20 @@ from learning_laws.hamiltonian.controls.optimizers import (
 )
 from learning_laws.hamiltonian.controls.weights import DEFAULT_WEIGHTS
 from learning_laws.hamiltonian.guard import Guard, Proposal
-from learning_laws.hamiltonian.model.dynamics import Dynamics, Sample, State, shaped_like
+from learning_laws.hamiltonian.model.dynamics import Dynamics, Sample
 from learning_laws.hamiltonian.model.inspection import Buffers, evaluating
 from learning_laws.hamiltonian.model.loss import Score
 from learning_laws.hamiltonian.model.modules import ModuleDynamics
-from learning_laws.hamiltonian.model.stepping import Parts
-from learning_laws.hamiltonian.model.transition import Memory, Transition, copied, numbered
+from learning_laws.hamiltonian.model.parts import (
+    Memory,
+    Parts,
+    State,
+    copied,
+    numbered,
+    shaped_like,
+)
+from learning_laws.hamiltonian.model.transition import Transition, Window
 from learning_laws.hamiltonian.model.trees import flat, snapshot
-from learning_laws.hamiltonian.model.window import Window
 from learning_laws.hamiltonian.modes import autocast_only_in, eagerly, is_autocasting
 from learning_laws.hamiltonian.modification import InputModification
 from learning_laws.hamiltonian.policies.costates import CostatePolicy
@@ -211,7 +217,7 @@ class HamiltonianLearner:
         self._state = _refilled(self._state, numbered(self._initial))
         self._costate_memory = _refilled(self._costate_memory, self.costate.init(self._initial))
 
-    def predict(self, z: Any, dt: float = 1.0) -> Any:
+    def predict(self, z: object, dt: float = 1.0) -> Any:
         """What the next step would predict from `z`, in evaluation mode. Nothing is changed."""
         dt, y = _checked(dt), tuple(self._state.values())
         with torch.inference_mode(False), self._precision(), evaluating(*self._modules.values()):
@@ -219,7 +225,13 @@ class HamiltonianLearner:
             return snapshot(self.dynamics.predict(y, self._modified(z), dt))
 
     def step(
-        self, z: Any, target: Any = None, dt: float = 1.0, learn: bool = True, *, check: bool = True
+        self,
+        z: object,
+        target: object = None,
+        dt: float = 1.0,
+        learn: bool = True,
+        *,
+        check: bool = True,
     ) -> LearnerOutput:
         """Hold the input `z` for a time `dt`, predict, and then learn from the loss.
 
@@ -239,7 +251,7 @@ class HamiltonianLearner:
             with Buffers(self._modules.values()) as buffers:
                 transition, score = self._take(z, target, _checked(dt), learn, proposal)
                 # Only the prediction counts toward buffers, however often learning calls the model.
-                proposal.write(buffers.tensors, buffers.values(), fresh=True)
+                proposal.write(buffers.tensors, buffers.values())
                 costate = self._learn(z, transition, learn, proposal)
             # These may be views of tensors that the commit overwrites.
             prediction, loss, costate = snapshot((score.prediction, score.loss, costate))
@@ -268,14 +280,14 @@ class HamiltonianLearner:
             return nullcontext()
         return eagerly()
 
-    def _modified(self, z: Any) -> Any:
+    def _modified(self, z: object) -> object:
         if self.modification is None:
             return z
         with self.dynamics.autocast():
             return self.modification.network(z)
 
     def _take(
-        self, z: Any, target: Any, dt: float, learn: bool, proposal: Proposal
+        self, z: object, target: object, dt: float, learn: bool, proposal: Proposal
     ) -> tuple[Transition, Score]:
         """Predict, and propose the next state and the risk."""
         dynamics, y, z = self.dynamics, tuple(self._state.values()), self._modified(z)
@@ -290,14 +302,14 @@ class HamiltonianLearner:
         if score.loss is not None:
             cost = torch.add(self._cost, score.loss, alpha=dt)
             proposal.require("loss", (cost,))
-            proposal.write((self._cost, self._duration), (cost, self._duration + dt), fresh=True)
+            proposal.write((self._cost, self._duration), (cost, self._duration + dt))
         elif not transition.end:  # nothing else would keep a NaN out of the buffers
             outputs = (x for x in flat(score.prediction) if isinstance(x, Tensor))
             proposal.require("state", (x.nan_to_num(math.nan, 0, 0) for x in outputs))
         return transition, score
 
     def _learn(
-        self, z: Any, transition: Transition, learn: bool, proposal: Proposal
+        self, z: object, transition: Transition, learn: bool, proposal: Proposal
     ) -> State | None:
         """Propose the policy's memory and the weights. Returns p, if there is one."""
         costate, memory = None, self._costate_memory
@@ -334,7 +346,7 @@ class HamiltonianLearner:
         self.dynamics.parameters = self.controlled.parameters
 
     def _lower_hamiltonian(
-        self, z: Any, transition: Transition, memory: Memory, proposal: Proposal
+        self, z: object, transition: Transition, memory: Memory, proposal: Proposal
     ) -> tuple[Parts | None, Memory]:
         given, memory = self.costate.update(memory, transition)
         costate = moved = None
@@ -355,7 +367,7 @@ class HamiltonianLearner:
 
     def _conclude(
         self,
-        z: Any,
+        z: object,
         transition: Transition,
         costate: Parts | None,
         memory: Memory,

@@ -1,7 +1,6 @@
 """Changing the input so that the costate stays at rest."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from learning_laws.hamiltonian.checks import require_positive
 from learning_laws.hamiltonian.controls.optimizers import Weights
 from learning_laws.hamiltonian.controls.weights import DEFAULT_WEIGHTS
-from learning_laws.hamiltonian.model.stepping import Parts
+from learning_laws.hamiltonian.model.parts import Parts
 from learning_laws.hamiltonian.model.transition import Transition
 from learning_laws.hamiltonian.model.trees import leaves
 
@@ -39,7 +38,7 @@ class InputModification:
     def __post_init__(self) -> None:
         require_positive(self, "penalty", or_zero=True)
 
-    def index(self, z: Any, modified: Any, slope: Parts) -> Tensor:
+    def index(self, z: object, modified: object, slope: Parts) -> Tensor:
         """Υ, from the input before and after G, and ∂H/∂y."""
         before, after = (
             {path: x for path, x in leaves(tree, "z").items() if isinstance(x, Tensor)}
@@ -56,7 +55,7 @@ class InputModification:
         return torch.as_tensor(distance + self.penalty * push) / (2 * size)
 
     @torch.enable_grad()
-    def index_of(self, z: Any, transition: Transition, costate: Parts) -> Tensor:
+    def index_of(self, z: object, transition: Transition, costate: Parts) -> Tensor:
         """Υ, with its graph, for a step whose input is G(z)."""
         slope = transition.by_state(
             transition.loss, transition.reaction(costate), create_graph=True

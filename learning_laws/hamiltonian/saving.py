@@ -17,7 +17,7 @@ from learning_laws.hamiltonian.controls.controlled import ControlledWeights
 from learning_laws.hamiltonian.controls.optimizers import OptimizedWeights
 from learning_laws.hamiltonian.model.inspection import without_wrappers
 from learning_laws.hamiltonian.model.packing import pack, unpack
-from learning_laws.hamiltonian.model.transition import Memory, copied
+from learning_laws.hamiltonian.model.parts import Memory, copied
 
 VERSION = 2
 
@@ -123,7 +123,7 @@ class _Bytes(Tensor):
 
         return [WriteItem(MetadataIndex(name), WriteItemType.BYTE_IO)]
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         """Pickled as a plain tensor, which `torch.load` accepts."""
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 

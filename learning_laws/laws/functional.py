@@ -1,12 +1,17 @@
 """An action's integrand, and the law that its variation gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import sympy as sp
 
-from learning_laws.arguments import forward_span, named, real_number
+from learning_laws.arguments import (
+    Numbers,
+    forward_span,
+    named,
+    real_number,
+)
 from learning_laws.laws.impulses import require_continuous
 from learning_laws.laws.law import Law
 from learning_laws.laws.substitution import substituted
@@ -39,7 +44,7 @@ class Functional:
         """The symbol that the coordinates are functions of."""
         return self.coordinates[0].args[0]
 
-    def subs(self, old: Any, new: Any = None) -> Self:
+    def subs(self, old: object, new: object = None) -> Self:
         """Replace parameters or the loss, as `Law.subs` does."""
         parts = sp.Tuple(self.lagrangian, self.kernel, self.dissipation)
         lagrangian, kernel, dissipation = substituted(
@@ -84,7 +89,7 @@ class Functional:
         )
 
 
-def with_numbers(action: Functional, numbers: Mapping[Any, Any]) -> Functional:
+def with_numbers(action: Functional, numbers: Numbers) -> Functional:
     """The action with its parameters, given by symbol or by name, replaced."""
     symbols = sp.Tuple(action.lagrangian, action.kernel).free_symbols - {action.time}
     values = {named(x, symbols): real_number(str(x), value) for x, value in numbers.items()}

@@ -1,14 +1,13 @@
 """Laws: the differential equations that an action imposes on its coordinates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import sympy as sp
 
 import optcontrol as oc
-from learning_laws.arguments import named, stepper_for
+from learning_laws.arguments import Numbers, named, stepper_for
 from learning_laws.laws.exponentials import without_overflow
 from learning_laws.laws.normal_form import solve_for_highest
 from learning_laws.laws.substitution import is_infinite, substituted
@@ -64,7 +63,7 @@ class Law:
         symbols = sp.Tuple(*self.equations, *self.boundary_conditions).free_symbols
         return sorted(symbols - {self.time}, key=str)
 
-    def subs(self, old: Any, new: Any = None) -> "Law":
+    def subs(self, old: object, new: object = None) -> "Law":
         """Replace parameters or the loss: `subs(old, new)`, or a dict or list of such pairs.
 
         A parameter is given by its symbol or its name, and one that the law lacks is refused.
@@ -117,7 +116,7 @@ class Law:
         curvature: sp.Expr | float | None = None,
         method: str | oc.Stepper | None = None,
         dt: float | None = None,
-        at: sp.Expr | float | Mapping[Any, Any] | None = None,
+        at: sp.Expr | float | Numbers | None = None,
         *,
         t0: float = 0.0,
     ) -> LawStability:

@@ -10,11 +10,10 @@ constant along the law's motions. The pₖ are Ostrogradsky's momenta.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import sympy as sp
 
-from learning_laws.arguments import exact, real_number
+from learning_laws.arguments import Numbers, exact, real_number
 from learning_laws.laws.functional import Functional
 from learning_laws.laws.terms import equation_text
 from optcontrol.calculus import (
@@ -29,7 +28,7 @@ from optcontrol.calculus import (
 _ERROR = sp.Dummy("error")  # the relative one of a float in the symmetry
 
 
-def noether_charge(action: Functional, symmetry: Mapping[Any, Any]) -> sp.Expr:
+def noether_charge(action: Functional, symmetry: Numbers) -> sp.Expr:
     """See `Action.conserved`."""
     jet, kernel = Jet(action.coordinates), exact(action.kernel)
     delay, *shifts = _generator(symmetry, jet)
@@ -74,7 +73,7 @@ def noether_charge(action: Functional, symmetry: Mapping[Any, Any]) -> sp.Expr:
     return jet.to_functions(kernel * _simplified(sign * (charge - gauge)) - sign * drift)
 
 
-def _generator(symmetry: Mapping[Any, Any], jet: Jet) -> list[sp.Expr]:
+def _generator(symmetry: Numbers, jet: Jet) -> list[sp.Expr]:
     """τ and each ξ, in symbols. One that holds a float is off by a multiple of `_ERROR`."""
     if not isinstance(symmetry, Mapping):
         raise TypeError(f"A symmetry is a dict, such as {{x: -y, y: x}}, not {symmetry!r}.")

@@ -1,7 +1,6 @@
 """Replacing the parameters and the loss of a law or an action."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import sympy as sp
 
@@ -9,7 +8,7 @@ from learning_laws.arguments import named
 from optcontrol.calculus import Jet
 
 
-def substituted(expressions: sp.Tuple, old: Any, new: Any, jet: Jet, owner: str) -> sp.Tuple:
+def substituted(expressions: sp.Tuple, old: object, new: object, jet: Jet, owner: str) -> sp.Tuple:
     """As `Law.subs` describes. The `owner` is what errors call the expressions."""
     pairs = {old: new} if new is not None else old
     if not isinstance(pairs, Mapping | list | tuple):
@@ -30,7 +29,7 @@ def substituted(expressions: sp.Tuple, old: Any, new: Any, jet: Jet, owner: str)
     return expressions
 
 
-def _replace(expressions: sp.Tuple, old: Any, new: Any, jet: Jet, owner: str) -> sp.Tuple:
+def _replace(expressions: sp.Tuple, old: object, new: object, jet: Jet, owner: str) -> sp.Tuple:
     """Replace among the jet's symbols, where a derivative of V is plainly a partial one."""
     before = jet.to_symbols(expressions)
     if isinstance(old, sp.FunctionClass):

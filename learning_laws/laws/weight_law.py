@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import mpmath
 import numpy as np
@@ -137,7 +137,7 @@ class WeightLaw:
         return matrix
 
     @cached_property
-    def _evaluate(self) -> Callable[[Any], tuple[Any, ...]]:
+    def _evaluate(self) -> Callable[[mpmath.mpf], tuple[mpmath.mpf, ...]]:
         """In mpmath, whose numbers do not overflow, and which has every special function."""
         return sp.lambdify(self.time, self.factors, "mpmath", dummify=True)
 
@@ -156,7 +156,7 @@ class WeightLaw:
         symbols = parts.free_symbols - {self.time, *self.variables}
         return sorted(symbols | parts.atoms(AppliedUndef), key=str)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         # The generated function does not pickle, and is rebuilt on demand.
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 

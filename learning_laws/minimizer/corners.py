@@ -41,7 +41,7 @@ def _check_formula(problem: Problem, path: Guess) -> None:
     lagrangian = sp.Add(*(x for x in sp.Add.make_args(lagrangian) if x.has(*orders)))
     if (switches := switches_of(lagrangian, list(orders))) == 0:
         return
-    given = {name_of(x): signal for x, signal in problem.inputs.items()}
+    given = {name_of(x): signal for x, signal in problem.inputs.items() if callable(signal)}
     read = lagrangian.atoms(sp.Symbol, AppliedUndef)
     signals = {x: given[name_of(x)] for x in read if name_of(x) in given}
     lagrangian, switches = generic(sp.Tuple(lagrangian, switches), {time, *signals, *orders})

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import sympy as sp
+from numpy.typing import ArrayLike
 
 import optcontrol as oc
 from learning_laws.arguments import weights_of
@@ -61,11 +61,11 @@ class DiscreteAction:
         """The `steps` + 1 times of a path."""
         return np.linspace(*self.t_span, self.steps + 1)
 
-    def value(self, path: Any) -> float:
+    def value(self, path: ArrayLike) -> float:
         """A(x)."""
         return float(self.dt * self._on_intervals(self._rows(path))[:, 0].sum())
 
-    def gradient(self, path: Any) -> np.ndarray:
+    def gradient(self, path: ArrayLike) -> np.ndarray:
         """∇A(x), in the shape of the path (equation 2).
 
         Its inner rows are dt times equation 3. Its last is L_p on the last interval, which a free
@@ -73,7 +73,7 @@ class DiscreteAction:
         """
         return self._gradient(self._rows(path)).reshape(np.shape(path))
 
-    def march(self, q0: Any, v0: Any = 0) -> np.ndarray:
+    def march(self, q0: ArrayLike, v0: ArrayLike = 0) -> np.ndarray:
         """The solution of equation 3 that starts with x₁ = q0 and x₂ = q0 + dt · v0.
 
         It is `optcontrol`'s variational stepper on the Legendre transform of L.
@@ -93,7 +93,7 @@ class DiscreteAction:
         return path[:, 0] if count == 1 else path
 
     def gradient_flow(
-        self, path: Any, rate: float, iterations: int, *, free_end: bool = True
+        self, path: ArrayLike, rate: float, iterations: int, *, free_end: bool = True
     ) -> np.ndarray:
         """The path after repeating x ← x − rate · ∇A(x), equation 5, with its first point held.
 
@@ -124,7 +124,7 @@ class DiscreteAction:
             ) from None
         return flow.y_final.reshape(np.shape(path))
 
-    def _rows(self, path: Any) -> np.ndarray:
+    def _rows(self, path: ArrayLike) -> np.ndarray:
         rows, shape = to_host(path), (self.steps + 1, len(self.action.coordinates))
         if rows.shape != shape and (*rows.shape, 1) != shape:
             raise ValueError(f"A path has shape {shape}, a row for each time, not {rows.shape}.")

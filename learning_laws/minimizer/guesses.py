@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import sympy as sp
 
 import optcontrol as oc
-from learning_laws.arguments import weights_of
+from learning_laws.arguments import GivenGuess, weights_of
 from learning_laws.laws.law import Law
 from learning_laws.minimizer.motion import Motion
 from learning_laws.minimizer.problem import Problem
@@ -22,21 +22,23 @@ _MOST_STEPS = 5000
 
 
 class Guess(NamedTuple):
-    derivatives: Callable[[Any], np.ndarray]
+    derivatives: Callable[[np.ndarray], np.ndarray]
     """From times to (q, q̇, …) as (…, orders, weights), for as many orders as are known."""
     mesh: np.ndarray
 
     @classmethod
-    def of(cls, solution: Any, motion: Motion, mesh: np.ndarray) -> Guess:
+    def of(
+        cls, solution: oc.Solution | oc.BoundaryValueSolution, motion: Motion, mesh: np.ndarray
+    ) -> Guess:
         """From a solution of a motion's system."""
-        return cls(lambda t: motion.derivatives(solution(t)), mesh)
+        return cls(lambda t: motion.derivatives(np.asarray(solution(t))), mesh)
 
     def weights(self, times: np.ndarray) -> np.ndarray:
         """q, as (times, weights)."""
         return self.derivatives(times)[:, 0]
 
 
-def given(problem: Problem, guess: Any) -> Guess:
+def given(problem: Problem, guess: GivenGuess) -> Guess:
     """The user's weights, or function from the time to weights."""
     function = guess if callable(guess) else lambda t: guess
     at_one = np.vectorize(

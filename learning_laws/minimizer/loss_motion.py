@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import sympy as sp
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 import optcontrol as oc
+from learning_laws.arguments import Inputs
 from learning_laws.laws.exponentials import without_overflow
 from learning_laws.laws.law import Law
 from learning_laws.laws.weight_law import WeightLaw
@@ -31,7 +33,7 @@ class LossMotion(Motion):
     The system and its Jacobian take one point, or a batch of them.
     """
 
-    def __init__(self, law: Law, loss: Loss, inputs: Mapping[Any, Any], breakpoints: Any) -> None:
+    def __init__(self, law: Law, loss: Loss, inputs: Inputs, breakpoints: ArrayLike | None) -> None:
         order, self._unknowns, self._highest, self._slopes = _lowered(law)
         named = {name_of(x): value for x, value in inputs.items()}
         if missing := [x for x in self._unknowns if name_of(x) not in named]:
@@ -45,7 +47,9 @@ class LossMotion(Motion):
         knots.append(np.ravel([] if breakpoints is None else to_host(breakpoints)))
         self.options = {"jacobian": self._jacobian, "breakpoints": np.concatenate(knots)}
 
-    def _points(self, t: Any, y: np.ndarray) -> tuple[np.ndarray, list[Any], np.ndarray]:
+    def _points(
+        self, t: ArrayLike, y: np.ndarray
+    ) -> tuple[np.ndarray, list[np.ndarray | float], np.ndarray]:
         """The times (k,), what is known at them, and the derivatives as (order, k, weights)."""
         times = np.ravel(t)
         known = [
@@ -54,12 +58,12 @@ class LossMotion(Motion):
         ]
         return times, [times[:, None], *known], y.reshape(-1, *self.places.shape).swapaxes(0, 1)
 
-    def _rate(self, t: Any, y: np.ndarray) -> np.ndarray:
+    def _rate(self, t: ArrayLike, y: np.ndarray) -> np.ndarray:
         times, known, rows = self._points(t, y)
         highest = self._highest(*known, *rows, self._loss.gradients(times, rows[0]))
         return np.hstack([*rows[1:], highest]).reshape(y.shape)
 
-    def _jacobian(self, t: Any, y: np.ndarray) -> Any:
+    def _jacobian(self, t: ArrayLike, y: np.ndarray) -> np.ndarray | sparse.coo_array:
         (times, known, rows), count = self._points(t, y), self._loss.size
         gradients, hessians = self._loss.derivatives(times, rows[0])
         slopes = self._slopes(*known, *rows, gradients)
@@ -68,10 +72,10 @@ class LossMotion(Motion):
         matrices[:, self.places[-1], self.places] += slopes[..., :-1].mT
         return matrices if y.ndim > 1 else sparse.coo_array(matrices[0])
 
-    def fixed(self, values: Mapping[int, float]) -> Any:
+    def fixed(self, values: Mapping[int, float]) -> dict[int, float]:
         return dict(values)
 
-    def vanishing(self, conditions: Sequence[sp.Expr], t: float) -> Any:
+    def vanishing(self, conditions: Sequence[sp.Expr], t: float) -> oc.Conditions:
         written = list(map(self._jet.to_symbols, conditions))
         function = self._function(written)
         entries = self._function([x for each in written for x in gradient(each, self._symbols)])

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sympy as sp
+from numpy.typing import ArrayLike
 from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
+from learning_laws.arguments import Inputs
 from learning_laws.laws.exponentials import without_overflow
 from optcontrol.calculus import Jet, gradient, name_of
 
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 class Motion(ABC):
     """What `optcontrol`'s solvers need to know of a law."""
 
-    system: Any
+    system: oc.ODE | Callable[[ArrayLike, np.ndarray], np.ndarray]
     options: dict[str, Any]
     """For `solve` and `solve_bvp`."""
     places: np.ndarray
@@ -50,11 +52,11 @@ class Motion(ABC):
         return np.where(self.places >= 0, states[..., self.places], 0.0)
 
     @abstractmethod
-    def fixed(self, values: Mapping[int, float]) -> Any:
+    def fixed(self, values: Mapping[int, float]) -> Mapping[sp.Expr | int, float]:
         """Conditions for `solve_bvp` that fix these entries of the state."""
 
     @abstractmethod
-    def vanishing(self, conditions: Sequence[sp.Expr], t: float) -> Any:
+    def vanishing(self, conditions: Sequence[sp.Expr], t: float) -> list[sp.Expr] | oc.Conditions:
         """Conditions for `solve_bvp` that make these expressions zero at time t."""
 
     @abstractmethod
@@ -67,7 +69,9 @@ class Motion(ABC):
 class SymbolicMotion(Motion):
     """`inputs` may hold more than this law reads."""
 
-    def __init__(self, law: Law, inputs: Mapping[Any, Any], breakpoints: Any) -> None:
+    system: oc.ODE
+
+    def __init__(self, law: Law, inputs: Inputs, breakpoints: ArrayLike | None) -> None:
         self.system = law.to_ode()
         names = set(map(name_of, self.system.parameters))
         read = {x: value for x, value in inputs.items() if name_of(x) in names}
@@ -80,10 +84,10 @@ class SymbolicMotion(Motion):
         self._keys = [(k, law.coordinates.index(q)) for q, k in keys]
         self.places[tuple(np.transpose(self._keys))] = np.arange(len(keys))
 
-    def fixed(self, values: Mapping[int, float]) -> Any:
+    def fixed(self, values: Mapping[int, float]) -> Mapping[sp.Expr | int, float]:
         return {self.system.states[i]: value for i, value in values.items()}
 
-    def vanishing(self, conditions: Sequence[sp.Expr], t: float) -> Any:
+    def vanishing(self, conditions: Sequence[sp.Expr], t: float) -> list[sp.Expr] | oc.Conditions:
         return [without_overflow(x, self._time) for x in conditions]
 
     def hessians(

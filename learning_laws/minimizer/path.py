@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 import optcontrol as oc
 from optcontrol.arguments import to_host
@@ -35,7 +36,7 @@ class Path:
     """Of the law as a first-order system."""
     _columns: list[np.ndarray]
     """For each derivative, where it lies in that system's state."""
-    _like: Any
+    _like: np.ndarray | torch.Tensor
 
     @property
     def t(self) -> np.ndarray:
@@ -47,7 +48,7 @@ class Path:
         """The path at the times `t`."""
         return self(self.t)
 
-    def __call__(self, times: Any, derivative: int = 0) -> Any:
+    def __call__(self, times: ArrayLike, derivative: int = 0) -> Any:
         if derivative not in range(len(self._columns)):
             raise ValueError(
                 f"This path has derivatives from 0 to {len(self._columns) - 1}, not {derivative}."
@@ -55,7 +56,7 @@ class Path:
         times = to_host(times)
         values = self.solution(times)[..., self._columns[derivative]]
         values = values.reshape((*times.shape, *self._like.shape))
-        if torch.is_tensor(self._like):
+        if isinstance(self._like, torch.Tensor):
             return self._like.new_tensor(values)
         return values[()]
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import sympy as sp
 import torch
+from numpy.typing import ArrayLike
 from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
-from learning_laws.arguments import forward_span, weights_of
+from learning_laws.arguments import Inputs, Key, forward_span, weights_of
 from learning_laws.laws.exponentials import without_overflow
 from learning_laws.laws.functional import Functional, with_numbers
 from learning_laws.laws.terms import tidy
@@ -36,12 +37,12 @@ class Problem:
     span: tuple[float, float]
     start: np.ndarray
     """q0 and v0, as (2, weights)."""
-    like: Any
+    like: np.ndarray | torch.Tensor
     """q0 in float64, with its own shape and kind."""
     loss: Loss | None
-    inputs: Mapping[Any, Any]
+    inputs: Mapping[Key, float | oc.Signal]
     """Signals and numbers, by symbol or by name."""
-    breakpoints: Any
+    breakpoints: ArrayLike | None
 
     def motion(self, law: Law) -> Motion:
         """Bind a law in the action's coordinates to the loss and the inputs."""
@@ -79,12 +80,12 @@ class Problem:
 
 def pose(
     action: Functional,
-    t_span: Any,
-    q0: Any,
-    v0: Any,
-    loss: Callable[..., Any] | None,
-    params: Mapping[Any, Any] | None,
-    breakpoints: Any,
+    t_span: tuple[float, float],
+    q0: ArrayLike,
+    v0: ArrayLike,
+    loss: Callable[..., torch.Tensor] | None,
+    params: Inputs | None,
+    breakpoints: ArrayLike | None,
 ) -> Problem:
     span, like = forward_span(t_span), as_array(q0)
     start = np.stack([weights_of("q0", q0, like.shape), weights_of("v0", v0, like.shape)])

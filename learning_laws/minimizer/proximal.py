@@ -74,8 +74,10 @@ class _Steps:
         weights = path.weights(knots)
         columns = weights.T if self._problem.loss is None else [weights]
         signals = (oc.Signal(knots, column, kind="cubic") for column in columns)
-        inputs = {self._pull: pull, **dict(zip(self._anchors.values(), signals, strict=True))}
-        problem = replace(self._problem, inputs={**self._problem.inputs, **inputs})
+        anchors = dict(zip(self._anchors.values(), signals, strict=True))
+        problem = replace(
+            self._problem, inputs={**self._problem.inputs, self._pull: pull, **anchors}
+        )
         try:
             solution = stationary(problem, path, _RTOL, most_intervals)
         except oc.SolverError:

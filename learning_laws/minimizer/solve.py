@@ -1,13 +1,13 @@
 """From a checked problem to its minimiser."""
 
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
+from learning_laws.arguments import GivenGuess
 from learning_laws.minimizer import guesses
 from learning_laws.minimizer.corners import require_no_corner
 from learning_laws.minimizer.path import Path
@@ -26,7 +26,7 @@ _NO_MINIMUM = (
 )
 
 
-def minimize(problem: Problem, guess: Any, rtol: float) -> Path:
+def minimize(problem: Problem, guess: GivenGuess | None, rtol: float) -> Path:
     """Solve for a stationary path where the action is convex, and check that it still is there."""
     _check_inputs(problem)
     _check_kernel(problem)

@@ -108,6 +108,7 @@ def imex_instability(law: WeightLaw, dt: float) -> str | None:
     )
 
 
+@lru_cache(maxsize=256)
 def step_too_long(law: WeightLaw, stepper: oc.Stepper, t: float, dt: float) -> str | None:
     """Why steps from the time t amplify a motion that the law itself damps; None if they do not.
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -105,7 +105,6 @@ class LawOptimizer(BaseOptimizer):
         self._judged: set[float] = set()  # the steps that Floquet's multipliers have cleared
         if not allow_unstable:
             _refuse(law, forward_instability(law))
-        self._rules: dict[float, Recurrence | NonlinearStep] = {}
         self._one_gradient = any(self.stepper == oc.get_stepper(m) for m in _ONE_GRADIENT_METHODS)
         options = {"lr": lr, "dt": dt, "t0": t0, "weight_decay": weight_decay, "maximize": maximize}
         super().__init__(params, options, check_finite)
@@ -144,7 +143,8 @@ class LawOptimizer(BaseOptimizer):
 
     def _check_step(self, t: float, dt: float) -> None:
         if not (self.allow_unstable or dt in self._judged):
-            reason = step_too_long(self._weight_law, self.stepper, t, dt)
+            law = self._weight_law
+            reason = step_too_long(law, self.stepper, t if law.varies else 0.0, dt)
             _refuse(self.law, reason, "cannot be stepped")
 
     @torch.no_grad()
@@ -214,29 +214,16 @@ class LawOptimizer(BaseOptimizer):
 
     def _prepare(self, group: Group) -> list[Write]:
         """Raise if the group cannot step with its present gradients, or say how it does."""
-        rule, lr = self._rule(group["time"], group["dt"]), float(group["lr"])
+        law, dt, lr = self._weight_law, group["dt"], float(group["lr"])
+        now = group["time"] + dt * self.stepper.traits.semilinear
+        self._check_step(now, dt)
+        rule = _rule(law, self.stepper, now if law.varies else 0.0, dt)
         pull = Pull(-lr if group["maximize"] else lr, lr * float(group["weight_decay"]))
         moving = (p for p in group["params"] if p.grad is not None)
         registers = ([*self._motion(p), p.grad.to_dense()] for p in moving)
         if isinstance(rule, NonlinearStep):
             return rule.prepare(registers, pull, self.check_finite)
         return [partial(rule.apply, registers, pull)]
-
-    def _rule(self, t: float, dt: float) -> Recurrence | NonlinearStep:
-        law = self._weight_law
-        if law.varies or dt not in self._rules:
-            if len(self._rules) > len(self.param_groups):
-                self._rules.clear()
-            now = t + dt if self.stepper.traits.semilinear else t
-            self._check_step(now, dt)
-            system = law.first_order(now)
-            if law.linear:
-                self._rules[dt] = Recurrence.from_matrix(transition(system, self.stepper, dt), dt)
-            else:
-                system = np.column_stack([system, -np.eye(law.order)[-1]])
-                matrix = transition(system, self.stepper, dt)
-                self._rules[dt] = NonlinearStep.from_matrix(matrix, law, now)
-        return self._rules[dt]
 
     def _step_with(self, closure: Closure | None) -> None:
         if closure is None:
@@ -296,9 +283,9 @@ class LawOptimizer(BaseOptimizer):
         return state_dict | {"param_groups": [added | x for x in state_dict["param_groups"]]}
 
     def __getstate__(self) -> dict[str, Any]:
-        own: tuple[str, ...] = ("law", "stepper", "allow_unstable", "_weight_law", "_names")
-        own += ("_one_gradient", "_judged")
-        return super().__getstate__() | {name: getattr(self, name) for name in own} | {"_rules": {}}
+        public = ("law", "stepper", "allow_unstable")
+        own = (*public, "_weight_law", "_names", "_one_gradient", "_judged")
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
 
 
 def lowered(law: Law) -> WeightLaw:
@@ -309,6 +296,16 @@ def lowered(law: Law) -> WeightLaw:
     if unknowns := weight_law.unknowns():
         raise ValueError(f"The law has no value for {unknowns}; give one with law.subs.")
     return weight_law
+
+
+@lru_cache(maxsize=256)
+def _rule(law: WeightLaw, stepper: oc.Stepper, t: float, dt: float) -> Recurrence | NonlinearStep:
+    """A step with one gradient that reads the law at the time t. Groups on one clock share it."""
+    system = law.first_order(t)
+    if law.linear:
+        return Recurrence.from_matrix(transition(system, stepper, dt), dt)
+    system = np.column_stack([system, -np.eye(law.order)[-1]])
+    return NonlinearStep.from_matrix(transition(system, stepper, dt), law, t)
 
 
 def _refuse(law: Law, reason: str | None, fault: str = "is unstable forward in time") -> None:

@@ -11,14 +11,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
 import optcontrol as oc
-from learning_laws.arguments import exact, real_number
+from learning_laws.arguments import Key, Numbers, exact, real_number
 from learning_laws.potential import V
 from learning_laws.stability.amplification import Amplification
 from learning_laws.stability.floquet import Floquet, SteppedFloquet, common_period
@@ -161,7 +161,7 @@ class LawStability:
         return "undetermined" if self.conditions else "stable"
 
     @cached_property
-    def max_curvature(self) -> Any:
+    def max_curvature(self) -> sp.Expr | float | None:
         """The curvature at which motions begin to grow: infinite if none, and 0 if they always do.
 
         With symbolic parameters it is an expression, which holds where the other `conditions` do.
@@ -193,7 +193,9 @@ class LawStability:
         self._require_numbers(self.polynomial, "max_step")
         return self._steps.max_step(float(self._load))
 
-    def plot(self, ranges: Mapping[Any, Any] | None = None, ax: Axes | None = None) -> Axes:
+    def plot(
+        self, ranges: Mapping[Key, tuple[float, float]] | None = None, ax: Axes | None = None
+    ) -> Axes:
         """Shade the stable region.
 
         With a method, it lies in the plane of step and curvature. With symbolic parameters it lies
@@ -213,7 +215,7 @@ class LawStability:
         roots = None if _unknowns(self.polynomial) else self.roots
         return plotting.locus(self._motions, self.max_curvature, roots, ax)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Without what has been derived, some of which is generated code."""
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
@@ -317,7 +319,7 @@ def stability(
     curvature: sp.Expr | float | None,
     stepper: oc.Stepper | None,
     dt: float | None,
-    at: sp.Expr | float | Mapping[Any, Any] | None,
+    at: sp.Expr | float | Numbers | None,
     t0: float,
     linear: Sequence[sp.Expr] | None,
 ) -> LawStability:

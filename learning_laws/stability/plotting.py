@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import sympy as sp
 from matplotlib.axes import Axes
+from matplotlib.typing import ColorType
 
+from learning_laws.arguments import Key
 from learning_laws.stability.amplification import Amplification
 from learning_laws.stability.motions import Motions
 from optcontrol.arguments import label
@@ -36,7 +37,10 @@ def steps(amplification: Amplification, curvature: float | None, ax: Axes | None
 
 
 def parameters(
-    symbols: list[sp.Symbol], conditions: list[sp.Basic], ranges: Mapping[Any, Any], ax: Axes | None
+    symbols: list[sp.Symbol],
+    conditions: list[sp.Basic],
+    ranges: Mapping[Key, tuple[float, float]],
+    ax: Axes | None,
 ) -> Axes:
     """Where the conditions hold, in the plane of two symbols or on the line of one."""
     spans = {str(name): span for name, span in ranges.items()}
@@ -78,7 +82,7 @@ def locus(motions: Motions, limit: float | None, roots: np.ndarray | None, ax: A
     return ax
 
 
-def _shade(ax: Axes, x: np.ndarray, y: np.ndarray, margin: np.ndarray, name: str) -> Any:
+def _shade(ax: Axes, x: np.ndarray, y: np.ndarray, margin: np.ndarray, name: str) -> ColorType:
     """Fill where the margin is positive, in the next colour, which is returned."""
     (line,) = ax.plot([], [], label=name)
     ax.contourf(x, y, margin, [0, 2], colors=[line.get_color()], alpha=0.15)

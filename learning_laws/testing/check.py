@@ -118,10 +118,10 @@ def _claims(certificate: Certificate) -> tuple[Callable[[float], Verdict], tuple
     """The verdict that it gives on each curvature, and the curvatures on which to test that."""
     if callable(certificate):
         return cache(lambda k: _verdict(certificate(k))), CURVATURES
-    limit = certificate.max_curvature if isinstance(certificate, LawStability) else certificate
-    if limit is not None and not (limit := float(limit)) >= 0:
+    largest = certificate.max_curvature if isinstance(certificate, LawStability) else certificate
+    if not (limit := math.inf if largest is None else float(largest)) >= 0:
         raise ValueError(f"The largest curvature must not be negative or NaN, but is {limit}.")
-    finite = limit is not None and 0 < limit < math.inf
+    finite = 0 < limit < math.inf
     edges, nearby = ([float(f"{x * limit:.6g}") for x in y if finite] for y in (_EDGES, _NEARBY))
 
     @cache

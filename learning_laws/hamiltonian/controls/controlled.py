@@ -17,9 +17,16 @@ from learning_laws.hamiltonian.controls.expansion import Expansion
 from learning_laws.hamiltonian.controls.weights import WeightVelocity
 from learning_laws.hamiltonian.guard import Proposal
 from learning_laws.hamiltonian.model.inspection import named_parameters
-from learning_laws.hamiltonian.model.stepping import Parts
-from learning_laws.hamiltonian.model.transition import Memory, copied, unflatten
-from learning_laws.hamiltonian.model.window import Window
+from learning_laws.hamiltonian.model.parts import (
+    Memory,
+    Parts,
+    copied,
+    flatten,
+    or_zeros,
+    pullback,
+    unflatten,
+)
+from learning_laws.hamiltonian.model.transition import Window
 
 Modules = Mapping[str, nn.Module]
 
@@ -87,9 +94,7 @@ class ControlledWeights(ABC):
 
     def slopes(self, cost: Tensor) -> tuple[Tensor | None, ...]:
         """The gradient by each parameter, or None if the cost does not depend on it."""
-        if not cost.requires_grad:
-            return (None,) * len(self.parameters)
-        return torch.autograd.grad(cost, self.parameters, allow_unused=True)
+        return pullback([(None, cost)], self.parameters)
 
 
 class VectorWeights(ControlledWeights):
@@ -131,7 +136,7 @@ class VectorWeights(ControlledWeights):
                 return None
             moved, memory = self._updated(_wide(forces), window, proposal)
         proposal.require(self.name, (moved.to(self.parameters[0].dtype),))
-        proposal.write(self.parameters, unflatten(moved, self.parameters), fresh=True)
+        proposal.write(self.parameters, unflatten(moved, self.parameters))
         fresh = isinstance(self.control, CostToCome)
         proposal.remember(self.name, self.memory, memory, fresh=fresh)
         return moved
@@ -167,8 +172,7 @@ class VectorWeights(ControlledWeights):
 
     def _gradient(self, cost: Callable[[], Tensor]) -> list[Tensor]:
         with torch.enable_grad():
-            slopes = zip(self.slopes(cost()), self.parameters, strict=True)
-        return [torch.zeros_like(p) if slope is None else slope.to_dense() for slope, p in slopes]
+            return list(or_zeros(self.slopes(cost()), self.parameters))
 
 
 def _source(place: Tensor | None, size: int) -> Tensor:
@@ -178,5 +182,5 @@ def _source(place: Tensor | None, size: int) -> Tensor:
 
 def _wide(parts: Parts | list[Tensor]) -> Tensor:
     """One vector in float32 or wider: in half precision a control's averages stall or underflow."""
-    vector = torch.cat([part.flatten() for part in parts] or [torch.zeros(0)])
+    vector = flatten(parts or [torch.zeros(0)])
     return vector.float() if vector.itemsize < 4 else vector

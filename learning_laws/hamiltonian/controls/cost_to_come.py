@@ -9,7 +9,7 @@ from torch import Tensor
 from learning_laws.hamiltonian.checks import require_count, require_positive
 from learning_laws.hamiltonian.controls.expansion import Expansion, Quadratic
 from learning_laws.hamiltonian.controls.units import Units
-from learning_laws.hamiltonian.model.transition import Memory
+from learning_laws.hamiltonian.model.parts import Memory
 from optcontrol.arguments import widest_float
 
 _MOST_WEIGHTS = 5000  # at which P takes 200 MB

@@ -4,15 +4,14 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from learning_laws.hamiltonian.model.stepping import Parts
-from learning_laws.hamiltonian.model.transition import flatten
+from learning_laws.hamiltonian.model.parts import Parts, flatten, pullback
+from learning_laws.hamiltonian.model.transition import Window
 from learning_laws.hamiltonian.model.trees import map_leaves
-from learning_laws.hamiltonian.model.window import Window
 from optcontrol.arguments import widest_float
 
 _ROUNDING = 1e-6  # of h, which may have been computed in single precision
@@ -53,8 +52,8 @@ class Expansion:
         self._evaluate, self._scores = window.scores, window.scores()
         loss, predicted, cut = self._loss_alone()
         pairs = zip((*predicted, *parameters), variables := (*cut, *parameters), strict=True)
-        slopes = _slopes(loss, variables)
-        used = [(*pair, x) for pair, x in zip(pairs, slopes, strict=True) if x is not None]
+        found = pullback([(None, loss)], variables, create_graph=True)
+        used = [(*pair, x) for pair, x in zip(pairs, found, strict=True) if x is not None]
         outputs, self._variables, slopes = zip(*used or [(loss.new_zeros(0),) * 3], strict=True)
         self._predicted = [x for x in outputs if x.grad_fn is not None]
         self._outputs, self._slope = flatten(outputs), flatten(slopes)
@@ -70,7 +69,7 @@ class Expansion:
         """The loss, the predicted tensors, and the leaves that stand for them in that loss."""
         predicted, cut = [], []
 
-        def detached(_: str, x: Any) -> Any:
+        def detached(_: str, x: object) -> object:
             if not (isinstance(x, Tensor) and x.requires_grad):
                 return x
             predicted.append(x)
@@ -121,13 +120,6 @@ class Expansion:
             found = (node.variable for node in nodes if hasattr(node, "variable"))
             nearest = {self._layers[x] for x in found if x in self._layers}
         return {p for p in self.parameters if self._layers[p] in nearest}
-
-
-def _slopes(loss: Tensor, inputs: Parts) -> tuple[Any, ...]:
-    """With their graphs, and None for each input that the loss does not depend on."""
-    if not loss.requires_grad:
-        return (None,) * len(inputs)
-    return torch.autograd.grad(loss, inputs, create_graph=True, allow_unused=True)
 
 
 def _buckets(count: int, rank: int, seed: int) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from learning_laws.base_optimizer import stored_entries
 from learning_laws.hamiltonian.controls.controlled import (
     ControlledWeights,
     Modules,
@@ -19,9 +20,9 @@ from learning_laws.hamiltonian.controls.cost_to_come import CostToCome
 from learning_laws.hamiltonian.controls.weights import WeightControl
 from learning_laws.hamiltonian.guard import Proposal
 from learning_laws.hamiltonian.model.inspection import named_parameters
-from learning_laws.hamiltonian.model.stepping import Parts
-from learning_laws.hamiltonian.model.trees import map_leaves, snapshot
-from learning_laws.hamiltonian.model.window import Window
+from learning_laws.hamiltonian.model.parts import Parts
+from learning_laws.hamiltonian.model.transition import Window
+from learning_laws.hamiltonian.model.trees import Tree, map_leaves, snapshot
 from learning_laws.laws.law import Law
 from learning_laws.optim.optimizer import LawOptimizer
 
@@ -40,7 +41,7 @@ def controlled_by(
     return VectorWeights(name, modules, weights)
 
 
-def _optimizer(weights: Any, modules: Modules) -> Optimizer | None:
+def _optimizer(weights: object, modules: Modules) -> Optimizer | None:
     parameters = list(named_parameters(modules).values())
     if isinstance(weights, Law):
         return LawOptimizer(parameters, weights)
@@ -114,7 +115,7 @@ class OptimizedWeights(ControlledWeights):
     ) -> None:
         assert window.cost is not None
         cost, slopes = self._evaluated(window.cost if first is None else lambda: first)
-        proposal.require(self.name, (_entries(x) for x in slopes if x is not None))
+        proposal.require(self.name, (stored_entries(x) for x in slopes if x is not None))
         if not proposal.is_finite():
             return
         before, state = self._backed_up((self.parameters, list(self.control.state.values())))
@@ -140,7 +141,7 @@ class OptimizedWeights(ControlledWeights):
         finally:
             self._set_gradients((None,) * len(slopes))
         states = (self.control.state.get(p, {}).values() for p in self.parameters)
-        kept = [_entries(x) for state in states for x in state if isinstance(x, Tensor)]
+        kept = [stored_entries(x) for state in states for x in state if isinstance(x, Tensor)]
         proposal.require(self.name, (*self.parameters, *kept))
         if isinstance(scheduler := self.scheduler, ReduceLROnPlateau):
             proposal.on_success.append(lambda: scheduler.step(float(cost)))
@@ -164,11 +165,11 @@ class OptimizedWeights(ControlledWeights):
                 seen.add(slope.data_ptr())
             parameter.grad = slope
 
-    def _backed_up(self, tree: Any) -> Any:
+    def _backed_up(self, tree: Tree) -> Tree:
         """A copy, in the last step's tensors: for a large model, new ones would cost the most."""
         spares, self._spares = self._spares, {}
 
-        def copy(_: str, x: Any) -> Any:
+        def copy(_: str, x: object) -> object:
             if not isinstance(x, Tensor):
                 return x
             spare = spares.pop(x, None)
@@ -206,7 +207,3 @@ class OptimizedWeights(ControlledWeights):
 
     def _kinds(self) -> str:
         return " and ".join(type(x).__name__ for x in (self.control, self.scheduler) if x)
-
-
-def _entries(x: Tensor) -> Tensor:
-    return x.coalesce().values() if x.is_sparse else x

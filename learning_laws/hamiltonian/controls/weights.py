@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from learning_laws.hamiltonian.checks import require_count, require_positive
+from learning_laws.hamiltonian.model.parts import Memory, copied
 from learning_laws.hamiltonian.model.stepping import gain
-from learning_laws.hamiltonian.model.transition import Memory, copied
 from optcontrol.arguments import unknown
 
 _INNER_METHODS = ("adam", "gradient", "newton")

@@ -1,26 +1,25 @@
 """Torch's recurrent cells as state equations."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor, nn
 
 from learning_laws.hamiltonian.checks import require_positive
-from learning_laws.hamiltonian.model.dynamics import State
+from learning_laws.hamiltonian.model.parts import State
 
 
 class CellModel(nn.Module):
     """ẏ = (cell(z, y) − y) / τ."""
 
     def __init__(
-        self, cell: nn.Module, head: Callable[[Tensor], Any], time_constant: float
+        self, cell: nn.Module, head: Callable[[Tensor], object], time_constant: float
     ) -> None:
         super().__init__()
         self.cell, self.head, self.time_constant = cell, head, time_constant
         require_positive(self, "time_constant")
         self.linear = -1 / time_constant
 
-    def forward(self, y: State, z: Any) -> State:
+    def forward(self, y: State, z: object) -> State:
         if isinstance(y, Tensor):
             if isinstance(self.cell, nn.LSTMCell):
                 raise TypeError("The state of an LSTMCell is a pair of tensors, (h, c).")
@@ -30,12 +29,15 @@ class CellModel(nn.Module):
     def _toward(self, y: Tensor, goal: Tensor) -> Tensor:
         return goal - y if self.time_constant == 1 else (goal - y) / self.time_constant
 
-    def readout(self, y: State) -> Any:
+    def readout(self, y: State) -> object:
         return self.head(y if isinstance(y, Tensor) else y[0])
 
 
 def from_cell(
-    cell: nn.Module, readout: Callable[[Tensor], Any] | None = None, *, time_constant: float = 1.0
+    cell: nn.Module,
+    readout: Callable[[Tensor], object] | None = None,
+    *,
+    time_constant: float = 1.0,
 ) -> CellModel:
     """The model ẏ = (cell(z, y) − y) / τ, for an `RNNCell`, `GRUCell`, `LSTMCell` or the like.
 

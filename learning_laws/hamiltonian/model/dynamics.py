@@ -11,35 +11,15 @@ from torch import Tensor, nn
 
 import optcontrol as oc
 from learning_laws.hamiltonian.model.loss import RunningLoss, Score
-from learning_laws.hamiltonian.model.stepping import Linear, Parts, advance, apply
-
-State = Tensor | tuple[Tensor, ...]
+from learning_laws.hamiltonian.model.parts import Parts, State, as_leaves, as_parts, shaped_like
+from learning_laws.hamiltonian.model.stepping import Block, Linear, advance, apply
 
 _GROWTH_TOLERANCE = 1e-6
 
 
-def as_parts(state: State) -> Parts:
-    parts = tuple(state) if isinstance(state, tuple | list) else (state,)
-    if not parts or not all(isinstance(p, Tensor) and p.is_floating_point() for p in parts):
-        raise TypeError("A state, like its rate, is a floating-point tensor or a tuple of them.")
-    return parts
-
-
-def shaped_like(y: Parts, result: State, what: str) -> Parts:
-    parts = as_parts(result)
-    if [part.shape for part in parts] != [part.shape for part in y]:
-        expected, found = ([tuple(part.shape) for part in state] for state in (y, parts))
-        raise ValueError(f"{what} has shapes {found}, but the state has {expected}.")
-    return parts
-
-
-def as_leaves(state: Parts) -> Parts:
-    return tuple([part.detach().requires_grad_() for part in state])
-
-
 class Sample(NamedTuple):
-    z: Any
-    target: Any
+    z: object
+    target: object
     dt: float
 
 
@@ -73,14 +53,14 @@ class Dynamics:
     def as_parts(self, state: State) -> Parts:
         return as_parts(state)
 
-    def has_state(self, z: Any) -> bool:
+    def has_state(self, z: object) -> bool:
         return True
 
-    def rate(self, y: Parts, z: Any) -> Parts:
+    def rate(self, y: Parts, z: object) -> Parts:
         with self.autocast():
             return shaped_like(y, self.model(self.as_state(y), z), "The model's rate")
 
-    def transport(self, y: Parts, z: Any) -> Parts:
+    def transport(self, y: Parts, z: object) -> Parts:
         if not self._transports:
             return y
         transport: Any = self.model.transport
@@ -89,13 +69,13 @@ class Dynamics:
 
     def linear(self, y: Parts) -> Linear:
         """L for each part of y, which is zero if the model declares none."""
-        declared = self.model.linear if self.declares_linear else 0.0
+        declared: Any = self.model.linear if self.declares_linear else 0.0
         blocks = declared if isinstance(declared, tuple) else (declared,) * len(y)
         if len(blocks) != len(y):
             raise ValueError(f"The state has {len(y)} parts, but model.linear has {len(blocks)}.")
         return tuple(map(_prepared, blocks, y))
 
-    def advance(self, y: Parts, z: Any, dt: float, rate: Parts | None = None) -> Parts:
+    def advance(self, y: Parts, z: object, dt: float, rate: Parts | None = None) -> Parts:
         """The state after dt. Given `rate`, f(y, z), a one-stage method calls the model no more."""
         return advance(lambda x: self.rate(x, z), self.linear(y), y, dt, self.method, rate)
 
@@ -106,7 +86,7 @@ class Dynamics:
             rate = self.rate(start, z)
         end = as_leaves(self.advance(start, z, dt, rate))
         with torch.set_grad_enabled(graph):
-            return end, rate, self._score(start, end, rate, z, target)
+            return end, rate, self.score(start, end, rate, z, target)
 
     def replay(self, y: Parts, samples: Sequence[Sample], scored: Sequence[bool]) -> list[Score]:
         """The chosen scores of several steps, in one graph. y has been transported to the first."""
@@ -116,25 +96,19 @@ class Dynamics:
             rate = self.rate(start, z)
             y = self.advance(start, z, dt, rate)
             if scored[index]:
-                scores.append(self._score(start, y, rate, z, target))
+                scores.append(self.score(start, y, rate, z, target))
         return scores
 
-    def score(
-        self, start: Parts, end: Parts, rate: Parts, z: Any, target: Any
-    ) -> tuple[Any, Tensor | None]:
-        """The prediction and the loss of a step. `rate` is f at its start."""
-        score = self._score(start, end, rate, z, target)
-        return score.prediction, score.loss
-
-    def predict(self, y: Parts, z: Any, dt: float) -> Any:
+    def predict(self, y: Parts, z: object, dt: float) -> object:
         return self._readout(self.advance(self.transport(y, z), z, dt))
 
-    def _readout(self, y: Parts) -> Any:
+    def _readout(self, y: Parts) -> object:
         state, readout = self.as_state(y), getattr(self.model, "readout", None)
         with self.autocast():
             return state if readout is None else readout(state)
 
-    def _score(self, start: Parts, end: Parts, rate: Parts, z: Any, target: Any) -> Score:
+    def score(self, start: Parts, end: Parts, rate: Parts, z: object, target: object) -> Score:
+        """The prediction and the loss of a step. `rate` is f at its start."""
         prediction = self._readout(end)
         if not self.loss.sees_rate:
             return self._scored(prediction, None, z, target)
@@ -143,11 +117,13 @@ class Dynamics:
             rate = tuple(map(torch.add, rate, settled))
         return self._scored(prediction, self.as_state(rate), z, target)
 
-    def _scored(self, prediction: Any, rate: Any, z: Any, target: Any) -> Score:
+    def _scored(self, prediction: object, rate: object, z: object, target: object) -> Score:
         loss_at = partial(self._loss_at, z, target)
         return Score(prediction, rate, loss_at(prediction, rate), loss_at)
 
-    def _loss_at(self, z: Any, target: Any, prediction: Any, rate: Any) -> Tensor | None:
+    def _loss_at(
+        self, z: object, target: object, prediction: object, rate: object
+    ) -> Tensor | None:
         with self.autocast():
             return self.loss(prediction, target, z, rate)
 
@@ -192,7 +168,7 @@ class Dynamics:
         return oc.step(modes, 0.0, torch.ones_like(rates), dt, method=self.method, check=False)
 
 
-def _prepared(block: Any, part: Tensor) -> Any:
+def _prepared(block: Block, part: Tensor) -> Block:
     if isinstance(block, int | float):
         return block
     given = block.values if isinstance(block, oc.Diagonal) else block
@@ -207,7 +183,7 @@ def _prepared(block: Any, part: Tensor) -> Any:
     return values
 
 
-def _spectrum(block: Any) -> Tensor:
+def _spectrum(block: Block) -> Tensor:
     values = block.values if isinstance(block, oc.Diagonal) else block
     values = values.cpu() if isinstance(values, Tensor) else values  # its device may lack doubles
     values = torch.as_tensor(values, dtype=torch.complex128, device="cpu")

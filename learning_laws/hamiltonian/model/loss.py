@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,11 @@ _EXTRAS = ("z", "rate")
 class Score(NamedTuple):
     """A step's prediction and loss."""
 
-    prediction: Any
-    rate: Any
+    prediction: object
+    rate: object
     """ẏ, if the loss asks for it."""
     loss: Tensor | None
-    loss_at: Callable[[Any, Any], Tensor | None]
+    loss_at: Callable[[object, object], Tensor | None]
     """The loss on this sample, of another prediction and rate."""
 
 
@@ -42,7 +42,9 @@ class RunningLoss:
         self._target = next((p for p in others if p.name not in _EXTRAS), None)
         self._target_is_next = bool(others) and others[0] is self._target
 
-    def __call__(self, prediction: Any, target: Any, z: Any, rate: Any) -> Tensor | None:
+    def __call__(
+        self, prediction: object, target: object, z: object, rate: object
+    ) -> Tensor | None:
         offered = {"z": z, "rate": rate}
         positional, named = [prediction], {name: offered[name] for name in self._extras}
         if self._target is None:
@@ -81,5 +83,5 @@ def _after_prediction(function: Callable[..., Tensor]) -> list[inspect.Parameter
     return target if first.kind is first.VAR_POSITIONAL else others
 
 
-def _has_graph(tree: Any) -> bool:
+def _has_graph(tree: object) -> bool:
     return any(isinstance(x, Tensor) and x.requires_grad for x in flat(tree))

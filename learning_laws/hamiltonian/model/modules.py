@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learning_laws.hamiltonian.model.dynamics import Dynamics, Sample, State, as_leaves
+from learning_laws.hamiltonian.model.dynamics import Dynamics, Sample
 from learning_laws.hamiltonian.model.inspection import evaluating
 from learning_laws.hamiltonian.model.loss import Score
+from learning_laws.hamiltonian.model.parts import Parts, as_leaves
 from learning_laws.hamiltonian.model.recurrence import Recurrence, recurrence_of
-from learning_laws.hamiltonian.model.stepping import Linear, Parts
+from learning_laws.hamiltonian.model.stepping import Linear
 from learning_laws.hamiltonian.model.trees import flat, map_leaves, snapshot
 
 _REMEMBERED_SHAPES = 256
@@ -33,7 +34,7 @@ class ModuleDynamics(Dynamics):
     fixed_shapes = False
 
     def __init__(
-        self, module: nn.Module, loss: Callable[..., Tensor], rest: Any, stateful: bool | None
+        self, module: nn.Module, loss: Callable[..., Tensor], rest: object, stateful: bool | None
     ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}.")
@@ -56,13 +57,13 @@ class ModuleDynamics(Dynamics):
         waiting = iter(parts)
         return map_leaves(lambda *_: next(waiting), self._structure)
 
-    def as_parts(self, state: State) -> Parts:
+    def as_parts(self, state: object) -> Parts:
         return () if state is None else super().as_parts(tuple(flat(state)))
 
-    def has_state(self, z: Any) -> bool:
+    def has_state(self, z: object) -> bool:
         return self._found(z).carries_state
 
-    def transport(self, y: Parts, z: Any) -> Parts:
+    def transport(self, y: Parts, z: object) -> Parts:
         """Fit the state to z's batch. The leading rows go on, and any new ones start from zero."""
         like = self._zero_state(z)
         if [part.ndim for part in y] != [part.ndim for part in like]:
@@ -75,10 +76,10 @@ class ModuleDynamics(Dynamics):
     def require_stable(self, y: Parts, dt: float) -> None:
         """A step does not depend on dt."""
 
-    def rate(self, y: Parts, z: Any) -> Parts:
+    def rate(self, y: Parts, z: object) -> Parts:
         return tuple(map(torch.sub, self._call(y, z)[1], y)) if y else ()
 
-    def advance(self, y: Parts, z: Any, dt: float, rate: Parts | None = None) -> Parts:
+    def advance(self, y: Parts, z: object, dt: float, rate: Parts | None = None) -> Parts:
         return tuple(map(torch.add, y, rate)) if rate else self._call(y, z)[1]
 
     def take(self, start: Parts, sample: Sample, graph: bool) -> tuple[Parts, Parts, Score]:
@@ -111,33 +112,33 @@ class ModuleDynamics(Dynamics):
             ]
         return scores
 
-    def predict(self, y: Parts, z: Any, dt: float) -> Any:
+    def predict(self, y: Parts, z: object, dt: float) -> Any:
         recurrence = self._recurrence  # which is for the first step to choose
         try:
             return self._call(self.transport(y, z), z)[0]
         finally:
             self._recurrence = recurrence
 
-    def _score(self, start: Parts, end: Parts, rate: Parts, z: Any, target: Any) -> Score:
+    def score(self, start: Parts, end: Parts, rate: Parts, z: object, target: object) -> Score:
         return self._scored(self._call(start, z)[0], None, z, target)
 
-    def _call(self, y: Parts, z: Any) -> tuple[Any, Parts]:
+    def _call(self, y: Parts, z: object) -> tuple[Any, Parts]:
         recurrence = self._found(z)
         with self.autocast():
             output, state = recurrence(z, self._state_for(y, z))
         return output, self.as_parts(state)
 
-    def _state_for(self, y: Parts, z: Any) -> Any:
+    def _state_for(self, y: Parts, z: object) -> Any:
         return self._rest(z) if callable(self._rest) and not y else self.as_state(y)
 
-    def _found(self, z: Any) -> Recurrence:
+    def _found(self, z: object) -> Recurrence:
         if self._recurrence is None:
             with evaluating(self.model), self.autocast():
                 rest = self._state_for((), z)
                 self._recurrence = recurrence_of(self.model, z, rest, self._stateful)
         return self._recurrence
 
-    def _zero_state(self, z: Any) -> Parts:
+    def _zero_state(self, z: object) -> Parts:
         """Zeros like the state that goes with an input of z's shapes, by one call for each."""
         recurrence = self._found(z)
         if not recurrence.carries_state:
@@ -159,7 +160,7 @@ class ModuleDynamics(Dynamics):
         return self._states[key]
 
 
-def _shapes(z: Any) -> tuple:
+def _shapes(z: object) -> tuple:
     if isinstance(z, Tensor):
         return z.shape, z.dtype
     return tuple(getattr(x, "shape", None) for x in flat(z))

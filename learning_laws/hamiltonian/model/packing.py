@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learning_laws.hamiltonian.model.transition import Memory
+from learning_laws.hamiltonian.model.parts import Memory
 
 _ARRAYS = {"tensor": Tensor, "array": np.ndarray, "scalar": np.generic}
 _SEQUENCES = {"tuple": tuple, "list": list}
@@ -19,7 +19,7 @@ _SEQUENCES = {"tuple": tuple, "list": list}
 _RECORDS: WeakValueDictionary[str, type] = WeakValueDictionary()
 
 
-def pack(value: Any, name: str) -> Memory:
+def pack(value: object, name: str) -> Memory:
     """A tensor is itself and None is nothing. Anything else is its arrays and a JSON outline."""
     if value is None or isinstance(value, Tensor):
         return {} if value is None else {name: value.detach()}
@@ -68,7 +68,7 @@ def unpack(memory: Memory, name: str) -> Any:
     return built(*json.loads(bytes(memory[f"{name}/outline"].tolist())))
 
 
-def _fields(record: Any) -> list[str]:
+def _fields(record: object) -> list[str]:
     if dataclasses.is_dataclass(record):
         return [field.name for field in dataclasses.fields(record) if field.init]
     if isinstance(record, tuple) and hasattr(record, "_fields"):

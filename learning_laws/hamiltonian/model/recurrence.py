@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -29,21 +29,21 @@ class Recurrence:
         found = list(inspect.signature(forward).parameters.values())[1:] if forward else []
         self.arguments = {p.name: p for p in found if p.kind is p.POSITIONAL_OR_KEYWORD}
 
-    def spreads(self, x: Any) -> bool:
+    def spreads(self, x: object) -> bool:
         if type(x) is tuple:
             return 1 < len(x) <= len(self.arguments)
         named = isinstance(x, Mapping) and x.keys() <= self.arguments.keys()
         return named and len(self.arguments) > 1
 
-    def require_step(self, x: Any) -> None:
+    def require_step(self, x: object) -> None:
         """Raise if x contradicts what the first sample suggested about the state."""
 
-    def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
+    def __call__(self, x: Any, state: object) -> tuple[object, object]:
         if not self.spreads(x):
             return self.module(x), None
         return (self.module(**x) if isinstance(x, Mapping) else self.module(*x)), None
 
-    def run(self, xs: Sequence[Any], state: Any, first: int) -> tuple[list[Any], Any]:
+    def run(self, xs: Sequence[object], state: object, first: int) -> tuple[list[object], object]:
         """The outputs for `xs[first:]`, and the last state. The inputs have the same shapes."""
         outputs = []
         for x in xs:
@@ -62,7 +62,7 @@ class Layers(Recurrence):
             raise ValueError("A bidirectional layer needs the future, so it cannot be stateful.")
         self.carries_state = stateful is not False and not backward
 
-    def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
+    def __call__(self, x: object, state: object) -> tuple[object, object]:
         if self.carries_state:
             (output,), state = self.run([x], state, 0)
             return output, state
@@ -71,7 +71,7 @@ class Layers(Recurrence):
             x = x[0] if _returns_pair(layer) else x
         return x, None
 
-    def run(self, xs: Sequence[Any], state: Any, first: int) -> tuple[list[Any], Any]:
+    def run(self, xs: Sequence[Any], state: object, first: int) -> tuple[list[object], object]:
         """Layer by layer, so that an `nn.LSTM` or the like takes all the steps in one call."""
         layers, ends = _sequence(self.module), []
         starts = _each(state, sum(map(_is_recurrent, layers)))
@@ -90,7 +90,7 @@ class ExplicitState(Recurrence):
 
     carries_state = True
 
-    def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
+    def __call__(self, x: object, state: object) -> tuple[object, object]:
         return self.module(x, state)
 
 
@@ -103,7 +103,7 @@ class ImplicitState(Recurrence):
         super().__init__(module)
         self._count, self._stateful = count, stateful
 
-    def require_step(self, x: Any) -> None:
+    def require_step(self, x: object) -> None:
         if _calls_from_rest(Recurrence(self.module), x, self._stateful) != self._count:
             raise ValueError(
                 "The module called its recurrent layers on single steps in the first sample, so "
@@ -112,7 +112,7 @@ class ImplicitState(Recurrence):
                 "may take several steps, but each sample must make the same number of calls."
             )
 
-    def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
+    def __call__(self, x: object, state: object) -> tuple[object, object]:
         with _watching(self.module, _each(state, self._count)) as calls:
             output, _ = super().__call__(x, None)
         return output, _joined([call.end for call in calls])
@@ -132,10 +132,10 @@ class AroundLayer(Recurrence):
         self._inner = inner
         self._layer: nn.Module | None = None
 
-    def require_step(self, x: Any) -> None:
+    def require_step(self, x: object) -> None:
         self._inner.require_step(x)
 
-    def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
+    def __call__(self, x: object, state: object) -> tuple[object, object]:
         with _watching(self.module) as calls:
             output, end = self._inner(x, state)
         self._layer = None
@@ -145,7 +145,7 @@ class AroundLayer(Recurrence):
                 self._layer = layer
         return output, end
 
-    def run(self, xs: Sequence[Any], state: Any, first: int) -> tuple[list[Any], Any]:
+    def run(self, xs: Sequence[Any], state: object, first: int) -> tuple[list[object], object]:
         if self._layer is None or state is None or not 0 < first < len(xs):
             return self._inner.run(xs, state, first)
         time, (x, *later) = _time(self._layer, xs[0]), xs[first:]
@@ -169,7 +169,7 @@ class AroundLayer(Recurrence):
         return [output, *outputs], end
 
 
-def recurrence_of(module: nn.Module, x: Any, rest: Any, stateful: bool | None) -> Recurrence:
+def recurrence_of(module: nn.Module, x: object, rest: object, stateful: bool | None) -> Recurrence:
     """The way in which the module keeps a state. If it may have one, it is called on x to see."""
     plain = uncompiled(module)
     if any(map(_is_recurrent, _sequence(plain))) and not _unpacks_pairs(plain, x):
@@ -195,7 +195,7 @@ def recurrence_of(module: nn.Module, x: Any, rest: Any, stateful: bool | None) -
     return AroundLayer(found) if around else found
 
 
-def _unpacks_pairs(sequential: nn.Module, x: Any) -> bool:
+def _unpacks_pairs(sequential: nn.Module, x: object) -> bool:
     """Whether its own layers take the pairs that recurrent ones return, so it runs as written."""
     if not any(map(_returns_pair, _sequence(sequential)[:-1])):
         return False
@@ -206,7 +206,9 @@ def _unpacks_pairs(sequential: nn.Module, x: Any) -> bool:
     return True
 
 
-def _passes_state(plain: Recurrence, x: Any, rest: Any, stateful: bool, has_layers: bool) -> bool:
+def _passes_state(
+    plain: Recurrence, x: object, rest: object, stateful: bool, has_layers: bool
+) -> bool:
     """Whether the second argument and the second result are a state, and not, say, a mask."""
     if len(plain.arguments) < 2:
         return False
@@ -236,7 +238,7 @@ def _passes_state(plain: Recurrence, x: Any, rest: Any, stateful: bool, has_laye
     return declared or _same(result[1], [call.end for call in calls])
 
 
-def _calls_from_rest(plain: Recurrence, x: Any, stateful: bool) -> int:
+def _calls_from_rest(plain: Recurrence, x: object, stateful: bool) -> int:
     """How many calls of recurrent layers the module makes, if all are for a state to be added to.
 
     A layer that is given several steps at once has a whole sequence, unless it is `stateful`.
@@ -254,13 +256,13 @@ def _calls_from_rest(plain: Recurrence, x: Any, stateful: bool) -> int:
 
 class _Call(NamedTuple):
     layer: nn.Module
-    input: Any
-    start: Any
-    end: Any
+    input: object
+    start: object
+    end: object
 
 
 @contextmanager
-def _watching(module: nn.Module, starts: Iterable[Any] = ()) -> Iterator[list[_Call]]:
+def _watching(module: nn.Module, starts: Iterable[object] = ()) -> Iterator[list[_Call]]:
     """List the calls of the recurrent layers inside. In turn, they begin from the `starts`."""
     calls: list[_Call] = []
     waiting = iter(starts)
@@ -269,7 +271,7 @@ def _watching(module: nn.Module, starts: Iterable[Any] = ()) -> Iterator[list[_C
         given = dict(zip(("input", "hx"), args, strict=False)) | named
         return (given["input"], next(waiting, given.get("hx"))), {}
 
-    def after(layer: nn.Module, args: tuple, result: Any) -> None:
+    def after(layer: nn.Module, args: tuple, result: Tensor | tuple) -> None:
         end = result[1] if isinstance(layer, nn.RNNBase) else result
         calls.append(_Call(layer, args[0], args[1], end))
 
@@ -283,7 +285,9 @@ def _watching(module: nn.Module, starts: Iterable[Any] = ()) -> Iterator[list[_C
             hook.remove()
 
 
-def _through(layer: nn.Module, xs: Sequence[Tensor], state: Any, first: int) -> tuple[list, Any]:
+def _through(
+    layer: nn.Module, xs: Sequence[Tensor], state: object, first: int
+) -> tuple[list, object]:
     """A layer's outputs for `xs[first:]`, and its last state. Only an x of three axes has time."""
     if not isinstance(layer, nn.RNNBase):
         outputs = []
@@ -303,7 +307,7 @@ def _time(layer: nn.Module, sequence: Tensor) -> int:
     return int(getattr(layer, "batch_first", False) and sequence.ndim == 3)
 
 
-def _forward(module: nn.Module) -> Any:
+def _forward(module: nn.Module) -> Callable[..., object] | None:
     """That of its class, which a scripted module does not have."""
     return getattr(type(module), "forward", None)
 
@@ -323,15 +327,15 @@ def _sequence(module: nn.Module) -> list[nn.Module]:
     return [layer for child in module for layer in _sequence(child)]
 
 
-def _joined(states: list[Any]) -> Any:
+def _joined(states: list[object]) -> object:
     return states[0] if len(states) == 1 else tuple(states)
 
 
-def _each(state: Any, count: int) -> list[Any]:
+def _each(state: Any, count: int) -> list[object]:
     """The inverse of `_joined`."""
     return [state] * count if state is None or count == 1 else list(state)
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same(first: object, second: object) -> bool:
     """Whether both hold the very same tensors."""
     return list(map(id, flat(first))) == list(map(id, flat(second)))

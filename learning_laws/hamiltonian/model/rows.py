@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learning_laws.hamiltonian.model.stepping import Parts
+from learning_laws.hamiltonian.model.parts import Parts
 
 
 @dataclass(frozen=True)

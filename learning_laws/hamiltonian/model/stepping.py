@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 import optcontrol as oc
+from learning_laws.hamiltonian.model.parts import Parts
 
-Parts = tuple[Tensor, ...]
-"""A state as a tuple, whatever form the model gives it."""
+Block = float | Tensor | oc.Diagonal
+"""L for one part of a state: a number, a matrix for the last axis, or a diagonal."""
 
-Linear = tuple[Any, ...]
-"""L for each part of a state: a number, a matrix for the last axis, or an `oc.Diagonal`."""
+Linear = tuple[Block, ...]
 
 _ONE_STAGE = ("euler", "imex_euler", "exponential_euler")
 
@@ -32,7 +31,7 @@ def advance(
         return tuple(torch.add(x, f, alpha=gain(method, block, dt)) for x, f, block in terms)
     unused = [] if rate is None or oc.get_stepper(method).traits.implicit else [rate]
 
-    def remainder(t: Any, stage: Parts) -> Parts:
+    def remainder(t: Tensor, stage: Parts) -> Parts:
         whole = unused.pop() if unused else field(stage)
         return tuple(map(torch.sub, whole, map(apply, linear, stage)))
 
@@ -46,7 +45,7 @@ def gain(method: str, linear: float, dt: float) -> float:
     return float(oc.step(system, 0.0, 0.0, dt, method=method, check=False))
 
 
-def apply(block: Any, y: Tensor) -> Tensor:
+def apply(block: Block, y: Tensor) -> Tensor:
     """Ly."""
     if isinstance(block, Tensor):
         return y @ block.T
@@ -56,7 +55,7 @@ def apply(block: Any, y: Tensor) -> Tensor:
 def adjoint(linear: Linear, scale: float = 1.0, shift: float = 0.0) -> Linear:
     """scale Lᵀ + shift I."""
 
-    def one(block: Any) -> Any:
+    def one(block: Block) -> Block:
         if isinstance(block, Tensor):
             identity = torch.eye(len(block), dtype=block.dtype, device=block.device)
             return scale * block.T + shift * identity

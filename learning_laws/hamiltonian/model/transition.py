@@ -1,6 +1,6 @@
-"""What a costate policy is shown of one step."""
+"""What a costate policy is shown of one step, and how it gives credit for several."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,19 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learning_laws.hamiltonian.model.dynamics import Dynamics, Sample, as_leaves
+from learning_laws.hamiltonian.model.dynamics import Dynamics, Sample
 from learning_laws.hamiltonian.model.loss import Score
-from learning_laws.hamiltonian.model.stepping import Linear, Parts
-
-Memory = dict[str, Tensor]
-"""What a policy or a control keeps between steps.
-
-The entries that `init` returns keep their shapes. Beneath one called "a", entries called "a/…" may
-come, go and change shape, at the price of a wait for the device.
-"""
-
-Terms = list[tuple[Tensor, Tensor]]
-"""The sum Σ p·x, as pairs (p, x) in which only x is differentiated."""
+from learning_laws.hamiltonian.model.parts import Parts, Terms, as_leaves, gradient
+from learning_laws.hamiltonian.model.stepping import Linear
 
 
 @dataclass(frozen=True)
@@ -102,40 +93,34 @@ class Transition:
         return list(zip(costate, self.rate, strict=True))
 
     @torch.enable_grad()
-    def again(self, z: Any, state: Parts | None = None) -> "Transition":
+    def again(self, z: object, state: Parts | None = None) -> "Transition":
         """This step at the weights now in the model and the input z, or resting at `state`."""
         start, end = (self.start, self.end) if state is None else (state, state)
         rate = self.dynamics.rate(start, z)
-        _, loss = self.dynamics.score(start, end, rate, z, self.target)
+        loss = self.dynamics.score(start, end, rate, z, self.target).loss
         return Transition(self.dynamics, z, self.target, self.dt, start, end, rate, loss)
 
 
-def gradient(
-    loss: Tensor | None, inputs: Parts, terms: Terms | None = None, *, create_graph: bool = False
-) -> Parts:
-    """∂(loss + Σ p·x)/∂inputs, with zeros for those that it does not depend on. Keeps the graph."""
-    pairs = [(p, x) for p, x in ((None, loss), *(terms or ())) if x is not None and x.requires_grad]
-    if not pairs:
-        return tuple(torch.zeros_like(part) for part in inputs)
-    seeds, outputs = zip(*pairs, strict=True)
-    return torch.autograd.grad(
-        outputs, inputs, seeds, retain_graph=True, create_graph=create_graph, materialize_grads=True
-    )
+@dataclass(frozen=True)
+class Window:
+    """What a policy returns in place of p, to give the weights credit for several steps at once.
 
+    The gradient of `cost()`, taken at the weights that the model then holds, stands for H_w, and
+    acts on them for the time `duration`. If `cost` is None, they rest. `scores()` gives the
+    predictions behind that cost, with their graphs, to a control that needs the loss's curvature.
 
-def flatten(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([tensor.flatten() for tensor in tensors])
+    >>> class Resting:
+    ...     def init(self, state):
+    ...         return {}
+    ...
+    ...     def update(self, memory, transition):
+    ...         return ll.Window(), memory
+    >>> model = ll.from_cell(nn.RNNCell(1, 1))
+    >>> learner = ll.HamiltonianLearner(model, nn.MSELoss(), torch.zeros(1), costate=Resting())
+    >>> learner.step(torch.ones(1), torch.ones(1)).costate is None
+    True
+    """
 
-
-def unflatten(vector: Tensor, like: Parts) -> Parts:
-    return tuple(map(Tensor.view_as, vector.split_with_sizes([x.numel() for x in like]), like))
-
-
-def numbered(parts: Parts) -> Memory:
-    return {str(index): part for index, part in enumerate(parts)}
-
-
-def copied(tensors: Memory) -> Memory:
-    """Contiguous copies, so that a saved run and a resumed one round alike."""
-    layout = torch.contiguous_format
-    return {name: tensor.detach().clone(memory_format=layout) for name, tensor in tensors.items()}
+    cost: Callable[[], Tensor] | None = None
+    duration: float = 0.0
+    scores: Callable[[], list[Score]] | None = None

@@ -3,9 +3,11 @@
 import dataclasses
 from collections.abc import Callable, MutableMapping
 from copy import copy
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
+
+Tree = TypeVar("Tree")
 
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
@@ -29,9 +31,9 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: str = "") -
     return function(path, tree)
 
 
-def leaves(tree: Any, path: str = "") -> dict[str, Any]:
+def leaves(tree: object, path: str = "") -> dict[str, Any]:
     """Each leaf by its path."""
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     map_leaves(found.setdefault, tree, path)
     return found
 
@@ -45,10 +47,10 @@ def flat(tree: Any) -> list[Any]:
     return list(leaves(tree).values())
 
 
-def snapshot(tree: Any) -> Any:
+def snapshot(tree: Tree) -> Tree:
     """The same structure, with copies of its tensors that carry no graph."""
     return map_leaves(_copy, tree)
 
 
-def _copy(_: str, x: Any) -> Any:
+def _copy(_: str, x: object) -> object:
     return x.detach().clone() if isinstance(x, Tensor) else x

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from learning_laws.hamiltonian.model.parts import Parts, or_zeros, pullback
 from learning_laws.hamiltonian.model.rows import Rows
-from learning_laws.hamiltonian.model.stepping import Parts
 
 _FEWEST_PRODUCTS = 30  # in which GMRES could converge
 _RESTART, _MOST_PRODUCTS = 40, 8000
@@ -95,12 +95,6 @@ class _System:
         return self.rows.joined(self._pullback(self.rows.parted(vector)))
 
     def _pullback(self, seeds: Sequence[Tensor], batched: bool = False) -> Parts:
-        pairs = [(f, v) for f, v in zip(self._rate, seeds, strict=True) if f.requires_grad]
-        slopes: Sequence[Tensor | None] = [None] * len(seeds)
-        if pairs:
-            rates, used = zip(*pairs, strict=True)
-            slopes = torch.autograd.grad(
-                rates, self._state, used, True, allow_unused=True, is_grads_batched=batched
-            )
-        pulled = zip(slopes, seeds, strict=True)
-        return tuple(torch.zeros_like(v) if slope is None else slope for slope, v in pulled)
+        terms = zip(seeds, self._rate, strict=True)
+        slopes = pullback(terms, self._state, retain_graph=True, is_grads_batched=batched)
+        return or_zeros(slopes, seeds)

@@ -11,9 +11,9 @@ import torch
 
 import optcontrol as oc
 from learning_laws.hamiltonian.checks import require_positive
-from learning_laws.hamiltonian.model.stepping import Parts, adjoint, advance
-from learning_laws.hamiltonian.model.transition import Memory, Transition, numbered
-from learning_laws.hamiltonian.model.window import Window
+from learning_laws.hamiltonian.model.parts import Memory, Parts, numbered
+from learning_laws.hamiltonian.model.stepping import adjoint, advance
+from learning_laws.hamiltonian.model.transition import Transition, Window
 
 
 class CostatePolicy(Protocol):

@@ -12,9 +12,8 @@ from learning_laws.hamiltonian.checks import require_count
 from learning_laws.hamiltonian.model.dynamics import Sample
 from learning_laws.hamiltonian.model.loss import Score
 from learning_laws.hamiltonian.model.packing import pack, unpack
-from learning_laws.hamiltonian.model.stepping import Parts
-from learning_laws.hamiltonian.model.transition import Memory, Transition
-from learning_laws.hamiltonian.model.window import Window
+from learning_laws.hamiltonian.model.parts import Memory, Parts
+from learning_laws.hamiltonian.model.transition import Transition, Window
 
 
 @dataclass(frozen=True)

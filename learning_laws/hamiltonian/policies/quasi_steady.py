@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from learning_laws.hamiltonian.checks import require_positive
-from learning_laws.hamiltonian.model.stepping import Parts, adjoint, advance, apply
-from learning_laws.hamiltonian.model.transition import Memory, Transition
+from learning_laws.hamiltonian.model.parts import Memory, Parts
+from learning_laws.hamiltonian.model.stepping import adjoint, advance, apply
+from learning_laws.hamiltonian.model.transition import Transition
 from learning_laws.hamiltonian.policies.adjoint_system import solve_adjoint
 
 

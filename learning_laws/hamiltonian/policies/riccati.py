@@ -1,7 +1,7 @@
 """The costate of a linear-quadratic problem, from Riccati's equation and a forecast."""
 
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -11,15 +11,16 @@ from torch import Tensor
 import optcontrol as oc
 from learning_laws.hamiltonian.checks import require_count, require_positive
 from learning_laws.hamiltonian.controls.weights import InnerMinimization, WeightControl
-from learning_laws.hamiltonian.model.stepping import Parts, apply
-from learning_laws.hamiltonian.model.transition import (
+from learning_laws.hamiltonian.model.parts import (
     Memory,
-    Transition,
+    Parts,
     as_leaves,
     flatten,
     gradient,
     unflatten,
 )
+from learning_laws.hamiltonian.model.stepping import apply
+from learning_laws.hamiltonian.model.transition import Transition
 from learning_laws.hamiltonian.policies.forecast import Forecast
 
 _MOST_STATES, _MOST_WEIGHTS = 32, 256
@@ -200,5 +201,5 @@ def _host(x: Tensor) -> np.ndarray:
     return x.detach().cpu().double().numpy()
 
 
-def _like(vector: Any, state: Parts) -> Parts:
+def _like(vector: np.ndarray, state: Parts) -> Parts:
     return tuple(map(Tensor.to, unflatten(torch.from_numpy(vector), state), state))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import optcontrol as oc
-from learning_laws.hamiltonian.model.stepping import Parts
+from learning_laws.hamiltonian.model.parts import Parts
 
 
 @dataclass(frozen=True, eq=False)

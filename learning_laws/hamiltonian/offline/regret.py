@@ -1,7 +1,7 @@
 """The price of causality: a learner's path against the best one for a recorded stream."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learning_laws.hamiltonian.hindsight.sequential import SequentialRisk
-from learning_laws.hamiltonian.hindsight.time_parallel import fastest_risk
 from learning_laws.hamiltonian.learner import HamiltonianLearner
 from learning_laws.hamiltonian.model.dynamics import Sample
 from learning_laws.hamiltonian.model.trees import snapshot
+from learning_laws.hamiltonian.offline.sequential import SequentialRisk
+from learning_laws.hamiltonian.offline.time_parallel import fastest_risk
 
 _MOST_CONTROLS = 5_000_000  # the descent keeps some seventy float64 copies of them
 _DEFAULTS: list[Any] = [None, None, 1.0]  # of z, the target and dt
@@ -47,7 +47,7 @@ class Regret:
 
 def regret(
     learner: HamiltonianLearner,
-    samples: Iterable[Any],
+    samples: Iterable[Sequence[object]],
     *,
     mass: float | None = None,
     rtol: float | None = None,
@@ -75,7 +75,7 @@ def regret(
     True
     """
     # It imports scipy.optimize.
-    from learning_laws.hamiltonian.hindsight.recorded import RecordedProblem
+    from learning_laws.hamiltonian.offline.recorded import RecordedProblem
 
     mass = getattr(learner.weights, "mass", 0.0) if mass is None else mass
     if not 0 <= mass < math.inf:
@@ -115,7 +115,9 @@ def _restored(learner: HamiltonianLearner) -> Iterator[None]:
             buffer.copy_(value)
 
 
-def _run(learner: HamiltonianLearner, samples: Iterable[Any]) -> tuple[list[Sample], list[Tensor]]:
+def _run(
+    learner: HamiltonianLearner, samples: Iterable[Sequence[object]]
+) -> tuple[list[Sample], list[Tensor]]:
     """Each sample as the model saw it, and the weights that it met."""
     seen, path = [], []
     for given in samples:

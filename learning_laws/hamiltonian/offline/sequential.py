@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from learning_laws.hamiltonian.model.dynamics import Dynamics, Sample, as_leaves
-from learning_laws.hamiltonian.model.stepping import Parts
+from learning_laws.hamiltonian.model.dynamics import Dynamics, Sample
+from learning_laws.hamiltonian.model.parts import Parts, as_leaves, or_zeros, pullback
 
 
 class SequentialRisk:
@@ -33,7 +33,7 @@ class SequentialRisk:
         start = dynamics.transport(state, z)
         rate = dynamics.rate(start, z)
         end = dynamics.advance(start, z, dt, rate)
-        return end, dynamics.score(start, end, rate, z, target)[1]
+        return end, dynamics.score(start, end, rate, z, target).loss
 
     def __call__(self, path: Tensor) -> tuple[float, Tensor]:
         parameters, state, steps, slopes = self.parameters, self._state, [], []
@@ -51,13 +51,11 @@ class SequentialRisk:
                 weights, start, end, loss, dt = steps.pop()
                 _point(parameters, weights)
                 seed = None if loss is None else torch.full_like(loss, dt)
-                found = _pullback((loss, *end), (seed, *costate), start + parameters)
+                terms = zip((seed, *costate), (loss, *end), strict=True)
+                found = pullback([(p, x) for p, x in terms if p is not None], start + parameters)
                 costate = found[: len(start)]
-                slopes.append(found[len(start) :])
-        blocks = [
-            torch.stack([torch.zeros_like(p) if x is None else x.to_dense() for x in column])
-            for p, column in zip(parameters, zip(*reversed(slopes), strict=True), strict=True)
-        ]
+                slopes.append(or_zeros(found[len(start) :], parameters))
+        blocks = map(torch.stack, zip(*reversed(slopes), strict=True))
         gradient = torch.cat([x.reshape(len(path), -1) for x in blocks], 1)
         return sum(self.terms), gradient.to(path.dtype)
 
@@ -66,21 +64,6 @@ def by_parameter(path: Tensor, parameters: Parts) -> Parts:
     """Each parameter's values, with the steps along a first axis."""
     columns = zip(parameters, path.split([p.numel() for p in parameters], 1), strict=True)
     return tuple(x.to(p.dtype).view(len(path), *p.shape) for p, x in columns)
-
-
-def _pullback(
-    outputs: Sequence[Tensor | None], seeds: Sequence[Tensor | None], inputs: Parts
-) -> Sequence[Tensor | None]:
-    """None stands for zero."""
-    pairs = [
-        (x, seed)
-        for x, seed in zip(outputs, seeds, strict=True)
-        if x is not None and seed is not None and x.requires_grad
-    ]
-    if not pairs:
-        return [None] * len(inputs)
-    roots, used = zip(*pairs, strict=True)
-    return torch.autograd.grad(roots, inputs, used, allow_unused=True)
 
 
 def _point(parameters: Parts, values: Sequence[Tensor]) -> None:

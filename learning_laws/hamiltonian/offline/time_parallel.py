@@ -18,12 +18,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from learning_laws.hamiltonian.hindsight.sequential import SequentialRisk, by_parameter
-from learning_laws.hamiltonian.model.dynamics import Sample, as_leaves
+from learning_laws.hamiltonian.model.dynamics import Sample
+from learning_laws.hamiltonian.model.parts import Parts, as_leaves, gradient
 from learning_laws.hamiltonian.model.rows import Rows
-from learning_laws.hamiltonian.model.stepping import Parts
-from learning_laws.hamiltonian.model.transition import gradient
 from learning_laws.hamiltonian.model.trees import leaves, map_leaves
+from learning_laws.hamiltonian.offline.sequential import SequentialRisk, by_parameter
 
 _LEAST_BATCH = 8  # steps in a call, on average
 _MOST_WORK = 4_000_000  # multiplications for a step's Jacobian, which take as long as its Python

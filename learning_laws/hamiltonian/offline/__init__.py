@@ -1,0 +1,1 @@
+"""The best weights for a recorded stream, and a learner's regret against them."""
