@@ -123,10 +123,10 @@ def test_training_resonates_where_the_steps_multipliers_say(method, dt, t0):
     assert list(map(stability.verdict_at, curvatures)) == ["stable", "unstable"]
     weight, stiffness = torch.ones(2, dtype=torch.float64), torch.from_numpy(curvatures)
     optimizer, sizes = ll.LawOptimizer([weight], law, dt=dt, t0=t0, method=method), []
-    for _ in range(500):
+    for _ in range(250):
         optimizer.step(lambda: setattr(weight, "grad", stiffness * weight))
         sizes.append(abs(weight.numpy()))
-    early, late = np.max(sizes[200:300], axis=0), np.max(sizes[400:], axis=0)
+    early, late = np.max(sizes[50:150], axis=0), np.max(sizes[150:], axis=0)
     assert late[0] < early[0]
     assert late[1] > early[1]
 

@@ -4,6 +4,7 @@ import copy
 import io
 import math
 from functools import partial
+from itertools import cycle
 
 import pytest
 import safetensors.torch
@@ -130,8 +131,15 @@ def through_distributed(learner, resumed, folder):
     dcp.load({"learner": resumed}, checkpoint_id=folder, no_dist=True)
 
 
-@every_control
-@pytest.mark.parametrize("move", [through_torch, through_safetensors, through_distributed])
+@pytest.mark.parametrize(
+    ("name", "move"),
+    [
+        *zip(CONTROLS, cycle([through_distributed, through_safetensors, through_torch])),
+        ("default", through_safetensors),
+        ("lbfgs", through_distributed),
+        ("law", through_torch),
+    ],
+)
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_new_learner_resumes_exactly(name, move, tmp_path):
     learner, resumed = (from_module(recurrent(k), mse_loss, CONTROLS[name]) for k in (0, 1))

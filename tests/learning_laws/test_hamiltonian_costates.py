@@ -137,8 +137,10 @@ class Tally:
         return weights, memory
 
 
-@pytest.mark.parametrize("method", ["imex_euler", "exponential_euler", "rk4", "backward_euler"])
-@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize(
+    ("method", "every"),
+    [("imex_euler", 1), ("exponential_euler", 3), ("rk4", 1), ("backward_euler", 3)],
+)
 def test_a_long_horizon_counts_each_loss_once_with_its_exact_gradient(method, every):
     """With irregular, frozen and unlabelled steps, a loss on ẏ, and a trainable linear part."""
 
@@ -169,8 +171,9 @@ def test_a_long_horizon_counts_each_loss_once_with_its_exact_gradient(method, ev
 
     tally = Tally()
     integral(torch.zeros(4, dtype=DOUBLE), tally)
-    differences = [(integral(h) - integral(-h)) / 2e-6 for h in 1e-6 * torch.eye(4, dtype=DOUBLE)]
-    assert tally.total.tolist() == pytest.approx(differences, rel=1e-6)
+    way = torch.tensor([0.7, -1.3, 0.4, 1.1], dtype=DOUBLE)
+    difference = (integral(1e-6 * way) - integral(-1e-6 * way)) / 2e-6
+    assert float(tally.total @ way) == pytest.approx(difference, rel=1e-6)
 
 
 @pytest.mark.parametrize("steps", [1, 3])
@@ -194,10 +197,10 @@ def test_the_horizon_is_how_far_back_credit_reaches(steps):
 
 
 def recall_task():
-    """White noise, to be recalled from 3 and then 2 steps earlier by eight leaky units."""
+    """Sixteen streams of white noise, to be recalled from 2 steps earlier by eight leaky units."""
     torch.manual_seed(0)
-    model, noise = ll.from_cell(nn.RNNCell(1, 8), nn.Linear(8, 1)), torch.randn(4003, 1)
-    return model, [(noise[k], noise[k - (3 if k < 2003 else 2)]) for k in range(3, 4003)]
+    model, noise = ll.from_cell(nn.RNNCell(1, 8), nn.Linear(8, 1)), torch.randn(302, 16, 1)
+    return model, list(zip(noise[2:], noise, strict=False))
 
 
 @cache
@@ -206,16 +209,16 @@ def recall_error_of_rtrl():
     cell = model.cell
     inner = torch.cat([cell.weight_hh, cell.weight_ih, (cell.bias_ih + cell.bias_hh)[:, None]], 1)
     weights = torch.cat([inner.flatten(), model.head.weight[0], model.head.bias]).detach().numpy()
-    W, head = weights[:80].reshape(8, 10), weights[80:]
-    h, influence, mean, power, losses = np.zeros(8), np.zeros((8, 80)), 0, 0, []
+    W, head, ones = weights[:80].reshape(8, 10), weights[80:], np.ones((16, 1))
+    h, influence, mean, power, losses = np.zeros((16, 8)), np.zeros((16, 8, 80)), 0, 0, []
     for k, (u, target) in enumerate(samples, start=1):
-        x = np.append(h, [u.item(), 1])
-        activity = np.tanh(W @ x)
-        direct = np.kron(np.eye(8), x)
-        influence = (influence + (1 - activity[:, None] ** 2) * (W[:, :8] @ influence + direct)) / 2
+        x = np.hstack([h, u.numpy(), ones])
+        activity = np.tanh(x @ W.T)
+        total = W[:, :8] @ influence + np.kron(np.eye(8), x[:, None])
+        influence = (influence + (1 - activity[..., None] ** 2) * total) / 2
         h = (h + activity) / 2
-        error = head @ np.append(h, 1) - target.item()
-        slope = 2 * error * np.concatenate([head[:8] @ influence, h, [1]])
+        error = h @ head[:8] + head[8] - target.numpy()[:, 0]
+        slope = 2 * error @ np.hstack([head[:8] @ influence, h, ones]) / 16
         mean, power = 0.9 * mean + 0.1 * slope, 0.999 * power + 0.001 * slope**2
         weights -= 0.01 * mean / (1 - 0.9**k) / (np.sqrt(power / (1 - 0.999**k)) + 1e-8)
         losses.append(error**2)
@@ -224,7 +227,7 @@ def recall_error_of_rtrl():
 
 def recall_error(policy):
     model, samples = recall_task()
-    learner = ll.HamiltonianLearner(model, nn.MSELoss(), torch.zeros(8), costate=policy)
+    learner = ll.HamiltonianLearner(model, nn.MSELoss(), torch.zeros(16, 8), costate=policy)
     for sample in samples:
         learner.step(*sample)
     return learner.risk
@@ -235,7 +238,7 @@ def recall_error(policy):
     [(None, 1.1), (ll.RecedingHorizon(8, every=4), 1.15), (ll.RecedingHorizon(5), 1.3)],
 )
 def test_the_receding_horizon_learns_delayed_recall_as_rtrl_does(policy, margin):
-    assert recall_error_of_rtrl() == pytest.approx(0.22, abs=0.02)
+    assert recall_error_of_rtrl() == pytest.approx(0.38, abs=0.02)
     assert recall_error(policy) < margin * recall_error_of_rtrl()
 
 

@@ -280,3 +280,22 @@ def test_a_costate_policy_keeps_its_memory_until_a_reset():
     assert learner.state_dict()["costate.total"] == 3
     learner.reset_state()
     assert learner.state_dict()["costate.total"] == 0
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_a_control_may_return_the_tensors_of_its_old_memory(check):
+    class Rotating:
+        def init(self, weights):
+            return {"next": weights + 1, "last": weights + 2}
+
+        def update(self, memory, weights, gradient, dt):
+            return memory["next"], {"last": weights, "next": memory["last"]}
+
+    model, state, path = Steered(), torch.zeros(1, dtype=torch.float64), []
+    learner = HamiltonianLearner(
+        model, lambda y: y, state, costate=QuasiSteady(), weights=Rotating()
+    )
+    for _ in range(4):
+        learner.step(None, check=check)
+        path.append(model.u.item())
+    assert path == [1, 2, 0, 1]

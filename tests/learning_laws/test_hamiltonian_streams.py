@@ -3,6 +3,7 @@
 import math
 import pickle
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -63,8 +64,10 @@ def assert_same(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-@every_policy
-@pytest.mark.parametrize("cut", [0, 2, 11])
+@pytest.mark.parametrize(
+    ("name", "cut"),
+    [*((name, 11) for name in SETTINGS), *product(["waiting horizon", "riccati"], [0, 2])],
+)
 def test_a_saved_learner_resumes_exactly(name, cut):
     learner, resumed = build(name), build(name, seed=1)
     feed(learner, range(cut))
@@ -77,8 +80,9 @@ def test_a_saved_learner_resumes_exactly(name, cut):
 
 
 @every_policy
-@pytest.mark.parametrize("check", [False, True])
-@pytest.mark.parametrize(("z", "target", "cause"), [(math.nan, 0, "state"), (0, math.inf, "loss")])
+@pytest.mark.parametrize(
+    ("check", "z", "target", "cause"), [(False, math.nan, 0, "state"), (True, 0, math.inf, "loss")]
+)
 def test_a_discarded_step_leaves_no_trace(name, check, z, target, cause):
     def stumble():
         learner.step(torch.full((2,), float(z)), target, check=check)

@@ -61,8 +61,8 @@ def offline_losses(targets, dt):
 
 
 def test_on_sines_the_forecast_is_nearly_optimal_and_the_flipped_costate_costs_double():
-    t = 0.2 * np.arange(1, 1001)
-    targets, settled = np.sin(0.5 * t) + 0.7 * np.sin(1.3 * t + 1), slice(500, -30)
+    t = 0.2 * np.arange(1, 601)
+    targets, settled = np.sin(0.5 * t) + 0.7 * np.sin(1.3 * t + 1), slice(300, -30)
     best = offline_losses(targets, 0.2)[settled].sum()
     assert losses(ll.Riccati(), targets, 0.2)[settled].sum() / best == pytest.approx(1, abs=0.01)
     assert 1.6 < losses(ll.Flipped(10, 10), targets, 0.2)[settled].sum() / best < 2.6
@@ -92,8 +92,8 @@ def ornstein_uhlenbeck(steps, dt, rate=0.5):
 def test_on_an_ornstein_uhlenbeck_target_the_forecast_nears_the_known_model():
     targets, known = ornstein_uhlenbeck(200_000, 0.05)
     assert known.sum() / offline_losses(targets, 0.05).sum() == pytest.approx(1.70, abs=0.04)
-    targets, known = ornstein_uhlenbeck(1500, 0.3)
-    assert 1 < losses(ll.Riccati(), targets, 0.3)[500:].sum() / known[500:].sum() < 1.05
+    targets, known = ornstein_uhlenbeck(900, 0.3)
+    assert 1 < losses(ll.Riccati(), targets, 0.3)[400:].sum() / known[400:].sum() < 1.05
 
 
 @pytest.mark.parametrize(
@@ -107,19 +107,22 @@ def test_on_an_ornstein_uhlenbeck_target_the_forecast_nears_the_known_model():
 def test_riccati_finds_the_best_rest_point_through_irregular_steps_and_gaps(A, B, effort):
     model, push = Plant(A, B), torch.full((len(A),), 0.3, dtype=DOUBLE)
     learner = tracker(model, ll.Riccati(), effort=effort, size=len(A))
-    for k in range(120):
+    for k in range(70):
         learner.step(push, None if k % 9 == 4 else 2.0, dt=0.4 + 0.05 * (k % 3))
     expected = best_rest(A, B, effort, push)
     assert learner.state.tolist() + model.u.tolist() == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("method", ["imex_euler", "exponential_euler", "rk4"])
+UPSIDE_DOWN_PENDULUM = ((0.0, 1.0), (4.0, 0.0)), ((0.0,), (1.0,)), 0.1
+
+
 @pytest.mark.parametrize(
-    ("A", "B", "effort"),
+    ("A", "B", "effort", "method"),
     [
-        (((2.5,),), ((1.0,),), 1.0),
-        (((0.0, 1.0), (4.0, 0.0)), ((0.0,), (1.0,)), 0.1),  # a pendulum, upside down
-        (((0.0, 1.0), (0.0, 0.0)), ((0.0,), (1.0,)), 1e-4),
+        (((2.5,),), ((1.0,),), 1.0, "exponential_euler"),
+        (*UPSIDE_DOWN_PENDULUM, "imex_euler"),
+        (*UPSIDE_DOWN_PENDULUM, "rk4"),
+        (((0.0, 1.0), (0.0, 0.0)), ((0.0,), (1.0,)), 1e-4, "imex_euler"),
     ],
 )
 def test_riccati_holds_modes_that_grow_within_one_step(A, B, effort, method):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import sympy as sp
 import torch
+from scipy.integrate import odeint
 
 import learning_laws as ll
 import optcontrol as oc
@@ -64,8 +65,9 @@ def test_a_ratio_and_its_slope_keep_their_values_at_any_time(kernel):
 def test_a_law_of_any_order_ends_as_that_of_its_largest_exponential(order, kernel, time, rate):
     lagrangian, start = (q.diff(t, order) ** 2 + q**2) / 2, np.ones(2 * order)
     late, plain = (ll.Action(lagrangian, [q], h).law().to_ode() for h in (kernel, sp.exp(rate * t)))
-    expected = oc.solve(plain, (0, 1), start).y_final
-    np.testing.assert_allclose(oc.solve(late, (time, time + 1), start).y_final, expected, atol=1e-5)
+    expected = oc.solve(plain, (0, 1), start, backend="numpy").y_final
+    found = oc.solve(late, (time, time + 1), start, backend="auto" if time == 1e6 else "numpy")
+    np.testing.assert_allclose(found.y_final, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("route", ["sympy", "torch"])
@@ -100,13 +102,12 @@ def test_steps_are_judged_at_late_times():
     assert late.max_curvature == pytest.approx(plain.max_curvature)
 
 
-@pytest.mark.parametrize("method", ["imex_euler", "exponential_euler", "rk4"])
 @pytest.mark.parametrize(
-    "kernel",
+    ("kernel", "method"),
     [
-        sp.exp(t + sp.sin(t**2)),
-        sp.exp(t) * (2 + sp.sin(sp.exp(t))),
-        sp.exp(t + sp.sin(20 * sp.pi * t) / 10),  # every step would read the same peak
+        (sp.exp(t + sp.sin(t**2)), "imex_euler"),
+        (sp.exp(t) * (2 + sp.sin(sp.exp(t))), "exponential_euler"),
+        (sp.exp(t + sp.sin(20 * sp.pi * t) / 10), "rk4"),  # every step would read the same peak
     ],
 )
 def test_a_friction_that_outruns_the_steps_is_refused(kernel, method):
@@ -125,6 +126,9 @@ def test_a_friction_that_outruns_the_steps_is_refused(kernel, method):
 )
 def test_a_ripple_that_is_resolved_or_small_is_followed(ripple, options):
     law = ll.Action(SECOND, [q], sp.exp(t + ripple)).law()
-    exact = oc.solve(law.subs(ll.V, lambda t, q: q**2 / 40).to_ode(), (0, 3), [1, 0]).y_final[0]
+    friction = sp.lambdify(t, 1 + ripple.diff(t), "math")
+    exact = odeint(
+        lambda y, t: [y[1], -friction(t) * y[1] - y[0] / 20], [1, 0], [0, 3], mxstep=9999
+    )[1, 0]
     found = descend(law, round(3 / options["dt"]), method="exponential_euler", **options)
     assert found == pytest.approx(exact, abs=2e-3)

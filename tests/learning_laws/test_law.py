@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ q1, q2 = q.diff(t), q.diff(t, 2)
 slope = ll.V(t, q).diff(q)
 m, theta, k = sp.symbols("m theta k")
 TIGHT = {"rtol": 1e-10, "atol": 1e-12}
+solve = partial(oc.solve, method="dop853", backend="numpy")  # too short to repay compiling
 
 
 def bowl(t, q):
@@ -50,8 +52,8 @@ def test_a_sum_of_exponentials_has_its_friction_early_and_late(kernel, late):
     law = ll.Action(q1**2 / 2, [q], kernel=kernel).law().to_ode()
     # The momentum h q' is conserved.
     early = float(kernel.subs(t, 0) / kernel.subs(t, 1))
-    assert oc.solve(law, (0, 1), [0, 1]).y_final[1] == pytest.approx(early)
-    assert oc.solve(law, (2000, 2001), [0, 1]).y_final[1] == pytest.approx(np.exp(-late))
+    assert solve(law, (0, 1), [0, 1]).y_final[1] == pytest.approx(early)
+    assert solve(law, (2000, 2001), [0, 1]).y_final[1] == pytest.approx(np.exp(-late))
 
 
 def test_a_coordinate_that_is_only_constrained_has_a_law_and_a_stability():
@@ -192,7 +194,7 @@ def test_the_fourth_order_law_integrates_with_any_method(options, error):
 
 def test_equation_26_integrates_with_its_parameters_left_free():
     law = ll.decaying_action(epsilon=k, rho=m, potential=bowl).law().limit(k, 0)
-    solution = oc.solve(law.to_ode(), (0, 1), {q: 1, q1: 0}, params={m: 1}, **TIGHT)
+    solution = solve(law.to_ode(), (0, 1), {q: 1, q1: 0}, params={m: 1}, **TIGHT)
     frequency = np.sqrt(3) / 2
     expected = np.exp(-0.5) * (np.cos(frequency) + np.sin(frequency) / np.sqrt(3))
     assert solution[q][-1] == pytest.approx(expected, abs=1e-8)
@@ -201,7 +203,7 @@ def test_equation_26_integrates_with_its_parameters_left_free():
 def test_the_cubic_kernel_gives_a_bessel_function():
     law = ll.Action(q1**2 / 2 - bowl(t, q), [q], kernel=t**3).law()
     start = [2 * j1(1e-3) / 1e-3, -1e-3 / 4]
-    solution = oc.solve(law.to_ode(), (1e-3, 6), start, **TIGHT)
+    solution = solve(law.to_ode(), (1e-3, 6), start, **TIGHT)
     np.testing.assert_allclose(solution[q], 2 * j1(solution.t) / solution.t, atol=1e-8)
 
 
@@ -210,7 +212,7 @@ def test_coupled_coordinates_conserve_their_energy():
     kinetic = q1**2 + w1**2 / 2 + q1 * w1 * sp.cos(q - w)
     potential = -2 * sp.cos(q) - sp.cos(w)
     system = ll.Action(kinetic - potential, [q, w]).law().to_ode()
-    solution = oc.solve(system, (0, 5), [1, 2, 0, 0], **TIGHT)
+    solution = solve(system, (0, 5), [1, 2, 0, 0], **TIGHT)
     assert np.ptp(solution[q]) > 1
     np.testing.assert_allclose(solution[kinetic + potential], -2 * np.cos(1) - np.cos(2), atol=1e-7)
 

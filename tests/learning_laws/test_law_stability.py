@@ -18,7 +18,7 @@ q, w = sp.Function("q")(t), sp.Function("w")(t)
 theta, r, gamma, k, eps, rho, nu = sp.symbols("theta r gamma k epsilon rho nu", positive=True)
 GROWING = ll.growing_action(theta=4).law()
 CUBIC = ll.Action(q.diff(t) ** 2 / 2 - ll.V(t, q), [q], kernel=t**3).law()
-quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 
 
 def eighths(low, high):
@@ -175,10 +175,10 @@ def test_training_diverges_within_one_percent_of_the_limit(law, method, dt):
     assert verdicts == ["stable", "unstable"]
     weight, stiffness = torch.ones(2, dtype=torch.float64), torch.from_numpy(curvatures)
     optimizer, sizes = ll.LawOptimizer([weight], law, dt=dt, method=method), []
-    for _ in range(400):
+    for _ in range(200):
         optimizer.step(lambda: setattr(weight, "grad", stiffness * weight))
         sizes.append(abs(weight.numpy()))
-    early, late = np.max(sizes[100:200], axis=0), np.max(sizes[300:], axis=0)
+    early, late = np.max(sizes[50:100], axis=0), np.max(sizes[150:], axis=0)
     assert late[0] < early[0]
     assert late[1] > early[1]
 

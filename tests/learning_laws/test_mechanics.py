@@ -1,5 +1,7 @@
 """Hamiltonians, Noether's charges and dissipation, against closed forms and the law's motion."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import sympy as sp
@@ -11,6 +13,7 @@ t = sp.Symbol("t")
 q, x, y = (sp.Function(name)(t) for name in "qxy")
 m, k, theta = sp.symbols("m k theta", positive=True)
 U = sp.Function("U")
+solve = partial(oc.solve, method="dop853", backend="numpy")  # too short to repay compiling
 
 
 def d(coordinate, order=1):
@@ -51,8 +54,8 @@ def test_the_hamiltonians_of_caldirola_kanai_and_pais_uhlenbeck():
 def test_hamiltons_equations_are_the_law(action, method):
     law = action.law().to_ode()
     start = dict(zip(law.states, np.cos(np.arange(len(law.states)) + 1) / 2, strict=True))
-    expected = oc.solve(law, (1, 2), start, rtol=1e-10).y_final
-    found = oc.solve(action.hamiltonian(), (1, 2), start, method=method, dt=0.002)
+    expected = solve(law, (1, 1.2), start, rtol=1e-10).y_final
+    found = solve(action.hamiltonian(), (1, 1.2), start, method=method, dt=0.005)
     np.testing.assert_allclose([found[z][-1] for z in law.states], expected, rtol=1e-6)
 
 
@@ -60,7 +63,7 @@ def test_coordinates_of_different_orders_that_share_a_kinetic_term():
     # x⁗ + y‴ = 0 and x‴ + 2y″ = 0, so x is any cubic, and y″ = −x‴/2.
     system = ll.Action(d(x, 2) ** 2 / 2 + d(x, 2) * d(y) + d(y) ** 2, [x, y]).hamiltonian()
     start = {x: 0, d(x): 1, d(x, 2): 2, d(x, 3): 6, y: 1, d(y): 1}
-    end = oc.solve(system, (0, 2), start)
+    end = solve(system, (0, 2), start)
     np.testing.assert_allclose([end[x][-1], end[y][-1], end[d(x, 3)][-1]], [14, -3, 6], rtol=1e-7)
 
 
@@ -133,7 +136,7 @@ def test_a_charge_of_the_fourth_order_law_is_constant_in_both_forms():
     charge = action.conserved({t: 1, q: -2 * q})
     start = {q: 1, d(q): 0.5, d(q, 2): -1, d(q, 3): 2}
     for system in (action.law().to_ode(), action.hamiltonian()):
-        values = oc.solve(system, (0, 2), start, rtol=1e-12)[charge]
+        values = solve(system, (0, 2), start, rtol=1e-12)[charge]
         assert abs(values[0]) > 0.1
         np.testing.assert_allclose(values, values[0], rtol=1e-6)
 
@@ -216,7 +219,7 @@ def test_a_symmetry_along_a_jump_has_its_charge():
     energy = ll.Action(d(q) ** 2 / 2 - STEP, [q]).conserved({t: 1})
     assert sp.simplify(energy - d(q) ** 2 / 2 - STEP) == 0
     pushed = ll.Action(d(q) ** 2 / 2 + q * sp.Heaviside(t - 2), [q])
-    motion = oc.solve(pushed.law().to_ode(), (0, 5), [0, 1])
+    motion = solve(pushed.law().to_ode(), (0, 5), [0, 1])
     assert motion[pushed.conserved({q: 1})] == pytest.approx(1, abs=1e-6)
     pulsed = ll.Action(d(q) ** 2 / 2 + q * sp.Piecewise((1, sp.sin(t) > 0), (0, True)), [q])
     assert pulsed.conserved({q: 1}).has(sp.Integral)

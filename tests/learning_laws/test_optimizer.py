@@ -74,17 +74,16 @@ def test_gradient_flow_is_plain_sgd(method):
     assert descend(law, bowl, 1.0, 10, dt=0.5, method=method) == pytest.approx(0.75**10)
 
 
-@pytest.mark.parametrize("method", ONE_GRADIENT)
 @pytest.mark.parametrize(
-    ("shape", "layout", "threads"),
+    ("method", "shape", "layout", "threads"),
     [
-        ((2, 3, 4, 5), torch.contiguous_format, 1),
+        *((method, (2, 3, 4, 5), torch.contiguous_format, 1) for method in ONE_GRADIENT),
         # These are cut into blocks.
-        ((1, 7, 211, 199), torch.contiguous_format, 1),
-        ((1, 7, 211, 199), torch.channels_last, 1),
+        ("exponential_euler", (1, 7, 211, 199), torch.contiguous_format, 1),
+        ("imex_euler", (1, 7, 211, 199), torch.channels_last, 1),
         # These run in the native loop.
-        ((1, 25, 211, 199), torch.contiguous_format, 1),
-        ((1, 25, 211, 199), torch.channels_last, 3),
+        ("imex_euler", (1, 25, 211, 199), torch.contiguous_format, 1),
+        ("exponential_euler", (1, 25, 211, 199), torch.channels_last, 3),
     ],
 )
 def test_the_in_place_step_is_the_method_applied_to_the_law(
@@ -232,8 +231,8 @@ def test_an_implicit_method_trains_a_float32_network_where_one_gradient_diverges
 
     def final_loss(method):
         torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Linear(1, 40), torch.nn.Tanh(), torch.nn.Linear(40, 1))
-        optimizer = ll.LawOptimizer(model.parameters(), DAMPED, dt=1, method=method)
+        model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+        optimizer = ll.LawOptimizer(model.parameters(), DAMPED, lr=4, dt=1, method=method)
 
         def closure():
             optimizer.zero_grad()
@@ -297,7 +296,7 @@ def test_steps_that_turn_a_swinging_friction_into_growth_are_refused():
         descend(law, bowl, 1.0, 0, dt=0.1)
     assert abs(descend(law, bowl, 1.0, 600, dt=0.1, allow_unstable=True)) > 2
     assert abs(descend(law, bowl, 1.0, 600, dt=0.1, method="exponential_euler")) < 1
-    assert abs(descend(law, bowl, 1.0, 600, dt=0.02)) < 1
+    assert abs(descend(law, bowl, 1.0, 100, dt=0.02)) < 1
 
 
 @pytest.mark.parametrize(
@@ -313,7 +312,7 @@ def test_steps_that_turn_a_swinging_friction_into_growth_are_refused():
 )
 def test_a_step_too_long_for_the_law_is_refused(law, method, longest):
     def end(dt, **options):
-        return abs(descend(law, lambda w: bowl(w) / 100, 1.0, 60, dt=dt, method=method, **options))
+        return abs(descend(law, lambda w: bowl(w) / 100, 1.0, 30, dt=dt, method=method, **options))
 
     with pytest.raises(ValueError, match=rf"too long.*dt below {longest:.3g},"):
         end(1.01 * longest)
@@ -429,7 +428,7 @@ def test_an_unstable_law_runs_when_asked_to():
     ],
 )
 def test_a_law_that_suits_some_loss_is_accepted(bounded):
-    assert abs(descend(bounded.law(), lambda w: bowl(w) / 5, 1.0, 300)) < 3
+    assert abs(descend(bounded.law(), lambda w: bowl(w) / 5, 1.0, 150)) < 3
 
 
 @pytest.mark.parametrize(

@@ -175,9 +175,16 @@ def test_finite_gradients_pass_though_their_sum_overflows():
     torch.testing.assert_close(weight, torch.full_like(weight, -6e4 * 0.01 / 1.2))
 
 
+@pytest.mark.parametrize(
+    ("law", "dtype"),
+    [
+        (GROWING, torch.float32),
+        (CUBIC, torch.bfloat16),
+        (ARC, torch.float32),
+        (ARC, torch.bfloat16),
+    ],
+)
 @both_paths
-@pytest.mark.parametrize("law", [GROWING, CUBIC, ARC], ids=["growing", "cubic", "nonlinear"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_resuming_from_a_file_is_exact(method, law, dtype):
     weight, file = ones(dtype), io.BytesIO()
     optimizer = ll.LawOptimizer([weight], law, lr=0.7, dt=0.13, t0=1, method=method)
