@@ -77,7 +77,7 @@ def backward(
         except FloatingPointError:
             raise SolverError(f"From t = {t:g} the cost is too large for float64.", t) from None
         forms.append(form)
-        gains.append(gain)
+        gains.append(c.gain_of_controls(gain))
     return np.array(forms[::-1]), np.array(gains[::-1])
 
 

@@ -32,6 +32,14 @@ class Coefficients:
     cost: np.ndarray
     offset: float = 0.0
     """The size of the point of an expansion. Terms of lower degree carry its rounding."""
+    controls: np.ndarray | None = None
+    """If z ends in other coordinates than the controls, the matrix that gives those from z."""
+
+    def gain_of_controls(self, gain: np.ndarray) -> np.ndarray:
+        """(K, −k), from that of the last coordinates of z."""
+        if self.controls is None:
+            return gain
+        return self.controls @ np.vstack([-np.eye(gain.shape[1]), gain])
 
     @property
     def A(self) -> np.ndarray:

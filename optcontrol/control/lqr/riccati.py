@@ -20,7 +20,7 @@ from optcontrol._core.types import ArrayLike, StateLike
 from optcontrol.control.lqr import continuous, discrete
 from optcontrol.control.lqr.expansion import is_linear_quadratic, linearize
 from optcontrol.control.lqr.linear_quadratic import LinearQuadratic, Varying
-from optcontrol.control.lqr.sampling import held, sampled
+from optcontrol.control.lqr.sampling import held, sampled, transition
 from optcontrol.control.lqr.stabilizability import why_unstabilizable
 from optcontrol.control.policies import times_and_states
 from optcontrol.control.problem import ControlProblem
@@ -92,7 +92,7 @@ class Regulator:
             raise ValueError("The gain varies in time. A StateSpace needs t_span=(0, math.inf).")
         plant, gain = self.model.plant(), self.gain()
         if self.dt and not plant.dt:
-            step = held(self.model.at(0.0), self.dt)
+            step = transition(self.model.at(0.0), self.dt)
             plant = replace(plant, A=step.A, B=step.B, dt=self.dt)
         return replace(plant, A=plant.A - plant.B @ gain, C=plant.C - plant.D @ gain).state_space()
 

@@ -49,4 +49,4 @@ def completed(
     _, gain = change(form)
     rest = np.append(np.linalg.solve(closed, c.B @ gain[:, -1] - c.dynamics[:, n]), 1)
     form[-1, -1] = -rest @ form @ rest
-    return form, gain
+    return form, c.gain_of_controls(gain)

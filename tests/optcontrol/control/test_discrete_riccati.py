@@ -99,6 +99,26 @@ def test_a_held_integrator(dt, scale):
     assert_allclose(regulator.riccati(), scale * math.sqrt(1 + dt**2 / 12), rtol=1e-8)
 
 
+@pytest.mark.parametrize(("dt", "unit"), [(5, 1), (15, 1e6), (30, 1), (30, 1e-6)])
+def test_a_held_unstable_system_keeps_its_digits(dt, unit):
+    """Riccati's recursion in 60 digits, which settles within a few steps."""
+    growth, value = sp.exp(dt).evalf(60), 0
+    for _ in range(9):  # y = (1 + u) eᵗ − u, so a step costs a (1 + u)² − 2b (1 + u) u + 2 dt u²
+        a, b = (growth**2 - 1) / 2 + value * growth**2, growth - 1 + value * growth
+        gain = (a - b) / (a - 2 * b + 2 * dt + value)
+        value = a - (a - b) * gain
+    steady = oc.lqr(1, unit, 1, unit**2, dt=dt)
+    assert_allclose(steady.riccati(), float(value), rtol=1e-10)
+    assert_allclose(steady.gain() * unit, float(gain), rtol=1e-10)
+    assert abs(np.exp(dt) - np.expm1(dt) * unit * steady.gain()) < 0.1
+
+
+def test_so_does_one_that_is_sampled_by_integration():
+    options = {"dt": 20, "t_span": (0, 20), "drift": 2, "rtol": 1e-7}
+    exact, varying = (oc.lqr(a, 1, 1, 1, **options) for a in (1, lambda s: 1))
+    assert_allclose(varying(0, [3]), exact(0, [3]), rtol=1e-6)
+
+
 @pytest.mark.parametrize("r", [1, 1e6])
 def test_fast_sampling_gives_the_continuous_value_in_any_units(r):
     rng = np.random.default_rng(1)
