@@ -39,6 +39,7 @@ class Outcome(StrEnum):
       off, as with `tanh`.
     - A barrier or a constraint's spike in the state is both tall and narrow. Widen it.
     - ℋ has no minimum, as with u³. Bound the control.
+    - An unstable state that nothing limits grows by more than 1/`rtol`. Use its logarithm.
     - A free final time rests on a jump in time of a rate or the running cost. Bound it there.
 
     >>> oc.Outcome.NOT_CONVERGED == "not_converged"

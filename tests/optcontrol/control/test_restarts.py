@@ -71,3 +71,44 @@ def test_a_free_initial_value_starts_from_its_guess():
             t_span=(0, 1),
         )
         assert oc.optimize(problem)[x][0] == pytest.approx(well, abs=1e-4)
+
+
+def unstable(running, end, rate=x, start=1, **stated):
+    return oc.ControlProblem(
+        {x: rate + u}, [u], running, initial=[start], t_span=(0, end), time=t, **stated
+    )
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        unstable(u**2, 30),
+        unstable(u**2, 1000),
+        unstable(u**2, 60, bounds={x: (0, None)}),
+        unstable(u**2 + sp.exp(-3 * t) * x**2, 40),
+        unstable(-u, 40, bounds={u: (-2, 0)}),
+        oc.ControlProblem(
+            {y: 2 * y + w + 1, x: x + u}, [u, w], u**2 + w**2 + y**2, initial=[1, 1], t_span=(0, 40)
+        ),
+    ],
+)
+def test_a_state_that_is_held_down_for_no_gain_is_no_optimum(problem):
+    with pytest.raises(oc.SolverError, match="holds the unstable state x down for no gain"):
+        oc.optimize(problem)
+
+
+def test_such_a_state_is_let_go_where_it_comes_to_rest():
+    best = oc.optimize(unstable(u**2, 40, x - x**3, 0.1, bounds={x: (-2, 2)}))
+    assert (best.cost, *best.state(40)) == pytest.approx((0, 1), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("problem", "least"),
+    [
+        (unstable(u**2 + 1e-8 * x**2, 100), 2),
+        (unstable(u**2, 100, bounds={x: (None, 10)}), 2),
+        (unstable(u**2 + x**4, 100), (8**0.5 - 1) * 2 / 3 + 1),  # V′ = 2x + 2x √(1 + x²)
+    ],
+)
+def test_a_state_that_is_held_down_for_a_reason_stays_so(problem, least):
+    assert oc.optimize(problem).cost == pytest.approx(least, rel=1e-7)

@@ -9,7 +9,8 @@ import sympy as sp
 
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.collocation.assessment import Assessment
-from optcontrol.control.trajectory.collocation.single_mesh import Part
+from optcontrol.control.trajectory.collocation.descent import Descent
+from optcontrol.control.trajectory.collocation.single_mesh import Part, Solved
 from optcontrol.control.trajectory.path import Outcome, Path, evenly
 from optcontrol.control.trajectory.posing.graphs import Graphs
 from optcontrol.control.trajectory.posing.instance import Instance
@@ -65,6 +66,20 @@ def chattering(leaps: int, cost: float, gap: float) -> str:
         f"cost of {cost:.6g}, the gap in the minimum condition is still {gap:.3g}. The optimum may "
         "not exist, as when the control chatters without end or the Hamiltonian has no minimum. "
         "Bound the control, make the cost convex in it, or make it a state with a cost on its rate."
+    )
+
+
+def unresolved_growth(solved: Solved, descent: Descent) -> str:
+    growths = {
+        x: abs(path.coefficients[k]).max() / part.scales.variables[k]
+        for part, path in zip(solved.parts, descent.paths, strict=True)
+        for k, x in enumerate(part.program.instance.problem.states)
+    }
+    state = as_written(max(growths, key=growths.__getitem__))
+    return (
+        f"The path of cost {solved.cost:.6g} holds the unstable state {state} down for no gain. To "
+        f"let it go saves {descent.saving:.3g} or more, but it then grows by more than rtol can "
+        "resolve. Give it a cost or a bound, state it by its logarithm, or shorten the span."
     )
 
 

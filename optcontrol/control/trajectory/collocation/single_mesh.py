@@ -90,6 +90,7 @@ class Part(NamedTuple):
 class Solved(NamedTuple):
     """The solution on one mesh."""
 
+    program: NonlinearProgram
     parts: list[Part]
     outcome: Outcome
     stalled: bool
@@ -224,9 +225,8 @@ class MeshSolver:
         exact = scaled and tolerance == finest and not (found.stalled or smoothed)
         exact &= not any(map(_is_held_back, parts, fitted))
         noise = 4 * found.miss * shrinkage, 10 * found.slackness * program.unit / cost_size
-        return Solved(
-            parts, found.outcome, found.stalled, found.convex, exact, (0, 0) if exact else noise
-        )
+        noise = (0, 0) if exact else noise
+        return Solved(program, parts, found.outcome, found.stalled, found.convex, exact, noise)
 
 
 def _is_held_back(part: Part, fitted: Fitted) -> bool:

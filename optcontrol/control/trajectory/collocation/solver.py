@@ -10,6 +10,7 @@ import numpy as np
 
 from optcontrol.control.trajectory.collocation import diagnosis, mesh
 from optcontrol.control.trajectory.collocation.assessment import Assessment, assess
+from optcontrol.control.trajectory.collocation.descent import Descent, hidden_descent
 from optcontrol.control.trajectory.collocation.restructuring import (
     at_rest,
     follow,
@@ -19,11 +20,17 @@ from optcontrol.control.trajectory.collocation.restructuring import (
 from optcontrol.control.trajectory.collocation.single_mesh import COLD, WARM, MeshSolver, Solved
 from optcontrol.control.trajectory.collocation.structure import Structure, chatters
 from optcontrol.control.trajectory.path import Budget, Candidate, Outcome, Path, Residuals, evenly
-from optcontrol.control.trajectory.posing.guess import Guess, Moved, perturbed, simulated
+from optcontrol.control.trajectory.posing.guess import (
+    Guess,
+    Moved,
+    perturbed,
+    simulated,
+    with_offsets,
+)
 from optcontrol.control.trajectory.posing.instance import Instance
 from optcontrol.control.trajectory.transcription.free_times import NO_TIMES
 from optcontrol.control.trajectory.transcription.phase import Start
-from optcontrol.control.trajectory.transcription.scales import with_finite_bounds
+from optcontrol.control.trajectory.transcription.scales import Scales, with_finite_bounds
 
 _SMOOTHING = 30.0
 _SWITCHING = WARM._replace(iterations=100)  # if free times do not converge soon, fixed ones may
@@ -96,6 +103,13 @@ class Collocation:
                 break
             elif self._recedes(solved):
                 return self._failure(solved, Outcome.UNBOUNDED)
+            elif (descent := hidden_descent(solved, tolerance)) and (
+                cheaper := self._descended(solved, descent)
+            ):
+                solved = cheaper
+            elif descent and descent.admissible:
+                failure = self._failure(solved, Outcome.NOT_CONVERGED)
+                return replace(failure, cause=diagnosis.unresolved_growth(solved, descent))
             elif solved.convex:
                 pairs = zip(solved.parts, excesses, strict=True)
                 paths = [replace(part.path, spare=excess.spare) for part, excess in pairs]
@@ -129,6 +143,20 @@ class Collocation:
         wide = residuals.gap > self._tolerance**0.5 * solved.cost_size
         contacts = (part.contacts for part in solved.parts if part.contacts)
         return any(wide or x.sliding_time() is not None for x in contacts)
+
+    def _descended(self, solved: Solved, descent: Descent) -> Solved | None:
+        """From a simulation of the cheaper controls, unless it outgrows what can be resolved."""
+        starts = []
+        for part, path in zip(solved.parts, descent.paths, strict=True):
+            instance = part.program.instance
+            guess = with_offsets(instance, path, np.zeros(len(instance.lower)))
+            sizes = Scales.estimated(instance, guess).variables
+            if not (self._tolerance * sizes < part.scales.variables).all():
+                return None
+            starts.append(Start(instance, path.edges, guess))
+        other = self._solver(starts, COLD._replace(barrier=1e-3))
+        cheaper = other and other.converged and other.cost < solved.cost - descent.saving / 2
+        return other if cheaper else None
 
     def _restructured(self, solved: Solved) -> tuple[Solved, list[Assessment]]:
         """With the errors, if it converged. Leaps in a path that is far off are left alone."""

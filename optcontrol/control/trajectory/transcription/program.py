@@ -115,6 +115,14 @@ class NonlinearProgram:
         size = sum(phase.cost(x)[1] for phase, x in zip(self.phases, unknowns, strict=True))
         return max(size, 1e-6 * self.nominal_cost)
 
+    def states_and_defects(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """For each phase, the indices (states, nodes, intervals) of those unknowns and rows."""
+        states, defects = [], []
+        for phase, unknowns, rows in zip(self.phases, self._unknowns, self._rows, strict=True):
+            states.append(phase.states[:, 1:] + unknowns.start)
+            defects.append(phase.defects.reshape(phase.n, DEGREE, -1) + rows.start)
+        return states, defects
+
     def split(self, point: Point) -> list[Point]:
         """Each phase's part."""
         return [
