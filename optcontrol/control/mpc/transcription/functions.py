@@ -1,4 +1,4 @@
-"""A graph with its first and second derivatives, compiled for many points at once."""
+"""A graph with its first and second derivatives, evaluated at many points at once."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from optcontrol.backends.llvm.function import NativeFunction
+from optcontrol.backends.llvm.threaded import ThreadedFunction
 from optcontrol.graph.derivatives import Jacobian, jacobian
 from optcontrol.graph.nodes import ZERO, Node, inputs
 from optcontrol.graph.program import Program
@@ -31,7 +31,7 @@ class TwiceDifferentiable:
         known, size, width = Substitution(eliminated or {}), len(outputs), len(variables)
         (gradient,) = pullback(outputs, inputs(size, count), variables, varying=variables)
         self.program, self.shape = Program([*map(known, outputs)]), (count, size, width)
-        self.values = NativeFunction(self.program, count)
+        self.values = ThreadedFunction(self.program.outputs, count)
         self.jacobian = Matrices(jacobian(outputs, variables), (size, width), count, known)
         self.hessian = Matrices(jacobian(gradient, variables), (width, width), count + size, known)
         """Of the outputs' weighted sum. The weights are further inputs."""
@@ -46,11 +46,10 @@ class Matrices:
         self._shape, self.rows, self.columns = shape, matrix.rows, matrix.columns
         self._places = matrix.rows * shape[1] + matrix.columns
         self.program = Program([*map(known, matrix.entries)] or [ZERO])
-        self.entries = NativeFunction(self.program, count)
-        """Gives only those in the `rows` and `columns`, with the points last."""
+        self._entries = ThreadedFunction(self.program.outputs, count)
 
     def __call__(self, columns: np.ndarray) -> np.ndarray:
         dense = np.zeros((columns[0].size, self._shape[0] * self._shape[1]))
         if len(self._places):
-            dense[:, self._places] = self.entries(columns).reshape(-1, len(dense)).T
+            dense[:, self._places] = self._entries(columns).reshape(-1, len(dense)).T
         return dense.reshape(*columns.shape[1:], *self._shape)

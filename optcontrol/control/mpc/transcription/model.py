@@ -9,16 +9,16 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
-from optcontrol.backends.llvm.function import NativeFunction
+from optcontrol.backends.llvm.threaded import ThreadedFunction
 from optcontrol.control.mpc.qp import QuadraticProgram
 from optcontrol.control.mpc.terms import Constraint, Terms
 from optcontrol.control.mpc.transcription.functions import TwiceDifferentiable
 from optcontrol.control.mpc.transcription.horizon import TABLEAUS
+from optcontrol.control.mpc.transcription.integrand import NativeIntegrand
 from optcontrol.control.mpc.transcription.shooting import Shooting
 from optcontrol.control.problem import ControlProblem
 from optcontrol.graph.from_sympy import from_sympy
 from optcontrol.graph.nodes import ONE, TRUE, ZERO, Node, constant, inputs, stretch, where
-from optcontrol.graph.program import Program
 from optcontrol.graph.table import call
 from optcontrol.graph.traversal import dependents
 from optcontrol.systems.ode import as_written
@@ -97,15 +97,14 @@ class Model:
         self.nodes = TwiceDifferentiable([cost, *values], variables, self._count, self._slacks)
         lowers = [where(x.holds, x.lower, -math.inf) for x in rows]
         uppers = [where(x.holds, x.upper, math.inf) for x in rows]
-        self.limits = NativeFunction(Program([*lowers, *uppers]), self._count)
+        self.limits = ThreadedFunction([*lowers, *uppers], self._count)
         """Takes what the `nodes` do, and gives the rows' lower and then their upper limits."""
         changes = [
             stretch("input", known) * x for x in (*from_sympy(problem.rates, symbols), smooth)
         ]
         self.integrand = TwiceDifferentiable(changes, range(m + n), known + 1)
-        self.integrators = {
-            name: Shooting(self.integrand, x, len(lengths)) for name, x in TABLEAUS.items()
-        }
+        native = NativeIntegrand(self.integrand, len(lengths))
+        self.integrators = {name: Shooting(native, x) for name, x in TABLEAUS.items()}
         self._weights = _weights(lengths, False), _weights(lengths, True)
 
     def weights(self, has_previous: bool) -> np.ndarray:

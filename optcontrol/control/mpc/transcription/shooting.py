@@ -3,46 +3,48 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
 from ctypes import c_int64, c_void_p
 from functools import partial
 
 import numpy as np
 
 from optcontrol.backends.llvm.emitter import Array, Counter, Emitter
-from optcontrol.backends.llvm.host import Facts, NativeCode, address_of, register_width
+from optcontrol.backends.llvm.host import Facts, NativeCode, address_of
 from optcontrol.backends.llvm.ir import INTEGER, POINTER, VOID
-from optcontrol.backends.llvm.operations import LLVMOperations
-from optcontrol.backends.llvm.programs import Subroutines
-from optcontrol.backends.llvm.values import Index, Integer, Number
-from optcontrol.control.mpc.transcription.functions import Matrices, TwiceDifferentiable
+from optcontrol.backends.llvm.values import Index
+from optcontrol.control.mpc.transcription.integrand import (
+    IntegrandCalls,
+    NativeIntegrand,
+    workspace,
+)
 from optcontrol.control.mpc.transcription.stages import Mixture, Stages, combined, zeros
 from optcontrol.steppers.tableau import Tableau
 
-_KERNELS = {"integrate": 3, "adjoints": 3, "derivatives": 4}  # with how many arrays each takes
-_HEAD = c_void_p, c_int64, c_int64  # before those: the workspace, the steps and the intervals
+_KERNELS = {"integrate": 3, "adjoints": 5, "derivatives": 4}  # with how many arrays each takes
+_HEAD = c_void_p, c_void_p, c_int64, c_int64  # the workspace, the frame, the steps, the intervals
 
 
 class Shooting:
     """`points` are the integrand's inputs, by input, stage, step and interval."""
 
-    def __init__(self, integrand: TwiceDifferentiable, tableau: Tableau, intervals: int) -> None:
-        self._integrand, lanes = integrand, register_width() if intervals >= register_width() else 1
-        key = repr(("shooting", integrand.program, integrand.shape, tableau, lanes))
-        self._code = NativeCode(key, lambda: _Writer(integrand, tableau, lanes).module())
-        self._workspace = np.zeros(self._code.facts["workspace"][0] + 8)
-        self._address = -(-address_of(self._workspace) // 64) * 64  # that of a cache line
+    def __init__(self, integrand: NativeIntegrand, tableau: Tableau) -> None:
+        self._integrand, form = integrand, (integrand.size, integrand.width, integrand.lanes)
+        self._code = NativeCode(
+            repr(("shooting", form, tableau)), lambda: _Writer(*form, tableau).module()
+        )
+        self._workspace = workspace(self._code.facts["workspace"][0])
+        self._addresses = address_of(self._workspace), address_of(integrand.frame)
         self._kernels = {
             name: ctypes.CFUNCTYPE(None, *_HEAD, *[c_void_p] * count)(self._code.address(name))
             for name, count in _KERNELS.items()
         }
 
     def _run(self, name: str, points: np.ndarray, *arrays: np.ndarray) -> None:
-        self._kernels[name](self._address, *points.shape[2:], *map(address_of, arrays))
+        self._kernels[name](*self._addresses, *points.shape[2:], *map(address_of, arrays))
 
     def integrate(self, points: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Fill in the points' controls and states, and return the changes of states and cost."""
-        changes = np.empty((self._integrand.values.outputs, starts.shape[1]))
+        changes = np.empty((self._integrand.size, starts.shape[1]))
         given = np.empty((len(starts) + len(sizes), starts.shape[1]))
         given[: len(starts)], given[len(starts) :] = starts, sizes[:, None]
         self._run("integrate", points, points, given, changes)
@@ -50,14 +52,10 @@ class Shooting:
 
     def expansion(self, points: np.ndarray, costates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """By each interval's (u, y): the changes' Jacobian, and cost + costates · y's Hessian."""
-        integrand, intervals = self._integrand, len(costates)
-        count, size, width = integrand.shape
-        slopes = integrand.jacobian.entries(points)
-        weighted = np.empty((count + size, *points.shape[1:]))
-        weighted[:count] = points
-        self._run("adjoints", points, slopes, costates.T.copy(), weighted[count:])
-        curvatures = integrand.hessian.entries(weighted)
-        jacobians, hessians = (np.empty((rows, width, intervals)) for rows in (size, width))
+        size, width, entries = self._integrand.size, self._integrand.width, self._integrand.entries
+        adjoints, slopes, curvatures = (np.empty((x, *points.shape[1:])) for x in (size, *entries))
+        self._run("adjoints", points, points, costates.T.copy(), adjoints, slopes, curvatures)
+        jacobians, hessians = (np.empty((rows, width, len(costates))) for rows in (size, width))
         self._run("derivatives", points, slopes, curvatures, jacobians, hessians)
         return jacobians.transpose(2, 0, 1), hessians.T
 
@@ -65,23 +63,24 @@ class Shooting:
 class _Writer:
     """Each kernel's body is written for one group of lanes. Matrices are stored by row."""
 
-    def __init__(self, integrand: TwiceDifferentiable, tableau: Tableau, lanes: int) -> None:
-        self._integrand, self._b, self._emitter = integrand, tableau.b, Emitter(lanes)
-        self._count, self._size, self._width = integrand.shape
-        self._controls = self._width - (self._size - 1)
+    def __init__(self, size: int, width: int, lanes: int, tableau: Tableau) -> None:
+        self._a, self._b, self._emitter = np.array(tableau.a), tableau.b, Emitter(lanes)
+        self._size, self._width, self._controls = size, width, width - (size - 1)
         self._each, self._zeros = partial(self._emitter.loop, 0), partial(zeros, self._emitter)
-        self._forward, self._backward = (
-            Stages(self._emitter, integrand, np.array(tableau.a), x) for x in (False, True)
-        )
 
     def module(self) -> tuple[Emitter, Facts]:
         """The last group of lanes steps back to end with the intervals, and repeats a few."""
         emitter = self._emitter
         for name, count in _KERNELS.items():
-            kinds = [POINTER, INTEGER, INTEGER, *[POINTER] * count]
+            kinds = [POINTER, POINTER, INTEGER, INTEGER, *[POINTER] * count]
             with emitter.function(name, VOID, kinds) as function:
-                emitter.workspace, steps, intervals, *pointers = function.args
+                emitter.workspace, frame, steps, intervals, *pointers = function.args
                 self._steps, self._intervals = Index(emitter, steps), Index(emitter, intervals)
+                self._integrand = IntegrandCalls(emitter, frame)
+                self._forward, self._backward = (
+                    Stages(emitter, self._integrand, self._size - 1, self._a, backward)
+                    for backward in (False, True)
+                )
                 done, last = Counter(emitter, 0), self._intervals - emitter.lanes
                 with emitter.repeat(lambda: done.get() < self._intervals):  # noqa: B023
                     first = last + emitter.lesser(done.get() - last, 0)
@@ -101,29 +100,17 @@ class _Writer:
             Array(self._emitter, x, self._steps * self._intervals * len(starts)) for x in starts
         ]
 
-    def _entries(
-        self, matrix: Matrices, values: Array
-    ) -> Iterator[tuple[Integer, Integer, Number]]:
-        rows, columns = map(self._emitter.lookup, (matrix.rows, matrix.columns))
-        for k in self._each(len(matrix.rows)):
-            yield rows(k), columns(k), values[k]
-
-    def _product(self, matrix: Matrices, values: Array, dense: Array, rows: int) -> Array:
+    def _product(self, matrix: str, values: Array, dense: Array, rows: int) -> Array:
         product, width = self._zeros(rows * self._width), self._width
-        for row, column, value in self._entries(matrix, values):
+        for row, column, value in self._integrand.entries(matrix, values):
             for k in self._each(width):
                 product[row * width + k] += value * dense[column * width + k]
         return product
 
     def integrate(self, points: Array, starts: Array, changes: Array) -> None:
         """`starts` has the controls, the states and then the states' sizes."""
-        emitter, integrand, data = self._emitter, self._integrand, POINTER("null")
-        values, derivatives = (
-            Subroutines(LLVMOperations(emitter, data), emitter, x, [self._count])
-            for x in (integrand.program, integrand.jacobian.program)
-        )
-        total, given = self._zeros(self._size), self._zeros(self._count)
-        jacobians = [self._zeros(integrand.jacobian.program.size) for _ in self._b]
+        total, room = self._zeros(self._size), self._size * self._width
+        jacobians = [Array.allocate(self._emitter, room, on_stack=False) for _ in self._b]
 
         def stage(step: Index, i: int, mixture: Mixture) -> Array:
             own, slope = self._at(points, step)[i], self._zeros(self._size)
@@ -131,11 +118,10 @@ class _Writer:
                 own[k] = starts[k]
             for k in self._each(self._size - 1):
                 own[self._controls + k] += total[k] + mixture(k)
-            for k in self._each(self._count):
-                given[k] = own[k]
-            values([given], data, slope, small=False)
+            given = self._integrand.gathered(own)
+            self._integrand("values", given, slope)
             if self._forward.implicit:
-                derivatives([given], data, jacobians[i], small=False)
+                self._integrand("jacobian", given, jacobians[i])
             return slope
 
         for step in self._each(self._steps):
@@ -145,8 +131,13 @@ class _Writer:
         for k in self._each(self._size):
             changes[k] = total[k]
 
-    def adjoints(self, slopes: Array, costates: Array, adjoints: Array) -> None:
-        """How cost + costates · y depends on each stage's integrand, from the last step back."""
+    def adjoints(
+        self, points: Array, costates: Array, adjoints: Array, slopes: Array, curvatures: Array
+    ) -> None:
+        """How cost + costates · y depends on each stage's integrand, from the last step back.
+
+        It fills in the integrand's Jacobians, and its Hessians with those weights.
+        """
         n, total = self._size - 1, self._zeros(self._size - 1)
         for k in self._each(n):
             total[k] = costates[k]
@@ -156,14 +147,21 @@ class _Writer:
             own[n] = self._b[i]
             for k in self._each(n):
                 own[k] = self._b[i] * total[k] + mixture(k)
-            entries = self._entries(self._integrand.jacobian, self._at(slopes, step)[i])
+            entries = self._integrand.entries("jacobian", self._at(slopes, step)[i])
             for row, column, value in entries:
                 pull[column] += value * own[row]
             return pull.after(self._controls)
 
         for back in self._each(self._steps):
             step = self._steps - 1 - back
-            pulls = self._backward(partial(stage, step), self._at(slopes, step))
+            given, weights, first, second = (
+                self._at(x, step) for x in (points, adjoints, slopes, curvatures)
+            )
+            for i, own in enumerate(given):
+                self._integrand("jacobian", own, first[i])
+            pulls = self._backward(partial(stage, step), first)
+            for i, own in enumerate(given):
+                self._integrand("hessian", own, second[i], weights[i])
             for k in self._each(n):
                 total[k] += combined([1.0] * len(pulls), pulls, k)
 
@@ -171,7 +169,7 @@ class _Writer:
         self, slopes: Array, curvatures: Array, jacobian: Array, hessian: Array
     ) -> None:
         """With S the derivative of a stage's (u, y) by the start's, the Hessian is Σ Sᵀ H S."""
-        integrand, size, width = self._integrand, self._size, self._width
+        size, width = self._size, self._width
         total, summed = self._zeros(size * width), self._zeros(width * width)
         moves: dict[int, Array] = {}
 
@@ -181,12 +179,12 @@ class _Writer:
                 own[self._controls * width + k] = total[k] + mixture(k)
             for k in self._each(width):
                 own[k * (width + 1)] += 1.0
-            return self._product(integrand.jacobian, self._at(slopes, step)[i], own, size)
+            return self._product("jacobian", self._at(slopes, step)[i], own, size)
 
         for step in self._each(self._steps):
             changes = self._forward(partial(stage, step), self._at(slopes, step), width)
             for own, curvature in zip(moves.values(), self._at(curvatures, step), strict=True):
-                bent = self._product(integrand.hessian, curvature, own, width)
+                bent = self._product("hessian", curvature, own, width)
                 self._add_upper(summed, own, bent)
             for k in self._each(size * width):
                 total[k] += combined(self._b, changes, k)

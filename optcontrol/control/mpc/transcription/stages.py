@@ -10,7 +10,7 @@ import numpy as np
 
 from optcontrol.backends.llvm.emitter import Array, Counter, Emitter
 from optcontrol.backends.llvm.values import Index, Mask, Number
-from optcontrol.control.mpc.transcription.functions import TwiceDifferentiable
+from optcontrol.control.mpc.transcription.integrand import IntegrandCalls
 
 Mixture = Callable[[Index], Number]
 """An entry of Σ aᵢⱼ Kⱼ."""
@@ -29,17 +29,18 @@ class Stages:
     """
 
     def __init__(
-        self, emitter: Emitter, integrand: TwiceDifferentiable, a: np.ndarray, backward: bool
+        self,
+        emitter: Emitter,
+        integrand: IntegrandCalls,
+        states: int,
+        a: np.ndarray,
+        backward: bool,
     ) -> None:
         self._emitter, self._each = emitter, partial(emitter.loop, 0)
+        self._integrand, self._states, self._backward = integrand, states, backward
         self._a = (a.T if backward else a).tolist()
         self._order = range(len(a))[:: -1 if backward else 1]
         self.implicit = bool(np.triu(a).any())
-        _, size, width = integrand.shape
-        self._states = n = size - 1
-        rows, columns = integrand.jacobian.rows, integrand.jacobian.columns - (width - n)
-        kept = np.flatnonzero((rows < n) & (columns >= 0))
-        self._entries = kept, *(rows[kept], columns[kept])[:: -1 if backward else 1]
 
     def __call__(
         self, stage: Stage, jacobians: Sequence[Array], columns: int = 1, sizes: Array | None = None
@@ -99,12 +100,12 @@ class Stages:
 
         for k in self._each(size):
             matrix[k * (width + 1)] = 1.0
-        places, rows, others = map(self._emitter.lookup, self._entries)
         for i in self._order:
-            for e in self._each(len(self._entries[0])):
-                block = matrix.after((rows(e) * count + i) * width + others(e) * count)
+            for row, column, slope in self._integrand.entries("by_states", jacobians[i]):
+                row, column = (column, row) if self._backward else (row, column)
+                block = matrix.after((row * count + i) * width + column * count)
                 for j, weight in enumerate(self._a[i]):
-                    block[j] -= weight * jacobians[i][places(e)]
+                    block[j] -= weight * slope
             for k in self._each(self._states):
                 for c in self._each(columns):
                     right(i, k)[c] = images[i][k * columns + c] - found[i][k * columns + c]
