@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_MOST_CELLS_FROM_ZERO = 1e4  # so that float32 places a state to a thousandth of one
 _POLICY_SAMPLES = 1024
 _REMAINDER = 0.01  # of the value's range, that a slow mode may still have to add
 _TEMPORARIES = 8  # float64 arrays, while numpy computes the terminal cost and the coefficients
@@ -113,7 +114,7 @@ def solve_hjb(
         method: "weno5", of fifth order in space and third in time, or "monotone", of first order.
         cfl: The greatest number of cells that information should cross in a step, at most 1.
         dtype: float32 takes half the time and memory, and leaves about five digits. It is the
-            default with `target` or `avoid`, and float64 otherwise.
+            default for a set or a least time, unless the grid or the span lies far from zero.
         threads: By default, all cores that the grid is large enough to occupy.
         max_steps: Fail if the CFL condition asks for more.
         widen: False looks at nothing past the grid, and so trusts it to hold the optimal paths.
@@ -140,9 +141,6 @@ def solve_hjb(
     if threads is not None and threads < 1:
         raise ValueError(f"threads must be positive, not {threads}.")
     game = Game.of(problem, disturbances, {"target": target, "avoid": avoid}, params)
-    dtype = np.dtype(dtype if dtype is not None else np.float32 if game.sets else np.float64)
-    if dtype not in (np.float32, np.float64):
-        raise ValueError(f"dtype must be float32 or float64, not {dtype}.")
     start, end = checked_span(problem.t_span if t_span is None else t_span, infinite=True)
     if isinstance(end, Free):
         raise ValueError(
@@ -151,6 +149,9 @@ def solve_hjb(
         )
     given = Grid.of(problem, grid, periodic)
     equation = _posed(game, params, given, (start, end), as_float(discount, "discount"))
+    dtype = np.dtype(_sufficient_type(equation) if dtype is None else dtype)
+    if dtype not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float32 or float64, not {dtype}.")
     _require_memory(equation, dtype)
     equation.require_periodic()
     _require_within_tables(equation, "On the grid")
@@ -204,6 +205,13 @@ def _posed(
     if infinite and not (problem.terminal_cost.is_zero or "target" in game.sets):
         raise ValueError("On an infinite horizon, a terminal cost needs a target to be paid at.")
     return equation
+
+
+def _sufficient_type(equation: Equation) -> type[np.floating]:
+    """A level is measured in cells, so float32 holds it. A cost or a state may have any offset."""
+    grid, (start, end) = equation.grid, equation.t_span
+    offsets = np.append(abs(grid.ends) / grid.spacings, abs(start) / (end - start))
+    return np.float64 if equation.has_value or offsets.max() > _MOST_CELLS_FROM_ZERO else np.float32
 
 
 def _require_within_tables(equation: Equation, where: str) -> None:

@@ -99,30 +99,30 @@ def linearize(
     def point(t: float) -> np.ndarray:
         return np.concatenate([[t], *(path(t) for path in about), values_at(values, t)])
 
-    def rests_on_kink(program: Program, t: float) -> bool:
+    def rests_on_kink(program: Program, inputs: np.ndarray) -> bool:
         final = program is expansion.terminal
         surfaces = expansion.final_surfaces if final else expansion.surfaces
-        if not (surfaces and _jumps(program, point(t), n + m)):
+        if not (surfaces and _jumps(program, inputs, n + m)):
             return False
         if final or not varies:
             return True
-        start, end = problem.t_span
+        t, (start, end) = inputs[0], problem.t_span
         assert isinstance(end, float)
         moment = np.copysign(_MOMENT * (end - start), (start + end) / 2 - t)
         return _jumps(program, point(t + moment), n + m)
 
     def expand(program: Program, t: float) -> tuple[np.ndarray, np.ndarray]:
-        inputs = [*point(t)]
+        inputs = [*(here := point(t))]
         final = program is expansion.terminal
         if cause := outside_tables(problem, values, t, inputs[1 : 1 + n + m], final):
             raise ValueError(f"At t = {t:g} {cause}")
         limits = expansion.final_limits if final else expansion.limits
-        if not (evaluate(limits, inputs) < 0).all():
+        if limits.size and not (evaluate(limits, inputs) < 0).all():
             raise _not_slack(t)
         entries = evaluate(program, inputs)
         if not np.isfinite(entries).all():
             raise ValueError(f"At t = {t:g} the problem has no finite derivatives at the point.")
-        if rests_on_kink(program, t):
+        if rests_on_kink(program, here):
             raise ValueError(
                 f"At t = {t:g} the point is on a kink of a cost or a rate, so the expansion "
                 "differs from side to side. Round the kink off, or use oc.solve_hjb."
@@ -131,7 +131,8 @@ def linearize(
 
     def at(t: float) -> Coefficients:
         entries, shift = expand(expansion.running, t)
-        dynamics, cost = np.split(entries.reshape(-1, n + 1 + m), [n])
+        rows = entries.reshape(-1, n + 1 + m)
+        dynamics, cost = rows[:n], rows[n:]
         return Coefficients(dynamics @ shift, shift.T @ cost @ shift, abs(shift[:, n]).max())
 
     def terminal(t: float) -> np.ndarray:
@@ -214,8 +215,8 @@ def _path(
 
     if callable(given):
         return lambda t: checked_array(kind, ordered(given(t)), (len(symbols),))
-    fixed = ordered(given)
-    return lambda t: checked_array(kind, fixed, (len(symbols),))
+    fixed = checked_array(kind, ordered(given), (len(symbols),))
+    return lambda t: fixed
 
 
 class _Expansion:

@@ -245,7 +245,7 @@ class Optimum:
     ) -> np.ndarray:
         def rows(leg: Leg, times: np.ndarray) -> list[np.ndarray]:
             own = leg.variables(times)
-            return [own.get(x, np.nan * times) for x in symbols]
+            return [own[x] if x in own else np.nan * times for x in symbols]
 
         return self._by_leg(rows, len(symbols), times, phase)
 
@@ -259,6 +259,8 @@ class Optimum:
         times: np.ndarray,
         phase: np.ndarray | None = None,
     ) -> np.ndarray:
+        if len(self.legs) == 1:
+            return np.array(rows(self.legs[0], times.ravel())).T.reshape(*times.shape, count)
         phase = self._phase_at(times) if phase is None else phase
         values = np.empty((*times.shape, count))
         for k, leg in enumerate(self.legs):

@@ -179,6 +179,13 @@ def test_a_cost_that_grows_without_bound_towards_the_edge_of_the_set_settles():
     assert value(0, {x: [0.7, 1.1]}) == pytest.approx([1 + np.log(3), np.inf], abs=0.025)
 
 
+@pytest.mark.parametrize(("cost", "place"), [(1e7, 0), (0, 1e7)])
+def test_offsets_cost_no_digits(cost, place):
+    problem, grid = steered({x: u + (x - place) / 4}, 1, cost), {x: (place - 2, place + 2, 81)}
+    found = oc.solve_hjb(problem, grid, target=x >= place + 1)(0, [place - 1])
+    assert found - cost == pytest.approx(4 * np.log(5 / 3), abs=0.01)
+
+
 def test_a_wall_between_the_nodes_is_not_crossed():
     value = oc.solve_hjb(steered({x: u}, 1), LINE, target=x >= 1, avoid=abs(x + 0.025) <= 0.01)
     assert value(0, {x: [-0.1, 0.1]}) == pytest.approx([np.inf, 0.9], abs=1e-3)

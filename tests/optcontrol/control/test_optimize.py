@@ -209,6 +209,20 @@ def test_a_control_in_a_disc(transcription):
     assert_allclose([best.cost, *best.control(0.3)], [-8, 1.2, 1.6], rtol=1e-6)
 
 
+def test_a_constraint_that_the_dynamics_keep_changes_nothing():
+    """A turn by u about a fixed axis costs u², and leaves the cost 30 (2 − 2 cos(1 − u/2))."""
+    rates, norm = {x: -u * v / 2, v: u * x / 2}, sp.Eq(x**2 + v**2, 1)
+    miss = 30 * ((x - np.cos(1)) ** 2 + (v - np.sin(1)) ** 2)
+    turn = oc.ControlProblem(rates, [u], u**2, miss, t_span=(0, 1), constraints=[norm])
+    best = oc.optimize(turn, initial=[1, 0])
+    assert_allclose(best[u], float(sp.nsolve(u - 15 * sp.sin(1 - u / 2), 2)), rtol=1e-7)
+    assert best.residuals.constraints < 1e-6
+    with pytest.raises(oc.SolverError, match="initial state already breaks"):
+        oc.optimize(turn, initial=[1.1, 0], max_iterations=30)
+    free = oc.optimize(turn, initial=[oc.Free(guess=0.5), 0], rtol=1e-4)
+    assert free.state(0) == pytest.approx([1, 0], abs=1e-4)
+
+
 def test_an_angle_is_reported_within_its_bounds():
     rates = {x: sp.cos(u), v: sp.sin(u)}
     stated = {"initial": [0, 0], "t_span": (0, 1), "bounds": {u: (0, 2 * np.pi)}}

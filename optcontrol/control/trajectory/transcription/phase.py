@@ -16,6 +16,7 @@ from optcontrol.control.trajectory.nlp.kkt import Point
 from optcontrol.control.trajectory.path import Path
 from optcontrol.control.trajectory.posing.guess import Moved
 from optcontrol.control.trajectory.posing.instance import Instance
+from optcontrol.control.trajectory.posing.invariants import kept_equalities
 from optcontrol.control.trajectory.posing.switches import Modes
 from optcontrol.control.trajectory.transcription import polynomials as radau
 from optcontrol.control.trajectory.transcription.free_times import NO_TIMES, FreeTimes
@@ -31,6 +32,7 @@ from optcontrol.control.trajectory.transcription.slacks import slacks_of
 from optcontrol.control.trajectory.transcription.terms import MESH_DATA, Differentiated, Terms
 
 _JUMP = 1e-4  # of a term's size
+_IGNORED = 1e-30  # the weight of a row that is redundant
 _DIFFERENCES = -WEIGHTS[:, None] * SLOPES
 
 
@@ -356,6 +358,8 @@ class Transcription:
         self.nominal_cost = cost
         """How much the cost may change as the unknowns do by their sizes."""
         self.weight[self.defects + 1] = 1 / scales.variables[: self.n, None]
+        if self.terms.equalities:
+            self.weight[self.nodes.rows[1 + self.n :][kept_equalities(self.instance)]] *= _IGNORED
 
     def weigh_cost(self, weight: float) -> Point:
         """Complete the scaling, and return the start with the multipliers that the guess has."""

@@ -90,12 +90,11 @@ class Polynomials:
 
     def __call__(self, times: np.ndarray) -> np.ndarray:
         edges, borders = self.edges, self.edges if self.borders is None else self.borders
-        interval = np.searchsorted(borders[1:-1], times, side="right")
+        interval = borders[1:-1].searchsorted(times, "right")
         fraction = (times - edges[interval]) / (edges[interval + 1] - edges[interval])
-        rows = self.coefficients[:, DEGREE, interval]
-        for power in reversed(range(DEGREE)):
-            rows = rows * fraction + self.coefficients[:, power, interval]
-        return np.clip(rows, *self.limits)
+        powers = fraction ** np.arange(DEGREE + 1)[:, None]
+        rows = np.einsum("rpk,pk->rk", self.coefficients.take(interval, 2), powers)
+        return np.minimum(np.maximum(rows, self.limits[0]), self.limits[1])
 
     def at(self, fractions: np.ndarray, intervals: np.ndarray | slice = slice(None)) -> np.ndarray:
         """(rows, intervals, fractions), each interval from its own polynomial."""
