@@ -54,10 +54,8 @@ class Functions:
         if is_system(dynamics):
             if (plant := Plant.of(dynamics)).dt:
                 raise ValueError("A ControlProblem is continuous. oc.dlqr takes a discrete system.")
-            dynamics, states = (
-                plant.rate,
-                (plant.states or len(plant.A)) if states is None else states,
-            )
+            dynamics = plant.rate
+            states = (plant.states or len(plant.A)) if states is None else states
             if plant.inputs and isinstance(controls, int) and controls == len(plant.inputs):
                 controls = plant.inputs
         self.dynamics: Any = list(dynamics) if isinstance(dynamics, Iterator) else dynamics

@@ -152,10 +152,8 @@ class LinearQuadratic:
 
         def terminal(t: float) -> np.ndarray:
             n = len(np.atleast_1d(read("A", t)))
-            weight, shift = (
-                read("terminal", t, (n, n)),
-                shift_by(read("reference", t, (n,)), [])[:n],
-            )
+            weight = read("terminal", t, (n, n))
+            shift = shift_by(read("reference", t, (n,)), [])[:n]
             return shift.T @ (weight + weight.T) @ shift / 2
 
         signals = [x for x in given.values() if isinstance(x, Signal)]

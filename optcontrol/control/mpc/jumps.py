@@ -26,10 +26,8 @@ class Jumps:
         self._problem, self._variables = problem, (*problem.states, *problem.controls)
         self._times = problem.t_span[0] + np.linspace(0, horizon, _PAIRS)
         symbols = (problem.time, *self._variables, *problem.parameters)
-        rates, self._varying = (
-            from_sympy(problem.rates, symbols),
-            range(1, 1 + len(self._variables)),
-        )
+        rates = from_sympy(problem.rates, symbols)
+        self._varying = range(1, 1 + len(self._variables))
         switches = freeze(rates, self._varying, len(symbols)).switches
         natural = natural_modes(switches)
         modes = (Program([natural[x.mode]]) for x in switches if not x.kink)

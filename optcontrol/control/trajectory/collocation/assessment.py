@@ -76,10 +76,8 @@ def assess(part: Part, linked: list[float]) -> Assessment:
     program, path, contacts = part.program, part.path, part.contacts
     instance, n, edges = program.instance, program.n, path.edges
     sizes, cost, lengths = part.scales.variables, part.scales.cost, np.diff(edges)[:, None]
-    scale, crossed = (
-        np.append(cost, sizes[:n]),
-        np.isin(edges[1:], path.modes.crossings if path.modes else ()),
-    )
+    scale = np.append(cost, sizes[:n])
+    crossed = np.isin(edges[1:], path.modes.crossings if path.modes else ())
     errors = local_errors(instance, path, program.nodes.values[0].reshape(DEGREE, -1).sum(0))
     relative = (errors / scale).max(2)
     relative[:, -1] += (hidden_changes(instance, path, crossed) / scale).max(1)

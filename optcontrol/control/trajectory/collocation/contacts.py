@@ -14,10 +14,20 @@ from optcontrol.control.argmin import spread
 from optcontrol.control.trajectory.nlp.kkt import Point
 from optcontrol.control.trajectory.posing.residuals import hamiltonians
 from optcontrol.control.trajectory.posing.switches import Modes
-from optcontrol.control.trajectory.transcription.phase import Transcription, in_order_of_time
-from optcontrol.control.trajectory.transcription.polynomials import DEGREE, NODES, Polynomials
+from optcontrol.control.trajectory.transcription.phase import (
+    Transcription,
+    by_node,
+    in_order_of_time,
+)
+from optcontrol.control.trajectory.transcription.polynomials import (
+    DEGREE,
+    NODES,
+    WEIGHTS,
+    Polynomials,
+)
 from optcontrol.control.trajectory.transcription.scales import Scales
 
+_JUMP = 1e-4  # of a term's size
 _ON = 1e-6  # the distance from a surface, in the sizes of the variables
 _ACTIVE = 1e-3  # multiplier over margin. It is about 1 where nothing presses on the surface
 _DESCENT = 1e-6  # of the scaled Lagrangian
@@ -91,8 +101,8 @@ class Contacts:
         return points
 
     def _beyond(self, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The modes beyond surface k where the path is on it, and the rows of `change_beyond`."""
-        program, iterate = self._program, self._iterate
+        """The modes beyond surface k where the path is on it, and the rows of `_change_beyond`."""
+        program = self._program
         beyond, short = (
             self._switches.modes_at(
                 program.instance.columns(self._times, self._beside(k, way)[: -program.n])
@@ -102,10 +112,37 @@ class Contacts:
         other = np.where(
             (self.resting[k] | self._starts[k]) & (beyond != short), beyond, self._modes
         )
-        by_node = other[:, 1:].reshape(len(other), -1, DEGREE).mT.reshape(len(other), -1)
-        multipliers = np.append(self._feasible, iterate.multipliers)
-        jumps, change = self._in_order(program.change_beyond(iterate.x, multipliers, by_node))
+        jumps, change = self._in_order(self._change_beyond(by_node(other[:, 1:])))
         return other, jumps, change
+
+    def _change_beyond(self, modes: np.ndarray) -> np.ndarray:
+        """Two rows for other modes at the nodes: whether a term jumps, and the Lagrangian's change.
+
+        That is its jump, or else its slope out through the surface.
+        """
+        program, (x, multipliers, _) = self._program, self._iterate
+        n, own, rows = program.n, program.modes, program.nodes.rows
+        assert own is not None
+        sides = np.isin(rows[:, 0], program.side_rows)
+        weights = (np.append(self._feasible, multipliers) * program.weight)[rows]
+        (values, slopes), (own_values, own_slopes) = (program.terms_on(m, x) for m in (modes, own))
+        values, own_values = values[~sides], own_values[~sides]
+        steps = values - own_values
+        quadrature = np.outer(WEIGHTS, np.diff(program.free_times.edges(program.times(x)))).ravel()
+        shares = np.where(np.arange(len(steps))[:, None] <= n, quadrature, 1)
+        sizes = np.maximum(abs(own_values), abs(values)) / shares
+        jumps = (abs(steps) / shares > _JUMP * sizes.max(1, keepdims=True)).any(0)
+        # A state has terms in the defects too, which balance these at a solution.
+        balance = (weights[:, None] * own_slopes).sum(0)[:n]
+        weights[sides] *= modes == own
+        gradient = (weights[:, None] * slopes).sum(0)
+        gradient[:n] -= balance
+        normal = (own_slopes[sides] * (modes != own)[:, None]).sum(0)
+        slope = (gradient * normal).sum(0) / np.maximum(np.linalg.norm(normal, axis=0), 1e-300)
+        step = (weights[~sides] * steps).sum(0)
+        barred = (np.minimum(values, steps)[1 + n :] > _JUMP).any(0)
+        change = np.where(jumps & (abs(step) > _JUMP * abs(slope)), step, slope)
+        return np.array([jumps, np.where(barred, np.inf, change)])
 
     def alternatives(self) -> Iterator[tuple[Modes, bool]]:
         """Modes that may cost less, each with whether that is certain.

@@ -38,10 +38,8 @@ def local_errors(instance: Instance, path: Polynomials, costs: np.ndarray) -> np
     """
     n, lengths = len(instance.problem.states), np.diff(path.edges)[:, None, None]
     columns = instance.columns(times_within(path.edges, _NODES), path.at(_NODES)[:-n])
-    errors, batch = (
-        np.empty((len(costs), _STAGES + 1, 1 + n)),
-        1 + _MOST_ENTRIES // (_STAGES * n) ** 2,
-    )
+    errors = np.empty((len(costs), _STAGES + 1, 1 + n))
+    batch = 1 + _MOST_ENTRIES // (_STAGES * n) ** 2
     for first in range(0, len(costs), batch):
         some = slice(first, first + batch)
         values, slopes = instance.derived(Linearization)(columns[:, some])

@@ -105,10 +105,8 @@ class LocalMinima:
         around = np.concatenate([[-np.inf], savings, [-np.inf]])
         tops = np.flatnonzero((savings > around[:-2]) & (savings >= around[2:]))
         tops = tops[np.argsort(-savings[tops])[:_SOUNDINGS]]
-        levels, best = (
-            ControlHamiltonian(self.instance, t[tops], points[:, tops]),
-            rivals.controls[:, tops],
-        )
+        levels = ControlHamiltonian(self.instance, t[tops], points[:, tops])
+        best = rivals.controls[:, tops]
         ones, columns = self.searched.astype(float), np.arange(len(tops))
         pattern = np.vstack([0 * ones, spread(-ones, ones, _PATTERN * int(ones.sum()))]).T[
             ..., None

@@ -44,11 +44,9 @@ class Excess(NamedTuple):
 
 
 def excess(drift: np.ndarray, pointwise: np.ndarray, gap: np.ndarray, tolerance: float) -> Excess:
-    drift, pointwise, gap = (
-        drift / tolerance,
-        pointwise / (_POINTWISE * tolerance),
-        gap / (2 * tolerance),
-    )
+    drift = drift / tolerance
+    pointwise = pointwise / (_POINTWISE * tolerance)
+    gap = gap / (2 * tolerance)
     total = max(drift.sum(), pointwise.max(), gap.sum())
     return Excess(np.maximum(_over_share(drift), pointwise), _over_share(gap), total)
 

@@ -200,7 +200,7 @@ class MeshSolver:
             program, fitted = transcribed(starts, min(1e-8, 10 * tolerance), self.smoothing)
             phases = program.phases
             # At the tip of a norm rounding blurs the slope, so the other errors must decide.
-            tips = sum(x.positive.size for x in phases)
+            tips = sum(x.layout.positive.size for x in phases)
             enough = 50 * tolerance * max(1, program.cost_size / program.unit / tips) if tips else 0
             found = minimize(
                 program, options._replace(tolerance=tolerance, enough=enough), self.budget
@@ -209,7 +209,7 @@ class MeshSolver:
             cost_size = program.size_of_cost([x.x for x in points])
         except FloatingPointError:
             return None
-        smoothed = bool(self.smoothing) and any(x.curved.size for x in phases)
+        smoothed = bool(self.smoothing) and any(x.layout.curved.size for x in phases)
         parts = []
         for phase, point in zip(phases, points, strict=True):
             instance, path = phase.instance, path_of(phase, point, 10 * finest)

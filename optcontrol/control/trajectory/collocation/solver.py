@@ -247,7 +247,7 @@ class Collocation:
 
         def attempts() -> Iterator[Solved | None]:
             # A loose solve leaves room under the slack of a norm, which would pass for an error.
-            norms = any(part.program.positive.size for part in last.parts)
+            norms = any(part.program.layout.positive.size for part in last.parts)
             options = COLD._replace(
                 barrier=float(np.clip(error**2, 1e-8, 1e-3)),
                 tolerance=10 * self._tolerance

@@ -110,10 +110,8 @@ class Structure:
 
         If both are, and different switches change there, those change in the other order.
         """
-        points, modes = (
-            self.points.copy(),
-            self.modes and self.modes._replace(values=self.modes.values.copy()),
-        )
+        points = self.points.copy()
+        modes = self.modes and self.modes._replace(values=self.modes.values.copy())
         for ends in phases[np.diff(phases)[:, 0] < _BRIEF * np.ptp(self.edges)]:
             (first, last), moves = np.searchsorted(self.times, ends), np.isin(ends, free)
             if moves.any():

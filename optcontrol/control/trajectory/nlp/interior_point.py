@@ -233,11 +233,9 @@ class _Search:
         It is Levenberg and Marquardt's method on the squared misses, within the barrier.
         """
         at, start, mu = self._at, self._at.here, self._at.mu
-        entries, give, shift = (
-            [*self._filter.entries, self._score(start)],
-            abs(start.misses).max(),
-            1e-3,
-        )
+        entries = [*self._filter.entries, self._score(start)]
+        give = abs(start.misses).max()
+        shift = 1e-3
         at.mu, at.duals = min(1e-2 * give, mu), np.minimum(at.duals, 1)
         at.centre(start.w, at.duals)
         nothing, curved = 0 * start.misses, False
@@ -255,10 +253,8 @@ class _Search:
             if not (self._spend(abs(at.here.misses).max()) and at.equations.factor(give, shift)):
                 return Outcome.NOT_CONVERGED
             direction, old = at.newton(nothing), score(at.here)
-            descent, steps = (
-                at.descent(direction, nothing),
-                at.steps(direction, nothing, 1 / at.extent(direction.step)),
-            )
+            descent = at.descent(direction, nothing)
+            steps = at.steps(direction, nothing, 1 / at.extent(direction.step))
             step = next(
                 (x for x in steps if score(x.trial).descends_from(old, x.length * descent)), None
             )

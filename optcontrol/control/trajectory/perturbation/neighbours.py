@@ -135,10 +135,8 @@ def _step(changed: Callable[[float], list[Start]], step: float) -> float:
 
 def _beside(leg: Leg, part: Part) -> Leg:
     """A time reads the same interval's polynomial in each neighbour, although the edges move."""
-    moved, times = (
-        Leg(leg.stated, part.program.instance, part.path, part.cost),
-        part.program.free_times,
-    )
+    moved = Leg(leg.stated, part.program.instance, part.path, part.cost)
+    times = part.program.free_times
     edges = times.edges(times.times)
     borders = edges + leg.delay - moved.delay
     return replace(moved, path=replace(part.path, borders=borders))

@@ -84,10 +84,8 @@ def check_ends(
     """
     variables = np.append(last, np.zeros(len(instance.lower) - len(last)))
     results = instance.derived(_Checks).at_end(instance.columns(end, variables))
-    equal, (least, greatest) = (
-        results[1 : 1 + len(instance.problem.final_equalities)],
-        instance.initial,
-    )
+    equal = results[1 : 1 + len(instance.problem.final_equalities)]
+    (least, greatest) = instance.initial
     equal[len(equal) - len(instance.links) :] -= linked
     equal[:] = abs(equal)
     misses = np.concatenate([np.maximum(least - first, first - greatest), results[1:]])

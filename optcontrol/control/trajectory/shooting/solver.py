@@ -116,10 +116,8 @@ class Shooting:
             change, exact = float(abs(step).max()), rtol == finest
             if not change < np.inf:
                 break
-            noise, rtol = (
-                100 * rtol,
-                max(min(LOOSE, min(change, 1) ** 4), finest) if change > 0.05 else finest,
-            )
+            noise = 100 * rtol
+            rtol = max(min(LOOSE, min(change, 1) ** 4), finest) if change > 0.05 else finest
             arcs = _stepped(last, length * step, length * of_multipliers, floor)
             near = exact and length == 1 and change * max(change, LOOSE) < 3 * self.tolerance
             if near or not self.budget.left:

@@ -32,10 +32,8 @@ def verify(arcs: Arcs, sizes: np.ndarray, tolerance: float) -> Candidate:
     ends = reached[:, count::count]
     jumps = ends[:-1] - nodes[1:].T
     points, convexity = arcs.with_controls(times, reached[:-1])
-    violations, savings = (
-        violations_at(instance, times, points),
-        savings_at(instance, times, points),
-    )
+    violations = violations_at(instance, times, points)
+    savings = savings_at(instance, times, points)
     worst = peaks(violations) if constrained else violations.max(1)
     terminal, misses = check_ends(instance, nodes[0, :n], edges[-1], nodes[-1, :n])
     # The costates price what is left of the jumps, so the cost is right to second order.

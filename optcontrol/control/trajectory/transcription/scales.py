@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -34,14 +35,17 @@ class Scales(NamedTuple):
         n, solved = len(instance.problem.states), isinstance(guess, Moved)
         times, points = _samples(instance, guess)
         half, targets = (instance.upper - instance.lower) / 2, [*instance.targets]
-        drifts, gains = _responses(instance, times, points)
-        drifts[[k for k in targets if points[k].any()]] = 0  # its ends say more
-        drifts = np.pad(np.minimum(drifts, half[:n]), (0, len(half) - n)) * (not solved)
-        points = np.column_stack([points, points[:, 0] + drifts * (drifts > abs(points).max(1))])
+        responses = cache(partial(_responses, instance, times, points))
+        if not solved:
+            drifts = responses()[0]
+            drifts[[k for k in targets if points[k].any()]] = 0  # its ends say more
+            drifts = np.pad(np.minimum(drifts, half[:n]), (0, len(half) - n))
+            farthest = points[:, 0] + drifts * (drifts > abs(points).max(1))
+            points = np.column_stack([points, farthest])
         sizes, unknown = magnitudes(points), ~points.any(1) & (half > 0)
         unknown[[*instance.turns]] = False
         if unknown.any():
-            needed = np.maximum(sizes, _needed(gains, points, unknown, sizes))
+            needed = np.maximum(sizes, _needed(responses()[1], points, unknown, sizes))
             sizes = np.where(unknown, np.minimum(needed, half), sizes)
         moving = (np.ptp(points[:n], axis=1) > 0) & ~instance.derived(Graphs).still
         known = np.flatnonzero(moving & (solved | np.isin(range(n), targets)))
