@@ -12,6 +12,7 @@ import sympy as sp
 from optcontrol._core.arrays import by_label
 from optcontrol._core.options import checks_options
 from optcontrol._core.types import ArrayLike, Key
+from optcontrol.backends.llvm.threaded import ThreadedFunction
 from optcontrol.control.breakpoints import jump_times, stops_within
 from optcontrol.control.lqr.control_jumps import first_control_jump
 from optcontrol.control.lqr.impulses import Passage
@@ -28,11 +29,10 @@ from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import values_at
 from optcontrol.control.tables import outside_tables
 from optcontrol.graph.derivatives import gradients
-from optcontrol.graph.from_sympy import to_program
+from optcontrol.graph.from_sympy import from_sympy
 from optcontrol.graph.nodes import Node, stretch
-from optcontrol.graph.program import Program
 from optcontrol.graph.traversal import inputs_read
-from optcontrol.integrate.posing.inputs import breakpoints_within, evaluate
+from optcontrol.integrate.posing.inputs import breakpoints_within
 from optcontrol.systems.calculus import gradient
 from optcontrol.systems.signals import Params, Signal
 
@@ -99,30 +99,30 @@ def linearize(
     def point(t: float) -> np.ndarray:
         return np.concatenate([[t], *(path(t) for path in about), values_at(values, t)])
 
-    def rests_on_kink(program: Program, inputs: np.ndarray) -> bool:
-        final = program is expansion.terminal
+    def rests_on_kink(function: ThreadedFunction, inputs: np.ndarray) -> bool:
+        final = function is expansion.terminal
         surfaces = expansion.final_surfaces if final else expansion.surfaces
-        if not (surfaces and _jumps(program, inputs, n + m)):
+        if not (surfaces and _jumps(function, inputs, n + m)):
             return False
         if final or not varies:
             return True
         t, (start, end) = inputs[0], problem.t_span
         assert isinstance(end, float)
         moment = np.copysign(_MOMENT * (end - start), (start + end) / 2 - t)
-        return _jumps(program, point(t + moment), n + m)
+        return _jumps(function, point(t + moment), n + m)
 
-    def expand(program: Program, t: float) -> tuple[np.ndarray, np.ndarray]:
-        inputs = [*(here := point(t))]
-        final = program is expansion.terminal
-        if cause := outside_tables(problem, values, t, inputs[1 : 1 + n + m], final):
+    def expand(function: ThreadedFunction, t: float) -> tuple[np.ndarray, np.ndarray]:
+        inputs = point(t)
+        final = function is expansion.terminal
+        if cause := outside_tables(problem, values, t, [*inputs[1 : 1 + n + m]], final):
             raise ValueError(f"At t = {t:g} {cause}")
         limits = expansion.final_limits if final else expansion.limits
-        if limits.size and not (evaluate(limits, inputs) < 0).all():
+        if limits.outputs and not (limits(inputs) < 0).all():
             raise _not_slack(t)
-        entries = evaluate(program, inputs)
+        entries = function(inputs)
         if not np.isfinite(entries).all():
             raise ValueError(f"At t = {t:g} the problem has no finite derivatives at the point.")
-        if rests_on_kink(program, here):
+        if rests_on_kink(function, inputs):
             raise ValueError(
                 f"At t = {t:g} the point is on a kink of a cost or a rate, so the expansion "
                 "differs from side to side. Round the kink off, or use oc.solve_hjb."
@@ -197,10 +197,10 @@ def _not_slack(t: float) -> ValueError:
     return ValueError(f"At t = {t:g} the point is on or past a bound or a constraint.")
 
 
-def _jumps(program: Program, inputs: np.ndarray, count: int) -> bool:
+def _jumps(function: ThreadedFunction, inputs: np.ndarray, count: int) -> bool:
     """Whether an output jumps with the `count` variables, which come after the time."""
     sizes = np.maximum(abs(inputs[1 : 1 + count]), 1e-3) / 200
-    outputs = evaluate(program, [*nudges(inputs, sizes)])
+    outputs = function(nudges(inputs, sizes)).transpose(1, 2, 0)
     return bool((steps(outputs) > 1e-9 * abs(outputs).max()).any())
 
 
@@ -220,7 +220,7 @@ def _path(
 
 
 class _Expansion:
-    """Programs for the coefficients in the deviations (δy, 1, δu)."""
+    """The coefficients in the deviations (δy, 1, δu), as functions of (t, y, u, p, parameters)."""
 
     def __init__(self, problem: ControlProblem) -> None:
         y, u, costates = problem.states, problem.controls, [sp.Dummy() for _ in problem.states]
@@ -236,20 +236,23 @@ class _Expansion:
         rows = [x for f, slopes in pairs for x in (*slopes[:n], f, *slopes[n:])]
         work = (stretch("input", k) * f for k, f in enumerate(field, variables.stop))
         form = _quadratic_form(running, sum(work, running), variables, n)
-        self.running = Program([*rows, *form])
+        self.running = ThreadedFunction([*rows, *form], len(inputs))
         weights = form[:: self._size + 1][-self._m :]
         self.may_have_wells = not inputs_read(weights).isdisjoint(variables[n:])
-        self.terminal = Program(_quadratic_form(terminal, terminal, variables[:n], n))
+        form = _quadratic_form(terminal, terminal, variables[:n], n)
+        self.terminal = ThreadedFunction(form, len(inputs))
         bounds = [x for v, (low, high) in problem.bounds.items() for x in (low - v, v - high)]
         limits = [x for x in (*bounds, *problem.path_inequalities) if not x.has(-sp.oo)]
-        self.limits = to_program(limits, inputs)
-        self.final_limits = to_program(problem.final_inequalities, inputs)
+        self.limits, self.final_limits = (
+            ThreadedFunction(from_sympy(x, inputs), len(inputs))
+            for x in (limits, problem.final_inequalities)
+        )
         self.walls = Surfaces(problem, [], limits)
         self.final_walls = Surfaces(problem, [], problem.final_inequalities)
 
     def with_weights(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For points as columns, a row of the running coefficients for each; and their R."""
-        entries = evaluate(self.running, [*points])
+        entries = self.running(points).T
         return entries, entries.reshape(len(entries), -1, self._size)[:, -self._m :, -self._m :]
 
 

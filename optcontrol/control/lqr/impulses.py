@@ -83,6 +83,7 @@ class Passage:
             (start, end),
             0.0,
             method="euler",
+            backend="numpy",
             dt=(end - start) / _STEPS,
             breakpoints=self._knots[1:-1],
             events=[partial(beyond, k, edge) for k in range(count) for edge in (-_BAND, _BAND)],

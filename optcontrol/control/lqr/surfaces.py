@@ -10,15 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
+from optcontrol.backends.llvm.threaded import ThreadedFunction
 from optcontrol.control.problem import ControlProblem
 from optcontrol.graph.derivatives import gradients
 from optcontrol.graph.from_sympy import from_sympy
 from optcontrol.graph.nodes import Node, constant, stretch
-from optcontrol.graph.program import Program
 from optcontrol.graph.splines import Search
 from optcontrol.graph.table import OPERATIONS, call
 from optcontrol.graph.traversal import dependents, ordered, substituted
-from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.nonsmooth.switches import factors
 from optcontrol.systems.ode import as_written
 
@@ -57,9 +56,9 @@ class Surfaces:
         levels = [*_levels(nodes), *from_sympy(limits, inputs)]
         moved = dependents(levels, moving)
         self._zeros = [*dict.fromkeys(x for x in levels if x in moved)]
-        self._levels = Program(self._zeros)
-        self._slopes = _with_slopes(self._zeros, range(len(inputs)))
-        self._terms = _with_slopes(nodes if self._zeros else [], moving)
+        self._levels = ThreadedFunction(self._zeros, len(inputs))
+        self._slopes = _with_slopes(self._zeros, range(len(inputs)), len(inputs))
+        self._terms = _with_slopes(nodes if self._zeros else [], moving, len(inputs))
 
     def __len__(self) -> int:
         return len(self._zeros)
@@ -74,7 +73,7 @@ class Surfaces:
 
     def terms(self, points: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """(…, terms, 1 + variables): each value, and then its slopes times the sizes."""
-        entries = evaluate(self._terms, [*points])
+        entries = np.moveaxis(self._terms(points), 0, -1)
         return entries.reshape(*entries.shape[:-1], -1, 1 + len(sizes)) * np.append(1, sizes)
 
     def distances(self, point: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -85,7 +84,7 @@ class Surfaces:
         """Where the line between two points meets a surface."""
 
         def side(points: np.ndarray) -> np.ndarray:
-            return evaluate(self._levels, [*points])[..., index] > 0
+            return self._levels(points)[index] > 0
 
         return bisected(side, before, after)[0]
 
@@ -109,7 +108,7 @@ class Surfaces:
         jumps = steps(table) > 1e-10 * abs(table).max((0, 1, 3))[:, None]
         if jumps[:, 0].any():
             return Across(slopes[index], bends, "a jump of a cost or a rate")
-        sides = evaluate(self._levels, [*nudged[:, 1]]) > 0
+        sides = self._levels(nudged[:, 1]).T > 0
         kinked, met = jumps.any(1), np.ptp(sides * 1, axis=0) > 0
         if not (kinked.any() and met[index]):
             return Across(slopes[index], bends)
@@ -126,10 +125,10 @@ class Surfaces:
         return Across(slopes[index], bends)
 
     def _geometry(self, point: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        table = evaluate(self._slopes, [*point]).reshape(len(self), -1)
+        table = self._slopes(point).reshape(len(self), -1)
         levels, slopes = table[:, 0], table[:, 1:]
         with np.errstate(all="ignore"):
-            lengths = np.linalg.norm(slopes[:, self.variables] * sizes, axis=1)
+            lengths = np.sqrt(slopes[:, self.variables] ** 2 @ sizes**2)
             distances, slopes = levels / np.hypot(levels, lengths), slopes / lengths[:, None]
         distances = np.where(np.isnan(distances), levels != 0, distances)
         return distances, np.where(np.isfinite(slopes), slopes, 0)
@@ -147,10 +146,10 @@ def with_unsplit_powers(terms: Sequence[sp.Expr], symbols: Sequence[sp.Symbol]) 
     return substituted(from_sympy(terms, (*symbols, *exponents.values())), fixed)
 
 
-def _with_slopes(values: Sequence[Node], variables: range) -> Program:
+def _with_slopes(values: Sequence[Node], variables: range, count: int) -> ThreadedFunction:
     """Each value, and then its slopes, which are not finite where they do not exist."""
     rows = zip(values, gradients(values, variables, limits=False), strict=True)
-    return Program([x for value, slopes in rows for x in (value, *slopes)])
+    return ThreadedFunction([x for value, slopes in rows for x in (value, *slopes)], count)
 
 
 def bisected(
@@ -174,7 +173,7 @@ def nudges(point: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def steps(values: np.ndarray) -> np.ndarray:
     """From values at `nudges`, the spread of each that does not shrink with the nudge, or 0."""
-    small, tiny = np.ptp(values, axis=1)
+    small, tiny = values.max(1) - values.min(1)
     return np.where(tiny > small / 2, tiny, 0)
 
 

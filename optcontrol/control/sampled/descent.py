@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 import torch
+from scipy.linalg import norm
 from scipy.optimize import Bounds, minimize
 from torch import Tensor
 
@@ -149,7 +150,7 @@ class Descent:
     def _stationarity(self) -> float:
         x, slope = self._x, self._slope(self._best)
         held = np.where(slope > 0, x <= self._low, x >= self._high)
-        return float(np.linalg.norm(slope[~held]) * (np.linalg.norm(x) or 1.0))
+        return float(norm(slope[~held], check_finite=False)) * float(norm(x) or 1.0)
 
     def _converged(self) -> bool:
         return self._stationarity() <= self._atol + self._rtol * abs(self._best.cost)

@@ -194,9 +194,8 @@ def test_the_edges_invent_no_cheap_way_out():
     """The cost levels off, so a slope carried past the edge would mislead."""
     cost = u**2 / 10 + 1 - sp.exp(-(x**2) - v**2)
     problem = oc.ControlProblem({x: v, v: u}, [u], cost, t_span=(0, 6))
-    small, large = (
-        oc.solve_hjb(problem, {x: (-a, a, 20 * a + 1), v: (-a, a, 20 * a + 1)}) for a in (2, 4)
-    )
+    small = oc.solve_hjb(problem, dict.fromkeys((x, v), (-2, 2, 41)))
+    large = oc.solve_hjb(problem, dict.fromkeys((x, v), (-4, 4, 81)), widen=False)
     points = small.grid.points
     np.testing.assert_allclose(small.on_grid(), large(0, points), atol=0.1)
     np.testing.assert_allclose(

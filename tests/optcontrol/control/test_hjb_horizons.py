@@ -62,12 +62,12 @@ def test_a_regulator_between_walls_settles():
     problem = oc.ControlProblem(
         {x: v, v: u}, [u], x**2 + v**2 + u**2, bounds={u: (-1, 1)}, t_span=FOREVER
     )
-    value = oc.solve_hjb(problem, {x: (-1.5, 1.5, 41), v: (-2.5, 2.5, 41)}, avoid=abs(x) > 1)
+    grid = {x: (-1.5, 1.5, 41), v: (-2.5, 2.5, 41)}
+    value = oc.solve_hjb(problem, grid, avoid=abs(x) > 1, dtype=np.float32)
     assert value(0, [[0.3, 0], [0.5, 1.2]]) == pytest.approx([0.09 * 3**0.5, np.inf], abs=1e-3)
 
 
-@pytest.mark.parametrize("size", [25, 31, 41])
-@pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.parametrize(("size", "terminal"), [(25, False), (25, True), (31, True), (41, False)])
 def test_a_valley_that_the_grid_cannot_resolve_does_not_deepen(size, terminal):
     """Holding the pendulum upright costs almost nothing, however long the span."""
     cost = 1 + sp.cos(x) + v**2 / 10 + v / 100

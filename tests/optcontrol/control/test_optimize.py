@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import sympy as sp
 from numpy.testing import assert_allclose
-from scipy.integrate import solve_ivp
+from scipy.integrate import odeint
 
 import optcontrol as oc
 
@@ -52,13 +52,13 @@ def test_the_regulator_has_its_closed_form(transcription, end):
 def test_a_saturated_control_does_what_the_result_says(transcription):
     best = oc.optimize(VAN_DER_POL, params=NOMINAL, transcription=transcription)
     s = np.linspace(0, 10, 20001)
-    control = best.control(s)[:, 0]
+    control = best.control(s)[:, 0].copy()
 
     def field(time, y):
         push = np.interp(time, s, control)
         return [(1 - y[1] ** 2) * y[0] - y[1] + push, y[0], y[0] ** 2 + y[1] ** 2 + push**2]
 
-    end = solve_ivp(field, (0, 10), [0, 1, 0], rtol=1e-12, atol=1e-13, max_step=0.01).y[:, -1]
+    end = odeint(field, [0, 1, 0], s[::20], rtol=1e-12, atol=1e-13, hmax=0.01, tfirst=True)[-1]
     assert_allclose(end[:2], best.state(10), atol=2e-5)
     assert end[2] == pytest.approx(best.cost, rel=1e-6)
     assert control.min() == pytest.approx(-0.3)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import sympy as sp
 
 from optcontrol.backends.llvm.threaded import ThreadedFunction
+from optcontrol.control.kinks import SENSES, branches
 from optcontrol.control.mpc.qp import QuadraticProgram
 from optcontrol.control.mpc.terms import Constraint, Terms
 from optcontrol.control.mpc.transcription.functions import TwiceDifferentiable
@@ -22,8 +23,6 @@ from optcontrol.graph.nodes import ONE, TRUE, ZERO, Node, constant, inputs, stre
 from optcontrol.graph.table import call
 from optcontrol.graph.traversal import dependents
 from optcontrol.systems.ode import as_written
-
-_SENSES = {"abs": 1, "maximum": 1, "minimum": -1}
 
 
 class Row(NamedTuple):
@@ -142,20 +141,20 @@ class Model:
 
     def _is_convex_kink(self, weight: Node, term: Node) -> bool:
         """Or whether it may be, if the weight's sign is not yet known."""
-        if term.op not in _SENSES or not self._reads(term):
+        if term.op not in SENSES or not self._reads(term):
             return False
-        return weight.value is None or weight.value * _SENSES[term.op] > 0
+        return weight.value is None or weight.value * SENSES[term.op] > 0
 
     def _epigraph(self, node: Node, holds: Node) -> Node:
         """With a slack for each convex kink among its summands, held above the kink's branches."""
         total = ZERO
         for weight, term in self._summands(node, ONE):
             if self._is_convex_kink(weight, term):
-                sense = _SENSES[term.op]
+                sense = SENSES[term.op]
                 slack = stretch("input", -1 - len(self._slacks))
                 self._slacks[slack] = sense * term
-                for branch in _branches(term):
-                    floor = self._epigraph(sense * branch, holds) - slack
+                for branch in branches(term, sense):
+                    floor = self._epigraph(branch, holds) - slack
                     self._floors.append(Row(floor, constant(-math.inf), ZERO, holds, "a kink"))
                 term = where(sense * weight > 0, sense * slack, term)
             total += weight * term
@@ -170,10 +169,3 @@ def _weights(lengths: np.ndarray, has_previous: bool) -> np.ndarray:
     per_gap = (held > 0) / lengths[0]
     per_gap[0] *= has_previous
     return np.array([held, (held + before) / 2, per_gap, before > 0, held == 0])
-
-
-def _branches(kink: Node) -> Sequence[Node]:
-    """What it is the greatest or the least of."""
-    if kink.op == "abs":
-        return kink.args[0], -kink.args[0]
-    return [x for arg in kink.args for x in (_branches(arg) if arg.op == kink.op else [arg])]

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optcontrol.control.trajectory.collocation.single_mesh import Solved
+from optcontrol.control.trajectory.collocation.single_mesh import Part, Solved
 from optcontrol.control.trajectory.nlp.kkt import Point
-from optcontrol.control.trajectory.transcription.polynomials import Polynomials
+from optcontrol.control.trajectory.transcription.polynomials import DEGREE, Polynomials
 from optcontrol.control.trajectory.transcription.program import NonlinearProgram
 from optcontrol.control.trajectory.transcription.solution import path_of
 
@@ -33,18 +33,17 @@ class Descent(NamedTuple):
 
 def hidden_descent(solved: Solved, tolerance: float) -> Descent | None:
     """None unless a step far beyond the states' sizes saves more than the tolerance."""
-    program = solved.program
-    point = Point(*map(np.concatenate, zip(*(part.point for part in solved.parts), strict=True)))
-    states, defects = program.states_and_defects()
-    prices = [abs(point.multipliers[x]) for x in defects]
-    peaks = np.concatenate([x.max((1, 2)) for x in prices])
-    ends = np.concatenate([x[..., -1].max(1) for x in prices])
-    fades = ends < np.maximum(tolerance**0.5 * peaks, tolerance)
-    if not (fades & (peaks > tolerance)).any():
+    program, prices = solved.program, [*map(_prices, solved.parts)]
+    fades = [x[..., -1].max(1) < tolerance * x.max((1, 2), initial=1) for x in prices]
+    mattered = any((x[own] > tolerance).any() for x, own in zip(prices, fades, strict=True))
+    if not (mattered and sum(map(_most_growth, solved.parts, fades)) > np.log(_FAR)):
         return None
 
+    point = Point(*map(np.concatenate, zip(*(part.point for part in solved.parts), strict=True)))
+    states, defects = program.states_and_defects()
     pairs = np.array([np.concatenate(x, axis=None) for x in (states, defects)])
-    faded = pairs[:, np.repeat(fades, [rows.size for own in defects for rows in own])]
+    counts = [x[0].size for x in prices]
+    faded = pairs[:, np.concatenate([*map(np.repeat, fades, counts)])]
     weights = np.append(1, point.multipliers)
     weights[1 + faded[1]] = weights[1 + program.inequalities] = 0
     with np.errstate(all="ignore"):
@@ -68,6 +67,25 @@ def hidden_descent(solved: Solved, tolerance: float) -> Descent | None:
                 paths = [path_of(*pair, 0) for pair in zip(program.phases, points, strict=True)]
                 return Descent(paths, saving, not broken)
     return None
+
+
+def _prices(part: Part) -> np.ndarray:
+    """The sizes of the scaled costates: (states, nodes, intervals)."""
+    phase = part.program
+    return abs(part.point.multipliers[phase.layout.defects]).reshape(phase.n, DEGREE, -1)
+
+
+def _most_growth(part: Part, among: np.ndarray) -> float:
+    """Gershgorin's bound on the e-foldings of a change in these states, scaled or as stated."""
+    phase, (rows, columns) = part.program, part.program.nodes.terms.jacobian
+    phase.values(part.point.x)
+    states = np.flatnonzero(among)
+    kept = np.isin(rows - 1, states) & np.isin(columns, states)
+    rows, columns, slopes = rows[kept] - 1, columns[kept], phase.nodes.slopes[kept]
+    slopes = np.where((rows == columns)[:, None], slopes, abs(slopes))
+    sums, sizes = rows == np.arange(phase.n)[:, None], phase.scales.variables
+    rates = (np.dot(sums * ratios, slopes) for ratios in (1, sizes[columns] / sizes[rows]))
+    return min(x.max(0).clip(0).sum() for x in rates)
 
 
 def _newton_step(

@@ -30,7 +30,7 @@ def kept_equalities(instance: Instance) -> list[int]:
     numbers = [np.nan if isinstance(x, Signal) else x for x in instance.values.values()]
     for k, program in instance.derived(_first_integrals).items():
         value, *slopes = evaluate(program, [*point, instance.start, *numbers])
-        kept += [k] * bool(abs(value) <= _ON * np.nansum(abs(slopes * point[: len(first)])))
+        kept += [k] * bool(abs(value) <= _ON * np.nansum(abs(point[: len(first)] * slopes)))
     return kept
 
 

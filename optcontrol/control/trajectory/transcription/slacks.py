@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from optcontrol.control.kinks import SENSES, branches
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.trajectory.posing.graphs import Graphs
 from optcontrol.control.trajectory.posing.instance import Instance
@@ -24,7 +25,7 @@ from optcontrol.nonsmooth.switches import freeze
 Kinks = tuple[Node, ...]
 ANYWHERE = [constant(x) for x in (-1e9, 0, 1e9)]
 """The points that bound an input about which nothing is known."""
-_SENSES = {"abs": 1, "maximum": 1, "minimum": -1, "sqrt": 1}
+_SENSES = SENSES | {"sqrt": 1}
 
 
 class Slacks:
@@ -124,14 +125,4 @@ def _floors(kink: Node, slack: Node) -> list[Node]:
     """For a norm √q it is q/s − s, which unlike q − s² is convex and has a slope at the tip."""
     if kink.op == "sqrt":
         return [kink.args[0] / slack - slack]
-    return [branch - slack for branch in _branches(kink, _SENSES[kink.op])]
-
-
-def _branches(term: Node, weight: float) -> list[Node]:
-    """What the term, times the weight, is the greatest of."""
-    if term.op == "neg" or (term.op == "mul" and term.args[0].value):
-        return _branches(term.args[-1], weight * (term.args[0].value or -1))
-    if term.op == "sqrt" or weight * _SENSES.get(term.op, 0) <= 0:
-        return [weight * term]
-    parts = (term.args[0], -term.args[0]) if term.op == "abs" else term.args
-    return [branch for part in parts for branch in _branches(part, weight)]
+    return [branch - slack for branch in branches(kink, _SENSES[kink.op])]
