@@ -223,7 +223,7 @@ class Emitter:
         self.builder.block = head
         with self.branch(condition()):
             yield
-            scalar = self.builder.block.is_strided or _mostly_gathers(self.builder.block)
+            scalar = _mostly_gathers(self.builder.block)
             self.builder.jump(head, self.module.loop_note(_SCALAR_LOOP) if scalar else "")
 
     def loop(self, start: Index | int, stop: Index | int, step: int = 1) -> Iterator[Index]:
@@ -363,7 +363,6 @@ class Array:
         emitter.call_external("llvm.memcpy.p0.p0.i64", arguments, VOID)
 
     def _address(self, index: Index | int) -> ir.Value:
-        self.emitter.builder.block.is_strided |= isinstance(self.stride, Index)
         return self.emitter.offset(self.pointer, index * self.stride)
 
     def __getitem__(self, index: Index | int) -> Scalar:

@@ -40,8 +40,6 @@ class Block:
     def __init__(self, label: str) -> None:
         self.label, self.terminator = label, ""
         self.instructions: list[str] = []
-        self.is_strided = False
-        """Whether it walks memory with a stride that is known only at run time."""
 
     def __str__(self) -> str:
         return "\n  ".join([f"{self.label}:", *self.instructions, self.terminator])
