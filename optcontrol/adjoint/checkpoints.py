@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -42,8 +43,13 @@ class _Sources(TorchFunctionMode):
     ) -> Any:
         map_tensors(self.note, (args, kwargs))
         result = func(*args, **kwargs or {})
-        map_tensors(lambda x: id(x) in self.found or self._made_inside.setdefault(x, True), result)
+        # A setter, as in `x.requires_grad = True`, has its result among its arguments.
+        map_tensors(self._note_made, args if result is None else result)
         return result
+
+    def _note_made(self, x: Tensor) -> None:
+        if x.requires_grad and id(x) not in self.found:
+            self._made_inside[x] = True
 
 
 class _Stretch(NamedTuple):
@@ -152,7 +158,7 @@ class _Replayed(torch.autograd.Function):
             before = (
                 _restarted(stretch.before) if number else map_tree(detached.replace, stretch.before)
             )
-            with torch.enable_grad(), detached:
+            with torch.enable_grad(), detached if replaced else nullcontext():
                 after, written = ctx.recording.replay(stretch, before)
             pairs = list(zip(leaves(after), later, strict=False))
             for vectors, offset, start in zip(written, offsets, stretch.writes, strict=False):

@@ -190,6 +190,23 @@ def test_checkpoints_replay_a_random_field_exactly():
     torch.testing.assert_close(gradient("checkpoint"), gradient("auto"))
 
 
+def test_checkpoints_take_no_tensor_that_the_field_makes_for_a_source():
+    stiffness = leaf(0.5)
+
+    def descent(t, y):
+        with torch.enable_grad():
+            probe = torch.ones_like(y)
+            probe.requires_grad = True
+            (slope,) = torch.autograd.grad((stiffness * probe).sum(), probe, create_graph=True)
+        return -slope * y
+
+    options = {"method": "rk4", "dt": 0.05, "gradient": "checkpoint"}
+    end = oc.solve(descent, (0, 1), torch.ones(1).double(), **options).y_final
+    assert len(end.grad_fn.next_functions) == 1
+    end.backward()
+    assert float(stiffness.grad) == pytest.approx(-np.exp(-0.5))
+
+
 def test_a_rejected_nan_in_one_row_does_not_poison_the_gradient():
     rate, y0 = leaf(1.0), torch.tensor([[1.0], [9.0]], dtype=torch.float64)
     options = {"batch_dims": 1, "method": "dopri5", "rtol": 1e-3}

@@ -134,7 +134,7 @@ def test_doses(backend):
 @pytest.mark.parametrize("count", [2, 10])
 def test_a_long_vector_with_switches_and_a_reset(count):
     def chain(t, y, p):
-        flow = np.repeat(p, 40 // count) * y
+        flow = np.repeat(p, 40 // len(p)) * y
         return np.roll(flow, 1) - flow - np.where(y > 0.9, 0.3, 0.0)
 
     halve = oc.Event(lambda t, y: y[0] - 0.5, direction=1, reset=lambda t, y: 0.5 * y + 0.1 * t)
@@ -144,7 +144,11 @@ def test_a_long_vector_with_switches_and_a_reset(count):
     assert sol.stats.backend == "llvm"
     assert len(sol.t_events[0])
     way = np.cos(np.arange(count))
-    moved = lambda s: oc.solve(chain, (0, 1), y0, params={"p": p + s * way}, **options).y  # noqa: E731
+
+    def moved(s):  # with a rate for each state, so that one kernel serves every count
+        rates = np.repeat(p + s * way, 40 // count)
+        return oc.solve(chain, (0, 1), y0, params={"p": rates}, **options).y
+
     assert_allclose(sol.sensitivity(..., "p") @ way, differences(moved, 0.0), atol=1e-6)
 
 

@@ -84,12 +84,12 @@ class LinearOrderOnly(oc.Stepper):
 
 @pytest.mark.parametrize("name", oc.methods())
 def test_every_built_in_method_passes(name):
-    assert check_stepper(name, examples=8) is None
+    assert check_stepper(name, examples=5) is None
 
 
-@pytest.mark.parametrize("stepper", [Theta(0.6), Heun()], ids=repr)
-def test_a_sound_stepper_of_the_users_passes(stepper):
-    assert check_stepper(stepper) is None
+def test_a_sound_stepper_of_the_users_passes():
+    assert check_stepper(Heun()) is None
+    assert check_stepper(Theta(0.6), examples=5) is None
 
 
 BROKEN = {

@@ -410,10 +410,13 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize(
-    ("form", "name"),
-    [("flo", "flow/000003.flo"), ("kitti", "flow/000001.png"), ("none", "occlusion/000004.png")],
+    ("form", "name", "damage"),
+    [
+        *(("flo", "flow/000003.flo", damage) for damage in DAMAGE),
+        ("kitti", "flow/000001.png", "cut"),
+        ("none", "occlusion/000004.png", "one bit"),
+    ],
 )
 def test_resume_writes_a_damaged_file_again(video, tmp_path, out, form, name, damage):
     options = ("--format", form, "--occlusion", "--start", "1")

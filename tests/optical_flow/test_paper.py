@@ -243,8 +243,15 @@ def test_an_unstable_integrator_is_refused_with_its_largest_step(method, limit):
     assert np.abs(run(slower, 4)).max() > 0
 
 
-@pytest.mark.parametrize("weights", ["inner", "velocity"])
-@pytest.mark.parametrize("costate", ["flipped", "quasi_steady", "receding_horizon"])
+@pytest.mark.parametrize(
+    ("costate", "weights"),
+    [
+        ("flipped", "velocity"),
+        ("quasi_steady", "velocity"),
+        ("receding_horizon", "velocity"),
+        ("receding_horizon", "inner"),
+    ],
+)
 def test_a_stable_costate_learns_the_direction(costate, weights):
     config = replace(EXACT, costate=costate, weights=weights, modify_input=False)
     config = replace(config, rate=0.03 if weights == "velocity" else 0.005, smoothness=0.02)

@@ -229,8 +229,10 @@ def test_figure_1_shows_the_second_lap():
     np.testing.assert_array_equal(truths, [(0, 1), (1, 0), (0, -1), (-1, 0)])
 
 
+@pytest.mark.usefixtures("no_drawing")
 def test_results_are_never_lost_unasked(folder):
     assert invoke("paper", *SHORT, "--out", "kept").exit_code == 0
+    (folder / "kept" / "figure1.png").write_bytes(b"a figure")
     before = {path: path.read_bytes() for path in (folder / "kept").iterdir()}
     assert_fails(invoke("sweep", *SHORT, "--vary", "c=1e2,1e3", "--out", "kept"), "already holds")
     broken = [*SHORT[:-1], "paper_networks:narrow", "--out", "kept", "--overwrite"]
