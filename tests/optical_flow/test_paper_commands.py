@@ -256,7 +256,7 @@ def test_no_option_is_dropped_silently(options, message):
 
 def test_a_diverging_input_network_is_not_blamed_on_the_costate():
     options = ["--preset", "small", "--set", "input_rate=10", "--set", "max_steps=5"]
-    assert_fails(invoke("paper", *options, "--frames", "14"), "input_rate")
+    assert_fails(invoke("paper", *options, *SHORT[-2:], "--frames", "14"), "input_rate")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")

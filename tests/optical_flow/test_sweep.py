@@ -4,6 +4,7 @@ import csv
 import multiprocessing
 import signal
 import sys
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -56,6 +57,15 @@ def inside(folder):
         yield
 
 
+class InThisProcess(Executor):
+    """Stands for a local process, which would take seconds to start. The test of Ctrl-C has one."""
+
+    def submit(self, task):
+        future = Future()
+        future.set_result(task())
+        return future
+
+
 def local_cluster(**options):
     return LocalCluster(
         **options,
@@ -76,13 +86,14 @@ def scheduler():
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory, scheduler):
-    """A folder with a video, a network, and the results of a sweep on local processes."""
+    """A folder with a video, a network, and the results of a sweep on two local workers."""
     folder = tmp_path_factory.mktemp("sweep")
     (folder / "sweep_network.py").write_text(NETWORK)
     (folder / "frames").mkdir()
     for k, frame in enumerate(of.tile_stream(of.TileScene(size=16, tile=9, leg=7, laps=1))):
         Image.fromarray(frame.image).save(folder / "frames" / f"{k}.png")
-    with inside(folder):
+    with inside(folder), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(workers, "ProcessPoolExecutor", lambda *_: InThisProcess())
         assert sweep("--out", "local", "--workers", "2").exit_code == 0
     return folder
 
