@@ -142,8 +142,8 @@ class WeightLaw:
         return sp.lambdify(self.time, self.factors, "mpmath", dummify=True)
 
     def remainder_at(self, t: float, y: Tensor, slope: Tensor) -> Tensor:
-        """The remainder for states (weights, n) and gradients (weights,)."""
-        return cast("Tensor", self._remainder(t, *y.unbind(-1), slope))
+        """The remainder for states (n, weights) and gradients (weights,)."""
+        return cast("Tensor", self._remainder(t, *y, slope))
 
     @cached_property
     def _remainder(self) -> oc.Function:

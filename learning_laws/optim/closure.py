@@ -1,6 +1,7 @@
 """Any stepper on a model's weights: each stage asks the closure for a gradient of its own."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -32,43 +33,44 @@ def step_with_closure(
     weights = [state[0] for state in states]
     gradients = [weight.grad for weight in weights]
     columns = list(zip(*states, strict=True))
-    start, first = torch.stack(list(map(flatten, columns)), dim=-1), flatten(slopes())
-    # As in place, a semilinear stepper reads the law at the step's end.
-    frozen = law.first_order(t + dt)
-    order, implicit = law.order, stepper.traits.implicit
+    start, first = torch.stack(list(map(flatten, columns))), flatten(slopes())
+    implicit = stepper.traits.implicit
 
     def slope_at(position: torch.Tensor) -> torch.Tensor:
         # Comparing values waits for an accelerator, which an explicit stage otherwise never does.
-        if (position.is_cpu or implicit) and torch.equal(position, start[:, 0]):
+        if (position.is_cpu or implicit) and torch.equal(position, start[0]):
             return first
         unflatten(position, weights)
         closure()
         return flatten(slopes())
 
-    def remainder(time: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        now = float(time) if law.varies else t + dt
-        system = law.first_order(now) if law.varies else frozen
-        *coefficients, gain, forcing = system[-1]
-        rate, slope = torch.zeros_like(y), slope_at(y[:, 0])
-        rate[:, -1] = gain * slope + forcing
-        if law.hessian_damping != 0:
-            rate[:, -2] = system[-2, order] * slope
+    def field(time: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        now, slope = float(time) if law.varies else t, slope_at(y[0])
+        rate = torch.empty_like(y)
+        for row, (*factors, constant) in zip(rate, law.first_order(now).tolist(), strict=True):
+            row.fill_(constant)
+            for factor, x in zip(factors, (*y, slope), strict=True):
+                if factor:
+                    row.add_(x, alpha=factor)
         if not law.linear:
-            rate[:, -1] -= law.remainder_at(now, y, slope)
-        for k, change in enumerate(coefficients - frozen[-1, :order]):
-            if change:
-                rate[:, -1] += change * y[:, k]
+            rate[-1] -= law.remainder_at(now, y, slope)
         return rate
 
     def write(state: torch.Tensor) -> None:
-        for k, column in enumerate(columns):
-            unflatten(state[:, k], column)
+        for row, column in zip(state, columns, strict=True):
+            unflatten(row, column)
 
+    # A closure that calls backward() cannot be differentiated again.
+    step = partial(
+        oc.step, method=stepper, jacobian="differences" if implicit else None, check=implicit
+    )
     try:
-        field = oc.Semilinear(frozen[:, :order], remainder)
-        # A closure that calls backward() cannot be differentiated again.
-        jacobian = "differences" if implicit else None
-        end = oc.step(field, t, start, dt, method=stepper, jacobian=jacobian, check=implicit)
+        if stepper.traits.semilinear:  # as in place, it reads the law at the step's end
+            linear = start.new_tensor(law.first_order(t + dt)[:, : law.order])
+            split = oc.Semilinear(linear, lambda time, y: field(time, y.T).T - y @ linear.T)
+            end = step(split, t, start.T, dt).T
+        else:
+            end = step(field, t, start, dt)
         write(end)
         if check:
             beyond = [] if law.linear else [law.remainder_at(t + dt, end, first)]

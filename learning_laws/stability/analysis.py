@@ -362,7 +362,7 @@ def stability(
         modes, matrix = None, state_matrix(varying)
         matrix = None if matrix is None else matrix.applyfunc(freeze)
     else:
-        matrix = stepped_matrix(coefficients, _k, law.time)
+        matrix = companion(coefficients) if several else stepped_matrix(coefficients, _k, law.time)
     fixed = linear and companion([1, *(freeze(exact(a)) for a in reversed(linear))])
     curvature, dt = real_number("curvature", curvature), dt and float(dt)
     return LawStability(curvature, stepper, dt, t0, law.time, coefficients, modes, matrix, fixed)

@@ -9,11 +9,20 @@ from itertools import pairwise
 from typing import Literal
 
 import sympy as sp
+from sympy.polys.matrices import DomainMatrix
 
 Verdict = Literal["stable", "marginal", "unstable", "undetermined"]
 
 s = sp.Dummy("s", dummy_index=0)  # the same in every process
 """The variable of characteristic polynomials."""
+
+
+def determinant(matrix: sp.Matrix) -> sp.Expr:
+    """In polynomial arithmetic, since that of expressions takes seconds over a dozen rows."""
+    if matrix.rows == 1:
+        return matrix[0]
+    polynomials = DomainMatrix.from_Matrix(matrix, composite=True)
+    return polynomials.domain.to_sympy(polynomials.det())
 
 
 def hurwitz_minors(coefficients: Sequence[sp.Expr]) -> list[sp.Expr]:
@@ -22,7 +31,7 @@ def hurwitz_minors(coefficients: Sequence[sp.Expr]) -> list[sp.Expr]:
     matrix = sp.Matrix(
         n, n, lambda i, j: coefficients[2 * j - i + 1] if 0 <= 2 * j - i + 1 <= n else 0
     )
-    minors = [matrix[:k, :k].det(method="berkowitz") for k in range(1, n)]
+    minors = [determinant(matrix[:k, :k]) for k in range(1, n)]
     return [sp.factor(minor) for minor in (*minors, coefficients[-1])]
 
 

@@ -7,10 +7,11 @@ from functools import lru_cache
 from typing import Protocol
 
 import sympy as sp
+from sympy.polys.matrices import DomainMatrix
 
 from learning_laws.arguments import exact
 from learning_laws.potential import V, loss_derivatives
-from learning_laws.stability.hurwitz import s
+from learning_laws.stability.hurwitz import determinant, s
 from optcontrol.calculus import Jet, derivative, gradient, may_jump
 
 _STEEPNESS = sp.Symbol("steepness", positive=True)
@@ -49,8 +50,8 @@ def characteristic_matrix(
     positions = [jet.symbol(q) for q in law.coordinates]
     variables = {x: (q, 0) for x, q in zip(positions, law.coordinates, strict=True)}
     variables |= jet.variables(equations)
-    rest = {x: sp.S.Zero for x, (_, order) in variables.items() if order}
-    where = {jet.symbol(q): value for q, value in point}
+    rest = [(x, sp.S.Zero) for x, (_, order) in variables.items() if order]
+    rest += [(jet.symbol(q), value) for q, value in sorted(point, key=str)]
 
     matrix = sp.zeros(len(equations))
     for i, equation in enumerate(equations):
@@ -63,7 +64,7 @@ def characteristic_matrix(
             quadratic = {
                 x: _of_a_quadratic(x, positions, curvature) for x in loss_derivatives(slope)
             }
-            entry = slope.xreplace(quadratic).subs(rest).subs(where)
+            entry = slope.xreplace(quadratic).subs(rest)
             if entry.has(V, sp.Subs, sp.zoo, sp.nan):
                 raise ValueError(f"The law {law} has no linearisation about rest in {q}.")
             matrix[i, law.coordinates.index(q)] += jet.to_functions(exact(entry)) * s**order
@@ -80,7 +81,7 @@ def _of_a_quadratic(
 @lru_cache(maxsize=64)
 def characteristic_coefficients(matrix: sp.ImmutableMatrix, law: Equations) -> tuple[sp.Expr, ...]:
     """The (1, aₙ₋₁, …, a₀) of det A(s)."""
-    coefficients = sp.Poly(sp.expand(matrix.det(method="berkowitz")), s).all_coeffs()
+    coefficients = sp.Poly(sp.expand(determinant(matrix)), s).all_coeffs()
     if len(coefficients) < 2:
         raise ValueError(f"The law {law} has no small motions about rest, so it has no stability.")
     return tuple(sp.factor(c / coefficients[0]) for c in coefficients)
@@ -91,7 +92,8 @@ def minimal_polynomial(matrix: sp.Matrix) -> sp.Expr:
 
     Those of the determinant also repeat when several coordinates share a frequency.
     """
-    return sp.cancel(matrix.det(method="berkowitz") / sp.gcd_list(list(matrix.adjugate())))
+    adjugate = DomainMatrix.from_Matrix(matrix, composite=True).adjugate().to_Matrix()
+    return sp.cancel(determinant(matrix) / sp.gcd_list(list(dict.fromkeys(adjugate))))
 
 
 def companion(coefficients: Sequence[sp.Expr]) -> sp.Matrix:
@@ -123,10 +125,10 @@ def state_matrix(matrix: sp.Matrix) -> sp.Matrix | None:
         return None
     entries, states = matrix.expand(), [(j, k) for j, n in enumerate(orders) for k in range(n)]
     mass = sp.Matrix(*matrix.shape, lambda i, j: entries[i, j].coeff(s, orders[j]))
-    if (determinant := sp.simplify(mass.det(method="berkowitz"))) == 0:
+    if (divisor := sp.simplify(determinant(mass))) == 0:
         return None
     forces = sp.Matrix([[-entries[i, j].coeff(s, k) for j, k in states] for i in range(mass.rows)])
-    highest = (mass.adjugate() * forces / determinant).applyfunc(sp.factor)
+    highest = (mass.adjugate() * forces / divisor).applyfunc(sp.factor)
     units = sp.eye(len(states))
     rows = (
         units.row(i + 1) if k + 1 < orders[j] else highest.row(j) for i, (j, k) in enumerate(states)

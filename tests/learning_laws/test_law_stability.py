@@ -1,6 +1,7 @@
 """`law.stability()` against closed forms and against simulation."""
 
 import math
+from itertools import pairwise
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -142,6 +143,15 @@ def test_coordinates_that_share_a_frequency_do_not_resonate():
     verdicts = [coupled.subs(k, x).stability().verdict for x in (0.9, 1, 1.1)]
     assert verdicts == ["stable", "marginal", "unstable"]
     assert coupled.stability().max_curvature is None
+
+
+def test_a_chain_of_coordinates_has_the_frequencies_of_a_string():
+    xs = [sp.Function(f"x{i}")(t) for i in range(6)]
+    springs = sum((a - b) ** 2 for a, b in pairwise([0, *xs, 0])) / sp.sqrt(8)
+    stability = ll.Action(sum(x.diff(t) ** 2 for x in xs) / 2 - springs, xs).law().stability()
+    assert stability.verdict == "marginal"
+    frequencies = 2 * np.sin(np.arange(1, 7) * np.pi / 14) / 2**0.25
+    np.testing.assert_allclose(np.sort(stability.roots.imag)[6:], frequencies)
 
 
 def test_the_published_limits_of_one_gradient_a_step():

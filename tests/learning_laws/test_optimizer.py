@@ -259,6 +259,16 @@ def test_a_users_stepper_runs_through_the_closure():
     assert descend(DAMPED, bowl, 1.0, 10, method=Midpoint()) == pytest.approx(expected, abs=1e-13)
 
 
+def test_a_users_semilinear_stepper_is_given_the_laws_linear_part():
+    class Own(type(oc.get_stepper("imex_euler"))):
+        pass
+
+    own, built_in = (
+        descend(GROWING, torch.cosh, [1.0, 2.0], 5, method=x) for x in (Own(), "imex_euler")
+    )
+    np.testing.assert_allclose(own, built_in, atol=1e-13, rtol=0)
+
+
 KINETIC = q.diff(t) ** 2 / 2
 
 
