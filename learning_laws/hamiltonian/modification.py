@@ -1,6 +1,7 @@
 """Changing the input so that the costate stays at rest."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +39,7 @@ class InputModification:
     def __post_init__(self) -> None:
         require_positive(self, "penalty", or_zero=True)
 
-    def index(self, z: object, modified: object, slope: Parts) -> Tensor:
+    def index(self, z: Any, modified: Any, slope: Parts) -> Tensor:
         """Υ, from the input before and after G, and ∂H/∂y."""
         before, after = (
             {path: x for path, x in leaves(tree, "z").items() if isinstance(x, Tensor)}
