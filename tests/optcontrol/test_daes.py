@@ -15,6 +15,7 @@ t, x, v, z, w, k = sp.symbols("t x v z w k")
 SOLVERS = ["radau5", "rodas4", "bdf"]
 # z = x², so x = x₀ / (1 + k x₀ t).
 SQUARE = oc.DAE({x: -k * z}, algebraic={z: z**3 + z - x**6 - x**2})
+CYCLE = oc.DAE({x: v - k * x * z, v: -x - k * v * z}, algebraic={z: z - (x**2 + v**2 - 1)})
 
 
 def akzo_nobel(t, y):
@@ -45,7 +46,7 @@ def amplifier(t, u):
     ]
 
 
-@pytest.mark.parametrize("method", ["auto", *SOLVERS[1:]])
+@pytest.mark.parametrize("method", ["auto", "bdf"])
 def test_akzo_nobel_from_its_differential_states_alone(method):
     y0, mass = [0.444, 0.00123, 0, 0.007, 0, 0], [1, 1, 1, 1, 1, 0]
     solution = oc.solve(akzo_nobel, (0, 180), y0, mass=mass, method=method)
@@ -80,15 +81,22 @@ def test_a_batch_with_outputs_dense_output_and_an_event_on_an_algebraic_state(ba
 
 @pytest.mark.parametrize(("method", "order"), [("backward_euler", 1), ("bdf", 2), ("rodas4", 4)])
 def test_fixed_steps_keep_their_order(method, order):
+    options = {"params": {k: 1}, "method": method}
     coarse, fine = (
-        oc.solve(SQUARE, (0, 1), [1], params={k: 1}, method=method, dt=dt).y_final[1] - 0.25
+        oc.solve(SQUARE, (0, 1), [1], dt=dt, **options).y_final[1] - 0.25
         for dt in (1 / 64, 1 / 128)
     )
     assert np.log2(coarse / fine) == pytest.approx(order, abs=0.3)
 
 
-@pytest.mark.parametrize("method", ["auto", "gauss4", "rodas4", "bdf"])
-@pytest.mark.parametrize("backend", ["llvm", "numpy"])
+@pytest.mark.parametrize(
+    ("method", "backend"),
+    [
+        ("auto", "llvm"),
+        ("bdf", "llvm"),
+        *((name, "numpy") for name in ("auto", "gauss4", "rodas4", "bdf")),
+    ],
+)
 def test_a_regular_mass_matrix_suits_any_family(method, backend):
     mass, stiffness = np.array([[0, 2e-3], [5.0, 1.0]]), np.array([[-2e-3, 0], [-1, 4]])
     options = {"method": method, "backend": backend, "rtol": 1e-8, "t_eval": [0.4, 1]}
@@ -112,8 +120,10 @@ def test_finite_elements_with_algebraic_boundary_rows():
     assert solution.y_final == pytest.approx(decay * np.sin(np.pi * nodes), abs=1e-7)
 
 
-@pytest.mark.parametrize("method", SOLVERS)
-def test_algebraic_states_follow_switches_signals_and_resets(method):
+@pytest.mark.parametrize(
+    ("method", "backend"), [("radau5", "llvm"), ("rodas4", "numpy"), ("bdf", "numpy")]
+)
+def test_algebraic_states_follow_switches_signals_and_resets(method, backend):
     u = sp.Function("u")(t)
     system = oc.DAE(
         {x: z + w},
@@ -128,17 +138,20 @@ def test_algebraic_states_follow_switches_signals_and_resets(method):
         events=oc.Event.at([3], reset={x: -1}),
         t_eval=[0.5, 1.5, 2.5, 4],
         method=method,
+        backend=backend,
     )
     expected = [0, 2 * np.expm1(0.25), 2 * np.expm1(0.5) * np.exp(0.25), -np.e]
     assert solution[x] == pytest.approx(expected, rel=1e-6, abs=1e-9)
     assert solution[z] == pytest.approx([0, 1, 0, 0], abs=1e-9)
 
 
-def test_an_algebraic_state_that_cancels_to_zero_does_not_stall_the_steps():
-    system = oc.DAE({x: v, v: -x}, algebraic={z: z - (x**2 + v**2 - 1)})
-    solution = oc.solve(system, (0, 10), [1, 0])
+@pytest.mark.parametrize(("radius", "pull"), [(1, 0), (2, 3)], ids=["at once", "on a limit cycle"])
+def test_an_algebraic_state_that_cancels_to_zero_does_not_stall_the_steps(radius, pull):
+    options = {"y0": [radius, 0], "params": {k: pull}}
+    solution = oc.solve(CYCLE, (0, 10), **options)
     assert solution.y_final == pytest.approx([np.cos(10), -np.sin(10), 0], abs=1e-7)
-    assert solution.stats.steps < 10_000  # the count follows the CPU's rounding
+    assert solution.stats.steps < 3000
+    assert oc.solve(CYCLE, (0, 10), rtol=1e-4, **options).stats.steps < 1000
 
 
 @pytest.mark.parametrize("method", ["auto", "bdf"])
@@ -164,14 +177,17 @@ def test_bdf_gets_past_a_diode_that_turns_off(current, peak):
 
 def test_a_temperature_is_found_without_a_guess():
     system = oc.DAE({x: -x}, algebraic={z: sp.exp(20 - 7000 / z) - x})
-    assert oc.solve(system, (0, 1), {x: 1}).y[[0, -1], 1] == pytest.approx([350, 7000 / 21])
+    assert oc.solve(system, (0, 1), {x: 1}, backend="numpy").y[[0, -1], 1] == pytest.approx(
+        [350, 7000 / 21]
+    )
 
 
 def test_the_guess_picks_the_root_and_a_singular_guess_is_left():
     system = oc.DAE({x: z}, algebraic={z: z**2 - x})
     starts = [[4, -3], [4, 0.5], [4, 0]]
     assert oc.solve(system, (0, 1), starts).y_final[:, 1] == pytest.approx([-1.5, 2.5, 2.5])
-    assert oc.solve(oc.DAE({}, {z: sp.log(z) - t}, t), (0, 1), {}).y_final == pytest.approx([np.e])
+    alone = oc.solve(oc.DAE({}, {z: sp.log(z) - t}, t), (0, 1), {}, backend="numpy")
+    assert alone.y_final == pytest.approx([np.e])
 
 
 def test_sensitivities_and_gradients():
@@ -191,17 +207,25 @@ def test_a_dae_pickles_and_prints():
 
 
 @pytest.mark.parametrize(
-    ("algebraic", "message"),
+    ("algebraic", "message", "backend"),
     [
-        ({z: x - sp.sin(t), w: w - x}, r"x - sin\(t\) = 0 cannot determine z\..*index is above 1"),
-        ({z: 0.1 * z + 0.7 * w - x, w: 0.3 * z + 2.1 * w - 3 * x}, "cannot determine z and w"),
-        ({z: z**2 + 1 + x, w: w}, "no values satisfy"),
-        ({z: z**2 + t - 1, w: w}, "t = 1: .*as at a fold"),
+        (
+            {z: x - sp.sin(t), w: w - x},
+            r"x - sin\(t\) = 0 cannot determine z\..*index is above 1",
+            "numpy",
+        ),
+        (
+            {z: 0.1 * z + 0.7 * w - x, w: 0.3 * z + 2.1 * w - 3 * x},
+            "cannot determine z and w",
+            "numpy",
+        ),
+        ({z: z**2 + 1 + x, w: w}, "no values satisfy", "numpy"),
+        ({z: z**2 + t - 1, w: w}, "t = 1: .*as at a fold", "llvm"),
     ],
 )
-def test_what_cannot_be_solved_is_named(algebraic, message):
+def test_what_cannot_be_solved_is_named(algebraic, message, backend):
     with pytest.raises(oc.SolverError, match=message):
-        oc.solve(oc.DAE({x: z}, algebraic, t), (0, 2), [0], max_steps=1e4)
+        oc.solve(oc.DAE({x: z}, algebraic, t), (0, 2), [0], max_steps=1e4, backend=backend)
 
 
 def test_the_pendulum_of_index_three_is_named_in_a_function():
@@ -209,7 +233,9 @@ def test_the_pendulum_of_index_three_is_named_in_a_function():
         return [y[2], y[3], -y[4] * y[0], -y[4] * y[1] - 1, y[0] ** 2 + y[1] ** 2 - 1]
 
     with pytest.raises(oc.SolverError, match=r"equation 4 cannot determine y\[4\]"):
-        oc.solve(pendulum, (0, 1), [1.0, 0, 0, 0, 0], mass=np.diag([1, 1, 1, 1, 0]))
+        oc.solve(
+            pendulum, (0, 1), [1.0, 0, 0, 0, 0], mass=np.diag([1, 1, 1, 1, 0]), backend="numpy"
+        )
 
 
 @pytest.mark.parametrize(

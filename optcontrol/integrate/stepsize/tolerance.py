@@ -211,7 +211,11 @@ class ScaledTolerance:
 class AlgebraicTolerance(ScaledTolerance):
     """An algebraic state also keeps half its digits as it falls, since its equation may have
     another root just past 0. It takes the rounding of that equation whole, however short the step,
-    so that is measured whenever a step fails."""
+    so that is measured whenever a step fails.
+
+    The rounding also shows the size of the terms whose difference the state is. Where they cancel
+    to half the machine's digits, the state is mostly their error, and gets the atol of their size.
+    """
 
     def __init__(self, f: Field, settings: LoopSettings) -> None:
         super().__init__(f, settings)
@@ -243,7 +247,10 @@ class AlgebraicTolerance(ScaledTolerance):
         atol, least, peak = progress.sizes
 
         def measured() -> Vector:
-            noise = _MARGIN * self._rounding(before)
+            terms = self._rounding(before) / ops.epsilon
+            cancels = self._size(before.y) < ops.epsilon**0.5 * terms
+            noise = _MARGIN * ops.epsilon * terms
+            noise = ops.where(cancels, ops.maximum(noise, self._settings.atol * terms), noise)
             noise = ops.where((noise < row) & (judged.strain == 0), noise, row)
             return ops.where(self._algebraic, ops.maximum(least, noise), least)
 
