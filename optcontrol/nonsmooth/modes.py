@@ -14,7 +14,7 @@ from optcontrol.graph.intervals import lesser
 from optcontrol.graph.nodes import Node, apply, constants, where
 from optcontrol.graph.rolling import unrolled
 from optcontrol.graph.table import OPERATIONS
-from optcontrol.graph.traversal import Substitution, dependents, ordered, renumbered
+from optcontrol.graph.traversal import Substitution, dependents, ordered, renumbered, substituted
 from optcontrol.nonsmooth import functions
 from optcontrol.nonsmooth.crossings import Modes, Switches
 from optcontrol.nonsmooth.functions import GraphFunction, GraphScalar, Nodes, slices
@@ -45,10 +45,8 @@ class _Modal(NamedTuple):
 def _modal(given: Equations, slides: bool, unknown: frozenset[int]) -> _Modal | None:
     """The inputs that are `unknown` come from Python, so nothing can be said of their switches."""
     rates = unrolled(given.own_rates, math.inf) if slides else given.own_rates
-    first, found = (
-        given.states.start,
-        freeze(rates, given.states, given.states.stop, unknown).switches,
-    )
+    first = given.states.start
+    found = freeze(rates, given.states, given.states.stop, unknown).switches
     if not (count := sum(x.mode.size for x in found)):
         return None
     natural = natural_modes(found)
@@ -64,7 +62,8 @@ def _modal(given: Equations, slides: bool, unknown: frozenset[int]) -> _Modal | 
         field, shares = sliding_field(rates, switches, others, base.states)
     if any(x.op in OPERATIONS and OPERATIONS[x.op].turns for x in ordered(plain)):
         # A branch such as √x may not exist past its switch.
-        field = [where(abs(x) < math.inf, x, y) for x, y in zip(field, plain, strict=True)]
+        unchecked = substituted(plain, {x: x.args[0] for x in ordered(plain) if x.op == "checked"})
+        field = [where(abs(x) < math.inf, x, y) for x, y in zip(field, unchecked, strict=True)]
     equations = replace(base, rates=tuple(field), events=(), resets=()).with_tangents(given.columns)
 
     arguments = tuple(x.argument for x in switches)

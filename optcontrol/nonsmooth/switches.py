@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from optcontrol.graph.bounds import is_linear
 from optcontrol.graph.intervals import lesser
-from optcontrol.graph.nodes import ONE, Node, apply, constant, sign, stretch, where
+from optcontrol.graph.nodes import ONE, ZERO, Node, apply, constant, sign, stretch, where
 from optcontrol.graph.table import OPERATIONS
 from optcontrol.graph.traversal import Substitution, dependents, ordered, with_arguments
 from optcontrol.systems.equations import TIME
@@ -75,12 +75,17 @@ def freeze(
         left |= kinks
     freezer = _Freezer({TIME, *states}, first_mode)
     new: dict[Node, Node] = {}
+    in_faults = Substitution()
     for node in order:
         used = _computed_from(node)
-        plain = with_arguments(node, [*map(new.__getitem__, used), *node.args[len(used) :]])
+        faults = map(in_faults, node.args[len(used) :])
+        plain = with_arguments(node, [*map(new.__getitem__, used), *faults])
         new[node] = (
             plain if node in left else freezer.frozen(plain, not (divisors or node in compared))
         )
+        if node.op == "div" and any(map(is_switch, factors(node.args[1]))):
+            # The steps seek out the 0/0 of x / |x|, at which Python would raise only by chance.
+            in_faults[node] = where(apply("eq", node.args[0], ZERO), ZERO, node)
     return Frozen([new[x] for x in outputs], list(freezer.switches.values()))
 
 

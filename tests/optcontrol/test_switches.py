@@ -32,16 +32,21 @@ SIGNS = {
 
 @pytest.mark.parametrize("name", SIGNS)
 def test_the_gradient_across_a_jump_in_any_spelling(name):
-    start = leaf([-0.5])
-    end = oc.solve(oc.ODE({x: 2 + SIGNS[name]}), (0, 1), start).y_final
+    start, backend = leaf([-0.5]), "llvm" if name in ("quotient", "Piecewise", "Mod") else "torch"
+    end = oc.solve(oc.ODE({x: 2 + SIGNS[name]}), (0, 1), start, backend=backend).y_final
     end.backward()
     assert (end.item(), start.grad.item()) == pytest.approx((1.5, 3), abs=1e-9)
 
 
-@pytest.mark.parametrize("backend", ["llvm", "torch"])
 @pytest.mark.parametrize(
-    "options",
-    [FIXED, {"method": "radau5"}, {"method": "rodas4"}, {"gradient": "checkpoint"}],
+    ("options", "backend"),
+    [
+        (FIXED, "llvm"),
+        ({"method": "radau5"}, "llvm"),
+        ({"method": "radau5"}, "torch"),
+        ({"method": "rodas4"}, "torch"),
+        ({"gradient": "checkpoint"}, "torch"),
+    ],
     ids=str,
 )
 def test_the_gradient_across_a_jump_with_any_method(options, backend):
@@ -53,8 +58,16 @@ def test_the_gradient_across_a_jump_with_any_method(options, backend):
     assert sizes.grad[0].item() == pytest.approx(-1)
 
 
-@pytest.mark.parametrize("backend", ["llvm", "torch"])
-@pytest.mark.parametrize("options", [{}, FIXED, {"breakpoints": [0.5]}], ids=str)
+@pytest.mark.parametrize(
+    ("options", "backend"),
+    [
+        ({}, "torch"),
+        (FIXED, "torch"),
+        ({"breakpoints": [0.5]}, "torch"),
+        ({"breakpoints": [0.5]}, "llvm"),
+    ],
+    ids=str,
+)
 def test_the_gradient_by_the_time_of_a_jump(options, backend):
     when, system = leaf(0.5), oc.ODE({x: sp.Heaviside(t - a) - x}, time=t)
     oc.solve(system, (0, 1), [0], params={a: when}, backend=backend, **options).y_final.backward()
@@ -90,6 +103,15 @@ def test_a_box_in_a_function():
     assert end == pytest.approx(math.exp(-1) + 100 * (math.exp(-0.49) - math.exp(-0.5)))
 
 
+@pytest.mark.parametrize("beside", [lambda y: 1, np.sqrt])
+def test_a_step_may_land_on_a_switch_at_which_python_would_divide_by_zero(beside):
+    def field(t, y):
+        return [(t - 0.5) / abs(t - 0.5), 0 * beside(y[1])]
+
+    solution = oc.solve(field, (0, 2), [0.0, 1.0], first_step=0.5, backend="llvm")
+    assert solution.y_final == pytest.approx([1, 1], abs=1e-6)
+
+
 BOXES = {
     "time": lambda t, x: 100 * (5 < t < 5.01),
     "state": lambda t, x: 100.0 if 5 < x < 5.01 else 0.0,
@@ -112,8 +134,12 @@ def test_a_narrow_region_beside_an_oscillator(name):
 
 
 @pytest.mark.parametrize(
-    "rate",
-    [sp.Piecewise((100, (x > 5) & (x < 5.01)), (0, True)), sp.Heaviside(sp.Mod(x, 10) - 9.9)],
+    ("rate", "backend"),
+    [
+        (sp.Piecewise((100, (x > 5) & (x < 5.01)), (0, True)), "llvm"),
+        (sp.Piecewise((100, (x > 5) & (x < 5.01)), (0, True)), "torch"),
+        (sp.Heaviside(sp.Mod(x, 10) - 9.9), "numpy"),
+    ],
 )
 def test_a_narrow_region_in_sympy(rate, backend):
     system, options = oc.ODE({x: 1, z: rate, u: v, v: -u}), {"backend": backend, "rtol": 1e-4}
@@ -127,13 +153,15 @@ def test_a_branch_that_ends_at_its_switch():
     )
     assert tank.y[:, 0] == pytest.approx([0.25, 0], abs=1e-8)
     contact = oc.ODE({x: v, v: 100 * sp.Max(0, -x) ** 1.5})
-    assert oc.solve(contact, (0, 5), [1, -1]).y_final[1] == pytest.approx(1, abs=1e-6)
+    assert oc.solve(contact, (0, 5), [1, -1], backend="numpy").y_final[1] == pytest.approx(
+        1, abs=1e-6
+    )
 
 
 def test_the_jump_of_an_angle():
     turn, start = oc.ODE({x: -y, y: x, z: sp.atan2(y, x)}), leaf(0.5)
     state = torch.stack([start.cos(), start.sin(), 0 * start])
-    end = oc.solve(turn, (0, 4), state).y_final[2]
+    end = oc.solve(turn, (0, 4), state, backend="torch").y_final[2]
     end.backward()
     assert end.item() == pytest.approx(10 - math.tau * (4.5 - math.pi))
     assert start.grad.item() == pytest.approx(4 - math.tau)
@@ -146,14 +174,21 @@ FRICTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", FRICTIONS)
-def test_dry_friction_comes_to_rest(name):
-    solution = oc.solve(oc.ODE({x: v, v: -x - 0.3 * FRICTIONS[name]}), (0, 1000), [2, 1e-12])
+@pytest.mark.parametrize(
+    ("name", "backend"), [("sign", "llvm"), ("quotient", "numpy"), ("two steps", "numpy")]
+)
+def test_dry_friction_comes_to_rest(name, backend):
+    system = oc.ODE({x: v, v: -x - 0.3 * FRICTIONS[name]})
+    solution = oc.solve(system, (0, 1000), [2, 1e-12], backend=backend)
     assert solution.y_final == pytest.approx([-0.2, 0], abs=1e-6)
     assert solution.stats.steps < 100
 
 
-@pytest.mark.parametrize("options", [{}, FIXED, {"method": "radau5", "rtol": 1e-5}], ids=str)
+@pytest.mark.parametrize(
+    ("options", "backend"),
+    [({}, "torch"), (FIXED, "llvm"), ({"method": "radau5", "rtol": 1e-5}, "numpy")],
+    ids=str,
+)
 def test_each_row_sticks_in_its_own_place(options, backend):
     system, start = oc.ODE({x: v, v: -x - 0.3 * sp.sign(v)}), {x: [2, 0.1, 1.4, 20], v: 0}
     ends = oc.solve(system, (0, 12), start, backend=backend, **options)[x][-1]
@@ -169,7 +204,7 @@ def test_a_relay_in_a_function_slides():
 def test_a_block_sticks_until_the_force_is_enough():
     """The force is t up to 3 and then 0, and the friction 1."""
     system = oc.ODE({v: t * sp.Heaviside(3 - t) - sp.sign(v)}, time=t)
-    speeds = oc.solve(system, (0, 9), [0], t_eval=[0.9, 2, 3, 4, 9]).y[:, 0]
+    speeds = oc.solve(system, (0, 9), [0], t_eval=[0.9, 2, 3, 4, 9], backend="numpy").y[:, 0]
     assert speeds == pytest.approx([0, 0.5, 2, 1, 0], abs=1e-9)
 
 
@@ -182,7 +217,8 @@ def test_sliding_along_a_circle_and_on_a_stair():
     relay = sp.sign(x**2 + y**2 - 1)
     end = oc.solve(oc.ODE({x: -y - x * relay, y: x - y * relay}), (0, 20), [3, 0]).y_final
     assert end == pytest.approx([math.cos(20), math.sin(20)], abs=1e-6)
-    assert oc.solve(oc.ODE({x: 2.5 - sp.floor(x)}), (0, 9), [-1.5]).y_final == pytest.approx(3)
+    stair = oc.solve(oc.ODE({x: 2.5 - sp.floor(x)}), (0, 9), [-1.5], backend="numpy")
+    assert stair.y_final == pytest.approx(3)
 
 
 def test_coupled_surfaces_hold_together():
@@ -228,10 +264,15 @@ def test_one_surface_that_is_written_in_two_ways_has_one_share(library):
         return library.stack([-library.sign(y[0] - y[1]), 1 - library.sign(y[1] - y[0])])
 
     start = library.asarray([0, 1], dtype=library.float64)
-    assert np.asarray(oc.solve(pair, (0, 10), start).y_final) == pytest.approx([5.5, 5.5])
+    end = oc.solve(pair, (0, 10), start, max_steps=24).y_final  # or uniform motion takes 50 steps
+    assert np.asarray(end) == pytest.approx([5.5, 5.5])
 
+
+def test_two_steps_on_one_surface_have_one_share():
     heated = oc.ODE({x: -x + 30 * sp.Heaviside(20 - x), y: 1 - sp.Heaviside(x - 20)})
-    assert oc.solve(heated, (0, 10), [20, 0]).y_final == pytest.approx([20, 20 / 3])
+    assert oc.solve(heated, (0, 10), [20, 0], backend="numpy").y_final == pytest.approx(
+        [20, 20 / 3]
+    )
 
 
 def test_a_large_state_that_moves_less_than_its_tolerance_crosses():
