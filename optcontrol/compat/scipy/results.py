@@ -116,7 +116,10 @@ def from_solution(solution: Solution, t_eval: np.ndarray | None, has_events: boo
 
 def _states(dense: DenseOutput, end: float, final: np.ndarray, times: np.ndarray) -> np.ndarray:
     """At the end, the final state itself: the last polynomial meets it only to rounding."""
-    return np.where((times == end)[..., None], final, dense.extrapolated(times))
+    if not times.ndim:
+        return final.copy() if (t := float(times)) == end else dense.layout.unpack(dense.at(t))
+    states = dense.layout.unpack(dense.of_rows(np.zeros(1, int), times), times.shape)
+    return np.where((times == end)[:, None], final, states)
 
 
 def _distinct(times: np.ndarray) -> np.ndarray | slice:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,8 @@ class DenseOutput:
 
     def __call__(self, times: ArrayLike) -> Any:
         """States with shape (*times.shape, *y0.shape), NaN outside a row's own span."""
+        if isinstance(times, float) and self._plain_span[0] <= times <= self._plain_span[1]:
+            return self.layout.unpack(self.at(times))
         layout, ops, pieces = self.layout, self.layout.ops, self.pieces
         host, (low, high) = to_host(times, "The time"), extent(self.t0, self.t_final)
         slack = rounding_slack(times, low, high)
@@ -61,10 +64,9 @@ class DenseOutput:
         index = self._piece(s)
         start, length = (ops.precise(x) for x in np.moveaxis(pieces.scalars[index], -1, 0))
         s = ops.precise(times if is_tensor(times) and ops.xp is not np else host).reshape(-1, 1)
-        fraction = ops.array(ops.where(ops.array(inside, bool), (s - start) / length, 0.0))[
-            ..., None
-        ]
-        y = self._polynomial(index, fraction) + ops.array(np.where(inside, 0, np.nan))[..., None]
+        fraction = ops.array(ops.where(ops.array(inside, bool), (s - start) / length, 0.0))
+        y = self._polynomial(index, fraction[..., None])
+        y = y + ops.array(np.where(inside, 0, np.nan))[..., None]
         if self.derivatives:
             y = y + self.derivatives(host.reshape(-1, 1).copy(), to_host(y))
         return layout.unpack(y, host.shape + layout.batch)
@@ -88,30 +90,49 @@ class DenseOutput:
         starts = self.pieces.scalars[:, 0]
         return starts[1:] if len(starts) > 1 else starts
 
-    def extrapolated(self, times: np.ndarray) -> np.ndarray:
-        """The states of a single trajectory on numpy, with its first and last steps continued."""
-        sign, later = self._later_starts
-        index = later.searchsorted(sign * times, "right") + (len(self.pieces.rows) > 1)
-        start, length = self.pieces.scalars[index].T
-        y = self._polynomial(index, ((times - start) / length)[..., None])
-        return self.layout.unpack(y, times.shape)
+    def at(self, t: float) -> np.ndarray:
+        """`of_rows` at one time of a single trajectory on numpy, in a tenth of the time."""
+        index = self._piece_of_single(t)
+        start, length = self.pieces.scalars[index].tolist()
+        return np.dot(((t - start) / length) ** self._exponents, self.pieces.vectors[index])
 
     @cached_property
-    def _later_starts(self) -> tuple[float, np.ndarray]:
-        """The direction of time, and in that direction the start of each step after the first."""
-        sign = -1.0 if self.t_final[0] < self.t0[0] else 1.0
-        return sign, sign * self.step_starts()[1:]
+    def _plain_span(self) -> tuple[float, float]:
+        """The times that `at` serves: none, unless there is one trajectory of float64 on numpy."""
+        is_plain = self.layout.ops.dtype == np.float64 and not self.layout.batch
+        return extent(self.t0, self.t_final) if is_plain else (math.inf, -math.inf)
 
-    def _polynomial(self, index: np.ndarray, fraction: Any) -> Any:
-        vectors = self.pieces.vectors
-        y = vectors[index, -1]
-        for power in reversed(range(vectors.shape[1] - 1)):
-            y = y * fraction + vectors[index, power]
+    @cached_property
+    def _exponents(self) -> np.ndarray:
+        return np.arange(float(self.pieces.vectors.shape[1]))
+
+    @cached_property
+    def _starts(self) -> tuple[float, np.ndarray]:
+        """A single trajectory's direction, and in that direction the starts of its steps."""
+        sign = -1.0 if self.t_final[0] < self.t0[0] else 1.0
+        starts = sign * self.pieces.scalars[1:, 0]
+        if not self.jumps:
+            starts[:1] = -math.inf  # the first step is continued backward
+        return sign, starts
+
+    def _polynomial(self, index: np.ndarray, fraction: Array) -> Array:
+        *_, width, size = self.pieces.vectors.shape
+        flat, first = self.pieces.vectors.reshape(-1, size), index * width
+        rows = partial(flat.take, axis=0) if isinstance(flat, np.ndarray) else flat.__getitem__
+        y = rows(first + (width - 1))
+        for power in reversed(range(width - 1)):
+            y = y * fraction + rows(first + power)
         return y
+
+    def _piece_of_single(self, s: Floats) -> np.ndarray:
+        sign, starts = self._starts
+        return starts.searchsorted(sign * s, "left" if self.jumps else "right")
 
     def _piece(self, s: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """For every time and row at once, bisect for the last piece that starts by that time."""
         rows = np.arange(self.layout.rows) if rows is None else rows
+        if self.layout.rows == 1:
+            return self._piece_of_single(s) + rows  # which are 0, but may widen the shape
         starts, direction = self.pieces.scalars[:, 0], np.sign(self.t_final - self.t0)[rows]
         low, high = (
             np.searchsorted(self.pieces.rows, rows, side) + np.zeros(s.shape, int)
