@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -17,7 +18,6 @@ from optcontrol.backends.eager import DenseMatrix
 from optcontrol.backends.operations import Mask, Scalar
 from optcontrol.integrate.eager import EagerDriver
 from optcontrol.integrate.loop import Loop
-from optcontrol.integrate.method_choice import Stage
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run, Show
 from optcontrol.integrate.state import (
@@ -27,7 +27,6 @@ from optcontrol.integrate.state import (
     TOO_MANY_STEPS,
     Carry,
     HostSettings,
-    Ports,
     Progress,
 )
 from optcontrol.integrate.stepsize.controller import TIME_ROUNDING
@@ -57,7 +56,9 @@ class _Method:
 class _ScipyLoop(Loop):
     """Its memory is an `OdeSolver`, or nothing at the start of a segment."""
 
-    method: _Method
+    def __init__(self, method: _Method, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.method = method
 
     def _jacobian(self, t: float, y: np.ndarray) -> np.ndarray | sparray:
         context, rtol = self.context, cast(float, self.context.rtol)
@@ -144,20 +145,6 @@ def _advance(solver: integrate.OdeSolver) -> float:
     return RUNNING if solver.status != "failed" and np.isfinite(solver.y).all() else STEP_FAILED
 
 
-@dataclass(frozen=True, kw_only=True)
-class _ScipyDriver(EagerDriver):
-    method: _Method
-
-    def loop(self, stage: Stage, ports: Ports) -> Loop:
-        own, y0 = super().loop(stage, ports), self.problem.model.y0
-        dynamics = own.f.dynamics
-        loop = _ScipyLoop(
-            dynamics, own.conditions, stage.stepper, stage.plan, own.settings, ports, y0
-        )
-        loop.method = self.method
-        return loop
-
-
 def _method(name: str, problem: Problem) -> _Method:
     """scipy differences the field itself only where that is all there is, or too large to store."""
     model, given = problem.model, problem.options.jacobian
@@ -195,5 +182,5 @@ def run(name: str, problem: Problem, t_span: Span, show: Show) -> Run:
         for row in split(problem):
             # Euler's stepper has no memory and takes no step: it only fills the loop's slot.
             row = row._replace(options=options._replace(method="euler"))
-            runs.append(_ScipyDriver(row, method=method).run(report))
+            runs.append(EagerDriver(row, make_loop=partial(_ScipyLoop, method)).run(report))
     return Run.join(runs, np).map_states(model.layout.ops.array)

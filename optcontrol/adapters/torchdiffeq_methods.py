@@ -88,9 +88,8 @@ class _Embedded(StepperWithMemory):
         )
 
         def interpolant() -> list[Vector]:
-            return list(map(unit.ops.array, solver._interp_fit(unit.y, y_new, stages, unit.one)))[
-                1:
-            ]
+            _, *powers = solver._interp_fit(unit.y, y_new, stages, unit.one)
+            return list(map(unit.ops.array, powers))
 
         return Step(
             unit.ops.array(y_new),

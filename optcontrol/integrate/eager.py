@@ -94,6 +94,7 @@ class EagerDriver:
     problem: Problem
     wrap: Wrap | None = None
     follow: Follow | None = None
+    make_loop: Callable[..., Loop] = field(default=Loop, kw_only=True)
     _jacobian_calls: list[PythonTally] = field(default_factory=list, init=False)
 
     @property
@@ -139,7 +140,9 @@ class EagerDriver:
         stepper = self.wrap(stepper) if self.wrap else stepper
         plan, resets = stage.plan, model.resets(dynamics)
         switches = self.follow(dynamics, plan) if self.follow else None
-        return Loop(dynamics, events, stepper, plan, settings, ports, model.y0, resets, switches)
+        return self.make_loop(
+            dynamics, events, stepper, plan, settings, ports, model.y0, resets, switches
+        )
 
     def run(self, show: Show) -> Run:
         def drive(problem: Problem) -> Run:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from optcontrol.backends.operations import ZERO, Mask, Operations, Scalar, Vector
 from optcontrol.integrate.consistency import Consistency
@@ -48,12 +49,13 @@ from optcontrol.nonsmooth.crossings import Crossing, Crossings, Switches
 from optcontrol.nonsmooth.functions import GraphFunction
 from optcontrol.nonsmooth.guard import Guard
 from optcontrol.nonsmooth.modes import GraphSwitches
+from optcontrol.nonsmooth.saltation import Tangents
 from optcontrol.steppers.base import Memory, Step, Stepper
 from optcontrol.steppers.field import Context, Field
 from optcontrol.steppers.path import Path
 from optcontrol.systems.dynamics import Dynamics, GraphDynamics
 
-_MOST_PILED = 40.0  # switches in a row with no time between them.
+_MOST_PILED = 40.0  # switches in a row with no time between them
 _JUMP = 100.0  # tolerances, beyond the error with which a step leaves an algebraic state
 _STALLED = 1e-3  # the share of the last good step to which rejections have brought the next
 _RETREAT, _REGROWTH = 0.25, 3.0  # of the limit that the guard sets on the steps
@@ -82,7 +84,7 @@ class Loop:
     ) -> None:
         """`switches` are those of a field that is not a graph."""
         self.ops = ops = dynamics.ops
-        self.conditions, self.stepper, self.plan = events, stepper, plan
+        self.stepper, self.plan = stepper, plan
         if tape:
             ports = tape.placing(ports)
         self.settings, self.ports, self.tape = settings, ports, tape
@@ -108,14 +110,15 @@ class Loop:
         self.consistent = Consistency(dynamics, self.context) if mass and mass.singular else None
         frozen = self.consistent and Consistency(self.f.dynamics, self.context)
         self.consistent_in_modes = frozen
+        tangents = cast("Tangents | None", tape)  # a taped solve has only functions that are graphs
         self.crossings = (
-            Crossings(self.f, switches, traits.order, tape, frozen) if switches else None
+            Crossings(self.f, switches, traits.order, tangents, frozen) if switches else None
         )
         if rates and mass:
             rates = replace(rates, nodes=tuple(mass.scaled(rates.nodes)))
         self.guard = rates and Guard(self.f, rates, t0, t1)
         self.timeline.open |= bool(self.guard and self.guard.has_poles)
-        self.resets = Resets(self.f, events, resets, self.crossings, tape, self.consistent)
+        self.resets = Resets(self.f, events, resets, self.crossings, tangents, self.consistent)
         self.events = EventSearch(self.f, events, plan.events, self.resets, ports.events, t0)
         watches_graph = self.events and any(isinstance(g, GraphFunction) for g in events)
         self._needs_hull = bool(watches_graph or switches or (self.guard and plan.adaptive))
@@ -195,7 +198,7 @@ class Loop:
             self.context.reach = 0.01 * abs(attempt.h) + 2 * TIME_ROUNDING * abs(attempt.t_new)
         dt = ops.like_state(ops.where(active, attempt.h, 0.0))
         step = self.stepper.resume(self.f, before.t, before.y, dt, memory)
-        advance = partial(self._step_aside, before, memory)
+        advance = partial(self._shorter_step, before, memory)
         sound = step.success & ops.finite(step.y) if self.plan.check else True
         reads_error_again = self.tolerance or self.guard or self.crossings
         if reads_error_again and step.error is not None:
@@ -230,11 +233,12 @@ class Loop:
         )
         if self.consistent and self.plan.adaptive:
             stalled = active & ops.invert(verdict.accepted) & (verdict.dt < _STALLED * before.ideal)
-            after = ops.when(stalled, partial(self._afresh, after, attempt.h, stalled), after)
+            restart = partial(self._restart_consistent, after, attempt.h, stalled)
+            after = ops.when(stalled, restart, after)
         return after._replace(progress=self._count_work(after.progress, active))
 
-    def _afresh(self, carry: Carry, h: Scalar, rows: Mask) -> Carry:
-        """What a step has left in an algebraic state is an error of the next, however short."""
+    def _restart_consistent(self, carry: Carry, h: Scalar, rows: Mask) -> Carry:
+        """Solve the algebraic equations again: no step is short enough to mend an error there."""
         assert self.consistent_in_modes
         self.timeline.enter(self.context, self.timeline[carry.progress.segment], h)
         if self.crossings:
@@ -243,8 +247,8 @@ class Loop:
         y, _ = self.consistent_in_modes(rows, t, progress.y)
         return Carry(progress._replace(y=y), self._start_stepper(rows, t, y), carry.modes)
 
-    def _step_aside(self, before: Progress, memory: Memory, dt: Scalar) -> Step:
-        """A shorter step, to a time within the last. The steps that follow do not feel it."""
+    def _shorter_step(self, before: Progress, memory: Memory, dt: Scalar) -> Step:
+        """Step to a time within the last step, without changing the steps that follow."""
         with self.f.jacobian.frozen() if self.context.implicit else nullcontext():
             return self.stepper.resume(self.f, before.t, before.y, dt, memory)
 
@@ -321,7 +325,8 @@ class Loop:
         no_time = abs(t - path.t) <= 4 * TIME_ROUNDING * ops.maximum(abs(t), abs(path.h))
         counts = ops.invert(crossed & no_time & (t != aim)) if crossing else True
         self.recorder.record_point(path.rows & counts, t, end.reached)
-        self.recorder.record_point(path.rows & reset, t, end.y)
+        if self.resets:
+            self.recorder.record_point(path.rows & reset, t, end.y)
         progress = progress._replace(
             output=self.recorder.record_step(path, progress.output, t, end.reached),
             steps=ops.where(counts, progress.steps + 1, progress.steps),
@@ -332,6 +337,8 @@ class Loop:
         if crossing or self.resets:
             progress = self._after_cut(progress, path, end, crossed, reset)
         after = Carry(progress._replace(t=t, y=end.y), path.step.memory, carry.modes)
+        if not (crossing or self.resets or self.plan.has_segments):
+            return after
         landed = self.plan.has_segments and lands & (t == aim) & (t != self.settings.t1)
         going_on = path.rows & (end.ended == 0)
 
@@ -349,7 +356,7 @@ class Loop:
         soonest = 2 * ops.maximum(_soonest(ops, progress.pileup), 2.0**-40)
         piled = (abs(t - path.t) <= 256 * TIME_ROUNDING * abs(t)) | (end.piled > 0)
         piled = (piled & (crossed | reset)) | (crossed & (path.last <= soonest))
-        weight = ops.where(reset, _MOST_PILED / (4 + len(self.conditions)), 1.0)
+        weight = ops.where(reset, _MOST_PILED / (4 + len(self.plan.events)), 1.0)
         pileup = ops.where(piled, progress.pileup + weight, 0.0)
         status = ops.where(pileup > _MOST_PILED, ZENO, progress.status)
         shortened = self.controller.after_cut(progress, t, path.h)

@@ -92,17 +92,9 @@ class Run(NamedTuple):
     @classmethod
     def join(cls, runs: Sequence[Run], xp: ModuleType) -> Run:
         """The run of a batch, from those of its consecutive parts."""
+        by_row = "t", *cls._fields[cls._fields.index("status") : cls._fields.index("methods")]
         joined: dict[str, Any] = {
-            name: np.concatenate([getattr(run, name) for run in runs])
-            for name in (
-                "t",
-                "status",
-                "steps",
-                "rejected",
-                "evaluations",
-                "jacobians",
-                "factorizations",
-            )
+            name: np.concatenate([getattr(run, name) for run in runs]) for name in by_row
         }
         calls = [run.jacobian_evaluations for run in runs]
         if any(x is not None for x in calls):
@@ -124,11 +116,11 @@ class Run(NamedTuple):
     def map_states(self, function: Callable[..., Array], *, with_rows: bool = False) -> Run:
         """Transform every array of states. `with_rows` also passes the row of each state."""
 
-        def transform(states: Array, rows: np.ndarray) -> Any:
+        def transform(states: Array, rows: np.ndarray) -> Array:
             return function(states, rows) if with_rows else function(states)
 
         every = np.arange(len(self.y))
-        changes = {"y": transform(self.y, every)}
+        changes: dict[str, Any] = {"y": transform(self.y, every)}
         if self.grid is not None:
             changes["grid"] = transform(self.grid, every)
         for name in ("path", "events", "pieces"):

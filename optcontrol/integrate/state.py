@@ -48,7 +48,7 @@ class Plan(NamedTuple):
     locates: bool = True
     """The loop locates the field's switches, and guards against its narrow features."""
     slides: bool = False
-    """The field is Filippov's. That is dearer, so a solve takes it only once a row has stuck."""
+    """The field is Filippov's. That costs more, so a solve takes it only once a row has stuck."""
     has_min_step: bool = False
     has_rtols: bool = False
     adjoint: bool = False
@@ -116,7 +116,7 @@ class Progress(NamedTuple):
     """A running count of the recent steps that `auto`'s other stepper would have suited better."""
     backoff: Scalar = 0.0
     """How many more such steps an implicit stepper waits for, after returns that did not pay."""
-    rival: Scalar = 0.0
+    bdf_step: Scalar = 0.0
     """The step of `bdf` that `radau5` must outrun to keep the row, or 0 if it is not on trial."""
     unit: Scalar = 0.0
     """What atol is scaled by: the size of a small state, or else 1. It is 0 before the start."""

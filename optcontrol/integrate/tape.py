@@ -22,7 +22,7 @@ from optcontrol.graph.nodes import ZERO, broadcast
 from optcontrol.graph.program import Program
 from optcontrol.integrate.state import Ports
 from optcontrol.nonsmooth import functions
-from optcontrol.nonsmooth.functions import GraphScalar, Nodes
+from optcontrol.nonsmooth.functions import GraphFunction, GraphScalar, Nodes
 from optcontrol.nonsmooth.modes import jumps_of
 from optcontrol.nonsmooth.saltation import Point
 from optcontrol.steppers.field import Field
@@ -110,7 +110,7 @@ class Tape:
 
     # The `Tangents` protocol, in which a delay is the coefficient of r
 
-    def variation(self, g: Any, at: Point, marks: Vector | None = None) -> Scalar:
+    def variation(self, g: GraphFunction, at: Point, marks: Vector | None = None) -> Scalar:
         if marks is None:
             self._jump(SURFACE, at[:2], which=float(surfaces(self._dynamics).index(g.nodes)))
         else:
@@ -120,7 +120,7 @@ class Tape:
     def no_delay(self, y: Vector) -> Scalar:
         return 0.0
 
-    def speed(self, g: Any, at: Point, slope: Vector) -> Scalar:
+    def speed(self, g: GraphFunction, at: Point, slope: Vector) -> Scalar:
         return g.scalar(*at, slope, of=functions.speeds)
 
     def moved(self, y: Vector, slope: Vector, delay: Scalar) -> Vector:
@@ -131,7 +131,7 @@ class Tape:
         self._ops.when(delay != 0, write, ())
         return y
 
-    def reset(self, function: Any, at: Point, delay: Scalar) -> Vector:
+    def reset(self, function: GraphFunction, at: Point, delay: Scalar) -> Vector:
         which = self._dynamics.equations.resets.index(function.nodes)
         self._jump(RESET, at[:2], which=float(which), value=delay)
         return function(*at)

@@ -32,7 +32,7 @@ class Switches(ABC):
     arguments: Function
     """Gives the vector of what is compared or rounded, with its derivatives."""
     may_stick: bool
-    dear = False
+    costly_margins = False
     """Each look at the margins costs so much that their rounding is never looked into."""
     bounded = False
     """Whether `may_cross` and `may_hide` have bounds, which leave out the shares of sliding."""
@@ -126,7 +126,7 @@ class Crossings:
                 band = past + ops.tiny
                 if switches.may_stick:
                     rounding = switches.noise(path.t, path.y, terms, 8 * ops.epsilon * abs(path.y))
-                    band = band + rounding if switches.dear else band
+                    band = band + rounding if switches.costly_margins else band
                 weights = 1 / (size + band)
 
                 def least(margins: Vector) -> Scalar:

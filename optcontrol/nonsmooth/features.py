@@ -47,9 +47,7 @@ def suspects(outputs: Sequence[Node], bounds: Bounds, ratio: float = 4.0) -> lis
         else:
             found[_is_steep(node, bounds)] = None
     for node in ordered(x for y in ordered(outputs) for x in _steep_arguments(y)):
-        if (
-            node.op in OPERATIONS and OPERATIONS[node.op].wave
-        ):  # its range stops growing with the path
+        if node.op in OPERATIONS and OPERATIONS[node.op].wave:  # whose range stops growing
             found[bounds(node.args[-1]).width > _RADIANS] = None
     return [x for x in found if x is not FALSE]
 

@@ -42,9 +42,8 @@ class GraphFunction:
     def scalar(
         self, t: Scalar, y: Vector, terms: SignalTerms, *more: Scalar, of: Builder | None = None
     ) -> Scalar:
-        return self.dynamics.ops.scalars(*self.dynamics.call(self.program(of), t, y, terms, *more))[
-            0
-        ]
+        call = self.dynamics.call(self.program(of), t, y, terms, *more)
+        return self.dynamics.ops.scalars(*call)[0]
 
     def vector(
         self, t: Scalar, y: Vector, terms: SignalTerms, *more: Scalar, of: Builder | None = None

@@ -123,9 +123,8 @@ class Guard:
         t, y, h = path.t, path.y, path.h
         size = ops.minimum(span, ops.maximum(abs(t), 1.0))
         short = abs(h) <= ops.maximum(2.0**-33 * size, 4 * self._shortest(t))
-        stalled = ops.where(
-            abs(h) <= 2.0**-33 * size, 2.0**20 * abs(h), 0.0
-        )  # rounding stops it far off
+        # Rounding can stall the steps far from the pole.
+        stalled = ops.where(abs(h) <= 2.0**-33 * size, 2.0**20 * abs(h), 0.0)
         near = ops.maximum(2.0**-22 * size + stalled, 2.0**12 * self._shortest(t))
 
         def rates(side: float) -> list[Vector]:

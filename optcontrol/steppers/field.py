@@ -81,7 +81,7 @@ class Field:
     def __init__(self, dynamics: Dynamics, context: Context, semilinear: bool = False) -> None:
         self.dynamics, self.context = dynamics, context
         self.ops: Operations = dynamics.ops
-        self._mass = dynamics.mass_matrix
+        self._mass, self._autonomous = dynamics.mass_matrix, dynamics.autonomous
         if self._mass:
             self._constraints = dynamics.constraints()
             self._mass_factors = self.ops.cached(self._factor_mass)
@@ -108,7 +108,7 @@ class Field:
         """The right-hand side, which is the slope unless there is a mass matrix."""
         context = self.context
         context.calls.add()
-        return self.dynamics.rate(self.confine(t), y, context.terms)
+        return self.dynamics.rate(t if self._autonomous else self.confine(t), y, context.terms)
 
     def times_mass(self, y: Vector) -> Vector:
         return self.ops.sparse_product(self._mass.entries, y) if self._mass else y

@@ -34,12 +34,12 @@ class Shared(Protocol):
     factorizations: Tally
 
 
-def _either(ops: Operations, rows: Mask, last: Scalar) -> Mask:
+def _or_unset(ops: Operations, rows: Mask, last: Scalar) -> Mask:
     """These rows, and those whose last value is NaN."""
     return ops.invert(abs(last) < math.inf) | rows
 
 
-class Witness(NamedTuple):
+class Probe(NamedTuple):
     """A displacement, and the change that it made in the field where the Jacobian was formed."""
 
     holds: Lasting[Scalar]
@@ -80,9 +80,9 @@ class KeptJacobian:
         return self.ops.lasting((ZERO, like, (like,) * self._is_rough))
 
     @cached_property
-    def witness(self) -> Witness:
+    def probe(self) -> Probe:
         lasting, like = self.ops.lasting, self._context.y0
-        return Witness(lasting(ZERO), lasting(like), lasting(like))
+        return Probe(lasting(ZERO), lasting(like), lasting(like))
 
     @property
     def time(self) -> Scalar:
@@ -114,7 +114,7 @@ class KeptJacobian:
     def update(self, rows: Mask, t: Scalar, y: Vector) -> None:
         """Form J at (t, y) in these rows, and in any that have none. That voids their factors."""
         ops, context, stored, point = self.ops, self._context, self._stored, self._point
-        rows = _either(ops, not self.is_frozen and (self._due.load() > 0) | rows, self.time)
+        rows = _or_unset(ops, not self.is_frozen and (self._due.load() > 0) | rows, self.time)
 
         def form() -> tuple[()]:
             with ops.unrecorded():
@@ -158,7 +158,7 @@ class KeptFactors:
     def setup(self, rows: Mask, h: Scalar) -> None:
         """Factor for h in these rows, unless they have that, and in any that have no factors."""
         ops, last = self._ops, self.h
-        rows = _either(ops, rows & (h != last), last)
+        rows = _or_unset(ops, rows & (h != last), last)
 
         def factor() -> tuple[()]:
             with ops.unrecorded():

@@ -109,7 +109,7 @@ class JacobianTest:
         That spares the solves where the stiff terms are linear, as diffusion is. It is not asked
         again of a Jacobian that has once changed too much.
         """
-        ops, witness = self.f.ops, self.f.jacobian.witness
+        ops, probe = self.f.ops, self.f.jacobian.probe
 
         def note(place: Lasting[Vector], new: Vector) -> Vector:
             def store() -> tuple[()]:
@@ -120,12 +120,12 @@ class JacobianTest:
             return place.load()
 
         def compared() -> Scalar:
-            move = note(witness.move, self._within_sign((0.5 + self._uneven(1)) * self._unit))
+            move = note(probe.move, self._within_sign((0.5 + self._uneven(1)) * self._unit))
             change = self._change(move)
-            drift = abs(self._h) * ops.largest((change - note(witness.change, change)) / move)
+            drift = abs(self._h) * ops.largest((change - note(probe.change, change)) / move)
             return ops.where(fresh | (drift <= _LITTLE), 1.0, 0.0)
 
-        fresh, holds = fresh & rows, witness.holds.load()
+        fresh, holds = fresh & rows, probe.holds.load()
         holds = ops.when(fresh | (rows & (holds > 0)), compared, holds)
-        witness.holds.store(holds)
+        probe.holds.store(holds)
         return holds > 0

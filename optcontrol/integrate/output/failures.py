@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, cast
+
 import numpy as np
 
 from optcontrol._core.arrays import to_host
 from optcontrol._core.errors import SolverError, Status
-from optcontrol.integrate.output.index import diagnosis
+from optcontrol.integrate.output.dae_index import diagnosis
+from optcontrol.integrate.posing.models import CallableModel
 from optcontrol.integrate.posing.problem import Problem
 from optcontrol.integrate.run import Run
 from optcontrol.steppers.registry import STEPPERS
+
+if TYPE_CHECKING:
+    from optcontrol.integrate.posing.symbolic import SymbolicModel
 
 _CHATTER = (
     "the state chatters across a jump in the field. Both sides push toward the jump, so every step "
@@ -29,18 +35,17 @@ def first_failure(problem: Problem, run: Run) -> SolverError:
         cause = _CHATTER.format(problem.settings.max_steps)
     if status == Status.NOT_FINITE_AT_START and run.steps[first] and not np.isfinite(state).all():
         cause = f"a reset gave a state that is not finite.{problem.model.suspicion()}"
-    if (
-        problem.model.mass_matrix
-        and problem.model.mass_matrix.singular
-        and np.isfinite(state).all()
-    ):
+    if (mass := problem.model.mass_matrix) and mass.singular and np.isfinite(state).all():
         if status in (Status.STEP_FAILED, Status.STEP_TOO_SMALL):
             cause += " Or the algebraic equations lose their solution here, as at a fold."
         cause = diagnosis(problem, first, t, state) or cause
-    if status == Status.POLE:
-        divisor = problem.model.divisor(first, t, state)
-        cause = cause.format(f", where it divides by {divisor}" if divisor else "")
-    cause = problem.model.outside_table(first, t, state) or cause + problem.model.overflow(t)
+    if not isinstance(problem.model, CallableModel):
+        from optcontrol.integrate.output import symbolic_causes as causes
+
+        model = cast("SymbolicModel", problem.model)
+        if status == Status.POLE and (divisor := causes.divisor(model, first, t, state)):
+            cause = cause.replace("pole there", f"pole there, where it divides by {divisor}")
+        cause = causes.outside_table(model, first, t, state) or cause + causes.overflow(model, t)
     if not layout.batch:
         return SolverError(f"The solve failed at t = {t:.12g}: {cause}", t, None, status)
     index = tuple(map(int, np.unravel_index(first, layout.batch)))
@@ -60,7 +65,7 @@ def _cause(problem: Problem, name: str, status: Status, state: np.ndarray) -> st
     if stepper and stepper.traits.stiff:
         stiff = ""
     if status == Status.POLE:
-        return "the field has a pole there{}. End the span, or stop at a terminal event, before it."
+        return "the field has a pole there. End the span, or stop at a terminal event, before it."
     if status == Status.INCONSISTENT:
         return (
             "no values satisfy the algebraic equations with a regular Jacobian, as far as Newton's "

@@ -115,14 +115,6 @@ class Model(ABC):
         """Times on and about each narrow pulse, for a solver that has no guard."""
         return None
 
-    def divisor(self, row: int, t: float, y: np.ndarray) -> str:
-        """The name of what vanishes at a pole there, if it has one."""
-        return ""
-
-    def outside_table(self, row: int, t: float, y: np.ndarray) -> str | None:
-        """A sentence, if a table is read outside its axes there."""
-        return None
-
     @property
     def calls_python(self) -> bool:
         return True
@@ -211,10 +203,6 @@ class Model(ABC):
         """What in the system could make a step fail, if anything is known to."""
         return ""
 
-    def overflow(self, t: float) -> str:
-        """What in the system is beyond the range of a float at that time, if anything is."""
-        return ""
-
 
 @dataclass
 class CallableModel(Model):
@@ -257,7 +245,8 @@ class CallableModel(Model):
             raise TypeError(
                 "A callable's reset must be a callable (t, y) that gives the new state."
             )
-        if not (jacobian is None or callable(jacobian) or _is(jacobian, "differences")):
+        differences = isinstance(jacobian, str) and jacobian == "differences"
+        if not (jacobian is None or callable(jacobian) or differences):
             raise TypeError("jacobian must be a callable (t, y) or 'differences'.")
         y0 = as_array(y0, "y0") if isinstance(y0, list) else y0
         layout = Layout.of(y0, batch_dims)
@@ -331,10 +320,6 @@ class CallableModel(Model):
             *events,
             *(flat_reset(self.layout, x) for x in python_resets(self.events) if x),
         ]
-
-
-def _is(value: GivenJacobian, word: str) -> bool:
-    return isinstance(value, str) and value == word
 
 
 def python_resets(events: Sequence[Event]) -> list[Function | None]:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 import numpy as np
 
 from optcontrol._core.arrays import as_dict, to_host
-from optcontrol._core.types import ArrayLike, Floats
+from optcontrol._core.types import ArrayLike, Floats, Span
 from optcontrol.integrate.events.event import Event
 from optcontrol.integrate.posing.models import CallableModel, Model
-from optcontrol.integrate.posing.options import Options
+from optcontrol.integrate.posing.options import InitialState, Options
 from optcontrol.integrate.posing.schedule import (
     Segments,
     by_row,
@@ -33,6 +33,7 @@ from optcontrol.systems.mass import MassMatrix
 
 if TYPE_CHECKING:
     from optcontrol.integrate.posing.symbolic import SymbolicModel
+    from optcontrol.systems.callables import System
     from optcontrol.systems.ode import ODE
 
 _MOST_STEPS, _MOST_COMPILED_STEPS = 1e6, 1e7
@@ -74,7 +75,9 @@ def is_symbolic(system: object) -> TypeGuard[ODE]:
     return hasattr(system, "in_symbols")
 
 
-def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True) -> Problem:
+def pose(
+    system: System, t_span: Span, y0: InitialState, options: Options, check: bool = True
+) -> Problem:
     """Check the arguments against each other."""
     t0, t1 = span_ends(t_span)
     model = _model(system, y0, options, t_span, (t0, t1))
@@ -86,7 +89,7 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
     segments = _segments(model, options.breakpoints, t0, t1, on_scipy)
     times = None if options.t_eval is None else output_times(options.t_eval, t0, t1)
     adaptive = options.dt is None
-    if adaptive:
+    if options.dt is None:
         dt = math.inf if options.max_step is None else float(options.max_step)
         compiled = not model.calls_python and options.backend in ("auto", "llvm")
         max_steps = _MOST_COMPILED_STEPS if compiled else _MOST_STEPS
@@ -109,7 +112,7 @@ def pose(system: Any, t_span: Any, y0: Any, options: Options, check: bool = True
         adaptive,
         keep_steps=times is None and not batch,
         has_times=times is not None
-        and (_moves(t_span, options, model) or not _only_the_end(times, t1)),
+        and (_times_need_gradient(t_span, options, model) or not _only_the_end(times, t1)),
         dense=bool(options.dense),
         has_segments=segments is not None,
         events=tuple(map(Event.kind, model.events)),
@@ -137,18 +140,20 @@ def has_small_component(model: Model) -> bool:
     return ops.any(abs(model.y0) < SMALL)
 
 
-def _moves(t_span: Any, options: Options, model: Model) -> bool:
+def _times_need_gradient(t_span: Span, options: Options, model: Model) -> bool:
     """Whether a gradient by the times is wanted, so that the end and an output there differ."""
     times = (*t_span, options.t_eval) if model.layout.ops.recording else ()
     return bool(times) and any(getattr(time, "requires_grad", False) for time in times)
 
 
-def _only_the_end(times: np.ndarray, t1: Any) -> bool:
+def _only_the_end(times: np.ndarray, t1: Floats) -> bool:
     """Whether the final state is the whole output, so that the loop need not watch for times."""
     return not len(times) or (len(times) == 1 and isinstance(t1, float) and bool(times[0] == t1))
 
 
-def _model(system: Any, y0: Any, options: Options, t_span: Any, ends: Sequence[Any]) -> Model:
+def _model(
+    system: System, y0: InitialState, options: Options, t_span: Any, ends: Sequence[Floats]
+) -> Model:
     params = {} if options.params is None else options.params
     if type(params) is not dict:
         params = as_dict(params, "params")
@@ -213,7 +218,7 @@ def _by_row(times: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
         ) from None
 
 
-def _fixed_step(dt: Any, t0: Any, t1: Any) -> float:
+def _fixed_step(dt: float, t0: Floats, t1: Floats) -> float:
     if getattr(dt, "requires_grad", False):
         raise ValueError("dt carries no gradient. Differentiate by the end of t_span instead.")
     low, high = extent(t0, t1)
@@ -253,7 +258,7 @@ def _memory() -> float:
         return math.inf
 
 
-def _tolerances(model: Model, options: Options) -> tuple[float, Any, np.ndarray | None]:
+def _tolerances(model: Model, options: Options) -> tuple[float, Floats, np.ndarray | None]:
     """Half the digits of the state's precision by default, and never more than it can hold."""
     ops, rtol, atol = model.layout.ops, options.rtol, options.atol
     if rtol is None:

@@ -17,7 +17,7 @@ from optcontrol.graph.derivatives import directional
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.graph.nodes import Node, stretch
 from optcontrol.graph.program import Program
-from optcontrol.graph.ranges import MARGIN, first_outside, readings
+from optcontrol.graph.ranges import readings
 from optcontrol.integrate.events.event import Event, EventFunction, ResetFunction
 from optcontrol.integrate.posing.binding import (
     Bound,
@@ -226,32 +226,6 @@ class SymbolicModel(Model):
             np.concatenate([in_row(*x) for x in np.unique(np.transpose(columns), axis=0)])
         )
 
-    def divisor(self, row: int, t: float, y: np.ndarray) -> str:
-        equations = self.equations
-        divisors = {x.base for x in sp.Tuple(*equations.rates).atoms(sp.Pow) if x.exp.is_negative}
-        for kind, inverse in (
-            (sp.tan, sp.cos),
-            (sp.sec, sp.cos),
-            (sp.cot, sp.sin),
-            (sp.csc, sp.sin),
-        ):
-            divisors |= {inverse(*x.args) for x in sp.Tuple(*equations.rates).atoms(kind)}
-        named = [
-            x for x in divisors if x.has(equations.time) and not x.has(*equations.signal_terms)
-        ]
-        sizes = np.abs(to_program(named, equations.inputs)(FLOAT64, self._inputs(row, t, y)))
-        return str(as_written(named[np.nanargmin(sizes)])) if (sizes < 1e-6).any() else ""
-
-    def outside_table(self, row: int, t: float, y: np.ndarray) -> str | None:
-        if not (nodes := readings(self.equations.graph.rates)):
-            return None
-        with np.errstate(all="ignore"):
-            return first_outside(Program(nodes)(FLOAT64, self._inputs(row, t, y)), MARGIN / 2)
-
-    def _inputs(self, row: int, t: float, y: np.ndarray) -> list[float]:
-        parameters = (np.broadcast_to(x, self.layout.rows)[row] for x in self.compiled().parameters)
-        return [np.float64(t), *parameters, *[np.nan] * len(self.equations.signal_terms), *y]
-
     def evaluate(self, expression: Key, t: Array, y: Array) -> Array:
         """An array's own axes come last."""
         return self._read(expression, y, lambda expressions: self._columns(expressions, t, y))
@@ -386,15 +360,3 @@ class SymbolicModel(Model):
         if readings(self.equations.graph.rates):
             causes.append("A table is NaN outside its axes, unless it has extrapolate=True.")
         return f" {causes[0]}" if causes else ""
-
-    def overflow(self, t: float) -> str:
-        kernel, time = getattr(self.system, "kernel", sp.S.One), self.system.time
-        digits = sp.log(abs(kernel.subs(time, t)), 10).evalf()
-        if not kernel.has(time) or (
-            digits.is_number and not (digits.is_Float and abs(digits) > 50)
-        ):
-            return ""
-        return (
-            f" The momenta carry the kernel {kernel} as a factor, so their powers overflow where "
-            "it is huge or tiny. Scale it to 1 near this time, as action.hamiltonian(origin=) does."
-        )

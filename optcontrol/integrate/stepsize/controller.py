@@ -107,7 +107,7 @@ class AdaptiveSteps:
     direction: Scalar
     error_order: int
     watch: QuietWatch | None
-    thrifty: bool = False
+    fewest_steps: bool = False
     """Keep few steps: begin with a full one, and share the span evenly so that none is a scrap."""
 
     def slack(self) -> Scalar:
@@ -136,7 +136,7 @@ class AdaptiveSteps:
         bend = ops.largest((f(t + h, y + ops.like_state(h) * slope) - slope) / scale) / probe
         pace = ops.clip(ops.maximum(speed, bend), 1e-15, 1e290)
         dt = ops.maximum(ops.minimum(100 * probe, self._growth(100 * pace)), shortest)
-        if self.thrifty:  # aim at the tolerance, and not at a hundredth of it
+        if self.fewest_steps:  # aim at the tolerance, and not at a hundredth of it
             dt = self._even(trusted_growth(self.error_order) * dt, t)
         dt = self.watch.at_start(speed, dt) if self.watch else dt
         given = (progress.dt > 0) & (progress.evaluations == 0)
@@ -179,7 +179,7 @@ class AdaptiveSteps:
             own = ops.where(accepted, step.factor, ops.minimum(step.factor, _SAFETY))
             factor = ops.where(sound & (own > 0), own, _MOST_SHRINKING)
         dt = length * factor
-        if self.thrifty:
+        if self.fewest_steps:
             dt = self._even(dt, ops.where(accepted, attempt.t_new, progress.t))
         # A step cut short by a breakpoint, or with next to no error, says little about the next.
         dt = ops.where(accepted & attempt.lands, ops.maximum(dt, progress.dt), dt)

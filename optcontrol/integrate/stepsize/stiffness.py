@@ -76,7 +76,8 @@ class ImplicitWatch(_Watch):
     that keeps turning stiff at once is handed back ever more rarely.
     """
 
-    has_rival: bool
+    may_be_on_trial: bool
+    """A row may have come from `bdf`, and stays only if its steps here are much longer."""
 
     def after_step(self, progress: Progress, t: Scalar, step: Step) -> Progress:
         """Count an accepted step, which ends at t."""
@@ -97,15 +98,15 @@ class ImplicitWatch(_Watch):
         due = count == _INTERVAL * ops.floor(count / _INTERVAL)
         status, run, backoff = ops.when(due, measured, (progress.status, count, progress.backoff))
         progress = progress._replace(status=status, stiffness=run, backoff=backoff)
-        return self._tried(progress, t, count) if self.has_rival else progress
+        return self._tried(progress, t, count) if self.may_be_on_trial else progress
 
     def _tried(self, progress: Progress, t: Scalar, count: Scalar) -> Progress:
-        ops, over = self.ops, (progress.rival > 0) & (count >= _TRIAL)
-        lost = over & (progress.dt < _LONGER * progress.rival)
+        ops, over = self.ops, (progress.bdf_step > 0) & (count >= _TRIAL)
+        lost = over & (progress.dt < _LONGER * progress.bdf_step)
         return progress._replace(
             status=self._status(progress, t, lost),
             stiffness=ops.where(over, 0.0, progress.stiffness),
-            rival=ops.where(over, 0.0, progress.rival),
+            bdf_step=ops.where(over, 0.0, progress.bdf_step),
         )
 
 
@@ -120,7 +121,7 @@ class MultistepWatch(_Watch):
         due = (count >= wait) & (abs(self.settings.t1 - t) > _RUN * progress.dt)
         status = self._status(progress, t, due & (progress.strain == 0))
         leaving = progress._replace(
-            status=status, stiffness=0.0, backoff=4 * wait, rival=progress.dt
+            status=status, stiffness=0.0, backoff=4 * wait, bdf_step=progress.dt
         )
         return ops.select(status == HAND_OVER, leaving, progress._replace(stiffness=count))
 

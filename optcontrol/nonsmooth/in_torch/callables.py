@@ -28,7 +28,7 @@ _NEAR = 2.0**-8  # of a step: the sample that shows how the margins set off
 class TorchSwitches(Switches):
     """A switch that the field does not come to has the mode NaN."""
 
-    may_stick = dear = True
+    may_stick = costly_margins = True
     modes: list[Any]
 
     def __init__(self, survey: Survey, given: Dynamics, slides: bool) -> None:
@@ -66,7 +66,7 @@ class TorchSwitches(Switches):
         self._survey.calls += 1
         with keeping_draws(y.device):
             call = self._call(t, y, terms, self.modes[0] if mode is None else mode, old)
-        if torch.is_grad_enabled() or not self._survey.is_news(call):
+        if torch.is_grad_enabled() or not self._survey.has_new_switches(call):
             return call
         self._survey.learn(partial(self._rate, terms=terms), self._ops.precise(t), y, call)
         return self._aside(t, y, terms, mode, old)

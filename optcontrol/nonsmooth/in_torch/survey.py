@@ -31,13 +31,13 @@ class Slot(NamedTuple):
 
 
 class Survey:
-    """Switches with a slot are landed on. More than `most` kinks are a crowd, and are not."""
+    """Switches with a slot are landed on. Kinks get none if there are more than `most`."""
 
     def __init__(self, batch: tuple[int, ...], most: int) -> None:
         self.slots: dict[Hashable, Slot] = {}
         self.width = self.calls = 0
         self.kinks: set[Hashable] = set()
-        """The crowd of a field that calls autograd, and so jumps at them."""
+        """Those without a slot, in a field that calls autograd and so jumps at them."""
         self.continuous: list[Hashable] = []
         """Large switches at which the field has not been seen to jump: kinks written by hand."""
         self.hidden = ""
@@ -53,7 +53,7 @@ class Survey:
         with keeping_draws(y.device):
             return Call(choose).run(rate, t, y)
 
-    def is_news(self, call: Call) -> bool:
+    def has_new_switches(self, call: Call) -> bool:
         """Note what it shows of the field, and tell whether it has switches to `learn`."""
         self.hidden = self.hidden or call.hidden.get(False, "")
         self.hidden = self.hidden or (call.hidden.get(True, "") if call.differentiates else "")
@@ -62,7 +62,7 @@ class Survey:
 
     def learn(self, rate: Rate, t: Tensor, y: Tensor, call: Call) -> None:
         """Take in any new switches of a call at (t, y)."""
-        if not self.is_news(call):
+        if not self.has_new_switches(call):
             return
         new = {k: x for k, x in jumps(call).items() if k not in self._known}
         self._known.update(new)
@@ -142,9 +142,8 @@ class Survey:
     def _holds(self, rate: Rate, t: Tensor, y: Tensor, call: Call, key: Hashable) -> bool:
         """Whether both branches give one field, with a random half put on the surface."""
         switch = call.switches[key]
-        if (
-            number := call.number(switch.operand)
-        ) is None or switch.operand.shape != switch.x.shape:
+        number = call.number(switch.operand)
+        if number is None or switch.operand.shape != switch.x.shape:
             return False
         half, (below, above) = self._uniform(switch.x) < 0.5, switch.distances(switch.natural)
         shift = torch.where(half, -switch.argument(switch.natural) * switch.gain, 0.0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,16 +21,16 @@ def diagnosis(problem: Problem, row: int, t: float, y: np.ndarray) -> str | None
     if len(y) != problem.model.y0.shape[-1] or len(y) > _LARGEST:
         return None
     jitter = np.random.default_rng(0).uniform(0.01, 0.02, len(y))
-    if culprits := _culprits(problem, row, t, y + jitter * (abs(y) + jitter)):
+    if names := _undetermined(problem, row, t, y + jitter * (abs(y) + jitter)):
         return (
             "{} cannot determine {}. Algebraic equations must be independent, and between them "
             "hold every algebraic state. If one holds only differential states, the index is above "
             "1: differentiate it by time until an algebraic state appears."
-        ).format(*culprits)
+        ).format(*names)
     return None
 
 
-def _culprits(problem: Problem, row: int, t: float, y: np.ndarray) -> tuple[str, str] | None:
+def _undetermined(problem: Problem, row: int, t: float, y: np.ndarray) -> tuple[str, str] | None:
     model = problem.model
     assert model.mass_matrix is not None
     mass, projector = np.zeros((2, len(y), len(y)))
@@ -54,9 +55,7 @@ def _culprits(problem: Problem, row: int, t: float, y: np.ndarray) -> tuple[str,
     idle = projector - projector @ determined @ determined.T
     equations = np.flatnonzero(abs(idle).max(1) > _INVOLVED).tolist()
     states = np.flatnonzero(abs(free @ right[lost].T).max(1) > _INVOLVED).tolist()
-    return _listed([*map(model.equation_name, equations)]), _listed(
-        [*map(model.state_name, states)]
-    )
+    return _listed(equations, model.equation_name), _listed(states, model.state_name)
 
 
 def _scaled(matrix: np.ndarray) -> np.ndarray:
@@ -84,6 +83,6 @@ def _jacobian(problem: Problem, row: int, t: float, y: np.ndarray) -> np.ndarray
         return np.transpose([rate(y + h) - rate(y - h) for h in np.diag(steps)]) / (2 * steps)
 
 
-def _listed(names: list[str]) -> str:
-    more = [f"{len(names) - _MOST_NAMES} more"] * (len(names) > _MOST_NAMES)
-    return " and ".join([*names[:_MOST_NAMES], *more])
+def _listed(indices: list[int], name: Callable[[int], str]) -> str:
+    more = [f"{len(indices) - _MOST_NAMES} more"] * (len(indices) > _MOST_NAMES)
+    return " and ".join([*map(name, indices[:_MOST_NAMES]), *more])
