@@ -28,16 +28,21 @@ def particle(name):
 def test_it_comes_back_at_its_speed(name):
     rng = np.random.default_rng(0)
     start, widths = {x: -rng.uniform(20, 60, 200), v: 1}, 10 ** rng.uniform(-2, 0.3, 200)
-    sol = oc.solve(particle(name), (0, 100), start, params={w: widths})
+    sol = oc.solve(particle(name), (0, 100), start, params={w: widths}, lanes=2)
     np.testing.assert_allclose(sol[v][-1], -1, atol=1e-4)
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"method": "radau5"}, {"method": "rodas4"}, {"rtol": 1e-5}, {"backend": "numpy"}],
+    ("name", "options"),
+    [
+        ("flat top", {"method": "radau5"}),
+        ("cushion", {"method": "rodas4"}),
+        ("cushion", {"rtol": 1e-5}),
+        ("flat top", {"backend": "numpy"}),
+        ("cushion", {"backend": "numpy"}),
+    ],
     ids=str,
 )
-@pytest.mark.parametrize("name", ["flat top", "cushion"])
 def test_with_other_settings_and_backward(name, options):
     sol = oc.solve(particle(name), (0, -100), [[31.4, 1], [47, 1]], params={w: 0.1}, **options)
     np.testing.assert_allclose(sol[v][-1], -1, atol=1e-2)

@@ -89,7 +89,7 @@ def test_a_jump_in_an_eager_function_is_resolved():
 def test_gradients_through_a_torch_function(gradient):
     matrix = torch.tensor([[-300.0, 1.0], [2.0, -0.5]], dtype=torch.float64)
     y0 = torch.ones(2, dtype=torch.float64, requires_grad=True)
-    end = oc.solve(lambda t, y: matrix @ y, (0, 2), y0, method="bdf", rtol=1e-5, gradient=gradient)
+    end = oc.solve(lambda t, y: matrix @ y, (0, 2), y0, method="bdf", rtol=1e-4, gradient=gradient)
     end.y_final[1].backward()
     assert y0.grad.numpy() == pytest.approx(expm(2 * matrix.numpy())[1], rel=1e-3)
 

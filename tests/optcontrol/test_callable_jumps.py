@@ -63,10 +63,20 @@ SIGNS = {
 }
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "rk4", "dt": 0.25}], ids=["adaptive", "fixed"])
-@pytest.mark.parametrize("sign", SIGNS.values(), ids=SIGNS)
-def test_the_gradient_passes_a_jump_however_it_is_written(sign, options):
-    x0 = leaf(-0.5)
+FIXED = {"method": "rk4", "dt": 0.25}
+UNDEFINED_AT_ZERO = "x/|x|", "root", "relu"
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, FIXED) for name in SIGNS),
+        *((name, {}) for name in ("if", "floor", *UNDEFINED_AT_ZERO)),
+    ],
+    ids=str,
+)
+def test_the_gradient_passes_a_jump_however_it_is_written(name, options):
+    x0, sign = leaf(-0.5), SIGNS[name]
     end = solve(lambda t, x: 2 * ONE + sign(x), (0, 1), x0, **options).y_final
     assert (end.item(), slope(end, x0)) == pytest.approx((1.5, 3), abs=1e-7)
 
@@ -183,10 +193,10 @@ def test_dry_friction_brings_a_block_to_rest():
         x, v = y.unbind(-1)
         return torch.stack([v, -x - friction * SIGNS["both sides"](v)], -1)
 
-    friction, y0 = leaf(0.3), torch.tensor([[2.0, 0.0], [0.7, 0.0]], dtype=torch.float64)
-    end = oc.solve(field, (0, 10), y0, batch_dims=1, method="dop853", dt=1).y_final
-    assert end.ravel().tolist() == pytest.approx([-0.2, 0, -0.1, 0], abs=1e-4)
-    assert slope(end[:, 0], friction) == pytest.approx(6 + 2, abs=1e-3)
+    friction, y0 = leaf(0.3), torch.tensor([[1.4, 0.0], [0.7, 0.0]], dtype=torch.float64)
+    end = oc.solve(field, (0, 7), y0, batch_dims=1, method="dop853", dt=1).y_final
+    assert end.ravel().tolist() == pytest.approx([0.2, 0, -0.1, 0], abs=1e-4)
+    assert slope(end[:, 0], friction) == pytest.approx(-4 + 2, abs=1e-3)
 
 
 def test_a_relay_slides_along_a_moving_surface_and_leaves_it():
@@ -257,7 +267,7 @@ def test_a_reset_and_an_event_beside_a_jump():
 @pytest.mark.filterwarnings("ignore:`torch.jit.script")
 def test_every_way_of_differentiating_once_passes_a_jump():
     def end(a):
-        return solve(lambda t, y: fall(y, a), (0, 1), ONE, rtol=1e-3).y_final
+        return solve(lambda t, y: fall(y, a), (0, 1), ONE, method="heun", dt=0.3).y_final
 
     with forward_ad.dual_level():
         forward = forward_ad.unpack_dual(end(forward_ad.make_dual(ONE, ONE))).tangent

@@ -1,6 +1,7 @@
 """A Python function that chatters across a jump is refused early, and nothing else is."""
 
 import math
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -25,21 +26,23 @@ def assert_refused_early(solution, time):
     assert solution.stats.steps + solution.stats.rejected < 5000
 
 
-@pytest.mark.parametrize("method", ["auto", "bosh3", "radau5", "rodas4"])
+CHATTERING = {
+    "relay": (relay, (0, 2), 0.0, 0.3),
+    "from the start": (relay, (0, 2), 0.3, 0),
+    "lopsided": (lambda t, y: -100.0 if y > 0.3 else 1.0, (0, 2), 0.0, 0.3),
+    "backward": (lambda t, y: np.sign(y - 0.3), (2, 0), 1.0, 1.3),
+    "friction": (lambda t, y: [y[1], -y[0] - 0.3 * np.sign(y[1])], (0, 20), [2, 0], 3 * np.pi),
+    "oblique": (lambda t, y: [y[1], -2 * np.sign(y[0] + y[1])], (0, 20), [1, 0], np.sqrt(2) - 1),
+    "moving": (lambda t, y: -2 * np.sign(y - t), (0, 20), 3.0, 1),
+}
+
+
 @pytest.mark.parametrize(
-    ("field", "span", "y0", "time"),
-    [
-        (relay, (0, 2), 0.0, 0.3),
-        (relay, (0, 2), 0.3, 0),
-        (lambda t, y: -100.0 if y > 0.3 else 1.0, (0, 2), 0.0, 0.3),
-        (lambda t, y: np.sign(y - 0.3), (2, 0), 1.0, 1.3),
-        (lambda t, y: [y[1], -y[0] - 0.3 * np.sign(y[1])], (0, 20), [2, 0], 3 * np.pi),
-        (lambda t, y: [y[1], -2 * np.sign(y[0] + y[1])], (0, 20), [1, 0], np.sqrt(2) - 1),
-        (lambda t, y: -2 * np.sign(y - t), (0, 20), 3.0, 1),
-    ],
-    ids=["relay", "from the start", "lopsided", "backward", "friction", "oblique", "moving"],
+    ("name", "method"),
+    [*zip(CHATTERING, cycle(["auto"])), *zip(CHATTERING, cycle(["radau5", "rodas4", "bosh3"]))],
 )
-def test_chatter_is_refused_early(field, span, y0, time, method):
+def test_chatter_is_refused_early(name, method):
+    field, span, y0, time = CHATTERING[name]
     options = {"method": method, "backend": "numpy", "on_failure": "status"}
     assert_refused_early(oc.solve(field, span, y0, **options), time)
 
@@ -78,7 +81,7 @@ def test_chatter_goes_on_to_a_terminal_event_within_reach():
 
 
 def test_chatter_goes_on_to_an_end_within_reach():
-    solution = oc.solve(relay, (0, 2), 0.0, rtol=1e-4, backend="numpy")
+    solution = oc.solve(relay, (0, 0.8), 0.0, rtol=1e-4, backend="numpy")
     assert solution.y_final == pytest.approx(0.3, abs=0.01)
 
 

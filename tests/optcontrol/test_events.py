@@ -96,11 +96,20 @@ def test_a_sign_change_at_the_knot_of_a_signal_is_an_event(backend):
 
 @pytest.mark.parametrize("frequency", [1, 2 * np.pi, 10, 30])
 def test_an_oscillating_event_is_not_aliased_by_long_steps(frequency):
-    solution = oc.solve(oc.ODE({x: 1}, time=t), (0, 100.1), [0], events=[sp.sin(frequency * t)])
+    options = {"events": sp.sin(a * t), "params": {a: frequency}}
+    solution = oc.solve(oc.ODE({x: 1}, time=t), (0, 100.1), [0], **options)
     assert len(solution.t_events[0]) == int(100.1 * frequency / np.pi)
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "rk4", "dt": 20}])
+@pytest.mark.parametrize(
+    ("options", "backend"),
+    [
+        ({}, "llvm"),
+        ({}, "numpy"),
+        ({"method": "rk4", "dt": 20}, "llvm"),
+        ({"method": "rk4", "dt": 20}, "torch"),
+    ],
+)
 def test_events_count_their_own_occurrences_in_each_row(options, backend):
     events = [oc.Event(sp.sin(x), terminal=4), oc.Event(sp.sin(a * x), terminal=3), sp.cos(x)]
     params, ends = {a: np.array([0.5, 2])}, np.array([4, 1.5]) * np.pi

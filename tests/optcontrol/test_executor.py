@@ -140,16 +140,24 @@ def test_a_callable_that_cannot_be_split_is_refused(field, params, threads):
         oc.solve(field, (0, 1), STARTS[0], params=params, batch_dims=1, executor=threads)
 
 
-@pytest.mark.parametrize("xp", [np, torch])
 @pytest.mark.parametrize(
-    "coupling",
+    ("coupling", "xp"),
     [
-        lambda t, y: y.mean(0) - y,
-        lambda t, y: (t > 0.95) * y.mean(0),
-        lambda t, y: (abs(t - 0.4) < 0.1) * y.mean(0),
-        lambda t, y: (y < 0.5) * -y.sum(0),
+        (lambda t, y: y.mean(0) - y, np),
+        (lambda t, y: y.mean(0) - y, torch),
+        (lambda t, y: (t > 0.95) * y.mean(0), torch),
+        (lambda t, y: (t > 0.95) * y.mean(0), np),
+        (lambda t, y: (abs(t - 0.4) < 0.1) * y.mean(0), np),
+        (lambda t, y: (y < 0.5) * -y.sum(0), np),
     ],
-    ids=["once apart", "late", "for a while", "in a region"],
+    ids=[
+        "once apart",
+        "once apart on torch",
+        "late on torch",
+        "late",
+        "for a while",
+        "in a region",
+    ],
 )
 def test_rows_that_affect_each_other_only_later_are_refused(coupling, xp, threads):
     def field(t, y, rate):

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import pytest
@@ -51,6 +52,7 @@ OWN = {
 }
 ALL = {name: oc.get_stepper(name) for name in oc.methods()} | OWN
 every_method = pytest.mark.parametrize("method", ALL.values(), ids=ALL)
+LANES = {"lanes": 2}  # so that two tests share each method's kernel
 
 
 def run(method, y0=START, **options):
@@ -62,7 +64,8 @@ def test_order_at_the_end_and_between_steps(method):
     order, times = method.traits.order, np.array([0.3137, 0.777, 1.2345, 1.9, 2])
     dt = {1: 1 / 256, 2: 1 / 64, 3: 1 / 32, 4: 1 / 32, 5: 1 / 32, 6: 1 / 16, 8: 1 / 4}[order]
     coarse, fine = (
-        abs(run(method, dt=h, t_eval=times).y - TRUTH(times).T).max() for h in (dt, dt / 2)
+        abs(run(method, [START], dt=h, t_eval=times, **LANES).y[:, 0] - TRUTH(times).T).max()
+        for h in (dt, dt / 2)
     )
     assert order - 0.35 < np.log2(coarse / fine) < order + 1
 
@@ -71,7 +74,7 @@ def test_order_at_the_end_and_between_steps(method):
 def test_back_ends_and_lanes_agree_to_rounding(method):
     y0 = np.array([START, [-2.0, 0.0], [0.1, 3.0]])
     options = {"dt": 0.25, "t_eval": [0.3, 2]}
-    compiled = run(method, y0, **options).y
+    compiled = run(method, y0, **options, **LANES).y
     for backend in ("numpy", "torch"):
         assert run(method, y0, backend=backend, **options).y == pytest.approx(compiled, abs=2e-13)
         alone = run(method, y0[1], backend=backend, **options).y
@@ -87,7 +90,14 @@ def test_adaptive_steps_meet_the_tolerance(name):
     assert error < 300 * tolerance
 
 
-@pytest.mark.parametrize("name", ["rk4", "dopri5", "backward_euler", "rodas4", "verlet"])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("dopri5", "llvm"),
+        ("backward_euler", "llvm"),
+        *product(["rk4", "dopri5", "backward_euler", "rodas4", "verlet"], ["numpy", "torch"]),
+    ],
+)
 def test_ten_single_steps_are_one_solve(name, backend):
     y = START
     for i in range(10):

@@ -103,7 +103,15 @@ def test_a_removable_singularity_splits_no_fixed_step():
 
 def test_a_pole_with_no_residue_or_at_an_end_is_harmless():
     assert solve(a / (t - 1), (0, 2), params={a: 0}, **FIXED).y_final == 1
-    ends = solve(x / (t - 1), (0, np.array([1, 2])), on_failure="status", method="gauss4", dt=0.1)
+    ends = solve(
+        x / (t - 1),
+        (0, np.array([1, 2])),
+        1.0,
+        "llvm",
+        on_failure="status",
+        method="gauss4",
+        dt=0.1,
+    )
     assert ends.status.tolist() == [oc.Status.FINISHED, oc.Status.POLE]
     assert ends.y_final[0] == pytest.approx(0, abs=1e-9)
 

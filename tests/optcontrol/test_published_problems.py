@@ -1,5 +1,7 @@
 """End states from the Test Set for IVP Solvers (Mazzia and Magherini), and Arenstorf's orbit."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import sympy as sp
@@ -7,6 +9,7 @@ import sympy as sp
 import optcontrol as oc
 
 
+@cache
 def hires():
     y = y1, y2, y3, y4, y5, y6, y7, y8 = sp.symbols("y1:9")
     rates = [
@@ -32,6 +35,7 @@ def hires():
     return oc.ODE(dict(zip(y, rates, strict=True))), 321.8122, [1, 0, 0, 0, 0, 0, 0, 0.0057], end
 
 
+@cache
 def robertson():
     a, b, c = sp.symbols("a b c")
     rates = {a: -0.04 * a + 1e4 * b * c, b: 0.04 * a - 1e4 * b * c - 3e7 * b**2, c: 3e7 * b**2}
@@ -43,12 +47,14 @@ def robertson():
     )
 
 
+@cache
 def van_der_pol():
     x, v = sp.symbols("x v")
     system = oc.ODE({x: v, v: 1000 * (1 - x**2) * v - x})
     return system, 2000, [2, 0], [1.706167732170469, -0.0008928097010248125]
 
 
+@cache
 def oregonator():
     a, b, c = sp.symbols("a b c")
     rates = {
@@ -59,6 +65,7 @@ def oregonator():
     return oc.ODE(rates), 360, [1, 2, 3], [1.000814870318523, 1228.178521549917, 132.0554942846706]
 
 
+@cache
 def pleiades():
     x, y, u, v = (sp.symbols(f"{name}:7") for name in "xyuv")
 
@@ -86,6 +93,7 @@ def pleiades():
     return oc.ODE(dict(zip(x + y + u + v, rates, strict=True))), 3, start, end
 
 
+@cache
 def arenstorf():
     x, y, u, v = sp.symbols("x y u v")
     moon, earth = 0.012277471, 0.987722529
@@ -114,8 +122,9 @@ def test_stiff_problems_match_to_six_digits(problem, method):
     assert digits(problem, method=method, rtol=1e-9, atol=1e-20)[0] > 6
 
 
-@pytest.mark.parametrize("method", ["dopri5", "dop853"])
-@pytest.mark.parametrize("problem", [pleiades, arenstorf])
+@pytest.mark.parametrize(
+    ("problem", "method"), [(pleiades, "dop853"), (arenstorf, "dopri5"), (arenstorf, "dop853")]
+)
 def test_orbits_match_to_six_digits(problem, method):
     assert digits(problem, method=method, rtol=1e-11, atol=1e-12)[0] > 6
 

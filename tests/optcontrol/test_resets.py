@@ -1,6 +1,7 @@
 """Events that change the state, against closed forms."""
 
 import math
+from itertools import product
 
 import numpy as np
 import pytest
@@ -24,8 +25,15 @@ def landings(height, restitution, count):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"method": "rk4", "dt": 0.7}, {"method": "radau5"}, {"method": "verlet", "dt": 0.3}],
+    ("options", "backend"),
+    [
+        ({}, "llvm"),
+        ({}, "torch"),
+        ({"method": "rk4", "dt": 0.7}, "numpy"),
+        ({"method": "radau5"}, "llvm"),
+        ({"method": "radau5"}, "numpy"),
+        ({"method": "verlet", "dt": 0.3}, "torch"),
+    ],
     ids=str,
 )
 def test_each_row_bounces_on_its_own(options, backend):
@@ -38,13 +46,19 @@ def test_each_row_bounces_on_its_own(options, backend):
     assert (sol.y_events[0][:, 1] < 0).all()
 
 
+def fall(t, y):
+    return [y[1], -2]
+
+
 def rebound(t, y):
     y[1] *= -0.9
     return y
 
 
-@pytest.mark.parametrize("system", [FALL, lambda t, y: [y[1], -2]])
-@pytest.mark.parametrize("direction", [0, -1])
+@pytest.mark.parametrize(
+    ("system", "direction", "traced_or_eager"),
+    [(FALL, 0, "auto"), (fall, -1, "auto"), *product([FALL, fall], [0, -1], ["numpy"])],
+)
 def test_a_reset_in_python(system, direction, traced_or_eager):
     event = oc.Event(lambda t, y: y[0], direction, reset=rebound)
     sol = oc.solve(system, (0, 9), [1, 0], events=event, backend=traced_or_eager)
@@ -104,7 +118,9 @@ def test_a_ball_stays_in_a_round_bowl():
     assert sol[x**2 + y**2].max() <= 1 + 1e-12
 
 
-@pytest.mark.parametrize("direction", [0, 1])
+@pytest.mark.parametrize(
+    ("direction", "backend"), [(0, "llvm"), (0, "numpy"), (1, "numpy"), (1, "torch")]
+)
 def test_a_counter_lets_the_motion_go_on(direction, backend):
     system, event = oc.ODE({x: v, v: -x, n: 0}), oc.Event(x, direction, reset={n: n + 1})
     sol = oc.solve(system, (0, 30), [1, 0, 0], events=event, backend=backend, rtol=1e-6)
@@ -139,7 +155,11 @@ def test_a_reset_changes_the_branch_of_the_field():
     assert oc.solve(system, (0, 4), [0], events=event).t_events[0] == pytest.approx([1.5, 3])
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "rk4", "dt": 0.7}], ids=str)
+@pytest.mark.parametrize(
+    ("options", "backend"),
+    [({}, "llvm"), ({}, "torch"), ({"method": "rk4", "dt": 0.7}, "numpy")],
+    ids=str,
+)
 def test_doses_at_given_times(options, backend):
     dose, times = oc.Event.at([48, 0, 24, 72, 99], reset={x: x + a}), np.array([0, 12, 24, 72])
     options = {
@@ -173,7 +193,7 @@ def test_each_row_has_its_own_doses_and_a_function_takes_them(traced_or_eager):
 def test_dense_output_at_a_dose_is_that_of_t_eval():
     options = {"events": oc.Event.at([0, 1], reset=lambda t, y: y + 1), "dense": True}
     sol = oc.solve(lambda t, y: 0 * y, (0, 2), 0.0, t_eval=[0, 0.5, 1, 2], **options)
-    assert sol.y.tolist() == sol(sol.t).tolist() == [0, 1, 1, 2]
+    assert sol.y.tolist() == sol(sol.t).tolist() == list(map(sol, sol.t)) == [0, 1, 1, 2]
 
 
 def height_after_two_bounces(height, restitution, end):

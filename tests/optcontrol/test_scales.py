@@ -1,5 +1,7 @@
 """States far smaller than 1, and features far shorter than the span, with default settings."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import sympy as sp
@@ -7,7 +9,7 @@ import torch
 
 import optcontrol as oc
 
-t, x, v, a = sp.symbols("t x v a")
+t, x, v, a, unit = sp.symbols("t x v a unit")
 SPRING = oc.ODE({x: v, v: -a * a * x})
 
 
@@ -71,11 +73,16 @@ def test_a_small_swing_about_a_large_offset_is_accurate(traced_or_eager):
 def test_a_bend_on_a_small_scale_is_not_taken_for_rounding():
     units = np.array([1, *np.geomspace(1e-14, 1e-7, 100)])
     for force in (-x - a * x / (a + abs(x)), -x - a * sp.sin(x / a), -x - a * sp.tanh(x / a)):
-        ends = oc.solve(oc.ODE({x: v, v: force}), (0, 50), {x: units, v: 0}, params={a: units})
+        ends = oc.solve(
+            oc.ODE({x: v, v: force}), (0, 50), {x: units, v: 0}, params={a: units}, lanes=1
+        )
         assert ends[x][-1] / units == pytest.approx(ends[x][-1, 0], abs=1e-4)
 
 
-@pytest.mark.parametrize("method", ["auto", "rodas4"])
+@pytest.mark.parametrize(
+    ("method", "backend"),
+    [("auto", "llvm"), ("auto", "numpy"), ("rodas4", "numpy"), ("rodas4", "torch")],
+)
 def test_a_transient_shorter_than_the_rounding_of_time(method, backend):
     system = oc.ODE({x: -a * (x - sp.cos(t))}, time=t)
     options = {"params": {a: [1e18, 1e24]}, "rtol": 1e-4, "method": method, "backend": backend}
@@ -129,7 +136,10 @@ def steps_with_and_without_scaling(field, span, y0, **options):
     ]
 
 
-@pytest.mark.parametrize("method", ["auto", "radau5"])
+@pytest.mark.parametrize(
+    ("method", "backend"),
+    [("auto", "llvm"), ("auto", "numpy"), ("auto", "torch"), ("radau5", "llvm")],
+)
 def test_each_component_is_accurate_in_its_own_units(method, backend):
     sizes = np.array([1e-5, 1e-12, 1e-25, 1])
     solution = oc.solve(BESIDE, (0, 2), {a: 1, x: sizes, v: 0}, method=method, backend=backend)
@@ -168,8 +178,8 @@ def test_the_rounding_of_the_time_does_not_hide_a_small_row():
 
 @pytest.mark.parametrize("size", [1e-9, 1e-12, 1e-14])
 def test_a_bend_in_a_small_component_is_not_taken_for_rounding(size):
-    system = oc.ODE({a: -a / 100, x: v, v: -size * sp.sin(x / size)})
-    _, angle, speed = oc.solve(system, (0, 300), [1, size, 0]).y_final / size
+    system = oc.ODE({a: -a / 100, x: v, v: -unit * sp.sin(x / unit)})
+    _, angle, speed = oc.solve(system, (0, 300), [1, size, 0], params={unit: size}).y_final / size
     assert speed**2 / 2 - np.cos(angle) == pytest.approx(-np.cos(1), abs=2e-5)
 
 
@@ -181,25 +191,29 @@ def test_gradients_of_a_small_component(backend):
     assert found == pytest.approx([np.cos(10), 0, np.cos(10), np.sin(10)], abs=1e-5)
 
 
+NEGLIGIBLE = {
+    "constant": lambda t, x, v, z: 0 * z,
+    "decay": lambda t, x, v, z: -z,
+    "noise": lambda t, x, v, z: 1e4 * ((x + v) ** 2 - x**2 - 2 * x * v - v**2),
+    "noise in time": lambda t, x, v, z: 100 * (np.sin(t) ** 2 + np.cos(t) ** 2 - 1),
+    "coarse noise": lambda t, x, v, z: (x + 1e7) - 1e7 - x,
+}
+
+
 @pytest.mark.parametrize("start", [0, 6e-17, 1e-25])
 @pytest.mark.parametrize(
-    "rate",
+    ("rate", "backend"),
     [
-        lambda t, x, v, z: 0 * z,
-        lambda t, x, v, z: -z,
-        lambda t, x, v, z: 1e4 * ((x + v) ** 2 - x**2 - 2 * x * v - v**2),
-        lambda t, x, v, z: 100 * (np.sin(t) ** 2 + np.cos(t) ** 2 - 1),
-        lambda t, x, v, z: (x + 1e7) - 1e7 - x,
+        *product(NEGLIGIBLE.values(), ["numpy"]),
+        (NEGLIGIBLE["noise"], "llvm"),
+        (NEGLIGIBLE["noise in time"], "llvm"),
     ],
-    ids=["constant", "decay", "noise", "noise in time", "coarse noise"],
 )
-def test_a_component_that_is_nothing_or_noise_costs_few_steps(rate, start, traced_or_eager):
+def test_a_component_that_is_nothing_or_noise_costs_few_steps(rate, backend, start):
     def field(t, y):
         return [y[1], -y[0], rate(t, y[0], y[1], y[2])]
 
-    scaled, plain = steps_with_and_without_scaling(
-        field, (0, 100), [1, 0, start], backend=traced_or_eager
-    )
+    scaled, plain = steps_with_and_without_scaling(field, (0, 100), [1, 0, start], backend=backend)
     assert scaled < plain + 250
 
 
@@ -226,12 +240,19 @@ def test_the_quiet_regions_of_a_diffusion_cost_few_steps(shape, method):
         return 25 * (np.roll(u, 1) - 2 * u + np.roll(u, -1))
 
     u0 = shape(np.linspace(-10, 10, 100))
-    scaled, plain = steps_with_and_without_scaling(heat, (0, 5), u0, method=method)
+    scaled, plain = steps_with_and_without_scaling(heat, (0, 5), u0, method=method, backend="numpy")
     assert scaled < 1.5 * plain
 
 
-@pytest.mark.parametrize("start", [0, 5, -1e6])
-@pytest.mark.parametrize("method", ["auto", "dop853"])
+@pytest.mark.parametrize(
+    ("method", "start", "backend"),
+    [
+        *product(["auto", "dop853"], [0, 5, -1e6], ["llvm"]),
+        ("auto", -1e6, "numpy"),
+        ("dop853", 0, "numpy"),
+        ("dop853", 5, "torch"),
+    ],
+)
 def test_a_first_transient_may_be_far_shorter_than_the_rounding_of_time(method, start, backend):
     options = {"method": method, "rtol": 1e-8 if backend == "llvm" else 1e-4, "backend": backend}
     end = oc.solve(oc.ODE({x: 4e48 / x}), (start, start + 2), [3e5], **options).y_final

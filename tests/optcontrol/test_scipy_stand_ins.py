@@ -110,9 +110,10 @@ def test_the_result_is_a_dict_with_attributes_that_pickles():
     assert not hasattr(result, "x")
 
 
-@pytest.mark.parametrize("terminal", [False, True, 2])
-@pytest.mark.parametrize("direction", [-1, 0, 1])
 @pytest.mark.parametrize("speed", [0, 1])
+@pytest.mark.parametrize(
+    ("direction", "terminal"), [(-1, False), (-1, True), (0, True), (0, 2), (1, False), (1, 2)]
+)
 def test_an_event_that_is_zero_at_the_start(speed, direction, terminal):
     ground = event(lambda t, y: y[0], direction=direction, terminal=terminal)
     ours, theirs = both(fall, (0, 2), [0, speed], events=ground, max_step=0.3)

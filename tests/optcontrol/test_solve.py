@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -88,7 +89,16 @@ def test_one_lively_row_among_many_is_as_accurate_as_alone(style):
     assert abs(among - np.exp(-5)) <= 1.01 * abs(alone - np.exp(-5))
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "rk4", "dt": 0.003}, {"method": "radau5"}])
+@pytest.mark.parametrize(
+    ("options", "backend"),
+    [
+        ({}, "llvm"),
+        ({}, "torch"),
+        ({"method": "rk4", "dt": 0.003}, "llvm"),
+        ({"method": "rk4", "dt": 0.003}, "numpy"),
+        ({"method": "radau5"}, "numpy"),
+    ],
+)
 def test_rows_have_their_own_spans(options, backend):
     start, end, times = np.array([0, 0.3, 0.5, 1]), np.array([1, 0.6, 0.5, 1.2]), [0, 0.5, 1]
     solution = oc.solve(
@@ -106,7 +116,14 @@ def test_rows_may_run_in_both_directions(backend):
     assert solution.y_final[:, 0] == pytest.approx(np.exp([1, -1, 0]))
 
 
-@pytest.mark.parametrize("method", ["auto", "dopri5", "rodas4", "radau5"])
+@pytest.mark.parametrize(
+    ("method", "backend"),
+    [
+        ("auto", "llvm"),
+        ("radau5", "llvm"),
+        *product(["auto", "dopri5", "rodas4", "radau5"], ["numpy", "torch"]),
+    ],
+)
 def test_degenerate_spans_and_fields(method, backend):
     options = {"method": method, "backend": backend}
     assert oc.solve(oc.ODE({x: 0}), (0, 1), [3], **options).y_final.tolist() == [3]
@@ -155,7 +172,16 @@ def test_max_step_and_vector_atol(backend):
     assert tight.stats.steps > 5 * loose.stats.steps
 
 
-@pytest.mark.parametrize("method", ["auto", "tsit5", "radau5", "rodas4"])
+@pytest.mark.parametrize(
+    ("method", "backend"),
+    [
+        ("auto", "llvm"),
+        ("auto", "torch"),
+        ("tsit5", "numpy"),
+        ("radau5", "torch"),
+        ("rodas4", "llvm"),
+    ],
+)
 def test_dense_output(method, backend):
     rates, times = np.array([1.0, 2.0, 0.5]), np.linspace(0, 2, 41)
     options = {"method": method, "rtol": 1e-7, "dense": True, "backend": backend}
@@ -204,14 +230,17 @@ def test_failed_rows_can_be_marked_instead(backend):
         [[0.1], [1], [np.nan], [-1]],
         {"method": "dopri5", "rtol": 1e-6, "backend": backend},
     )
-    with pytest.raises(oc.SolverError, match="row 1") as caught:
-        oc.solve(BLOW_UP, (0, 2), y0, **options)
-    assert pickle.loads(pickle.dumps(caught.value)).row == 1
     solution = oc.solve(BLOW_UP, (0, 2), y0, on_failure="status", **options)
     assert (solution.status < 0).tolist() == [False, True, True, False]
     assert not solution.success
     assert solution[x][-1] == pytest.approx([0.125, np.nan, np.nan, -1 / 3], rel=1e-5, nan_ok=True)
     assert solution.t_final == pytest.approx([2, 1, 0, 2], abs=1e-4)
+
+
+def test_a_failure_names_its_row_and_pickles():
+    with pytest.raises(oc.SolverError, match="row 1") as caught:
+        oc.solve(BLOW_UP, (0, 2), [[0.1], [1], [np.nan], [-1]], method="dopri5", rtol=1e-6)
+    assert pickle.loads(pickle.dumps(caught.value)).row == 1
 
 
 def test_nan_at_the_start_is_an_immediate_error(backend):

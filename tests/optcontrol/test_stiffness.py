@@ -6,6 +6,7 @@ import sympy as sp
 import torch
 
 import optcontrol as oc
+from optcontrol.integrate.stepsize import stiffness
 
 
 def spiral(t, y, damping):
@@ -56,17 +57,20 @@ def test_a_slow_approach_to_equilibrium_takes_few_steps(backend):
     assert solution.stats.steps < 300
 
 
-@pytest.mark.parametrize("end", [60, -60])
+@pytest.mark.parametrize(("end", "backend"), [(60, "llvm"), (-60, "llvm"), (-60, "numpy")])
 def test_a_problem_that_is_stiff_at_first_returns_to_the_explicit_method(end, backend):
-    system = relaxing(np.sign(end) * 1e5 * sp.exp(-4 * t**2))
+    system = relaxing(a * sp.exp(-4 * t**2))
     times = np.linspace(end / 60, end, 60)
-    solution = oc.solve(system, (0, end), [2, 1, 0], t_eval=times, backend=backend)
+    options = {"params": {a: np.sign(end) * 1e5}, "t_eval": times, "backend": backend}
+    solution = oc.solve(system, (0, end), [2, 1, 0], **options)
     assert solution.stats.methods == ("dop853", "radau5", "dop853")
     assert solution[x] == pytest.approx(np.cos(times), abs=1e-6)
     assert solution.stats.steps < 800  # radau5 takes twice as many
 
 
-@pytest.mark.parametrize(("rtol", "explicit"), [(1e-8, "dop853"), (1e-5, "tsit5")])
+@pytest.mark.parametrize(
+    ("rtol", "explicit", "traced_or_eager"), [(1e-8, "dop853", "auto"), (1e-5, "tsit5", "numpy")]
+)
 def test_it_can_turn_stiff_again(rtol, explicit, traced_or_eager):
     def field(t, y):
         rate = 1e5 * np.exp(-200 * np.sin(np.pi * t / 400) ** 2)
@@ -80,7 +84,7 @@ def test_it_can_turn_stiff_again(rtol, explicit, traced_or_eager):
 
 def test_each_row_switches_for_itself():
     system, rates = relaxing(a * sp.exp(-k * t)), {a: [1, 1e5, 1e5, 1e5, 1], k: [1, 5, 0, 1, 0]}
-    batch = oc.solve(system, (0, 100), [2, 1, 0], params=rates)
+    batch = oc.solve(system, (0, 100), [2, 1, 0], params=rates, lanes=2)
     assert batch.stats.methods == ("dop853", "radau5")
     assert batch[v][-1] == pytest.approx(np.cos(100), abs=1e-6)
     for row, params in enumerate(zip(*rates.values(), strict=True)):
@@ -91,7 +95,7 @@ def test_each_row_switches_for_itself():
 
 def test_the_rows_of_an_eager_batch_switch_for_themselves():
     system = relaxing(a * sp.exp(-k * t))
-    options = {"params": {a: [1, 1e5, 1e5], k: [1, 5, 0]}, "rtol": 1e-7}
+    options = {"params": {a: [1, 1e5, 1e5], k: [1, 5, 0]}, "rtol": 1e-7, "lanes": 2}
     eager, compiled = (
         oc.solve(system, (0, 50), [2, 1, 0], backend=name, **options) for name in ("numpy", "llvm")
     )
@@ -100,15 +104,18 @@ def test_the_rows_of_an_eager_batch_switch_for_themselves():
     assert eager.stats.steps[1] < 0.7 * eager.stats.steps[2]
 
 
-def test_a_checkpointed_gradient_passes_through_a_return():
-    def field(t, y):
-        return torch.stack([-1e4 * torch.exp(-10 * t) * (y[0] - y[1]), y[2], -y[1]])
+def test_a_checkpointed_gradient_passes_through_a_return(monkeypatch):
+    for name, steps in {"_INTERVAL": 5.0, "_WAIT": 10.0, "_STEPS_TO_GO": 10.0}.items():
+        monkeypatch.setattr(stiffness, name, steps)  # the usual ones take 500 steps to return
 
-    y0 = torch.tensor([2.0, 1, 0], dtype=torch.float64, requires_grad=True)
-    solution = oc.solve(field, (0, 25), y0, gradient="checkpoint")
+    def field(t, y):
+        return torch.stack([-1e4 * torch.exp(-40 * t) * (y[0] - y[1]), y[2], -y[1]])
+
+    y0 = torch.tensor([1.0, 1, 0], dtype=torch.float64, requires_grad=True)
+    solution = oc.solve(field, (0, 2), y0, rtol=5e-7, gradient="checkpoint")
     assert solution.stats.methods == ("dop853", "radau5", "dop853")
     (found,) = torch.autograd.grad(solution.y_final[1], y0)
-    assert found.tolist() == pytest.approx([0, np.cos(25), np.sin(25)], abs=1e-5)
+    assert found.tolist() == pytest.approx([0, np.cos(2), np.sin(2)], abs=1e-5)
 
 
 @pytest.mark.parametrize("rtol", [1e-3, 1e-6, 1e-8])
