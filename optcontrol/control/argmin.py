@@ -161,7 +161,7 @@ class HamiltonianMinimizer:
     def _descend(
         self, known: list[float], start: np.ndarray, lower: np.ndarray, upper: np.ndarray
     ) -> np.ndarray:
-        """The bottom of the well that `start` is in. `known` is (t, y, p, parameters)."""
+        """The local minimum that `start` leads down to. `known` is (t, y, p, parameters)."""
         from scipy.optimize import Bounds, minimize
 
         at = partial(_at, known)
@@ -180,7 +180,7 @@ class HamiltonianMinimizer:
         admissible = all(
             kind == "ineq" and (at(c, start) >= 0).all() for kind, c in self._constraints.items()
         )
-        if admissible and at(self._objective, start)[0] < result.fun:  # it left a narrow well
+        if admissible and at(self._objective, start)[0] < result.fun:  # it left a narrow minimum
             return start
         slope = at(self._objective, result.x)[1:]
         at_large = ~np.isfinite(upper - lower) & (abs(slope) > 1e-5 * (1 + abs(result.fun)))

@@ -6,14 +6,14 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import sympy as sp
 
 from optcontrol._core.arrays import by_label
 from optcontrol._core.errors import TracingError
-from optcontrol._core.types import ArrayLike, Key
+from optcontrol._core.types import ArrayLike, ExprLike, Key
 from optcontrol.control.state_space import Plant, is_system
 from optcontrol.graph.from_callable.standalone import standalone
 from optcontrol.graph.nodes import TRUE, Node, number, truth
@@ -35,7 +35,7 @@ _CONNECTIVES = {"and": sp.And, "or": sp.Or, "not": sp.Not}
 _WITH_CONTROLS = ("dynamics", "running_cost", "constraints")
 
 
-def is_function(x: object) -> bool:
+def is_function(x: object) -> TypeGuard[Function]:
     return callable(x) and not isinstance(x, sp.Basic | sp.FunctionClass)
 
 
@@ -80,14 +80,14 @@ class Functions:
         elif states is not None and flattened(self.states) != spread_rates(self.dynamics)[0]:
             raise ValueError("The states are not the keys of the dynamics. Give states=None.")
 
-    def cost(self, given: Any, argument: str) -> Any:
+    def cost(self, given: ExprLike | Function, argument: str) -> ExprLike:
         if not is_function(given):
             return given
         if len(values := self._traced(given, argument, self._expression)) != 1:
             raise ValueError(f"{argument} must give one number, not {len(values)}.")
         return values[0]
 
-    def relations(self, given: Iterable[Any], argument: str) -> list[sp.Basic]:
+    def relations(self, given: Iterable[sp.Basic | Function], argument: str) -> list[sp.Basic]:
         def parts(node: Node, variables: Sequence[sp.Expr]) -> list[sp.Basic]:
             if (node := truth(node)).op == "and":
                 return [x for part in node.args for x in parts(part, variables)]
@@ -106,7 +106,7 @@ class Functions:
             for relation in (self._traced(x, argument, parts) if is_function(x) else [x])
         ]
 
-    def region(self, given: Any, argument: str) -> Any:
+    def region(self, given: sp.Basic | Function, argument: str) -> sp.Basic:
         """From a function of (t, y) that returns a condition, or several that must all hold."""
 
         def condition(node: Node, variables: Sequence[sp.Expr]) -> list[sp.Basic]:
@@ -136,7 +136,7 @@ class Functions:
         function: Function,
         argument: str,
         written: Callable[[Node, Sequence[sp.Expr]], list[sp.Basic]],
-    ) -> list[Any]:
+    ) -> list[sp.Basic]:
         states, controls = np.array(self._states), np.array(flattened(self.controls), object)
         if isinstance(self.controls, sp.Expr) and self.controls in controls:  # one, given bare
             controls = controls.reshape(())

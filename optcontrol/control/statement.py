@@ -63,7 +63,7 @@ class Memoizing:
                 self._cache[key] = make(self, *form)
         return self._cache[key]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_cache": {}}
 
 
@@ -419,7 +419,7 @@ def _scalar(value: sp.Basic, argument: str) -> sp.Expr:
     return value
 
 
-def _parameter_value(symbol: sp.Symbol, value: Any) -> float | Signal:
+def _parameter_value(symbol: sp.Symbol, value: ArrayLike | Signal | Free) -> float | Signal:
     if isinstance(value, Signal) and value.values.ndim == 1:
         return value
     if isinstance(value, Free):

@@ -12,13 +12,13 @@ import numpy as np
 from optcontrol._core.types import Floats
 from optcontrol._solve import solve
 from optcontrol.control.argmin import spread
-from optcontrol.control.breakpoints import stops_within
 from optcontrol.control.hjb.game import Game
 from optcontrol.control.hjb.grid import Grid
 from optcontrol.control.hjb.hamiltonian import GridHamiltonian
 from optcontrol.control.hjb.sets import LevelSets
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import Values, values_at
+from optcontrol.control.terms.breakpoints import stops_within
 from optcontrol.graph.program import Program
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.layout import FLOAT64

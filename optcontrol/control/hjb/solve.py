@@ -32,7 +32,7 @@ from optcontrol.control.hjb.sizing.resolution import resolved
 from optcontrol.control.hjb.value import ValueFunction
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import Bounds
-from optcontrol.control.tables import has_tables, outside_tables
+from optcontrol.control.terms.tables import has_tables, outside_tables
 from optcontrol.graph.from_sympy import to_program
 from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.systems.signals import Params

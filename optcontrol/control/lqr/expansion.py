@@ -13,7 +13,6 @@ from optcontrol._core.arrays import by_label
 from optcontrol._core.options import checks_options
 from optcontrol._core.types import ArrayLike, Key
 from optcontrol.backends.llvm.threaded import ThreadedFunction
-from optcontrol.control.breakpoints import jump_times, stops_within
 from optcontrol.control.lqr.control_jumps import first_control_jump
 from optcontrol.control.lqr.impulses import Passage
 from optcontrol.control.lqr.linear_quadratic import (
@@ -27,7 +26,8 @@ from optcontrol.control.lqr.linear_quadratic import (
 from optcontrol.control.lqr.surfaces import Surfaces, nudges, steps, with_unsplit_powers
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import values_at
-from optcontrol.control.tables import outside_tables
+from optcontrol.control.terms.breakpoints import jump_times, stops_within
+from optcontrol.control.terms.tables import outside_tables
 from optcontrol.graph.derivatives import gradients
 from optcontrol.graph.from_sympy import from_sympy
 from optcontrol.graph.nodes import Node, stretch
@@ -165,8 +165,8 @@ def linearize(
             )
             if t is not None:
                 raise ValueError(
-                    f"At t = {t:.6g} the control leaps or runs over a ridge of the Hamiltonian. "
-                    "Riccati's equation needs it to stay in one well, where R is positive definite."
+                    f"At t = {t:.6g} the control jumps, or passes a maximum of the Hamiltonian. "
+                    "Riccati's equation needs it to stay at one minimum, with R positive definite."
                 )
         return among(expansion.surfaces).impulses(about[2], timed) if expansion.surfaces else []
 

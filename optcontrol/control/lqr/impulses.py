@@ -99,7 +99,7 @@ class Passage:
         surfaces, sizes, hair, t = self._surfaces, self._sizes, self._hair, (enters + leaves) / 2
         refuse = partial(self._refuse, k)
         if leaves - enters <= 2 * hair:
-            self._check_leap(k, t, timed)
+            self._check_jump(k, t, timed)
             return None
         within = self._grid[(enters < self._grid) & (self._grid < leaves)]
         found: list[Across] = []
@@ -128,16 +128,16 @@ class Passage:
         level = np.append(slopes[states], 0) @ shift_by(self._point(t)[states], [])
         return Impulse(t, bend / self._speed(slopes, enters, leaves) * np.outer(level, level) / 2)
 
-    def _check_leap(self, k: int, t: float, timed: np.ndarray) -> None:
-        """A leap over a surface costs nothing if the problem sets its time, whatever the state."""
+    def _check_jump(self, k: int, t: float, timed: np.ndarray) -> None:
+        """A jump over a surface costs nothing if the problem sets its time, whatever the state."""
         surfaces, sizes, hair = self._surfaces, self._sizes, self._hair
         before, after = self._point(t - hair), self._point(t + hair)
         moves = abs(after - before)[surfaces.states]
-        leaper = "state" if (moves > _BAND * sizes[: len(moves)]).any() else "control"
-        if leaper == "state" or abs(timed - t).min() > 2 * hair:
+        variable = "state" if (moves > _BAND * sizes[: len(moves)]).any() else "control"
+        if variable == "state" or abs(timed - t).min() > 2 * hair:
             found = surfaces.across(k, surfaces.between(k, before, after), sizes)
             if found.flaw or found.bends.any():
-                self._refuse(k, t, f"has a {leaper} that leaps over {found.flaw or 'a kink'}")
+                self._refuse(k, t, f"has a {variable} that jumps over {found.flaw or 'a kink'}")
 
     def _is_steady(self, k: int, enters: float, leaves: float) -> bool:
         """Whether the distance runs along one line through the band, and as far again each way."""

@@ -89,7 +89,7 @@ class LinearQuadratic:
     """For a span, the times at which the coefficients may jump, or have a narrow pulse."""
     constant: bool
     """Whether the matrices are the same at all times."""
-    _recipe: tuple[Callable[..., LinearQuadratic], tuple[Any, ...]] = field(repr=False)
+    _recipe: tuple[Callable[..., LinearQuadratic], tuple[object, ...]] = field(repr=False)
     """The call that made it. That pickles, which its closures do not."""
     problem: ControlProblem | None = None
     """The control problem that it was made from, if any."""
@@ -117,7 +117,7 @@ class LinearQuadratic:
             states, inputs = ([name_of(as_written(x)) for x in own] for own in variables)
         return Plant(c.A, c.B, np.eye(len(c.A)), 0 * c.B, self.dt, states, inputs, states)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., LinearQuadratic], tuple[object, ...]]:
         return self._recipe
 
     @classmethod

@@ -25,7 +25,7 @@ from optcontrol.control.mpc.transcription.model import Model
 from optcontrol.control.mpc.transcription.program import NonlinearProgram
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import Values
-from optcontrol.control.tables import has_tables, outside_at
+from optcontrol.control.terms.tables import has_tables, outside_at
 from optcontrol.systems.signals import Params, Signal
 
 _MOST_INTERVALS = 10_000

@@ -54,7 +54,7 @@ class SampledProblem:
     times: ArrayLike
     """The ends of the steps, which need not be regular."""
     _: KW_ONLY
-    inputs: Sequence[Any] | None = None
+    inputs: Sequence[object] | None = None
     """A sample z of any kind for each step. Without them z is None."""
     terminal_cost: Callable[..., Tensor | float] | None = None
     """The g above."""
@@ -80,7 +80,7 @@ class SampledProblem:
         _require_tensors(self.initial, "initial")
         object.__setattr__(self, "_times", times.tolist())
 
-    def advance(self, k: int, y: Any, u: Any) -> tuple[Tensors, Tensor]:
+    def advance(self, k: int, y: Tensors, u: Tensors) -> tuple[Tensors, Tensor]:
         """The state after step k, and that step's cost. Override it to discretise another way."""
         t, end = self._times[k : k + 2]
         z = None if self.inputs is None else self.inputs[k]
@@ -219,7 +219,7 @@ def _number(value: Tensor | float | None, like: Tensor, name: str) -> Tensor:
     return value.reshape(())
 
 
-def _held(dynamics: Any, u: Tensors, z: Any) -> Any:
+def _held(dynamics: Any, u: Tensors, z: object) -> Any:
     """The system during one step."""
     if isinstance(dynamics, Semilinear):
         return Semilinear(dynamics.linear, _held(dynamics.nonlinear, u, z))

@@ -99,7 +99,7 @@ def _survey(
     times = sampler(partial(instance.along, path), times, allowed)
     violations = violations_at(instance, times, path(times))[count:]
     to_edge = path.edges[np.searchsorted(path.edges, times)] - times
-    violations[np.ix_(~of_state, to_edge < 1e-7 * np.ptp(times))] = 0  # the control may leap there
+    violations[np.ix_(~of_state, to_edge < 1e-7 * np.ptp(times))] = 0  # the control may jump there
     return times, violations, violations > allowed[:, None]
 
 

@@ -19,7 +19,7 @@ from optcontrol._core.progress import iteration_counter
 from optcontrol.control.phases import Phases
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import Initial
-from optcontrol.control.tables import has_tables, outside_tables
+from optcontrol.control.terms.tables import has_tables, outside_tables
 from optcontrol.control.trajectory.collocation.solver import Collocation
 from optcontrol.control.trajectory.first_paths import GivenGuess, first_paths
 from optcontrol.control.trajectory.leg import Leg

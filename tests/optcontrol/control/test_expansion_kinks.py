@@ -107,7 +107,7 @@ def test_signals_as_the_path_and_as_the_surface():
     assert_one_unit_impulse(oc.linearize(line(abs(x - z - 3)), 3, params={z: ramp}), level=3)
 
 
-def test_a_leap_at_a_time_that_the_problem_sets_has_no_impulse():
+def test_a_jump_at_a_time_that_the_problem_sets_has_no_impulse():
     step = oc.Signal([0, 0.3, 1], [1, -1, -1], kind="previous")
     assert not oc.linearize(line(abs(x - z)), 0, params={z: step}).impulses(0, 1)
     assert not oc.linearize(line(abs(u) - 2 * z * u), 0, step, params={z: step}).impulses(0, 1)
@@ -136,8 +136,8 @@ def test_kinks_that_are_crossed_at_once_add_up():
         (line(abs(x)), [lambda s: max(0.5 - s, 1e-9 * np.sin(1e9 * s))], "rests"),
         (line(abs(x)), [oc.Signal([0, 0.4, 1], [1, 0, -1])], "turns"),
         (line(abs(x)), [lambda s: 1 - s], "ends on a kink of the running cost"),
-        (line(abs(x)), [oc.Signal([0, 0.4, 1], [1, -1, -1], "previous")], "state that leaps"),
-        (line(-abs(u)), [0, lambda s: np.sign(s - 0.43)], "control that leaps"),
+        (line(abs(x)), [oc.Signal([0, 0.4, 1], [1, -1, -1], "previous")], "state that jumps"),
+        (line(-abs(u)), [0, lambda s: np.sign(s - 0.43)], "control that jumps"),
         (line(abs(u + x)), [0, falling], "involves a control"),
         (line(abs(x) * (1 + sp.Heaviside(t - 0.5))), [falling], "just as the kink changes"),
         (plane(sp.Max(x, v, 0)), [lambda s: [falling(s), 2 * falling(s)]], "corner"),
@@ -179,13 +179,13 @@ def test_a_path_that_only_touches_a_limit_is_refused(limit, path):
     assert not oc.linearize(problem, lambda s: path(s) + 1e-4).impulses(0, 1)
 
 
-def test_a_leap_between_wells_of_the_hamiltonian_is_refused():
+def test_a_jump_between_minima_of_the_hamiltonian_is_refused():
     wells = line((u**2 - 1) ** 2 + 4 * u * (t - 0.43))
-    with pytest.raises(ValueError, match=r"0\.43 the control leaps"):
+    with pytest.raises(ValueError, match=r"0\.43 the control jumps"):
         curvature(wells, 0, lambda s: np.sign(0.43 - s), costate=0)
 
 
-def test_a_full_turn_of_an_angle_is_no_leap():
+def test_a_full_turn_of_an_angle_is_no_jump():
     turning = oc.ControlProblem({x: sp.cos(u)}, [u], t_span=(0, 1))
     model = oc.linearize(turning, 0, lambda s: np.angle(-np.exp(1j * (s - 0.43))), costate=1)
     assert not model.impulses(0, 1)

@@ -87,6 +87,7 @@ def unstable(running, end, rate=x, start=1, **stated):
         unstable(u**2, 60, bounds={x: (0, None)}),
         unstable(u**2 + sp.exp(-3 * t) * x**2, 40),
         unstable(-u, 40, bounds={u: (-2, 0)}),
+        unstable(abs(u), 40, bounds={u: (-2, 2)}),
         oc.ControlProblem(
             {y: 2 * y + w + 1, x: x + u}, [u, w], u**2 + w**2 + y**2, initial=[1, 1], t_span=(0, 40)
         ),

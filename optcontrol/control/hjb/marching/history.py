@@ -10,7 +10,6 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from threading import Lock
-from typing import Any
 
 import numpy as np
 
@@ -43,10 +42,10 @@ class History:
         self.arrivals = march.arrivals
         self._corners = np.searchsorted(-self.times, -equation.breakpoints[::-1])
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_recent": OrderedDict(), "_lock": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _lock=Lock())
 
     def _run(self, march: March, grid: Grid) -> None:

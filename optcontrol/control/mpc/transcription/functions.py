@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from optcontrol.backends.llvm.threaded import ThreadedFunction
-from optcontrol.graph.derivatives import Jacobian, jacobian
-from optcontrol.graph.nodes import ZERO, Node, inputs
+from optcontrol.control.terms.derivatives import jacobian_and_hessian
+from optcontrol.graph.derivatives import Jacobian
+from optcontrol.graph.nodes import ZERO, Node
 from optcontrol.graph.program import Program
-from optcontrol.graph.reverse import pullback
 from optcontrol.graph.traversal import Substitution
 
 
@@ -29,11 +29,11 @@ class TwiceDifferentiable:
         eliminated: Mapping[Node, Node] | None = None,
     ) -> None:
         known, size, width = Substitution(eliminated or {}), len(outputs), len(variables)
-        (gradient,) = pullback(outputs, inputs(size, count), variables, varying=variables)
+        first, second = jacobian_and_hessian(outputs, variables, count)
         self.program, self.shape = Program([*map(known, outputs)]), (count, size, width)
         self.values = ThreadedFunction(self.program.outputs, count)
-        self.jacobian = Matrices(jacobian(outputs, variables), (size, width), count, known)
-        self.hessian = Matrices(jacobian(gradient, variables), (width, width), count + size, known)
+        self.jacobian = Matrices(first, (size, width), count, known)
+        self.hessian = Matrices(second, (width, width), count + size, known)
         """Of the outputs' weighted sum. The weights are further inputs."""
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import sympy as sp
 
 from optcontrol.backends.llvm.threaded import ThreadedFunction
-from optcontrol.control.kinks import SENSES, branches
 from optcontrol.control.mpc.qp import QuadraticProgram
 from optcontrol.control.mpc.terms import Constraint, Terms
 from optcontrol.control.mpc.transcription.functions import TwiceDifferentiable
@@ -18,6 +17,7 @@ from optcontrol.control.mpc.transcription.horizon import TABLEAUS
 from optcontrol.control.mpc.transcription.integrand import NativeIntegrand
 from optcontrol.control.mpc.transcription.shooting import Shooting
 from optcontrol.control.problem import ControlProblem
+from optcontrol.control.terms.kinks import SENSES, branches
 from optcontrol.graph.from_sympy import from_sympy
 from optcontrol.graph.nodes import ONE, TRUE, ZERO, Node, constant, inputs, stretch, where
 from optcontrol.graph.table import call

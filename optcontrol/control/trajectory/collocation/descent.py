@@ -7,6 +7,8 @@ costate fades, the solution is judged by what Newton's step saves, and not by it
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -47,26 +49,39 @@ def hidden_descent(solved: Solved, tolerance: float) -> Descent | None:
     weights = np.append(1, point.multipliers)
     weights[1 + faded[1]] = weights[1 + program.inequalities] = 0
     with np.errstate(all="ignore"):
-        step = _newton_step(program, point, weights, pairs, faded[0])
+        newton = partial(_newton_step, program, weights, pairs, faded[0])
+        # Only the bounds that a step without them would press on are held.
+        pressures = point.bound_multipliers
+        outwards = newton(point._replace(bound_multipliers=0 * pressures)) * pressures > 0
+        step = newton(point._replace(bound_multipliers=outwards * pressures))
         if not abs(step).max() > _FAR:
             return None
-        level = weights @ program.values(point.x)
-        for x in (point.x + length * step for length in _LENGTHS):
-            try:
-                values = program.values(x)
-            except FloatingPointError:
-                continue
-            saving = (level - weights @ values) * program.unit
-            outside = (x < program.bounds[0] - _ROUNDING) | (x > program.bounds[1] + _ROUNDING)
-            if (
-                saving > 10 * tolerance * solved.cost_size
-                and not np.delete(outside, faded[0]).any()
-            ):
-                broken = outside.any() or (values[1:][program.inequalities] > _ROUNDING).any()
-                points = program.split(point._replace(x=x))
-                paths = [path_of(*pair, 0) for pair in zip(program.phases, points, strict=True)]
-                return Descent(paths, saving, not broken)
-    return None
+        least = 10 * tolerance * solved.cost_size
+        found = [*_descents(program, weights, faded[0], point, step, least)]
+    return max(found, key=lambda x: (x.admissible, x.saving), default=None)
+
+
+def _descents(
+    program: NonlinearProgram,
+    weights: np.ndarray,
+    faded: np.ndarray,
+    point: Point,
+    step: np.ndarray,
+    least: float,
+) -> Iterator[Descent]:
+    """The fractions of the step that save the `least`, and break no bound but a faded state's."""
+    level = weights @ program.values(point.x)
+    for x in (point.x + length * step for length in _LENGTHS):
+        try:
+            values = program.values(x)
+        except FloatingPointError:
+            continue
+        saving = (level - weights @ values) * program.unit
+        outside = (x < program.bounds[0] - _ROUNDING) | (x > program.bounds[1] + _ROUNDING)
+        if saving > least and not np.delete(outside, faded).any():
+            broken = outside.any() or (values[1:][program.inequalities] > _ROUNDING).any()
+            pairs = zip(program.phases, program.split(point._replace(x=x)), strict=True)
+            yield Descent([path_of(*pair, 0) for pair in pairs], saving, not broken)
 
 
 def _prices(part: Part) -> np.ndarray:
@@ -90,10 +105,10 @@ def _most_growth(part: Part, among: np.ndarray) -> float:
 
 def _newton_step(
     program: NonlinearProgram,
-    point: Point,
     weights: np.ndarray,
     pairs: np.ndarray,
     faded: np.ndarray,
+    point: Point,
 ) -> np.ndarray:
     """For the Lagrangian with these weights, with no barrier on the `faded` states. Zero if none.
 

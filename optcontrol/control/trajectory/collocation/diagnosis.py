@@ -60,9 +60,9 @@ def cause_of(outcome: Outcome, part: Part, cost: float, errors: Assessment, solv
     )
 
 
-def chattering(leaps: int, cost: float, gap: float) -> str:
+def chattering(jumps: int, cost: float, gap: float) -> str:
     return (
-        f"The control does not settle among the wells of the Hamiltonian: with {leaps} leaps and a "
+        f"The control does not settle among the Hamiltonian's minima: with {jumps} jumps and a "
         f"cost of {cost:.6g}, the gap in the minimum condition is still {gap:.3g}. The optimum may "
         "not exist, as when the control chatters without end or the Hamiltonian has no minimum. "
         "Bound the control, make the cost convex in it, or make it a state with a cost on its rate."

@@ -1,6 +1,6 @@
-"""The wells of a Hamiltonian that is not convex in the control.
+"""The local minima of a Hamiltonian that is not convex in the control.
 
-Derivatives keep a control in the well where it is. The minimum condition asks for the deepest.
+Derivatives keep a control at the one where it is. The minimum condition asks for the lowest.
 """
 
 from __future__ import annotations
@@ -29,10 +29,10 @@ from optcontrol.integrate.posing.inputs import evaluate
 from optcontrol.nonsmooth.switches import freeze, is_switch
 
 _ALONG = np.array([0, 1, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 15 / 16, 63 / 64])  # the ends first
-_SURVEY = 64  # points at which other wells are looked for
+_SURVEY = 64  # points at which other minima are looked for
 _TRIALS_PER_CONTROL = 48
 _ELSEWHERE = 12  # values of the control along the path that serve as trials too
-_SOUNDINGS = 6  # points at which the bottom of another well is found exactly
+_REFINED = 6  # points at which another minimum is found exactly
 _PATTERN, _SHRINKINGS = 8, 9  # trials for each control, and rounds of them
 _LONG = 1000  # times the noise
 _APART = 0.25  # of the control's size. Less is a step along a curved constraint, and not over it
@@ -51,15 +51,15 @@ class LocalMinima:
 
     instance: Instance
     searched: np.ndarray
-    """Which controls may have more than one well."""
+    """Which controls may have more than one minimum."""
     linear: np.ndarray
-    """Which enter linearly. The mesh finds their switches, so those are no leaps."""
+    """Which enter linearly. The mesh finds their switches, so those are no jumps between minima."""
     noise: float
     """A ridge that is no higher than this does not count."""
 
     @classmethod
     def along(cls, instance: Instance, path: Path, cost: float, terms: Terms) -> LocalMinima | None:
-        """None if ℋ is known to have one well."""
+        """None if ℋ is known to have one minimum."""
         searched, quadratic, hessian = instance.derived(_suspects, terms.slacks.terms)
         if count := int(quadratic.sum()):
             times, n = evenly(path, _SURVEY), len(instance.problem.states)
@@ -88,23 +88,23 @@ class LocalMinima:
         found = self._best(levels, np.hstack([trials[..., None].repeat(len(few), axis=2), narrow]))
         if not (found.savings > -np.inf).any():
             return Rivals(points[:0], np.zeros(len(t)))
-        bottoms = self._bottoms(t[few], points[:, few], found)
+        refined = self._refined(t[few], points[:, few], found)
         after = np.searchsorted(few, np.arange(len(t)))
         beside = found.controls[:, [np.maximum(after - 1, 0), after]]
-        anywhere = np.hstack([elsewhere, bottoms])[..., None].repeat(len(t), axis=2)
+        anywhere = np.hstack([elsewhere, refined])[..., None].repeat(len(t), axis=2)
         levels = ControlHamiltonian(self.instance, t, points)
         controls, savings = self._best(levels, np.hstack([beside, anywhere]))
         return Rivals(controls, np.maximum(savings, 0))
 
-    def _bottoms(self, t: np.ndarray, points: np.ndarray, rivals: Rivals) -> np.ndarray:
-        """Of the other wells, at the times when they come nearest to being the deepest.
+    def _refined(self, t: np.ndarray, points: np.ndarray, rivals: Rivals) -> np.ndarray:
+        """Of the other minima, at the times when they come nearest to being the lowest.
 
         Each is found by a pattern search on a shrinking box.
         """
         savings = rivals.savings
         around = np.concatenate([[-np.inf], savings, [-np.inf]])
         tops = np.flatnonzero((savings > around[:-2]) & (savings >= around[2:]))
-        tops = tops[np.argsort(-savings[tops])[:_SOUNDINGS]]
+        tops = tops[np.argsort(-savings[tops])[:_REFINED]]
         levels = ControlHamiltonian(self.instance, t[tops], points[:, tops])
         best = rivals.controls[:, tops]
         ones, columns = self.searched.astype(float), np.arange(len(tops))
@@ -118,7 +118,7 @@ class LocalMinima:
         return best
 
     def _best(self, levels: ControlHamiltonian, trials: np.ndarray) -> Rivals:
-        """The savings are −∞ where none of the lowest trials is in another well.
+        """The savings are −∞ where none of the lowest trials is near another minimum.
 
         A ridge can be too narrow to see, so a long fall that is not convex counts as one. A short
         one never counts if a linear control moves, since a singular arc leaves a little to gain.
@@ -127,7 +127,7 @@ class LocalMinima:
         trials = levels.clipped(
             levels.projected(np.where(self.searched[:, None, None], trials, own))
         )
-        lowest = np.argsort(levels(trials), axis=0)[: max(trials.shape[1] // 4, _SOUNDINGS)]
+        lowest = np.argsort(levels(trials), axis=0)[: max(trials.shape[1] // 4, _REFINED)]
         trials, heights = self._walk(levels, trials[:, lowest, columns])
         with np.errstate(invalid="ignore"):
             falls = heights[0] - heights[1]
@@ -135,7 +135,7 @@ class LocalMinima:
             steep = (falls > _LONG * self.noise) & (heights[2:] > chords + self.noise).any(0)
             switched = (trials != own)[self.linear].any(0)
             ridged = self._ridged(heights) & ~(switched & (abs(falls) < _LONG * self.noise))
-            # The far side of a plateau is no other well than its near edge.
+            # The far side of a plateau is no other minimum than its near edge.
             plain = np.where(steep | ridged | np.isnan(falls), -np.inf, falls).max(0)
             steep &= ~(abs(falls - plain) <= 1e-3 * abs(falls) + self.noise)
         savings = np.where((steep | ridged) & (falls < np.inf), falls, -np.inf)
@@ -166,7 +166,7 @@ class LocalMinima:
 def _suspects(
     problem: ControlProblem, terms: tuple[Node, ...]
 ) -> tuple[np.ndarray, np.ndarray, ThreadedFunction]:
-    """The controls that may have wells, and those that may unless ℋ is convex along the path.
+    """The controls that may have several minima, and any that may unless ℋ is convex on the path.
 
     The last are those in which ℋ is quadratic, and its Hessian by them is the third result.
     Controls that neither ℋ nor a constraint couples are judged apart.

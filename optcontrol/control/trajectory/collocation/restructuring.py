@@ -1,4 +1,4 @@
-"""The search among switching structures, where the control leaps or the switches are frozen."""
+"""The search among switching structures, where the control jumps or the switches are frozen."""
 
 from __future__ import annotations
 

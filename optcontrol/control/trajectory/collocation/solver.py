@@ -42,15 +42,15 @@ _MISLEADING = 0.2  # a solution with such errors is a worse start than the guess
 _STALLS = 5  # meshes on which the solver may stop short of its tolerance
 _GROWN = 1e3  # times the guess's span
 _ESCAPES = 2  # attempts to leave a saddle point
-_DEEPER = 4  # tolerances that other wells must save, to be worth a visit
+_WORTHWHILE = 4  # tolerances that other minima must save, to be worth a visit
 
 
-class _Wells(NamedTuple):
+class _OtherMinima(NamedTuple):
     """What the other minima of the Hamiltonian would save, and a structure that visits them."""
 
     gap: float = 0.0
     phase: int = 0
-    deeper: Structure | None = None
+    lower: Structure | None = None
 
 
 class Collocation:
@@ -78,20 +78,22 @@ class Collocation:
             excesses = [mesh.excess(*x.beyond(*solved.noise), tolerance) for x in errors]
             totals.append(max(x.total for x in excesses))
             coarse = not (all(x.is_met for x in excesses) or mesh.has_stagnated(totals))
-            leaps = sum(len(x.path.switching) for x in solved.parts if not x.lines.any())
-            wells = _Wells()
-            # On a coarse mesh, errors and late switches would pass for other wells.
-            if leaps or visits or not coarse:
-                # Where a short visit has left no leap to move, every other one is a long one.
-                wells = self._wells(solved, errors, len(visits) % 2 == 1 and visits[-1] == leaps)
-            residuals = _residuals(errors, wells)
+            jumps = sum(len(x.path.switching) for x in solved.parts if not x.lines.any())
+            minima = _OtherMinima()
+            # On a coarse mesh, errors and late switches would pass for other minima.
+            if jumps or visits or not coarse:
+                # Where a short visit has left no jump to move, every other one is a long one.
+                minima = self._other_minima(
+                    solved, errors, len(visits) % 2 == 1 and visits[-1] == jumps
+                )
+            residuals = _residuals(errors, minima)
             # A gap that is less than the errors of the mesh may come from them.
             clear = max(1, residuals.gap / solved.cost_size / tolerance)
-            if wells.deeper and all(x.smooth.max() <= clear for x in excesses):
-                visits.append(leaps)
+            if minima.lower and all(x.smooth.max() <= clear for x in excesses):
+                visits.append(jumps)
                 if chatters(visits) or not self._budget.left:
                     break
-                solved = follow(solver, solved, wells.phase, wells.deeper, wells.gap) or solved
+                solved = follow(solver, solved, minima.phase, minima.lower, minima.gap) or solved
             elif coarse:
                 if not (starts := _refined(solved, excesses)):
                     break
@@ -159,7 +161,7 @@ class Collocation:
         return other if cheaper else None
 
     def _restructured(self, solved: Solved) -> tuple[Solved, list[Assessment]]:
-        """With the errors, if it converged. Leaps in a path that is far off are left alone."""
+        """With the errors, if it converged. Jumps in a path that is far off are left alone."""
         errors = self._assess(solved) if solved.converged else []
         if any(x.worst > _MISLEADING for x in errors) and not any(x.contacts for x in solved.parts):
             return solved, errors
@@ -174,17 +176,19 @@ class Collocation:
             for part, instance in zip(solved.parts, self._instances, strict=True)
         ]
 
-    def _wells(self, solved: Solved, errors: list[Assessment], whole: bool = False) -> _Wells:
+    def _other_minima(
+        self, solved: Solved, errors: list[Assessment], whole: bool = False
+    ) -> _OtherMinima:
         """Those of the phase in which they would save the most."""
-        found = _Wells()
+        found = _OtherMinima()
         for k, part in enumerate(solved.parts):
             if part.minima:
                 structure = structure_of(part, solved.exact and not errors[k].riding)
                 rivals = part.minima.rivals(structure.times, structure.points)
                 gap = float(rivals.savings @ np.diff(structure.borders))
                 if gap > found.gap:
-                    worthwhile = gap > _DEEPER * self._tolerance * solved.cost_size
-                    found = _Wells(
+                    worthwhile = gap > _WORTHWHILE * self._tolerance * solved.cost_size
+                    found = _OtherMinima(
                         gap, k, structure.visiting(rivals, whole) if worthwhile else None
                     )
         return found
@@ -298,8 +302,8 @@ class Collocation:
     def _failure(self, solved: Solved, outcome: Outcome) -> Candidate:
         """The cause is looked for in the phase with the worst violation."""
         errors = self._assess(solved)
-        wells = _Wells() if self._budget.expired else self._wells(solved, errors)
-        residuals, tolerance = _residuals(errors, wells), self._tolerance
+        minima = _OtherMinima() if self._budget.expired else self._other_minima(solved, errors)
+        residuals, tolerance = _residuals(errors, minima), self._tolerance
         slides = [x.contacts.sliding_time() if x.contacts else None for x in solved.parts]
         ranks = [
             (x.at_start.max() > _LEEWAY * tolerance, time is not None, x.violation)
@@ -318,9 +322,9 @@ class Collocation:
             cause = "The final time shrinks to the start. Give oc.Free a later lower bound."
         elif outcome is Outcome.NOT_CONVERGED and (time := slides[k]) is not None:
             cause = diagnosis.sliding(instance.problem, time)
-        elif wells.deeper and solved.converged and outcome is Outcome.NOT_CONVERGED:
-            leaps = len(solved.parts[wells.phase].path.switching)
-            k, cause = wells.phase, diagnosis.chattering(leaps, solved.cost, residuals.gap)
+        elif minima.lower and solved.converged and outcome is Outcome.NOT_CONVERGED:
+            jumps = len(solved.parts[minima.phase].path.switching)
+            k, cause = minima.phase, diagnosis.chattering(jumps, solved.cost, residuals.gap)
         else:
             settled = solved.converged and not solved.stalled
             cause = diagnosis.cause_of(outcome, solved.parts[k], solved.cost, own, settled)
@@ -347,6 +351,6 @@ def _shaken(start: Start, attempt: int) -> Start:
     return Start(start.instance, start.edges, guess)
 
 
-def _residuals(errors: list[Assessment], wells: _Wells) -> Residuals:
+def _residuals(errors: list[Assessment], minima: _OtherMinima) -> Residuals:
     residuals = Residuals.of_phases(x.residuals for x in errors)
-    return replace(residuals, gap=max(residuals.gap, wells.gap))
+    return replace(residuals, gap=max(residuals.gap, minima.gap))

@@ -24,21 +24,21 @@ from optcontrol.control.trajectory.transcription.polynomials import (
     cell_borders,
 )
 
-_CELLS = 16  # in each interval, when other wells are looked for
+_CELLS = 16  # in each interval, when other minima are looked for
 _BRIEF = 1e-4  # of the span
-_SHARE = 0.25  # of the time for which a well is the deeper, that a new visit to it takes
+_SHARE = 0.25  # of the time for which a minimum is the lower, that a new visit to it takes
 _MOST_VISITS = 8
 
 
-def chatters(leaps: list[int]) -> bool:
-    """From the number of leaps each time that a deeper well was found: whether they multiply."""
-    growing = [4 <= before <= after / 1.5 for before, after in pairwise(leaps[-3:])]
-    return growing == [True, True] or len(leaps) > _MOST_VISITS
+def chatters(jumps: list[int]) -> bool:
+    """From the number of jumps each time that a lower minimum was found: whether they multiply."""
+    growing = [4 <= before <= after / 1.5 for before, after in pairwise(jumps[-3:])]
+    return growing == [True, True] or len(jumps) > _MOST_VISITS
 
 
 @dataclass(frozen=True, eq=False)
 class Structure:
-    """A path whose control is constant on each of many cells, and so never between two wells."""
+    """A path whose control is constant on each of many cells, and so never between two minima."""
 
     instance: Instance
     switches: Switches
@@ -92,17 +92,17 @@ class Structure:
         return rows
 
     def switching_times(self) -> np.ndarray:
-        """When the control leaps or the state crosses a surface."""
+        """When the control jumps or the state crosses a surface."""
         times = self.modes.crossings if self.modes else self.times[:0]
-        leaps = np.zeros(len(self.times) - 1, bool)
+        jumps = np.zeros(len(self.times) - 1, bool)
         if self.modes:
             columns = self.instance.columns(self.times, self.points[: self._controls.stop])
-            leaps |= self.switches.leaps(columns, self.modes(self.times))
+            jumps |= self.switches.jumps_between(columns, self.modes(self.times))
         if self.minima:
             following = self.points[self._controls, 1:]
-            leaps |= self.minima.parted(self.times[:-1], self.points[:, :-1], following)
+            jumps |= self.minima.parted(self.times[:-1], self.points[:, :-1], following)
         return self.instance.off_breakpoints(
-            np.union1d(times, self.borders[1:-1][leaps]), self.edges[-1]
+            np.union1d(times, self.borders[1:-1][jumps]), self.edges[-1]
         )
 
     def without(self, phases: np.ndarray, free: np.ndarray) -> Structure:
@@ -126,13 +126,13 @@ class Structure:
         return replace(self, points=points, modes=modes)
 
     def visiting(self, rivals: Rivals, whole: bool) -> Structure:
-        """With a short visit in each stretch where another well is deeper, where it saves most.
+        """With a short visit in each stretch where another minimum is lower, where it saves most.
 
         To take the `whole` stretch tends to overshoot, since the costate answers to the change.
         """
         points, widths = self.points.copy(), np.diff(self.borders)
-        deeper = rivals.savings > 1e-3 * rivals.savings.max()
-        for first, last in np.flatnonzero(np.diff(deeper, prepend=0, append=0)).reshape(-1, 2):
+        lower = rivals.savings > 1e-3 * rivals.savings.max()
+        for first, last in np.flatnonzero(np.diff(lower, prepend=0, append=0)).reshape(-1, 2):
             peak = first + rivals.savings[first:last].argmax()
             distances = abs(self.times[first:last] - self.times[peak])
             reach = np.inf if whole else _SHARE * widths[first:last].sum() / 2

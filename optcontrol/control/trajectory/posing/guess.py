@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, cast
+from typing import TypeAlias, cast
 
 import numpy as np
 import sympy as sp
@@ -19,7 +19,7 @@ from optcontrol.systems.layout import FLOAT64
 from optcontrol.systems.ode import as_written
 from optcontrol.systems.signals import Signal
 
-Curve = Callable[[np.ndarray], Any]
+Curve = Callable[[np.ndarray], ArrayLike]
 _SAMPLES = 101
 
 GivenCurve: TypeAlias = "ExprLike | ArrayLike | Signal | Callable[..., ArrayLike]"

@@ -108,7 +108,7 @@ class ControlHamiltonian:
         return np.minimum(np.maximum(controls.T, self.lower), self.upper).T
 
     def narrow_minima(self, noise: float) -> np.ndarray:
-        """A control for each point, in any well that is too narrow for trials to find."""
+        """A control for each point, at any minimum that is too narrow for trials to find."""
         return self._split.branch_and_bound(self._coefficients, self.lower, self.upper, noise)
 
 

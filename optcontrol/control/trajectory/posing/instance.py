@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import sympy as sp
@@ -14,10 +14,10 @@ from optcontrol._core.arrays import as_float
 from optcontrol._core.free import Free
 from optcontrol._core.spans import checked_span
 from optcontrol._core.types import Floats
-from optcontrol.control.breakpoints import jump_times, switches_in_time
 from optcontrol.control.closed_forms import FULL_TURN
 from optcontrol.control.problem import ControlProblem
 from optcontrol.control.statement import Derived, Initial, Values, values_at
+from optcontrol.control.terms.breakpoints import jump_times, switches_in_time
 from optcontrol.control.trajectory.path import Path
 from optcontrol.control.trajectory.posing.graphs import Graphs
 from optcontrol.graph.derivatives import derivative
@@ -113,7 +113,7 @@ class Instance:
         """The inputs of the graphs on a path."""
         return self.columns(times, path(times)[: len(self.lower)] + shift)
 
-    def params_for(self, system: ODE) -> dict[sp.Expr, Any]:
+    def params_for(self, system: ODE) -> dict[sp.Expr, float | Signal]:
         """The values of those parameters that a derived system uses."""
         plain = {x: plain_symbol(x) for x in system.parameters}
         return {x: self.values[symbol] for x, symbol in plain.items() if symbol in self.values}

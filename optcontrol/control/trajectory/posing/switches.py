@@ -80,7 +80,7 @@ class Switches:
     def sides_at(self, columns: np.ndarray, modes: np.ndarray) -> np.ndarray:
         return np.moveaxis(evaluate(self._programs[1], [*columns, *modes]), -1, 0)
 
-    def leaps(self, columns: np.ndarray, modes: np.ndarray) -> np.ndarray:
+    def jumps_between(self, columns: np.ndarray, modes: np.ndarray) -> np.ndarray:
         """Whether the cost or a rate jumps between neighbouring points, as their modes differ.
 
         It does not if the branches agree at one of the two, as they do on a kink.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
+import sympy as sp
 
 from optcontrol.backends.llvm.host import register_width
 from optcontrol.control.trajectory.posing.instance import Instance
@@ -18,12 +18,13 @@ from optcontrol.integrate.posing.symbolic import SymbolicModel
 from optcontrol.steppers.base import Stepper
 from optcontrol.steppers.registry import get_stepper
 from optcontrol.systems.ode import ODE
+from optcontrol.systems.signals import Signal
 
 _KINK = 1e-2  # a step across a kink errs by about the square of its length
 
 
 @lru_cache(maxsize=8)
-def _posed(system: ODE, params: tuple[Any, ...], span: bytes) -> Problem:
+def _posed(system: ODE, params: tuple[tuple[sp.Expr, float | Signal], ...], span: bytes) -> Problem:
     """A closed loop often comes back to the same parameters and the same window."""
     starts, ends = np.frombuffer(span).reshape(2, -1)
     options = Options(rtol=1e-6, atol=1e-6, params=dict(params), threads=1, lanes=register_width())

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from optcontrol.control.kinks import SENSES, branches
 from optcontrol.control.problem import ControlProblem
+from optcontrol.control.terms.kinks import SENSES, branches
 from optcontrol.control.trajectory.posing.graphs import Graphs
 from optcontrol.control.trajectory.posing.instance import Instance
 from optcontrol.graph.bounds import Bounds

@@ -9,12 +9,13 @@ import sympy as sp
 
 from optcontrol.backends.llvm.threaded import ThreadedFunction
 from optcontrol.control.problem import ControlProblem
+from optcontrol.control.terms.derivatives import jacobian_and_hessian
 from optcontrol.control.trajectory.posing.graphs import Graphs
 from optcontrol.control.trajectory.posing.switches import Switches
 from optcontrol.control.trajectory.transcription.polynomials import DEGREE, NODES
 from optcontrol.control.trajectory.transcription.slacks import Slacks
-from optcontrol.graph.derivatives import jacobian
-from optcontrol.graph.nodes import ZERO, Node, inputs
+from optcontrol.graph.derivatives import Jacobian, jacobian
+from optcontrol.graph.nodes import Node, inputs
 from optcontrol.graph.traversal import inputs_read, substituted
 
 MESH_DATA = 10
@@ -30,11 +31,9 @@ class Differentiated:
 
     def __init__(self, outputs: Sequence[Node], variables: int, data: int) -> None:
         self.count, self.variables = len(outputs), variables
-        multipliers = inputs(self.count, variables + data)
-        slopes, weighted = _entries(outputs, variables), [ZERO] * variables
-        for (i, j), slope in slopes.items():
-            weighted[j] += multipliers[i] * slope
-        curvatures = {(i, j): x for (i, j), x in _entries(weighted, variables).items() if j <= i}
+        first, second = jacobian_and_hessian(outputs, range(variables), variables + data)
+        slopes = _entries(first)
+        curvatures = {(i, j): x for (i, j), x in _entries(second).items() if j <= i}
         self.jacobian, self.hessian = (
             np.array(list(entries), int).reshape(-1, 2).T for entries in (slopes, curvatures)
         )
@@ -44,10 +43,9 @@ class Differentiated:
         self.second = ThreadedFunction([*curvatures.values()], rows)
 
 
-def _entries(outputs: Sequence[Node], variables: int) -> dict[tuple[int, int], Node]:
-    """Those of the Jacobian that are not zero, by row and column."""
-    found = zip(*jacobian(outputs, range(variables)), strict=True)
-    return {(i, j): entry for i, j, entry in found if entry.value != 0}
+def _entries(matrix: Jacobian) -> dict[tuple[int, int], Node]:
+    """Those that are not zero, by row and column."""
+    return {(i, j): entry for i, j, entry in zip(*matrix, strict=True) if entry.value != 0}
 
 
 class Terms:

@@ -1,0 +1,1 @@
+"""What several solvers read from the graphs of a problem's terms."""
