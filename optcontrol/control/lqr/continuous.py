@@ -61,6 +61,7 @@ def differential(
                 breakpoints=last - knots[(first <= knots) & (knots <= last)],
                 t_eval=[0],
                 dense=True,
+                backend="numpy",  # to compile it would take ten times as long as to solve it
             )
         except SolverError as error:
             t = last - (error.t or 0)
@@ -97,9 +98,8 @@ def _convex(coefficients: Coefficients, t: float) -> Coefficients:
 
 def _gain(coefficients: Coefficients, form: np.ndarray) -> np.ndarray:
     """(K, −k), from V's form."""
-    size = form.shape[-1]
-    slope = coefficients.B.T @ form[..., :-1, :] + coefficients.cost[size:, :size]
-    return np.linalg.solve(coefficients.R, slope)
+    by_costate, direct = coefficients.feedback
+    return by_costate @ form[..., :-1, :] + direct
 
 
 def _hamiltonian(coefficients: Coefficients, form: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,6 +34,13 @@ class Coefficients:
     """The size of the point of an expansion. Terms of lower degree carry its rounding."""
     controls: np.ndarray | None = None
     """If z ends in other coordinates than the controls, the matrix that gives those from z."""
+
+    @cached_property
+    def feedback(self) -> tuple[np.ndarray, np.ndarray]:
+        """R⁻¹Bᵀ, and R⁻¹ times the weights that couple u to (y, 1)."""
+        n = len(self.dynamics)
+        solved = np.linalg.solve(self.R, np.hstack([self.B.T, self.cost[n + 1 :, : n + 1]]))
+        return solved[:, :n], solved[:, n:]
 
     def gain_of_controls(self, gain: np.ndarray) -> np.ndarray:
         """(K, −k), from that of the last coordinates of z."""

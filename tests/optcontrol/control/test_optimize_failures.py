@@ -41,6 +41,16 @@ def test_a_target_outside_the_bounds_is_infeasible():
         oc.optimize(scalar(u, u**2, final={x: 2}, bounds={x: (None, 1)}))
 
 
+def test_a_search_at_the_wrong_scale_does_not_prove_a_problem_infeasible():
+    """To do nothing is admissible, but the first guess takes an epidemic of millions for 100."""
+    new, limits = 0.3 * (1 - u) * x * y / 6e7, [y <= r, sp.Integral(u, t) <= 60]
+    stated = {"initial": [6e7 - 100, 100], "t_span": (0, 365), "bounds": {u: (0, 0.6)}}
+    epidemic = oc.ControlProblem(
+        {x: -new, y: new - y / 10}, [u], 0, r, constraints=limits, **stated
+    )
+    assert oc.optimize(epidemic, params={r: oc.Free()}, on_failure="status").status != "infeasible"
+
+
 def test_a_span_that_vanishes_is_named():
     with pytest.raises(oc.SolverError, match="shrinks to the start"):
         oc.optimize(scalar(u, 1, final={x: 0}, bounds={u: (-1, 1)}, t_span=(0, oc.Free())))

@@ -131,9 +131,9 @@ def test_an_unfinished_descent_raises_or_says_so():
 
 
 def test_a_cost_that_is_unbounded_below_does_not_converge():
-    problem = regulator(np.linspace(0, 3, 5), method="euler", quadrature="end")
+    problem = regulator(np.linspace(0, 3, 3), method="euler", quadrature="end")
     problem = replace(problem, running_cost=lambda t, y, u, z: u**2 - y**2)
-    start = torch.zeros(4, 1, dtype=DOUBLE)
+    start = torch.zeros(2, 1, dtype=DOUBLE)
     assert not problem.optimize(start, max_iterations=10, on_failure="status").converged
     assert not problem.optimize(start, on_failure="status").converged  # as far as overflow
 

@@ -56,7 +56,8 @@ def cause_of(outcome: Outcome, part: Part, cost: float, errors: Assessment, solv
     return (
         f"The nonlinear solver did not converge: {worst_miss(part, errors)}, at a cost of "
         f"{cost:.6g}. The problem may be infeasible or unbounded, or need a guess or "
-        f"bounds that keep the search where the model holds.{_kinks(problem)}"
+        "bounds that keep the search where the model holds. A state that grows by orders of "
+        f"magnitude is best stated by its logarithm.{_kinks(problem)}"
     )
 
 

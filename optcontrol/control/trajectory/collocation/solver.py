@@ -41,6 +41,7 @@ _LEEWAY = 100  # tolerances by which the initial state may break a constraint, a
 _MISLEADING = 0.2  # a solution with such errors is a worse start than the guess
 _STALLS = 5  # meshes on which the solver may stop short of its tolerance
 _GROWN = 1e3  # times the guess's span
+_MISSCALED = 1e3
 _ESCAPES = 2  # attempts to leave a saddle point
 _WORTHWHILE = 4  # tolerances that other minima must save, to be worth a visit
 
@@ -200,6 +201,13 @@ class Collocation:
             raise diagnosis.not_finite(self._instances, self._guesses)
         if not (self._budget.left or tried[-1].converged):  # another start might have succeeded
             return tried[-1].failed()
+        # A search that took a variable for far smaller than another did has not tried its range.
+        sizes = np.array([np.hstack([y.program.scales.variables for y in x.parts]) for x in tried])
+        scaled = (sizes.max(0) < _MISSCALED * sizes).all(1)
+        pairs = zip(tried, scaled, strict=True)
+        tried = [
+            x.failed() if x.outcome is Outcome.INFEASIBLE and not fair else x for x, fair in pairs
+        ]
         verdicts = [x for x in tried if x.outcome is not Outcome.NOT_CONVERGED]
         return (verdicts or tried)[-1]
 
