@@ -21,7 +21,8 @@ class ControlProblem(ProblemStatement):
             may be infinite.
         bounds: {state or control: (lower, upper)}, as numbers or parameters, or None for no bound.
         constraints: Equations and inequalities that hold at all times, or that limit an integral
-            over the whole span, as `sp.Integral(u, t) <= 3` does.
+            over the whole span, as `sp.Integral(u, t) <= 3` does. `optimize` leaves out an equation
+            that holds at a fixed start and that the dynamics keep, such as a quaternion's norm.
         periodic: The states that end as they began. Their initial values are free unless given.
         time: The symbol for the time.
         states, parameters: For terms given as functions. The states' number, symbols or names; by

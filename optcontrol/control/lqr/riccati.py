@@ -144,7 +144,8 @@ def lqr(
             finite horizon these and A may be `Signal`s or functions of the time.
         t_span: (start, end). By default a problem's own, and for matrices (0, math.inf).
         dt: Hold the control over intervals of this length. The dynamics and the cost are still the
-            continuous ones, and the regulator is the best of those that hold it.
+            continuous ones, and the regulator is the best of those that hold it. A mode may grow
+            by a factor of e³⁴ within one at most, past which no rounded control could hold it.
         rtol: The tolerance of the differential equation.
 
     Raises:

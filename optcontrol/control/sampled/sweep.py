@@ -54,7 +54,7 @@ class SampledProblem:
     times: ArrayLike
     """The ends of the steps, which need not be regular."""
     _: KW_ONLY
-    inputs: Sequence[object] | None = None
+    inputs: Sequence[Any] | None = None
     """A sample z of any kind for each step. Without them z is None."""
     terminal_cost: Callable[..., Tensor | float] | None = None
     """The g above."""
@@ -121,7 +121,7 @@ class SampledProblem:
             terms = torch.stack([_number(x, like, "terminal_cost") for x in (*costs, last)])
             path = map_tree(lambda *y: torch.stack(y).detach(), *states)
             self._require_finite(path, "state", 0)
-            self._require_finite(terms.detach(), "cost", 0)
+            self._require_finite(terms.detach().cumsum(0), "cost", 0)
             watched = (*leaves(controls), *leaves(tuple(states)))
             slopes = torch.autograd.grad(_watched(terms.sum()), watched, materialize_grads=True)
         count, parts_of_y = len(leaves(controls)), len(leaves(path))

@@ -79,7 +79,7 @@ def test_the_arcs_transitions_are_their_derivatives_by_the_nodes_and_the_final_t
         t_span=(0.5, oc.Free(1, 5)),
         time=t,
     )
-    arcs = oc.optimize(problem, transcription="shooting").legs[0].path
+    arcs = oc.optimize(problem, transcription="shooting", method="tsit5").legs[0].path
     linearize = Linearizer("tsit5")
 
     def ends(change):
