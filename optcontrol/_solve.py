@@ -146,7 +146,8 @@ def solve(
     has been below 0.01, it is rtol/100 of the row's largest. For a component far below that it is
     at most 10 rtol of its own size, or √rtol of it while it grows. For one that starts at 0 it is
     not below 2e-16 or rtol²/100, scaled as the row's is. A falling algebraic state keeps half of
-    rtol's digits, down to 1e-16. None is held below the rounding of the field.
+    rtol's digits, down to 1e-16, but one that is the difference of far larger terms has their atol.
+    None is held below the rounding of the field.
 
     **Arrays of symbols.** A whole matrix or `IndexedBase` in `params` or `y0` takes an array
     (*batch, *shape) or one number for all, and an entry that is given alone overrides it. In

@@ -101,14 +101,15 @@ def test_its_fixed_steps_are_bdf2():
     assert found.a_stable
 
 
-def oscillators(damping, frequency):
+def oscillators(damping, frequency, fading=0.0):
     """Twelve fast modes about a slow path, which is the solution."""
     speeds = frequency * np.linspace(0.5, 1, 12)
 
     def field(t, y):
         a, b = y[:12] - np.sin(t), y[12:] - np.cos(t)
+        rate = 1 + damping * np.exp(-fading * t)
         return np.concatenate(
-            [np.cos(t) - damping * a + speeds * b, -np.sin(t) - speeds * a - damping * b]
+            [np.cos(t) - rate * a + speeds * b, -np.sin(t) - speeds * a - rate * b]
         )
 
     return field, np.repeat([0.0, 1.0], 12)
@@ -127,12 +128,10 @@ def test_auto_takes_it_for_a_large_system_unless_oscillations_hold_it(damping, f
 
 
 def test_auto_leaves_it_when_the_stiffness_ends():
-    def field(t, y):
-        return np.cos(t) - (1 + 1e6 * np.exp(-t)) * (y - np.sin(t))
-
-    solution = oc.solve(field, (0, 3000), np.ones(30), t_eval=[3000])
+    field, y0 = oscillators(1e6, 0.1, fading=1.0)
+    solution = oc.solve(field, (0, 3000), y0, t_eval=[3000])
     assert solution.stats.methods == ("dop853", "bdf", "radau5", "dop853")
-    assert solution.y_final == pytest.approx(np.sin(3000), abs=1e-6)
+    assert solution.y_final == pytest.approx(np.repeat([np.sin(3000), np.cos(3000)], 12), abs=1e-6)
 
 
 def test_auto_leaves_a_damped_wave_with_radau():

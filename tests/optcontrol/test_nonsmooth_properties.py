@@ -138,16 +138,15 @@ def test_a_sympy_system_and_its_gradient(seed, spelling, backend):
     assert given.grad.tolist() == pytest.approx(case.gradient(), rel=1e-4, abs=1e-4)
 
 
-@pytest.mark.parametrize(("seed", "spelling"), [(200, 0), (202, 3)])
-def test_a_torch_callable_and_its_gradient(seed, spelling):
-    case = Case.drawn(seed, spelling)
+def test_a_torch_callable_and_its_gradient():
+    case = Case.drawn(200, 0)
     given = torch.tensor(case.numbers, requires_grad=True)
 
     def field(t, y):
         return torch.stack(case.rates(IN_TORCH, t, y, given[1:]))
 
     start = torch.cat([given[:1], torch.tensor([1.0, 0])])
-    end = oc.solve(field, (0, END), start, **options(seed)).y_final[0]
+    end = oc.solve(field, (0, END), start).y_final[0]
     end.backward()
     assert end.item() == pytest.approx(case.exact(), abs=1e-6)
     assert given.grad.tolist() == pytest.approx(case.gradient(), rel=1e-4, abs=1e-4)

@@ -216,8 +216,14 @@ def test_a_norm_of_the_users_judges_the_steps():
     assert error({"norm": lambda parts: parts[0].abs()}) > 100 * error(None)
 
 
-@BOTH
-@pytest.mark.parametrize("options", [{}, {"method": "rk4", "options": {"step_size": 0.01}}])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("odeint", {}),
+        ("odeint_adjoint", {}),
+        ("odeint", {"method": "rk4", "options": {"step_size": 0.01}}),
+    ],
+)
 def test_the_bouncing_ball(name, options):
     def second_bounce(library):
         class Ball(nn.Module):

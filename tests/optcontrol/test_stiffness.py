@@ -105,11 +105,11 @@ def test_the_rows_of_an_eager_batch_switch_for_themselves():
 
 
 def test_a_checkpointed_gradient_passes_through_a_return(monkeypatch):
-    for name, steps in {"_INTERVAL": 5.0, "_WAIT": 10.0, "_STEPS_TO_GO": 10.0}.items():
-        monkeypatch.setattr(stiffness, name, steps)  # the usual ones take 500 steps to return
+    for name in ("_STIFF_COUNT", "_INTERVAL", "_WAIT", "_STEPS_TO_GO"):
+        monkeypatch.setattr(stiffness, name, 3.0)  # the usual ones take 500 steps to return
 
     def field(t, y):
-        return torch.stack([-1e4 * torch.exp(-40 * t) * (y[0] - y[1]), y[2], -y[1]])
+        return torch.stack([-1e3 * torch.exp(-20 * t) * (y[0] - y[1]), y[2], -y[1]])
 
     y0 = torch.tensor([1.0, 1, 0], dtype=torch.float64, requires_grad=True)
     solution = oc.solve(field, (0, 2), y0, rtol=5e-7, gradient="checkpoint")
