@@ -125,16 +125,21 @@ def solve(
             code computes in float64 and returns the dtype of y0. Time is always float64.
         sensitivities: The parameters, and the states for their initial values, that
             `sol.sensitivity` is to differentiate by. For a callable, the names of parameters,
-            indices into the state, or "y0" for all of it.
+            indices into the state, or "y0" for all of it. If they come from differences,
+            `sol.stats` counts the first solve alone.
         gradient: How tensors get their derivatives. "forward" compiles sensitivities, for few
             parameters, and "adjoint" a backward solve, for many. "auto" picks the cheaper. On
-            torch, "checkpoint" recomputes steps on the way back instead of storing them.
+            torch, "checkpoint" recomputes steps on the way back instead of storing them, with
+            the same gradient and random numbers. The adjoint keeps up to 32 MiB of steps, and
+            recomputes beyond that.
         on_failure: "status" marks failed rows in `sol.status` instead of raising.
         progress: Show a progress bar.
         threads, lanes: The threads and SIMD lanes of a compiled batch; by default all there are,
             but one thread for each chunk on an executor.
         executor: Solves the batch in chunks, on its threads, processes or cluster. The results
-            are the same, but carry no gradients.
+            are the same (if eager, to rounding), but carry no gradients. An array in `params` is
+            cut with the batch if its leading axes are the batch's. An exception or Ctrl-C cancels
+            the chunks that have not started.
         chunks: The most tasks that the executor gets. By default 64 for a compiled `ODE`, and
             otherwise one for each core of this machine.
 

@@ -1,6 +1,6 @@
 """Property tests for laws, and the hypothesis strategies behind them.
 
-This package needs hypothesis: `pip install optcontrol[testing]`.
+This package needs hypothesis: `pip install ".[testing]"` in a clone.
 """
 
 from learning_laws.testing.check import assert_verdict, check_law

@@ -1,6 +1,6 @@
 """Property tests for steppers, and the hypothesis strategies behind them.
 
-This package needs hypothesis: `pip install optcontrol[testing]`.
+This package needs hypothesis: `pip install ".[testing]"` in a clone.
 """
 
 from optcontrol.testing.check import check_stepper, simplest

@@ -129,6 +129,7 @@ class Solution:
         """The derivative of `of` at the times `t`, by one of the solve's `sensitivities`.
 
         `of` is a sympy expression, an index into a callable's state, or `...` for the whole state.
+        For an `ODE`, `by` is a symbol, an array of them or a name.
         The result is shaped as its values are, and then as `by` if that is an array.
         """
         if self._sensitivities is None:
