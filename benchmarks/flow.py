@@ -37,7 +37,7 @@ from optical_flow.evaluation import (
 )
 
 SEEDS, TIMED_SEEDS = 2, 5
-TIMED_FRAMES, WARM_UP = 14, 5
+TIMED_FRAMES, WARM_UP = 31, 6
 TIMED_SIZES = ((256, 256), (640, 480))
 LARGE_SIZES = ((1920, 1080), (3840, 2160))
 DIS = ("dis-medium", "dis-full", "dis-tuned")
@@ -84,7 +84,7 @@ def print_errors(title: str, rows: dict[str, Scores]) -> None:
 
 
 def real(data: Path | None) -> Iterator[Target]:
-    """No seed matters here: on clean video the learner uses the shipped weights as they are."""
+    """Seeds hardly matter here: only one scene is long enough for a training step, and for one."""
     if data is None:
         print("The real scenes are left out, since there is no --data.\n")
         return

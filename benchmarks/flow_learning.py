@@ -1,21 +1,24 @@
 """What FlowLearner gains and loses by watching video, with no true flow.
 
-    python benchmarks/flow_learning.py [PART ...] --data DIR [--seeds 5] [--passes 1]
+    python benchmarks/flow_learning.py [PART ...] --data DIR [--seeds 5] [--minutes 60]
 
 Learners have their default settings, and are scored frozen on frames that they have not seen. The
-parts "scratch" and "safety" need the data. The exit status is 1 if a target is missed.
+parts "scratch", "safety" and "hour" need the data. The exit status is 1 if a target is missed.
 """
 
 import harness  # isort: skip
 
+import io
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
+from itertools import count, islice
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
+import av
 import cv2
 import numpy as np
 import torch
@@ -24,7 +27,7 @@ import optical_flow as of
 from optical_flow.evaluation import Evaluation, find_scenes, generated_scene
 from optical_flow.evaluation.methods import estimators
 
-SMALL, TINY = (320, 136), (192, 96)
+SMALL, TINY, TINIEST = (320, 136), (192, 96), (96, 48)
 PASSES = 10
 WATCHED, UNSEEN = 300, 20  # frames, after which the rest of a stream is scored
 STREAM = partial(of.layered_stream, frames=WATCHED + UNSEEN + 40, color=True, speed=2.0)
@@ -77,22 +80,20 @@ def report(title: str, rows: dict[str, tuple[list[float], float | None]]) -> boo
     return met
 
 
-def scratch(data: Path, seeds: range, passes: int) -> bool:
+def scratch(data: Path, seeds: range) -> bool:
     untrained, rows = real_error(of.FlowLearner("cpu", pretrained=False), data), {}
-    for size, count in ((SMALL, PASSES), (None, passes)):
+    for size in (SMALL, None):
         images, first, last = bikes(data, size), [], []
         for seed in seeds:
             learner = of.FlowLearner("cpu", seed, pretrained=False)
             watch(learner, images)
             first.append(real_error(learner, data) / untrained)
-            for _ in range(count - 1):
+            for _ in range(PASSES - 1):
                 watch(learner, images)
-            if count > 1:
-                last.append(real_error(learner, data))
+            last.append(real_error(learner, data))
         name = "{1}×{0}".format(*images[0].shape)
         rows[f"One pass at {name}, over untrained"] = first, 0.9
-        if last:
-            rows[f"{count} passes at {name}, over the best DIS"] = last, 1.0
+        rows[f"{PASSES} passes at {name}, over the best DIS"] = last, 1.0
     print(
         f"Untrained, the error on Middlebury and Sintel is {untrained:.2f} times the best DIS's.\n"
     )
@@ -110,11 +111,27 @@ def banded(seed: int) -> Iterator[of.Frame]:
         yield replace(frame, image=spoiled(frame.image, rng.normal(0, 0.05, (128, 1, 1))))
 
 
+def compressed(seed: int) -> Iterator[of.Frame]:
+    """By H.264, at a constant rate factor of 30."""
+    frames, file = list(STREAM(seed=seed)), io.BytesIO()
+    with av.open(file, "w", format="matroska") as movie:
+        stream = movie.add_stream("libx264", 25, {"crf": "30", "threads": "1"})
+        stream.height, stream.width = frames[0].image.shape[:2]
+        for frame in frames:
+            movie.mux(stream.encode(av.VideoFrame.from_ndarray(frame.image, "rgb24")))
+        movie.mux(stream.encode())
+    with av.open(io.BytesIO(file.getvalue())) as movie:
+        for frame, decoded in zip(frames, movie.decode(video=0), strict=True):
+            yield replace(frame, image=decoded.to_ndarray(format="rgb24"))
+
+
 def adaptation(seeds: range) -> bool:
     streams: dict[str, Callable[..., Iterator[of.Frame]]] = {
         "A weave under noise of 0.05": partial(STREAM, texture="weave", noise=0.05),
         "Rows that flicker by 0.05": banded,
         "Clouds under noise of 0.08": partial(STREAM, noise=0.08),
+        "Clouds in H.264": compressed,
+        "Dots and stripes, with no noise": partial(STREAM, texture="dots", noise=0.0),
     }
     rows = {}
     for name, stream in streams.items():
@@ -137,6 +154,7 @@ def poor_videos(images: list[np.ndarray], seed: int) -> dict[str, Iterable[np.nd
     tops = np.cumsum(rng.choice([0, 0, 0, 1, 14], len(images))) % (len(page) - shape[0])
     still, starts = images[rng.integers(len(images))], rng.integers(len(images) - 3, size=80)
     return {
+        "Clean": images,
         "Static": (spoiled(still, rng.normal(0, 0.02, shape)) for _ in images),
         "Dark": (spoiled(0.06 * image, rng.normal(0, 0.005, shape)) for image in images),
         "Noisy": (spoiled(image, rng.normal(0, 0.1, shape)) for image in images),
@@ -145,13 +163,16 @@ def poor_videos(images: list[np.ndarray], seed: int) -> dict[str, Iterable[np.nd
     }
 
 
-def safety(data: Path, seeds: range) -> bool:
-    """Clean scenes use the shipped weights whatever was learned, so a noisy one is scored too."""
-    images, noisy = bikes(data, TINY), list(generated_scene("noisy", frames=20).frames())
-    scorers = {
+def scorers_of_other_scenes(data: Path) -> dict[str, Callable[[of.FlowLearner], float]]:
+    noisy = list(generated_scene("noisy", frames=20).frames())
+    return {
         "Middlebury and Sintel": partial(real_error, data=data),
         "a noisy stream": partial(frozen_error, video=noisy),
     }
+
+
+def safety(data: Path, seeds: range) -> bool:
+    images, scorers = bikes(data, TINY), scorers_of_other_scenes(data)
     before = {name: score(of.FlowLearner("cpu")) for name, score in scorers.items()}
     rows: dict[str, tuple[list[float], float | None]] = {}
     for seed in seeds:
@@ -163,9 +184,24 @@ def safety(data: Path, seeds: range) -> bool:
     return report("After poor video, over the error before", rows)
 
 
+def hour(data: Path, minutes: float) -> bool:
+    """One learner watches each kind of poor video in turn, at 25 frames a second."""
+    images, scorers = bikes(data, TINIEST), scorers_of_other_scenes(data)
+    learner, rows = of.FlowLearner("cpu"), []
+    before, kinds = [score(learner) for score in scorers.values()], list(poor_videos(images, 0))
+    for kind in kinds:
+        video = (image for seed in count() for image in poor_videos(images, seed)[kind])
+        watch(learner, islice(video, round(minutes * 60 * 25 / len(kinds))))
+        rows.append(
+            [kind, *(f(learner) / x for f, x in zip(scorers.values(), before, strict=True))]
+        )
+    harness.print_table([f"After {minutes / len(kinds):g} more minutes of", *scorers], rows)
+    return harness.verdict(max(max(row[1:]) for row in rows) <= 1.03, "at most 1.03")
+
+
 def speed() -> bool:
     """The mean CPU time of a noisy colour frame. The methods take each frame in turn."""
-    rows, warm_up = [], 6
+    rows, warm_up = [], 10
     for size in ((256, 256), (640, 480)):
         steps = [
             estimators("dis-tuned", "cpu")[0].step,
@@ -174,7 +210,7 @@ def speed() -> bool:
             of.FlowLearner("cpu", pretrained=False).step,
         ]
         seconds = np.zeros(len(steps))
-        for index, frame in enumerate(STREAM(frames=warm_up + 24, size=size, noise=0.05)):
+        for index, frame in enumerate(STREAM(frames=warm_up + 40, size=size, noise=0.05)):
             for k, step in enumerate(steps):
                 started = time.process_time()
                 step(frame.image)
@@ -183,24 +219,26 @@ def speed() -> bool:
     harness.print_table(
         ["Time of a frame, over tuned DIS's", "Frozen", "Learning", "From scratch"], rows
     )
-    return harness.verdict(max(row[2] for row in rows) <= 0.8, "at most 0.8, learning included")
+    met = all(frozen <= 0.5 and learning <= 0.8 for _, frozen, learning, _ in rows)
+    return harness.verdict(met, "at most 0.5 frozen, and 0.8 with learning")
 
 
 def main() -> bool:
     arguments = harness.command_line(
         __doc__,
-        ["scratch", "adaptation", "safety", "speed"],
+        ["scratch", "adaptation", "safety", "hour", "speed"],
         data=harness.DATA,
         seeds=(int, 5, "how many seeds"),
-        passes=(int, 1, "passes over the video at its own size"),
+        minutes=(float, 60, "how long the video of the part 'hour' is"),
     )
     data, seeds = arguments.data, range(arguments.seeds)
     parts = {"adaptation": partial(adaptation, seeds), "speed": speed}
     if data is None:
-        print("The parts 'scratch' and 'safety' are left out, since there is no --data.\n")
+        print("The parts 'scratch', 'safety' and 'hour' are left out, since there is no --data.\n")
     else:
-        parts["scratch"] = partial(scratch, data, seeds, arguments.passes)
+        parts["scratch"] = partial(scratch, data, seeds)
         parts["safety"] = partial(safety, data, seeds)
+        parts["hour"] = partial(hour, data, arguments.minutes)
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     print(f"{harness.machine()}, torch {torch.__version__}, OpenCV {cv2.__version__}\n")

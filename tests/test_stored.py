@@ -17,8 +17,9 @@ from optical_flow.paper.experiment import figures, workers
 STORED = Path(__file__).with_name("stored")
 WRITE = runpy.run_path(str(STORED / "write.py"))
 FORMATS = WRITE["FORMATS"]
-# A flow learner of version 2 goes on by today's rule, which moves its weights by another amount.
-CHANGED = {"run-1-flow-learner-2": {"learned"}, "run-2-checkpoint-2": {"learned"}}
+# An older flow learner goes on by today's rule, which moves its weights by another amount.
+OLDER_LEARNERS = ["run-1-flow-learner-2", "run-2-checkpoint-2", "run-2-flow-learner-3"]
+CHANGED = {name: {"learned"} for name in OLDER_LEARNERS}
 
 
 @pytest.fixture
@@ -77,7 +78,7 @@ def test_an_emptied_file_of_a_run_without_checksums_is_written_again(unpack):
     assert Path("run/occlusion/000002.png").stat().st_size
 
 
-@pytest.mark.parametrize("name", ["run-1-flow-learner-2", "run-2-checkpoint-2"])
+@pytest.mark.parametrize("name", OLDER_LEARNERS)
 def test_a_stored_flow_learner_keeps_every_weight(name, unpack):
     unpack(name)
     tensors, _ = read_checkpoint("run/checkpoint.safetensors")

@@ -14,7 +14,7 @@ def pretrain(
     steps: Annotated[int, typer.Option(metavar="N", min=1, help="Steps of training.")] = 38_000,
     seed: Annotated[int, typer.Option(min=0, help="Decides the clips and the first weights.")] = 0,
 ) -> None:
-    """Train weights on generated clips, as the shipped ones were. It takes about 40 minutes."""
+    """Train weights on generated clips, as the shipped ones were. It takes about 45 minutes."""
     with reported(out, lambda error: ""):
         if out.exists():
             raise FileExistsError(f"{out} already exists. Choose another name.")

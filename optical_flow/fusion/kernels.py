@@ -1,11 +1,10 @@
 """The decorators that compile a function of images, and the calls of what they compile."""
 
 import ctypes
+import inspect
 import math
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache, partial, wraps
-from itertools import pairwise
+from functools import cache, lru_cache, reduce, wraps
 from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -14,9 +13,9 @@ from torch import Tensor
 
 from optcontrol import native
 from optical_flow.fusion.assembly import RUN, Image, Loop
+from optical_flow.fusion.threads import in_parallel
 from optical_flow.fusion.tracing import Traced
 
-_LEAST_SHARE = 2**19  # numbers read and written, which repay starting a thread
 _CPU = torch.device("cpu")
 _ELEMENTS = {torch.float32: "float", torch.bfloat16: "bfloat"}
 
@@ -37,28 +36,34 @@ def fused(function: Function, scale: int = 1) -> Function:
 
     @wraps(function)
     def call(*arguments: object) -> Tensor | tuple[Tensor, ...]:
-        if torch.compiler.is_compiling() or not lanes():
+        plan, values, _kept = _bound(function, scale, arguments)
+        if plan is None:
             return function(*arguments)
-        shapes: list[Hashable] = []
-        values: list[float] = []
-        copies, recording = [], torch.is_grad_enabled()
-        for x in arguments:
-            if isinstance(x, Tensor):
-                plain = type(x) is Tensor and x.is_cpu and x.dtype is torch.float32
-                if not plain or (recording and x.requires_grad):
-                    return function(*arguments)
-                copies.append(x := x.contiguous())  # they must outlive the call
-                shapes.append(x.shape)
-                values.append(x.data_ptr())
-            elif isinstance(x, float):
-                shapes.append(float)
-                values.append(x)
-            else:
-                shapes.append(_Fixed(x))
-        run = _plan(function, scale, lanes(), *shapes)
-        return run(values) if run else function(*arguments)
+        results = [torch.empty(size, dtype=dtype, device=_CPU) for size, dtype in plan.results]
+        plan.run(*values, *map(Tensor.data_ptr, results))
+        return results[0] if plan.single else tuple(results)
 
     return cast(Function, call)
+
+
+def iterated(
+    function: Callable[..., Tensor], start: Tensor, given: Sequence[Tensor], steps: Sequence[float]
+) -> Tensor:
+    """x ← function(x, *given, step) for each of the steps, from `start`, where it is `fused`.
+
+    The arguments are checked once, and two tensors take turns to hold x.
+    """
+    plan, values, _kept = _bound(inspect.unwrap(function), 1, (start, *given, steps[0]))
+    if plan is None:
+        return reduce(lambda x, step: function(x, *given, step), steps, start)
+    if plan.results != [(start.shape, start.dtype)]:
+        raise ValueError(f"{function.__name__} must return an image like its first.")
+    source, *addresses, _step = values
+    x, spare = torch.empty(2, *start.shape, dtype=start.dtype, device=_CPU)
+    for step in steps:
+        x, spare = spare, x
+        plan.run(source, *addresses, step, source := x.data_ptr())
+    return x
 
 
 def fused_by_cell(function: Function) -> Function:
@@ -91,11 +96,51 @@ class _Kernel(NamedTuple):
     single: bool
 
 
+class _Plan(NamedTuple):
+    """A loop for tensors of given shapes. It takes the arguments, and where to write."""
+
+    loop: Callable[..., None]
+    rows: int
+    work: int
+    grid: tuple[int, int]
+    results: list[tuple[tuple[int, ...], torch.dtype]]
+    single: bool
+
+    def run(self, *values: float) -> None:
+        in_parallel(self.loop, self.rows, self.work, self.grid + values)
+
+
+def _bound(
+    function: Callable[..., object], scale: int, arguments: Sequence[object]
+) -> tuple[_Plan | None, list[float], list[Tensor]]:
+    """The plan, if a loop can run; the addresses and floats for it; and tensors that must last."""
+    if torch.compiler.is_compiling() or not lanes():
+        return None, [], []
+    shapes: list[Hashable] = []
+    values: list[float] = []
+    copies, recording = [], torch.is_grad_enabled()
+    for x in arguments:
+        if type(x) is Tensor:
+            if not x.is_cpu or x.dtype is not torch.float32 or (recording and x.requires_grad):
+                return None, [], []
+            copies.append(x := x.contiguous())
+            shapes.append(x.shape)
+            values.append(x.data_ptr())
+        elif isinstance(x, float):
+            shapes.append(float)
+            values.append(x)
+        elif isinstance(x, Tensor):
+            return None, [], []
+        else:
+            shapes.append(_Fixed(x))
+    return _plan(function, scale, lanes(), *shapes), values, copies
+
+
 @lru_cache(maxsize=1024)
 def _plan(
     function: Callable[..., object], scale: int, lanes: int, *arguments: Hashable
-) -> Callable[[Sequence[float]], Tensor | tuple[Tensor, ...]] | None:
-    """The call for tensors of these shapes, which are checked here: the loop trusts them."""
+) -> _Plan | None:
+    """The shapes are checked here, since the loop trusts them."""
     shapes = [x for x in arguments if isinstance(x, torch.Size)]
     batch, height, width = shapes[0][0], shapes[0][-2] // scale, shapes[0][-1] // scale
     if width < RUN or 0 in shapes[0]:
@@ -109,21 +154,9 @@ def _plan(
     )
     loop, results, single = _compile(function, lanes, *layouts)
     sizes = [(batch, *x.channels, x.scale * height, x.scale * width) for x in results]
-    kinds, rows = [(size, x.dtype) for size, x in zip(sizes, results, strict=True)], batch * height
-    shares = min(rows, sum(map(math.prod, shapes + sizes)) // _LEAST_SHARE)
-
-    def run(values: Sequence[float]) -> Tensor | tuple[Tensor, ...]:
-        outputs = [torch.empty(size, dtype=dtype, device=_CPU) for size, dtype in kinds]
-        rest = height, width, *values, *map(Tensor.data_ptr, outputs)
-        if shares < 2 or (threads := min(shares, torch.get_num_threads())) < 2:
-            loop(0, rows, *rest)
-        else:
-            with ThreadPoolExecutor(threads) as pool:
-                for span in pairwise(rows * k // threads for k in range(threads + 1)):
-                    pool.submit(partial(loop, *span, *rest))
-        return outputs[0] if single else tuple(outputs)
-
-    return run
+    kinds = [(size, x.dtype) for size, x in zip(sizes, results, strict=True)]
+    work = sum(map(math.prod, shapes + sizes))
+    return _Plan(loop, batch * height, work, (height, width), kinds, single)
 
 
 @cache

@@ -78,4 +78,5 @@ def _scored(
     scored = scored_pixels(truth, valid)
     if not scored.any():
         raise ValueError("No pixel has a valid truth to score against.")
-    return flow[scored][None], truth[scored][None]
+    chosen = np.flatnonzero(scored)  # several times as fast as a mask
+    return flow.reshape(1, -1, 2).take(chosen, axis=1), truth.reshape(1, -1, 2).take(chosen, axis=1)

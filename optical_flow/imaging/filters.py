@@ -55,9 +55,9 @@ def taps(x: Tensor, axis: int, count: int, stride: int = 1) -> tuple[Tensor, ...
 
 
 def gradient(x: Tensor) -> Tensor:
-    """Central differences of a one-channel image, as the channels ∂/∂x and ∂/∂y."""
+    """Central differences: ∂/∂x of each channel, and then ∂/∂y."""
     right, left, below, above = shifted(x, AXES, 1)
-    return torch.cat([right - left, below - above], dim=1).mul_(0.5)
+    return torch.cat([right - left, below - above], dim=1) * 0.5
 
 
 def slopes(x: Tensor) -> list[Tensor]:

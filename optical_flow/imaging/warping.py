@@ -113,3 +113,8 @@ def leaves(flow: Tensor) -> Tensor:
 def hidden(depths: Tensor, flows: Tensor) -> Tensor:
     """Whether each pixel leaves the next frame, or goes behind a layer with a higher number."""
     return (warp(depths[1:], flows) > depths[:-1] + 0.5) | leaves(flows)
+
+
+def median(flow: Tensor) -> Tensor:
+    """(N, 2): the median flow, over a sample of the pixels."""
+    return flow[..., ::8, ::8].flatten(2).median(dim=2).values

@@ -1,25 +1,28 @@
 """The state equation of the learner: ẏ = c (F(z, w) − y)."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 from torch.nn.utils import parameters_to_vector
 
 from optical_flow.imaging import warping
-from optical_flow.learner import self_supervision
-from optical_flow.learner.estimator.cascade import Cascade, Estimate
+from optical_flow.learner.estimator.cascade import Cascade
 from optical_flow.learner.estimator.loss import estimate_loss
 from optical_flow.learner.estimator.pyramid import Level, build_pyramid
 from optical_flow.learner.estimator.scene_cuts import detect_cut
-from optical_flow.learner.noise import noisiness
+from optical_flow.learner.training_pairs import TrainingPair
+from optical_flow.learner.weighted import WeightedCascade
 
 State = tuple[Tensor, Tensor, Tensor]
-"""The flow, (1, 2, H, W) with even sides; the last training pair's cost; and the `noisiness`."""
+"""The flow, (1, 2, H, W) with even sides; the last training cost; and a model's own measure."""
 
-_RECENCY = 4  # the average weighs the nth weights by about n to the power of one less than this
+_LEVELS = 3  # of a training pair's pyramid
+_RECENCY = 4  # an average weighs the nth weights by about n to the power of one less than this
 _LONGEST_AVERAGE = 500  # steps
 
 
@@ -30,10 +33,10 @@ class Pair:
     first: Tensor
     second: Tensor
     seed: Tensor | None
-    """The number of the training pair to make from them, if any."""
+    """The number of the training pair to make at this step, if any."""
 
 
-class FlowModel(nn.Module):
+class FlowModel(nn.Module, ABC):
     """Equation 15 of "Continual Learning through Hamilton Equations", for the flow and a cost.
 
     The running cost is the second state, as in a control problem of Mayer's form. F takes the flow
@@ -41,9 +44,8 @@ class FlowModel(nn.Module):
     −c is the whole of f_y, for any stepper, and the quasi-steady costate is ℓ_y / c.
 
     The cascade's own weights are trained, and the flow comes from w₀ + g (w̄ − w₀), where w̄ is their
-    running average and g the video's `noisiness`. So noisy video cannot spoil the flow of clean
-    video. Pretrained weights w₀ stay as they are, and learn only while g is above zero. Otherwise
-    w₀ is a second average, over clean video.
+    running average. A subclass makes the training pairs, and says by g how far they hold for a
+    pair, so that what one video teaches cannot spoil the flow of another.
     """
 
     home: Tensor
@@ -53,21 +55,20 @@ class FlowModel(nn.Module):
     averaged: Tensor
     """How many steps each of those two holds, counted by their relevance."""
     relevance: Tensor
-    """How much the last pair had to teach, from 0 to 1."""
+    """Whether the last training pair had anything to teach."""
+    flow: Tensor
+    """F for the last pair."""
     scene_cut: Tensor
-    """Whether it was unrelated."""
+    """Whether that pair was unrelated."""
     flowless: Tensor
     """Whether it was so, or showed no motion."""
     hidden: Tensor
     """(1, 1, H, W): the pixels of its first frame that the second does not show."""
 
-    def __init__(self, cascade: Cascade, relaxation: float, pretrained: bool) -> None:
-        """The top stage of a `pretrained` cascade is fixed."""
+    def __init__(self, cascade: Cascade, relaxation: float) -> None:
         super().__init__()
-        self.cascade, self.pretrained = cascade, pretrained
+        self.cascade = cascade
         self.linear = -float(relaxation)
-        cascade.top.requires_grad_(not pretrained)
-        self._shapes = {name: p.shape for name, p in cascade.named_parameters() if p.requires_grad}
         self.register_buffer("average", self._weights())
         self.register_buffer("averaged", torch.zeros(2))
         self.register_buffer("home", self._weights())
@@ -75,62 +76,78 @@ class FlowModel(nn.Module):
     @property
     def layers(self) -> tuple[tuple[int, int], ...]:
         """The outputs and inputs of each layer that is trained."""
-        return tuple((shape[0], shape[1]) for shape in self._shapes.values() if len(shape) == 2)
+        return tuple((len(p), p.shape[1]) for p in self.cascade.trained() if p.ndim == 2)
+
+    @cached_property
+    def estimator(self) -> WeightedCascade:
+        """The cascade that gives the flow."""
+        return WeightedCascade(self.cascade)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own estimator, since pickling parts views from their vector."""
+        return {name: x for name, x in super().__getstate__().items() if name != "estimator"}
+
+    def start(self, height: int, width: int) -> State:
+        """Begin a video whose frames have these even sides, and give its first state."""
+        flow = self.home.new_zeros(1, 2, height, width, dtype=torch.float32)
+        return flow, flow.new_zeros(()), flow.new_zeros(())
 
     @torch.no_grad()
     def transport(self, state: State, pair: Pair) -> State:
         """Carry the last flow along itself to the new pair, and estimate that pair's."""
-        flow, loss, noise = state
-        previous = warping.carry(flow)
-        weights = self.home.lerp(self.average, noise)
-        pyramid = build_pyramid(pair.first, pair.second)
-        estimate = self._estimate(weights, pyramid, previous)
-        self.scene_cut, still = detect_cut(pyramid, estimate)
+        previous = warping.carry(state[0])
+        with torch.inference_mode():  # which makes each of the many small calls cheaper
+            pyramid = build_pyramid(pair.first, pair.second)
+            weights = self.home.lerp(self.average, self._share(state, pyramid))
+            estimate = self.estimator.holding(weights)(pyramid, previous)
+            self.scene_cut, still = detect_cut(pyramid, estimate)
         self.flowless = self.scene_cut | still
         self.hidden = ((estimate.hidden > 0) & ~still) | self.scene_cut
-        self.relevance = ~self.flowless * (noise if self.pretrained else 1.0)
-        self._flow = estimate.flow * ~self.flowless
-        self._noise = noisiness(pair.first[:, :1], pair.second[:, :1], self._flow) * ~self.scene_cut
-        return previous, loss, noise
+        self.flow = estimate.flow * ~self.flowless
+        self._measured = self._measure(pair)
+        self._training = None if pair.seed is None else self._training_pair(pair, pair.seed)
+        return previous, *state[1:]
 
     def forward(self, state: State, pair: Pair) -> State:
-        loss = state[1].detach()
-        if pair.seed is not None:
-            loss = torch.where(self.relevance > 0, self._cost(pair, pair.seed), loss)
-        flow, cost, noise = (
-            self.linear * (y - goal)
-            for y, goal in zip(state, (self._flow, loss, self._noise), strict=True)
-        )
-        return flow, cost, noise
+        cost = state[1].detach()
+        if made := self._training:
+            estimate = self.cascade(build_pyramid(made.first, made.second, _LEVELS), made.previous)
+            cost = estimate_loss(estimate, made.flow, made.hidden).where(self.relevance, cost)
+        goals = self.flow, cost, self._measured
+        flow, cost, measure = (self.linear * (y - x) for y, x in zip(state, goals, strict=True))
+        return flow, cost, measure
 
-    def update_averages(self) -> None:
-        """Take the weights into the averages, after a step that has trained them."""
-        cleanness = (1 - self._noise).nan_to_num_() * (not self.pretrained)
-        counts = self.relevance * torch.stack([cleanness, torch.ones_like(cleanness)])
+    def recent(self) -> dict[str, Tensor]:
+        """By name, the tensors in which it keeps any more of this video than the state."""
+        return {}
+
+    def can_train(self) -> bool:
+        """False if a training step would change nothing. This may wait for the device."""
+        return True
+
+    @abstractmethod
+    def conclude(self, pair: Pair, learn: bool) -> None:
+        """Take note of the step that has just been taken."""
+
+    @abstractmethod
+    def _share(self, state: State, pyramid: Sequence[Level]) -> Tensor:
+        """g, from 0 to 1."""
+
+    @abstractmethod
+    def _training_pair(self, pair: Pair, number: Tensor) -> TrainingPair:
+        """Make one, and set `relevance`."""
+
+    @abstractmethod
+    def _measure(self, pair: Pair) -> Tensor:
+        """The value toward which the third state moves."""
+
+    def _update_averages(self, counts: Tensor) -> None:
+        """Take the weights into w₀ and w̄, as so many steps for each."""
         self.averaged += counts
         shares = counts * (_RECENCY / (self.averaged + _RECENCY)).clamp(min=1 / _LONGEST_AVERAGE)
         weights = self._weights()
         self.home.lerp_(weights, shares[0])
         self.average.lerp_(weights, shares[1])
-        if not self.pretrained:  # until there is clean video, noisy video is better than none
-            self.home.copy_(torch.where(self.averaged[0] > 0, self.home, self.average))
-
-    def _cost(self, pair: Pair, number: Tensor) -> Tensor:
-        """The loss on a training pair. On clean video a residual is the flow's error, not noise."""
-        residual = (warping.warp(pair.second, self._flow) - pair.first).mul_(self._noise)
-        kind = self_supervision.LIKE_THE_VIDEO if self.pretrained else self_supervision.VARIED
-        made = self_supervision.training_pair(pair.first, residual, kind, number)
-        pyramid = build_pyramid(made.first, made.second, self_supervision.LEVELS)
-        return estimate_loss(self.cascade(pyramid, made.previous), made.flow, made.hidden)
 
     def _weights(self) -> Tensor:
-        return parameters_to_vector(map(self.cascade.get_parameter, self._shapes)).detach()
-
-    def _estimate(self, weights: Tensor, pyramid: Sequence[Level], previous: Tensor) -> Estimate:
-        """The cascade's estimate with this vector in place of the weights that are trained."""
-        parts = weights.split([shape.numel() for shape in self._shapes.values()])
-        named = {
-            name: x.view(shape)
-            for (name, shape), x in zip(self._shapes.items(), parts, strict=True)
-        }
-        return functional_call(self.cascade, named, (pyramid, previous), tie_weights=False)
+        return parameters_to_vector(self.cascade.trained()).detach()

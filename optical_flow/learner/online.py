@@ -17,16 +17,16 @@ from optical_flow.devices import keep_freed_memory, to_numpy, usable, without_tf
 from optical_flow.imaging import filters, warping
 from optical_flow.imaging.brightness import exposed_like, luma_chroma, require_fit
 from optical_flow.io.checkpoint import read_checkpoint, write_checkpoint
+from optical_flow.learner.adaptation import AdaptingModel
 from optical_flow.learner.control import OrthogonalVelocity
 from optical_flow.learner.estimator.cascade import Cascade
-from optical_flow.learner.migration import from_version_2
-from optical_flow.learner.model import FlowModel, Pair, State
-from optical_flow.learner.self_supervision import tables
+from optical_flow.learner.migration import VERSION, migrated
+from optical_flow.learner.model import Pair, State
+from optical_flow.learner.scratch import ScratchModel
 from optical_flow.replay import Replay, has_graphs
 
 SHIPPED_WEIGHTS = Path(__file__).parents[1] / "weights.safetensors"
 
-_VERSION = 3  # of the tensors and facts in a checkpoint
 _METHOD = "exponential_euler"
 _LAG = 0.1  # the most by which a step of the state may miss the exact one
 _INTERVAL = 4  # pairs: the default `lesson_every` of pretrained weights
@@ -43,7 +43,10 @@ class FlowConfig:
     """
 
     lesson_every: int | None = None
-    """The pairs of frames from one training step to the next: by default 4, or 1 from scratch."""
+    """The pairs of frames from one training step to the next: by default 4, or 1 from scratch.
+
+    Pretrained weights skip a step until three pairs have been seen in their window.
+    """
     mass: float = 400.0
     """The weights' mass: the inverse of a learning rate."""
     tether: float = 0.01
@@ -74,9 +77,10 @@ class FlowLearner:
     Flow is (H, W, 2) float32, (u right, v down) in pixels per frame, from the previous frame to
     this one, on the previous frame's grid. Across a scene cut it is zero.
 
-    It starts from the shipped weights, or those in the file `pretrained`, and adapts them to
-    noisy video. With `pretrained=False` it draws the weights from `seed`, and learns from any.
-    `method` is the optcontrol stepper of the state, and `device="auto"` takes CUDA if there is one.
+    It starts from the shipped weights, or those in the file `pretrained`, and adapts them to the
+    video. With `pretrained=False` it draws the weights from `seed`, and learns flow itself.
+    `method` is the optcontrol stepper of the state, which must damp a stiff mode, as
+    "imex_euler" does. `device="auto"` takes CUDA if there is one.
 
     `config` is a `FlowConfig`, with the settings of its learning.
 
@@ -114,7 +118,7 @@ class FlowLearner:
             if weights.keys() != cascade.state_dict().keys():
                 raise ValueError(f"{source} does not hold weights from `optical-flow pretrain`.")
             cascade.load_state_dict(weights)
-        self.model = FlowModel(cascade, config.relaxation, self.pretrained)
+        self.model = (AdaptingModel if pretrained else ScratchModel)(cascade, config.relaxation)
         self.model.to(self.device, torch.float32)
         layers, mass = self.model.layers, config.mass
         if pretrained:
@@ -125,19 +129,21 @@ class FlowLearner:
         self.hamiltonian = HamiltonianLearner(
             self.model,
             _running_cost,
-            self._at_rest(2, 2),
+            self.model.start(2, 2),
             method=method,
             costate=QuasiSteady(linear_only=True),
             weights=control,
         )
         self._training_seed = torch.full((), 1 + seed % 2**11 * 2**20, device=self.device)
-        tables(self._training_seed.device)  # copied now, so that no step waits for them
-        self._replays: dict[bool, Replay[_Outputs]] = {}
+        self._replays: dict[tuple[bool, bool], Replay[_Outputs]] = {}
         self.reset_state()
 
     @torch.inference_mode(False)
     def reset_state(self) -> None:
-        """Start a new video, of any size, and keep what has been learned."""
+        """Start a new video, of any size, and keep what has been learned.
+
+        CUDA graphs are kept for a video of the same size.
+        """
         self.pairs = 0
         """How many pairs of this video have been seen."""
         self._last_frame: Tensor | None = None
@@ -156,7 +162,12 @@ class FlowLearner:
 
     @property
     def scene_cut(self) -> bool:
-        """Whether the last pair of frames was found to be unrelated."""
+        """Whether the last pair of frames was found to be unrelated.
+
+        That is so if much of the frame changes by more than noise, and the best flow leaves their
+        detail with a correlation below about a third. The flow is then zero, and every pixel is
+        occluded.
+        """
         return self._outputs is not None and bool(self._outputs.scene_cut)
 
     def step(self, image: np.ndarray | Tensor, *, learn: bool = True) -> np.ndarray | None:
@@ -168,9 +179,8 @@ class FlowLearner:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.step)(image, learn=learn)
         replay = has_graphs(self.device) and not oc.get_stepper(self.method).traits.implicit
-        if learn and self.pretrained and self.pairs % self._interval == 0:
-            learn = bool(self.hamiltonian.state[2] > 0)  # or the training would change nothing
-        flow = self._step(image, learn, replay=replay)
+        train = learn and self.pairs % self._interval == 0 and self.model.can_train()
+        flow = self._step(image, learn, train, replay=replay)
         self.hamiltonian.check()
         return None if flow is None else to_numpy(flow)
 
@@ -181,23 +191,24 @@ class FlowLearner:
         """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.step_on_device)(image, learn=learn)
-        return self._step(image, learn, replay=False)
+        return self._step(image, learn, learn and self.pairs % self._interval == 0, replay=False)
 
     def compile(self, **options: object) -> None:
         """Run the estimator as one graph of `torch.compile`, which takes the `options`.
 
-        The rest of a step is bookkeeping, and stays out of any graph, the caller's too.
+        The rest of a step is bookkeeping, and stays out of any graph, the caller's too. So does
+        training. A copy or a loaded learner is not compiled.
         """
-        self.model.cascade.compile(**{"dynamic": False, **options})
+        self.model.estimator.cascade.compile(**{"dynamic": False, **options})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, atomically, from which `load` continues exactly."""
         tensors = self.hamiltonian.state_dict() | {"training_seed": self._training_seed}
         if self._last_frame is not None:
-            tensors["last_frame"] = self._last_frame
+            tensors |= {"last_frame": self._last_frame, **self.model.recent()}
         facts = {"config": asdict(self.config), "pretrained": self.pretrained, "pairs": self.pairs}
         method = self.method if isinstance(self.method, str) else None
-        write_checkpoint(path, tensors, {"learner": _VERSION, "method": method, **facts})
+        write_checkpoint(path, tensors, {"learner": VERSION, "method": method, **facts})
 
     @classmethod
     @torch.inference_mode(False)
@@ -215,18 +226,19 @@ class FlowLearner:
         tensors, facts = read_checkpoint(path)
         if facts.keys() == {"steps", "seed"}:
             return cls(device, method=method or _METHOD, pretrained=path)
-        if facts.get("learner") == 2:
-            tensors, facts = from_version_2(tensors, facts)
-        if facts.get("learner") != _VERSION:
-            raise ValueError(f"{path} does not hold a FlowLearner of version 2 to {_VERSION}.")
+        if facts.get("learner") not in range(2, VERSION + 1):
+            raise ValueError(f"{path} does not hold a FlowLearner of version 2 to {VERSION}.")
+        tensors, facts = migrated(tensors, facts)
         if (method := method or facts["method"]) is None:
             raise ValueError(f"{path} was made with a stepper object. Pass it as `method`.")
         config = FlowConfig(**facts["config"])
         learner = cls(device, config=config, method=method, pretrained=facts["pretrained"])
         if "last_frame" in tensors:
             learner._start(tensors.pop("last_frame").to(learner.device, copy=True))
+            for name, tensor in learner.model.recent().items():
+                tensor.copy_(tensors.pop(name, tensor))  # earlier versions have none
         else:
-            learner.hamiltonian.reset_state(learner._at_rest(*tensors["state.0"].shape[-2:]))
+            learner.hamiltonian.reset_state(learner.model.start(*tensors["state.0"].shape[-2:]))
         learner._training_seed.copy_(tensors.pop("training_seed"))
         learner.hamiltonian.load_state_dict(tensors)
         learner.pairs = facts["pairs"]
@@ -237,39 +249,40 @@ class FlowLearner:
         return vars(self) | {"_replays": {}}
 
     @torch.inference_mode(False)
-    def _step(self, image: np.ndarray | Tensor, learn: bool, *, replay: bool) -> Tensor | None:
+    def _step(
+        self, image: np.ndarray | Tensor, learn: bool, train: bool, *, replay: bool
+    ) -> Tensor | None:
         frame = luma_chroma(image, self.device)
         require_fit(frame, self._last_frame, self.config.max_pixels)
         if self._last_frame is None:
             self._start(frame)
             return None
-        learn = learn and self.pairs % self._interval == 0
-        advance = partial(self._advance, self._last_frame, learn)
-        if replay and learn not in self._replays:
-            self._replays[learn] = Replay(advance, frame)
+        advance, kind = partial(self._advance, self._last_frame, learn, train), (learn, train)
+        if replay and kind not in self._replays:
+            self._replays[kind] = Replay(advance, frame)
         with (
             torch.autocast("cpu", enabled=False),
             torch.autocast("cuda", enabled=False),
             without_tf32(self.device),
         ):
-            self._outputs = self._replays[learn](frame) if replay else advance(frame)
-        self.replayed = replay and self._replays[learn].captured
+            self._outputs = self._replays[kind](frame) if replay else advance(frame)
+        self.replayed = replay and self._replays[kind].captured
         self.pairs += 1
         return self._outputs.flow
 
-    def _advance(self, last: Tensor, learn: bool, frame: Tensor) -> _Outputs:
+    def _advance(self, last: Tensor, learn: bool, train: bool, frame: Tensor) -> _Outputs:
         """One step, with static shapes, that keeps all its state in place and on the device."""
         height, width = frame.shape[-2:]
         first, second = filters.to_even(last), filters.to_even(exposed_like(frame, last))
-        pair = Pair(first, second, self._training_seed if learn else None)
-        flow, *_ = self.hamiltonian.step(pair, learn=learn, check=False).prediction
+        pair = Pair(first, second, self._training_seed if train else None)
+        flow, *_ = self.hamiltonian.step(pair, learn=train, check=False).prediction
         flow = flow[..., :height, :width] * ~self.model.flowless
         occlusion = self.model.hidden[..., :height, :width] | warping.leaves(flow)
         loss = warping.warp_error(flow, last[:, :1], frame[:, :1]).mean()
-        last.copy_(torch.where(frame.sum().isfinite(), frame, last))
-        if learn:
-            self.model.update_averages()
-            self._training_seed += self.model.relevance > 0
+        self.model.conclude(pair, learn)
+        torch.where(frame.sum().isfinite(), frame, last, out=last)
+        if train:
+            self._training_seed += self.model.relevance
         flow = flow[0].permute(1, 2, 0).contiguous()
         return _Outputs(flow, occlusion[0, 0], loss, self.model.scene_cut)
 
@@ -277,13 +290,8 @@ class FlowLearner:
         """A video of the last one's size starts in the same tensors, so its graphs still serve."""
         if self._buffer is None or self._buffer.shape != frame.shape:
             self._buffer, self._replays = frame, {}
-        self.hamiltonian.reset_state(self._at_rest(*frame.shape[-2:]))
+        self.hamiltonian.reset_state(self.model.start(*(n + n % 2 for n in frame.shape[-2:])))
         self._last_frame, self.replayed = self._buffer.copy_(frame), False
-
-    def _at_rest(self, height: int, width: int) -> State:
-        shape = (1, 2, height + height % 2, width + width % 2)
-        flow = torch.zeros(shape, dtype=torch.float32, device=self.device)
-        return flow, flow.new_zeros(()), flow.new_zeros(())
 
 
 def _require_settling(method: str | oc.Stepper, relaxation: float) -> None:

@@ -20,6 +20,7 @@ _BATCHES = (
     (2, 160, 192, 4),
     (3, 80, 160, 2),
     (2, 96, 192, 2),
+    (1, 160, 384, 3),
 )
 _STOCK = 300
 _KEPT, _FRESH = 64, 1 / 3  # the batches that are kept to be shown again, and the share of new ones
@@ -44,11 +45,12 @@ def train(cascade: Cascade, steps: int, seed: int) -> Iterator[float]:
             previous = torch.zeros_like(frames[0, :, :2])
         truth = torch.stack([clip.flows[pair] for clip in clips])
         hidden = torch.stack([clip.hidden[pair] for clip in clips])
+        objects = torch.stack([clip.objects[pair] for clip in clips])
         estimate = cascade(build_pyramid(frames[pair], frames[pair + 1], levels), previous)
         previous = warping.carry(estimate.flow.detach())
 
         cascade.zero_grad()
-        estimate_loss(estimate, truth, hidden).backward()
+        estimate_loss(estimate, truth, hidden, objects).backward()
         torch.nn.utils.clip_grad_norm_(cascade.parameters(), 1.0, error_if_nonfinite=True)
         for optimizer in optimizers:
             rate = _RATE * min((step + 1) / _WARM_UP, 1 - step / steps)

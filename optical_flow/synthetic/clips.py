@@ -14,6 +14,7 @@ from optical_flow.synthetic.camera import photograph
 
 FRAMES = 3
 _WAVES = 4
+_DRIVING = 0.35  # the share of clips that are filmed along a street
 _MOST_GROWTH = 0.6  # by which anything is magnified from one frame to the next
 
 
@@ -27,12 +28,14 @@ class Clip:
     """(FRAMES − 1, 2, H, W)."""
     hidden: Tensor
     """(FRAMES − 1, 1, H, W): whether a pixel is covered in the next image, or has left it."""
+    objects: Tensor
+    """(FRAMES − 1, 1, H, W): whether a pixel moves apart from the background."""
 
     def mirrored(self, axis: int) -> "Clip":
         """With x (axis 0) or y (axis 1) reversed."""
-        images, flows, hidden = (x.flip(-1 - axis) for x in (self.images, self.flows, self.hidden))
-        flows[:, axis] *= -1
-        return Clip(images, flows, hidden)
+        clip = Clip(*(x.flip(-1 - axis) for x in vars(self).values()))
+        clip.flows[:, axis] *= -1
+        return clip
 
 
 class _Approach(NamedTuple):
@@ -46,8 +49,11 @@ class _Approach(NamedTuple):
 
     def nearness(self, places: Tensor) -> Tensor:
         """The inverse depth of the nearest plane."""
-        planes = self.planes[:, :2] @ (places - self.focus) + self.planes[:, 2:]
-        return planes.amax(dim=1, keepdim=True).clamp_(0, 1)
+        return self.by_plane(places).amax(dim=1, keepdim=True).clamp_(0, 1)
+
+    def by_plane(self, places: Tensor) -> Tensor:
+        """The inverse depth of each plane."""
+        return self.planes[:, :2] @ (places - self.focus) + self.planes[:, 2:]
 
 
 class Studio:
@@ -76,16 +82,16 @@ class Studio:
         # Video sometimes repeats a frame.
         moving = rng.random((FRAMES - 1, 1, 1)) > 0.02
         # A camera that drives along a street sees the ground, and walls to both sides.
-        driving, size = rng.random() < 0.3, np.array([[width], [height]])
+        driving, size = rng.random() < _DRIVING, np.array([[width], [height]])
         horizon = _tensor(rng.uniform(0.2, 0.8, (2, 1)) * size)
-        rates = _tensor(moving * _MOST_GROWTH * rng.random() ** 1.5 * rng.choice([1, 1, 1, -0.55]))
+        rates = _tensor(moving * _MOST_GROWTH * rng.random() * rng.choice([1, 1, 1, 1, -0.55]))
         if driving:
             pan, independence = pan * rng.random() ** 3, independence * rng.random()
 
         images = torch.zeros(FRAMES, 3, height * width)
         flows = torch.zeros(FRAMES - 1, 2, height * width)
         owners, owner = torch.zeros(FRAMES, 1, height * width), 0
-        for layer in range(rng.integers(2, 5) if driving else rng.integers(1, 8)):
+        for layer in range(rng.integers(2, 7) if driving else rng.integers(1, 8)):
             middle = _tensor(rng.uniform(0, 1, (2, 1)) * size)
             # Some layers move with the one below, since not every edge is that of a motion.
             if layer == 0 or rng.random() < 0.8:
@@ -104,14 +110,15 @@ class Studio:
                 start = (pixels - middle) / extent
                 places, moves = _trace(rng, start, moving * motion / extent, approach)
                 if approach and driving and not layer:
-                    along = places - approach.focus + rng.uniform(0, 0.5)
-                    places = along / (0.8 * approach.nearness(places) + 0.5)
+                    images = self._street(approach, places, extent)
+                    flows = moves * extent
+                    continue
             else:
                 places = places + _tensor(rng.normal(0, 0.3, (2, 1)))
             if rng.random() < 0.6:
                 palette = _palette(rng)
             picture = self._pictures[rng.choice(pictures)]
-            zoom = extent * np.exp(rng.uniform(-0.9, 0.6)) * 2 / materials.SIZE
+            zoom = extent * np.exp(rng.uniform(-0.9, 0.6) + 0.5 * driving) * 2 / materials.SIZE
             turn, offset = _turn(rng, zoom), _tensor(rng.uniform(-1, 1, (2, 1)))
             texture = _read(picture, turn @ places + offset)
             if layer and rng.random() < (0.5 if driving else 0.1):  # it reflects other things
@@ -121,18 +128,51 @@ class Studio:
             shades = palette[:, :3] @ texture + palette[:, 3:]
             shades *= 1 + _tensor(rng.normal(0, 0.03 * rng.random() ** 3, (FRAMES, 1, 1)))
             cover = torch.ones_like(owners)
-            if layer:
-                silhouette = self._silhouettes[rng.integers(len(self._silhouettes))]
-                cover = _read(
-                    silhouette, _turn(rng, np.exp(rng.uniform(-0.2, 1.6))) @ places, "zeros"
+            if layer and driving and rng.random() < 0.6:  # a vehicle, as a rounded box
+                sides = _tensor(
+                    np.exp(rng.uniform(-2.6, -1.5) + rng.uniform([0, -0.5], 0.4)[:, None])
                 )
+                radius = (places / sides).square_().square_().sum(dim=1, keepdim=True).pow_(0.25)
+                cover = (1 - radius).mul_(extent * sides.min()).add_(0.5).clamp_(0, 1)
+            elif layer:
+                silhouette = self._silhouettes[rng.integers(len(self._silhouettes))]
+                smallness = np.exp(rng.uniform(-0.2, 1.6) + 0.4 * driving)
+                cover = _read(silhouette, _turn(rng, smallness) @ places, "zeros")
             images.lerp_(shades, cover)
             solid = cover.gt_(0.5)
             flows.lerp_(moves * extent, solid[:-1])
             owners = torch.maximum(owners, solid * owner)
 
         images, flows, owners = (x.unflatten(2, (height, width)) for x in (images, flows, owners))
-        return Clip(photograph(rng, images, flows), flows, warping.hidden(owners, flows))
+        images = photograph(rng, images, flows)
+        return Clip(images, flows, warping.hidden(owners, flows), owners[:-1] > 0)
+
+    def _street(self, approach: _Approach, places: Tensor, extent: float) -> Tensor:
+        """The shades of a street's ground, walls and end, whose textures run toward the focus."""
+        rng = self._rng
+        plane = approach.by_plane(places).max(dim=1, keepdim=True).indices
+        x, y = (places - approach.focus).split(1, dim=1)
+        distance = x.hypot(y).add_(0.02)
+        bearing = torch.where(plane == 0, x / y.clamp(min=1e-3), y / x.abs().clamp(min=1e-3))
+        polar = torch.cat([bearing.atan(), distance.log()], dim=1) * 0.3
+        shades = torch.zeros(FRAMES, 3, places.shape[-1])
+        for index in range(len(approach.planes)):
+            stretch = _tensor(np.array([[1], [np.exp(rng.uniform(-1, 0.5))]]))
+            zoom = extent * np.exp(rng.uniform(-0.3, 1.2)) * 2 / materials.SIZE
+            where = places * 0.4 if index == 3 else polar * stretch
+            picture = self._pictures[rng.integers(len(self._pictures))]
+            texture = _read(picture, zoom * where + _tensor(rng.uniform(-1, 1, (2, 1))))
+            palette, plain = _palette(rng), index in (0, 3) and rng.random() < 0.6
+            shade = palette[:, :3] @ texture * (0.25 if plain else 1) + palette[:, 3:]
+            if index == 0:
+                for lane in rng.uniform(-0.4, 0.4, rng.integers(7)):
+                    beside = (polar[:, :1] - lane).abs_().sub_(rng.uniform(0.001, 0.008))
+                    paint = beside.mul_(distance * (-extent / 0.3)).add_(0.5).clamp_(0, 1)
+                    shade.lerp_(shade.new_tensor(rng.uniform(0.1, 1)), paint)
+                shadows = _read(picture, polar * rng.uniform(0.05, 0.3))[:, :1]
+                shade *= 1 - rng.uniform(0, 0.7) * (6 * shadows - rng.uniform(0, 12)).sigmoid_()
+            shades = torch.where(plane == index, shade, shades)
+        return shades
 
 
 def _tensor(values: np.ndarray) -> Tensor:
@@ -150,8 +190,8 @@ def _motion(rng: np.random.Generator, speed: float, unsteadiness: float) -> np.n
 def _planes(rng: np.random.Generator, street: bool) -> Tensor:
     """The planes of an `_Approach`: a street's ground, walls and end, or one slanted face."""
     if not street:
-        return _tensor(np.array([[*rng.normal(0, 0.4, 2), rng.uniform(0.2, 1)]]))
-    ground, left, right, end = rng.uniform([0.5, 0, 0, 0], [1.8, 1, 1, 0.15])
+        return _tensor(np.array([[*rng.normal(0, 0.4, 2), rng.uniform(0.4, 1)]]))
+    ground, left, right, end = rng.uniform([0.7, 0, 0, 0], [2.5, 0.8, 0.8, 0.12])
     return _tensor(np.array([[0, ground, 0], [-left, 0, 0], [right, 0, 0], [0, 0, end]]))
 
 

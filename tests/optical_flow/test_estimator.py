@@ -77,7 +77,7 @@ def test_the_corrected_warp_is_exact_for_a_cubic():
 
 @pytest.mark.parametrize("velocity", [(0, 0), (21, -8), (-3, 14)])
 def test_the_wide_search_finds_a_shift_to_the_pixel(velocity):
-    flow, quality = matching.match_everywhere(finest_level(velocity))
+    flow, quality, _ = matching.match_everywhere(finest_level(velocity))
     trusted = quality[0, 1] > 0.5
     assert trusted.float().mean() > 0.25
     assert flow[0][:, trusted].T.eq(torch.tensor(velocity)).all(dim=1).float().mean() > 0.95

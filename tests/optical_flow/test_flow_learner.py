@@ -84,7 +84,7 @@ def test_an_object_may_move_a_hundred_pixels_over_a_still_background():
     assert np.median(np.abs(flow)) < 0.1
 
 
-@pytest.mark.parametrize("period", [22, 26, 33])
+@pytest.mark.parametrize("period", [18, 26, 30, 33])
 def test_a_chessboard_does_not_jump_by_its_squares(period):
     y, x = np.indices((240, 320))
 
@@ -281,9 +281,11 @@ def test_a_reset_admits_another_size_within_the_limit():
     assert error(last_flow(images(size=(70, 70)), learner)) < 0.1
 
 
-@pytest.mark.parametrize(("seen", "pretrained"), [(0, True), (1, True), (4, True), (3, False)])
+@pytest.mark.parametrize(
+    ("seen", "pretrained"), [(0, True), (1, True), (4, True), (6, True), (3, False)]
+)
 def test_a_checkpoint_resumes_exactly(tmp_path, seen, pretrained):
-    frames, config = images(frames=7, noise=0.05), of.FlowConfig(lesson_every=2)
+    frames, config = images(frames=9, noise=0.05), of.FlowConfig(lesson_every=2)
     learner = of.FlowLearner("cpu", 3, config=config, pretrained=pretrained, method="imex_euler")
     for image in frames[:seen]:
         learner.step(image)

@@ -11,7 +11,9 @@ import torch
 import optical_flow as of
 from optical_flow.imaging.brightness import brightness
 from optical_flow.io.checkpoint import read_checkpoint
+from optical_flow.learner.appearance import appearance, likeness, variety
 from optical_flow.learner.control import OrthogonalVelocity
+from optical_flow.learner.estimator.pyramid import build_pyramid
 from optical_flow.learner.noise import noisiness
 
 EVERY_PAIR = of.FlowConfig(lesson_every=1)
@@ -58,6 +60,15 @@ def test_the_shipped_weights_adapt_to_a_noise_that_they_have_not_seen():
     assert frozen_error(learner, frames[45:]) < 0.85 * before
 
 
+def test_the_shipped_weights_learn_from_clean_video_and_only_for_video_like_it():
+    frames = stream(60, (96, 96), speed=3.0, texture="dots", noise=0.0, seed=2)
+    learner, other = of.FlowLearner("cpu", config=EVERY_PAIR), stream(3, seed=1)
+    before, elsewhere = (frozen_error(learner, x) for x in (frames[48:], other))
+    watch(learner, [frame.image for frame in frames[:44]])
+    assert frozen_error(learner, frames[48:]) < 0.93 * before
+    assert frozen_error(learner, other) == elsewhere
+
+
 def poor_video(kind):
     rng, images = np.random.default_rng(0), np.array([x.image / 255 for x in stream(10, seed=5)])
     page = np.kron(rng.random((60, 32)) > 0.2, np.ones((2, 2)))
@@ -81,27 +92,37 @@ def test_poor_video_does_not_harm_the_flow_of_clean_video(kind):
     assert frozen_error(learner, clean) < 1.03 * before
 
 
+@pytest.mark.parametrize("velocity", [(0, 0), (2, -1)])
+def test_uniform_motion_does_not_harm_varied_motion_that_looks_the_same(velocity):
+    varied = list(of.layered_stream(frames=4, size=(64, 64), seed=4))
+    learner = of.FlowLearner("cpu", config=replace(EVERY_PAIR, mass=40))
+    before, rng = frozen_error(learner, varied), np.random.default_rng(0)
+    pan = (np.roll(varied[0].image / 255, np.multiply(velocity, k), (1, 0)) for k in range(9))
+    watch(learner, [(image + rng.normal(0, 0.003, image.shape)).clip(0, 1) for image in pan])
+    assert learner.model.averaged[1] > 0
+    assert frozen_error(learner, varied) == before
+
+
 @pytest.mark.parametrize("pretrained", [True, False])
 @pytest.mark.parametrize("case", ["cut", "repeated frame", "frozen"])
 def test_some_pairs_teach_nothing_even_in_the_midst_of_learning(case, pretrained):
-    images = [frame.image for frame in stream(4, noise=0.04)]
+    images = [frame.image for frame in stream(6, noise=0.04)]
     learner = of.FlowLearner("cpu", config=EVERY_PAIR, pretrained=pretrained)
     start = learned(learner)
-    watch(learner, images[:3])
+    watch(learner, images[:5])
     before = learned(learner)
-    image = {"cut": stream(1, seed=9)[0].image, "repeated frame": images[2], "frozen": images[3]}
+    image = {"cut": stream(1, seed=9)[0].image, "repeated frame": images[4], "frozen": images[5]}
     learner.step(image[case], learn=case != "frozen")
     assert torch.equal(learned(learner), before)
     assert not torch.equal(before, start)
 
 
-def test_both_ways_to_step_learn_alike_as_noise_comes_and_goes():
+def test_both_ways_to_step_learn_alike_as_the_window_moves():
     one, other = (of.FlowLearner("cpu", config=EVERY_PAIR) for _ in range(2))
-    clean, noisy = (stream(8, noise=noise) for noise in (0.0, 0.05))
-    for frame in clean[:2] + noisy[2:5] + clean[5:]:
+    for frame in stream(9, (160, 48)):
         one.step(frame.image), other.step_on_device(frame.image)
     assert torch.equal(learned(one), learned(other))
-    assert one.model.averaged.any()
+    assert one.model.averaged[1] >= 2
 
 
 @pytest.mark.parametrize(
@@ -156,3 +177,15 @@ def test_a_learner_of_version_2_keeps_its_weights_and_goes_on_learning(tmp_path)
     watch(learner, [frame.image for frame in stream(6, noise=0.05)])
     assert torch.equal(learner.model.home, trained)
     assert not torch.equal(learner.model.average, trained)
+
+
+def test_a_learner_of_version_3_goes_on_using_what_it_learned_from_noise(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "stored/run-2-flow-learner-3.zip", tmp_path)
+    path = tmp_path / "run/checkpoint.safetensors"
+    (stored, facts), model = read_checkpoint(path), of.FlowLearner.load(path, "cpu").model
+    assert facts["learner"] == 3
+    assert stored["state.2"] > 0
+    assert torch.equal(model.home, stored["model.home"])
+    assert torch.equal(model.average, stored["model.average"])
+    pyramid = build_pyramid(stored["last_frame"], stored["last_frame"], 2)
+    assert likeness(appearance(*pyramid, variety(stored["state.0"])), model.familiar) == 1

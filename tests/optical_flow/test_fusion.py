@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 import optical_flow as of
 from optcontrol import native
-from optical_flow.fusion import kernels
+from optical_flow.fusion import convolution, kernels
 from optical_flow.fusion.kernels import fused
 from optical_flow.imaging import filters, warping
 from optical_flow.imaging.brightness import luma_chroma
@@ -66,6 +67,44 @@ def test_threads_share_the_rows(monkeypatch):
     alone = filters.box(x, 2)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     assert torch.equal(filters.box(x, 2), alone)
+
+
+def test_an_iteration_equals_its_steps(lanes):
+    @fused
+    def smoothed(x, weight, step):
+        return x.lerp(filters.box(x, 1) * weight, step)
+
+    x = start = noise(2, 2, 5, 19)
+    weight, steps = noise(2, 1, 5, 19), (0.5, 1.25, -0.75)
+    for step in steps:
+        x = smoothed(x, weight, step)
+    assert torch.equal(kernels.iterated(smoothed, start, [weight], steps), x)
+    assert torch.equal(start, noise(2, 2, 5, 19))
+
+
+@pytest.mark.skipif(not native.has_feature("avx512bf16"), reason="it needs products of bfloat16")
+@pytest.mark.parametrize("size", [(1, 1), (3, 5), (9, 32), (130, 203)])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "side", "dilation"), [(5, 11, 1, 1), (16, 16, 3, 1), (16, 16, 3, 4)]
+)
+@torch.no_grad()
+def test_a_native_layer_is_torch_s_convolution(inputs, outputs, side, dilation, size, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    layer = nn.Linear(side * side * inputs, outputs)
+    x, skip = noise(1, inputs, *size).bfloat16(), noise(1, outputs, *size).bfloat16()
+    kernel = layer.weight.bfloat16().float().view(outputs, side, side, inputs).permute(0, 3, 1, 2)
+    exact = functional.conv2d(x.float(), kernel, layer.bias, padding="same", dilation=dilation)
+    found = convolution.convolve(x, layer, dilation=dilation, rectify=False)
+    torch.testing.assert_close(found, exact)
+    found = convolution.convolve(x, layer, skip, dilation)
+    torch.testing.assert_close(found, (exact + skip).relu().bfloat16())
+
+
+def test_a_layer_of_another_type_never_reaches_the_native_loop():
+    x, layer = noise(1, 4, 3, 3).bfloat16(), nn.Linear(4, 2).half()
+    assert not convolution.suits(x, layer)
+    with pytest.raises(ValueError, match="types or shapes"):
+        convolution.convolve(x, layer)
 
 
 def test_a_gradient_passes_through():

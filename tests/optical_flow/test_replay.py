@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import learning_laws as ll
 import optical_flow as of
 from optical_flow import devices
-from optical_flow.learner import online, self_supervision
+from optical_flow.learner import online
+from optical_flow.learner.training_pairs.draws import Draws
 from optical_flow.paper import learner as paper
 from optical_flow.replay import WARM_UP_CALLS, Replay, Synchronizations
 
@@ -30,6 +31,9 @@ class Graph(TorchDispatchMode):
         self.calls, self.overwritten = [], []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        with self:  # under inference mode, calls arrive before they are split into kernels
+            if (result := function.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                return result
         if torch.Tag.data_dependent_output in function.tags:
             raise RuntimeError("operation not permitted when stream is capturing")
         if function._schema.is_mutable:
@@ -41,6 +45,7 @@ class Graph(TorchDispatchMode):
             self.calls.append((function, *call))
         return result
 
+    @torch.inference_mode()  # a real graph knows nothing of autograd
     def replay(self):
         for function, args, kwargs, result in self.calls:
             fresh = function(*args, **kwargs)
@@ -74,8 +79,9 @@ def cuda(monkeypatch):
             with graph:
                 yield
         finally:
-            for tensor, values in reversed(graph.overwritten):
-                tensor.copy_(values)
+            with torch.inference_mode():
+                for tensor, values in reversed(graph.overwritten):
+                    tensor.copy_(values)
         state.stream = before  # like torch's, not after a failure
 
     fakes = {"Stream": new_stream, "stream": stream, "CUDAGraph": Graph, "graph": capture}
@@ -85,6 +91,7 @@ def cuda(monkeypatch):
     for module in (online, paper):
         monkeypatch.setattr(module, "has_graphs", lambda device: True)
     monkeypatch.setattr("optical_flow.fusion.kernels.lanes", lambda: 0)  # CUDA runs torch's calls
+    monkeypatch.setattr("optical_flow.fusion.convolution.suits", lambda x, layer: False)
     monkeypatch.setattr("gc.collect", lambda: 0)  # which is slow with many tests loaded
     return state
 
@@ -163,6 +170,20 @@ def test_the_flow_learner_replays_both_steps_through_resets(cuda, tmp_path, monk
     for image in images(2, (8, 8)):
         flow = learner.step(image, learn=False)
     assert (flow.shape, learner.replayed) == ((8, 8, 2), False)
+
+
+def test_a_graph_of_the_flow_learner_adapts_as_eager_steps_do(cuda, monkeypatch):
+    monkeypatch.setattr("optical_flow.replay.WARM_UP_CALLS", 1)
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: False)  # Muon amplifies rounding
+    config = of.FlowConfig(lesson_every=1, mass=50)
+    learner, eager = (of.FlowLearner("cpu", config=config) for _ in range(2))
+    for frame in of.translation_stream(frames=7, size=(32, 32)):
+        flow, expected = learner.step(frame.image), eager.step_on_device(frame.image)
+    assert learner.replayed
+    assert learner.model.averaged[1] == 3
+    changes = (x.model.average - x.model.home for x in (learner, eager))
+    assert torch.cosine_similarity(*changes, dim=0) > 0.99
+    assert of.endpoint_error(flow, expected.numpy()) < 2e-3
 
 
 def test_the_flow_learner_keeps_an_implicit_method_out_of_graphs(cuda, monkeypatch):
@@ -272,8 +293,8 @@ def test_only_a_copy_from_cuda_is_pinned(monkeypatch):
 def test_a_device_draws_its_numbers_by_exact_arithmetic():
     """A root's last bit differs between devices, and would change a draw altogether."""
     number = torch.ones((), dtype=torch.int64, device=META)
-    self_supervision.tables(META)
+    Draws(number)  # the first copies its table
     with Graph() as graph:
-        self_supervision._Random(number)
+        Draws(number)
     used = {function.overloadpacket.__name__ for function, *_ in graph.calls}
     assert used == {"remainder", "mul", "add", "sub", "_to_copy"}

@@ -12,8 +12,7 @@ import optical_flow as of
 from optical_flow.cli import app
 from optical_flow.imaging import filters, warping
 from optical_flow.imaging.brightness import luma_chroma
-from optical_flow.learner import self_supervision
-from optical_flow.learner.self_supervision import LIKE_THE_VIDEO, VARIED
+from optical_flow.learner.training_pairs.collage import collage
 from optical_flow.synthetic import clips
 
 
@@ -30,25 +29,24 @@ def assert_true_flow(*pair, flow, hidden):
         assert best < mismatch(*pair, flow + torch.tensor(offset).view(2, 1, 1) / 2, hidden)
 
 
-def training_pair(number, kind=LIKE_THE_VIDEO, noise=0.0, size=(128, 128)):
+def training_pair(number, noise=0.0, size=(128, 128)):
     stream = of.translation_stream((2.0, -1.0), frames=2, size=size, noise=noise)
     first, second = (luma_chroma(frame.image, torch.device("cpu")) for frame in stream)
     residual = (second.roll((1, -2), (2, 3)) - first) * (noise > 0)
-    return self_supervision.training_pair(first, residual, kind, torch.tensor(number))
+    return collage(first, residual, torch.tensor(number))
 
 
-@pytest.mark.parametrize("kind", [LIKE_THE_VIDEO, VARIED])
 @pytest.mark.parametrize(("number", "size"), [(1, (128, 128)), (2, (30, 20)), (10**9, (300, 96))])
-def test_a_training_pair_s_flow_is_true(number, kind, size):
-    made = training_pair(number, kind, size=size)
+def test_a_training_pair_s_flow_is_true(number, size):
+    made = training_pair(number, size=size)
     assert_true_flow(made.first, made.second, flow=made.flow, hidden=made.hidden)
 
 
 def test_a_training_pair_has_the_noise_of_the_video():
-    made = training_pair(1, noise=0.05)
+    pairs = [training_pair(number, noise=0.1) for number in range(1, 6)]
     # Two frames' noise, the second's thinned by interpolation, and a normal law's median size.
-    expected = 0.05 * np.sqrt(1 + 4 / 9) * 0.6745
-    found = mismatch(made.first, made.second, made.flow, made.hidden)
+    expected = 0.1 * np.sqrt(1 + 4 / 9) * 0.6745
+    found = np.median([mismatch(x.first, x.second, x.flow, x.hidden) for x in pairs])
     assert found == pytest.approx(expected, rel=0.3)
 
 
@@ -60,7 +58,7 @@ def test_the_previous_flow_is_near_the_answer_but_is_seldom_it():
 
 
 def test_training_pairs_range_from_slow_to_fast():
-    speeds = [float(training_pair(k, VARIED).flow.norm(dim=1).mean()) for k in range(1, 41)]
+    speeds = [float(training_pair(k).flow.norm(dim=1).mean()) for k in range(1, 41)]
     assert min(speeds) < 0.7
     assert max(speeds) > 12
 

@@ -10,7 +10,8 @@ script with the release that introduces it first on the path:
 
 An archive is never written again, since it stands for the files that users have. Commit 7171853
 wrote all but `hamiltonian-learner-2`, `law-optimizer-2`, `law-optimizer-2-hessian-damping`,
-`case-study-2`, `case-study-3`, `run-2-checkpoint-2` and `run-2-flow-learner-3`.
+`case-study-2`, `case-study-3`, `run-2-checkpoint-2`, `run-2-flow-learner-3` and
+`run-2-flow-learner-4`.
 """
 
 import contextlib
@@ -34,6 +35,7 @@ from typer.testing import CliRunner
 import learning_laws as ll
 import optical_flow as of
 from optical_flow.cli import app
+from optical_flow.io.checkpoint import read_checkpoint, write_checkpoint
 
 NETWORK = """from torch import nn
 
@@ -249,11 +251,11 @@ def write_run():
     """With all but two units of each layer switched off, so that the checkpoint compresses."""
     write_clip(8, (48, 32))
     shipped = Path(of.__file__).with_name("weights.safetensors")
-    tensors = safetensors.torch.load(shipped.read_bytes())
+    tensors, settings = read_checkpoint(shipped)
     for name, tensor in tensors.items():
         if ".stem." in name or ".layers." in name:
             tensor[2:] = 0
-    safetensors.torch.save_file(tensors, "weights.safetensors", metadata(shipped))
+    write_checkpoint("weights.safetensors", tensors, settings)
     command(f"{RUN} --frames 4")
     Path("run/metrics.png").unlink()
 
@@ -294,6 +296,7 @@ FORMATS = {
     "run-1-flow-learner-2": (write_run, continue_run, 5e-2),
     "run-2-checkpoint-2": (write_run, continue_run, 5e-2),
     "run-2-flow-learner-3": (write_run, continue_run, 5e-2),
+    "run-2-flow-learner-4": (write_run, continue_run, 5e-2),
 }
 
 

@@ -19,8 +19,10 @@ from optical_flow.learner.estimator.selection import Selection, Selector
 # The neighbours whose flows are candidates, in cells.
 _NEAR = tuple((2 * dx, 2 * dy) for dx, dy in filters.AXES)
 _FAR = ((4, 4), (-4, 4), (4, -4), (-4, -4))
-_TOP_STRIDES = (2, 1)  # the top level has no coarser one, so good matches spread in two passes
+# The top level has no coarser one, so good matches spread in several passes: more if it is wide.
+_TOP_STRIDES, _WIDE_STRIDES, _WIDE = (2, 1), (2, 1, 1), 32  # cells
 _CONTEXT = 6  # channels that each pass hands to the next
+_TRUSTED = 0.07  # the trust above which the flow starts from a cell's own match
 _CREDIBLE = 0.1  # the trust at which a small object's flow takes the dominant motion's place
 _STILL = 1e-3  # pixels: a previous flow that is nowhere larger says nothing
 
@@ -65,7 +67,7 @@ class Cascade(nn.Module):
         with seeded(seed):
             self.top = Stage(
                 Selector(_NEAR + _FAR, 3, CHANNELS, _CONTEXT + 4, 32, (1, 2, 4)),
-                Refiner(32, (1, 2, 4), [_CONTEXT], 24),
+                Refiner(32, (1, 2, 4), [_CONTEXT], 40),
             )
             self.middle = Stage(
                 Selector(_NEAR + _FAR, 3, CHANNELS, _CONTEXT + 2, 32, (1, 2)),
@@ -76,6 +78,10 @@ class Cascade(nn.Module):
                 Refiner(16, (1, 2, 1), [upsampling.OUTPUTS, 1], 20),
             )
 
+    def trained(self) -> list[nn.Parameter]:
+        """The parameters that are not frozen."""
+        return [p for p in self.parameters() if p.requires_grad]
+
     def forward(self, pyramid: Sequence[Level], previous: Tensor) -> Estimate:
         """`previous` is the last pair's flow, carried to this pair's pixels, or zero."""
         history = [filters.cell_mean(previous)]
@@ -84,16 +90,19 @@ class Cascade(nn.Module):
         known = (history[0].abs().amax(dim=(1, 2, 3), keepdim=True) > _STILL).float()
 
         top = len(pyramid) - 1
-        match, quality = matching.match_everywhere(pyramid[top])
-        guess, dominant = (fit(match, quality[:, 1:]) for fit in (local_motion, dominant_motion))
+        match, quality, _ = search = matching.match_everywhere(pyramid[top])
+        correlation, match_trust = quality.split(1, dim=1)
+        smooth, dominant = (fit(match, match_trust) for fit in (local_motion, dominant_motion))
+        guess = torch.where((match_trust > _TRUSTED) & ~search.allows(smooth), match, smooth)
         context = guess.new_zeros(len(guess), _CONTEXT, *guess.shape[-2:])
-        passes = []
-        schedule = [(top, stride) for stride in _TOP_STRIDES]
+        passes: list[Pass] = []
+        strides = _WIDE_STRIDES if max(guess.shape[-2:]) > _WIDE else _TOP_STRIDES
+        schedule = [(top, stride) for stride in strides]
         for index, stride in schedule + [(index, 1) for index in reversed(range(top))]:
             level = pyramid[index]
             if index < top:
                 height, width = level.color.shape[-2:]
-                guess, dominant = (_finer(x)[..., :height, :width] for x in (guess, dominant))
+                guess = _finer(guess)[..., :height, :width]
                 context = filters.double(context)[..., :height, :width]
             plane = guess[:, :1]
             stage, flows, hints = (
@@ -103,10 +112,11 @@ class Cascade(nn.Module):
             )
             if index == top:
                 stage = self.top
-                flows += [match, dominant]
-                hints += [2 * quality, torch.full_like(plane, stride - 1)]
+                flows += [match, smooth] if passes else [smooth, dominant]
+                hints += [2 * correlation, 3 * match_trust, torch.full_like(plane, not passes)]
             elif index > 0:
                 stage = self.middle
+                dominant = _finer(dominant)[..., :height, :width]
                 distant, trust = dominant, torch.zeros_like(plane)
                 detail = warped(guess, level.second[:, :1])
                 if index == top - 1:

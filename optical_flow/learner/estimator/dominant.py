@@ -12,7 +12,7 @@ _VOTERS = 256
 _RIDGE = 10  # so that a few matches give a translation
 _TOLERANCES = (3.0, 2.0, 1.5, 1.0)  # pixels: how far from the fit a match counts, at each round
 _LOCAL_TOLERANCES = (1e3, 4.0, 2.0)
-_NEIGHBOURHOOD = 2.0  # cells
+_NEIGHBOURHOOD = 1.5  # cells
 _LOCAL_WEIGHT = 20  # of a cell's own match, beside the ridge
 
 

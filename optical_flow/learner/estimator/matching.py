@@ -3,6 +3,7 @@
 import math
 from functools import reduce
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,11 +20,11 @@ _TERMS = (20, 6, 6)  # of a patch's cosine transform that are compared, in luma 
 _ORDERS = sorted(product(range(_PATCH), range(_PATCH)), key=lambda order: math.hypot(*order))
 _KEPT = [(channel, *order) for channel, count in enumerate(_TERMS) for order in _ORDERS[:count]]
 _ZOOMS = (1, 4 / 3, 3 / 4)
-_ZOOM_COST = 0.05  # in score
-_FLAT = 0.002  # the contrast below which a patch is not amplified to match
+_FLAT = 0.001  # the contrast below which a patch is not amplified to match
 _OWN = 0.25  # the weight of a cell's own score, beside each of the two rings around it
 _DISTANCE_COST, _SHORT = 0.06, 4  # a motion of d cells costs the first times log(1 + d / _SHORT)
 _RIVALRY = 0.1  # in score
+_GOOD = (2 + _OWN) / 2  # half of a perfect score
 _CELLS_A_SEED = 5  # of the cells in every second row and column, one in this many is sought
 _SPREAD = 6.0  # cells
 _PRIOR_WEIGHT = 1.0  # a find is trusted as if so many more cells had not suited it
@@ -33,14 +34,32 @@ _ROUNDING = 1e-6  # a compiler may round the same cost in two ways
 _SHIFTS = tuple(product(range(-_REACH, _REACH + 1), range(-_REACH, _REACH + 1)))
 
 
-def match_everywhere(level: Level) -> tuple[Tensor, Tensor]:
+class Search(NamedTuple):
+    """The best match for each cell, and how well every other would do."""
+
+    flow: Tensor
+    quality: Tensor
+    """(N, 2, h, w): the match's correlation, and a trust."""
+    scores: Tensor
+    """(N, seeds, h w), for each cell that a seed may move to."""
+
+    def allows(self, flow: Tensor) -> Tensor:
+        """(N, 1, h, w): whether another flow scores well too, as on a repeating pattern."""
+        height, width = flow.shape[-2:]
+        cells = warping.coordinates(height, width, flow.device) + flow.nan_to_num() / 2
+        x, y = cells[..., ::2, ::2].flatten(2).round().long().unbind(dim=1)
+        index = y.clamp_(0, height - 1) * width + x.clamp_(0, width - 1)
+        return _on_cells(self.scores.gather(2, index[..., None]).mT, height, width) > _GOOD
+
+
+def match_everywhere(level: Level) -> Search:
     """The flow to the place that best matches each cell, anywhere in the second frame.
 
     The seeds, which are the cells of every second row and column, are sought at three scales, and
     the others follow them. A match is scored by its patch's correlation, and by how well the seeds
     around can follow it with a little give, as in DeepMatching (Revaud et al., IJCV 120, 2016).
-    Also (N, 2, h, w): that correlation, and a trust that falls to 0 as another seed suits the same
-    place better.
+    Its trust falls to 0 as another seed suits the same place better, or as the detail there has
+    only one direction, along which it could slide.
     """
     batch, _, height, width = level.color.shape
     seeds, places = _describe(level, _ZOOMS)
@@ -69,7 +88,24 @@ def match_everywhere(level: Level) -> tuple[Tensor, Tensor]:
     correlation, choice = correlations.sub_(flows.abs().sum(dim=1), alpha=1e-3).max(dim=2)
     flow = flows.take_along_dim(choice[:, None, :, None], dim=3)[..., 0]
     trust = best.clamp_(min=0).mul_(shortfall.div_(-_RIVALRY).exp_()).div_(2 + _OWN)
-    return _on_cells(torch.cat([flow, correlation[:, None], trust[:, None]], dim=1), height, width)
+    found = torch.cat([flow, correlation[:, None], trust[:, None]], dim=1)
+    flow, quality = _on_cells(found, height, width).split(2, dim=1)
+    return Search(flow, _discounted(quality, _structure(level.first[:, :1])), scores)
+
+
+@fused_by_cell
+def _structure(detail: Tensor) -> Tensor:
+    """The structure tensor: each cell's means of I_x², I_y² and I_x I_y."""
+    x, y = filters.gradient(detail).split(1, dim=1)
+    return filters.cell_mean(torch.cat([x * x, y * y, x * y], dim=1))
+
+
+@fused
+def _discounted(quality: Tensor, structure: Tensor) -> Tensor:
+    """The trust times Förstner's roundness, which is 0 on a straight edge and at most 1."""
+    xx, yy, xy = filters.box(structure, 2).split(1, dim=1)
+    roundness = (4 * (xx * yy - xy * xy) / ((xx + yy).square() + 1e-14)).clamp(min=0)
+    return torch.cat([quality[:, :1], quality[:, 1:] * roundness], dim=1)
 
 
 def _distance_costs(side: int) -> np.ndarray:
@@ -86,13 +122,8 @@ def _with_give(scores: Tensor) -> Tensor:
 @fused
 def _best_zoom(*scores: Tensor) -> Tensor:
     """The best total, from each zoom's scores for a seed and for the two rings around it."""
-    totals = [
-        _OWN * own + near + far - _ZOOM_COST * (zoom != 1)
-        for zoom, own, near, far in zip(
-            _ZOOMS, scores[::3], scores[1::3], scores[2::3], strict=True
-        )
-    ]
-    return reduce(torch.maximum, totals)
+    rings = zip(scores[::3], scores[1::3], scores[2::3], strict=True)
+    return reduce(torch.maximum, (_OWN * own + near + far for own, near, far in rings))
 
 
 def _best_of_three(scores: Tensor, stride: int) -> Tensor:
@@ -193,14 +224,14 @@ def match_small_objects(level: Level, guess: Tensor, warped: Tensor) -> tuple[Te
     trust *= (flows - known).abs_().amax(dim=1) > _REACH
     trust, choice = _closeness(lattice.flatten(2), here).mul_(trust[:, None]).max(dim=2)
     found = torch.cat([flows.take_along_dim(choice[:, None], dim=2), trust[:, None]], dim=1)
-    return _on_cells(found, height, width)
-
-
-def _on_cells(found: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
-    """The flow and the other channels of (N, C, seeds), with each seed's for its 2×2 cells."""
-    found = found.unflatten(2, (-(-height // 2), -1))
-    found = functional.interpolate(found, scale_factor=2)[..., :height, :width]
+    found = _on_cells(found, height, width)
     return found[:, :2], found[:, 2:]
+
+
+def _on_cells(found: Tensor, height: int, width: int) -> Tensor:
+    """(N, C, seeds) as an image, with each seed's values in its 2×2 cells."""
+    found = found.unflatten(2, (-(-height // 2), -1))
+    return functional.interpolate(found, scale_factor=2)[..., :height, :width]
 
 
 @fused

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from optical_flow.devices import as_integers, constant
+from optical_flow.devices import constant
+from optical_flow.fusion import convolution
 
 
 class Network(nn.Module):
@@ -36,6 +38,21 @@ class Network(nn.Module):
         It computes in their type, and the outputs are float32. `memory` is another network's
         hidden layer, and is added to this one's first.
         """
+        given = *features, self.stem.weight, *([] if memory is None else [memory])
+        learns = torch.is_grad_enabled() and any(x.requires_grad for x in given)
+        if len(features) == 1 and convolution.suits(features[0], self.stem) and not learns:
+            hidden, outputs = self._natively(features[0], memory)
+        else:
+            hidden, outputs = self._in_torch(features, memory)
+        return [hidden, *outputs.split(self._outputs, dim=1)]
+
+    def _natively(self, features: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        hidden = convolution.convolve(features, self.stem, skip=memory)
+        for layer, dilation in zip(self.layers, self._dilations, strict=True):
+            hidden = convolution.convolve(hidden, cast(nn.Linear, layer), hidden, dilation)
+        return hidden, convolution.convolve(hidden, self.head, rectify=False)
+
+    def _in_torch(self, features: Sequence[Tensor], memory: Tensor | None) -> tuple[Tensor, Tensor]:
         # Convolutions are fastest with channels last, and all else with channels first. As matrix
         # products, the stem and the head go from one to the other without a copy.
         (batch, _, height, width), dtype = features[0].shape, features[0].dtype
@@ -44,22 +61,20 @@ class Network(nn.Module):
         for part, matrix in zip(features, matrices, strict=True):
             cells = torch.baddbmm(cells, part.flatten(2).mT, matrix)
         hidden = cells.view(batch, height, width, -1).permute(0, 3, 1, 2)
-        hidden = _relu(hidden if memory is None else hidden.add_(memory))
+        hidden = (hidden if memory is None else hidden.add_(memory)).relu_()
         channels = hidden.shape[1]
         identity = constant(_identity_kernel, channels, on=hidden.device)
         for layer, dilation in zip(self.layers, self._dilations, strict=True):
             matrix, bias = layer.parameters()
             kernel = (identity + matrix).to(dtype).view(channels, 3, 3, -1).permute(0, 3, 1, 2)
-            hidden = _relu(functional.conv2d(hidden, kernel, bias.to(dtype), 1, dilation, dilation))
+            hidden = functional.conv2d(
+                hidden, kernel, bias.to(dtype), 1, dilation, dilation
+            ).relu_()
         head, offset = (x.to(dtype) for x in (self.head.weight, self.head.bias))
         outputs = torch.baddbmm(
             offset[:, None], head.expand(batch, -1, -1), hidden.flatten(2)
         ).float()
-        return [hidden, *outputs.unflatten(2, (height, width)).split(self._outputs, dim=1)]
-
-
-def _relu(x: Tensor) -> Tensor:
-    return x.relu_() if x.requires_grad else as_integers(x).clamp_min_(0).view(x.dtype)
+        return hidden, outputs.unflatten(2, (height, width))
 
 
 def _identity_kernel(channels: int) -> np.ndarray:

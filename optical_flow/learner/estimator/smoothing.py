@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optical_flow.fusion.kernels import fused
+from optical_flow.fusion.kernels import fused, iterated
 from optical_flow.imaging import filters, warping
 
 
@@ -32,12 +32,9 @@ def relax(stiffness: Tensor, pull: Tensor, springs: Tensor, steps: Sequence[floa
     the right and downward, which must be zero at the far edges. This is block Jacobi iteration
     with the given step sizes, and its gradient is that of those very steps.
     """
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (stiffness, pull, springs)):
         return _Relaxation.apply(stiffness, pull, springs, steps)
-    system, field = _prepare(stiffness, springs), torch.zeros_like(pull)
-    for step in steps:
-        field = _iterate(field, pull, system, step)
-    return field
+    return iterated(_iterate, torch.zeros_like(pull), (pull, _prepare(stiffness, springs)), steps)
 
 
 def behind(links: Tensor) -> Tensor:

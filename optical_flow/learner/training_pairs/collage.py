@@ -1,21 +1,22 @@
-"""Self-supervision: training pairs with known motion, made from the video at hand.
+"""Training pairs whose layers are cut from the video, and moved in a known way.
 
-Lowering the warp error of real frames teaches a network to follow their noise. So the flow is used
-to part a real pair into texture and noise, and these are put together again under a known motion.
+The flow parts a real pair into texture and noise, and these are put together again. Scale, colour,
+light and speed are varied, so that one video teaches what holds in others.
 """
 
 import math
-from dataclasses import dataclass
-from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from optical_flow.devices import constant
 from optical_flow.imaging import filters, warping
+from optical_flow.learner.training_pairs import TrainingPair
+from optical_flow.learner.training_pairs.draws import Draws
 
 SIZE = 96  # pixels
-LEVELS = 3
 
 _WAVES = 4
 _FREQUENCY = 11.0  # the most radians of a wave across the frame
@@ -26,95 +27,26 @@ _THIN, _STILL_CAMERA, _GREY = 0.35, 0.12, 0.2  # the shares of layers and of pai
 _NOISE = 0.85  # a frame's noise, over that of a frame less an interpolated one
 _EDGE_SHIFT = 3.0  # pixels
 _PREVIOUS_ERRORS = 0.04, 0.8  # as shares of another motion
-_PERIOD = 2**31
+_LAYERS = 4
+_SPEEDS = 0.4, 24.0  # pixels a frame
+_SCALES = 0.8, 2.5  # the video's pixels to one of the pair
+_WITH_PREVIOUS = 0.4  # the share of pairs that come with a previous flow
 
 
-@dataclass(frozen=True)
-class Distribution:
-    """The ranges from which a training pair is drawn."""
-
-    layers: int
-    speeds: tuple[float, float]
-    """In pixels a frame."""
-    deformation: float
-    """The most speed in the affine part of a layer's flow, as a share of its translation."""
-    scales: tuple[float, float]
-    """The video's pixels to one of the pair."""
-    with_previous: float
-    """The share of pairs that come with a previous flow."""
-    augmented: bool
-    """Whether colours, light and sensor noise are drawn too."""
-
-
-LIKE_THE_VIDEO = Distribution(3, (0.5, 8.0), 0.6, (0.9, 1.1), 0.9, augmented=False)
-"""For weights that know flow, and have only to adapt to this video."""
-VARIED = Distribution(4, (0.4, 24.0), 1.0, (0.8, 2.5), 0.4, augmented=True)
-"""For weights that must learn from this video what holds in others."""
-
-
-@dataclass(frozen=True)
-class TrainingPair:
-    """Two (1, 3, SIZE, SIZE) frames, and the truth about them."""
-
-    first: Tensor
-    second: Tensor
-    previous: Tensor
-    """Zero, or a flow that is near the truth."""
-    flow: Tensor
-    hidden: Tensor
-
-
-@cache
-def tables(device: torch.device) -> tuple[Tensor, Tensor]:
-    """Integers from which random numbers are made, and white noise for two frames.
-
-    The CPU makes them, since devices round square roots apart and have generators of their own.
-    """
-    roots = torch.arange(2, 2048, 4, dtype=torch.float32, device="cpu").sqrt().frac()
-    generator = torch.Generator().manual_seed(0)
-    white = torch.randn(2, 3, SIZE, SIZE, generator=generator, dtype=torch.float32, device="cpu")
-    return (roots * _PERIOD).long().to(device), white.to(device)
-
-
-class _Random:
-    """Numbers from an integer on the device: multiples of square roots, scrambled."""
-
-    def __init__(self, number: Tensor) -> None:
-        multipliers, self.white = tables(number.device)
-        turns = multipliers * (number % _PERIOD) % _PERIOD
-        self._left = (turns * (turns % 1021 + 1) % _PERIOD).float() * (2 / _PERIOD) - 1
-
-    def uniform(self, *shape: int) -> Tensor:
-        """In [−1, 1)."""
-        count = math.prod(shape)
-        drawn, self._left = self._left[:count], self._left[count:]
-        return drawn.view(shape)
-
-    def log_uniform(self, low: float, high: float, *shape: int) -> Tensor:
-        return (self.uniform(*shape) * (math.log(high / low) / 2)).exp_() * math.sqrt(low * high)
-
-    def chance(self, share: float, *shape: int) -> Tensor:
-        return self.uniform(*shape) < 2 * share - 1
-
-
-def training_pair(
-    first: Tensor, noise: Tensor, distribution: Distribution, number: Tensor
-) -> TrainingPair:
+def collage(first: Tensor, noise: Tensor, number: Tensor) -> TrainingPair:
     """The training pair with this number: layers of a real frame's texture, under its noise.
 
     `first` is (1, 3, H, W), and `noise` is the next frame's difference from it, along the flow.
     """
-    random, layers = _Random(number), distribution.layers
+    random = Draws(number)
     here = warping.coordinates(SIZE, SIZE, number.device) - SIZE / 2
-    flows = _motions(random, here, distribution, layers)
+    flows = _motions(random, here, _LAYERS)
     # Each layer is at rest in the second frame, and the first looks it up through its flow.
     places = torch.stack([here + flows, here.expand_as(flows)], dim=2)
-    shades = _textures(random, torch.add(first, noise, alpha=0.5), places, distribution.scales)
-    if distribution.augmented:
-        shades = _recolored(random, shades)
+    shades = _textures(random, torch.add(first, noise, alpha=0.5), places)
+    shades = _recolored(random, shades)
     frames, truth, depths = _composite(random, shades, flows, places / SIZE)
-    if distribution.augmented:
-        frames = _photographed(random, frames, here / SIZE)
+    frames = _photographed(random, frames, here / SIZE)
 
     pixel = warping.pixel_size(noise)
     middles = random.uniform(2, 2, 1, 1) * (1 / pixel - SIZE / 2).clamp(min=0) + 1 / pixel
@@ -123,21 +55,21 @@ def training_pair(
     # Windows of a small frame coincide, so one is turned to keep the two noises apart.
     frames += _NOISE * torch.stack([one, other.flip(1, 2)])
 
-    change, shift = (_motions(random, here, distribution, 1) for _ in range(2))
+    change, shift = (_motions(random, here, 1) for _ in range(2))
     # The previous flow is always off, and so are its edges. A network that has learned to copy it
     # falls further behind the motion with every frame.
     previous = warping.warp(filters.box(truth, 1), shift.clamp(-_EDGE_SHIFT, _EDGE_SHIFT))
     previous += change * random.log_uniform(*_PREVIOUS_ERRORS)
-    previous *= random.chance(distribution.with_previous)
+    previous *= random.chance(_WITH_PREVIOUS)
     return TrainingPair(frames[:1], frames[1:], previous, truth, warping.hidden(depths, truth))
 
 
-def _motions(random: _Random, here: Tensor, distribution: Distribution, layers: int) -> Tensor:
+def _motions(random: Draws, here: Tensor, layers: int) -> Tensor:
     """A flow for each layer: affine, with some waves, and relative to the background's."""
-    unit, speed = here / SIZE, random.log_uniform(*distribution.speeds)
+    unit, speed = here / SIZE, random.log_uniform(*_SPEEDS)
     bending = _waves(random, unit, _WAVES) * (random.uniform() ** 2 / 5)
     deformations = torch.cat([unit * random.uniform().abs(), bending])
-    deformations *= distribution.deformation * speed.clamp(max=_STEEPEST)
+    deformations *= speed.clamp(max=_STEEPEST)
     basis = torch.cat([speed.expand_as(unit[:1]), deformations])
     terms = random.uniform(layers, 2, len(basis))
     camera = terms[:1] * ~random.chance(_STILL_CAMERA)
@@ -145,22 +77,20 @@ def _motions(random: _Random, here: Tensor, distribution: Distribution, layers: 
     return (terms @ basis.flatten(1)).view(layers, 2, SIZE, SIZE)
 
 
-def _textures(
-    random: _Random, texture: Tensor, places: Tensor, scales: tuple[float, float]
-) -> Tensor:
+def _textures(random: Draws, texture: Tensor, places: Tensor) -> Tensor:
     """(layers, 3, 2, SIZE, SIZE): a turned and scaled part of the texture, in both frames.
 
     Bilinear values would be blurred by their place between pixels, which gives the flow away.
     """
     layers, (x, y) = len(places), places.flatten(2, 3).unbind(dim=1)
-    turn, scale = random.uniform(layers, 1, 1) * math.pi, random.log_uniform(*scales, layers, 1, 1)
+    turn, scale = random.uniform(layers, 1, 1) * math.pi, random.log_uniform(*_SCALES, layers, 1, 1)
     cos, sin = scale * turn.cos(), scale * turn.sin()
     grid = torch.stack([x * cos - y * sin, x * sin + y * cos], dim=1) * warping.pixel_size(texture)
     grid += 0.8 * random.uniform(layers, 2, 1, 1)
     return _read(texture, grid, "bicubic").unflatten(2, (2, SIZE))
 
 
-def _recolored(random: _Random, shades: Tensor) -> Tensor:
+def _recolored(random: Draws, shades: Tensor) -> Tensor:
     """With another contrast, saturation, tint and mean colour: for each layer, or one for all."""
     draws = random.uniform(len(shades), 7, 1, 1, 1)
     draws = torch.where(random.chance(0.5), draws[:1], draws)
@@ -174,7 +104,7 @@ def _recolored(random: _Random, shades: Tensor) -> Tensor:
 
 
 def _composite(
-    random: _Random, shades: Tensor, flows: Tensor, places: Tensor
+    random: Draws, shades: Tensor, flows: Tensor, places: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Both frames, the first one's flow, and the number of the layer seen at each pixel of both."""
     shades = shades.transpose(1, 2)
@@ -193,16 +123,20 @@ def _composite(
     return frames, flow[None], depths
 
 
-def _photographed(random: _Random, frames: Tensor, unit: Tensor) -> Tensor:
+def _photographed(random: Draws, frames: Tensor, unit: Tensor) -> Tensor:
     """Under a light that changes, with a sensor's noise, and now and then in grey."""
     flicker = random.log_uniform(0.002, 0.08) * random.chance(0.6)
     frames = frames * (1 + flicker * _waves(random, unit, 2)[:, None])
-    frames.addcmul_(random.white, random.log_uniform(5e-4, 0.015))
+    frames.addcmul_(constant(_white_noise, on=frames.device), random.log_uniform(5e-4, 0.015))
     frames[:, 1:] *= ~random.chance(_GREY)
     return frames
 
 
-def _waves(random: _Random, places: Tensor, count: int) -> Tensor:
+def _white_noise() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((2, 3, SIZE, SIZE))
+
+
+def _waves(random: Draws, places: Tensor, count: int) -> Tensor:
     """So many plane waves at `places`, which are (2, …)."""
     slopes, phases = _FREQUENCY * random.uniform(count, 2), math.pi * random.uniform(count, 1)
     return torch.addmm(phases, slopes, places.flatten(1)).sin_().unflatten(1, places.shape[1:])
