@@ -225,7 +225,7 @@ class Loop:
 
     def _shuffle(self, a: int, b: int, size: int, order: Sequence[int]) -> int:
         vector = f"<{size} x float>"
-        return self.emit(f"shufflevector {vector} {{0}}, {vector} {{1}}, {_integers(order)}", a, b)
+        return self.emit(f"shufflevector {vector} {{0}}, {vector} {{1}}, {integers(order)}", a, b)
 
     def _transposed(self, rows: Sequence[int]) -> list[int]:
         """The 4×4 blocks that four registers make, each transposed in the steps that CPUs have."""
@@ -256,7 +256,7 @@ class Loop:
 
     def _columns(self, scale: int, shift: int) -> int:
         first = self._spread_integer(self._of("%x", scale, scale * shift), scale)
-        return self.emit(f"add {_integers(range(scale * self._lanes))}, {{0}}", first)
+        return self.emit(f"add {integers(range(scale * self._lanes))}, {{0}}", first)
 
     def _offset(self, image: Image, pointer: int, count: int) -> int:
         return self.emit(f"getelementptr {image.element}, ptr {{0}}, i64 {{1}}", pointer, count)
@@ -284,7 +284,8 @@ class Loop:
         return start, self.emit(exist, self._columns(scale, shift), width)
 
 
-def _integers(values: Sequence[int]) -> str:
+def integers(values: Sequence[int]) -> str:
+    """A constant vector, with its type."""
     return f"<{len(values)} x i32> <{', '.join(f'i32 {value}' for value in values)}>"
 
 

@@ -4,13 +4,14 @@ For layers this narrow, torch spends as long on reordering and dispatch as on th
 """
 
 import ctypes
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
 from optcontrol import native
+from optical_flow.fusion.assembly import integers
 from optical_flow.fusion.threads import in_parallel
 
 _CELLS = 32  # that are computed at once: one register of bfloat16, or two of sums
@@ -76,11 +77,11 @@ def _compile(inputs: int, shape: torch.Size, skips: bool, rectify: bool) -> Call
         weights=outputs * length,
         room=((outputs + _ROWS) * length // _CELLS + 1) * _CELLS,
         rows=_ROWS,
-        lanes=_integers(range(_CELLS)),
+        lanes=integers(range(_CELLS)),
         # A CPU interleaves two registers within each run of eight numbers.
-        low=_integers(k + side for k in range(_CELLS) if k % 8 < 4 for side in (0, _CELLS)),
-        high=_integers(k + side for k in range(_CELLS) if k % 8 >= 4 for side in (0, _CELLS)),
-        ordered=_integers(k // 8 * 4 + k % 4 + k % 8 // 4 * 16 for k in range(_CELLS)),
+        low=integers([k + side for k in range(_CELLS) if k % 8 < 4 for side in (0, _CELLS)]),
+        high=integers([k + side for k in range(_CELLS) if k % 8 >= 4 for side in (0, _CELLS)]),
+        ordered=integers([k // 8 * 4 + k % 4 + k % 8 // 4 * 16 for k in range(_CELLS)]),
         sums="".join(_SUMS.format(row=row) for row in rows),
         products="".join(_PRODUCTS.format(row=row, offset=row * length) for row in rows),
         results="".join(_RESULTS.format(row=row) for row in rows),
@@ -91,10 +92,6 @@ def _compile(inputs: int, shape: torch.Size, skips: bool, rectify: bool) -> Call
         text = text.replace(short, f"<{_CELLS} x {element}>")
     types = [ctypes.c_int64] * 5 + [ctypes.c_void_p] * 5
     return native.procedure(text.replace("$S", "<16 x float>"), "layer", types)
-
-
-def _integers(values: Iterable[int]) -> str:
-    return f"$I <{', '.join(f'i32 {value}' for value in values)}>"
 
 
 # For each block of cells, the inputs that it needs are gathered with the channels in pairs, as the

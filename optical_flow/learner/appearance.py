@@ -14,8 +14,8 @@ UNKNOWN = 10.0
 """The `variety` of a flow that has not been seen, which is more than any."""
 
 _FAINT, _GREY = 1e-6, 1e-4  # powers of detail and of colour below which all are alike
-# Distances between appearances. A scene stays within the first, and of two unrelated photographs
-# about one pair in fifty comes within the second.
+# Distances between appearances. A scene under steady light mostly stays within the first, and
+# two unrelated photographs seldom come within the second.
 _ALIKE, _UNLIKE = 0.35, 0.75
 _UNIFORM = 0.05  # pixels: flows that vary less are alike
 _MORE_VARIED, _FAR_MORE_VARIED = math.log(2), math.log(4)
@@ -38,7 +38,7 @@ def appearance(finest: Level, coarser: Level, variety: Tensor) -> Tensor:
 def likeness(seen: Tensor, familiar: Tensor) -> Tensor:
     """From 1 for an appearance like the familiar one to 0 for an unlike one.
 
-    Uniform motion teaches only to smooth, which spoils varied motion. The converse does no harm.
+    Uniform motion teaches only to smooth, which spoils varied motion. So only more variety counts.
     """
     change = seen - familiar
     looks = (_UNLIKE - change[:-1].norm()) / (_UNLIKE - _ALIKE)
